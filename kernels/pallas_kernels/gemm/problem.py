@@ -1,0 +1,54 @@
+"""What a matmul computes: everything that its config may depend on."""
+
+import dataclasses
+from typing import Literal
+
+ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "uint16": 2}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """`batch` products of (m, k) by (k, n). A transposed operand has its two axes swapped."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    out_dtype: str
+    batch: int = 1
+    weights: Literal["dense", "int8", "packed"] = "dense"
+    transpose_a: bool = False
+    transpose_b: bool = False
+    bias: bool = False
+    activation: str | None = None
+
+    @property
+    def key(self) -> str:
+        """The problem's name in tuning caches. Stored files depend on this spelling."""
+        flags = [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
+        size = f"{self.batch}x{self.m}x{self.n}x{self.k}"
+        parts = [size, self.dtype, self.weights, self.out_dtype, *flags, self.activation]
+        return ",".join(filter(None, parts))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def a_bytes(self) -> int:
+        return self.batch * self.m * self.k * ITEMSIZE[self.dtype]
+
+    @property
+    def b_bytes(self) -> int:
+        itemsize = ITEMSIZE[self.dtype] if self.weights == "dense" else 1
+        return self.batch * self.n * self.k * itemsize
+
+    @property
+    def out_bytes(self) -> int:
+        return self.batch * self.m * self.n * ITEMSIZE[self.out_dtype]
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic: operands and scales read once, the result written once."""
+        scales = 4 * self.batch * self.n if self.weights == "packed" else 0
+        return self.a_bytes + self.b_bytes + self.out_bytes + scales

@@ -1,0 +1,159 @@
+"""The matmul's search space, ranked by the cost model. Its first config is the heuristic."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pallas_kernels import cards
+from pallas_kernels.cards import Card
+from pallas_kernels.gemm import cost
+from pallas_kernels.gemm.config import MatmulConfig
+from pallas_kernels.gemm.plan import Plan
+from pallas_kernels.gemm.problem import ITEMSIZE, Problem
+from pallas_kernels.tuning.tunable import ConfigError, Tunable, fields_of, source_hash
+
+FIELDS = tuple(field.name for field in dataclasses.fields(MatmulConfig))
+ROWS = (64, 128, 256)
+COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+MOST_STAGES = 8
+# With more, what is left of a thread's 232 can be too little, and ptxas spills or serialises.
+MOST_ACCUMULATOR_REGISTERS = 128
+
+
+def tunable(problem: Problem) -> Tunable:
+    return Tunable(
+        kernel="matmul",
+        problem=problem.key,
+        source=_source(),
+        config_type=MatmulConfig,
+        complete=functools.partial(_complete, problem),
+        search_space=lambda card: _ranked(problem, card, MatmulConfig()),
+        predict=lambda card, config: cost.predict(plan_for(problem, card, config), card),
+        neighbours=functools.partial(_neighbours, problem),
+    )
+
+
+def plan_for(problem: Problem, card: Card, config: MatmulConfig) -> Plan:
+    """The plan of a config that sets every field."""
+    return Plan(problem=problem, sms=card.sms, **vars(config))
+
+
+@functools.cache
+def _source() -> str:
+    here = pathlib.Path(__file__).parent
+    return source_hash(here, here.parent / "hopper")
+
+
+def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> MatmulConfig:
+    if unknown := sorted(set(given) - set(FIELDS)):
+        raise ConfigError(f"MatmulConfig has no field {unknown[0]!r}; it has {', '.join(FIELDS)}")
+    return _ranked(problem, card, MatmulConfig(**given))[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> tuple[MatmulConfig, ...]:
+    fixed = fields_of(given)
+    plans, refusals = [], []
+    for draft in _drafts(problem, card, fixed):
+        try:
+            draft.check_tile()
+        except ConfigError as error:
+            refusals.append(((1, 0), error))
+            continue
+        plan = _with_stages_and_panel(draft, fixed)
+        try:
+            plan.check()
+            plans.append(plan)
+        except ConfigError as error:
+            refusals.append(((0, plan.smem_bytes), error))
+    if not plans:  # The smallest attempt that got furthest shows what the given fields rule out.
+        raise min(refusals, key=lambda refusal: refusal[0])[1]
+    plans = [plan for plan in plans if _sensible(plan)] or plans
+    plans.sort(key=lambda plan: cost.predict(plan, card).seconds)
+    return tuple(MatmulConfig(**{name: getattr(plan, name) for name in FIELDS}) for plan in plans)
+
+
+def _drafts(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[Plan]:
+    def options(name: str, *values: Any) -> tuple[Any, ...]:
+        return (fixed[name],) if name in fixed else values
+
+    dense = problem.weights == "dense"
+    line = 128 // ITEMSIZE[problem.dtype]
+    tile_ks = (line, 2 * line, 4 * line) if problem.m <= 64 else (line, 2 * line)
+    # With few tiles, only splitting k can occupy the card.
+    few_tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256) < card.sms
+    may_swap = problem.m <= 64 or fixed.get("tile_m", 64) % 64
+    for swap in options("swap", *((False, True) if may_swap else (False,)) if dense else (True,)):
+        rows = _useful(ROWS, problem.n if swap else problem.m, at_least=128)
+        columns = _useful(COLUMNS, problem.m if swap else problem.n, at_least=16)
+        for tile_m, tile_n, tile_k, pingpong, split_k, multicast in itertools.product(
+            options("tile_m", *(columns if swap else rows)),
+            options("tile_n", *(rows if swap else columns)),
+            options("tile_k", *_useful(tile_ks, problem.k, at_least=line)),
+            options("pingpong", False, True),
+            options("split_k", *(SPLITS if few_tiles else (1,))),
+            options("multicast", "none", "b", "a"),
+        ):
+            yield Plan(
+                problem=problem,
+                sms=card.sms,
+                stages=1,
+                tile_m=tile_m,
+                tile_n=tile_n,
+                tile_k=tile_k,
+                pingpong=pingpong,
+                swap=swap,
+                split_k=split_k,
+                multicast=multicast,
+                panel=1,
+            )
+
+
+def _useful(sizes: tuple[int, ...], extent: int, at_least: int) -> list[int]:
+    """Drops sizes far above or below what the extent calls for."""
+    covering = next((size for size in sizes if size >= extent), sizes[-1])
+    return [size for size in sizes if min(covering, 32) <= size <= max(covering, at_least)]
+
+
+def _with_stages_and_panel(draft: Plan, fixed: Mapping[str, Any]) -> Plan:
+    """As many stages as fit, and a panel that makes one wave's operands about equal in bytes."""
+    room = cards.SMEM_BYTES - draft.smem_bytes - 2048  # Less alignment and barriers.
+    stages = max(1, min(1 + room // draft.stage_bytes, MOST_STAGES, draft.k_tiles))
+    a, b = draft.operands
+    panel = 2 ** round(math.log2(max(1, draft.sms * b.tile_bytes / a.tile_bytes)) / 2)
+    return dataclasses.replace(
+        draft, stages=fixed.get("stages", stages), panel=fixed.get("panel", panel)
+    )
+
+
+def _sensible(plan: Plan) -> bool:
+    """Leaves out configs that spill, load part lines, or multicast to an idle block."""
+    whole_lines = all(
+        op.tile[-1] * ITEMSIZE[op.dtype] % 128 == 0 or op.tile[-1] >= op.shape[-1]
+        for op in plan.operands
+    )
+    idle_partner = {
+        "none": False,
+        "a": plan.problem.n <= plan.tile_n,
+        "b": plan.problem.m <= plan.tile_m,
+    }[plan.multicast]
+    fits = plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS
+    return fits and whole_lines and not idle_partner
+
+
+def _neighbours(problem: Problem, card: Card, config: MatmulConfig) -> list[MatmulConfig]:
+    plan = plan_for(problem, card, config)
+    changes = [{"stages": stages} for stages in (plan.stages - 1, plan.stages // 2) if stages > 1]
+    if plan.waves > 1:
+        changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
+    variants = []
+    for change in changes:
+        with contextlib.suppress(ConfigError):
+            variants.append(_complete(problem, card, vars(config) | change))
+    return variants

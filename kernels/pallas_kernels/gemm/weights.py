@@ -1,0 +1,84 @@
+"""int8 weights, packed once into the order in which the kernel reads them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+PANEL = 64  # Columns stored together: the rows of one `wgmma`, and one 128-byte line.
+GROUP = 64  # Along k, row i of each group shares its words with row i + 32.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedWeights:
+    """A (..., k, n) matrix as int8 with a scale per column. Make one with `quantize`.
+
+    It is a pytree. The layout of its leaves is private: a block streams one contiguous panel,
+    and a thread's bytes arrive where `wgmma` wants them, with no shuffle.
+    """
+
+    _words: jax.Array  # (..., n / PANEL, k / 2, PANEL) uint16, padded with zeros
+    _scales: jax.Array  # (..., n) float32, padded likewise
+    _k: int = dataclasses.field(metadata={"static": True})
+    _n: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self._words.shape[:-3], self._k, self._n)
+
+    @property
+    def scales(self) -> jax.Array:
+        """The (..., n) float32 scales."""
+        return self._scales[..., : self._n]
+
+    @property
+    def values(self) -> jax.Array:
+        """The (..., k, n) int8 values, unpacked into a new array."""
+        return unpack(self._words)[..., : self._k, : self._n]
+
+    def dequantize(self, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
+        return (self.values * self.scales[..., None, :]).astype(dtype)
+
+
+def quantize(w: jax.typing.ArrayLike) -> QuantizedWeights:
+    """Packs (..., k, n) weights for `matmul`.
+
+    Floats are rounded to int8 so that each column's largest magnitude becomes 127; a column
+    that holds a NaN or an infinity gives NaN products. int8 is kept, with scales of 1.
+    """
+    w = jnp.asarray(w)
+    if w.ndim < 2:
+        raise ValueError(f"quantize needs a (k, n) matrix, not shape {w.shape}")
+    if w.dtype != jnp.int8 and not jnp.issubdtype(w.dtype, jnp.floating):
+        raise TypeError(f"quantize needs floats or int8, not {w.dtype}")
+    return _quantize(w)
+
+
+@jax.jit
+def _quantize(w: jax.Array) -> QuantizedWeights:
+    *batch, k, n = w.shape
+    w = jnp.pad(w, [*[(0, 0)] * len(batch), (0, -k % GROUP), (0, -n % PANEL)])
+    if w.dtype == jnp.int8:
+        return QuantizedWeights(_pack(w), jnp.ones((*batch, w.shape[-1]), jnp.float32), k, n)
+    w = w.astype(jnp.float32)
+    scales = jnp.abs(w).max(axis=-2, initial=0) / 127
+    scales = jnp.where(jnp.isfinite(w).all(axis=-2), scales, jnp.nan)
+    values = jnp.round(w / jnp.where(scales > 0, scales, 1)[..., None, :])
+    return QuantizedWeights(_pack(jnp.clip(values, -127, 127).astype(jnp.int8)), scales, k, n)
+
+
+def _pack(values: jax.Array) -> jax.Array:
+    *batch, k, n = values.shape
+    parts = values.reshape(*batch, k // GROUP, 2, GROUP // 2, n // PANEL, PANEL)
+    words = lax.bitcast_convert_type(jnp.einsum("...gbipc->...pgicb", parts), jnp.uint16)
+    return words.reshape(*batch, n // PANEL, k // 2, PANEL)
+
+
+def unpack(words: jax.Array) -> jax.Array:
+    """The padded (..., k, n) int8 values."""
+    *batch, panels, half_k, _ = words.shape
+    parts = lax.bitcast_convert_type(words, jnp.int8)
+    parts = parts.reshape(*batch, panels, 2 * half_k // GROUP, GROUP // 2, PANEL, 2)
+    return jnp.einsum("...pgicb->...gbipc", parts).reshape(*batch, 2 * half_k, panels * PANEL)

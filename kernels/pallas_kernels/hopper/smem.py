@@ -1,0 +1,50 @@
+"""Shared-memory layouts, and the views and stores that go with them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+type Ref = Any  # Pallas has no public type that covers both a ref and a view of one.
+
+SWIZZLES = (128, 64, 32)
+ALIGNMENT = 1024  # Mosaic starts each buffer on this boundary.
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def widest_swizzle(*byte_counts: int) -> int | None:
+    """The widest swizzle that divides every count."""
+    return next((s for s in SWIZZLES if all(count % s == 0 for count in byte_counts)), None)
+
+
+def rows_tile(rows: int) -> bool:
+    """Whether TMA can view this many rows as the 8-row tiles that `wgmma` reads."""
+    return rows < 8 or rows % 8 == 0
+
+
+def tiled(dtype: jax.typing.DTypeLike, swizzle: int) -> tuple[Any, ...]:
+    elements = swizzle // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, elements)), plgpu.SwizzleTransform(swizzle)
+
+
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))
+
+
+def store_with_conflicts(ref: Ref, value: jax.Array) -> None:
+    """Stores where no bank-conflict-free pattern exists."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:  # JAX 0.11 accepts conflicts in any untiled buffer.
+        ref[...] = value
+
+
+def one_value_per_register(value: jax.Array) -> jax.Array:
+    """Splits the `wgmma` layout's pairs, so that a store may put them at any stride."""
+    tiling = plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1)
+    return plgpu.layout_cast(value, layout)

@@ -1,0 +1,59 @@
+"""Picks a config: the caller's, then the tuning cache's, the shipped table's, the heuristic's."""
+
+import pathlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from pallas_kernels.cards import Card
+from pallas_kernels.tuning import cache
+from pallas_kernels.tuning.tunable import Config, ConfigError, Tunable, fields_of
+
+# In the cache's format, and filled only from real cards.
+TABLE = pathlib.Path(__file__).with_name("table.json")
+
+
+class Choice(NamedTuple):
+    config: Config
+    source: str  # "given", "cache", "table" or "heuristic"
+
+
+def choose(tunable: Tunable, card: Card, given: Mapping[str, Any]) -> Choice:
+    if given:
+        return Choice(tunable.complete(card, given), "given")
+    for source, path in (("cache", cache.current_path()), ("table", TABLE)):
+        try:
+            if path and (entry := _find(tunable, card, path, exact=source == "cache")):
+                return Choice(tunable.complete(card, entry.config), source)
+        except cache.CacheError as error:
+            warnings.warn(f"{error}; ignoring it", stacklevel=2)
+        except ConfigError as error:
+            problem = f"{tunable.kernel} {tunable.problem}"
+            warnings.warn(f"{path} has a bad config for {problem}: {error}", stacklevel=2)
+    return Choice(tunable.complete(card, {}), "heuristic")
+
+
+def entry_for(tunable: Tunable, card: Card, config: Config, time_ms: float) -> cache.Entry:
+    return cache.Entry(
+        card=card.name,
+        kernel=tunable.kernel,
+        problem=tunable.problem,
+        config=fields_of(config),
+        jax=jax.__version__,
+        source=tunable.source,
+        time_ms=time_ms,
+    )
+
+
+def _find(tunable: Tunable, card: Card, path: pathlib.Path, exact: bool) -> cache.Entry | None:
+    wanted = (card.name, tunable.kernel, tunable.problem)
+    matches = [e for e in cache.read(path) if (e.card, e.kernel, e.problem) == wanted]
+    fresh = [e for e in matches if (e.jax, e.source) == (jax.__version__, tunable.source)]
+    if exact and matches and not fresh:
+        raise cache.CacheError(
+            f"the entry in {path} for {tunable.kernel} {tunable.problem} is stale: it was tuned "
+            "with another JAX or another version of the kernel (run --mode=tune again)"
+        )
+    return next(iter(fresh or matches), None)

@@ -1,0 +1,61 @@
+"""What a kernel offers so that its config can be looked up, predicted and searched for."""
+
+import dataclasses
+import hashlib
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pallas_kernels.cards import Card
+
+type Config = Any  # An instance of a frozen dataclass whose fields are JSON scalars.
+
+
+class ConfigError(ValueError):
+    """A config that cannot work for this problem. The message gives the numbers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """What a cost model expects of a config. Never a measurement."""
+
+    seconds: float
+    limit: str
+    slot_use: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tunable:
+    """One kernel on one problem.
+
+    Attributes:
+      kernel: With `problem`, the key under which a winner is stored.
+      source: Changes when the kernel's code does, which makes stored winners stale.
+      config_type: The config's dataclass.
+      complete: Returns the heuristic's config among those with the given fields, or raises
+        `ConfigError`.
+      search_space: Configs that can work, the most promising first.
+      neighbours: Variants of a good config that the cost model cannot tell apart from it.
+    """
+
+    kernel: str
+    problem: str
+    source: str
+    config_type: type
+    complete: Callable[[Card, Mapping[str, Any]], Config]
+    search_space: Callable[[Card], Sequence[Config]]
+    predict: Callable[[Card, Config], Prediction] | None = None
+    neighbours: Callable[[Card, Config], Sequence[Config]] | None = None
+
+
+def fields_of(config: Config) -> dict[str, Any]:
+    """The fields that a config sets."""
+    return {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+
+
+def source_hash(*folders: pathlib.Path) -> str:
+    digest = hashlib.sha256()
+    for folder in folders:
+        for path in sorted(folder.glob("*.py")):
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
