@@ -1,0 +1,1 @@
+"""Inputs, accuracy, clocks, sampling and device facts."""

@@ -1,0 +1,1 @@
+"""Reports. Each reads rows and nothing else."""

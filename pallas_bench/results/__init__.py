@@ -1,0 +1,1 @@
+"""Rows and the run folder."""
