@@ -28,7 +28,7 @@ class Call:
     transpose_a: bool = False
     transpose_b: bool = False
     activation: str | None = None
-    config: MatmulConfig = MatmulConfig()
+    config: MatmulConfig = dataclasses.field(default_factory=MatmulConfig)
 
 
 def product(call: Call, a: jax.Array, b: jax.Array, scales: Optional, bias: Optional) -> jax.Array:

@@ -1,5 +1,6 @@
 """The matmul's search space, ranked by the cost model. Its first config is the heuristic."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -33,9 +34,10 @@ def tunable(problem: Problem) -> Tunable:
         source=_source(),
         config_type=MatmulConfig,
         complete=functools.partial(_complete, problem),
-        search_space=lambda card: _ranked(problem, card, MatmulConfig()),
+        search_space=functools.partial(_search_space, problem),
         predict=lambda card, config: cost.predict(plan_for(problem, card, config), card),
         neighbours=functools.partial(_neighbours, problem),
+        label=_label,
     )
 
 
@@ -54,6 +56,28 @@ def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> MatmulC
     if unknown := sorted(set(given) - set(FIELDS)):
         raise ConfigError(f"MatmulConfig has no field {unknown[0]!r}; it has {', '.join(FIELDS)}")
     return _ranked(problem, card, MatmulConfig(**given))[0]
+
+
+def _label(config: MatmulConfig) -> str:
+    parts = [
+        f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",
+        "pp" if config.pingpong else "",
+        f"k/{config.split_k}" if config.split_k != 1 else "",
+        f"mc-{config.multicast}" if config.multicast != "none" else "",
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _search_space(problem: Problem, card: Card) -> list[MatmulConfig]:
+    """The best config of each schedule comes before the second best of any."""
+    seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
+
+    def rank_in_family(config: MatmulConfig) -> int:
+        family = (config.tile_m, config.tile_n, config.pingpong, config.swap, config.split_k)
+        seen[family] += 1
+        return seen[family]
+
+    return sorted(_ranked(problem, card, MatmulConfig()), key=rank_in_family)
 
 
 @functools.lru_cache(maxsize=1024)

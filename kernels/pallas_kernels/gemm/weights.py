@@ -42,26 +42,36 @@ class QuantizedWeights:
         return (self.values * self.scales[..., None, :]).astype(dtype)
 
 
-def quantize(w: jax.typing.ArrayLike) -> QuantizedWeights:
+def quantize(
+    w: jax.typing.ArrayLike, scales: jax.typing.ArrayLike | None = None
+) -> QuantizedWeights:
     """Packs (..., k, n) weights for `matmul`.
 
     Floats are rounded to int8 so that each column's largest magnitude becomes 127; a column
-    that holds a NaN or an infinity gives NaN products. int8 is kept, with scales of 1.
+    that holds a NaN or an infinity gives NaN products. int8 is kept as it is, with the
+    given (..., n) `scales`, or ones.
     """
     w = jnp.asarray(w)
     if w.ndim < 2:
         raise ValueError(f"quantize needs a (k, n) matrix, not shape {w.shape}")
     if w.dtype != jnp.int8 and not jnp.issubdtype(w.dtype, jnp.floating):
         raise TypeError(f"quantize needs floats or int8, not {w.dtype}")
-    return _quantize(w)
+    if scales is not None and w.dtype != jnp.int8:
+        raise TypeError(f"scales go with weights that are int8 already, not {w.dtype}")
+    columns = (*w.shape[:-2], w.shape[-1])
+    scales = jnp.ones(columns) if scales is None else jnp.asarray(scales)
+    if scales.shape != columns:
+        raise ValueError(f"scales must have shape {columns}, one a column, not {scales.shape}")
+    return _quantize(w, scales.astype(jnp.float32))
 
 
 @jax.jit
-def _quantize(w: jax.Array) -> QuantizedWeights:
+def _quantize(w: jax.Array, scales: jax.Array) -> QuantizedWeights:
     *batch, k, n = w.shape
     w = jnp.pad(w, [*[(0, 0)] * len(batch), (0, -k % GROUP), (0, -n % PANEL)])
     if w.dtype == jnp.int8:
-        return QuantizedWeights(_pack(w), jnp.ones((*batch, w.shape[-1]), jnp.float32), k, n)
+        scales = jnp.pad(scales, [*[(0, 0)] * len(batch), (0, -n % PANEL)])
+        return QuantizedWeights(_pack(w), scales, k, n)
     w = w.astype(jnp.float32)
     scales = jnp.abs(w).max(axis=-2, initial=0) / 127
     scales = jnp.where(jnp.isfinite(w).all(axis=-2), scales, jnp.nan)

@@ -15,6 +15,10 @@ from pallas_kernels.tuning.tunable import Config, ConfigError, Tunable, fields_o
 TABLE = pathlib.Path(__file__).with_name("table.json")
 
 
+class TuningWarning(UserWarning):
+    """A stored config was passed over."""
+
+
 class Choice(NamedTuple):
     config: Config
     source: str  # "given", "cache", "table" or "heuristic"
@@ -28,10 +32,10 @@ def choose(tunable: Tunable, card: Card, given: Mapping[str, Any]) -> Choice:
             if path and (entry := _find(tunable, card, path, exact=source == "cache")):
                 return Choice(tunable.complete(card, entry.config), source)
         except cache.CacheError as error:
-            warnings.warn(f"{error}; ignoring it", stacklevel=2)
+            warnings.warn(f"{error}; ignoring it", TuningWarning, stacklevel=2)
         except ConfigError as error:
-            problem = f"{tunable.kernel} {tunable.problem}"
-            warnings.warn(f"{path} has a bad config for {problem}: {error}", stacklevel=2)
+            message = f"{path} has a bad config for {tunable.kernel} {tunable.problem}: {error}"
+            warnings.warn(message, TuningWarning, stacklevel=2)
     return Choice(tunable.complete(card, {}), "heuristic")
 
 

@@ -36,6 +36,7 @@ class Tunable:
         `ConfigError`.
       search_space: Configs that can work, the most promising first.
       neighbours: Variants of a good config that the cost model cannot tell apart from it.
+      label: A config in a few characters, for tables.
     """
 
     kernel: str
@@ -46,6 +47,34 @@ class Tunable:
     search_space: Callable[[Card], Sequence[Config]]
     predict: Callable[[Card, Config], Prediction] | None = None
     neighbours: Callable[[Card, Config], Sequence[Config]] | None = None
+    label: Callable[[Config], str] = lambda config: " ".join(map(str, fields_of(config).values()))
+
+
+def listed(
+    kernel: str,
+    problem: str,
+    source: str,
+    configs: Callable[[Card], Sequence[Config]],
+    config_type: type,
+) -> Tunable:
+    """A kernel with no cost model, whose default is the first config that it lists."""
+
+    def complete(card: Card, given: Mapping[str, Any]) -> Config:
+        options = configs(card)
+        matching = (config for config in options if given.items() <= fields_of(config).items())
+        try:
+            return next(matching, None) or dataclasses.replace(options[0], **given)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(str(error)) from error
+
+    return Tunable(
+        kernel=kernel,
+        problem=problem,
+        source=source,
+        config_type=config_type,
+        complete=complete,
+        search_space=configs,
+    )
 
 
 def fields_of(config: Config) -> dict[str, Any]:

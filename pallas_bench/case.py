@@ -1,0 +1,148 @@
+"""`Case` and `Impl`: the vocabulary that suites and users share."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+
+from pallas_kernels.tuning.tunable import Tunable
+
+BASELINE = "xla"
+
+
+@dataclasses.dataclass(frozen=True)
+class Impl:
+    """One way to compute a case. "xla" is the baseline.
+
+    Attributes:
+      fn: Takes the case's inputs, or what `prepare` made of them.
+      kind: "xla" and "pallas" are jitted, and "host" is called as it is. Where no card can run
+        it, a "pallas" one is compiled for H100 and interpreted. By default, "pallas" if the
+        name starts with that, else "xla".
+      prepare: Untimed: turns the inputs into a tuple of arguments.
+      finish: Untimed: `finish(output, *inputs)` is what gets checked.
+      carry: This many leading arguments are donated, and `fn` returns a tuple that starts
+        with their next values.
+      tunable: The kernel's configs. With one, `fn` is also passed `config=`.
+      config: Fields of that config to fix.
+      platform: Run only where JAX's platform is this ("cpu" or "gpu").
+      not_interpretable: Why the interpreter cannot check it, if so.
+      note: Shown under every table that has this row.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    _: dataclasses.KW_ONLY
+    kind: Literal["xla", "pallas", "host"] | None = None
+    prepare: Callable[..., tuple[Any, ...]] | None = None
+    finish: Callable[..., Any] | None = None
+    carry: int = 0
+    tunable: Tunable | None = None
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    platform: str | None = None
+    not_interpretable: str | None = None
+    note: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("an Impl", self.name)
+        if not callable(self.fn):
+            raise TypeError(f"Impl {self.name!r}: fn must be a function, not {self.fn!r}")
+        if self.kind not in (None, "xla", "pallas", "host"):
+            raise ValueError(f"Impl {self.name!r}: kind must be 'xla', 'pallas' or 'host'")
+        if self.config and not self.tunable:
+            raise ValueError(f"Impl {self.name!r}: a config needs a tunable")
+        if self.kind is None:
+            object.__setattr__(self, "kind", "pallas" if self.name.startswith("pallas") else "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A computation to check and time. Making one must be cheap, and must create no arrays.
+
+    Attributes:
+      inputs: One `jax.ShapeDtypeStruct`, or pytree of them, for each argument.
+      reference: The right answer in JAX ops; it is given inputs in float64, or in float32 if
+        they are large. By default, the baseline's `fn`.
+      flops: Useful operations in one call.
+      bytes: The least memory traffic in one call.
+      tolerance: The largest error allowed, relative to the reference's root mean square. By
+        default it follows from the output's type.
+      scale: A lower bound on that root mean square, for outputs that may be tiny by chance.
+      make_inputs: Makes the inputs from a seed, where normally distributed values won't do.
+      precision: The tensor-core type whose peak bounds the rate, if any.
+      clock: "device" is kernel time where the device reports it. "wall" waits once after many
+        calls, and "wall_sync" after each.
+      stand_in: A smaller case with the same `Impl` names, for the interpreter to check with the
+        configs of this one. A case that is small itself needs none.
+      shape: The size, for people to read. By default, the inputs' shapes.
+      extra: Copied into each row.
+    """
+
+    name: str
+    inputs: Sequence[Any]
+    impls: Sequence[Impl]
+    _: dataclasses.KW_ONLY
+    reference: Callable[..., Any] | None = None
+    flops: int = 0
+    bytes: int = 0
+    tolerance: float | None = None
+    scale: float = 0.0
+    make_inputs: Callable[[int], Sequence[Any]] | None = None
+    precision: Literal["bf16", "f16", "tf32"] | None = None
+    clock: Literal["device", "wall", "wall_sync"] = "device"
+    stand_in: "Case | None" = None
+    shape: str = ""
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_name("a Case", self.name)
+        if problem := self._problem():
+            raise ValueError(f"Case {self.name!r}: {problem}")
+        if not self.shape:
+            shapes = ("x".join(map(str, x.shape)) or "1" for x in jax.tree.leaves(self.inputs))
+            object.__setattr__(self, "shape", "+".join(dict.fromkeys(shapes)))
+
+    def _problem(self) -> str | None:
+        if not isinstance(self.inputs, list | tuple) or not all(
+            isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.inputs)
+        ):
+            return "inputs must be a list of jax.ShapeDtypeStruct"
+        if not self.impls or not all(isinstance(impl, Impl) for impl in self.impls):
+            return "impls must be a list of at least one Impl"
+        names = [impl.name for impl in self.impls]
+        if len(set(names)) < len(names):
+            return f"two Impls have the same name: {names}"
+        if self.reference is None and BASELINE not in names:
+            return f"it needs a reference, or an Impl named {BASELINE!r}"
+        if self.clock not in ("device", "wall", "wall_sync"):
+            return f"clock must be 'device', 'wall' or 'wall_sync', not {self.clock!r}"
+        if self.stand_in and set(names) - {impl.name for impl in self.stand_in.impls}:
+            return f"its stand_in must have the same Impls: {names}"
+        return None
+
+
+def impl_named(case: Case, name: str) -> Impl:
+    return next(impl for impl in case.impls if impl.name == name)
+
+
+def tree_bytes(tree: Any) -> int:
+    arrays = (x for x in jax.tree.leaves(tree) if hasattr(x, "shape"))
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+
+def footprint(case: Case) -> int:
+    """The least memory that a case needs."""
+    return max(case.bytes, tree_bytes(case.inputs))
+
+
+def stand_in_of(case: Case) -> Case | None:
+    """The stand-in, under the name that its rows have."""
+    small = case.stand_in
+    return small and dataclasses.replace(small, name=f"{case.name}@{small.shape}")
+
+
+def _check_name(what: str, name: Any) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise ValueError(f"{what} needs a name that is one line of text, not {name!r}")

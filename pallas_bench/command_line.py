@@ -1,0 +1,88 @@
+"""What the three commands share: absl parsing, `--help`, and one message for bad input."""
+
+import difflib
+import os
+import pathlib
+import shlex
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from absl import flags
+
+from pallas_bench.errors import Exit, UsageError
+from pallas_bench.text_files import read_text
+
+MAX_FLAGFILE_DEPTH = 10
+
+
+class HelpRequested(Exception):
+    """absl's own --help exits 1, and lists only the main module's flags."""
+
+
+def run(command: Callable[[Sequence[str]], int]) -> NoReturn:
+    try:
+        status = command(sys.argv[1:])
+        sys.stdout.flush()
+    except HelpRequested as text:
+        print(text)
+        status = Exit.OK
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = Exit.USAGE
+    except KeyboardInterrupt:
+        status = Exit.INTERRUPTED
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(int(status))
+
+
+def expand_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
+    """As absl does, but a BOM, UTF-16 or indentation is no obstacle."""
+    expanded, remaining = [], iter(arguments)
+    for argument in remaining:
+        name, has_value, path = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            expanded.append(argument)
+            continue
+        if depth >= MAX_FLAGFILE_DEPTH:
+            raise UsageError(f"flag files include each other more than {depth} deep")
+        text = read_text(path if has_value else next(remaining, ""), "--flagfile")
+        lines = (line.strip() for line in text.splitlines())
+        listed = [line for line in lines if line and not line.startswith(("#", "//"))]
+        expanded += expand_flagfiles(listed, depth + 1)
+    return expanded
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> list[str]:
+    """Sets the flags, and returns the other arguments."""
+    if {"--help", "-help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        raise HelpRequested(help_text(values, usage))
+    try:
+        return values(["pallas_bench", *expand_flagfiles(arguments)])[1:]
+    except flags.UnrecognizedFlagError as error:
+        close = difflib.get_close_matches(error.flagname, list(values), n=1)
+        hint = f"did you mean --{close[0]}?" if close else "--help lists the flags"
+        raise UsageError(f"unknown flag --{error.flagname}; {hint}") from None
+    except flags.Error as error:
+        raise UsageError(str(error)) from None
+
+
+def help_text(values: flags.FlagValues, usage: str) -> str:
+    lines = [usage.strip(), "", "Flags:"]
+    for name in values:
+        flag = values[name]
+        default = (
+            "" if flag.default in (None, "", [], False) else f" Default: {flag.default_unparsed}."
+        )
+        text = f"--{name}".ljust(25) + f" {flag.help}{default}"
+        lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent=" " * 28)
+    return "\n".join(
+        [*lines, "  --flagfile".ljust(28) + "Read more flags from a file, one a line."]
+    )
+
+
+def quote_path(path: pathlib.Path) -> str:
+    return shlex.quote(str(path))

@@ -1,0 +1,69 @@
+"""The environment and flags of each kind of worker."""
+
+import dataclasses
+import importlib.util
+import os
+import pathlib
+import shutil
+import sys
+
+from pallas_bench.measure import device
+from pallas_bench.options import Options
+from pallas_kernels.tuning import cache
+
+# A warpgroup that waits in the interpreter holds one of XLA's threads. With one thread a core,
+# a small machine can run out and deadlock.
+INTERPRETER_THREADS = "16"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """How to start a worker: what to add to the environment, and its JAX flags."""
+
+    variables: dict[str, str]
+    jax_flags: tuple[str, ...]
+
+
+def device_worker(options: Options, on_cpu: bool) -> Launch:
+    variables = _common(options) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if not device.nvidia_present():
+        variables["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # It would log a missing driver.
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts.
+    if on_cpu and (options.time_interpreted or options.mode == "tune"):
+        variables["PJRT_NPROC"] = INTERPRETER_THREADS
+    return _pinned(variables, options) if on_cpu else Launch(variables, options.jax_flags)
+
+
+def host_worker(options: Options) -> Launch:
+    """Pinned to the CPU, to compile for H100 and to interpret."""
+    variables = _common(options) | {"PJRT_NPROC": INTERPRETER_THREADS}
+    if root := cuda_root():
+        variables["CUDA_ROOT"] = root
+    # A cached executable would come without its dumps.
+    return _pinned(variables, options, "--jax_enable_compilation_cache=false")
+
+
+def cuda_root() -> str | None:
+    """The system's CUDA, if no wheel brings nvdisasm. JAX does not look on PATH for it."""
+    spec = importlib.util.find_spec("nvidia")
+    wheels = (spec and spec.submodule_search_locations) or []
+    if "CUDA_ROOT" in os.environ or any(os.path.exists(f"{w}/cu13/bin/nvdisasm") for w in wheels):
+        return None
+    found = shutil.which("nvdisasm") or shutil.which("/usr/local/cuda/bin/nvdisasm")
+    return found and str(pathlib.Path(found).resolve().parents[1])
+
+
+def _pinned(variables: dict[str, str], options: Options, *flags: str) -> Launch:
+    flags = (*options.jax_flags, "--jax_platforms=cpu", *flags)
+    return Launch(variables | {"JAX_PLATFORMS": "cpu"}, flags)
+
+
+def _common(options: Options) -> dict[str, str]:
+    variables = {
+        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
+        "PYTHONUNBUFFERED": "1",
+    }
+    if options.tuning_cache:
+        variables[cache.ENVIRONMENT_VARIABLE] = options.tuning_cache
+    return variables

@@ -1,0 +1,137 @@
+"""A worker's "measure" action: compile, check, then time the implementations of one case."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from pallas_bench.case import Case, Impl, footprint, impl_named, stand_in_of, tree_bytes
+from pallas_bench.errors import Unsupported
+from pallas_bench.execute import binding
+from pallas_bench.execute.tasks import Task, Variant
+from pallas_bench.measure import accuracy, clocks, device, inputs, rates, sampling
+from pallas_bench.results.rows import Row
+from pallas_kernels import ConfigError
+
+SLOWEST_CALL_SECONDS = 1.0
+MEMORY_FACTOR = 4  # Inputs, a widened copy for the reference, and the outputs under comparison.
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """An implementation that gave the right answer, ready to time."""
+
+    row: Row
+    impl: Impl
+    call: Callable[..., Any]
+    output_bytes: int
+
+
+def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[Row]:
+    case = (stand_in_of(full_case) if task.on_stand_in else None) or full_case
+    here = device.probe()
+    rows, passed = [], []
+    given: Sequence[Any] = ()
+    for variant in task.variants:
+        row = binding.fresh(variant.row)
+        row.device = "interpreter" if variant.interpreted else here.kind
+        rows.append(row)
+        if not variant.interpreted and (reason := _too_large(case, here)):
+            row.status, row.message = "skipped", reason
+            continue
+        begin(row.impl)
+        impl = impl_named(case, variant.impl)
+        try:
+            fn = binding.bind(task, full_case, impl, variant, row)
+            # A new seed each time: a recycled output buffer may hold the last right answer.
+            given = inputs.make(case, inputs.seed_for(task.options.seed, case.name, row.impl))
+            checked = _check(case, impl, fn, variant, row, given)
+        except (ConfigError, Unsupported) as error:
+            row.status, row.message = "unsupported", str(error)
+            continue
+        if row.status == "ok" and (task.options.time_interpreted or not variant.interpreted):
+            passed.append(checked)
+    if passed:
+        _time(task, case, passed, given, begin)
+    return rows
+
+
+def _too_large(case: Case, here: device.Device) -> str | None:
+    if (needed := MEMORY_FACTOR * footprint(case)) > here.memory_bytes:
+        return f"checking it needs {needed:,} bytes; this device has {here.memory_bytes:,}"
+    if here.card or (case.flops < 2**28 and footprint(case) < 2**24):
+        return None
+    if device.estimate_seconds(case.flops, footprint(case)) > SLOWEST_CALL_SECONDS:
+        return "a call would take over a second on this device"
+    return None
+
+
+def _arguments(impl: Impl, given: Sequence[Any]) -> Sequence[Any]:
+    args = tuple(impl.prepare(*given)) if impl.prepare else tuple(given)
+    return (*inputs.duplicate(args[: impl.carry]), *args[impl.carry :])
+
+
+def _check(
+    case: Case, impl: Impl, fn: Callable[..., Any], variant: Variant, row: Row, given: Sequence[Any]
+) -> Checked:
+    args = _arguments(impl, given)
+    with binding.interpreting() if variant.interpreted else contextlib.nullcontext():
+        if impl.kind != "host":
+            start = time.perf_counter()
+            fn = jax.jit(fn, donate_argnums=range(impl.carry)).lower(*args).compile()
+            row.compile_s = time.perf_counter() - start
+        output = jax.block_until_ready(fn(*args))
+    result = impl.finish(output, *given) if impl.finish else output
+    verdict = accuracy.judge(case, result, accuracy.reference_output(case, given))
+    row.rel_error = verdict.rel_error
+    if verdict.problem:
+        row.status, row.message = "wrong", verdict.problem
+    return Checked(row, impl, fn, 0 if impl.carry else tree_bytes(result))
+
+
+def _time(
+    task: Task,
+    case: Case,
+    passed: Sequence[Checked],
+    given: Sequence[Any],
+    begin: Callable[[str], None],
+) -> None:
+    here, options = device.probe(), task.options
+    cache_bytes = here.cache_bytes if options.cache == "cold" else None
+    rotations: dict[Any, tuple[list[Sequence[Any]], str]] = {}
+    series = {}
+    for one in passed:
+        begin(one.row.impl)
+        shared = one.row.impl if one.impl.carry else one.impl.prepare
+        if shared not in rotations:
+            rotations[shared] = inputs.rotation(_arguments(one.impl, given), cache_bytes)
+        sets, one.row.cache = jax.block_until_ready(rotations[shared])
+        call = clocks.Rotating(one.call, sets, one.impl.carry)
+        series[one.row.impl] = sampling.Series(call, one.output_bytes)
+
+    clock, fallback = sampling.sample(series, _schedule(task, case, passed), begin)
+    for one in passed:
+        one.row.clock = clock
+        one.row.warnings += [fallback] if fallback else []
+        rates.fill(one.row, series[one.row.impl], here.card)
+    rates.fill_speedups([one.row for one in passed])
+
+
+def _schedule(task: Task, case: Case, passed: Sequence[Checked]) -> sampling.Schedule:
+    here = device.probe()
+    on_gpu = here.platform != "cpu"
+    # CUPTI is NVIDIA's, and waits on outputs that a donating call has already given away.
+    cupti = here.capability and not any(one.impl.carry for one in passed)
+    return sampling.Schedule(
+        clock=case.clock if case.clock != "device" else "cupti" if cupti else "wall",
+        # A GPU needs time to reach the clocks that it holds under load.
+        warmup_seconds=0.2 if on_gpu else 0.02,
+        block_seconds=0.02 if on_gpu else 0.005,
+        max_seconds=task.options.max_time or (1.0 if on_gpu else 0.1),
+        rounds=task.options.benchmark_repetitions,
+        on_gpu=on_gpu,
+        seed=task.options.seed,
+    )

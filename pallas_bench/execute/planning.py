@@ -1,0 +1,136 @@
+"""Decides what each machine does with each row, so that every machine reports something true."""
+
+import dataclasses
+import itertools
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_bench.case import BASELINE, Case, Impl, footprint
+from pallas_bench.execute import tasks
+from pallas_bench.execute.selection import Pick, Selected
+from pallas_bench.execute.tasks import Task, Variant
+from pallas_bench.measure.device import Device
+from pallas_bench.options import Options
+from pallas_bench.results.rows import Key, Row
+from pallas_kernels import cards
+
+# The interpreter gets through this much in a few seconds.
+INTERPRETABLE_FLOPS, INTERPRETABLE_BYTES = 2**28, 2**22
+VARIANTS_PER_HOST_TASK = 4
+
+
+@dataclasses.dataclass
+class Agenda:
+    on_device: list[Task] = dataclasses.field(default_factory=list)
+    on_host: list[Task] = dataclasses.field(default_factory=list)
+    settled: list[Row] = dataclasses.field(default_factory=list)
+    order: list[Key] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    device: Device
+    options: Options
+    folder: pathlib.Path
+
+    @property
+    def card(self) -> cards.Card:
+        return self.device.card or cards.H100
+
+    def runs(self, impl: Impl) -> bool:
+        return impl.kind != "pallas" or self.device.card is not None
+
+    def variant(self, one: Selected, pick: Pick, **where: bool) -> Variant:
+        name, impl = pick.name, pick.impl.name
+        return tasks.variant(
+            one.source, one.case, impl, self.options, config=pick.config, name=name, **where
+        )
+
+    def task(self, action: Any, one: Selected, variants: Sequence[Variant]) -> Task:
+        return Task(
+            action=action,
+            source=one.source,
+            case=one.case.name,
+            on_stand_in=variants[0].row.stands_in_for is not None,
+            variants=tuple(variants),
+            options=self.options,
+            card=self.card,
+            folder=self.folder,
+        )
+
+    def agenda(self, selected: Sequence[Selected]) -> Agenda:
+        agenda = Agenda()
+        for one in selected:
+            if self.options.mode == "inspect":
+                self._inspect(agenda, one)
+            else:
+                self._bench(agenda, one)
+        return agenda
+
+    def _inspect(self, agenda: Agenda, one: Selected) -> None:
+        picks = [p for p in one.picks if p.impl.kind == "pallas"]
+        picks += [p for p in one.picks if p.name == BASELINE and p.impl.kind == "xla" and picks]
+        variants = [self.variant(one, pick) for pick in picks]
+        agenda.order += [variant.row.key for variant in variants]
+        self._add_host(agenda, "compile", one, variants)
+
+    def _bench(self, agenda: Agenda, one: Selected) -> None:
+        picks = [p for p in one.picks if p.impl.platform in (None, self.device.platform)]
+        full = {pick.name: self.variant(one, pick) for pick in picks}
+        agenda.order += [variant.row.key for variant in full.values()]
+        self._add_host(
+            agenda, "compile", one, [full[p.name] for p in picks if p.impl.kind == "pallas"]
+        )
+        native = [pick for pick in picks if self.runs(pick.impl)]
+        timed = [[full[pick.name] for pick in native]]
+        absent = [pick for pick in picks if not self.runs(pick.impl)]
+        if one.case.stand_in and (absent or not self.device.card):
+            timed.append([self.variant(one, pick, on_stand_in=True) for pick in native])
+        if can_interpret(one.case):
+            self._interpret(agenda, one, absent, timed[-1])
+        agenda.order += [variant.row.key for variant in timed[-1]]
+        agenda.on_device += [self.task("measure", one, variants) for variants in timed if variants]
+
+    def _interpret(
+        self, agenda: Agenda, one: Selected, picks: Sequence[Pick], timed: list[Variant]
+    ) -> None:
+        checked = []
+        for pick in picks:
+            variant = self.variant(one, pick, on_stand_in=True, interpreted=True)
+            agenda.order.append(variant.row.key)
+            if reason := pick.impl.not_interpretable:
+                agenda.settled.append(variant.row.ended("unsupported", reason))
+            else:
+                checked.append(variant)
+        if self.options.time_interpreted:
+            timed += checked
+        else:
+            self._add_host(agenda, "measure", one, checked)
+
+    def _add_host(
+        self, agenda: Agenda, action: str, one: Selected, variants: Sequence[Variant]
+    ) -> None:
+        batches = itertools.batched(variants, VARIANTS_PER_HOST_TASK)
+        agenda.on_host += [self.task(action, one, batch) for batch in batches]
+
+
+def can_interpret(case: Case) -> bool:
+    small = case.flops <= INTERPRETABLE_FLOPS and footprint(case) <= INTERPRETABLE_BYTES
+    return small or case.stand_in is not None
+
+
+def combine(measured: Row | None, compiled: Row | None) -> Row:
+    """One row from what running it and compiling it for H100 each found."""
+    if not (measured and compiled):
+        only = measured or compiled
+        assert only
+        return only
+    if measured.interpreted:
+        if compiled.failed or compiled.status == "unsupported":
+            return measured if measured.failed else compiled
+        if measured.status in ("unsupported", "skipped") and compiled.code:
+            return dataclasses.replace(compiled, message=f"not interpreted: {measured.message}")
+    # On a card the timing stands, whatever became of the inspection.
+    failed = [f"could not read its code: {compiled.message}"] if compiled.failed else []
+    return dataclasses.replace(measured, code=compiled.code, warnings=measured.warnings + failed)

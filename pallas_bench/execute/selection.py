@@ -1,0 +1,90 @@
+"""Which cases and implementations the flags choose. Every mistake is found before a run starts."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_bench import suites
+from pallas_bench.case import Case, Impl
+from pallas_bench.errors import UsageError
+from pallas_bench.execute import tasks
+from pallas_bench.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Pick:
+    """A row's name, its `Impl`, and the config fields that `--config` sets for it."""
+
+    name: str
+    impl: Impl
+    config: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selected:
+    source: suites.Source
+    case: Case
+    picks: list[Pick]
+
+
+def select(sources: Sequence[suites.Source], options: Options) -> list[Selected]:
+    everything = [(s, case) for s in sources for case in suites.load(s, options).values()]
+    chosen = [(s, case) for s, case in everything if matches(options.benchmark_filter, case.name)]
+    if not chosen:
+        raise UsageError(
+            f"--benchmark_filter={options.benchmark_filter} matches none of the "
+            f"{len(everything)} cases; --benchmark_list_tests without it lists them"
+        )
+    known = dict.fromkeys(impl.name for _, case in chosen for impl in case.impls)
+    if unknown := [name for name in options.impls if name not in known]:
+        raise UsageError(
+            f"--impls: no chosen case has {unknown[0]!r}; they have {', '.join(known)}"
+        )
+    selected = [Selected(source, case, _picks(case, options)) for source, case in chosen]
+    if options.config and not any(pick.config for one in selected for pick in one.picks):
+        raise UsageError(_why_no_config(selected, options))
+    return [one for one in selected if one.picks]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """As in Google Benchmark: a search, which a leading `-` negates."""
+    negated = pattern.startswith("-")
+    try:
+        found = pattern == "all" or bool(re.search(pattern.removeprefix("-"), name))
+    except re.error as error:
+        raise UsageError(
+            f"--benchmark_filter={pattern} is no regular expression: {error}"
+        ) from None
+    return found != negated
+
+
+def _picks(case: Case, options: Options) -> list[Pick]:
+    impls = [impl for impl in case.impls if not options.impls or impl.name in options.impls]
+    wanted = {name for name, _ in options.config}
+    swept = next((impl for impl in impls if wanted and wanted <= set(_fields(impl))), None)
+    if not (swept and swept.tunable):
+        return [Pick(impl.name, impl, {}) for impl in impls]
+    picks = [Pick(impl.name, impl, {}) for impl in impls if impl.kind != "pallas"]
+    for config in options.config_combinations:
+        try:
+            # A value of the wrong type is the user's slip; one that doesn't fit gets its row.
+            with contextlib.suppress(TypeError):  # The config has other fields that need values.
+                swept.tunable.config_type(**config)
+        except ValueError as error:
+            raise UsageError(f"--config: {error}") from None
+        picks.append(Pick(tasks.variant_name(swept.name, config), swept, config))
+    return picks
+
+
+def _fields(impl: Impl) -> list[str]:
+    return [f.name for f in dataclasses.fields(impl.tunable.config_type)] if impl.tunable else []
+
+
+def _why_no_config(selected: Sequence[Selected], options: Options) -> str:
+    wanted = ", ".join(name for name, _ in options.config)
+    offered = (_fields(pick.impl) for one in selected for pick in one.picks)
+    if fields := next(filter(None, offered), None):
+        return f"--config: no chosen kernel has all of {wanted}; the fields are {', '.join(fields)}"
+    return "--config: no chosen implementation takes a config"

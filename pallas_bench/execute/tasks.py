@@ -1,0 +1,90 @@
+"""The unit of work that crosses to a worker, and the rows that it starts from."""
+
+import dataclasses
+import pathlib
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pallas_bench.case import BASELINE, Case, impl_named, stand_in_of
+from pallas_bench.options import Options
+from pallas_bench.results.rows import Row
+from pallas_bench.suites import Source
+from pallas_kernels.cards import Card
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A row to be: an `Impl`, perhaps with config fields set on top of its own."""
+
+    row: Row
+    impl: str
+    config: Mapping[str, Any]
+    interpreted: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    action: Literal["measure", "compile"]
+    source: Source
+    case: str
+    on_stand_in: bool = False
+    variants: tuple[Variant, ...]
+    options: Options
+    card: Card  # The card that configs are chosen for.
+    folder: pathlib.Path
+
+    def without(self, name: str) -> "Task":
+        kept = tuple(variant for variant in self.variants if variant.row.impl != name)
+        return dataclasses.replace(self, variants=kept)
+
+
+def variant(
+    source: Source,
+    case: Case,
+    impl_name: str,
+    options: Options,
+    *,
+    config: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    on_stand_in: bool = False,
+    interpreted: bool = False,
+) -> Variant:
+    impl = impl_named(case, impl_name)
+    shown = (stand_in_of(case) if on_stand_in else None) or case
+    row = Row(
+        suite=source.suite,
+        case=shown.name,
+        impl=name or impl_name,
+        kind=impl.kind,
+        stands_in_for=case.name if shown is not case else None,
+        interpreted=interpreted,
+        shape=shown.shape,
+        precision=shown.precision,
+        flops=shown.flops or None,
+        bytes=shown.bytes or None,
+        note=impl.note,
+        repeat=_repeat_command(source, case, impl_name, config or {}, options),
+        extra=dict(shown.extra),
+    )
+    return Variant(row, impl_name, config or {}, interpreted)
+
+
+def variant_name(impl_name: str, config: Mapping[str, Any]) -> str:
+    return f"{impl_name}[{','.join(f'{name}={value}' for name, value in config.items())}]"
+
+
+def _repeat_command(
+    source: Source, case: Case, impl_name: str, config: Mapping[str, Any], options: Options
+) -> str:
+    impls = {impl_name} | ({BASELINE} & {impl.name for impl in case.impls})
+    return shlex.join(
+        [
+            *("python", "-m", "pallas_bench.main", source.flag),
+            f"--benchmark_filter=^{re.escape(case.name)}$",
+            f"--impls={','.join(sorted(impls))}",
+            *(f"--config={name}={value}" for name, value in config.items()),
+            *options.repeat_flags,
+        ]
+    )

@@ -1,0 +1,171 @@
+"""A worker process, seen from the parent: reused, and replaced after any failure."""
+
+import contextlib
+import dataclasses
+import math
+import multiprocessing
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pallas_bench.execute.environment import Launch
+from pallas_bench.execute.tasks import Task
+from pallas_bench.measure.device import Device
+from pallas_bench.results.rows import Row
+
+START_SECONDS = 180
+TASKS_PER_PROCESS = 150  # JAX's caches only grow.
+
+
+class WorkerFailure(Exception):
+    def __init__(self, status: str, message: str, traceback: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.traceback = status, message, traceback
+
+
+@dataclasses.dataclass
+class Stop:
+    """When a run must end: at its deadline, or once it is interrupted."""
+
+    deadline: float = math.inf
+    interrupted: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+    @property
+    def reason(self) -> str | None:
+        if self.interrupted.is_set():
+            return "not run: the run was interrupted"
+        return "not run: the budget ran out" if time.monotonic() >= self.deadline else None
+
+
+class Worker:
+    def __init__(self, launch: Launch, log: pathlib.Path, stop: Stop) -> None:
+        self._launch, self._log, self._stop = launch, log, stop
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        self._device: Device | None = None
+        self._tasks_done = self._log_start = 0
+
+    def join_run(self, log: pathlib.Path, stop: Stop) -> None:
+        """Moves what was logged so far to the end of `log`, and goes on there."""
+        if log.exists():
+            self.close()  # An open file can be renamed, but not merged into another.
+            with open(log, "ab") as file:
+                file.write(self._log.read_bytes())
+        else:
+            self._log.rename(log)
+        self._log, self._stop = log, stop
+
+    def device(self) -> Device:
+        """Starts the process if need be, and returns what it runs on."""
+        if self._device is None:
+            self._spawn()
+            try:
+                _, self._device = self._receive(time.monotonic() + START_SECONDS, START_SECONDS)
+            except BaseException:
+                self.close()
+                raise
+        return self._device
+
+    def run(self, task: Task) -> list[Row]:
+        """One row for each variant. One that fails costs only itself: the rest run again."""
+        rows = []
+        while task.variants:
+            running: list[str] = []
+            try:
+                return rows + self._attempt(task, running)
+            except WorkerFailure as failure:
+                self.close()
+                blame_all = not running or failure.status == "skipped"
+                for variant in task.variants:
+                    if blame_all or variant.row.impl == running[-1]:
+                        rows.append(
+                            variant.row.ended(failure.status, failure.message, failure.traceback)
+                        )
+                        task = task.without(variant.row.impl)
+        return rows
+
+    def close(self) -> None:
+        if self._process and self._connection:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A hung driver call outlives it.
+                self._process.wait(30)
+            self._connection.close()
+        self._process = self._connection = self._device = None
+
+    def _attempt(self, task: Task, running: list[str]) -> list[Row]:
+        if reason := self._stop.reason:
+            raise WorkerFailure("skipped", reason)
+        if self._tasks_done >= TASKS_PER_PROCESS:
+            self.close()
+        self.device()
+        assert self._connection
+        self._tasks_done += 1
+        self._log_start = self._log.stat().st_size
+        with contextlib.suppress(OSError):  # If it has died, the next read says how.
+            self._connection.send(task)
+        deadline = time.monotonic() + task.options.timeout
+        while True:
+            kind, payload = self._receive(deadline, task.options.timeout)
+            if kind == "rows":
+                return list(payload)
+            running[:] = [payload]
+
+    def _spawn(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        command = [sys.executable, "-m", "pallas_bench.execute.serve", str(theirs.fileno())]
+        with theirs, open(self._log, "ab") as log:
+            self._log_start, self._tasks_done = log.tell(), 0
+            self._process = subprocess.Popen(
+                [*command, *self._launch.jax_flags],
+                env=os.environ | self._launch.variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the parent to handle.
+            )
+
+    def _receive(self, deadline: float, limit: float) -> tuple[str, Any]:
+        assert self._connection and self._process
+        while True:
+            if reason := self._stop.reason:
+                raise WorkerFailure("skipped", reason)
+            if time.monotonic() >= deadline:
+                raise WorkerFailure("timeout", f"no result in {limit:g} s", self._last_words())
+            if self._connection.poll(0.1):
+                break
+        try:
+            kind, payload = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerFailure("error", self._cause_of_death(), self._last_words()) from None
+        if kind == "raised":
+            raise WorkerFailure("error", *payload)
+        return kind, payload
+
+    def _cause_of_death(self) -> str:
+        assert self._process
+        try:
+            code = self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            return "the worker closed its connection"
+        if code >= 0:
+            return f"the worker died with exit status {code}"
+        hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
+        return f"the worker died of signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def _last_words(self) -> str | None:
+        """What the worker logged. One that still lives is first made to log its stack."""
+        assert self._process
+        if self._process.poll() is None:
+            self._process.send_signal(signal.SIGUSR1)
+            time.sleep(0.2)
+        with open(self._log, "rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - 8000))
+            return log.read().decode(errors="replace") or None

@@ -1,0 +1,200 @@
+"""The flags of `pallas_bench.main`, and how they become `Options`."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from absl import flags
+
+from pallas_bench import command_line, shape_lists
+from pallas_bench.errors import UsageError
+from pallas_bench.options import Options, Shape
+from pallas_bench.suites import SUITES
+from pallas_bench.suites.sweep import SHAPE_LISTS
+
+MAX_COMBINATIONS = 1000
+DTYPES = {
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f32": "float32",
+    "tf32": "float32",
+    "bf16_i8": "int8",
+}
+USAGE = f"""
+Checks Pallas kernels and times them against XLA.
+
+Usage: python -m pallas_bench.main --suite=NAME [flags]
+
+Examples:
+  python -m pallas_bench.main --suite=matmul
+  python -m pallas_bench.main --suite=matmul --mode=inspect --benchmark_filter=packed
+  python -m pallas_bench.main --suite=matmul --benchmark_filter=^f16 --config=stages=2,3,4
+  python -m pallas_bench.main --suite=matmul --mode=tune --device=gpu --budget=600
+  python -m pallas_bench.main --suite=sweep --shapes=512x512x512,8x4096x4096 --dtypes=bf16,f32
+
+Suites:
+{"\n".join(f"  {name:<11}{about}" for name, about in SUITES.items())}
+
+Exit status: 0 fine; 1 bad flags or input; 2 a row was wrong, crashed or timed out; 3 a gate
+failed. Any --jax_* flag is passed on to JAX.
+"""
+# Flags that choose rows or act on a whole run, which a command that repeats one row leaves out.
+NOT_REPEATED = ("suite", "benchmark_filter", "impls", "config", "budget")
+
+
+def define() -> flags.FlagValues:
+    values = flags.FlagValues()
+
+    def add(kind: str, name: str, default: Any, *details: Any, **bounds: Any) -> None:
+        getattr(flags, f"DEFINE_{kind}")(name, default, *details, flag_values=values, **bounds)
+
+    def choice(name: str, options: list[str], text: str) -> None:
+        add("enum", name, options[0], options, text, case_sensitive=False)
+
+    add("list", "suite", None, "The suites to run, or all.")
+    choice("mode", ["bench", "inspect", "tune"], "Measure; read H100 code; or search configs.")
+    add("string", "benchmark_filter", "", "Cases that match this regex. A leading - negates it.")
+    add("bool", "benchmark_list_tests", False, "List the chosen cases and stop.")
+    add("list", "impls", None, "Only these implementations, such as pallas,xla.")
+    choice("device", ["auto", "gpu", "cpu"], "gpu fails at once where JAX has none.")
+    add("string", "logdir", "runs", "Where run folders and TensorBoard events go.")
+    add("float", "timeout", 600, "Seconds that one case may take.")
+    add("float", "budget", None, "Seconds for the whole run, which then stops cleanly.")
+    add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination. Repeatable.")
+    choice("cache", ["cold", "warm"], "Whether inputs are out of the L2 cache or in it.")
+    add("integer", "seed", 0, "Seeds the inputs and the order of rounds.", lower_bound=0)
+    add("float", "max_time", None, "Seconds of timing for a row: 1 on a GPU, 0.1 on a CPU.")
+    text = "Exactly this many rounds, in place of the noise target and --max_time."
+    add("integer", "benchmark_repetitions", None, text, lower_bound=1, upper_bound=10_000)
+    text = "Time interpreted rows too. A rehearsal: the times say nothing about a GPU."
+    add("bool", "time_interpreted", False, text)
+    text = "The file of tuned configs, or off. Default: ~/.cache/pallas_kernels/tuning.json."
+    add("string", "tuning_cache", None, text)
+    text = "Configs to try for each problem: 24 on a card, 2 in a rehearsal."
+    add("integer", "tune_candidates", None, text, lower_bound=1)
+    text = f"For sweep: MxNxK, BxMxNxK, or a list: {', '.join(SHAPE_LISTS)}. Default: all lists."
+    add("list", "shapes", None, text)
+    add("string", "sizes_file", None, "For sweep: a file with one shape a line, as mmperf's.")
+    add("list", "dtypes", "bf16", f"For sweep: any of {', '.join(DTYPES)}.")
+    return values
+
+
+def parse(arguments: Sequence[str]) -> tuple[Options, flags.FlagValues]:
+    values = define()
+    own, jax_flags = _split_jax_flags(command_line.expand_flagfiles(arguments))
+    if stray := command_line.parse(values, own, USAGE):
+        raise UsageError(f"unexpected argument {stray[0]!r}; flags look like --suite=matmul")
+    for name in ("timeout", "budget", "max_time"):
+        if (seconds := values[name].value) is not None and not 0 < seconds < math.inf:
+            raise UsageError(f"--{name} must be a positive number of seconds, not {seconds:g}")
+    if not values.logdir:
+        raise UsageError("--logdir is empty; name a folder")
+    if values.config and values.mode == "tune":
+        raise UsageError("--config lists configs and --mode=tune searches for them; choose one")
+    suites = _suites(values)
+    shapes, lists = _shapes(values)
+    same = (
+        "mode benchmark_filter benchmark_repetitions device logdir timeout budget cache seed "
+        "max_time time_interpreted tuning_cache tune_candidates"
+    )
+    options = Options(
+        **{name: values[name].value for name in same.split()},
+        suite=suites,
+        impls=_names(values.impls),
+        config=_config(values.config or []),
+        shapes=shapes,
+        shape_lists=lists,
+        dtypes=_dtypes(values.dtypes),
+        jax_flags=tuple(jax_flags),
+        repeat_flags=(*_repeat_flags(values), *jax_flags),
+    )
+    return options, values
+
+
+def _names(listed: Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, listed or ())))
+
+
+def _split_jax_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    own, theirs, remaining = [], [], iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(("--jax_", "--nojax_")):
+            own.append(argument)
+            continue
+        name, has_value, _ = argument.removeprefix("--").removeprefix("no").partition("=")
+        if name not in jax.config.meta:
+            raise UsageError(f"JAX {jax.__version__} has no flag --{name}")
+        takes_next = not has_value and jax.config.meta[name][0] is not bool
+        theirs.append(f"{argument}={next(remaining, '')}" if takes_next else argument)
+    return own, theirs
+
+
+def _repeat_flags(values: flags.FlagValues) -> list[str]:
+    given = [name for name in values if values[name].present and name not in NOT_REPEATED]
+    if values.mode == "tune":  # A trial is repeated as a row with --config.
+        given.remove("mode")
+    return [values[name].serialize() for name in given]
+
+
+def _suites(values: flags.FlagValues) -> tuple[str, ...]:
+    names = _names([name.lower() for name in values.suite or ()])
+    choices = f"choose from {', '.join(SUITES)} or all"
+    if not names:
+        raise UsageError(f"--suite is missing; {choices} (--help has examples)")
+    if unknown := [name for name in names if name not in (*SUITES, "all")]:
+        raise UsageError(f"unknown suite {unknown[0]!r}; {choices}")
+    names = tuple(SUITES) if "all" in names else names
+    for flag in ("shapes", "sizes_file", "dtypes"):
+        if values[flag].present and "sweep" not in names:
+            raise UsageError(f"--{flag} is for --suite=sweep")
+    return names
+
+
+def _shapes(values: flags.FlagValues) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
+    shapes, lists = [], []
+    if values["shapes"].present and not _names(values.shapes):
+        raise UsageError("--shapes is empty")
+    for text in _names(values.shapes):
+        try:
+            if text.lower() in SHAPE_LISTS:
+                lists.append(text.lower())
+            else:
+                shapes.append(shape_lists.parse_shape(text))
+        except ValueError as error:
+            raise UsageError(f"--shapes: {error}; the lists are {', '.join(SHAPE_LISTS)}") from None
+    if values.sizes_file is not None:
+        shapes += shape_lists.read_sizes_file(values.sizes_file)
+    return tuple(shapes), tuple(lists)
+
+
+def _dtypes(listed: Sequence[str]) -> tuple[str, ...]:
+    spellings = DTYPES | {name: name for name in DTYPES.values()}
+    names = _names([name.lower().replace("fp", "f") for name in listed])
+    if unknown := [name for name in names or ("",) if name not in spellings]:
+        raise UsageError(f"--dtypes: unknown type {unknown[0]!r}; choose from {', '.join(DTYPES)}")
+    return _names([spellings[name] for name in names])
+
+
+def _config(given: Sequence[str]) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    fields: dict[str, list[str]] = {}
+    for text in given:
+        name, _, listed = (part.strip() for part in text.partition("="))
+        items = _names([item.strip() for item in listed.split(",")])
+        if not name.isidentifier() or not items or "=" in listed:
+            raise UsageError(f"--config={text}: write one field a flag, as --config=stages=2,4")
+        fields.setdefault(name, []).extend(items)
+    grid = tuple((name, tuple(map(_scalar, _names(items)))) for name, items in fields.items())
+    if (count := math.prod(len(items) for _, items in grid)) > MAX_COMBINATIONS:
+        raise UsageError(
+            f"--config lists {count:,} combinations; the limit is {MAX_COMBINATIONS:,}"
+        )
+    return grid
+
+
+def _scalar(text: str) -> Any:
+    for convert in (int, float):
+        with contextlib.suppress(ValueError):
+            return convert(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,100 @@
+"""Facts about the device that a worker runs on."""
+
+import contextlib
+import dataclasses
+import functools
+import glob
+import os
+import pathlib
+import platform
+import re
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_bench.measure import nvml
+from pallas_kernels import cards
+
+# No GPU that JAX supports has a larger L2, so rotating for this size is cold on all of them.
+UNKNOWN_GPU_CACHE_BYTES = 128 * 2**20
+UNKNOWN_CPU_CACHE_BYTES = 32 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Device:
+    platform: str
+    kind: str
+    memory_bytes: int
+    cache_bytes: int
+    card: cards.Card | None = None
+    capability: float | None = None  # NVIDIA's compute capability.
+    driver: str | None = None
+    count: int = 1
+
+
+def nvidia_present() -> bool:
+    """Whether the machine has an NVIDIA card, whatever JAX makes of it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/usr/lib/wsl/lib/libcuda.so*"))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def probe() -> Device:
+    """Opens JAX's default device, so only a worker may call it."""
+    devices = jax.local_devices()
+    device = devices[0]
+    if device.platform == "cpu":
+        return host()
+    card = cards.card_of(device)
+    capability = str(getattr(device, "compute_capability", ""))
+    return Device(
+        platform=device.platform,
+        kind=device.device_kind,
+        memory_bytes=(device.memory_stats() or {}).get("bytes_limit") or host().memory_bytes,
+        cache_bytes=card.l2_bytes if card and card.known else UNKNOWN_GPU_CACHE_BYTES,
+        card=card,
+        capability=float(capability) if re.fullmatch(r"\d+\.\d+", capability) else None,
+        driver=nvml.driver_version(),
+        count=len(devices),
+    )
+
+
+def host() -> Device:
+    """The CPU, described without starting JAX."""
+    name, cache_bytes = platform.processor() or platform.machine(), UNKNOWN_CPU_CACHE_BYTES
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        name = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
+        sizes = pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        cache_bytes = 1024 * max(int(size.read_text().strip("K\n")) for size in sizes)
+    return Device(
+        platform="cpu",
+        kind=f"CPU ({name.strip()}, {cores()} cores)",
+        memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        cache_bytes=cache_bytes,
+    )
+
+
+def estimate_seconds(flops: int, byte_count: int) -> float:
+    """Roughly how long XLA needs here, to keep a slow device off the largest cases."""
+    on_cpu = probe().platform == "cpu"
+    return flops / _flops_per_second(1024 if on_cpu else 4096) + byte_count / (
+        0.5e9 if on_cpu else 50e9
+    )
+
+
+@functools.cache
+def _flops_per_second(size: int) -> float:
+    x = jax.device_put(np.ones((size, size), np.float32))
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        jnp.matmul(x, x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,58 @@
+"""Seeded inputs on the device, and the copies that keep a cache cold."""
+
+import copy
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_bench.case import Case, tree_bytes
+
+# Larger arrays repeat this many draws. It is prime, so that no two rows or tiles line up.
+DRAWS = 1_048_573
+INT8_SPREAD = 32
+MAX_SETS = 256
+MAX_SET_BYTES = 2**31
+
+
+def seed_for(base: int, *names: str) -> int:
+    return zlib.crc32("\0".join([str(base), *names]).encode())
+
+
+def make(case: Case, seed: int) -> tuple[Any, ...]:
+    if case.make_inputs:
+        return jax.device_put(tuple(case.make_inputs(seed)))
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda spec: normal(rng, spec), tuple(case.inputs))
+
+
+def normal(rng: np.random.Generator, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    size = math.prod(spec.shape)
+    draws = rng.standard_normal(min(size, DRAWS), np.float32)
+    if spec.dtype == jnp.int8:
+        draws = np.clip(np.rint(draws * INT8_SPREAD), -128, 127)
+    elif not jnp.issubdtype(spec.dtype, jnp.floating):
+        raise TypeError(f"an input of type {spec.dtype} needs the Case's make_inputs")
+    return jax.device_put(np.resize(draws.astype(spec.dtype), spec.shape))
+
+
+def duplicate(tree: Any) -> Any:
+    """The same values in new buffers."""
+
+    def leaf(x: Any) -> Any:
+        return jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else copy.deepcopy(x)
+
+    return jax.tree.map(leaf, tree)
+
+
+def rotation(args: Sequence[Any], cache_bytes: int | None) -> tuple[list[Sequence[Any]], str]:
+    """Sets of arguments that total three times the cache, and "cold"; or one set and "warm"."""
+    size = tree_bytes(args)
+    count = math.ceil(3 * cache_bytes / size) if cache_bytes and size else MAX_SETS + 1
+    if count > MAX_SETS or (count - 1) * size > MAX_SET_BYTES:
+        return [args], "warm"
+    return [args, *(duplicate(args) for _ in range(count - 1))], "cold"

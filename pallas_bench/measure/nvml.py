@@ -1,0 +1,59 @@
+"""The driver's view of the card, where NVML is installed. Nothing here is essential."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+# The bits of nvmlClocksEventReasons that mean lost speed.
+THROTTLE_REASONS = {
+    0x2: "application clocks",
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "thermal (software)",
+    0x40: "thermal (hardware)",
+    0x80: "power brake",
+}
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # Not installed, or no driver.
+        return None
+    return pynvml
+
+
+def driver_version() -> str | None:
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            return str(nvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def gpu_state() -> dict[str, Any] | None:
+    """Clocks, throttle reasons and other users of this process's card, at this moment."""
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            handle = _handle(nvml)
+            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+            # Counted, since a container sees other process ids than the driver does.
+            processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            return {
+                "sm_mhz": nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM),
+                "memory_mhz": nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_MEM),
+                "throttled": [name for bit, name in THROTTLE_REASONS.items() if reasons & bit],
+                "other_processes": max(0, len(processes) - 1),
+            }
+    return None
+
+
+def _handle(nvml: Any) -> Any:
+    """NVML ignores CUDA_VISIBLE_DEVICES, whose first entry is the card in use."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if first.isdecimal():
+        return nvml.nvmlDeviceGetHandleByIndex(int(first))
+    return nvml.nvmlDeviceGetHandleByUUID(first)

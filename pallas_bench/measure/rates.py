@@ -1,0 +1,64 @@
+"""Turns samples into a row's figures, and flags the ones that cannot be right."""
+
+import statistics
+from collections.abc import Sequence
+
+from pallas_bench.case import BASELINE
+from pallas_bench.measure import sampling
+from pallas_bench.results.rows import Row
+from pallas_kernels.cards import Card
+
+LAUNCH_MS = 0.005
+DISPATCH_MS = 0.1  # Below this, a pipelined call may be waiting for Python.
+CLOCK_AGREEMENT = 1.15
+
+
+def floor_ms(row: Row, card: Card) -> float | None:
+    """The roofline: the time at the card's sustained rate or bandwidth, whichever binds."""
+    math_ms = (row.flops or 0) / (_peak(row, card.sustained_tflops) * 1e9) if row.precision else 0
+    return max(math_ms, (row.bytes or 0) / (card.sustained_gbps * 1e6)) or None
+
+
+def _peak(row: Row, bf16_tflops: float) -> float:
+    return bf16_tflops / 2 if row.precision == "tf32" else bf16_tflops
+
+
+def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
+    row.samples_ms, row.launches = series.samples_ms, series.launches
+    row.time_ms = ms = statistics.median(series.samples_ms)
+    row.wall_ms = wall = statistics.median(series.wall_ms)
+    row.tflops = row.flops / ms / 1e9 if row.flops else None
+    row.gbps = row.bytes / ms / 1e6 if row.bytes else None
+
+    slowest_wall = max(CLOCK_AGREEMENT * ms + LAUNCH_MS * (row.launches or 1), DISPATCH_MS)
+    if wall > slowest_wall or ms > CLOCK_AGREEMENT * wall + LAUNCH_MS:
+        row.warnings.append(f"device time is {ms:.4g} ms but pipelined wall time {wall:.4g} ms")
+    if card and card.known and not row.interpreted:
+        row.bandwidth_share = row.gbps and row.gbps / card.datasheet_gbps
+        too_fast = (row.tflops or 0) > _peak(row, card.datasheet_tflops)
+        if too_fast or (row.cache == "cold" and (row.bandwidth_share or 0) > 1):
+            row.warnings.append("measuring fault: this rate is above the datasheet's peak")
+    if states := series.gpu_states:
+        others = max(state["other_processes"] for state in states)
+        row.gpu_state = {
+            "sm_mhz": statistics.median(state["sm_mhz"] for state in states),
+            "memory_mhz": statistics.median(state["memory_mhz"] for state in states),
+            "throttled": sorted({reason for state in states for reason in state["throttled"]}),
+            "other_processes": others,
+        }
+        if others:
+            row.warnings.append(f"the card had {others} other processes on it")
+        # Dense math always reaches the power cap; the other reasons mean an unwell card.
+        if reasons := [r for r in row.gpu_state["throttled"] if r != "power cap"]:
+            row.warnings.append(f"the card was throttled: {', '.join(reasons)}")
+
+
+def fill_speedups(rows: Sequence[Row]) -> None:
+    baseline = next((row.samples_ms for row in rows if row.impl == BASELINE), None)
+    for row in rows:
+        if baseline and row.samples_ms:
+            if row.impl == BASELINE:
+                row.speedup = 1.0
+            else:
+                row.speedup, interval = sampling.speedup(baseline, row.samples_ms)
+                row.speedup_ci = interval or None

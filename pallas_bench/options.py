@@ -1,0 +1,40 @@
+"""What a run was asked to do. It crosses to the workers, which build the cases from it again."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+type Shape = tuple[int, int, int, int]  # (batch, m, n, k)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the flag of the same name, parsed."""
+
+    suite: tuple[str, ...] = ()
+    mode: str = "bench"
+    benchmark_filter: str = ""
+    benchmark_repetitions: int | None = None
+    impls: tuple[str, ...] = ()
+    device: str = "auto"
+    logdir: str = "runs"
+    timeout: float = 600.0
+    budget: float | None = None
+    config: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    cache: str = "cold"
+    seed: int = 0
+    max_time: float | None = None
+    time_interpreted: bool = False
+    tuning_cache: str | None = None
+    tune_candidates: int | None = None
+    shapes: tuple[Shape, ...] = ()
+    shape_lists: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ("bfloat16",)
+    jax_flags: tuple[str, ...] = ()
+    # The command line that repeats a run, less its choice of cases.
+    repeat_flags: tuple[str, ...] = ()
+
+    @property
+    def config_combinations(self) -> list[dict[str, Any]]:
+        names, values = zip(*self.config, strict=True) if self.config else ((), ())
+        return [dict(zip(names, combo, strict=True)) for combo in itertools.product(*values)]

@@ -1,0 +1,68 @@
+"""What `--config` found: each case's combinations, ranked by time or else by prediction."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterator
+
+import pallas_kernels
+from pallas_bench.report import numbers
+from pallas_bench.results.rows import Row, by_case
+from pallas_bench.results.store import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    rows: list[Row]
+    measured: bool
+
+    def ms(self, row: Row) -> float | None:
+        if row.status not in ("ok", "compiled"):
+            return None
+        if self.measured:
+            return row.time_ms
+        # The model knows nothing of spills, so its time would be far too good.
+        return None if row.code_fault else (row.prediction or {}).get("time_ms")
+
+    @property
+    def winner(self) -> Row | None:
+        return min(filter(self.ms, self.rows), key=lambda row: self.ms(row) or 0, default=None)
+
+
+def fields_in_name(row: Row) -> dict[str, str]:
+    listed = row.impl.partition("[")[2].removesuffix("]")
+    return dict(field.split("=", 1) for field in listed.split(","))
+
+
+def sweeps(run: Run) -> Iterator[Sweep]:
+    if not run.context.get("flags", {}).get("config"):
+        return
+    wrong = {(r.suite, r.stands_in_for, r.impl): r for r in run.rows if r.failed}
+    swept = [r for r in run.rows if r.kind == "pallas" and "[" in r.impl and not r.stands_in_for]
+    for rows in by_case(_with_failure(row, wrong) for row in swept).values():
+        yield Sweep(rows, measured=any(row.time_ms and not row.interpreted for row in rows))
+
+
+def _with_failure(row: Row, wrong: dict[tuple[str, str | None, str], Row]) -> Row:
+    """A combination whose stand-in failed cannot win."""
+    failure = wrong.get(row.key)
+    return row.ended(failure.status, failure.message or "") if failure else row
+
+
+def winners_as_python(run: Run) -> str:
+    """The winner of each `--config` sweep or tuning search, to paste."""
+    found = [
+        (r, f"fastest, {numbers.duration(r.time_ms)}") for r in run.rows if r.trial == "winner"
+    ]
+    found = [(row, how) for row, how in found if not row.interpreted]
+    for sweep in sweeps(run):
+        if winner := sweep.winner:
+            how = "fastest" if sweep.measured else "not measured; best by prediction"
+            found.append((winner, f"{how}, {numbers.duration(sweep.ms(winner))}"))
+    return "\n".join(f"# {r.case}\n# {how}\n{_assignment(r)}" for r, how in found)
+
+
+def _assignment(row: Row) -> str:
+    name = row.config_type
+    fields = ", ".join(f"{key}={value!r}" for key, value in (row.config or {}).items())
+    body = textwrap.fill(fields + ",", 96, initial_indent="    ", subsequent_indent="    ")
+    return f"config = {'pk.' * (name in pallas_kernels.__all__)}{name}(\n{body}\n)"

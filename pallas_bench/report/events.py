@@ -1,0 +1,97 @@
+"""TensorBoard event files, written without TensorFlow."""
+
+import contextlib
+import datetime
+import fcntl
+import pathlib
+import struct
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.hparams import summary_v2 as hparams
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from pallas_bench.report import summary, table, tables
+from pallas_bench.results.rows import Row
+from pallas_bench.results.store import Run, file_name
+
+INTERPRETER = "interpreter (not a GPU time)"
+# One run name a line. A run's step is its line number.
+INDEX = "steps.txt"
+
+
+def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes]) -> int | None:
+    """Adds a run to the charts and returns its step, or None if they have it already."""
+    root = logdir / "tensorboard"
+    if (step := _claim_step(root, run)) is None:
+        return None
+    device = file_name(run.context.get("device") or "unknown device")
+    folders: dict[pathlib.Path, list[Any]] = {root / device: list(_overview(run, images))}
+    for row in run.rows:
+        where = root / (INTERPRETER if row.interpreted else device)
+        if row.time_ms and row.trial in ("candidate", "finalist"):
+            name = file_name(f"{step}-{row.suite}-{row.case}-{row.impl}")
+            folders[where / "trials" / name] = list(_trial(row, name))
+        elif row.time_ms and not row.trial:
+            folders.setdefault(where / file_name(row.impl), []).extend(_scalars(row))
+    when = _wall_time(run)
+    for folder, summaries in folders.items():
+        with contextlib.closing(EventFileWriter(str(folder), max_queue_size=1000)) as writer:
+            for one in summaries:
+                writer.add_event(event_pb2.Event(step=step, wall_time=when, summary=one))
+    return step
+
+
+def _claim_step(root: pathlib.Path, run: Run) -> int | None:
+    root.mkdir(parents=True, exist_ok=True)
+    name = " ".join(str(run.context.get(key)) for key in ("run", "date", "device", "resumed"))
+    with open(root / INDEX, "a+", encoding="utf-8") as index:
+        fcntl.flock(index, fcntl.LOCK_EX)
+        index.seek(0)
+        names = index.read().splitlines()
+        if name in names:
+            return None
+        print(name, file=index)
+    return len(names) + 1
+
+
+def _wall_time(run: Run) -> float:
+    try:
+        return datetime.datetime.fromisoformat(run.context["date"]).timestamp()
+    except (KeyError, TypeError, ValueError):
+        return time.time()
+
+
+def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Any]:
+    yield text_pb("table", summary.markdown(run))
+    yield text_pb("context", summary.context_markdown(run))
+    yield text_pb("commit", table.escape(str(run.context.get("commit") or "unknown")))
+    for name, png in images.items():
+        width, height = struct.unpack(">II", png[16:24])
+        image = summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
+        value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
+        yield summary_pb2.Summary(value=[value])
+
+
+def _scalars(row: Row) -> Iterator[Any]:
+    metrics = {"tflops": row.tflops, "speedup": row.speedup, "time_ms": row.time_ms}
+    if not row.precision:
+        metrics["gbps"] = row.gbps
+    description = tables.INTERPRETED if row.interpreted else None
+    for name, value in metrics.items():
+        if value is not None:
+            yield scalar_pb(f"{row.suite}/{row.case}/{name}", value, description)
+
+
+def _trial(row: Row, name: str) -> Iterator[Any]:
+    facts = {"case": row.case, "impl": row.impl.partition("[")[0], "interpreted": row.interpreted}
+    yield hparams.hparams_pb({**facts, "round": row.trial, **(row.config or {})}, trial_id=name)
+    prefix = "trial/interpreted_" if row.interpreted else "trial/"
+    yield scalar_pb(f"{prefix}time_ms", row.time_ms)
+    yield scalar_pb(f"{prefix}wall_ms", row.wall_ms)
+    if row.prediction:
+        yield scalar_pb("trial/predicted_ms", row.prediction["time_ms"])

@@ -1,0 +1,56 @@
+"""What all plots share: colours, text that stays text, and saving."""
+
+import io
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from pallas_bench.results.rows import Row
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {
+    "xla": "#0072B2",
+    "xla_bf16": "#56B4E9",
+    "pallas": "#D55E00",
+    "pallas_auto": "#E69F00",
+    "jax_pallas": "#CC79A7",
+    "numpy": "#009E73",
+    "torch": "#555555",
+}
+STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#E5E5E5",
+    "legend.frameon": False,
+}
+
+
+def colour(impl: str) -> Any:
+    return COLOURS.get(impl) or matplotlib.colormaps["tab20b"](zlib.crc32(impl.encode()) % 20)
+
+
+def series_name(row: Row) -> str:
+    return f"{row.impl} (interpreted, not a GPU time)" if row.interpreted else row.impl
+
+
+def log_axis(axis: Any) -> None:
+    """Plain numbers on a log axis, whose default labels need the math parser."""
+    axis.set_major_formatter(lambda value, _: f"{value:g}")
+    axis.set_minor_formatter("")
+
+
+def render(draw: Callable[[Figure], None]) -> bytes:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(layout="constrained")
+        draw(figure)
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=110)
+    return png.getvalue()

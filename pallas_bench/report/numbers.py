@@ -1,0 +1,29 @@
+"""How figures are written. A missing one is an empty string."""
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    if value >= 999.5:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}".rstrip(".") if value >= 0.001 else f"{value:.1e}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return ""
+    if ms >= 999.5:
+        return f"{figure(ms / 1e3)} s"
+    return f"{figure(ms)} ms" if ms >= 0.9995 else f"{figure(ms * 1e3)} µs"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
+
+
+def error(value: float | None) -> str:
+    return "" if value is None else f"{value:.0e}" if value else "0"
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"

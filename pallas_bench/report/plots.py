@@ -1,0 +1,180 @@
+"""The plots of a run, as PNG bytes by file name."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from pallas_bench.report import config_sweep, numbers
+from pallas_bench.report.figure import colour, log_axis, render, series_name
+from pallas_bench.results.rows import Row, by_case
+from pallas_bench.results.store import Run, file_name
+from pallas_kernels.cards import Card
+
+MAX_BARS = 240
+CASES_PER_PANEL, MAX_PANELS = 33, 8
+MAX_HEATMAPS = 16
+
+type Draw = Callable[[Figure], None]
+
+
+def plots(run: Run) -> dict[str, bytes]:
+    return {f"{name}.png": render(draw) for name, draw in _drawings(run)}
+
+
+def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
+    device, sweeps = run.context.get("device"), list(config_sweep.sweeps(run))
+    for suite in dict.fromkeys(row.suite for row in run.rows):
+        name, title = file_name(suite), f"{suite}, measured on {device}"
+        rows = [row for row in run.rows if row.suite == suite]
+        timed = [row for row in rows if row.time_ms and row.trial in (None, "winner")]
+        if not timed:
+            yield name, functools.partial(_predictions, suite, rows)
+        elif suite == "sweep":
+            yield name, functools.partial(_grouped_bars, title, timed)
+            card = run.context.get("card")
+            yield f"{name}.roofline", functools.partial(_roofline, title, timed, card)
+        else:
+            yield name, functools.partial(_rates, title, timed)
+        if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite]:
+            yield f"{name}.config", functools.partial(_heatmaps, own[:MAX_HEATMAPS], device)
+
+
+def _rates(title: str, rows: Sequence[Row], figure: Figure) -> None:
+    if all(row.tflops for row in rows):
+        _bars(figure, title, rows, "TFLOP/s", lambda row: row.tflops)
+    elif all(row.gbps for row in rows):
+        _bars(figure, title, rows, "GB/s", lambda row: row.gbps)
+    else:
+        _bars(figure, title, rows, "calls/s", lambda row: 1e3 / row.time_ms)
+
+
+def _predictions(suite: str, rows: Sequence[Row], figure: Figure) -> None:
+    rows = [row for row in rows if row.prediction and row.flops and row.code]
+    if not rows:
+        figure.set_size_inches(6, 1)
+        figure.text(0.5, 0.5, f"{suite}: no row was timed", ha="center", va="center")
+        return
+    title = f"{suite}: PREDICTED for H100 by the cost model; nothing was timed"
+    unit = "predicted TFLOP/s"
+    _bars(figure, title, rows, unit, lambda row: row.flops / row.prediction["time_ms"] / 1e9)
+
+
+def _bars(
+    figure: Figure, title: str, rows: Sequence[Row], unit: str, value: Callable[[Any], Any]
+) -> None:
+    """Horizontal bars, since case names are long."""
+    if len(rows) > MAX_BARS:
+        title, rows = f"{title} (the first {MAX_BARS} of {len(rows)} rows)", rows[:MAX_BARS]
+    axes = figure.subplots()
+    ticks, labels, y = [], [], 0.0
+    for group in by_case(rows).values():
+        ticks.append(y + (len(group) - 1) / 2)
+        labels.append(group[0].case[:110].replace("@", "\n@"))
+        for row in group:
+            axes.barh(y, value(row), 0.9, **_fill(row))
+            speedup = f"  ({numbers.ratio(row.speedup)})" if row.speedup_ci else ""
+            text = f" {numbers.figure(value(row))}{speedup}" + " interpreted" * row.interpreted
+            axes.text(value(row), y, text, va="center", fontsize=7)
+            y += 1
+        y += 1.2
+    figure.set_size_inches(11, 1.6 + 0.135 * y)
+    axes.set_yticks(ticks, labels, fontsize=8)
+    axes.set(ylim=(y - 1, -1), xlabel=f"{unit} (in brackets: speedup over XLA)", xmargin=0.16)
+    if not any(row.speedup_ci for row in rows):
+        axes.set_xlabel(unit)
+    axes.grid(axis="x")
+    _finish(figure, title, rows)
+
+
+def _fill(row: Row) -> dict[str, Any]:
+    return {"facecolor": colour(row.impl), "hatch": "////" if row.interpreted else None}
+
+
+def _finish(figure: Figure, title: str, rows: Sequence[Row]) -> None:
+    examples = {series_name(row): row for row in rows}
+    handles = [Patch(label=name, **_fill(row)) for name, row in examples.items()]
+    figure.legend(handles, list(examples), loc="outside lower center", ncols=min(len(handles), 4))
+    figure.suptitle(title)
+
+
+def _grouped_bars(title: str, rows: Sequence[Row], figure: Figure) -> None:
+    """mmperf's chart, wrapped into panels so that the sizes stay readable."""
+    groups = list(by_case(rows).values())
+    if len(groups) > (most := CASES_PER_PANEL * MAX_PANELS):
+        title, groups = f"{title} (the first {most} of {len(groups)} cases)", groups[:most]
+    per_panel = math.ceil(len(groups) / math.ceil(len(groups) / CASES_PER_PANEL))
+    panels = list(itertools.batched(groups, per_panel))
+    names = list(dict.fromkeys(map(series_name, rows)))
+    width = 0.8 / len(names)
+    figure.set_size_inches(max(8, 2 + 0.36 * per_panel), 0.9 + 3.2 * len(panels))
+    for axes, panel in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
+        for x, group in enumerate(panel):
+            for row in group:
+                offset = (names.index(series_name(row)) + 0.5) * width - 0.4
+                axes.bar(x + offset, row.tflops, width, **_fill(row))
+        cases = [group[0].case for group in panel]
+        axes.set_xticks(range(len(panel)), cases, rotation=50, ha="right", rotation_mode="anchor")
+        axes.set(xlim=(-0.6, per_panel - 0.4), ylabel="TFLOP/s")
+        axes.grid(axis="y")
+    _finish(figure, title, rows)
+
+
+def _roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> None:
+    axes = figure.subplots()
+    figure.set_size_inches(8, 5.5)
+    intensities = np.array([(row.flops or 0) / (row.bytes or 1) for row in rows])
+    rates = np.array([row.tflops for row in rows])
+    axes.scatter(intensities, rates, 18, [colour(row.impl) for row in rows], alpha=0.75)
+    if card and card["known"]:
+        spec = Card(**card)
+        roofs = {"datasheet": (spec.datasheet_tflops, spec.datasheet_gbps)}
+        if any(row.precision == "tf32" for row in rows):
+            roofs["datasheet, tf32"] = (spec.datasheet_tflops / 2, spec.datasheet_gbps)
+    else:
+        roofs = {"best seen in this run": (rates.max(), max(row.gbps or 0 for row in rows))}
+    span = np.geomspace(intensities.min() / 2, intensities.max() * 2, 200)
+    for (name, (tflops, gbps)), style in zip(roofs.items(), ("-", "--"), strict=False):
+        label = f"{name}: {numbers.figure(tflops)} TFLOP/s, {numbers.figure(gbps)} GB/s"
+        axes.plot(span, np.minimum(tflops, span * gbps / 1e3), style, color="black", label=label)
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    log_axis(axes.xaxis)
+    log_axis(axes.yaxis)
+    axes.grid()
+    axes.legend(loc="lower right")
+    _finish(figure, f"{title}: roofline", rows)
+
+
+def _heatmaps(sweeps: Sequence[config_sweep.Sweep], device: str | None, figure: Figure) -> None:
+    """The last `--config` field runs across, and the others down."""
+    settings = [config_sweep.fields_in_name(row) for row in sweeps[0].rows]
+    *down, across = settings[0]
+
+    def place(row: Row) -> tuple[str, str]:
+        fields = config_sweep.fields_in_name(row)
+        return ", ".join(f"{name}={fields[name]}" for name in down), fields[across]
+
+    ys, xs = (list(dict.fromkeys(side)) for side in zip(*map(place, sweeps[0].rows), strict=True))
+    figure.set_size_inches(max(7.5, 3 + 0.9 * len(xs)), len(sweeps) * min(1.3 + 0.35 * len(ys), 30))
+    for axes, sweep in zip(figure.subplots(len(sweeps), squeeze=False).flat, sweeps, strict=True):
+        best = sweep.winner and sweep.ms(sweep.winner)
+        shares = np.full((len(ys), len(xs)), np.nan)
+        for row in sweep.rows:
+            y, x = place(row)
+            if y in ys and x in xs:
+                cell, ms = (ys.index(y), xs.index(x)), sweep.ms(row)
+                shares[cell] = best / ms if best and ms else np.nan
+                text = numbers.duration(ms) or row.code_fault or row.status
+                weight = "bold" if row is sweep.winner else None
+                text = text.replace("unsupported", "refused")
+                axes.text(cell[1], cell[0], text, ha="center", va="center", weight=weight)
+        axes.imshow(shares, cmap="YlGn", vmin=0.3, vmax=1.35, aspect="auto")
+        axes.set_xticks(range(len(xs)), [f"{across}={x}" for x in xs])
+        axes.set_yticks(range(len(ys)), ys)
+        how = f"measured on {device}" if sweep.measured else "PREDICTED for H100, not measured"
+        axes.set_title(f"{sweep.rows[0].case}\n{how}; greener is faster", fontsize=9)

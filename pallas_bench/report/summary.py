@@ -1,0 +1,93 @@
+"""A run as text for the console, as Markdown, and as CSV."""
+
+import collections
+import csv
+import io
+import json
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import rich.console
+import rich.text
+
+from pallas_bench.report import config_sweep, table, tables
+from pallas_bench.results.rows import FIELDS
+from pallas_bench.results.store import Run
+
+MAX_REPEAT_COMMANDS = 10
+
+
+def print_lines(lines: Iterable[rich.text.Text | str], stderr: bool = False) -> None:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    console = rich.console.Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    texts = (rich.text.Text(line) if isinstance(line, str) else line for line in lines)
+    console.print(rich.text.Text("\n").join(texts), soft_wrap=True)
+
+
+def console_lines(run: Run) -> Iterator[rich.text.Text | str]:
+    for one in tables.tables(run):
+        yield ""
+        yield from table.as_text(one)
+    if python := config_sweep.winners_as_python(run):
+        yield from ("", python)
+    if repeats := _repeat_commands(run):
+        yield from ("", "To repeat a failure (results.json has its traceback):", repeats)
+    yield from ("", tally(run))
+
+
+def tally(run: Run) -> str:
+    counts = collections.Counter(row.status for row in run.rows)
+    return f"{len(run.rows)} rows: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
+
+
+def _repeat_commands(run: Run) -> str:
+    commands = dict.fromkeys(row.repeat for row in run.rows if row.failed and row.repeat)
+    return "\n".join(list(commands)[:MAX_REPEAT_COMMANDS])
+
+
+def markdown(run: Run) -> str:
+    parts = [table.escape(tally(run)), *map(table.as_markdown, tables.tables(run))]
+    if python := config_sweep.winners_as_python(run):
+        parts += ["### Best configs", table.code_block(python)]
+    if repeats := _repeat_commands(run):
+        parts += ["### To repeat a failure", table.code_block(repeats)]
+    return "\n\n".join(parts) + "\n"
+
+
+def flat_context(context: dict[str, Any]) -> dict[str, str]:
+    flat = {}
+    for key, value in context.items():
+        inner = value.items() if isinstance(value, dict) else [("", value)]
+        for name, item in inner:
+            if item not in (None, "", [], ()) and name != "repeat_flags":
+                text = item if isinstance(item, str) else json.dumps(item)
+                flat[f"{key}.{name}" if name else key] = text
+    return flat
+
+
+def context_markdown(run: Run) -> str:
+    lines = (
+        f"| {table.escape(key)} | {table.escape(textwrap.shorten(value, 300))} |"
+        for key, value in flat_context(run.context).items()
+    )
+    return "\n".join(["| context | |", "|---|---|", *lines]) + "\n"
+
+
+def as_csv(run: Run) -> str:
+    columns = [name for name in FIELDS if name != "traceback"]
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(getattr(row, name)) for name in columns] for row in run.rows)
+    return output.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=str) if value else ""
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") else value

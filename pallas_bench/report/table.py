@@ -1,0 +1,105 @@
+"""A table of rows grouped by case, and its two renderings: aligned text and Markdown."""
+
+import dataclasses
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import rich.cells
+import rich.text
+
+WIDTH = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """Cells, of which there may be fewer than columns. Then the remark takes their place."""
+
+    cells: Sequence[str]
+    remark: str = ""
+    style: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]  # A leading ">" aligns a column right.
+    groups: Sequence[tuple[str, Sequence[Line]]]
+    footnotes: Sequence[str] = ()
+
+    def without_empty_columns(self) -> "Table":
+        lines = [line for _, group in self.groups for line in group]
+        used = {i for line in lines for i, cell in enumerate(line.cells) if cell}
+
+        def keep(cells: Sequence[str]) -> list[str]:
+            return [cell for i, cell in enumerate(cells) if i in used]
+
+        groups = [
+            (heading, [dataclasses.replace(line, cells=keep(line.cells)) for line in group])
+            for heading, group in self.groups
+        ]
+        return Table(self.title, keep(self.columns), groups, self.footnotes)
+
+
+def wrapped(text: str, indent: int = 0, hanging: int = 0) -> list[str]:
+    first, later = " " * indent, " " * (indent + hanging)
+    return textwrap.wrap(
+        text, WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+    )
+
+
+def as_text(table: Table) -> Iterator[rich.text.Text]:
+    names = [column.lstrip(">") for column in table.columns]
+    every = [names, *(line.cells for _, group in table.groups for line in group)]
+    widths = [
+        max(rich.cells.cell_len(cells[i]) for cells in every if i < len(cells))
+        for i in range(len(names))
+    ]
+
+    def aligned(cells: Sequence[str]) -> str:
+        padded = []
+        for cell, width, column in zip(cells, widths, table.columns, strict=False):
+            gap = " " * (width - rich.cells.cell_len(cell))
+            padded.append(gap + cell if column.startswith(">") else cell + gap)
+        return "  " + "  ".join(padded)
+
+    yield from (rich.text.Text(part, "bold") for part in wrapped(table.title))
+    yield rich.text.Text(aligned(names).rstrip(), "underline")
+    for heading, group in table.groups:
+        yield from (rich.text.Text(part, "cyan") for part in wrapped(heading, hanging=4))
+        for line in group:
+            text = aligned(line.cells)
+            if len(line.cells) < len(names) and len(text) + 2 + len(line.remark) <= WIDTH:
+                parts = [f"{text}  {line.remark}"]
+            else:
+                parts = [text, *wrapped(line.remark, indent=6)]
+            yield from (rich.text.Text(part.rstrip(), line.style) for part in parts)
+    for note in table.footnotes:
+        yield from (rich.text.Text(part, "dim") for part in wrapped(note, hanging=2))
+
+
+def escape(text: str) -> str:
+    """Keeps text as text in GitHub's Markdown and in TensorBoard's, which agree on entities."""
+    markup = r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
+
+
+def code_block(text: str) -> str:
+    return textwrap.indent(text, "    ", lambda _: True)
+
+
+def as_markdown(table: Table) -> str:
+    remarks = any(line.remark for _, group in table.groups for line in group)
+    columns = ["case", *table.columns, *["remark"] * remarks]
+    lines = [
+        "|".join(escape(column.lstrip(">")) for column in columns),
+        "|".join("--:" if column.startswith(">") else "---" for column in columns),
+    ]
+    for heading, group in table.groups:
+        for index, line in enumerate(group):
+            missing = [""] * (len(table.columns) - len(line.cells))
+            cells = ["" if index else heading, *line.cells, *missing, *[line.remark] * remarks]
+            lines.append("|".join(f" {escape(cell)} " for cell in cells))
+    body = "\n".join(f"|{line}|" for line in lines)
+    notes = "\n".join(f"- {escape(note)}" for note in table.footnotes)
+    return "\n\n".join(filter(None, [f"### {escape(table.title)}", body, notes]))

@@ -1,0 +1,241 @@
+"""The tables of a run. What was measured, checked or predicted never shares a column."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+from pallas_bench.report import numbers
+from pallas_bench.report.table import Line, Table
+from pallas_bench.results.rows import Key, Row, by_case
+from pallas_bench.results.store import Run
+
+INTERPRETED = "interpreted: the time of a simulation, which says nothing about a GPU"
+CODE_COLUMNS = (">regs", ">smem KiB", ">spill B", "wgmma")
+LABEL_LEGEND = (
+    "config: tile m x n x k, s stages, pp ping-pong, k/ split-K, mc- multicast operand. "
+    "results.json has every field."
+)
+FLOOR_LEGEND = "floor: the roofline at the card's sustained rates. A bound, not a measurement."
+
+
+def tables(run: Run) -> list[Table]:
+    built = []
+    for suite in dict.fromkeys(row.suite for row in run.rows):
+        rows = [row for row in run.rows if row.suite == suite]
+        mode = run.context.get("mode")
+        if mode == "inspect":
+            built += [_machine_code(suite, rows), _predictions(suite, rows)]
+        elif mode == "tune":
+            built.append(_trials(suite, rows, run.context.get("device")))
+        else:
+            on_card = run.context.get("card") is not None
+            unrun = {r.key for r in rows if r.kind == "pallas" and not (on_card or _ran(r))}
+            checked = [r for r in rows if r.key in unrun or r.interpreted]
+            timed = [r for r in rows if r.key not in unrun and (r.time_ms or not r.interpreted)]
+            built += [_checks(suite, checked), _timings(suite, timed, run.context.get("device"))]
+    return [table.without_empty_columns() for table in built if table.groups]
+
+
+def _ran(row: Row) -> bool:
+    return bool(row.time_ms) or (row.device is not None and not row.interpreted)
+
+
+def _table(
+    title: str,
+    columns: Sequence[str],
+    rows: Sequence[Row],
+    line: Callable[[Row], Line],
+    footnotes: Iterable[str] = (),
+) -> Table:
+    groups = [(_heading(group[0]), list(map(line, group))) for group in by_case(rows).values()]
+    notes = dict.fromkeys(f"{row.impl.partition('[')[0]}: {row.note}." for row in rows if row.note)
+    legend = [LABEL_LEGEND] * any("x" in (row.config_label or "") for row in rows)
+    shown = legend if "config" in columns else []
+    return Table(title, ["impl", *columns], groups, [*footnotes, *shown, *notes])
+
+
+def _heading(row: Row) -> str:
+    return f"{row.case} (tf32)" if row.precision == "tf32" else row.case
+
+
+def _line(row: Row, *cells: str, remarks: Iterable[str | None] = ()) -> Line:
+    """The row's cells, or its status and the reason if it has none."""
+    notes = [row.message, *remarks, *row.warnings, row.code_fault]
+    style = "red" if row.failed else "yellow" if row.warnings or row.code_fault else ""
+    if row.failed or not any(cells):
+        remark = "; ".join(filter(None, notes))
+        return Line([row.impl], f"{row.status}: {remark}", style or "dim")
+    return Line([row.impl, *cells], "; ".join(filter(None, notes)), style)
+
+
+def _label(row: Row) -> str:
+    """A swept row has its fields in its name already."""
+    return "" if "[" in row.impl else row.config_label or ""
+
+
+def _code_cells(row: Row) -> list[str]:
+    if not (code := row.code):
+        return [""] * len(CODE_COLUMNS)
+    wgmma = "serial" if code["serialized"] else "async" if code.get("hgmma") else ""
+    smem = f"{code['smem_bytes'] / 1024:.0f}"
+    return [str(code["registers"]), smem, str(code["spill_bytes"]), wgmma]
+
+
+def _checks(suite: str, rows: Sequence[Row]) -> Table:
+    """Each full-size row, with what the interpreter found on its stand-in."""
+    small: dict[Key, Row] = {(r.suite, r.stands_in_for, r.impl): r for r in rows if r.stands_in_for}
+    full = [row for row in rows if not row.stands_in_for]
+    arrived = {row.key for row in full}
+
+    def line(row: Row) -> Line:
+        check = row if row.interpreted else small.get(row.key)
+        passed = check is not None and check.status == "ok"
+        if check and check.failed and not row.failed:
+            return _line(check.ended(check.status, f"on {check.shape}, {check.message}"))
+        if row.status == "unsupported" or not (row.code or passed):
+            return _line(row)
+        other = check.message if check and check is not row and not passed else None
+        return _line(
+            dataclasses.replace(row, message=None) if row.status == "compiled" else row,
+            _label(row),
+            f"yes, {numbers.error(check.rel_error)}" if check and passed else "not run",
+            "none" if passed else "",
+            *_code_cells(row),
+            numbers.duration(row.floor_ms),
+            remarks=[other] if row.impl.startswith("pallas") else [],
+        )
+
+    return _table(
+        f"{suite}: Pallas kernels, checked in the interpreter and compiled for H100. "
+        "Not run on a GPU.",
+        ["config", "correct", "races", *CODE_COLUMNS, ">floor"],
+        [*full, *(row for key, row in small.items() if key not in arrived)],
+        line,
+        [
+            "correct: the relative error in the interpreter, on a small stand-in if the case has "
+            "one. regs to wgmma: the full-size machine code.",
+            FLOOR_LEGEND,
+        ],
+    )
+
+
+def _speedup(row: Row) -> list[str]:
+    low, high = row.speedup_ci or (0, 0)
+    interval = f"{low:.2f}-{high:.2f}" if low >= 0.1 else ""
+    return [numbers.ratio(row.speedup), interval]
+
+
+def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
+    cases = by_case(rows).values()
+    # Whole cases that were skipped for one reason take one footnote, not a line a row.
+    skipped = [g for g in cases if all(r.status == "skipped" for r in g) and len(cases) > 1]
+    reasons = [group[0].message for group in skipped]
+    hidden = {row.key for group in skipped for row in group}
+    shown = [row for row in rows if row.key not in hidden] or rows
+    clocks = sorted({row.clock for row in shown if row.clock})
+
+    def line(row: Row) -> Line:
+        if row.time_ms is None:
+            return _line(row)
+        how = [row.clock if len(clocks) > 1 else "", "warm" if row.cache == "warm" else ""]
+        per_second = row.extra.get("calls_per_s")
+        return _line(
+            row,
+            numbers.duration(row.time_ms),
+            numbers.figure(per_second),
+            numbers.figure(row.tflops),
+            numbers.figure(row.gbps),
+            numbers.percent(row.bandwidth_share if not row.precision else None),
+            *_speedup(row),
+            numbers.error(row.rel_error),
+            " ".join(filter(None, ["interpreted" if row.interpreted else "", *how])),
+        )
+
+    columns = [">time", ">calls/s", ">TFLOP/s", ">GB/s", ">of peak", ">speedup", "95% CI"]
+    footnotes = [
+        "Medians over alternating rounds. speedup: XLA's time over the row's, within one case. "
+        "Caches are cold unless a row says warm.",
+        *[INTERPRETED + "."] * any(row.interpreted for row in shown),
+        *["case@shape: the small stand-in of that case."] * any(r.stands_in_for for r in shown),
+        *(
+            f"{reasons.count(reason)} of {len(cases)} cases skipped: {reason}."
+            for reason in dict.fromkeys(reasons)
+        ),
+    ]
+    title = f"{suite}: measured on {device}" + (f", {' and '.join(clocks)} clock" * bool(clocks))
+    return _table(title, [*columns, ">error", "how"], shown, line, footnotes)
+
+
+def _machine_code(suite: str, rows: Sequence[Row]) -> Table:
+    def line(row: Row) -> Line:
+        if not (code := row.code):
+            return _line(row)
+        loops = (numbers.figure(code[k]) for k in ("instructions_per_mflop", "loader_instructions"))
+        return _line(row, _label(row), *_code_cells(row), *loops)
+
+    return _table(
+        f"{suite}: machine code for H100. Nothing was run.",
+        ["config", *CODE_COLUMNS, ">per MFLOP", ">per load"],
+        [row for row in rows if row.kind == "pallas" or row.failed],
+        line,
+        [
+            "regs: per thread at launch; compute warpgroups may take more from the loader. "
+            "per MFLOP: instructions in a compute warp's main loop. per load: those in a loader "
+            "warp's, per TMA load. Compare both only at equal tiles and stages.",
+            "code/ in the run folder has the PTX, SASS and ptxas log, and the baseline's HLO.",
+        ],
+    )
+
+
+def _predictions(suite: str, rows: Sequence[Row]) -> Table:
+    def line(row: Row) -> Line:
+        said = row.prediction or {}
+        ms = said.get("time_ms")
+        return Line(
+            [
+                row.impl,
+                _label(row),
+                numbers.percent(said.get("slot_use")),
+                numbers.duration(row.floor_ms),
+                numbers.duration(ms),
+                numbers.ratio(ms / row.floor_ms if ms and row.floor_ms else None),
+                said.get("limit", ""),
+            ]
+        )
+
+    return _table(
+        f"{suite}: predictions for H100 by the cost model. Not measurements.",
+        ["config", ">SM slots", ">floor", ">predicted", ">/ floor", "bound by"],
+        [
+            dataclasses.replace(r, note=None)
+            for r in rows
+            if r.code and (r.prediction or r.floor_ms)
+        ],
+        line,
+        [FLOOR_LEGEND, "SM slots: the share that holds real work, after edges and the last wave."],
+    )
+
+
+def _trials(suite: str, rows: Sequence[Row], device: str | None) -> Table:
+    def line(row: Row) -> Line:
+        short = dataclasses.replace(row, impl=row.impl.partition("[")[0])
+        if row.time_ms is None:
+            return _line(short, remarks=[row.config_label])
+        return _line(
+            short,
+            row.config_label or "",
+            str((row.config or {}).get("panel", "")),
+            row.trial or "",
+            numbers.duration(row.time_ms),
+            numbers.duration(row.wall_ms),
+            numbers.duration((row.prediction or {}).get("time_ms")),
+        )
+
+    rehearsed = any(row.interpreted for row in rows)
+    where = "rehearsed in the interpreter. No time here is a GPU's" if rehearsed else f"on {device}"
+    return _table(
+        f"{suite}: tuning {where}.",
+        ["config", ">panel", "stage", ">time", ">wall time", ">predicted"],
+        rows,
+        line,
+        ["predicted: the cost model's time at full size on the card, or on an H100 without one."],
+    )

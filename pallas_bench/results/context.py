@@ -1,0 +1,55 @@
+"""What a run's numbers depend on, besides the code under test."""
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import os
+import platform
+import subprocess
+from typing import Any
+
+from pallas_bench.measure.device import Device
+from pallas_bench.options import Options
+
+PACKAGES = (
+    "pallas-bench",
+    "jax",
+    "jaxlib",
+    "jax-cuda13-plugin",
+    "jax-cuda12-plugin",
+    "nvidia-cuda-nvcc",
+    "nvidia-cublas",
+    "numpy",
+    "torch",
+)
+
+
+def describe(device: Device, options: Options) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    commit = _git("rev-parse", "HEAD")
+    return {
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "mode": options.mode,
+        "device": device.kind,
+        "platform": device.platform,
+        "card": device.card and dataclasses.asdict(device.card),
+        "driver": device.driver,
+        "commit": commit,
+        "dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),
+        "flags": dataclasses.asdict(options),
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        "versions": versions,
+    }
+
+
+def _git(*arguments: str) -> str | None:
+    """Asks about the working directory's repository: that is the code that users benchmark."""
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()

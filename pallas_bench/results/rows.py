@@ -1,0 +1,88 @@
+"""A row: what is known about one implementation of one case."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+FAILED = ("wrong", "error", "timeout")
+
+type Key = tuple[str, str, str]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Row:
+    """docs/results.md describes each field. None means that it does not apply."""
+
+    suite: str
+    case: str
+    impl: str
+    status: str = "ok"
+    message: str | None = None
+    kind: str | None = None
+    stands_in_for: str | None = None
+    interpreted: bool = False
+    shape: str | None = None
+    precision: str | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    config: dict[str, Any] | None = None
+    config_source: str | None = None
+    config_label: str | None = None
+    config_type: str | None = None
+    rel_error: float | None = None
+    clock: str | None = None
+    cache: str | None = None
+    launches: int | None = None
+    time_ms: float | None = None
+    samples_ms: list[float] | None = None
+    wall_ms: float | None = None
+    compile_s: float | None = None
+    tflops: float | None = None
+    gbps: float | None = None
+    bandwidth_share: float | None = None
+    speedup: float | None = None
+    speedup_ci: list[float] | None = None
+    code: dict[str, Any] | None = None
+    floor_ms: float | None = None
+    prediction: dict[str, Any] | None = None
+    trial: str | None = None
+    host: str | None = None
+    device: str | None = None
+    gpu_state: dict[str, Any] | None = None
+    note: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    traceback: str | None = None
+    repeat: str | None = None
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def key(self) -> Key:
+        return self.suite, self.case, self.impl
+
+    @property
+    def failed(self) -> bool:
+        return self.status in FAILED
+
+    @property
+    def code_fault(self) -> str | None:
+        """What is wrong with the machine code, if anything."""
+        if self.code and self.code["spill_bytes"]:
+            return f"spills {self.code['spill_bytes']} bytes"
+        return "its wgmma is serialised" if self.code and self.code["serialized"] else None
+
+    def ended(self, status: str, message: str, traceback: str | None = None) -> "Row":
+        return dataclasses.replace(self, status=status, message=message, traceback=traceback)
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(Row))
+
+
+def from_json(stored: Mapping[str, Any]) -> Row:
+    return Row(**{name: stored[name] for name in FIELDS if stored.get(name) is not None})
+
+
+def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.suite, row.case), []).append(row)
+    return groups

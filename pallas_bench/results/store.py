@@ -1,0 +1,149 @@
+"""The run folder, and `results.json` within it."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import pathlib
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_bench.errors import UsageError
+from pallas_bench.results import rows as rows_module
+from pallas_bench.results.rows import Key, Row
+
+FORMAT = 1
+RESULTS = "results.json"
+JOURNAL = "rows.jsonl"  # Rows newer than results.json; gone once a run has finished.
+MAX_BYTES = 2**30
+
+
+@dataclasses.dataclass
+class Run:
+    context: dict[str, Any]
+    rows: list[Row]
+
+
+def start_log(logdir: pathlib.Path) -> pathlib.Path:
+    """A log for what happens before a run has a folder. Making it proves the logdir writable."""
+    try:
+        logdir.mkdir(parents=True, exist_ok=True)
+        handle, name = tempfile.mkstemp(dir=logdir, prefix=".starting-")
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"cannot write to --logdir {logdir}: {reason}") from error
+    os.fchmod(handle, 0o644)
+    os.close(handle)
+    return pathlib.Path(name)
+
+
+def create_folder(logdir: pathlib.Path, commit: str | None) -> pathlib.Path:
+    """Makes a new run folder and points `latest` at it."""
+    now = time.time()
+    prefix = f"{time.strftime('%Y-%m-%d', time.gmtime(now))}.sha_{(commit or 'unknown')[:7]}"
+    for seconds in itertools.count(int(now)):  # Runs that start together take later seconds.
+        folder = logdir / f"{prefix}.timestamp_{seconds}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    link = logdir / f".latest-{folder.name}"
+    try:
+        link.symlink_to(folder.name)
+        link.replace(logdir / "latest")
+    except OSError:  # No links on this file system, or `latest` is the user's own folder.
+        link.unlink(missing_ok=True)
+    return folder
+
+
+def file_name(text: str) -> str:
+    """A name that is safe in a path, and still differs where the texts do."""
+    safe = re.sub(r"[^\w=,@+. ()-]", "_", text).strip(". ")
+    if safe == text and len(text.encode()) <= 120:
+        return text
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{safe.encode()[:100].decode(errors='ignore')}-{digest}"
+
+
+def write_atomically(path: pathlib.Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary.write_text(text, encoding="utf-8")
+    temporary.replace(path)
+
+
+class Recorder:
+    """Saves each row as it arrives, at a cost that stays linear in the number of rows."""
+
+    def __init__(self, folder: pathlib.Path, context: dict[str, Any]) -> None:
+        self.folder = folder
+        self.context = context
+        self._rows: dict[Key, Row | None] = {}
+        self._next_rewrite = 0.0
+        self.save()
+
+    @property
+    def run(self) -> Run:
+        return Run(self.context, [row for row in self._rows.values() if row])
+
+    def reserve(self, keys: Sequence[Key]) -> None:
+        """Fixes the order of rows, whichever arrives first."""
+        self._rows = dict.fromkeys(keys) | self._rows
+
+    def add(self, row: Row) -> None:
+        self._rows[row.key] = row
+        if time.monotonic() >= self._next_rewrite:
+            self.save()
+        else:
+            with open(self.folder / JOURNAL, "a", encoding="utf-8") as journal:
+                journal.write(_to_json(vars(row)) + "\n")
+
+    def save(self) -> None:
+        start = time.monotonic()
+        rows = ",\n".join(_to_json(vars(row)) for row in self.run.rows)
+        context = _to_json(self.context)
+        text = f'{{"format": {FORMAT},\n"context": {context},\n"rows": [\n{rows}\n]}}\n'
+        write_atomically(self.folder / RESULTS, text)
+        (self.folder / JOURNAL).unlink(missing_ok=True)
+        # Rewriting takes at most a fiftieth of the run; the journal covers the time between.
+        spent = time.monotonic() - start
+        self._next_rewrite = 0.0 if len(self._rows) < 200 else time.monotonic() + 50 * spent
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Reads a run folder, or its results.json."""
+    file = pathlib.Path(path).expanduser()
+    file = file / RESULTS if file.is_dir() else file
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{file} is larger than a result file's limit of 1 GiB")
+        data = file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read the run {file}: {error.strerror}") from error
+    try:
+        document = json.loads(data)  # Given bytes, it detects a BOM and UTF-16.
+        if (found := document["format"]) != FORMAT:
+            raise UsageError(f"{file} has format {found!r}; this release reads format {FORMAT}")
+        stored = document["rows"] + (_journal(file.parent) if file.name == RESULTS else [])
+        rows = {row.key: row for row in map(rows_module.from_json, stored)}
+        return Run(dict(document["context"]), list(rows.values()))
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"{file} is not a pallas_bench result file: {cause}") from error
+
+
+def _journal(folder: pathlib.Path) -> list[Any]:
+    try:
+        lines = (folder / JOURNAL).read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    return [json.loads(line) for line in lines[:-1]]  # A killed run may leave half a last line.

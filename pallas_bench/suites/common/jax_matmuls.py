@@ -1,0 +1,152 @@
+"""Rows for the Hopper matmuls that JAX ships in `jax.experimental.pallas.ops.gpu`."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import itertools
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+
+from pallas_bench.case import Impl
+from pallas_bench.errors import Unsupported
+from pallas_kernels import cards, targets
+from pallas_kernels.gemm import cost
+from pallas_kernels.gemm.plan import Plan
+from pallas_kernels.gemm.problem import ITEMSIZE, Problem
+from pallas_kernels.tuning import tunable
+
+NAME = "jax_pallas"
+TILE_K = 64
+STAGING_BYTES = 2**15
+
+
+@dataclasses.dataclass(frozen=True)
+class PeerConfig:
+    """A block's tile over our m and n, whichever way round JAX's kernel multiplies."""
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    multicast: bool
+    panel: int = 8
+
+
+def impl(problem: Problem) -> Impl:
+    offered = tunable.listed(
+        NAME, problem.key, jax.__version__, functools.partial(configs, problem), PeerConfig
+    )
+    common: dict[str, Any] = {
+        "kind": "pallas",
+        "tunable": dataclasses.replace(offered, label=_label),
+        "not_interpretable": "a peer is only compiled",
+    }
+    note = "JAX's Hopper kernel, at the fitting config that our cost model (or tuning) favours"
+    if problem.weights == "dense":
+        return Impl(NAME, _dense, note=note, **common)
+    return Impl(
+        NAME,
+        functools.partial(_mixed, out_dtype=problem.out_dtype),
+        prepare=lambda a, b, *_: (b.T, a.T),
+        finish=lambda out, a, b, *scales: out.T * scales[0] if scales else out.T,
+        note=f"{note}. With int8 it multiplies transposes; transposing and scaling are untimed",
+        **common,
+    )
+
+
+def equal_config(problem: Problem) -> dict[str, Any] | None:
+    """Our kernel's fields at the peer's default tile and stages, if the peer takes the problem."""
+    with contextlib.suppress(Unsupported):
+        plan = _plan(problem, cards.H100, configs(problem, cards.H100)[0])
+        names = ("tile_m", "tile_n", "tile_k", "stages", "pingpong", "swap", "split_k", "multicast")
+        return {name: getattr(plan, name) for name in names}
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
+    if problem.batch > 1:
+        raise Unsupported("JAX's kernel has no batch axis")
+    if problem.dtype == "float32":
+        raise Unsupported("JAX's kernel reads b as (k, n), which tf32 cannot")
+    dense = problem.weights == "dense"
+    tile_ms = (64, 128, 256) if dense else (64, 128, 160, 256)
+    fitting = []
+    for tile_m, tile_n, multicast in itertools.product(tile_ms, (128, 256), (True, False)):
+        stage = TILE_K * (2 * tile_m + (2 if dense else 1) * tile_n)
+        stages = min((cards.SMEM_BYTES - STAGING_BYTES - 1024) // stage, problem.k // TILE_K, 6)
+        divides = problem.m % (tile_m << multicast) == problem.n % tile_n == problem.k % TILE_K == 0
+        if divides and tile_m * tile_n <= 128 * 256:
+            fitting.append(PeerConfig(tile_m, tile_n, stages, multicast))
+    if not fitting:
+        raise Unsupported("JAX's kernel needs m and k in multiples of 64, and n of 128")
+    return sorted(fitting, key=lambda c: cost.predict(_plan(problem, card, c), card).seconds)
+
+
+def _plan(problem: Problem, card: cards.Card, config: PeerConfig) -> Plan:
+    swap = problem.weights != "dense"
+    rows = config.tile_n if swap else config.tile_m
+    return Plan(
+        problem=problem,
+        sms=card.sms,
+        stages=config.stages,
+        tile_m=config.tile_m,
+        tile_n=config.tile_n,
+        tile_k=TILE_K,
+        pingpong=rows < (256 if problem.weights == "int8" else 128),
+        swap=swap,
+        split_k=1,
+        multicast="b" if config.multicast else "none",
+        panel=config.panel,
+    )
+
+
+def _label(config: PeerConfig) -> str:
+    return f"{config.tile_m}x{config.tile_n}x{TILE_K} s{config.stages}" + " mc-b" * config.multicast
+
+
+def _dense(a: jax.Array, b: jax.Array, config: PeerConfig) -> jax.Array:
+    with _kernel_module("hopper_matmul_mgpu") as module:
+        axis = module.MatmulDimension
+        theirs = module.TuningConfig(
+            config.tile_m,
+            config.tile_n // 2,
+            TILE_K,
+            config.stages,
+            grid_minor_dim=axis.M,
+            grid_tile_width=config.panel,
+            wg_dimension=axis.N,
+            cluster_dimension=axis.M if config.multicast else None,
+        )
+        return module.matmul(a, b, None, theirs)
+
+
+def _mixed(weights: jax.Array, tokens: jax.Array, out_dtype: str, config: PeerConfig) -> jax.Array:
+    with _kernel_module("hopper_mixed_type_matmul_mgpu") as module:
+        axis = module.MatmulDimension
+        theirs = module.TuningConfig(
+            config.tile_n // 2,
+            config.tile_m,
+            TILE_K,
+            config.stages,
+            epi_tile_n=32 if config.tile_m % 64 else 128 // ITEMSIZE[out_dtype],
+            grid_minor_dim=axis.N,
+            grid_tile_width=config.panel,
+            wg_dimension=axis.M,
+            cluster_dimension=axis.N if config.multicast else None,
+        )
+        return module.mixed_matmul_kernel(weights, tokens, out_dtype=out_dtype, config=theirs)
+
+
+@contextlib.contextmanager
+def _kernel_module(name: str) -> Iterator[Any]:
+    """Both kernels read the SM count off the default device, which may be a CPU."""
+    module = importlib.import_module(f"jax.experimental.pallas.ops.gpu.{name}")
+    device = types.SimpleNamespace(core_count=targets.current().card.sms)
+    backend = types.SimpleNamespace(get_default_device=lambda: device)
+    with mock.patch.object(module, "backend", backend):
+        yield module

@@ -1,0 +1,165 @@
+"""A matmul `Case`, with our kernel, the XLA baseline and the peers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import pallas_kernels as pk
+from pallas_bench.case import Case, Impl
+from pallas_bench.measure.inputs import INT8_SPREAD
+from pallas_bench.options import Options
+from pallas_bench.suites.common import jax_matmuls, torch_rows
+from pallas_kernels.gemm import space
+from pallas_kernels.gemm.problem import Problem
+
+PRECISION: dict[str, Any] = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+
+
+def matmul_case(
+    name: str,
+    problem: Problem,
+    options: Options,
+    *,
+    named_config: Mapping[str, Any] | None = None,
+    stand_in: Problem | None = None,
+) -> Case:
+    """With `named_config`, the `pallas` row keeps to it and `pallas_auto` chooses for itself."""
+    batch = (problem.batch,) if problem.batch > 1 else ()
+    m, n, k = problem.m, problem.n, problem.k
+    dense = problem.weights == "dense"
+    inputs = [
+        jax.ShapeDtypeStruct((*batch, m, k), problem.dtype),
+        jax.ShapeDtypeStruct(
+            (*batch, *((n, k) if problem.transpose_b else (k, n))),
+            problem.dtype if dense else "int8",
+        ),
+        *([jax.ShapeDtypeStruct((n,), "float32")] if problem.weights == "packed" else []),
+    ]
+    small = stand_in and matmul_case(name, stand_in, options, named_config=named_config)
+    return Case(
+        name,
+        inputs,
+        [*_xla(problem), *_ours(problem, options, named_config), *_peers(problem)],
+        reference=_reference_transposed if problem.transpose_b else _reference,
+        flops=problem.flops,
+        bytes=problem.bytes,
+        tolerance=tolerance(problem),
+        scale=math.sqrt(k) * (1 if dense else INT8_SPREAD),
+        precision=PRECISION[problem.dtype],
+        stand_in=small,
+        shape="x".join(map(str, (*batch, m, n, k))),
+    )
+
+
+def tolerance(problem: Problem) -> float:
+    """Tensor cores truncate: the running sum at each step, and float32 operands to 10 bits."""
+    summing = 2**-23 * (16 + problem.k / 8)
+    truncating = 2**-9 if problem.dtype == "float32" else 0
+    return summing + truncating + float(jnp.finfo(problem.out_dtype).eps) / 2
+
+
+def interpreter_gap(problem: Problem) -> str | None:
+    if problem.weights != "dense" and jax.__version_info__ < (0, 12):
+        return "JAX 0.11 cannot interpret wgmma with an operand in registers"
+    return None
+
+
+def _reference(a: jax.Array, b: jax.Array, scales: jax.Array | float = 1.0) -> jax.Array:
+    return a @ b.astype(a.dtype) * scales
+
+
+def _reference_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _reference(a, b.mT)
+
+
+def _xla(problem: Problem) -> list[Impl]:
+    packed = problem.weights == "packed"
+
+    def multiply(a: jax.Array, b: jax.Array, scales: jax.Array | None = None) -> jax.Array:
+        # Given int8 as it is, `dot_general` would run a float32 product, which flatters us.
+        b = (b.mT if problem.transpose_b or packed else b).astype(a.dtype)
+        kind = "float32" if packed else problem.out_dtype
+        out = jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=kind)
+        return out if scales is None else (out * scales).astype(problem.out_dtype)
+
+    def arrange(a: jax.Array, b: jax.Array, *scales: jax.Array, convert: bool) -> tuple[Any, ...]:
+        b = b.mT if packed else b
+        return a, b.astype(a.dtype) if convert else b, *scales
+
+    if problem.weights == "dense":
+        note = "float32 runs as tf32 on a GPU, and in full on a CPU"
+        return [Impl("xla", multiply, note=note if problem.dtype == "float32" else None)]
+    return [
+        Impl(
+            "xla",
+            multiply,
+            prepare=functools.partial(arrange, convert=False) if packed else None,
+            note="packed cases give it the same int8 values, as (n, k), and scales" * packed
+            or None,
+        ),
+        Impl(
+            "xla_bf16",
+            multiply,
+            prepare=functools.partial(arrange, convert=True),
+            note="weights converted to bf16 beforehand, untimed",
+        ),
+    ]
+
+
+def _pack(a: jax.Array, b: jax.Array, scales: jax.Array) -> tuple[Any, ...]:
+    return a, pk.quantize(b, scales)
+
+
+def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | None) -> list[Impl]:
+    packed = problem.weights == "packed"
+    ours = Impl(
+        "pallas",
+        functools.partial(pk.matmul, transpose_b=problem.transpose_b, out_dtype=problem.out_dtype),
+        prepare=_pack if packed else None,
+        tunable=space.tunable(problem),
+        not_interpretable=interpreter_gap(problem),
+        note="packing the weights is untimed" if packed else None,
+    )
+    impls = [ours]
+    if named_config:
+        auto = dataclasses.replace(ours, name="pallas_auto", note="our own choice of config")
+        impls = [dataclasses.replace(ours, config=named_config), auto]
+    if options.mode == "inspect":
+        equal = jax_matmuls.equal_config(problem)
+        note = "our kernel at the tile and stages of jax_pallas, to compare their code"
+        matched = dataclasses.replace(ours, name="pallas_as_jax", config=equal or {}, note=note)
+        impls += [matched] if equal else []
+    return impls
+
+
+def _peers(problem: Problem) -> list[Impl]:
+    def to_float32(*inputs: jax.Array) -> tuple[np.ndarray, ...]:
+        return tuple(np.asarray(x).astype(np.float32) for x in inputs)
+
+    def with_numpy(a: np.ndarray, b: np.ndarray, *scales: np.ndarray) -> np.ndarray:
+        out = a @ (b.mT if problem.transpose_b else b)
+        return out * scales[0] if scales else out
+
+    def with_torch(torch: Any, a: Any, b: Any, *scales: Any) -> Any:
+        b = b.mT if problem.transpose_b else b
+        if problem.out_dtype == problem.dtype:
+            return a @ b.to(a.dtype)
+        if a.is_cuda:
+            out = torch.mm(a, b.to(a.dtype), out_dtype=torch.float32)
+        else:  # A CPU has no 16-bit product with a float32 result.
+            out = a.float() @ b.float()
+        return out.mul_(scales[0]) if scales else out
+
+    note = "float32 throughout; converting the operands is untimed"
+    return [
+        jax_matmuls.impl(problem),
+        Impl("numpy", with_numpy, kind="host", prepare=to_float32, platform="cpu", note=note),
+        *([torch_rows.impl(with_torch)] if torch_rows.installed() else []),
+    ]

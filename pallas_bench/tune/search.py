@@ -1,0 +1,231 @@
+"""`--mode=tune`: finds the fastest config of every kernel that offers a search space."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import pathlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_bench.errors import Unsupported, UsageError
+from pallas_bench.execute import planning, tasks
+from pallas_bench.execute.selection import Pick, Selected
+from pallas_bench.execute.session import Session
+from pallas_bench.execute.tasks import Variant
+from pallas_bench.results.rows import Row
+from pallas_kernels import ConfigError, tuning_cache
+from pallas_kernels.tuning import cache, lookup
+from pallas_kernels.tuning.tunable import Config, Tunable, fields_of
+
+CANDIDATES, REHEARSAL_CANDIDATES = 24, 2
+FINALISTS = 3
+PRUNE_RATIO = 1.5  # The model is rough, but not this rough.
+WALL_TIE = 1.02
+DISPATCH_BOUND = 1.5  # Wall time this far above device time measures Python.
+COMPILE_BATCH = 8
+TRIAL_SECONDS = 60
+SECONDS_PER_PROBLEM = 120
+# The shares of a problem's time after which no trial starts, and no neighbour does.
+TRIALS_END, NEIGHBOURS_END = 0.6, 0.8
+
+
+def tune(session: Session, selected: Sequence[Selected]) -> None:
+    searches = _searches(session, selected)
+    session.progress.expect(sum(search.expected_steps for search in searches))
+    for done, search in enumerate(searches):
+        left = session.stop.deadline - time.monotonic()
+        search.run(SECONDS_PER_PROBLEM if math.isinf(left) else left / (len(searches) - done))
+
+
+def check_tunable(selected: Sequence[Selected]) -> None:
+    if not any(pick.impl.tunable for one in selected for pick in one.picks):
+        raise UsageError("--mode=tune: no chosen implementation offers a search space")
+
+
+def _searches(session: Session, selected: Sequence[Selected]) -> list["Search"]:
+    """One search for each kernel and problem, however many rows share them."""
+    found: dict[tuple[str, str], Search] = {}
+    for one in selected:
+        for pick in sorted(one.picks, key=lambda pick: bool(pick.impl.config)):
+            if tunable := pick.impl.tunable:
+                key = tunable.kernel, tunable.problem
+                found.setdefault(key, Search(session, one, pick, tunable))
+    return list(found.values())
+
+
+def prune(tunable: Tunable, card: Any, limit: int) -> list[Config]:
+    configs = list(tunable.search_space(card))
+    if tunable.predict:
+        seconds = [tunable.predict(card, config).seconds for config in configs]
+        slowest = PRUNE_RATIO * min(seconds)
+        configs = [config for config, s in zip(configs, seconds, strict=True) if s <= slowest]
+    return configs[:limit]
+
+
+def pick_winner(finalists: Sequence[Row]) -> Row | None:
+    """Wall time decides, as it sees the gaps between launches.
+
+    Where it ties, as it does when Python's dispatch is the limit, device time decides.
+    """
+    timed = [row for row in finalists if row.time_ms and row.wall_ms]
+    tie = WALL_TIE * min((row.wall_ms or 0 for row in timed), default=0)
+    if all((row.wall_ms or 0) > DISPATCH_BOUND * (row.time_ms or 0) for row in timed):
+        tie = math.inf
+    level = (row for row in timed if (row.wall_ms or 0) <= tie)
+    return min(level, key=lambda row: row.time_ms or 0, default=None)
+
+
+@dataclasses.dataclass
+class Search:
+    session: Session
+    one: Selected
+    pick: Pick
+    tunable: Tunable
+    trials: dict[str, tuple[Config, Row]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rehearsal(self) -> bool:
+        """With no card, the same loop runs in the interpreter, and its winner means nothing."""
+        return not self.session.planner.runs(self.pick.impl)
+
+    @property
+    def limit(self) -> int:
+        default = REHEARSAL_CANDIDATES if self.rehearsal else CANDIDATES
+        return self.session.planner.options.tune_candidates or default
+
+    @property
+    def expected_steps(self) -> int:
+        return self.limit + 1
+
+    def run(self, seconds: float) -> None:
+        start, card = time.monotonic(), self.session.planner.card
+        steps_before = self.session.progress.done
+        if reason := self._obstacle():
+            self._settle(self._variant(None).row.ended(*reason))
+        else:
+            self._try(prune(self.tunable, card, self.limit), start + TRIALS_END * seconds)
+            if (ranked := self._ranked()) and self.tunable.neighbours and not self.rehearsal:
+                neighbours = self.tunable.neighbours(card, ranked[0])
+                self.session.progress.expect(len(neighbours))
+                steps_before += len(neighbours)
+                self._try(neighbours, start + NEIGHBOURS_END * seconds)
+            self._confirm()
+        self.session.progress.skip_to(steps_before + self.expected_steps)
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        if reason := self.session.stop.reason:
+            return "skipped", reason
+        try:
+            self.tunable.search_space(self.session.planner.card)
+        except (Unsupported, ConfigError) as error:
+            return "unsupported", str(error)
+        if not self.rehearsal:
+            return None
+        if self.session.planner.device.platform != "cpu":
+            return "skipped", "this GPU cannot run the kernel; --device=cpu rehearses the search"
+        if not planning.can_interpret(self.one.case):
+            return "skipped", "no card, and too large to rehearse in the interpreter"
+        gap = self.pick.impl.not_interpretable
+        return ("unsupported", f"no card, and {gap}") if gap else None
+
+    def _variant(self, config: Config | None, measured: bool = True) -> Variant:
+        """The row of one trial, or without a config the row of the search's outcome."""
+        fields = {} if config is None else fields_of(config)
+        name = tasks.variant_name(self.pick.impl.name, fields) if fields else self.pick.impl.name
+        rehearsed = self.rehearsal and measured
+        return self.session.planner.variant(
+            self.one,
+            Pick(name, self.pick.impl, fields),
+            on_stand_in=rehearsed,
+            interpreted=rehearsed,
+        )
+
+    def _measure(self, configs: Sequence[Config]) -> list[Row]:
+        task = self.session.planner.task("measure", self.one, [*map(self._variant, configs)])
+        options = dataclasses.replace(task.options, time_interpreted=self.rehearsal)
+        if self.rehearsal:
+            options = dataclasses.replace(options, benchmark_repetitions=1)
+        elif len(configs) == 1:  # A candidate that hangs must not take the whole budget.
+            options = dataclasses.replace(options, timeout=min(options.timeout, TRIAL_SECONDS))
+        ((_, rows),) = self.session.device_pool.map([dataclasses.replace(task, options=options)])
+        return rows
+
+    def _try(self, configs: Sequence[Config], deadline: float) -> None:
+        """Compiles a few candidates at a time, on all cores; times them while the cores rest."""
+        planner = self.session.planner
+        new = [c for c in configs if self._variant(c).row.impl not in self.trials]
+        for batch in itertools.batched(new, COMPILE_BATCH):
+            if self.session.stop.reason or (self.trials and time.monotonic() > deadline):
+                return
+            builds = [planner.task("compile", self.one, [self._variant(c, False)]) for c in batch]
+            compiled = {rows[0].impl: rows[0] for _, rows in self.session.host_pool.map(builds)}
+            for config in batch:
+                if self.trials and time.monotonic() > deadline:
+                    return
+                blank = self._variant(config).row
+                built = compiled[blank.impl]
+                if built.code_fault:
+                    row = blank.ended("unsupported", f"dropped: {built.code_fault}")
+                else:
+                    (row,) = self._measure([config])
+                row = dataclasses.replace(
+                    row, code=built.code, prediction=built.prediction, config=fields_of(config)
+                )
+                row.config_label, row.trial = self.tunable.label(config), "candidate"
+                self.trials[row.impl] = config, row
+                self._settle(row)
+
+    def _ranked(self) -> list[Config]:
+        timed = [(row.time_ms, config) for config, row in self.trials.values() if row.time_ms]
+        return [config for _, config in sorted(timed, key=lambda trial: trial[0])]
+
+    def _confirm(self) -> None:
+        """Races the best few and the default in alternating rounds, and stores the winner."""
+        outcome, ranked = self._variant(None).row, self._ranked()
+        if not ranked:
+            ended = self.session.stop.reason
+            self._settle(
+                outcome.ended("skipped" if ended else "error", ended or "no config worked")
+            )
+            return
+        default, _ = next(iter(self.trials.values()))
+        finalists = [c for i, c in enumerate(ranked) if i < FINALISTS or c == default]
+        rows = self._measure(finalists)
+        for row in rows:
+            config, first = self.trials[row.impl]
+            if row.status != "skipped":
+                row.code, row.prediction, row.trial = first.code, first.prediction, "finalist"
+                self.trials[row.impl] = config, row
+                self.session.record(row)
+        if not (winner := pick_winner(rows)):
+            failure = rows[0]
+            self._settle(outcome.ended(failure.status, f"no finalist confirmed: {failure.message}"))
+            return
+        won = dataclasses.replace(winner, impl=outcome.impl, config_source="tuned", trial="winner")
+        won.message = self._store(self.trials[winner.impl][0], won)
+        self._settle(won)
+
+    def _store(self, config: Config, row: Row) -> str:
+        if self.rehearsal:
+            return "a rehearsal in the interpreter: nothing is stored"
+        if not (path := cache_path(self.session.planner.options.tuning_cache)):
+            return "not stored: the tuning cache is off"
+        entry = lookup.entry_for(self.tunable, self.session.planner.card, config, row.time_ms or 0)
+        try:
+            if moved := cache.store(path, entry):
+                row.warnings = [*row.warnings, f"the cache was damaged, and is kept as {moved}"]
+        except (OSError, cache.CacheError) as error:
+            row.status = "error"
+            return f"could not store the winner: {error}"
+        return f"stored in {path}"
+
+    def _settle(self, row: Row) -> None:
+        self.session.record(row)
+        self.session.progress.advance([row])
+
+
+def cache_path(flag: str | None) -> pathlib.Path | None:
+    with tuning_cache(flag) if flag else contextlib.nullcontext():
+        return cache.current_path()
