@@ -1,3 +1,6 @@
 """Checks Pallas kernels and times them against XLA. Only the names in `__all__` are public."""
 
-__all__: list[str] = []
+from pallas_bench.case import Case, Impl
+from pallas_bench.errors import Unsupported
+
+__all__ = ["Case", "Impl", "Unsupported"]

@@ -1,13 +1,16 @@
 """`Case` and `Impl`: the vocabulary that suites and users share."""
 
 import dataclasses
+import functools
+import hashlib
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 
-from pallas_kernels.tuning.tunable import Tunable
+from pallas_kernels.tuning.tunable import Tunable, listed
 
 BASELINE = "xla"
 
@@ -25,10 +28,13 @@ class Impl:
       finish: Untimed: `finish(output, *inputs)` is what gets checked.
       carry: This many leading arguments are donated, and `fn` returns a tuple that starts
         with their next values.
-      tunable: The kernel's configs. With one, `fn` is also passed `config=`.
-      config: Fields of that config to fix.
+      configs: Frozen dataclasses for `--mode=tune` to try, the default first. `fn` is passed
+        one as `config=`.
+      tunable: In place of `configs`, the search space and cost model that a kernel of
+        `pallas_kernels` offers. Its type is private.
+      config: Fields of the config to fix.
       platform: Run only where JAX's platform is this ("cpu" or "gpu").
-      not_interpretable: Why the interpreter cannot check it, if so.
+      interpret: False keeps it out of the interpreter. So does a string, which gives the reason.
       note: Shown under every table that has this row.
     """
 
@@ -39,10 +45,11 @@ class Impl:
     prepare: Callable[..., tuple[Any, ...]] | None = None
     finish: Callable[..., Any] | None = None
     carry: int = 0
+    configs: Sequence[Any] = ()
     tunable: Tunable | None = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     platform: str | None = None
-    not_interpretable: str | None = None
+    interpret: bool | str = True
     note: str | None = None
 
     def __post_init__(self) -> None:
@@ -51,8 +58,12 @@ class Impl:
             raise TypeError(f"Impl {self.name!r}: fn must be a function, not {self.fn!r}")
         if self.kind not in (None, "xla", "pallas", "host"):
             raise ValueError(f"Impl {self.name!r}: kind must be 'xla', 'pallas' or 'host'")
-        if self.config and not self.tunable:
-            raise ValueError(f"Impl {self.name!r}: a config needs a tunable")
+        if self.config and not (self.configs or self.tunable):
+            raise ValueError(f"Impl {self.name!r}: config fixes fields of configs, which is empty")
+        if not all(map(_is_plain_config, self.configs)):
+            raise TypeError(
+                f"Impl {self.name!r}: configs must be dataclasses of numbers, strings and bools"
+            )
         if self.kind is None:
             object.__setattr__(self, "kind", "pallas" if self.name.startswith("pallas") else "xla")
 
@@ -100,6 +111,7 @@ class Case:
         _check_name("a Case", self.name)
         if problem := self._problem():
             raise ValueError(f"Case {self.name!r}: {problem}")
+        object.__setattr__(self, "impls", [_with_tunable(i, self.name) for i in self.impls])
         if not self.shape:
             shapes = ("x".join(map(str, x.shape)) or "1" for x in jax.tree.leaves(self.inputs))
             object.__setattr__(self, "shape", "+".join(dict.fromkeys(shapes)))
@@ -121,6 +133,32 @@ class Case:
         if self.stand_in and set(names) - {impl.name for impl in self.stand_in.impls}:
             return f"its stand_in must have the same Impls: {names}"
         return None
+
+
+def _is_plain_config(config: Any) -> bool:
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        return False
+    return all(type(value) in (int, float, str, bool) for value in dataclasses.astuple(config))
+
+
+def _with_tunable(impl: Impl, case_name: str) -> Impl:
+    if impl.tunable or not impl.configs:
+        return impl
+    fn = impl.fn
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    try:  # Helpers count as well, so hash the function's whole file where it has one.
+        source = "".join(inspect.findsource(inspect.unwrap(fn))[0])
+    except (OSError, TypeError):
+        source = ""
+    tunable = listed(
+        f"{getattr(fn, '__name__', 'kernel')}/{impl.name}",
+        case_name,
+        hashlib.sha256(source.encode()).hexdigest()[:16],
+        lambda _: impl.configs,
+        type(impl.configs[0]),
+    )
+    return dataclasses.replace(impl, tunable=tunable)
 
 
 def impl_named(case: Case, name: str) -> Impl:

@@ -41,7 +41,7 @@ Exit status: 0 fine; 1 bad flags or input; 2 a row was wrong, crashed or timed o
 failed. Any --jax_* flag is passed on to JAX.
 """
 # Flags that choose rows or act on a whole run, which a command that repeats one row leaves out.
-NOT_REPEATED = ("suite", "benchmark_filter", "impls", "config", "budget")
+NOT_REPEATED = ("suite", "cases", "benchmark_filter", "impls", "config", "budget")
 
 
 def define() -> flags.FlagValues:
@@ -54,6 +54,7 @@ def define() -> flags.FlagValues:
         add("enum", name, options[0], options, text, case_sensitive=False)
 
     add("list", "suite", None, "The suites to run, or all.")
+    add("multi_string", "cases", None, "A Python file that defines your own Cases")
     choice("mode", ["bench", "inspect", "tune"], "Measure; read H100 code; or search configs.")
     add("string", "benchmark_filter", "", "Cases that match this regex. A leading - negates it.")
     add("bool", "benchmark_list_tests", False, "List the chosen cases and stop.")
@@ -62,7 +63,7 @@ def define() -> flags.FlagValues:
     add("string", "logdir", "runs", "Where run folders and TensorBoard events go.")
     add("float", "timeout", 600, "Seconds that one case may take.")
     add("float", "budget", None, "Seconds for the whole run, which then stops cleanly.")
-    add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination. Repeatable.")
+    add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination")
     choice("cache", ["cold", "warm"], "Whether inputs are out of the L2 cache or in it.")
     add("integer", "seed", 0, "Seeds the inputs and the order of rounds.", lower_bound=0)
     add("float", "max_time", None, "Seconds of timing for a row: 1 on a GPU, 0.1 on a CPU.")
@@ -99,9 +100,11 @@ def parse(arguments: Sequence[str]) -> tuple[Options, flags.FlagValues]:
         "mode benchmark_filter benchmark_repetitions device logdir timeout budget cache seed "
         "max_time time_interpreted tuning_cache tune_candidates"
     )
+    copied: dict[str, Any] = {name: values[name].value for name in same.split()}
     options = Options(
-        **{name: values[name].value for name in same.split()},
+        **copied,
         suite=suites,
+        cases=_names(values.cases),
         impls=_names(values.impls),
         config=_config(values.config or []),
         shapes=shapes,
@@ -141,8 +144,8 @@ def _repeat_flags(values: flags.FlagValues) -> list[str]:
 def _suites(values: flags.FlagValues) -> tuple[str, ...]:
     names = _names([name.lower() for name in values.suite or ()])
     choices = f"choose from {', '.join(SUITES)} or all"
-    if not names:
-        raise UsageError(f"--suite is missing; {choices} (--help has examples)")
+    if not names and not values.cases:
+        raise UsageError(f"--suite is missing; {choices}, or give --cases=FILE.py")
     if unknown := [name for name in names if name not in (*SUITES, "all")]:
         raise UsageError(f"unknown suite {unknown[0]!r}; {choices}")
     names = tuple(SUITES) if "all" in names else names

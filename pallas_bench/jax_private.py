@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from jax._src import dispatch
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 
@@ -21,3 +22,9 @@ def raising_on_races() -> Iterator[None]:
         yield
     if any(detector.races_found for detector in detectors):
         raise RuntimeError("RACE DETECTED (log.txt names the two accesses)")
+
+
+def reset_interpreter() -> None:
+    """After a failure, the interpreter's state and the effects that it left are unusable."""
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    dispatch.runtime_tokens.clear()

@@ -9,14 +9,13 @@ from pallas_bench import command_line, flags, runner
 from pallas_bench.errors import Exit
 from pallas_bench.execute import selection
 from pallas_bench.report import summary
-from pallas_bench.suites import Source
 
 __all__: list[str] = []
 
 
 def main(arguments: Sequence[str]) -> int:
     options, values = flags.parse(arguments)
-    selected = selection.select([Source(name) for name in options.suite], options)
+    selected = selection.select(selection.sources(options), options)
     if values.benchmark_list_tests:
         summary.print_lines(one.case.name for one in selected)
         return Exit.OK

@@ -12,6 +12,7 @@ class Options:
     """Each field is the flag of the same name, parsed."""
 
     suite: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
     mode: str = "bench"
     benchmark_filter: str = ""
     benchmark_repetitions: int | None = None

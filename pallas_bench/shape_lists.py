@@ -25,7 +25,7 @@ def parse_shape(text: str) -> Shape:
 
 def read_sizes_file(path: str) -> list[Shape]:
     """One shape a line; `#` starts a comment. Duplicates count once."""
-    shapes = {}
+    shapes: dict[Shape, None] = {}
     for number, line in enumerate(
         re.split(r"\r\n|\r|\n", read_text(path, "--sizes_file")), start=1
     ):

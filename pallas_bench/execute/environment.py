@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import pathlib
+import random
 import shutil
 import sys
 
@@ -14,6 +15,7 @@ from pallas_kernels.tuning import cache
 # A warpgroup that waits in the interpreter holds one of XLA's threads. With one thread a core,
 # a small machine can run out and deadlock.
 INTERPRETER_THREADS = "16"
+MAX_HOST_WORKERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,26 +24,38 @@ class Launch:
 
     variables: dict[str, str]
     jax_flags: tuple[str, ...]
+    core: int | None = None
 
 
 def device_worker(options: Options, on_cpu: bool) -> Launch:
     variables = _common(options) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # NumPy's idle threads would spin for 30 ms, into the next implementation's turn.
+    variables["OPENBLAS_THREAD_TIMEOUT"] = "20"
     if not device.nvidia_present():
         variables["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # It would log a missing driver.
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts.
-    if on_cpu and (options.time_interpreted or options.mode == "tune"):
+    if on_cpu and options.time_interpreted:
         variables["PJRT_NPROC"] = INTERPRETER_THREADS
     return _pinned(variables, options) if on_cpu else Launch(variables, options.jax_flags)
 
 
-def host_worker(options: Options) -> Launch:
-    """Pinned to the CPU, to compile for H100 and to interpret."""
+def host_workers(options: Options) -> list[Launch]:
+    """One a core, to compile for H100 and to interpret.
+
+    Each stays on its core: the interpreter's threads hand Python's lock back and forth, and do
+    so more than twice as fast there.
+    """
     variables = _common(options) | {"PJRT_NPROC": INTERPRETER_THREADS}
     if root := cuda_root():
         variables["CUDA_ROOT"] = root
     # A cached executable would come without its dumps.
-    return _pinned(variables, options, "--jax_enable_compilation_cache=false")
+    launch = _pinned(variables, options, "--jax_enable_compilation_cache=false")
+    count = min(device.cores(), MAX_HOST_WORKERS)
+    if not hasattr(os, "sched_getaffinity"):
+        return [launch] * count
+    cores = random.sample(sorted(os.sched_getaffinity(0)), count)  # Other runs may be here too.
+    return [dataclasses.replace(launch, core=core) for core in cores]
 
 
 def cuda_root() -> str | None:

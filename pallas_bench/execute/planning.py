@@ -96,10 +96,10 @@ class Planner:
         self, agenda: Agenda, one: Selected, picks: Sequence[Pick], timed: list[Variant]
     ) -> None:
         checked = []
-        for pick in picks:
+        for pick in (pick for pick in picks if pick.impl.interpret):
             variant = self.variant(one, pick, on_stand_in=True, interpreted=True)
             agenda.order.append(variant.row.key)
-            if reason := pick.impl.not_interpretable:
+            if isinstance(reason := pick.impl.interpret, str):
                 agenda.settled.append(variant.row.ended("unsupported", reason))
             else:
                 checked.append(variant)

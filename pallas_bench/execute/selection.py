@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pathlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,16 @@ class Selected:
     source: suites.Source
     case: Case
     picks: list[Pick]
+
+
+def sources(options: Options) -> list[suites.Source]:
+    """A user's file is a suite with the file's name."""
+    found = [suites.Source(name) for name in options.suite]
+    found += [suites.Source(pathlib.Path(file).stem, file) for file in options.cases]
+    names = [source.suite for source in found]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"two of the chosen suites and files are named {twice[0]!r}; rename one")
+    return found
 
 
 def select(sources: Sequence[suites.Source], options: Options) -> list[Selected]:

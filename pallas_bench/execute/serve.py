@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from pallas_bench import suites
+from pallas_bench import suites, user_cases
 from pallas_bench.execute import compiling, measuring
 from pallas_bench.execute.tasks import Task
 from pallas_bench.measure import device
@@ -22,17 +22,20 @@ from pallas_kernels.tuning.lookup import TuningWarning
 
 def serve(connection: Connection) -> None:
     """Answers tasks until one raises; the process may be damaged then, so it is replaced."""
+    task = None
     try:
         jax.config.parse_flags_with_absl()
         connection.send(("ready", device.probe()))
         while True:
-            connection.send(("rows", _perform(connection.recv(), connection)))
+            task = connection.recv()
+            connection.send(("rows", _perform(task, connection)))
     except EOFError:
         return
     except BaseException as error:
         trace = traceback.format_exc()
         print(trace, file=sys.stderr, flush=True)
-        connection.send(("raised", (_one_line(error), trace)))
+        place = task and task.source.file and user_cases.place_of(error, task.source.file)
+        connection.send(("raised", (_one_line(error) + (f" ({place})" if place else ""), trace)))
 
 
 def _perform(task: Task, connection: Connection) -> Any:

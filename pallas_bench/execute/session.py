@@ -21,7 +21,6 @@ from pallas_bench.report.progress import Progress
 from pallas_bench.results import context, store
 from pallas_bench.results.rows import Key, Row
 
-MAX_HOST_WORKERS = 8
 H100_MEMORY_BYTES = 80 * 2**30
 INSTALL_CUDA = (
     'install its CUDA support: `uv run --extra cuda ...` or `pip install ".[cuda]"` '
@@ -79,13 +78,11 @@ def open_session(
         log = folder / "log.txt"
         worker.join_run(log, stop)
         progress.log_to(log)
-        host_launch = environment.host_worker(options)
-        hosts = min(devices.cores(), MAX_HOST_WORKERS)
         session = Session(
             planning.Planner(device, options, folder.resolve()),
             store.Recorder(folder, described | {"run": folder.name}),
             Pool([worker]),
-            Pool([Worker(host_launch, log, stop) for _ in range(hosts)]),
+            Pool([Worker(launch, log, stop) for launch in environment.host_workers(options)]),
             progress,
             stop,
         )
@@ -113,8 +110,9 @@ def _open_device(
     if options.device != "cpu":
         try:
             worker, device = attempt(on_cpu=False)
-            rehearses = options.time_interpreted or options.mode == "tune"
-            if device.platform != "cpu" or not (rehearses or options.device == "gpu"):
+            if device.platform != "cpu" or not (
+                options.time_interpreted or options.device == "gpu"
+            ):
                 if device.platform == "cpu":
                     _warn_of_unused_card(progress, cause)
                 return worker, device

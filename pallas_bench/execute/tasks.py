@@ -77,7 +77,9 @@ def variant_name(impl_name: str, config: Mapping[str, Any]) -> str:
 
 def _repeat_command(
     source: Source, case: Case, impl_name: str, config: Mapping[str, Any], options: Options
-) -> str:
+) -> str | None:
+    if not source.flag:
+        return None
     impls = {impl_name} | ({BASELINE} & {impl.name for impl in case.impls})
     return shlex.join(
         [

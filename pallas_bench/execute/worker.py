@@ -74,7 +74,7 @@ class Worker:
 
     def run(self, task: Task) -> list[Row]:
         """One row for each variant. One that fails costs only itself: the rest run again."""
-        rows = []
+        rows: list[Row] = []
         while task.variants:
             running: list[str] = []
             try:
@@ -131,6 +131,9 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
+        if self._launch.core is not None:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._process.pid, [self._launch.core])
 
     def _receive(self, deadline: float, limit: float) -> tuple[str, Any]:
         assert self._connection and self._process

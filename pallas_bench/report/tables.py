@@ -14,7 +14,7 @@ LABEL_LEGEND = (
     "config: tile m x n x k, s stages, pp ping-pong, k/ split-K, mc- multicast operand. "
     "results.json has every field."
 )
-FLOOR_LEGEND = "floor: the roofline at the card's sustained rates. A bound, not a measurement."
+FLOOR_LEGEND = "floor: the roofline at the card's sustained rates. Not a measurement."
 
 
 def tables(run: Run) -> list[Table]:

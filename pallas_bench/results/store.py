@@ -63,7 +63,7 @@ def create_folder(logdir: pathlib.Path, commit: str | None) -> pathlib.Path:
 def file_name(text: str) -> str:
     """A name that is safe in a path, and still differs where the texts do."""
     safe = re.sub(r"[^\w=,@+. ()-]", "_", text).strip(". ")
-    if safe == text and len(text.encode()) <= 120:
+    if safe and safe == text and len(text.encode()) <= 120:
         return text
     digest = hashlib.sha256(text.encode()).hexdigest()[:8]
     return f"{safe.encode()[:100].decode(errors='ignore')}-{digest}"

@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import importlib
+import pickle
 
+from pallas_bench import user_cases
 from pallas_bench.case import Case
+from pallas_bench.errors import UsageError
 from pallas_bench.options import Options
 
 SUITES = {
@@ -15,16 +18,29 @@ SUITES = {
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where a worker finds a case again."""
+    """Where a worker finds a case again: a built-in suite, a user's file, or pickled cases."""
 
     suite: str
+    file: str | None = None
+    pickled: bytes | None = None
 
     @property
-    def flag(self) -> str:
-        return f"--suite={self.suite}"
+    def flag(self) -> str | None:
+        if self.pickled:
+            return None
+        return f"--cases={self.file}" if self.file else f"--suite={self.suite}"
 
 
 @functools.lru_cache(maxsize=32)
 def load(source: Source, options: Options) -> dict[str, Case]:
-    module = importlib.import_module(f"{__name__}.{source.suite}")
-    return {case.name: case for case in module.cases(options)}
+    if source.pickled:
+        cases = pickle.loads(source.pickled)
+    elif source.file:
+        cases = user_cases.load(source.file)
+    else:
+        cases = importlib.import_module(f"{__name__}.{source.suite}").cases(options)
+    named: dict[str, Case] = {}
+    for case in cases:
+        if named.setdefault(case.name, case) is not case:
+            raise UsageError(f"{source.file or source.suite} has two cases named {case.name!r}")
+    return named

@@ -38,7 +38,7 @@ def cases(options: Options) -> Iterator[Case]:
 def _stand_in(problem: Problem, swept: dict[str, Any]) -> Problem:
     """Small, yet the stages wrap around, a block takes several tiles, and n is ragged if n was."""
     line = 128 // ITEMSIZE[problem.dtype]
-    k = line * (20 if problem.m <= 64 else 12)
+    k = line * (17 if problem.m <= 64 else 10 if problem.dtype == "float32" else 9)
     if swept:
         most = {name: max((v for v in swept[name] if type(v) is int), default=1) for name in swept}
         tiles = max(most.get("stages", 8) + 1, most.get("split_k", 1) ** 2)

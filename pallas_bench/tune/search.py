@@ -123,12 +123,11 @@ class Search:
             return "unsupported", str(error)
         if not self.rehearsal:
             return None
-        if self.session.planner.device.platform != "cpu":
-            return "skipped", "this GPU cannot run the kernel; --device=cpu rehearses the search"
         if not planning.can_interpret(self.one.case):
             return "skipped", "no card, and too large to rehearse in the interpreter"
-        gap = self.pick.impl.not_interpretable
-        return ("unsupported", f"no card, and {gap}") if gap else None
+        if (gap := self.pick.impl.interpret) is not True:
+            return "unsupported", f"no card, and {gap or 'it is not interpreted'}"
+        return None
 
     def _variant(self, config: Config | None, measured: bool = True) -> Variant:
         """The row of one trial, or without a config the row of the search's outcome."""
@@ -149,7 +148,8 @@ class Search:
             options = dataclasses.replace(options, benchmark_repetitions=1)
         elif len(configs) == 1:  # A candidate that hangs must not take the whole budget.
             options = dataclasses.replace(options, timeout=min(options.timeout, TRIAL_SECONDS))
-        ((_, rows),) = self.session.device_pool.map([dataclasses.replace(task, options=options)])
+        pool = self.session.host_pool if self.rehearsal else self.session.device_pool
+        ((_, rows),) = pool.map([dataclasses.replace(task, options=options)])
         return rows
 
     def _try(self, configs: Sequence[Config], deadline: float) -> None:

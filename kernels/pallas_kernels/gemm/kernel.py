@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -144,7 +144,7 @@ def _load_tile(
     def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
         sides = zip("ab", plan.operands, (work.m, work.n), gmems, smems, strict=True)
         for name, operand, outer, gmem, buffer in sides:
-            index = {"outer": outer, "k": work.part * plan.steps + step, "fixed": 0}
+            index: dict[str, Any] = {"outer": outer, "k": work.part * plan.steps + step, "fixed": 0}
             window = tuple(
                 pl.ds(index[axis] * size, size)
                 for axis, size in zip(operand.axes, operand.tile, strict=True)

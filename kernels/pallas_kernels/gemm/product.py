@@ -53,7 +53,7 @@ def problem_of(call: Call, a: Any, b: Any, scales: Any, bias: Any) -> Problem:
     )
 
 
-def _as_one_matrix(multiply: Any, call: Call, a: jax.Array, *others: Optional) -> jax.Array:
+def _as_one_matrix(multiply: Any, call: Call, a: Any, *others: Optional) -> jax.Array:
     """A batch that shares its weights is just more rows."""
     if call.transpose_a or any(x is not None and len(x) > 1 for x in others):
         return multiply(call, a, *others)

@@ -88,7 +88,7 @@ def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> tuple[MatmulCo
         try:
             draft.check_tile()
         except ConfigError as error:
-            refusals.append(((1, 0), error))
+            refusals.append(((1, int(not draft.pingpong)), error))  # Ping-pong allows more tiles.
             continue
         plan = _with_stages_and_panel(draft, fixed)
         try:

@@ -43,7 +43,7 @@ def impl(problem: Problem) -> Impl:
     common: dict[str, Any] = {
         "kind": "pallas",
         "tunable": dataclasses.replace(offered, label=_label),
-        "not_interpretable": "a peer is only compiled",
+        "interpret": False,
     }
     note = "JAX's Hopper kernel, at the fitting config that our cost model (or tuning) favours"
     if problem.weights == "dense":

@@ -42,7 +42,7 @@ def matmul_case(
         ),
         *([jax.ShapeDtypeStruct((n,), "float32")] if problem.weights == "packed" else []),
     ]
-    small = stand_in and matmul_case(name, stand_in, options, named_config=named_config)
+    small = matmul_case(name, stand_in, options, named_config=named_config) if stand_in else None
     return Case(
         name,
         inputs,
@@ -84,9 +84,13 @@ def _xla(problem: Problem) -> list[Impl]:
 
     def multiply(a: jax.Array, b: jax.Array, scales: jax.Array | None = None) -> jax.Array:
         # Given int8 as it is, `dot_general` would run a float32 product, which flatters us.
-        b = (b.mT if problem.transpose_b or packed else b).astype(a.dtype)
-        kind = "float32" if packed else problem.out_dtype
-        out = jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=kind)
+        out = jnp.einsum(
+            "...mk,...nk->...mn" if problem.transpose_b or packed else "...mk,...kn->...mn",
+            a,
+            b.astype(a.dtype),
+            precision=lax.Precision.DEFAULT,
+            preferred_element_type="float32" if packed else problem.out_dtype,
+        )
         return out if scales is None else (out * scales).astype(problem.out_dtype)
 
     def arrange(a: jax.Array, b: jax.Array, *scales: jax.Array, convert: bool) -> tuple[Any, ...]:
@@ -124,7 +128,7 @@ def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | 
         functools.partial(pk.matmul, transpose_b=problem.transpose_b, out_dtype=problem.out_dtype),
         prepare=_pack if packed else None,
         tunable=space.tunable(problem),
-        not_interpretable=interpreter_gap(problem),
+        interpret=interpreter_gap(problem) or True,
         note="packing the weights is untimed" if packed else None,
     )
     impls = [ours]

@@ -1,0 +1,43 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+from pallas_bench.codegen import h100
+from pallas_bench.execute import environment
+from pallas_bench.measure import device
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_xdist_auto_num_workers(config):
+    return 0 if config.option.markexpr.strip() == "gpu" else device.cores()  # One card.
+
+
+def pytest_configure(config):
+    if config.option.markexpr.strip() != "gpu":
+        jax.config.update("jax_platforms", "cpu")
+    os.environ["PJRT_NPROC"] = environment.INTERPRETER_THREADS
+    os.environ["PALLAS_KERNELS_TUNING_CACHE"] = "off"
+    if root := environment.cuda_root():  # Mosaic read its own setting when it was imported.
+        os.environ["CUDA_ROOT"] = os.environ["MOSAIC_GPU_CUDA_ROOT"] = root
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # The interpreter is over twice as fast on one core as on several.
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if item.config.option.markexpr.strip() != "gpu":
+            pytest.skip("on-card test: select it with -m gpu")
+        if not device.probe().card:
+            pytest.fail("-m gpu needs a Hopper card, and JAX found none", pytrace=False)
+    if item.get_closest_marker("compiles") and not h100.available():
+        if os.environ.get("CI") and os.uname().sysname == "Linux":
+            pytest.fail(h100.INSTALL_HINT, pytrace=False)
+        pytest.skip(h100.INSTALL_HINT)

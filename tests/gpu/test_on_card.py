@@ -1,0 +1,85 @@
+"""What only a Hopper card can show. Run with `pytest -m gpu`."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_bench.case import impl_named
+from pallas_bench.measure import accuracy, clocks, device, inputs
+from pallas_bench.options import Options
+from pallas_bench.suites import Source, load
+from pallas_kernels import targets
+from pallas_kernels.gemm import space
+from pallas_kernels.gemm.execute import execute
+from random_matmuls import draw, operands
+from support import assert_close, bench, normal
+
+pytestmark = pytest.mark.gpu
+CASES = load(Source("matmul"), Options())
+
+
+def prepared(case, config_index=None, seed=0):
+    impl, card = impl_named(case, "pallas"), device.probe().card
+    config = impl.tunable.complete(card, impl.config)
+    if config_index is not None:
+        config = impl.tunable.search_space(card)[config_index]
+    given = inputs.make(case, seed)
+    args = impl.prepare(*given) if impl.prepare else given
+    return functools.partial(jax.jit(functools.partial(impl.fn, config=config)), *args), given
+
+
+@pytest.mark.parametrize("config_index", [None, 1, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_full_size_results_are_right_and_repeat_bit_for_bit(name, config_index):
+    call, given = prepared(CASES[name], config_index, seed=config_index or 0)
+    first = call()
+    expected = accuracy.reference_output(CASES[name], given)
+    assert accuracy.judge(CASES[name], first, expected).problem is None
+    assert all(jnp.array_equal(call(), first) for _ in range(50))  # A race moves the result.
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_problems(seed):
+    problem, config = draw(seed)
+    args, want = operands(problem, seed)
+    target = targets.current()
+    # Four SMs give each block several tiles, as a large problem would.
+    plan = space.plan_for(problem, dataclasses.replace(target.card, sms=4), config)
+    assert_close(execute(plan, target, *args), want, 2**-7)
+
+
+def test_gradients():
+    args = normal(0, (1000, 768)) / 16, normal(1, (768, 520)), normal(2, (520,))
+
+    def ours(a, b, bias):
+        return pk.matmul(a, b, bias=bias, activation="gelu").astype("float32").sum()
+
+    def plain(a, b, bias):
+        return jax.nn.gelu(jnp.matmul(a, b, precision="highest") + bias).sum()
+
+    want = jax.grad(plain, (0, 1, 2))(*(x.astype("float32") for x in args))
+    for got, expected in zip(jax.grad(ours, (0, 1, 2))(*args), want, strict=True):
+        assert_close(got, np.asarray(expected), 2**-6)
+
+
+def test_the_clock_against_a_known_load():
+    """No card moves bytes above its datasheet rate, and the wall clock encloses the device's."""
+    x = jnp.ones(2**28, "float32")
+    call = clocks.Rotating(jax.jit(jnp.negative), [[x]], carry=0)
+    ms, launches = clocks.device_ms(call, 4)
+    assert launches == 1
+    assert ms <= 1.1 * clocks.wall_ms(call, 20)
+    if (card := device.probe().card).known:
+        assert ms >= 2 * x.nbytes / (card.datasheet_gbps * 1e6)
+
+
+def test_the_command_times_our_kernel_with_cupti(tmp_path):
+    run = bench(tmp_path, "--suite=matmul", "--benchmark_filter=^f16", device="gpu")
+    row = run.row("f16_matmul_m=4096,n=4096,k=4096", "pallas")
+    assert (run.status, row["status"], row["interpreted"]) == (0, "ok", False)
+    assert (row["clock"], row["cache"], row["launches"]) == ("cupti", "cold", 1)

@@ -1,0 +1,241 @@
+"""The code that only a card runs: clocks, rotation, NVML, planning and the tuner."""
+
+import dataclasses
+import functools
+import pathlib
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_bench as pb
+from pallas_bench.execute import measuring, planning, selection
+from pallas_bench.execute.session import Session
+from pallas_bench.execute.worker import Stop
+from pallas_bench.measure import clocks, inputs, nvml, sampling
+from pallas_bench.options import Options
+from pallas_bench.report import summary
+from pallas_bench.report.progress import Progress
+from pallas_bench.results import store
+from pallas_bench.results.rows import Row
+from pallas_bench.suites import Source
+from pallas_bench.tune import search
+from pallas_kernels import tuning_cache
+from pallas_kernels.tuning import cache, lookup
+from support import spec
+
+X = spec((64, 64), "float32")
+OPTIONS = Options(benchmark_repetitions=4)
+
+
+def launching(cupti, name, *kernel_ms, seen=None):
+    """An implementation that tells the fake CUPTI of its launches."""
+
+    def call(x):
+        cupti.launches += [(f"{name}{index}", ms) for index, ms in enumerate(kernel_ms)]
+        if seen is not None:
+            seen.append((name, x.unsafe_buffer_pointer(), float(np.asarray(x)[0, 0])))
+        return x
+
+    return pb.Impl(name, call, kind="host")
+
+
+def chosen(case):
+    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
+    return selection.Selected(Source("test"), case, picks)
+
+
+def measure(card, *impls, options=OPTIONS, **fields):
+    case = pb.Case("c", [X], impls, **{"reference": lambda x: x, "flops": 10**9} | fields)
+    (task,) = planning.Planner(card, options, pathlib.Path()).agenda([chosen(case)]).on_device
+    return measuring.measure(task, case, lambda name: None)
+
+
+def test_device_time_comes_through_the_real_cupti_wrapper_on_rotating_buffers(h100, cupti):
+    seen = []
+    xla, ours = measure(
+        h100,
+        launching(cupti, "xla", 0.01, 0.02, seen=seen),
+        launching(cupti, "ours", 0.015, seen=seen),
+    )
+    assert (xla.clock, xla.cache, xla.launches, ours.launches) == ("cupti", "cold", 2, 1)
+    assert xla.samples_ms == pytest.approx([0.03] * 4)
+    assert (ours.speedup, ours.tflops) == pytest.approx((2, 1 / 0.015))
+    assert xla.gpu_state["sm_mhz"] == 1700
+    assert set(cupti.finalized) == {False}
+    assert seen[0][2] != seen[1][2]  # Checked on different seeds, then timed on the same values.
+    assert len({value for _, _, value in seen[2:]}) == 1
+    pointers = [pointer for name, pointer, _ in seen[2:] if name == "ours"]
+    sets = 3 * h100.cache_bytes // (4 * X.size)
+    assert len(pointers) > sets
+    assert all(len(set(pointers[i : i + sets])) == sets for i in range(len(pointers) - sets))
+
+
+def test_a_block_of_one_call(cupti):
+    call = clocks.Rotating(launching(cupti, "k", 1.0, 2.0).fn, [[jnp.ones(1)]], carry=0)
+    assert clocks.device_ms(call, 1) == (3.0, 2)
+
+
+@pytest.mark.parametrize("broken", [True, False], ids=["raises", "sees no kernel"])
+def test_every_row_falls_back_to_the_wall_clock_together(h100, cupti, broken):
+    cupti.broken = broken
+    rows = measure(h100, launching(cupti, "xla", 1.0), launching(cupti, "silent"))
+    assert [(row.clock, len(row.samples_ms)) for row in rows] == [("wall", 4)] * 2
+    assert all("wall clock instead" in row.warnings[0] for row in rows)
+
+
+def test_impossible_rates_and_disagreeing_clocks_are_flagged(h100, cupti):
+    impls = launching(cupti, "xla", 1e4), launching(cupti, "ours", 0.0015)
+    slow, fast = measure(h100, *impls, precision="tf32", bytes=10**6)
+    assert any("pipelined wall time" in warning for warning in slow.warnings)
+    assert not any("measuring fault" in warning for warning in slow.warnings)
+    assert any("measuring fault" in warning for warning in fast.warnings)
+
+
+def test_a_shared_or_throttled_card_is_flagged(h100, cupti, fake_nvml, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1234,0")
+    fake_nvml.nvmlDeviceGetCurrentClocksThrottleReasons = lambda handle: 0x44
+    fake_nvml.nvmlDeviceGetComputeRunningProcesses = lambda handle: [object()] * 3
+    (row,) = measure(h100, launching(cupti, "xla", 0.01))
+    assert row.gpu_state["sm_mhz"] == 1707
+    assert "the card had 2 other processes on it" in row.warnings
+    assert "the card was throttled: thermal (hardware)" in row.warnings
+
+
+def test_nvml_errors_cost_nothing(fake_nvml):
+    def refuse(*_):
+        raise fake_nvml.NVMLError
+
+    fake_nvml.nvmlDeviceGetClockInfo = refuse
+    assert (nvml.gpu_state(), nvml.driver_version()) == (None, "580.1")
+
+
+def test_carried_state_is_donated_and_timed_on_the_wall_clock(h100):
+    (row,) = measure(h100, pb.Impl("xla", lambda x: (-x,), carry=1), reference=None)
+    assert (row.status, row.clock) == ("ok", "wall")
+
+
+def test_a_cap_on_sets_makes_a_row_warm():
+    args = [jnp.ones(256)]
+    assert inputs.rotation(args, 2**20) == inputs.rotation(args, None) == ([args], "warm")
+    assert len(inputs.rotation(args, 2**12)[0]) == 12
+
+
+def test_rounds_change_order_and_stop_at_the_noise_target(monkeypatch):
+    monkeypatch.setattr(clocks, "wall_ms", lambda *_: 1.0)
+    schedule = sampling.Schedule(
+        clock="wall",
+        warmup_seconds=0,
+        block_seconds=0.01,
+        max_seconds=1e9,
+        rounds=None,
+        on_gpu=False,
+        seed=0,
+    )
+    order, series = [], {name: sampling.Series(None, 0) for name in "ab"}
+    sampling.sample(series, schedule, order.append)
+    assert (series["a"].calls, len(series["a"].samples_ms)) == (10, sampling.MIN_ROUNDS)
+    assert {"".join(order[i : i + 2]) for i in range(2, len(order), 2)} == {"ab", "ba"}
+
+
+def test_the_speedup_interval_covers_the_truth_about_as_often_as_it_says():
+    rng = np.random.default_rng(0)
+    draws = rng.lognormal(0, 0.05, (100, 2, 15))
+    intervals = [sampling.speedup(2 * old, new)[1] for old, new in draws]
+    assert 88 <= sum(low <= 2 <= high for low, high in intervals) < 100
+
+
+def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
+    options = Options(benchmark_filter="^f16")
+    selected = selection.select([Source("matmul")], options)
+
+    def plan(device):
+        agenda = planning.Planner(device, options, pathlib.Path()).agenda(selected)
+        return [
+            [
+                (t.action, t.on_stand_in, [v.impl for v in t.variants if v.impl != "torch"])
+                for t in tasks
+            ]
+            for tasks in (agenda.on_device, agenda.on_host)
+        ]
+
+    compiled = ("compile", False, ["pallas", "jax_pallas"])
+    assert plan(h100) == [[("measure", False, ["xla", "pallas", "jax_pallas"])], [compiled]]
+    assert plan(dataclasses.replace(h100, card=None, capability=8.0)) == [
+        [("measure", False, ["xla"]), ("measure", True, ["xla"])],
+        [compiled, ("measure", True, ["pallas"])],
+    ]
+
+
+def test_a_failed_inspection_keeps_the_timing():
+    timed = Row(suite="s", case="c", impl="pallas", time_ms=1.0)
+    row = planning.combine(timed, timed.ended("error", "no nvdisasm"))
+    assert (row.status, row.time_ms, row.code) == ("ok", 1.0, None)
+    assert "no nvdisasm" in row.warnings[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Knob:
+    setting: str
+
+
+# By setting: device and wall milliseconds, or how it fails.
+TRIALS = {
+    "default": (1.0, 1.0),
+    "spills": (0.1, 0.1),
+    "crashes": "error",
+    "hangs": "timeout",
+    "wrong": "wrong",
+    "gaps": (0.7, 0.95),
+    "best": (0.8, 0.81),
+}
+
+
+class ScriptedPool:
+    def map(self, tasks):
+        return [
+            (task, [self.row(task.action, variant) for variant in task.variants]) for task in tasks
+        ]
+
+    def row(self, action, variant):
+        setting = variant.config["setting"]
+        row = dataclasses.replace(
+            variant.row, config=dict(variant.config), config_type="Knob", warnings=[]
+        )
+        if action == "compile":
+            row.code = {"spill_bytes": 8 * (setting == "spills"), "serialized": False}
+        elif isinstance(TRIALS[setting], str):
+            return row.ended(TRIALS[setting], "planted")
+        else:
+            row.time_ms, row.wall_ms = TRIALS[setting]
+        return row
+
+
+def test_the_tuner_survives_bad_candidates_and_stores_the_wall_clock_winner(h100, tmp_path):
+    impl = pb.Impl("pallas", functools.partial(jnp.negative), configs=[*map(Knob, TRIALS)])
+    case = pb.Case("c", [X], [impl], reference=jnp.negative)
+    path = tmp_path / "cache.json"
+    options = Options(mode="tune", tuning_cache=str(path))
+    recorder = store.Recorder(tmp_path, {"mode": "tune"})
+    planner = planning.Planner(h100, options, tmp_path)
+    session = Session(
+        planner, recorder, ScriptedPool(), ScriptedPool(), Progress(quiet=True), Stop()
+    )
+    search.tune(session, [chosen(case)])
+
+    statuses = [row.status for row in recorder.run.rows]
+    assert statuses == ["ok", "unsupported", "error", "timeout", "wrong", "ok", "ok", "ok"]
+    assert [(entry.card, entry.config) for entry in cache.read(path)] == [
+        ("h100", {"setting": "best"})
+    ]
+    with tuning_cache(path):
+        assert lookup.choose(case.impls[0].tunable, h100.card, {}) == (Knob("best"), "cache")
+    assert "setting='best'" in summary.markdown(recorder.run)
+
+
+def test_device_time_decides_where_dispatch_hides_every_difference():
+    rows = [
+        Row(suite="s", case="c", impl=name, time_ms=ms, wall_ms=wall)
+        for name, ms, wall in (("lucky", 0.012, 0.030), ("faster", 0.009, 0.033))
+    ]
+    assert search.pick_winner(rows).impl == "faster"

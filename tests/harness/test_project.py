@@ -1,0 +1,44 @@
+"""Promises about the project as a whole."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from pallas_bench import flags
+from support import ROOT
+
+
+def imports(package):
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield path.name, node.module
+
+
+def test_the_kernel_library_imports_only_jax_and_numpy():
+    roots = {name.split(".")[0] for _, name in imports(ROOT / "kernels")}
+    assert roots - set(sys.stdlib_module_names) <= {"jax", "numpy", "pallas_kernels"}
+
+
+def test_one_file_touches_jaxs_private_modules():
+    found = [*imports(ROOT / "kernels"), *imports(ROOT / "pallas_bench")]
+    assert {file for file, name in found if name.startswith("jax._")} == {"jax_private.py"}
+
+
+def test_choosing_cases_opens_no_device():
+    script = (
+        "from pallas_bench import main; from jax._src import xla_bridge\n"
+        "main.main(['--suite=all', '--benchmark_list_tests'])\n"
+        "assert not xla_bridge.backends_are_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("name", list(flags.define()))
+def test_every_flag_is_documented(name):
+    assert re.search(rf"`--{name}\b", (ROOT / "docs/flags.md").read_text())

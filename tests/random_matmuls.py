@@ -1,0 +1,57 @@
+"""Seeded matmul problems and configs, for the interpreter, the compiler and the card."""
+
+import random
+
+import jax
+
+import pallas_kernels as pk
+from pallas_kernels import cards
+from pallas_kernels.gemm import space
+from pallas_kernels.gemm.problem import Problem
+from support import normal, wide
+
+
+def draw(seed):
+    rng = random.Random(seed)
+
+    def size():
+        return rng.choice([1, 8, 16, 64]) * rng.randint(1, 5) + rng.choice([0, 0, 0, 1, 200, 256])
+
+    weights = ["dense", "int8", "packed", "dense"][seed % 4]
+    dense = weights == "dense"
+    problem = Problem(
+        batch=rng.choice([1, 1, 1, 2]),
+        m=size(),
+        n=size(),
+        k=rng.choice([size(), 64 * rng.randint(3, 7)]),
+        dtype=rng.choice(["bfloat16", "float16", *["float32"] * dense]),
+        out_dtype=rng.choice(["bfloat16", "float16", "float32"]),
+        weights=weights,
+        transpose_a=dense and rng.random() < 0.3,
+        transpose_b=weights != "packed" and rng.random() < 0.4,
+        bias=rng.random() < 0.5,
+        activation=rng.choice([None, None, "gelu", "silu", "relu"]),
+    )
+    plans = [
+        space.plan_for(problem, cards.H100, c)
+        for c in space.tunable(problem).search_space(cards.H100)
+    ]
+    quick = [plan for plan in plans if plan.items * plan.steps <= 40] or plans[:1]
+    plan = rng.choice([plan for plan in quick if (plan.split_k > 1) == (seed % 5 == 0)] or quick)
+    fields = {name: getattr(plan, name) for name in space.FIELDS}
+    return problem, pk.MatmulConfig(**fields | {"stages": rng.randint(1, plan.stages)})
+
+
+def operands(problem, seed):
+    """The kernel's arguments, and the answer in float64."""
+    p = problem
+    a = normal(seed, (p.batch, p.m, p.k), p.dtype) / (8 if p.weights == "dense" else 512)
+    b = normal(seed + 1, (p.batch, p.k, p.n), p.dtype if p.weights == "dense" else "int8")
+    bias = normal(seed + 2, (p.batch, p.n), p.dtype) if p.bias else None
+    want, scales = wide(a) @ wide(b), None
+    if p.weights == "packed":
+        packed = pk.quantize(b, normal(seed + 3, (p.batch, p.n), "float32"))
+        b, scales, want = packed._words, packed._scales, want * wide(packed.scales)[:, None]
+    want = want + wide(bias)[:, None] if p.bias else want
+    want = wide(getattr(jax.nn, p.activation)(want)) if p.activation else want
+    return (a.mT if p.transpose_a else a, b.mT if p.transpose_b else b, scales, bias), want

@@ -1,0 +1,99 @@
+"""Helpers that several test files use."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_bench.codegen import h100
+from pallas_bench.execute.binding import interpreting
+
+ROOT = pathlib.Path(__file__).parents[1]
+PLANTED = ROOT / "tests" / "planted"
+SHARED = ROOT.parent / "shared" / "data"
+OLD_JAX = jax.__version_info__ < (0, 12)
+interprets_int8 = pytest.mark.skipif(OLD_JAX, reason="JAX 0.11 cannot interpret this wgmma")
+
+
+def spec(shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def normal(seed, shape, dtype="bfloat16"):
+    rng = np.random.default_rng(seed)
+    if dtype == "int8":
+        return jnp.asarray(rng.integers(-128, 128, shape), dtype)
+    return jnp.asarray(rng.standard_normal(shape), dtype)
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def interpret(fn, *args):
+    """Runs with race detection, on both JAX versions."""
+    with interpreting():
+        return jax.block_until_ready(fn(*args))
+
+
+def compile_clean(fn, *args):
+    """Compiles for H100, and requires kernels with no spill and no serialised wgmma."""
+    with pk.target("h100"):
+        program = h100.compile_for_h100(fn, *args)
+    assert program.kernels
+    assert [(k.spill_bytes, k.serialized) for k in program.kernels] == [(0, False)] * len(
+        program.kernels
+    )
+    return program
+
+
+def assert_close(got, want, tolerance=None):
+    """The largest error, relative to the largest finite value. NaN and infinities must match."""
+    tolerance = tolerance or max(float(jnp.finfo(got.dtype).eps), 2e-5)
+    assert got.shape == np.shape(want)
+    scale = np.abs(want, where=np.isfinite(want), out=np.zeros_like(want)).max(initial=1e-30)
+    np.testing.assert_allclose(wide(got), want, rtol=0, atol=tolerance * scale)
+
+
+@dataclasses.dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    logdir: pathlib.Path
+
+    @property
+    def folder(self):
+        return (self.logdir / "latest").resolve()
+
+    @property
+    def rows(self):
+        return json.loads((self.folder / "results.json").read_text())["rows"]
+
+    def row(self, case, impl):
+        (found,) = (row for row in self.rows if (row["case"], row["impl"]) == (case, impl))
+        return found
+
+
+def command(*flags, module="main"):
+    return [sys.executable, "-m", f"pallas_bench.{module}", *map(str, flags)]
+
+
+def environment(**variables):
+    inherited = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
+    return inherited | variables
+
+
+def bench(logdir, *flags, device="cpu", **variables):
+    """Runs the command as a user would."""
+    argv = command(f"--logdir={logdir}", f"--device={device}", *flags)
+    done = subprocess.run(argv, capture_output=True, text=True, env=environment(**variables))
+    return Finished(done.returncode, done.stdout, done.stderr, pathlib.Path(logdir))
