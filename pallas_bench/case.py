@@ -34,7 +34,9 @@ class Impl:
         `pallas_kernels` offers. Its type is private.
       config: Fields of the config to fix.
       platform: Run only where JAX's platform is this ("cpu" or "gpu").
+      portable: A "pallas" one that uses no Hopper instruction, and so runs from Ampere on.
       interpret: False keeps it out of the interpreter. So does a string, which gives the reason.
+      missing: What must be installed before it can run, if anything. Its rows are skipped.
       note: Shown under every table that has this row.
     """
 
@@ -49,7 +51,9 @@ class Impl:
     tunable: Tunable | None = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     platform: str | None = None
+    portable: bool = False
     interpret: bool | str = True
+    missing: str | None = None
     note: str | None = None
 
     def __post_init__(self) -> None:
@@ -87,6 +91,7 @@ class Case:
         calls, and "wall_sync" after each.
       stand_in: A smaller case with the same `Impl` names, for the interpreter to check with the
         configs of this one. A case that is small itself needs none.
+      slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
       extra: Copied into each row.
     """
@@ -104,6 +109,7 @@ class Case:
     precision: Literal["bf16", "f16", "tf32"] | None = None
     clock: Literal["device", "wall", "wall_sync"] = "device"
     stand_in: "Case | None" = None
+    slowest_call: float = 1.0
     shape: str = ""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

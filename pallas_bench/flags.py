@@ -11,7 +11,7 @@ from absl import flags
 from pallas_bench import command_line, shape_lists
 from pallas_bench.errors import UsageError
 from pallas_bench.options import Options, Shape
-from pallas_bench.suites import SUITES
+from pallas_bench.suites import FLAGS_OF_SUITES, SUITES
 from pallas_bench.suites.sweep import SHAPE_LISTS
 
 MAX_COMBINATIONS = 1000
@@ -78,7 +78,7 @@ def define() -> flags.FlagValues:
     text = f"For sweep: MxNxK, BxMxNxK, or a list: {', '.join(SHAPE_LISTS)}. Default: all lists."
     add("list", "shapes", None, text)
     add("string", "sizes_file", None, "For sweep: a file with one shape a line, as mmperf's.")
-    add("list", "dtypes", "bf16", f"For sweep: any of {', '.join(DTYPES)}.")
+    add("list", "dtypes", "bf16", f"For sweep and reduction: any of {', '.join(DTYPES)}.")
     return values
 
 
@@ -149,9 +149,9 @@ def _suites(values: flags.FlagValues) -> tuple[str, ...]:
     if unknown := [name for name in names if name not in (*SUITES, "all")]:
         raise UsageError(f"unknown suite {unknown[0]!r}; {choices}")
     names = tuple(SUITES) if "all" in names else names
-    for flag in ("shapes", "sizes_file", "dtypes"):
-        if values[flag].present and "sweep" not in names:
-            raise UsageError(f"--{flag} is for --suite=sweep")
+    for flag, users in FLAGS_OF_SUITES.items():
+        if values[flag].present and not set(users) & set(names):
+            raise UsageError(f"--{flag} is for --suite={' or '.join(users)}")
     return names
 
 

@@ -1,6 +1,7 @@
 """Helpers that several test files use."""
 
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -13,8 +14,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_bench.case import impl_named
 from pallas_bench.codegen import h100
 from pallas_bench.execute.binding import interpreting
+from pallas_kernels.cards import H100
 
 ROOT = pathlib.Path(__file__).parents[1]
 PLANTED = ROOT / "tests" / "planted"
@@ -55,11 +58,19 @@ def compile_clean(fn, *args):
     return program
 
 
-def assert_close(got, want, tolerance=None):
+def compile_row(case, impl_name):
+    """A suite's row at full size, with its default config."""
+    impl = impl_named(case, impl_name)
+    args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
+    config = impl.tunable.complete(H100, impl.config)
+    return compile_clean(functools.partial(impl.fn, config=config), *args)
+
+
+def assert_close(got, want, tolerance=None, least_scale=1e-30):
     """The largest error, relative to the largest finite value. NaN and infinities must match."""
     tolerance = tolerance or max(float(jnp.finfo(got.dtype).eps), 2e-5)
     assert got.shape == np.shape(want)
-    scale = np.abs(want, where=np.isfinite(want), out=np.zeros_like(want)).max(initial=1e-30)
+    scale = np.abs(want, where=np.isfinite(want), out=np.zeros_like(want)).max(initial=least_scale)
     np.testing.assert_allclose(wide(got), want, rtol=0, atol=tolerance * scale)
 
 

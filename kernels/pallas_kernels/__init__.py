@@ -6,6 +6,11 @@ Only the names in `__all__` are public. Submodules may change in any release.
 from pallas_kernels.gemm.api import matmul
 from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.weights import QuantizedWeights, quantize
+from pallas_kernels.rows.elementwise import elementwise
+from pallas_kernels.rows.geometry import RowConfig
+from pallas_kernels.rows.norms import layer_norm, rms_norm
+from pallas_kernels.rows.reductions import max, sum
+from pallas_kernels.rows.softmax import cross_entropy, softmax
 from pallas_kernels.targets import target
 from pallas_kernels.tuning.cache import tuning_cache
 from pallas_kernels.tuning.tunable import ConfigError
@@ -14,8 +19,16 @@ __all__ = [
     "ConfigError",
     "MatmulConfig",
     "QuantizedWeights",
+    "RowConfig",
+    "cross_entropy",
+    "elementwise",
+    "layer_norm",
     "matmul",
+    "max",
     "quantize",
+    "rms_norm",
+    "softmax",
+    "sum",
     "target",
     "tuning_cache",
 ]

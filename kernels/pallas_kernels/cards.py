@@ -5,17 +5,19 @@ import re
 from typing import Any
 
 SMEM_BYTES = 227 * 1024  # The most that one block may use, on every Hopper card.
+PORTABLE_SMEM_BYTES = 99 * 1024  # Every card from Ampere on has this much.
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """A Hopper GPU. Rates are dense bf16 TFLOP/s and GB/s; tf32 runs at half the rate."""
+    """A GPU. Rates are dense bf16 TFLOP/s and GB/s; tf32 runs at half the rate."""
 
     name: str
     sms: int
     datasheet_tflops: float
     datasheet_gbps: float
     l2_bytes: int = 50 * 2**20
+    smem_bytes: int = SMEM_BYTES
     # False where the rates are borrowed from another card, and so bound nothing.
     known: bool = True
 
@@ -54,15 +56,23 @@ _BY_DEVICE_KIND = {
 }
 
 
-def card_of(device: Any) -> Card | None:
-    """The card behind a JAX device, or None if it cannot run sm_90a code."""
-    if device.platform != "gpu" or str(getattr(device, "compute_capability", "")) != "9.0":
+def capability_of(device: Any) -> float | None:
+    """The compute capability of an NVIDIA device."""
+    text = str(getattr(device, "compute_capability", ""))
+    return float(text) if device.platform == "gpu" and re.fullmatch(r"\d+\.\d+", text) else None
+
+
+def card_of(device: Any, portable: bool = False) -> Card | None:
+    """The card behind a JAX device, if it is a Hopper; with `portable`, from Ampere on."""
+    capability = capability_of(device) or 0
+    if not (capability >= 8 if portable else capability == 9):
         return None
     kind = re.sub(r"\W+", "-", device.device_kind.lower())
     card = CARDS.get(_BY_DEVICE_KIND.get(kind, ""))
     if card and card.sms == device.core_count:
         return card
-    return scaled_h100(f"{kind}-{device.core_count}sm", device.core_count)
+    card = scaled_h100(f"{kind}-{device.core_count}sm", device.core_count)
+    return card if capability == 9 else dataclasses.replace(card, smem_bytes=PORTABLE_SMEM_BYTES)
 
 
 def scaled_h100(name: str, sms: int) -> Card:

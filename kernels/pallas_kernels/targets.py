@@ -46,7 +46,8 @@ def target(name: str | cards.Card) -> Iterator[None]:
         yield
 
 
-def current() -> Target:
+def current(portable: bool = False) -> Target:
+    """`portable` is for kernels that use no Hopper instruction."""
     if _chosen.value is not None:
         return _chosen.value
     device = jax.config.jax_default_device
@@ -54,9 +55,10 @@ def current() -> Target:
         device = jax.local_devices(backend=device)[0]
     if device.platform == "cpu":
         return INTERPRETER
-    if card := cards.card_of(device):
+    if card := cards.card_of(device, portable):
         return Target(card)
+    needed = "an NVIDIA GPU from Ampere on" if portable else "a Hopper GPU (compute capability 9.0)"
     raise RuntimeError(
-        f"this kernel needs a Hopper GPU (compute capability 9.0), not {device.device_kind}; "
+        f"this kernel needs {needed}, not {device.device_kind}; "
         "with JAX_PLATFORMS=cpu it runs, slowly, in the interpreter"
     )

@@ -66,6 +66,13 @@ class MachineCode:
         loop = self.main_loop("UTMALDG")
         return len(loop) / _count(loop, "UTMALDG") if loop and not _count(loop, "HGMMA") else None
 
+    @property
+    def load_bits(self) -> int | None:
+        """The widest load from global memory that a thread makes."""
+        loads = (i.opcode for i in self.instructions if i.opcode.startswith(("LDG.E", "LD.E")))
+        widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in loads)
+        return max((int(width[1]) if width else 32 for width in widths), default=None)
+
     def _reported(self, pattern: str) -> int:
         if not (found := re.findall(pattern, self.ptxas)):
             raise DumpError(f"the ptxas log of {self.name} has no match for {pattern!r}")
@@ -121,6 +128,7 @@ def summary(kernels: Sequence[MachineCode], smem_bytes: int) -> dict[str, Any]:
     return {
         **{name: worst(name) for name in (*names, *loops)},
         "smem_bytes": smem_bytes,
+        "load_bits": min(filter(None, (kernel.load_bits for kernel in kernels)), default=None),
         "kernels": len(kernels),
         "hgmma": sum(kernel.count("HGMMA") for kernel in kernels),
         "tma_loads": sum(kernel.count("UTMALDG") for kernel in kernels),

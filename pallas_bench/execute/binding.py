@@ -23,22 +23,23 @@ from pallas_kernels.tuning.tunable import fields_of
 
 def bind(task: Task, full_case: Case, impl: Impl, variant: Variant, row: Row) -> Callable[..., Any]:
     """Records the choice in `row`. A stand-in runs with the config of its full-size case."""
-    if impl.kind == "pallas" and not task.on_stand_in and task.card.known:
-        row.floor_ms = rates.floor_ms(row, task.card)
+    if impl.kind == "pallas" and not task.on_stand_in and variant.card.known:
+        row.floor_ms = rates.floor_ms(row, variant.card)
     full = impl_named(full_case, variant.impl)
     if not (tunable := full.tunable):
         return impl.fn
     given = {**full.config, **variant.config}
     row.config, row.config_source = given or None, "given" if given else None
-    config, row.config_source = lookup.choose(tunable, task.card, given)
+    config, row.config_source = lookup.choose(tunable, variant.card, given)
     row.config, row.config_type = fields_of(config), type(config).__name__
     row.config_label = tunable.label(config)
     if tunable.predict and not task.on_stand_in:
-        prediction = tunable.predict(task.card, config)
+        prediction = tunable.predict(variant.card, config)
         row.prediction = {
             "time_ms": prediction.seconds * 1e3,
             "limit": prediction.limit,
             "slot_use": prediction.slot_use,
+            "bytes_moved": prediction.bytes_moved,
         }
     return functools.partial(impl.fn, config=config)
 

@@ -30,7 +30,7 @@ def compile_rows(task: Task, case: Case, begin: Callable[[str], None]) -> list[R
                 continue
             args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
             start = time.perf_counter()
-            with pk.target(task.card):
+            with pk.target(variant.card):
                 program = h100.compile_for_h100(fn, *args, donate=impl.carry)
         except (pk.ConfigError, Unsupported) as error:
             row.status, row.message = "unsupported", str(error)

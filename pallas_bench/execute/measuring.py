@@ -16,7 +16,6 @@ from pallas_bench.measure import accuracy, clocks, device, inputs, rates, sampli
 from pallas_bench.results.rows import Row
 from pallas_kernels import ConfigError
 
-SLOWEST_CALL_SECONDS = 1.0
 MEMORY_FACTOR = 4  # Inputs, a widened copy for the reference, and the outputs under comparison.
 
 
@@ -39,11 +38,11 @@ def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[R
         row = binding.fresh(variant.row)
         row.device = "interpreter" if variant.interpreted else here.kind
         rows.append(row)
-        if not variant.interpreted and (reason := _too_large(case, here)):
+        impl = impl_named(case, variant.impl)
+        if reason := impl.missing or (not variant.interpreted and _too_large(case, here)):
             row.status, row.message = "skipped", reason
             continue
         begin(row.impl)
-        impl = impl_named(case, variant.impl)
         try:
             fn = binding.bind(task, full_case, impl, variant, row)
             # A new seed each time: a recycled output buffer may hold the last right answer.
@@ -64,8 +63,8 @@ def _too_large(case: Case, here: device.Device) -> str | None:
         return f"checking it needs {needed:,} bytes; this device has {here.memory_bytes:,}"
     if here.card or (case.flops < 2**28 and footprint(case) < 2**24):
         return None
-    if device.estimate_seconds(case.flops, footprint(case)) > SLOWEST_CALL_SECONDS:
-        return "a call would take over a second on this device"
+    if device.estimate_seconds(case.flops, footprint(case)) > case.slowest_call:
+        return f"a call would take over {case.slowest_call:g} s on this device"
     return None
 
 
@@ -117,6 +116,8 @@ def _time(
         one.row.clock = clock
         one.row.warnings += [fallback] if fallback else []
         rates.fill(one.row, series[one.row.impl], here.card)
+        if case.clock != "device" and one.row.time_ms:
+            one.row.extra["calls_per_s"] = 1e3 / one.row.time_ms
     rates.fill_speedups([one.row for one in passed])
 
 

@@ -34,17 +34,27 @@ class Planner:
     options: Options
     folder: pathlib.Path
 
-    @property
-    def card(self) -> cards.Card:
-        return self.device.card or cards.H100
-
     def runs(self, impl: Impl) -> bool:
-        return impl.kind != "pallas" or self.device.card is not None
+        return impl.kind != "pallas" or self._own_card(impl) is not None
+
+    def card(self, impl: Impl) -> cards.Card:
+        """The card that a kernel's config is chosen for."""
+        return self._own_card(impl) or cards.H100
+
+    def _own_card(self, impl: Impl) -> cards.Card | None:
+        return self.device.card or (self.device.portable_card if impl.portable else None)
 
     def variant(self, one: Selected, pick: Pick, **where: bool) -> Variant:
         name, impl = pick.name, pick.impl.name
         return tasks.variant(
-            one.source, one.case, impl, self.options, config=pick.config, name=name, **where
+            one.source,
+            one.case,
+            impl,
+            self.options,
+            self.card(pick.impl),
+            config=pick.config,
+            name=name,
+            **where,
         )
 
     def task(self, action: Any, one: Selected, variants: Sequence[Variant]) -> Task:
@@ -55,7 +65,6 @@ class Planner:
             on_stand_in=variants[0].row.stands_in_for is not None,
             variants=tuple(variants),
             options=self.options,
-            card=self.card,
             folder=self.folder,
         )
 
@@ -85,7 +94,7 @@ class Planner:
         native = [pick for pick in picks if self.runs(pick.impl)]
         timed = [[full[pick.name] for pick in native]]
         absent = [pick for pick in picks if not self.runs(pick.impl)]
-        if one.case.stand_in and (absent or not self.device.card):
+        if one.case.stand_in and (absent or self.device.platform == "cpu"):
             timed.append([self.variant(one, pick, on_stand_in=True) for pick in native])
         if can_interpret(one.case):
             self._interpret(agenda, one, absent, timed[-1])

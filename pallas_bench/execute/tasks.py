@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pallas_bench.case import BASELINE, Case, impl_named, stand_in_of
 from pallas_bench.options import Options
 from pallas_bench.results.rows import Row
-from pallas_bench.suites import Source
+from pallas_bench.suites import FLAGS_OF_SUITES, Source
 from pallas_kernels.cards import Card
 
 
@@ -21,6 +21,7 @@ class Variant:
     row: Row
     impl: str
     config: Mapping[str, Any]
+    card: Card  # The card that its config is chosen for.
     interpreted: bool = False
 
 
@@ -32,7 +33,6 @@ class Task:
     on_stand_in: bool = False
     variants: tuple[Variant, ...]
     options: Options
-    card: Card  # The card that configs are chosen for.
     folder: pathlib.Path
 
     def without(self, name: str) -> "Task":
@@ -45,6 +45,7 @@ def variant(
     case: Case,
     impl_name: str,
     options: Options,
+    card: Card,
     *,
     config: Mapping[str, Any] | None = None,
     name: str | None = None,
@@ -68,11 +69,16 @@ def variant(
         repeat=_repeat_command(source, case, impl_name, config or {}, options),
         extra=dict(shown.extra),
     )
-    return Variant(row, impl_name, config or {}, interpreted)
+    return Variant(row, impl_name, config or {}, card, interpreted)
 
 
 def variant_name(impl_name: str, config: Mapping[str, Any]) -> str:
     return f"{impl_name}[{','.join(f'{name}={value}' for name, value in config.items())}]"
+
+
+def _applies(flag: str, source: Source) -> bool:
+    users = FLAGS_OF_SUITES.get(flag.lstrip("-").partition("=")[0])
+    return users is None or source.suite in users
 
 
 def _repeat_command(
@@ -87,6 +93,6 @@ def _repeat_command(
             f"--benchmark_filter=^{re.escape(case.name)}$",
             f"--impls={','.join(sorted(impls))}",
             *(f"--config={name}={value}" for name, value in config.items()),
-            *options.repeat_flags,
+            *(flag for flag in options.repeat_flags if _applies(flag, source)),
         ]
     )

@@ -29,6 +29,7 @@ class Device:
     memory_bytes: int
     cache_bytes: int
     card: cards.Card | None = None
+    portable_card: cards.Card | None = None  # Set on any card that portable kernels run on.
     capability: float | None = None  # NVIDIA's compute capability.
     driver: str | None = None
     count: int = 1
@@ -53,14 +54,14 @@ def probe() -> Device:
     if device.platform == "cpu":
         return host()
     card = cards.card_of(device)
-    capability = str(getattr(device, "compute_capability", ""))
     return Device(
         platform=device.platform,
         kind=device.device_kind,
         memory_bytes=(device.memory_stats() or {}).get("bytes_limit") or host().memory_bytes,
         cache_bytes=card.l2_bytes if card and card.known else UNKNOWN_GPU_CACHE_BYTES,
         card=card,
-        capability=float(capability) if re.fullmatch(r"\d+\.\d+", capability) else None,
+        capability=cards.capability_of(device),
+        portable_card=cards.card_of(device, portable=True),
         driver=nvml.driver_version(),
         count=len(devices),
     )

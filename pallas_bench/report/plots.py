@@ -39,6 +39,11 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
             yield name, functools.partial(_grouped_bars, title, timed)
             card = run.context.get("card")
             yield f"{name}.roofline", functools.partial(_roofline, title, timed, card)
+        elif suite == "reduction" and any(row.extra.get("large") for row in timed):
+            yield (
+                name,
+                functools.partial(_bandwidth_by_width, title, timed, run.context.get("card")),
+            )
         else:
             yield name, functools.partial(_rates, title, timed)
         if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite]:
@@ -46,23 +51,32 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
 
 
 def _rates(title: str, rows: Sequence[Row], figure: Figure) -> None:
-    if all(row.tflops for row in rows):
+    dispatch = any("calls_per_s" in row.extra for row in rows)
+    if all(row.tflops for row in rows) and not dispatch:
         _bars(figure, title, rows, "TFLOP/s", lambda row: row.tflops)
-    elif all(row.gbps for row in rows):
+    elif all(row.gbps for row in rows) and not dispatch:
         _bars(figure, title, rows, "GB/s", lambda row: row.gbps)
-    else:
+    else:  # Unlike cases share no other unit, and span orders of magnitude.
         _bars(figure, title, rows, "calls/s", lambda row: 1e3 / row.time_ms)
+        figure.axes[0].set_xscale("log")
+        log_axis(figure.axes[0].xaxis)
 
 
 def _predictions(suite: str, rows: Sequence[Row], figure: Figure) -> None:
-    rows = [row for row in rows if row.prediction and row.flops and row.code]
+    rows = [row for row in rows if row.prediction and row.code]
     if not rows:
         figure.set_size_inches(6, 1)
         figure.text(0.5, 0.5, f"{suite}: no row was timed", ha="center", va="center")
         return
     title = f"{suite}: PREDICTED for H100 by the cost model; nothing was timed"
-    unit = "predicted TFLOP/s"
-    _bars(figure, title, rows, unit, lambda row: row.flops / row.prediction["time_ms"] / 1e9)
+    unit, work, scale = (
+        ("TFLOP/s", "flops", 1e9) if all(r.flops for r in rows) else ("GB/s", "bytes", 1e6)
+    )
+
+    def rate(row: Any) -> float:
+        return (getattr(row, work) or 0) / row.prediction["time_ms"] / scale
+
+    _bars(figure, title, rows, f"predicted {unit}", rate)
 
 
 def _bars(
@@ -150,10 +164,46 @@ def _roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> Non
     _finish(figure, f"{title}: roofline", rows)
 
 
+def _bandwidth_by_width(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> None:
+    """A panel for each operation."""
+    panels: dict[str, dict[tuple[str, str], list[Row]]] = {}
+    for row in rows:
+        if row.extra["large"] or not row.stands_in_for:
+            style = "s" if not row.extra["large"] else "o:" if row.stands_in_for else "o-"
+            lines = panels.setdefault(row.extra["operation"], {})
+            lines.setdefault((row.impl, style), []).append(row)
+    across = min(5, len(panels))
+    grid = figure.subplots(math.ceil(len(panels) / across), across, squeeze=False, sharey=True)
+    figure.set_size_inches(max(9, 2.7 * across), 1.2 + 2.3 * len(grid))
+    for axes, (operation, lines) in zip(grid.flat, panels.items(), strict=False):
+        for (impl, style), line in lines.items():
+            points = sorted((row.extra["width"], row.gbps) for row in line)
+            axes.plot(*zip(*points, strict=True), style, color=colour(impl), markersize=4)
+        if card and card["known"]:
+            axes.axhline(card["datasheet_gbps"], color="black", linewidth=0.8)
+        axes.set_xscale("log", base=2)
+        log_axis(axes.xaxis)
+        axes.set(title=operation, xlim=(512, 2**19), xticks=[2**10, 2**14, 2**18])
+        axes.grid()
+    for axes in grid.flat[len(panels) :]:
+        axes.set_visible(False)
+    grid[0, 0].set_ylim(bottom=0)
+    figure.supylabel("GB/s")
+    styles = {style for lines in panels.values() for _, style in lines}
+    meanings = {
+        "o-": "Lines: 1 GiB inputs.",
+        "s": "Squares: 1024x1024.",
+        "o:": "Dotted: stand-ins.",
+    }
+    key = [text for style, text in meanings.items() if style in styles]
+    key += ["Black: the datasheet's peak."] * bool(card and card["known"])
+    _finish(figure, f"{title}\nGB/s against row width. {' '.join(key)}", rows)
+
+
 def _heatmaps(sweeps: Sequence[config_sweep.Sweep], device: str | None, figure: Figure) -> None:
-    """The last `--config` field runs across, and the others down."""
+    """The last `--config` field that varies runs across, and the others down."""
     settings = [config_sweep.fields_in_name(row) for row in sweeps[0].rows]
-    *down, across = settings[0]
+    *down, across = sorted(settings[0], key=lambda name: len({s[name] for s in settings}) > 1)
 
     def place(row: Row) -> tuple[str, str]:
         fields = config_sweep.fields_in_name(row)

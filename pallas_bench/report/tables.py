@@ -1,5 +1,6 @@
 """The tables of a run. What was measured, checked or predicted never shares a column."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,10 +10,14 @@ from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
 
 INTERPRETED = "interpreted: the time of a simulation, which says nothing about a GPU"
-CODE_COLUMNS = (">regs", ">smem KiB", ">spill B", "wgmma")
+CODE_COLUMNS = (">regs", ">KiB", ">spill", "wgmma")
 LABEL_LEGEND = (
     "config: tile m x n x k, s stages, pp ping-pong, k/ split-K, mc- multicast operand. "
     "results.json has every field."
+)
+ROW_LEGEND = (
+    "config: threads that share a row x the columns that they hold in registers. "
+    "res: the row stays in shared memory."
 )
 FLOOR_LEGEND = "floor: the roofline at the card's sustained rates. Not a measurement."
 
@@ -48,7 +53,8 @@ def _table(
 ) -> Table:
     groups = [(_heading(group[0]), list(map(line, group))) for group in by_case(rows).values()]
     notes = dict.fromkeys(f"{row.impl.partition('[')[0]}: {row.note}." for row in rows if row.note)
-    legend = [LABEL_LEGEND] * any("x" in (row.config_label or "") for row in rows)
+    legend = [LABEL_LEGEND] * any("tile_m" in (row.config or {}) for row in rows)
+    legend += [ROW_LEGEND] * any(row.config_type == "RowConfig" for row in rows)
     shown = legend if "config" in columns else []
     return Table(title, ["impl", *columns], groups, [*footnotes, *shown, *notes])
 
@@ -112,7 +118,7 @@ def _checks(suite: str, rows: Sequence[Row]) -> Table:
         line,
         [
             "correct: the relative error in the interpreter, on a small stand-in if the case has "
-            "one. regs to wgmma: the full-size machine code.",
+            "one. Of the full-size code: registers, KiB of shared memory, bytes spilled.",
             FLOOR_LEGEND,
         ],
     )
@@ -125,12 +131,9 @@ def _speedup(row: Row) -> list[str]:
 
 
 def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
-    cases = by_case(rows).values()
-    # Whole cases that were skipped for one reason take one footnote, not a line a row.
-    skipped = [g for g in cases if all(r.status == "skipped" for r in g) and len(cases) > 1]
-    reasons = [group[0].message for group in skipped]
-    hidden = {row.key for group in skipped for row in group}
-    shown = [row for row in rows if row.key not in hidden] or rows
+    # Rows skipped for one reason take one footnote, not a line each.
+    shown = [row for row in rows if row.status != "skipped"] or rows
+    skipped = collections.Counter(row.message for row in rows if row.status == "skipped")
     clocks = sorted({row.clock for row in shown if row.clock})
 
     def line(row: Row) -> Line:
@@ -156,10 +159,7 @@ def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
         "Caches are cold unless a row says warm.",
         *[INTERPRETED + "."] * any(row.interpreted for row in shown),
         *["case@shape: the small stand-in of that case."] * any(r.stands_in_for for r in shown),
-        *(
-            f"{reasons.count(reason)} of {len(cases)} cases skipped: {reason}."
-            for reason in dict.fromkeys(reasons)
-        ),
+        *(f"{count} of {len(rows)} rows skipped: {why}." for why, count in skipped.items()),
     ]
     title = f"{suite}: measured on {device}" + (f", {' and '.join(clocks)} clock" * bool(clocks))
     return _table(title, [*columns, ">error", "how"], shown, line, footnotes)
@@ -170,15 +170,17 @@ def _machine_code(suite: str, rows: Sequence[Row]) -> Table:
         if not (code := row.code):
             return _line(row)
         loops = (numbers.figure(code[k]) for k in ("instructions_per_mflop", "loader_instructions"))
-        return _line(row, _label(row), *_code_cells(row), *loops)
+        loads = "TMA" if code["tma_loads"] else f"{code.get('load_bits') or '?'}-bit"
+        return _line(row, _label(row), *_code_cells(row), loads, *loops)
 
     return _table(
         f"{suite}: machine code for H100. Nothing was run.",
-        ["config", *CODE_COLUMNS, ">per MFLOP", ">per load"],
+        ["config", *CODE_COLUMNS, "loads", ">per MFLOP", ">per load"],
         [row for row in rows if row.kind == "pallas" or row.failed],
         line,
         [
-            "regs: per thread at launch; compute warpgroups may take more from the loader. "
+            "regs: per thread at launch; compute warpgroups may take more from the loader. KiB: "
+            "shared memory. spill: bytes. "
             "per MFLOP: instructions in a compute warp's main loop. per load: those in a loader "
             "warp's, per TMA load. Compare both only at equal tiles and stages.",
             "code/ in the run folder has the PTX, SASS and ptxas log, and the baseline's HLO.",
@@ -189,12 +191,13 @@ def _machine_code(suite: str, rows: Sequence[Row]) -> Table:
 def _predictions(suite: str, rows: Sequence[Row]) -> Table:
     def line(row: Row) -> Line:
         said = row.prediction or {}
-        ms = said.get("time_ms")
+        ms, moved = said.get("time_ms"), said.get("bytes_moved")
         return Line(
             [
                 row.impl,
                 _label(row),
                 numbers.percent(said.get("slot_use")),
+                numbers.ratio(moved / row.bytes if moved and row.bytes else None),
                 numbers.duration(row.floor_ms),
                 numbers.duration(ms),
                 numbers.ratio(ms / row.floor_ms if ms and row.floor_ms else None),
@@ -204,14 +207,18 @@ def _predictions(suite: str, rows: Sequence[Row]) -> Table:
 
     return _table(
         f"{suite}: predictions for H100 by the cost model. Not measurements.",
-        ["config", ">SM slots", ">floor", ">predicted", ">/ floor", "bound by"],
+        ["config", ">SM slots", ">traffic", ">floor", ">predicted", ">/ floor", "bound by"],
         [
             dataclasses.replace(r, note=None)
             for r in rows
             if r.code and (r.prediction or r.floor_ms)
         ],
         line,
-        [FLOOR_LEGEND, "SM slots: the share that holds real work, after edges and the last wave."],
+        [
+            FLOOR_LEGEND,
+            "SM slots: the share that holds real work, after edges and the last wave. "
+            "traffic: bytes moved, over the least.",
+        ],
     )
 
 

@@ -13,7 +13,10 @@ from pallas_bench.options import Options
 SUITES = {
     "matmul": "dense, tf32 and bf16 x int8 matmuls at fixed sizes",
     "sweep": "matmuls over a list of shapes, as mmperf does",
+    "reduction": "sums, softmax, norms and cross entropy, forward and backward, across widths",
+    "ops": "dispatch rates, and common operations beside PyTorch",
 }
+FLAGS_OF_SUITES = {"shapes": ["sweep"], "sizes_file": ["sweep"], "dtypes": ["sweep", "reduction"]}
 
 
 @dataclasses.dataclass(frozen=True)

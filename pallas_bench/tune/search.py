@@ -7,7 +7,6 @@ import math
 import pathlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.execute import planning, tasks
@@ -16,6 +15,7 @@ from pallas_bench.execute.session import Session
 from pallas_bench.execute.tasks import Variant
 from pallas_bench.results.rows import Row
 from pallas_kernels import ConfigError, tuning_cache
+from pallas_kernels.cards import Card
 from pallas_kernels.tuning import cache, lookup
 from pallas_kernels.tuning.tunable import Config, Tunable, fields_of
 
@@ -55,7 +55,7 @@ def _searches(session: Session, selected: Sequence[Selected]) -> list["Search"]:
     return list(found.values())
 
 
-def prune(tunable: Tunable, card: Any, limit: int) -> list[Config]:
+def prune(tunable: Tunable, card: Card, limit: int) -> list[Config]:
     configs = list(tunable.search_space(card))
     if tunable.predict:
         seconds = [tunable.predict(card, config).seconds for config in configs]
@@ -91,6 +91,10 @@ class Search:
         return not self.session.planner.runs(self.pick.impl)
 
     @property
+    def card(self) -> Card:
+        return self.session.planner.card(self.pick.impl)
+
+    @property
     def limit(self) -> int:
         default = REHEARSAL_CANDIDATES if self.rehearsal else CANDIDATES
         return self.session.planner.options.tune_candidates or default
@@ -100,7 +104,7 @@ class Search:
         return self.limit + 1
 
     def run(self, seconds: float) -> None:
-        start, card = time.monotonic(), self.session.planner.card
+        start, card = time.monotonic(), self.card
         steps_before = self.session.progress.done
         if reason := self._obstacle():
             self._settle(self._variant(None).row.ended(*reason))
@@ -118,7 +122,7 @@ class Search:
         if reason := self.session.stop.reason:
             return "skipped", reason
         try:
-            self.tunable.search_space(self.session.planner.card)
+            self.tunable.search_space(self.card)
         except (Unsupported, ConfigError) as error:
             return "unsupported", str(error)
         if not self.rehearsal:
@@ -212,7 +216,7 @@ class Search:
             return "a rehearsal in the interpreter: nothing is stored"
         if not (path := cache_path(self.session.planner.options.tuning_cache)):
             return "not stored: the tuning cache is off"
-        entry = lookup.entry_for(self.tunable, self.session.planner.card, config, row.time_ms or 0)
+        entry = lookup.entry_for(self.tunable, self.card, config, row.time_ms or 0)
         try:
             if moved := cache.store(path, entry):
                 row.warnings = [*row.warnings, f"the cache was damaged, and is kept as {moved}"]

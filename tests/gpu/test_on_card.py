@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+import random_rows
 from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, clocks, device, inputs
 from pallas_bench.options import Options
@@ -51,6 +52,17 @@ def test_random_problems(seed):
     # Four SMs give each block several tiles, as a large problem would.
     plan = space.plan_for(problem, dataclasses.replace(target.card, sms=4), config)
     assert_close(execute(plan, target, *args), want, 2**-7)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("name", random_rows.OPERATIONS)
+def test_memory_bound_kernels(name, seed):
+    random_rows.check(name, *random_rows.draw(name, seed), run=lambda fn, *args: fn(*args))
+
+
+def test_a_full_sum_repeats_bit_for_bit():
+    x, total = jax.random.normal(jax.random.key(0), (2**26 + 3,)), jax.jit(pk.sum)
+    assert len({float(total(x)) for _ in range(50)}) == 1
 
 
 def test_gradients():

@@ -20,7 +20,7 @@ from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites import Source
 from pallas_bench.tune import search
-from pallas_kernels import tuning_cache
+from pallas_kernels import cards, tuning_cache
 from pallas_kernels.tuning import cache, lookup
 from support import spec
 
@@ -165,6 +165,16 @@ def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
         [("measure", False, ["xla"]), ("measure", True, ["xla"])],
         [compiled, ("measure", True, ["pallas"])],
     ]
+
+
+def test_an_ampere_card_times_the_portable_kernels(h100):
+    a100 = cards.scaled_h100("a100", 108)
+    device = dataclasses.replace(h100, card=None, portable_card=a100, capability=8.0)
+    options = Options(benchmark_filter="^softmax_bf16_1024x1024$")
+    selected = selection.select([Source("reduction")], options)
+    (task,) = planning.Planner(device, options, pathlib.Path()).agenda(selected).on_device
+    assert [(v.impl, v.interpreted) for v in task.variants] == [("xla", False), ("pallas", False)]
+    assert task.variants[1].card == a100
 
 
 def test_a_failed_inspection_keeps_the_timing():

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import pytest
 
 import pallas_kernels as pk
@@ -11,23 +10,15 @@ from pallas_bench.codegen import h100
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
 from pallas_kernels.cards import H100
-from support import compile_clean, spec
+from support import compile_clean, compile_row, spec
 
 CASES = load(Source("matmul"), Options(mode="inspect"))
-
-
-def compiled(case_name, impl_name):
-    case = CASES[case_name]
-    impl = impl_named(case, impl_name)
-    args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
-    config = impl.tunable.complete(H100, impl.config)
-    return compile_clean(functools.partial(impl.fn, config=config), *args)
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", CASES)
 def test_every_case_is_one_clean_kernel_with_no_copy_of_its_operands(name):
-    program = compiled(name, "pallas")
+    program = compile_row(CASES[name], "pallas")
     (kernel,) = program.kernels
     assert kernel.count("HGMMA") and kernel.count("UTMALDG") and kernel.count("UTMASTG")
     assert not any(op in program.hlo for op in (" copy(", " pad(", " transpose(", " dot("))
@@ -44,7 +35,9 @@ def test_every_case_is_one_clean_kernel_with_no_copy_of_its_operands(name):
     ],
 )
 def test_our_loops_are_no_longer_than_jaxs_at_equal_tiles(name):
-    (ours,), (theirs,) = (compiled(name, impl).kernels for impl in ("pallas_as_jax", "jax_pallas"))
+    (ours,), (theirs,) = (
+        compile_row(CASES[name], impl).kernels for impl in ("pallas_as_jax", "jax_pallas")
+    )
     assert ours.instructions_per_mflop <= theirs.instructions_per_mflop
     assert ours.loader_instructions <= theirs.loader_instructions
 

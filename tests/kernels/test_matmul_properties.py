@@ -1,6 +1,5 @@
 """Random problems and configs, each both interpreted and compiled."""
 
-
 import numpy as np
 import pytest
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import targets
+from pallas_kernels.dtypes import FLOATS
 from pallas_kernels.gemm import activations
 from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.product import Call, product
 from pallas_kernels.gemm.weights import QuantizedWeights
-
-FLOATS = ("bfloat16", "float16", "float32")
 
 
 def matmul(

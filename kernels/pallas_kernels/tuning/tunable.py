@@ -22,6 +22,7 @@ class Prediction:
     seconds: float
     limit: str
     slot_use: float
+    bytes_moved: int | None = None  # Where the launch geometry gives an exact count.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ class Output:
         return self
 
 
-def impl(fn: Callable[..., Any], note: str | None = None) -> Impl:
+def impl(fn: Callable[..., Any]) -> Impl:
     """A row for `fn(torch, *tensors)`."""
     return Impl(
         "torch",
@@ -38,7 +38,7 @@ def impl(fn: Callable[..., Any], note: str | None = None) -> Impl:
         kind="host",
         prepare=lambda *inputs: tuple(map(to_tensor, inputs)),
         finish=lambda output, *_: to_numpy(output.tensor),
-        note=note,
+        missing=None if installed() else 'PyTorch is not installed: pip install ".[torch]"',
     )
 
 

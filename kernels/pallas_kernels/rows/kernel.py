@@ -1,0 +1,158 @@
+"""One launch of a `RowOp`: load a segment, reduce it, map it, store it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import targets
+from pallas_kernels.hopper.smem import Ref
+from pallas_kernels.rows import resident, views
+from pallas_kernels.rows.geometry import Geometry
+from pallas_kernels.rows.operation import Inputs, Outputs, RowOp
+
+
+def launch(
+    op: RowOp,
+    geometry: Geometry,
+    target: targets.Target,
+    inputs: Inputs,
+    stat_dtypes: Sequence[str],
+    in_place: bool = False,
+) -> Outputs:
+    """Gives statistics as (parts, rows), and column totals as (groups, width)."""
+    rows, width = geometry.rows, geometry.problem.width
+
+    def stored(count: int) -> tuple[int, ...]:
+        return (count * width,) if geometry.windowed else (count, width)
+
+    matrices = [x.reshape(stored(rows)) for x in inputs.matrices]
+    spec = jax.ShapeDtypeStruct
+    out_type = Outputs(
+        [spec(stored(rows), geometry.problem.dtype)] * (op.writes_matrix and not in_place),
+        [spec((geometry.parts * rows,), dtype) for dtype in stat_dtypes],
+        [spec(stored(geometry.groups), "float32") for _ in op.column_reductions],
+    )
+    flat_types, out_tree = jax.tree.flatten(out_type)
+    flat_inputs, in_tree = jax.tree.flatten(inputs._replace(matrices=matrices))
+
+    def body(*refs: Ref) -> None:
+        ins = jax.tree.unflatten(in_tree, refs[: len(flat_inputs)])
+        outs = jax.tree.unflatten(out_tree, refs[len(flat_inputs) :])
+        _body(op, geometry, ins, outs._replace(matrices=ins.matrices[:1]) if in_place else outs)
+
+    run = plgpu.kernel(
+        body,
+        out_type=flat_types,
+        grid=(geometry.groups * geometry.parts,),
+        grid_names=("block",),
+        kernel_name=f"pallas_{op.name}",
+        interpret=target.interpret_params,
+        # Automatic barriers stay on: they put each store after the loads that it may overlap.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=op.approximate,
+            reduction_scratch_bytes=geometry.scratch_bytes,
+        ),
+    )
+
+    def overwrite(first: Ref) -> None:
+        run(first, *flat_inputs[1:])
+
+    if in_place:
+        return Outputs([pl.run_state(overwrite)(flat_inputs[0]).reshape(rows, width)])
+    outs = jax.tree.unflatten(out_tree, run(*flat_inputs))
+    return Outputs(
+        [x.reshape(rows, width) for x in outs.matrices],
+        [x.reshape(geometry.parts, rows) for x in outs.stats],
+        [x.reshape(geometry.groups, width) for x in outs.columns],
+    )
+
+
+def _body(op: RowOp, geometry: Geometry, inputs: Inputs, outputs: Outputs) -> None:
+    block, segments = lax.axis_index("block"), jnp.int32(geometry.segments)
+    if geometry.resident:
+        resident.run(op, geometry, block, inputs, outputs)
+        return
+    work = _Block(op, geometry, inputs, outputs, lax.div(block, segments), lax.rem(block, segments))
+    if geometry.segments == 1 or geometry.last_length == geometry.segment:
+        work.run(geometry.last_length)
+    else:
+        lax.cond(
+            work.part == segments - 1,
+            lambda: work.run(geometry.last_length),
+            lambda: work.run(geometry.segment),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    op: RowOp
+    geometry: Geometry
+    inputs: Inputs
+    outputs: Outputs
+    group: jax.Array
+    part: jax.Array
+
+    @property
+    def column(self) -> jax.Array:
+        return self.part * self.geometry.segment
+
+    def run(self, length: int) -> None:
+        geometry, kinds = self.geometry, self.op.column_reductions
+        tiles, ragged = divmod(geometry.rows, geometry.tile_rows)
+        own = views.views(geometry, self.group, self.column, length)
+        totals = [[view.full(views.IDENTITY[kind]) for kind in kinds] for view in own]
+        step = functools.partial(self._tile, length)
+        if geometry.groups == tiles and not ragged:
+            totals = step(0, totals)
+        else:
+            count = lax.div(tiles - 1 - self.group, jnp.int32(geometry.groups)) + 1
+            if ragged:  # The last rows overlap the last whole tile, so its block takes them too.
+                count += (self.group == (tiles - 1) % geometry.groups).astype(jnp.int32)
+            totals = lax.fori_loop(0, count, step, totals)
+        for view, sums in zip(own, totals, strict=True):
+            if view.tiled:
+                view = dataclasses.replace(view, index=(self.group, view.index[1]))
+            for ref, kind, total in zip(self.outputs.columns, kinds, sums, strict=True):
+                view.store_columns(ref, kind, total)
+
+    def _tile(self, length: int, turn: Any, totals: list[list[jax.Array]]) -> list[list[jax.Array]]:
+        op, geometry = self.op, self.geometry
+        tiles, ragged = divmod(geometry.rows, geometry.tile_rows)
+        row = first_new_row = (self.group + turn * geometry.groups) * geometry.tile_rows
+        if ragged:
+            first_new_row = lax.min(row, tiles * geometry.tile_rows)
+            row = lax.min(row, geometry.rows - geometry.tile_rows)
+        parts = views.views(geometry, row, self.column, length)
+        matrices, vectors, _ = self.inputs
+        values = [view.values([*map(view.read, matrices)], vectors) for view in parts]
+        given = [parts[0].load_per_row(ref, row) for ref in self.inputs.given]
+
+        stats = op.summarize(views.Loaded(parts, values, length), *given) if op.summarize else ()
+        stats = op.settle(length, *stats, *given) if op.settle else stats
+        for ref, stat in zip(self.outputs.stats, stats, strict=False):
+            parts[0].store_per_row(ref, self.part * geometry.rows + row, stat)
+        if not op.emit:
+            return totals
+
+        updated = []
+        for view, loaded, sums in zip(parts, values, totals, strict=True):
+            terms = list(op.emit(loaded, *map(view.spread, (*stats, *given))))
+            for ref in self.outputs.matrices:
+                view.store(ref, terms.pop(0))
+            new_sums = []
+            for kind, total, term in zip(op.column_reductions, sums, terms, strict=True):
+                if ragged or geometry.rows > geometry.problem.rows:
+                    rows = row + view.iota(0)
+                    new = (rows >= first_new_row) & (rows < geometry.problem.rows)
+                    term = jnp.where(new, term, views.IDENTITY[kind])
+                new_sums.append(views.COMBINE[kind](total, term))
+            updated.append(new_sums)
+        return updated

@@ -1,0 +1,176 @@
+"""Dispatch rates, and common float32 operations beside PyTorch. All on the wall clock."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import pallas_kernels as pk
+from pallas_bench.case import Case, Impl, tree_bytes
+from pallas_bench.options import Options
+from pallas_bench.suites.common import torch_rows
+from pallas_bench.suites.common.matmul_case import matmul_case
+from pallas_bench.suites.common.row_case import pallas_impl, sum_tolerance
+from pallas_kernels.gemm.problem import Problem as MatmulProblem
+from pallas_kernels.rows import reductions
+from pallas_kernels.rows.elementwise import operation
+from pallas_kernels.rows.geometry import THREADS, Problem
+
+SIZE = 4096
+STAND_IN_ROWS = 5
+SLOWEST_CALL = 5.0  # Lets a CPU take the largest GEMM.
+
+
+def _chain(x: Any, y: Any) -> Any:
+    return jnp.tanh(x * y + 1) * x
+
+
+# By name: inputs, the JAX function, and PyTorch's.
+ELEMENTWISE: dict[str, tuple[int, Any, Any]] = {
+    "negate": (1, jnp.negative, lambda torch, x: -x),
+    "exp": (1, jnp.exp, lambda torch, x: x.exp()),
+    "relu": (1, lambda x: jnp.maximum(x, 0), lambda torch, x: x.relu()),
+    "add": (2, jnp.add, lambda torch, x, y: x + y),
+    "multiply": (2, jnp.multiply, lambda torch, x, y: x * y),
+    "fused_chain": (2, _chain, lambda torch, x, y: (x * y + 1).tanh() * x),
+}
+NO_KERNEL: dict[str, tuple[int, Any, Any]] = {
+    "multiply_sum": (2, lambda x, y: (x * y).sum(), lambda torch, x, y: (x * y).sum()),
+    "concatenate": (2, lambda *xs: jnp.concatenate(xs, 1), lambda torch, *xs: torch.cat(xs, 1)),
+    "permute": (1, jnp.transpose, lambda torch, x: x.T.contiguous()),
+}
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for name in ("negate", "add"):
+        for clock, suffix in (("wall_sync", "wait_each"), ("wall", "wait_once")):
+            in_place = _with_stand_in(functools.partial(_in_place, name), 1024, 1024)
+            yield _dispatch(f"{name}_in_place_1024x1024_{suffix}", in_place, clock)
+    yield _dispatch("negate_one_element", _elementwise("negate", 1, 1))
+    for name, axis in (("row_sum", -1), ("sum", None)):
+        case = _with_stand_in(functools.partial(_reduction, name, "sum", axis), 1024, 1024)
+        yield _dispatch(f"{name}_1024x1024", case)
+
+    builders = [functools.partial(_elementwise, name) for name in ELEMENTWISE]
+    for name, kind, axis in (
+        ("sum", "sum", None),
+        ("partial_sum", "sum", -1),
+        ("max", "max", None),
+    ):
+        builders.append(functools.partial(_reduction, name, kind, axis))
+    yield from (_with_stand_in(build, SIZE, SIZE) for build in builders)
+    yield from (_case(name, *entry, SIZE, SIZE) for name, entry in NO_KERNEL.items())
+    for size in (256, 512, 1024, 2048, 4096):
+        yield _matmul(f"gemm_{size}", options, m=size, n=size, k=size)
+    yield _matmul(f"matvec_{SIZE}", options, m=1, n=SIZE, k=SIZE, transpose_b=True)
+    yield from map(_convolution, (1, 3, 5))
+
+
+def _with_stand_in(build: Callable[[int, int], Case], rows: int, width: int) -> Case:
+    return dataclasses.replace(build(rows, width), stand_in=build(STAND_IN_ROWS, width))
+
+
+def _dispatch(name: str, case: Case, clock: Any = "wall_sync") -> Case:
+    impls = [impl for impl in case.impls if impl.name != "torch"]
+    small = case.stand_in and _dispatch(name, case.stand_in, clock)
+    return dataclasses.replace(
+        case, name=f"dispatch_{name}", impls=impls, clock=clock, stand_in=small
+    )
+
+
+def _case(
+    name: str, count: int, fn: Any, with_torch: Any, rows: int, width: int, *ours: Impl
+) -> Case:
+    inputs = [jax.ShapeDtypeStruct((rows, width), "float32")] * count
+    return Case(
+        f"{name}_{rows}x{width}",
+        inputs,
+        [Impl("xla", fn), *ours, torch_rows.impl(with_torch)],
+        bytes=tree_bytes([inputs, jax.eval_shape(fn, *inputs)]),
+        tolerance=sum_tolerance("float32"),
+        scale=math.sqrt(width) if "sum" in name else 0,
+        clock="wall_sync",
+        slowest_call=SLOWEST_CALL,
+    )
+
+
+def _elementwise(name: str, rows: int, width: int) -> Case:
+    count, fn, with_torch = ELEMENTWISE[name]
+    size = max(rows * width, THREADS)
+    problem = Problem(op=operation(fn), rows=1, width=size, dtype="float32", matrices=count)
+    ours = pallas_impl(functools.partial(pk.elementwise, fn), problem)
+    return _case(name, count, fn, with_torch, rows, width, ours)
+
+
+def _in_place(name: str, rows: int, width: int) -> Case:
+    case = _elementwise(name, rows, width)
+    xla, ours, _ = case.impls
+    impls = [
+        dataclasses.replace(xla, fn=lambda *xs: (xla.fn(*xs),), carry=1),
+        dataclasses.replace(
+            ours, fn=lambda *xs, **kw: (ours.fn(*xs, in_place=True, **kw),), carry=1
+        ),
+    ]
+    return dataclasses.replace(case, impls=impls)
+
+
+def _reduction(name: str, kind: str, axis: int | None, rows: int, width: int) -> Case:
+    shape = (1, rows * width) if axis is None else (rows, width)
+    problem = Problem(
+        op=reductions.ALONG_ROWS[kind], rows=shape[0], width=shape[1], dtype="float32"
+    )
+    return _case(
+        name,
+        1,
+        functools.partial(getattr(jnp, kind), axis=axis),
+        lambda torch, x: getattr(x, kind)(*[axis] * (axis is not None)),
+        rows,
+        width,
+        pallas_impl(functools.partial(getattr(pk, kind), axis=axis), problem),
+    )
+
+
+def _matmul(name: str, options: Options, **sizes: Any) -> Case:
+    def build(problem: MatmulProblem, stand_in: Case | None = None) -> Case:
+        case = matmul_case(name, problem, options)
+        impls = [impl for impl in case.impls if impl.name in ("xla", "pallas")]
+        peer = torch_rows.impl(lambda torch, a, b: a @ (b.T if problem.transpose_b else b))
+        return dataclasses.replace(
+            case,
+            impls=[*impls, peer],
+            clock="wall_sync",
+            slowest_call=SLOWEST_CALL,
+            stand_in=stand_in,
+        )
+
+    problem = MatmulProblem(dtype="float32", out_dtype="float32", **sizes)
+    small = dataclasses.replace(
+        problem, m=min(problem.m, 128), n=256, k=min(problem.k, 1024 if problem.m == 1 else 512)
+    )
+    return build(problem, build(small))
+
+
+def _convolution(size: int, batch: int = 32, channels: int = 64, side: int = 32) -> Case:
+    x = jax.ShapeDtypeStruct((batch, channels, side, side), "float32")
+    kernel = jax.ShapeDtypeStruct((channels, channels, size, size), "float32")
+    return Case(
+        f"conv_{size}x{size}_{'x'.join(map(str, x.shape))}",
+        [x, kernel],
+        [
+            Impl("xla", lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME")),
+            torch_rows.impl(
+                lambda torch, x, w: torch.nn.functional.conv2d(x, w, padding=size // 2)
+            ),
+        ],
+        flops=2 * x.size * channels * size * size,
+        bytes=tree_bytes([x, x, kernel]),
+        tolerance=2**-8,  # tf32, which both libraries use on a GPU.
+        precision="tf32",
+        clock="wall_sync",
+        slowest_call=SLOWEST_CALL,
+    )

@@ -1,0 +1,103 @@
+"""Seeded problems for the memory-bound kernels, for the interpreter, the compiler and the card."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from support import assert_close, normal, wide
+
+
+def _cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1)[:, 0]
+
+
+def _rms_norm(x, scale):
+    return x / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6) * scale
+
+
+def _chain(x, y):
+    return jnp.tanh(x * 0.5 + y) * y
+
+
+def _pair(name, **keywords):
+    return tuple(functools.partial(getattr(module, name), **keywords) for module in (pk, jnp))
+
+
+# By name: ours, the reference, and the inputs after x (v: a vector, l: labels, m: a matrix).
+OPERATIONS = {
+    "row_sum": (*_pair("sum", axis=-1), ""),
+    "row_max": (*_pair("max", axis=-1), ""),
+    "column_sum": (*_pair("sum", axis=0), ""),
+    "column_max": (*_pair("max", axis=0), ""),
+    "sum": (*_pair("sum"), ""),
+    "softmax": (pk.softmax, jax.nn.softmax, ""),
+    "cross_entropy": (pk.cross_entropy, _cross_entropy, "l"),
+    "rms_norm": (pk.rms_norm, _rms_norm, "v"),
+    "layer_norm": (
+        pk.layer_norm,
+        lambda x, scale, bias: _rms_norm(x - x.mean(axis=-1, keepdims=True), scale) + bias,
+        "vv",
+    ),
+    "elementwise": (functools.partial(pk.elementwise, _chain, in_place=True), _chain, "m"),
+}
+
+
+def with_gradients(fn):
+    """The output, and the gradient of a weighted sum of it for every float input."""
+
+    def run(*args):
+        out, pull_back = jax.vjp(fn, *args)
+        weights = jnp.cos(jnp.arange(out.size, dtype="float32")).reshape(out.shape)
+        grads = pull_back(weights.astype("bfloat16").astype(out.dtype))
+        return out, *(grad for grad in grads if grad.dtype != jax.dtypes.float0)
+
+    return run
+
+
+def draw(name, seed):
+    """Seeds take turns over the ways to cover a row, and over the awkward values."""
+    rng = random.Random(f"{name}{seed}")
+    rows, width = [
+        (rng.choice([1, 130, 259]), rng.choice([1, 3, 10, 77])),
+        (rng.choice([17, 35, 64]), rng.choice([64, 256, 768])),
+        (rng.randint(6, 19), rng.choice([129, 391, 1001, 2049])),
+        (rng.randint(6, 9), rng.choice([1000, 2560, 4096])),
+        (rng.randint(1, 6), rng.choice([16385, 16512, 17000])),
+    ][seed % 5]
+    dtype = rng.choice(["float32", "bfloat16", "float16"])
+    x = wide(normal(seed, (rows, width), "float32"))
+    for row, kind in zip(
+        rng.sample(range(rows), min(rows, 4)), rng.sample(range(4), 4), strict=False
+    ):
+        if kind == 0:
+            x[row] = -np.abs(x[row]) - 1
+        elif kind == 1 and not (dtype == "float16" and "sum" in name):
+            x[row] += 1e4
+        elif kind == 2 and name in ("softmax", "cross_entropy", "row_max", "column_max"):
+            x[row, : width * 2 // 3] = -np.inf
+        elif kind == 3 and rows > 3 and name in ("row_sum", "softmax", "cross_entropy"):
+            x[row, rng.randrange(width)] = np.nan
+    others = {
+        "v": lambda index: normal(seed + index, (width,), rng.choice([dtype, "float32"])),
+        "m": lambda index: normal(seed + index, (rows, width), dtype),
+        "l": lambda _: jnp.asarray([rng.randrange(width * 2 // 3, width) for _ in range(rows)]),
+    }
+    ours, _, kinds = OPERATIONS[name]
+    if seed % 5 == 4 and name.endswith(("softmax", "norm")):  # Else the card's size decides.
+        ours = functools.partial(ours, config=pk.RowConfig(resident=seed % 10 == 4))
+    args = [jnp.asarray(x, dtype), *(others[kind](i + 1) for i, kind in enumerate(kinds))]
+    return with_gradients(ours), args
+
+
+def check(name, fn, args, run):
+    with jax.enable_x64():
+        widened = [wide(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in args]
+        want = [np.asarray(x) for x in jax.jit(with_gradients(OPERATIONS[name][1]))(*widened)]
+    for got, expected in zip(run(jax.jit(fn), *args), want, strict=True):
+        # The softmax gradient comes from a rounded output, and a norm's cancels at width 1.
+        tolerance = max(3 * float(jnp.finfo(args[0].dtype).eps), 2e-5)
+        assert_close(got, expected, tolerance, 1 if args[0].shape[1] == 1 else 1e-30)
