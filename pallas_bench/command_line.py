@@ -84,5 +84,20 @@ def help_text(values: flags.FlagValues, usage: str) -> str:
     )
 
 
+def check_writable(path: str, flag: str) -> None:
+    """Changes nothing: a run that is refused later must not have emptied the file."""
+    file = pathlib.Path(path).expanduser()
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise UsageError(f"cannot write {flag} {path}: it is a folder, read-only or in no folder")
+
+
+def write_file(path: str, flag: str, text: str, append: bool = False) -> None:
+    try:
+        with open(os.path.expanduser(path), "a" if append else "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {flag} {path}: {error.strerror}") from None
+
+
 def quote_path(path: pathlib.Path) -> str:
     return shlex.quote(str(path))

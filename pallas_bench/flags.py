@@ -1,16 +1,19 @@
 """The flags of `pallas_bench.main`, and how they become `Options`."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Sequence
+import pathlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from absl import flags
 
-from pallas_bench import command_line, shape_lists
+from pallas_bench import command_line, gating, shape_lists
 from pallas_bench.errors import UsageError
-from pallas_bench.options import Options, Shape
+from pallas_bench.options import Options, Request, Shape
+from pallas_bench.results import store
 from pallas_bench.suites import FLAGS_OF_SUITES, SUITES
 from pallas_bench.suites.sweep import SHAPE_LISTS
 
@@ -33,6 +36,7 @@ Examples:
   python -m pallas_bench.main --suite=matmul --benchmark_filter=^f16 --config=stages=2,3,4
   python -m pallas_bench.main --suite=matmul --mode=tune --device=gpu --budget=600
   python -m pallas_bench.main --suite=sweep --shapes=512x512x512,8x4096x4096 --dtypes=bf16,f32
+  python -m pallas_bench.main --cases=examples/custom_kernel.py --baseline=runs/latest
 
 Suites:
 {"\n".join(f"  {name:<11}{about}" for name, about in SUITES.items())}
@@ -40,8 +44,18 @@ Suites:
 Exit status: 0 fine; 1 bad flags or input; 2 a row was wrong, crashed or timed out; 3 a gate
 failed. Any --jax_* flag is passed on to JAX.
 """
+# An upload's URL may hold a password, and the others apply to one invocation.
+NOT_STORED = ("upload", "resume", "budget", "benchmark_out", "benchmark_format")
 # Flags that choose rows or act on a whole run, which a command that repeats one row leaves out.
-NOT_REPEATED = ("suite", "cases", "benchmark_filter", "impls", "config", "budget")
+NOT_REPEATED = (
+    *NOT_STORED,
+    *("suite", "cases", "benchmark_filter", "impls", "config", "shapes", "sizes_file"),
+    *("baseline", "min_speedup", "profile", "scheduler"),
+)
+MAY_CHANGE_ON_RESUME = (
+    *("logdir", "budget", "timeout", "scheduler", "profile", "arguments", "repeat_flags"),
+    *("baseline", "threshold", "force", "min_speedup"),
+)
 
 
 def define() -> flags.FlagValues:
@@ -79,26 +93,82 @@ def define() -> flags.FlagValues:
     add("list", "shapes", None, text)
     add("string", "sizes_file", None, "For sweep: a file with one shape a line, as mmperf's.")
     add("list", "dtypes", "bf16", f"For sweep and reduction: any of {', '.join(DTYPES)}.")
+    _define_for_ci(add, choice)
+    gating.define_flags(values)
     return values
 
 
-def parse(arguments: Sequence[str]) -> tuple[Options, flags.FlagValues]:
+def _define_for_ci(add: Callable[..., None], choice: Callable[..., None]) -> None:
+    add("string", "baseline", None, "Judge this run against a saved one.")
+    add("float", "min_speedup", None, "Fail if a Pallas row's speedup over XLA is below this.")
+    add("string", "resume", None, "Finish the latest run in --logdir, or with =RUN that run.")
+    add("bool", "profile", False, "Save a trace of each case, taken in a separate pass.")
+    add("string", "scheduler", None, "Time the cases on the Dask cluster at this address.")
+    add("string", "upload", None, "Copy the run folder to this URL, such as gs://bucket/runs.")
+    choice("benchmark_format", ["console", "json", "csv"], "What goes to standard output.")
+    add("string", "benchmark_out", None, "Also write the results to this file.")
+    choice("benchmark_out_format", ["json", "console", "csv"], "That file's format.")
+    text = "With repetitions, only their mean, median, stddev and cv"
+    add("bool", "benchmark_report_aggregates_only", False, f"{text}.")
+    add("bool", "benchmark_display_aggregates_only", False, f"{text}, on standard output.")
+
+
+def parse(arguments: Sequence[str], needs_cases: bool = True) -> Request:
+    arguments = command_line.expand_flagfiles(arguments)
+    # absl has no flag whose value is optional.
+    following = [*arguments[1:], "-"]
+    arguments = [
+        "--resume=latest" if text == "--resume" and after.startswith("-") else text
+        for text, after in zip(arguments, following, strict=False)
+    ]
     values = define()
-    own, jax_flags = _split_jax_flags(command_line.expand_flagfiles(arguments))
+    command_line.parse(values, _split_jax_flags(arguments)[0], USAGE)
+    return _resumed(arguments, values) if values.resume else _parse(arguments, needs_cases)
+
+
+def _resumed(arguments: Sequence[str], values: flags.FlagValues) -> Request:
+    """A resumed run has the flags that it had. Others may be added if they change no row."""
+    path = pathlib.Path(values.resume).expanduser()
+    if values.resume.lower() in ("latest", "true"):
+        path = pathlib.Path(values.logdir).expanduser() / "latest"
+    stored = store.load(path).context.get("arguments") or []
+    before, request = _parse(stored, True).options, _parse([*stored, *arguments], True)
+    for name, value in vars(request.options).items():
+        if name not in MAY_CHANGE_ON_RESUME and value != getattr(before, name):
+            raise UsageError(f"--resume keeps the run's own --{name}; leave that flag out")
+    folder = (path if path.is_dir() else path.parent).resolve()
+    options = dataclasses.replace(request.options, resume=str(folder))
+    return dataclasses.replace(request, options=options)
+
+
+def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
+    values = define()
+    own, jax_flags = _split_jax_flags(arguments)
     if stray := command_line.parse(values, own, USAGE):
         raise UsageError(f"unexpected argument {stray[0]!r}; flags look like --suite=matmul")
     for name in ("timeout", "budget", "max_time"):
         if (seconds := values[name].value) is not None and not 0 < seconds < math.inf:
             raise UsageError(f"--{name} must be a positive number of seconds, not {seconds:g}")
+    if values.min_speedup is not None and not 0 < values.min_speedup < math.inf:
+        raise UsageError(f"--min_speedup must be a positive number, not {values.min_speedup:g}")
+    for name in ("baseline", "upload", "scheduler", "benchmark_out"):
+        if values[name].value == "":  # As an unset variable gives; it must not turn a gate off.
+            raise UsageError(f"--{name} is empty")
+    for name in ("baseline", "min_speedup", "profile"):
+        if values[name].value and values.mode != "bench":
+            raise UsageError(f"--{name} needs timed rows, which --mode={values.mode} does not give")
+    if values.profile and values.scheduler:
+        raise UsageError("--profile saves traces on this machine; run it without --scheduler")
     if not values.logdir:
         raise UsageError("--logdir is empty; name a folder")
     if values.config and values.mode == "tune":
         raise UsageError("--config lists configs and --mode=tune searches for them; choose one")
-    suites = _suites(values)
+    suites = _suites(values, needs_cases)
     shapes, lists = _shapes(values)
     same = (
         "mode benchmark_filter benchmark_repetitions device logdir timeout budget cache seed "
-        "max_time time_interpreted tuning_cache tune_candidates"
+        "max_time time_interpreted tuning_cache tune_candidates baseline force min_speedup "
+        "profile scheduler"
     )
     copied: dict[str, Any] = {name: values[name].value for name in same.split()}
     options = Options(
@@ -110,10 +180,22 @@ def parse(arguments: Sequence[str]) -> tuple[Options, flags.FlagValues]:
         shapes=shapes,
         shape_lists=lists,
         dtypes=_dtypes(values.dtypes),
-        jax_flags=tuple(jax_flags),
-        repeat_flags=(*_repeat_flags(values), *jax_flags),
+        threshold=gating.parse_threshold(values.threshold),
+        jax_flags=_names(jax_flags),
+        arguments=(*_serialized(values, NOT_STORED), *jax_flags),
+        repeat_flags=(*_serialized(values, NOT_REPEATED), *jax_flags),
     )
-    return options, values
+    return Request(
+        options=options,
+        list_tests=values.benchmark_list_tests,
+        format=values.benchmark_format,
+        display_aggregates=values.benchmark_display_aggregates_only
+        or values.benchmark_report_aggregates_only,
+        out=values.benchmark_out,
+        out_format=values.benchmark_out_format,
+        report_aggregates=values.benchmark_report_aggregates_only,
+        upload=values.upload,
+    )
 
 
 def _names(listed: Sequence[str] | None) -> tuple[str, ...]:
@@ -134,17 +216,17 @@ def _split_jax_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return own, theirs
 
 
-def _repeat_flags(values: flags.FlagValues) -> list[str]:
-    given = [name for name in values if values[name].present and name not in NOT_REPEATED]
-    if values.mode == "tune":  # A trial is repeated as a row with --config.
+def _serialized(values: flags.FlagValues, left_out: Sequence[str]) -> list[str]:
+    given = [name for name in values if values[name].present and name not in left_out]
+    if values.mode == "tune" and "config" in left_out:  # A trial is repeated with --config.
         given.remove("mode")
-    return [values[name].serialize() for name in given]
+    return [line for name in given for line in values[name].serialize().splitlines()]
 
 
-def _suites(values: flags.FlagValues) -> tuple[str, ...]:
+def _suites(values: flags.FlagValues, needs_cases: bool) -> tuple[str, ...]:
     names = _names([name.lower() for name in values.suite or ()])
     choices = f"choose from {', '.join(SUITES)} or all"
-    if not names and not values.cases:
+    if needs_cases and not names and not values.cases:
         raise UsageError(f"--suite is missing; {choices}, or give --cases=FILE.py")
     if unknown := [name for name in names if name not in (*SUITES, "all")]:
         raise UsageError(f"unknown suite {unknown[0]!r}; {choices}")

@@ -1,28 +1,42 @@
 """`python -m pallas_bench.main`: flags in, exit status out."""
 
+import json
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import jax
 
 from pallas_bench import command_line, flags, runner
-from pallas_bench.errors import Exit
+from pallas_bench.errors import Exit, UsageError
 from pallas_bench.execute import selection
-from pallas_bench.report import summary
+from pallas_bench.report import google_benchmark, summary
 
 __all__: list[str] = []
 
 
 def main(arguments: Sequence[str]) -> int:
-    options, values = flags.parse(arguments)
-    selected = selection.select(selection.sources(options), options)
-    if values.benchmark_list_tests:
-        summary.print_lines(one.case.name for one in selected)
+    request = flags.parse(arguments)
+    selected = selection.select(selection.sources(request.options), request.options)
+    if request.list_tests:
+        names = [one.case.name for one in selected]
+        as_json = json.dumps({"benchmarks": [{"name": name} for name in names]})
+        summary.print_lines([as_json] if request.format == "json" else names)
         return Exit.OK
-    outcome = runner.execute(selected, options)
+    outcome = runner.execute(selected, request)
     logdir = command_line.quote_path(outcome.folder.parent)
     where = [f"Saved in {outcome.folder}", f"Charts: tensorboard --logdir {logdir}"]
-    summary.print_lines([*summary.console_lines(outcome.run), *where])
+    for_people = request.format == "console"
+    summary.print_lines([*outcome.console_lines(), *where], stderr=not for_people)
+    if not for_people:
+        sys.stdout.write(
+            google_benchmark.render(outcome.run, request.format, request.display_aggregates)
+        )
+    try:
+        runner.deliver(outcome, request)
+    except UsageError as error:  # It must not hide a failed row or gate.
+        print(f"error: {error}", file=sys.stderr)
+        return outcome.status or Exit.USAGE
     return outcome.status
 
 

@@ -31,6 +31,15 @@ class Options:
     shapes: tuple[Shape, ...] = ()
     shape_lists: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ("bfloat16",)
+    baseline: str | None = None
+    threshold: float = 0.05
+    force: bool = False
+    min_speedup: float | None = None
+    profile: bool = False
+    scheduler: str | None = None
+    resume: str | None = None
+    # What `--resume` starts from: the flags as given, less those that are not to be stored.
+    arguments: tuple[str, ...] = ()
     jax_flags: tuple[str, ...] = ()
     # The command line that repeats a run, less its choice of cases.
     repeat_flags: tuple[str, ...] = ()
@@ -39,3 +48,17 @@ class Options:
     def config_combinations(self) -> list[dict[str, Any]]:
         names, values = zip(*self.config, strict=True) if self.config else ((), ())
         return [dict(zip(names, combo, strict=True)) for combo in itertools.product(*values)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options, and where the results go. A run does not store the second part."""
+
+    options: Options
+    list_tests: bool
+    format: str
+    display_aggregates: bool
+    out: str | None
+    out_format: str
+    report_aggregates: bool
+    upload: str | None

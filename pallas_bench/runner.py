@@ -2,40 +2,126 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from pallas_bench.errors import Exit
-from pallas_bench.execute import session
+import rich.text
+
+from pallas_bench import command_line, gating
+from pallas_bench.codegen import h100
+from pallas_bench.errors import Exit, UsageError
+from pallas_bench.execute import planning
 from pallas_bench.execute.selection import Selected
-from pallas_bench.options import Options
+from pallas_bench.execute.session import Session, open_session
+from pallas_bench.options import Options, Request
+from pallas_bench.report import gates, google_benchmark, summary, tables, upload
 from pallas_bench.report.progress import Progress
 from pallas_bench.report.publish import publish
+from pallas_bench.report.table import Table
+from pallas_bench.results import store, verdicts
 from pallas_bench.results.store import Run
 from pallas_bench.tune import search
+
+CONFIRMATIONS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     run: Run
     folder: pathlib.Path
+    findings: Sequence[gates.Finding]
     status: Exit
 
+    @property
+    def tables(self) -> list[Table]:
+        return [*tables.tables(self.run), *(t for finding in self.findings for t in finding.tables)]
 
-def execute(selected: Sequence[Selected], options: Options) -> Outcome:
-    if options.mode == "tune":
+    def console_lines(self) -> Iterator[rich.text.Text | str]:
+        yield from summary.console_lines(self.run)
+        for finding in self.findings:
+            yield from finding.console_lines()
+
+
+def execute(selected: Sequence[Selected], request: Request) -> Outcome:
+    options = request.options
+    _check_ready(selected, request)
+    # Read first: `latest` is about to point at this run.
+    baseline = store.load(options.baseline) if options.baseline else None
+    judged: list[tuple[gates.Finding, Exit]] = []
+    with Progress() as progress, open_session(selected, options, progress, baseline) as session:
+        already = {row.key for row in session.recorder.run.rows if row.time_ms}
+        try:
+            if options.mode == "tune":
+                search.tune(session, selected)
+            else:
+                judged = _measure_and_judge(session, selected, options, baseline)
+        finally:  # A comparison that is refused leaves the run itself whole.
+            run, folder = session.recorder.run, session.recorder.folder
+            findings = [finding for finding, _ in judged]
+            publish(run, folder, findings, already)
+        if session.stop.interrupted.is_set():
+            return Outcome(run, folder, findings, Exit.INTERRUPTED)
+    statuses = [_status(run, options), *(status for _, status in judged)]
+    return Outcome(run, folder, findings, min(filter(None, statuses), default=Exit.OK))
+
+
+def deliver(outcome: Outcome, request: Request) -> None:
+    """Writes `--benchmark_out` and uploads. The run folder is complete whatever happens here."""
+    if request.out:
+        text = google_benchmark.render(outcome.run, request.out_format, request.report_aggregates)
+        command_line.write_file(request.out, "--benchmark_out", text)
+    if request.upload:
+        upload.upload(outcome.run, outcome.folder, request.upload)
+
+
+def _check_ready(selected: Sequence[Selected], request: Request) -> None:
+    """Finds now what would otherwise fail after the measuring."""
+    if request.options.mode == "tune":
         search.check_tunable(selected)
-    with Progress() as progress, session.open_session(selected, options, progress) as opened:
-        if options.mode == "tune":
-            search.tune(opened, selected)
-        else:
-            opened.carry_out(opened.planner.agenda(selected))
-        interrupted = opened.stop.interrupted.is_set()
-    run, folder = opened.recorder.run, opened.recorder.folder
-    publish(run, folder)
-    return Outcome(run, folder, Exit.INTERRUPTED if interrupted else _status(run))
+    if request.options.mode == "inspect":
+        if not h100.available():
+            raise UsageError(h100.INSTALL_HINT)
+        if not any(pick.impl.kind == "pallas" for one in selected for pick in one.picks):
+            raise UsageError("--mode=inspect: no chosen implementation is a Pallas kernel")
+    if request.out:
+        command_line.check_writable(request.out, "--benchmark_out")
+    if request.upload:
+        upload.open_destination(request.upload)
 
 
-def _status(run: Run) -> Exit:
+def _measure_and_judge(
+    session: Session, selected: Sequence[Selected], options: Options, baseline: Run | None
+) -> list[tuple[gates.Finding, Exit]]:
+    agenda = session.planner.agenda(selected)
+    session.carry_out(agenda)
+    judged = []
+    if baseline:
+        comparison = _compare(session, agenda, baseline, options)
+        finding = gates.comparison_finding(comparison, baseline, session.recorder.run)
+        judged.append((finding, comparison.status))
+    if options.min_speedup is not None:
+        gate = verdicts.speedup_gate(session.recorder.run, options.min_speedup)
+        judged.append((gates.speedup_finding(gate), gate.status))
+    if options.profile:
+        session.profile(agenda)
+    return judged
+
+
+def _compare(
+    session: Session, agenda: planning.Agenda, baseline: Run, options: Options
+) -> verdicts.Comparison:
+    run = session.recorder.run
+    selected = gating.selected_by(run)
+    comparison = verdicts.compare(baseline, run, options.threshold, selected, options.force)
+    for _ in range(CONFIRMATIONS):
+        if suspects := {v.key for v in comparison.verdicts if v.word == "slower"}:
+            again = session.measure_again(agenda, suspects)
+            comparison = verdicts.confirm(comparison, baseline, again)
+    return comparison
+
+
+def _status(run: Run, options: Options) -> Exit:
     # A tuning candidate that fails costs only itself, unless its result was wrong.
     failed = any(row.failed and (not row.trial or row.status == "wrong") for row in run.rows)
+    if options.mode == "inspect":
+        failed |= any(row.code_fault and not row.peer for row in run.rows)
     return Exit.ROW_FAILED if failed else Exit.OK

@@ -12,12 +12,11 @@ from typing import Any
 
 from pallas_bench.case import Case
 from pallas_bench.errors import UsageError
-from pallas_bench.text_files import read_text
 
 
-def load(file: str) -> list[Case]:
+def load(file: str, text: str) -> list[Case]:
     """The file's `CASES` (a list, or a function that gives one), or else its top-level Cases."""
-    text, path = read_text(file, "--cases"), _absolute(file)
+    path = _absolute(file)
     name = f"pallas_bench_cases_{zlib.crc32(os.fsencode(path))}"
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
     module.__file__ = path

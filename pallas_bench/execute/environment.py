@@ -1,6 +1,7 @@
 """The environment and flags of each kind of worker."""
 
 import dataclasses
+import glob
 import importlib.util
 import os
 import pathlib
@@ -27,7 +28,7 @@ class Launch:
     core: int | None = None
 
 
-def device_worker(options: Options, on_cpu: bool) -> Launch:
+def device_worker(options: Options, on_cpu: bool, gpu: str | None = None) -> Launch:
     variables = _common(options) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     # NumPy's idle threads would spin for 30 ms, into the next implementation's turn.
     variables["OPENBLAS_THREAD_TIMEOUT"] = "20"
@@ -35,9 +36,20 @@ def device_worker(options: Options, on_cpu: bool) -> Launch:
         variables["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # It would log a missing driver.
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts.
+    if gpu is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = gpu
     if on_cpu and options.time_interpreted:
         variables["PJRT_NPROC"] = INTERPRETER_THREADS
     return _pinned(variables, options) if on_cpu else Launch(variables, options.jax_flags)
+
+
+def visible_gpus() -> list[str]:
+    """This host's NVIDIA cards as `CUDA_VISIBLE_DEVICES` names them, in JAX's order."""
+    if not device.nvidia_present():
+        return []
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in listed.split(",")]
+    return [str(index) for index in range(len(glob.glob("/dev/nvidia[0-9]*")))]
 
 
 def host_workers(options: Options) -> list[Launch]:

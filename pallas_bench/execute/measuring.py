@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,9 +38,11 @@ def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[R
     for variant in task.variants:
         row = binding.fresh(variant.row)
         row.device = "interpreter" if variant.interpreted else here.kind
+        if here.capability:
+            row.gpu_id = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         rows.append(row)
         impl = impl_named(case, variant.impl)
-        if reason := impl.missing or (not variant.interpreted and _too_large(case, here)):
+        if reason := impl.missing or (not variant.interpreted and _too_large(case, here, variant)):
             row.status, row.message = "skipped", reason
             continue
         begin(row.impl)
@@ -58,17 +61,17 @@ def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[R
     return rows
 
 
-def _too_large(case: Case, here: device.Device) -> str | None:
+def _too_large(case: Case, here: device.Device, variant: Variant) -> str | None:
     if (needed := MEMORY_FACTOR * footprint(case)) > here.memory_bytes:
         return f"checking it needs {needed:,} bytes; this device has {here.memory_bytes:,}"
-    if here.card or (case.flops < 2**28 and footprint(case) < 2**24):
+    if here.card or variant.however_slow or (case.flops < 2**28 and footprint(case) < 2**24):
         return None
     if device.estimate_seconds(case.flops, footprint(case)) > case.slowest_call:
         return f"a call would take over {case.slowest_call:g} s on this device"
     return None
 
 
-def _arguments(impl: Impl, given: Sequence[Any]) -> Sequence[Any]:
+def arguments(impl: Impl, given: Sequence[Any]) -> Sequence[Any]:
     args = tuple(impl.prepare(*given)) if impl.prepare else tuple(given)
     return (*inputs.duplicate(args[: impl.carry]), *args[impl.carry :])
 
@@ -76,7 +79,7 @@ def _arguments(impl: Impl, given: Sequence[Any]) -> Sequence[Any]:
 def _check(
     case: Case, impl: Impl, fn: Callable[..., Any], variant: Variant, row: Row, given: Sequence[Any]
 ) -> Checked:
-    args = _arguments(impl, given)
+    args = arguments(impl, given)
     with binding.interpreting() if variant.interpreted else contextlib.nullcontext():
         if impl.kind != "host":
             start = time.perf_counter()
@@ -106,7 +109,7 @@ def _time(
         begin(one.row.impl)
         shared = one.row.impl if one.impl.carry else one.impl.prepare
         if shared not in rotations:
-            rotations[shared] = inputs.rotation(_arguments(one.impl, given), cache_bytes)
+            rotations[shared] = inputs.rotation(arguments(one.impl, given), cache_bytes)
         sets, one.row.cache = jax.block_until_ready(rotations[shared])
         call = clocks.Rotating(one.call, sets, one.impl.carry)
         series[one.row.impl] = sampling.Series(call, one.output_bytes)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pallas_bench.case import BASELINE, Case, Impl, footprint
@@ -33,6 +33,7 @@ class Planner:
     device: Device
     options: Options
     folder: pathlib.Path
+    timed_before: Collection[Key] = ()
 
     def runs(self, impl: Impl) -> bool:
         return impl.kind != "pallas" or self._own_card(impl) is not None
@@ -46,7 +47,7 @@ class Planner:
 
     def variant(self, one: Selected, pick: Pick, **where: bool) -> Variant:
         name, impl = pick.name, pick.impl.name
-        return tasks.variant(
+        variant = tasks.variant(
             one.source,
             one.case,
             impl,
@@ -56,6 +57,9 @@ class Planner:
             name=name,
             **where,
         )
+
+        # The estimate that skips slow rows is rough, and a gate must not lose a row to it.
+        return dataclasses.replace(variant, however_slow=variant.row.key in self.timed_before)
 
     def task(self, action: Any, one: Selected, variants: Sequence[Variant]) -> Task:
         return Task(

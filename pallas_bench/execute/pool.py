@@ -1,11 +1,12 @@
 """Workers that share out tasks."""
 
 import concurrent.futures
+import pathlib
 import queue
 from collections.abc import Iterator, Sequence
 
 from pallas_bench.execute.tasks import Task
-from pallas_bench.execute.worker import Worker
+from pallas_bench.execute.worker import Stop, Worker
 from pallas_bench.results.rows import Row
 
 
@@ -25,10 +26,18 @@ class Pool:
         for future in concurrent.futures.as_completed(futures):
             yield futures.pop(future), future.result()
 
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+    def join_run(self, log: pathlib.Path, stop: Stop) -> None:
+        for worker in self._workers:
+            worker.join_run(log, stop)
+
+    def restart(self) -> None:
+        """Ends the processes, between two calls of `map`. New ones start when they are needed."""
         for worker in self._workers:
             worker.close()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self.restart()
 
     def _run(self, task: Task) -> list[Row]:
         worker = self._idle.get()

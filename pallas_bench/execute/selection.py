@@ -1,5 +1,6 @@
 """Which cases and implementations the flags choose. Every mistake is found before a run starts."""
 
+import collections
 import contextlib
 import dataclasses
 import pathlib
@@ -12,6 +13,8 @@ from pallas_bench.case import Case, Impl
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import tasks
 from pallas_bench.options import Options
+from pallas_bench.report.google_benchmark import SUFFIX
+from pallas_bench.text_files import read_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Selected:
 def sources(options: Options) -> list[suites.Source]:
     """A user's file is a suite with the file's name."""
     found = [suites.Source(name) for name in options.suite]
-    found += [suites.Source(pathlib.Path(file).stem, file) for file in options.cases]
+    found += [
+        suites.Source(pathlib.Path(file).stem, file, read_text(file, "--cases"))
+        for file in options.cases
+    ]
     names = [source.suite for source in found]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"two of the chosen suites and files are named {twice[0]!r}; rename one")
@@ -42,6 +48,9 @@ def sources(options: Options) -> list[suites.Source]:
 
 def select(sources: Sequence[suites.Source], options: Options) -> list[Selected]:
     everything = [(s, case) for s in sources for case in suites.load(s, options).values()]
+    if len({(s.suite, case.name) for s, case in everything}) < len(everything):
+        names = collections.Counter(case.name for _, case in everything)
+        raise UsageError(f"two cases are named {names.most_common(1)[0][0]!r}")
     chosen = [(s, case) for s, case in everything if matches(options.benchmark_filter, case.name)]
     if not chosen:
         raise UsageError(
@@ -60,10 +69,12 @@ def select(sources: Sequence[suites.Source], options: Options) -> list[Selected]
 
 
 def matches(pattern: str, name: str) -> bool:
-    """As in Google Benchmark: a search, which a leading `-` negates."""
+    """As in Google Benchmark: a search, which a leading `-` negates, in either form of the name."""
     negated = pattern.startswith("-")
     try:
-        found = pattern == "all" or bool(re.search(pattern.removeprefix("-"), name))
+        found = pattern == "all" or any(
+            re.search(pattern.removeprefix("-"), text) for text in (name, name + SUFFIX)
+        )
     except re.error as error:
         raise UsageError(
             f"--benchmark_filter={pattern} is no regular expression: {error}"

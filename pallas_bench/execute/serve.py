@@ -14,10 +14,16 @@ from typing import Any
 import jax
 
 from pallas_bench import suites, user_cases
-from pallas_bench.execute import compiling, measuring
+from pallas_bench.execute import compiling, measuring, profiling
 from pallas_bench.execute.tasks import Task
 from pallas_bench.measure import device
 from pallas_kernels.tuning.lookup import TuningWarning
+
+ACTIONS = {
+    "measure": measuring.measure,
+    "compile": compiling.compile_rows,
+    "profile": profiling.profile,
+}
 
 
 def serve(connection: Connection) -> None:
@@ -40,7 +46,7 @@ def serve(connection: Connection) -> None:
 
 def _perform(task: Task, connection: Connection) -> Any:
     case = suites.load(task.source, task.options)[task.case]
-    action = measuring.measure if task.action == "measure" else compiling.compile_rows
+    action = ACTIONS[task.action]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TuningWarning)
         rows = action(task, case, lambda name: connection.send(("begin", name)))

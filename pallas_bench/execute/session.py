@@ -7,32 +7,30 @@ import pathlib
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pallas_bench.case import footprint
 from pallas_bench.errors import UsageError
-from pallas_bench.execute import environment, planning
+from pallas_bench.execute import devices, environment, planning
+from pallas_bench.execute.cluster import ClusterPool
 from pallas_bench.execute.pool import Pool
 from pallas_bench.execute.selection import Selected
-from pallas_bench.execute.worker import Stop, Worker, WorkerFailure
-from pallas_bench.measure import device as devices
+from pallas_bench.execute.tasks import Task
+from pallas_bench.execute.worker import Stop, Worker
+from pallas_bench.measure.device import Device
 from pallas_bench.options import Options
 from pallas_bench.report.progress import Progress
-from pallas_bench.results import context, store
+from pallas_bench.results import context, store, verdicts
 from pallas_bench.results.rows import Key, Row
 
 H100_MEMORY_BYTES = 80 * 2**30
-INSTALL_CUDA = (
-    'install its CUDA support: `uv run --extra cuda ...` or `pip install ".[cuda]"` '
-    "(the extra is `cuda12` for drivers older than 580)"
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Session:
     planner: planning.Planner
     recorder: store.Recorder
-    device_pool: Pool
+    device_pool: Pool | ClusterPool
     host_pool: Pool
     progress: Progress
     stop: Stop
@@ -41,53 +39,111 @@ class Session:
         self.recorder.add(row if row.failed else dataclasses.replace(row, repeat=None))
 
     def carry_out(self, agenda: planning.Agenda) -> None:
-        """Times first and compiles afterwards, so that nothing competes with the timing."""
+        """Times first and compiles afterwards, so that nothing competes with the timing.
+
+        Tasks whose rows the recorder has already, from an interrupted run, are not repeated.
+        """
+        todo: dict[Key, set[str]] = {}
+        for task in (*agenda.on_device, *agenda.on_host):
+            for variant in task.variants:
+                todo.setdefault(variant.row.key, set()).add(task.action)
         found: dict[str, dict[Key, Row]] = {"measure": {}, "compile": {}}
+        for row in self.recorder.run.rows:
+            for action in todo.get(row.key, set()) - set(row.pending):
+                found[action][row.key] = row
+                todo[row.key].remove(action)
 
         def arrive(action: str, row: Row) -> None:
             found[action][row.key] = row
-            self.record(planning.combine(*(rows.get(row.key) for rows in found.values())))
+            if not row.unfinished:
+                todo.get(row.key, set()).discard(action)
+            whole = planning.combine(*(rows.get(row.key) for rows in found.values()))
+            self.record(dataclasses.replace(whole, pending=sorted(todo.get(row.key, ()))))
+
+        def needed(tasks: Sequence[Task]) -> list[Task]:
+            return [t for t in tasks if any(t.action in todo[v.row.key] for v in t.variants)]
 
         self.recorder.reserve(agenda.order)
         for row in agenda.settled:
             arrive("measure", row)
-        self.progress.expect(len(agenda.on_device) + len(agenda.on_host))
-        for pool, tasks in ((self.device_pool, agenda.on_device), (self.host_pool, agenda.on_host)):
+        stages = (
+            (self.device_pool, needed(agenda.on_device)),
+            (self.host_pool, needed(agenda.on_host)),
+        )
+        self.progress.expect(sum(len(tasks) for _, tasks in stages))
+        for pool, tasks in stages:
             for task, rows in pool.map(tasks):
                 for row in rows:
                     arrive(task.action, row)
                 self.progress.advance(rows)
 
+    def measure_again(self, agenda: planning.Agenda, keys: Collection[Key]) -> list[Row]:
+        """The cases that have these rows, in processes that have run nothing else."""
+        tasks = [t for t in agenda.on_device if any(v.row.key in keys for v in t.variants)]
+        return self._afresh(tasks)
+
+    def profile(self, agenda: planning.Agenda) -> None:
+        rows = {row.key: row for row in self.recorder.run.rows}
+        tasks = [
+            dataclasses.replace(task, action="profile", variants=variants)
+            for task in agenda.on_device
+            if (variants := tuple(v for v in task.variants if verdicts.timed(rows.get(v.row.key))))
+        ]
+        for traced in self._afresh(tasks):
+            if traced.status != "ok":
+                row = rows[traced.key]
+                warnings = [*row.warnings, f"no profile: {traced.message}"]
+                self.record(dataclasses.replace(row, warnings=warnings))
+
+    def _afresh(self, tasks: Sequence[Task]) -> list[Row]:
+        self.device_pool.restart()
+        self.progress.expect(len(tasks))
+        found = []
+        for _, rows in self.device_pool.map(tasks):
+            found += rows
+            self.progress.advance(rows)
+        return found
+
 
 @contextlib.contextmanager
 def open_session(
-    selected: Sequence[Selected], options: Options, progress: Progress
+    selected: Sequence[Selected], options: Options, progress: Progress, baseline: store.Run | None
 ) -> Iterator[Session]:
     """Finds the device and makes the run folder. A run that is refused leaves no folder."""
     stop = Stop(time.monotonic() + (options.budget or math.inf))
     with contextlib.ExitStack() as stack:
-        logdir = pathlib.Path(options.logdir).expanduser()
+        resumed = pathlib.Path(options.resume) if options.resume else None
+        logdir = resumed.parent if resumed else pathlib.Path(options.logdir).expanduser()
         early_log = store.start_log(logdir)
         stack.callback(early_log.unlink, missing_ok=True)
-        worker, device = _open_device(options, early_log, progress)
-        stack.callback(worker.close)
+        device_pool, device = devices.open_pool(options, early_log, progress)
+        stack.callback(device_pool.close)
         _check_fit(selected, options, device)
+        if baseline and not options.force:
+            verdicts.check_same_device(baseline.context.get("device"), device.kind)
 
         described = context.describe(device, options)
-        folder = store.create_folder(logdir, described["commit"])
+        folder = resumed or store.create_folder(logdir, described["commit"])
+        stack.enter_context(store.in_use(folder))
+        earlier = store.load(folder) if resumed else store.Run(described | {"run": folder.name}, [])
+        context.check_resumable(earlier.context, described)
         log = folder / "log.txt"
-        worker.join_run(log, stop)
+        if log.exists():
+            device_pool.restart()  # An open file can be renamed, but not merged into another.
+        else:
+            early_log.rename(log)
+        device_pool.join_run(log, stop)
         progress.log_to(log)
+        timed_before = {row.key for row in baseline.rows if verdicts.timed(row)} if baseline else ()
         session = Session(
-            planning.Planner(device, options, folder.resolve()),
-            store.Recorder(folder, described | {"run": folder.name}),
-            Pool([worker]),
+            planning.Planner(device, options, folder.resolve(), timed_before),
+            store.Recorder(folder, earlier.context, earlier.rows),
+            device_pool,
             Pool([Worker(launch, log, stop) for launch in environment.host_workers(options)]),
             progress,
             stop,
         )
         stack.callback(session.recorder.save)
-        stack.callback(session.device_pool.close)
         stack.callback(session.host_pool.close)
         stack.enter_context(_stopping_on_signals(stop))
         try:
@@ -97,47 +153,7 @@ def open_session(
             raise
 
 
-def _open_device(
-    options: Options, log: pathlib.Path, progress: Progress
-) -> tuple[Worker, devices.Device]:
-    def attempt(on_cpu: bool) -> tuple[Worker, devices.Device]:
-        worker = Worker(environment.device_worker(options, on_cpu), log, Stop())
-        return worker, worker.device()
-
-    if options.mode == "inspect" and options.device != "gpu":  # It runs nothing on a device.
-        return Worker(environment.device_worker(options, True), log, Stop()), devices.host()
-    cause = ""
-    if options.device != "cpu":
-        try:
-            worker, device = attempt(on_cpu=False)
-            if device.platform != "cpu" or not (
-                options.time_interpreted or options.device == "gpu"
-            ):
-                if device.platform == "cpu":
-                    _warn_of_unused_card(progress, cause)
-                return worker, device
-            worker.close()
-        except WorkerFailure as failure:
-            cause = f" ({failure.message})"
-        if options.device == "gpu":
-            advice = INSTALL_CUDA if devices.nvidia_present() else "it sees no NVIDIA card either"
-            raise UsageError(f"--device=gpu, but JAX found no GPU{cause}; {advice}")
-        _warn_of_unused_card(progress, cause)
-    try:
-        return attempt(on_cpu=True)
-    except WorkerFailure as failure:
-        raise UsageError(f"JAX could not start: {failure.message}") from None
-
-
-def _warn_of_unused_card(progress: Progress, cause: str) -> None:
-    if devices.nvidia_present():
-        progress.warn(
-            f"THIS MACHINE HAS AN NVIDIA CARD THAT JAX IS NOT USING{cause}. Everything below "
-            f"runs on the CPU. Unless you meant that, {INSTALL_CUDA}."
-        )
-
-
-def _check_fit(selected: Sequence[Selected], options: Options, device: devices.Device) -> None:
+def _check_fit(selected: Sequence[Selected], options: Options, device: Device) -> None:
     if options.time_interpreted and device.platform != "cpu":
         raise UsageError("--time_interpreted is a rehearsal on the CPU; add --device=cpu")
     most = max(device.memory_bytes, H100_MEMORY_BYTES)

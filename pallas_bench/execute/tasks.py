@@ -23,11 +23,12 @@ class Variant:
     config: Mapping[str, Any]
     card: Card  # The card that its config is chosen for.
     interpreted: bool = False
+    however_slow: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    action: Literal["measure", "compile"]
+    action: Literal["measure", "compile", "profile"]
     source: Source
     case: str
     on_stand_in: bool = False
@@ -93,6 +94,7 @@ def _repeat_command(
             f"--benchmark_filter=^{re.escape(case.name)}$",
             f"--impls={','.join(sorted(impls))}",
             *(f"--config={name}={value}" for name, value in config.items()),
+            *[f"--shapes={case.shape}"] * (source.suite == "sweep" and not source.file),
             *(flag for flag in options.repeat_flags if _applies(flag, source)),
         ]
     )

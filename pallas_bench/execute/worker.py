@@ -17,7 +17,7 @@ from typing import Any
 from pallas_bench.execute.environment import Launch
 from pallas_bench.execute.tasks import Task
 from pallas_bench.measure.device import Device
-from pallas_bench.results.rows import Row
+from pallas_bench.results.rows import NOT_RUN, Row
 
 START_SECONDS = 180
 TASKS_PER_PROCESS = 150  # JAX's caches only grow.
@@ -39,8 +39,8 @@ class Stop:
     @property
     def reason(self) -> str | None:
         if self.interrupted.is_set():
-            return "not run: the run was interrupted"
-        return "not run: the budget ran out" if time.monotonic() >= self.deadline else None
+            return f"{NOT_RUN}the run was interrupted"
+        return f"{NOT_RUN}the budget ran out" if time.monotonic() >= self.deadline else None
 
 
 class Worker:
@@ -52,13 +52,6 @@ class Worker:
         self._tasks_done = self._log_start = 0
 
     def join_run(self, log: pathlib.Path, stop: Stop) -> None:
-        """Moves what was logged so far to the end of `log`, and goes on there."""
-        if log.exists():
-            self.close()  # An open file can be renamed, but not merged into another.
-            with open(log, "ab") as file:
-                file.write(self._log.read_bytes())
-        else:
-            self._log.rename(log)
         self._log, self._stop = log, stop
 
     def device(self) -> Device:

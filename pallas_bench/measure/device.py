@@ -32,7 +32,7 @@ class Device:
     portable_card: cards.Card | None = None  # Set on any card that portable kernels run on.
     capability: float | None = None  # NVIDIA's compute capability.
     driver: str | None = None
-    count: int = 1
+    peers: tuple[int, ...] = (0,)  # The local devices of this kind, by index.
 
 
 def nvidia_present() -> bool:
@@ -63,7 +63,7 @@ def probe() -> Device:
         capability=cards.capability_of(device),
         portable_card=cards.card_of(device, portable=True),
         driver=nvml.driver_version(),
-        count=len(devices),
+        peers=tuple(i for i, d in enumerate(devices) if d.device_kind == device.device_kind),
     )
 
 

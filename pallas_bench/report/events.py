@@ -6,7 +6,7 @@ import fcntl
 import pathlib
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -16,7 +16,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from pallas_bench.report import summary, table, tables
-from pallas_bench.results.rows import Row
+from pallas_bench.results.rows import Key, Row
 from pallas_bench.results.store import Run, file_name
 
 INTERPRETER = "interpreter (not a GPU time)"
@@ -24,14 +24,24 @@ INTERPRETER = "interpreter (not a GPU time)"
 INDEX = "steps.txt"
 
 
-def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes]) -> int | None:
-    """Adds a run to the charts and returns its step, or None if they have it already."""
+def write(
+    logdir: pathlib.Path,
+    run: Run,
+    images: Mapping[str, bytes],
+    already: Collection[Key] | None = None,
+) -> int:
+    """Adds a run to the charts, and returns its step.
+
+    A run that they have is left alone, unless it was resumed and `already` has its old rows.
+    """
     root = logdir / "tensorboard"
-    if (step := _claim_step(root, run)) is None:
-        return None
+    step, known = _claim_step(root, run)
+    if known and already is None:
+        return step
+    skipped = (known and already) or ()
     device = file_name(run.context.get("device") or "unknown device")
     folders: dict[pathlib.Path, list[Any]] = {root / device: list(_overview(run, images))}
-    for row in run.rows:
+    for row in (row for row in run.rows if row.key not in skipped):
         where = root / (INTERPRETER if row.interpreted else device)
         if row.time_ms and row.trial in ("candidate", "finalist"):
             name = file_name(f"{step}-{row.suite}-{row.case}-{row.impl}")
@@ -46,17 +56,17 @@ def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes]) -> int | 
     return step
 
 
-def _claim_step(root: pathlib.Path, run: Run) -> int | None:
+def _claim_step(root: pathlib.Path, run: Run) -> tuple[int, bool]:
     root.mkdir(parents=True, exist_ok=True)
-    name = " ".join(str(run.context.get(key)) for key in ("run", "date", "device", "resumed"))
+    name = " ".join(str(run.context.get(key)) for key in ("run", "date", "device"))
     with open(root / INDEX, "a+", encoding="utf-8") as index:
         fcntl.flock(index, fcntl.LOCK_EX)
         index.seek(0)
         names = index.read().splitlines()
         if name in names:
-            return None
+            return names.index(name) + 1, True
         print(name, file=index)
-    return len(names) + 1
+    return len(names) + 1, False
 
 
 def _wall_time(run: Run) -> float:

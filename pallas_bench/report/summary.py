@@ -63,7 +63,7 @@ def flat_context(context: dict[str, Any]) -> dict[str, str]:
     for key, value in context.items():
         inner = value.items() if isinstance(value, dict) else [("", value)]
         for name, item in inner:
-            if item not in (None, "", [], ()) and name != "repeat_flags":
+            if item not in (None, "", [], ()) and key != "arguments":
                 text = item if isinstance(item, str) else json.dumps(item)
                 flat[f"{key}.{name}" if name else key] = text
     return flat
@@ -82,11 +82,11 @@ def as_csv(run: Run) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows([_cell(getattr(row, name)) for name in columns] for row in run.rows)
+    writer.writerows([csv_cell(getattr(row, name)) for name in columns] for row in run.rows)
     return output.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
     # A spreadsheet would run such text as a formula.

@@ -1,6 +1,7 @@
-"""A table of rows grouped by case, and its two renderings: aligned text and Markdown."""
+"""A table of rows grouped by case, and its renderings: aligned text, Markdown and HTML."""
 
 import dataclasses
+import html
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -88,18 +89,39 @@ def code_block(text: str) -> str:
     return textwrap.indent(text, "    ", lambda _: True)
 
 
-def as_markdown(table: Table) -> str:
+def _grid(table: Table) -> tuple[list[str], list[list[str]]]:
+    """The columns and the cells, with the headings and remarks as columns of their own."""
     remarks = any(line.remark for _, group in table.groups for line in group)
-    columns = ["case", *table.columns, *["remark"] * remarks]
-    lines = [
-        "|".join(escape(column.lstrip(">")) for column in columns),
-        "|".join("--:" if column.startswith(">") else "---" for column in columns),
-    ]
+    lines = []
     for heading, group in table.groups:
         for index, line in enumerate(group):
             missing = [""] * (len(table.columns) - len(line.cells))
-            cells = ["" if index else heading, *line.cells, *missing, *[line.remark] * remarks]
-            lines.append("|".join(f" {escape(cell)} " for cell in cells))
+            lines.append(
+                ["" if index else heading, *line.cells, *missing, *[line.remark] * remarks]
+            )
+    return ["case", *table.columns, *["remark"] * remarks], lines
+
+
+def as_markdown(table: Table) -> str:
+    columns, cells = _grid(table)
+    lines = [
+        "|".join(escape(column.lstrip(">")) for column in columns),
+        "|".join("--:" if column.startswith(">") else "---" for column in columns),
+        *("|".join(f" {escape(cell)} " for cell in line) for line in cells),
+    ]
     body = "\n".join(f"|{line}|" for line in lines)
     notes = "\n".join(f"- {escape(note)}" for note in table.footnotes)
     return "\n\n".join(filter(None, [f"### {escape(table.title)}", body, notes]))
+
+
+def as_html(table: Table) -> str:
+    def tags(tag: str, texts: Sequence[str]) -> str:
+        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+    columns, cells = _grid(table)
+    lines = [
+        tags("th", [column.lstrip(">") for column in columns]),
+        *(tags("td", c) for c in cells),
+    ]
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"{tags('h4', [table.title])}<table>{body}</table><ul>{tags('li', table.footnotes)}</ul>"

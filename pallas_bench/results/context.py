@@ -9,9 +9,11 @@ import platform
 import subprocess
 from typing import Any
 
+from pallas_bench.errors import UsageError
 from pallas_bench.measure.device import Device
 from pallas_bench.options import Options
 
+UNSTORED = ("arguments", "repeat_flags", "resume")
 PACKAGES = (
     "pallas-bench",
     "jax",
@@ -40,10 +42,20 @@ def describe(device: Device, options: Options) -> dict[str, Any]:
         "driver": device.driver,
         "commit": commit,
         "dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),
-        "flags": dataclasses.asdict(options),
+        "flags": {key: value for key, value in vars(options).items() if key not in UNSTORED},
+        "arguments": options.arguments,
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "versions": versions,
     }
+
+
+def check_resumable(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """One run's rows must come from one device and one version of the code."""
+    for key in ("device", "commit", "versions"):
+        if before.get(key) != now[key]:
+            raise UsageError(
+                f"cannot resume: the run's {key} was {before.get(key)}, not {now[key]}"
+            )
 
 
 def _git(*arguments: str) -> str | None:

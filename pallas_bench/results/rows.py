@@ -1,10 +1,13 @@
 """A row: what is known about one implementation of one case."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 FAILED = ("wrong", "error", "timeout")
+NOT_RUN = "not run: "
+PEER = "jax_pallas"
 
 type Key = tuple[str, str, str]
 
@@ -48,9 +51,11 @@ class Row:
     trial: str | None = None
     host: str | None = None
     device: str | None = None
+    gpu_id: str | None = None
     gpu_state: dict[str, Any] | None = None
     note: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
+    pending: list[str] = dataclasses.field(default_factory=list)
     traceback: str | None = None
     repeat: str | None = None
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -62,6 +67,16 @@ class Row:
     @property
     def failed(self) -> bool:
         return self.status in FAILED
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the run ended before it got to this row, or to all of it."""
+        return bool(self.pending) or (self.message or "").startswith(NOT_RUN)
+
+    @property
+    def peer(self) -> bool:
+        """Someone else's kernel: shown beside ours, but no gate's concern."""
+        return self.impl.partition("[")[0] == PEER
 
     @property
     def code_fault(self) -> str | None:
@@ -79,6 +94,15 @@ FIELDS = tuple(field.name for field in dataclasses.fields(Row))
 
 def from_json(stored: Mapping[str, Any]) -> Row:
     return Row(**{name: stored[name] for name in FIELDS if stored.get(name) is not None})
+
+
+def check(row: Row) -> None:
+    """Raises `ValueError` for a stored row that a gate could misjudge."""
+    times = [*(row.samples_ms or ()), *[row.time_ms] * (row.time_ms is not None)]
+    if not all(isinstance(part, str) for part in row.key):
+        raise ValueError(f"the row {row.key} has a name that is not text")
+    if not all(isinstance(ms, int | float) and 0 < ms < math.inf for ms in times):
+        raise ValueError(f"the row {row.key} has a time that is not a positive number")
 
 
 def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import itertools
 import json
@@ -10,7 +11,7 @@ import pathlib
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pallas_bench.errors import UsageError
@@ -60,6 +61,22 @@ def create_folder(logdir: pathlib.Path, commit: str | None) -> pathlib.Path:
     return folder
 
 
+@contextlib.contextmanager
+def in_use(folder: pathlib.Path) -> Iterator[None]:
+    """Keeps a second process from resuming a run that is still going."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{folder} is still being written by another run") from None
+        except OSError:  # Some network file systems cannot lock a folder.
+            pass
+        yield
+    finally:
+        os.close(handle)
+
+
 def file_name(text: str) -> str:
     """A name that is safe in a path, and still differs where the texts do."""
     safe = re.sub(r"[^\w=,@+. ()-]", "_", text).strip(". ")
@@ -78,10 +95,12 @@ def write_atomically(path: pathlib.Path, text: str) -> None:
 class Recorder:
     """Saves each row as it arrives, at a cost that stays linear in the number of rows."""
 
-    def __init__(self, folder: pathlib.Path, context: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: pathlib.Path, context: dict[str, Any], rows: Sequence[Row] = ()
+    ) -> None:
         self.folder = folder
         self.context = context
-        self._rows: dict[Key, Row | None] = {}
+        self._rows: dict[Key, Row | None] = {row.key: row for row in rows}
         self._next_rewrite = 0.0
         self.save()
 
@@ -133,6 +152,8 @@ def load(path: str | os.PathLike[str]) -> Run:
             raise UsageError(f"{file} has format {found!r}; this release reads format {FORMAT}")
         stored = document["rows"] + (_journal(file.parent) if file.name == RESULTS else [])
         rows = {row.key: row for row in map(rows_module.from_json, stored)}
+        for row in rows.values():
+            rows_module.check(row)
         return Run(dict(document["context"]), list(rows.values()))
     except UsageError:
         raise

@@ -25,6 +25,7 @@ class Source:
 
     suite: str
     file: str | None = None
+    text: str = ""  # The file's, so that a worker on another host needs no copy.
     pickled: bytes | None = None
 
     @property
@@ -39,7 +40,7 @@ def load(source: Source, options: Options) -> dict[str, Case]:
     if source.pickled:
         cases = pickle.loads(source.pickled)
     elif source.file:
-        cases = user_cases.load(source.file)
+        cases = user_cases.load(source.file, source.text)
     else:
         cases = importlib.import_module(f"{__name__}.{source.suite}").cases(options)
     named: dict[str, Case] = {}

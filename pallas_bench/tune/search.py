@@ -32,7 +32,9 @@ TRIALS_END, NEIGHBOURS_END = 0.6, 0.8
 
 
 def tune(session: Session, selected: Sequence[Selected]) -> None:
-    searches = _searches(session, selected)
+    # A resumed run keeps the searches that it finished.
+    done_before = {row.key for row in session.recorder.run.rows if not row.unfinished}
+    searches = [s for s in _searches(session, selected) if s.outcome.key not in done_before]
     session.progress.expect(sum(search.expected_steps for search in searches))
     for done, search in enumerate(searches):
         left = session.stop.deadline - time.monotonic()
@@ -95,6 +97,10 @@ class Search:
         return self.session.planner.card(self.pick.impl)
 
     @property
+    def outcome(self) -> Row:
+        return self._variant(None).row
+
+    @property
     def limit(self) -> int:
         default = REHEARSAL_CANDIDATES if self.rehearsal else CANDIDATES
         return self.session.planner.options.tune_candidates or default
@@ -107,7 +113,7 @@ class Search:
         start, card = time.monotonic(), self.card
         steps_before = self.session.progress.done
         if reason := self._obstacle():
-            self._settle(self._variant(None).row.ended(*reason))
+            self._settle(self.outcome.ended(*reason))
         else:
             self._try(prune(self.tunable, card, self.limit), start + TRIALS_END * seconds)
             if (ranked := self._ranked()) and self.tunable.neighbours and not self.rehearsal:
@@ -187,7 +193,7 @@ class Search:
 
     def _confirm(self) -> None:
         """Races the best few and the default in alternating rounds, and stores the winner."""
-        outcome, ranked = self._variant(None).row, self._ranked()
+        outcome, ranked = self.outcome, self._ranked()
         if not ranked:
             ended = self.session.stop.reason
             self._settle(

@@ -14,13 +14,13 @@ import jax
 
 from pallas_bench.case import Impl
 from pallas_bench.errors import Unsupported
+from pallas_bench.results.rows import PEER
 from pallas_kernels import cards, targets
 from pallas_kernels.gemm import cost
 from pallas_kernels.gemm.plan import Plan
 from pallas_kernels.gemm.problem import ITEMSIZE, Problem
 from pallas_kernels.tuning import tunable
 
-NAME = "jax_pallas"
 TILE_K = 64
 STAGING_BYTES = 2**15
 
@@ -38,7 +38,7 @@ class PeerConfig:
 
 def impl(problem: Problem) -> Impl:
     offered = tunable.listed(
-        NAME, problem.key, jax.__version__, functools.partial(configs, problem), PeerConfig
+        PEER, problem.key, jax.__version__, functools.partial(configs, problem), PeerConfig
     )
     common: dict[str, Any] = {
         "kind": "pallas",
@@ -47,9 +47,9 @@ def impl(problem: Problem) -> Impl:
     }
     note = "JAX's Hopper kernel, at the fitting config that our cost model (or tuning) favours"
     if problem.weights == "dense":
-        return Impl(NAME, _dense, note=note, **common)
+        return Impl(PEER, _dense, note=note, **common)
     return Impl(
-        NAME,
+        PEER,
         functools.partial(_mixed, out_dtype=problem.out_dtype),
         prepare=lambda a, b, *_: (b.T, a.T),
         finish=lambda out, a, b, *scales: out.T * scales[0] if scales else out.T,

@@ -153,12 +153,12 @@ def _peers(problem: Problem) -> list[Impl]:
 
     def with_torch(torch: Any, a: Any, b: Any, *scales: Any) -> Any:
         b = b.mT if problem.transpose_b else b
-        if problem.out_dtype == problem.dtype:
-            return a @ b.to(a.dtype)
-        if a.is_cuda:
+        if not a.is_cuda:  # As XLA does. PyTorch's own 16-bit product can be 100 times slower.
+            out = (a.float() @ b.float()).to(getattr(torch, problem.out_dtype))
+        elif problem.out_dtype == problem.dtype:
+            out = a @ b.to(a.dtype)
+        else:
             out = torch.mm(a, b.to(a.dtype), out_dtype=torch.float32)
-        else:  # A CPU has no 16-bit product with a float32 result.
-            out = a.float() @ b.float()
         return out.mul_(scales[0]) if scales else out
 
     note = "float32 throughout; converting the operands is untimed"

@@ -1,0 +1,199 @@
+"""Runs device tasks on a Dask cluster. A task is a whole case, so it stays on one card."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import fcntl
+import itertools
+import logging
+import os
+import pathlib
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pallas_bench.errors import UsageError
+from pallas_bench.execute import environment
+from pallas_bench.execute.tasks import Task
+from pallas_bench.execute.worker import Stop, Worker, WorkerFailure
+from pallas_bench.measure.device import Device
+from pallas_bench.options import Options
+from pallas_bench.results.rows import Row
+from pallas_bench.results.store import file_name
+
+CONNECT_SECONDS = 10
+WAIT_FOR_WORKERS_SECONDS = 120
+
+
+class ClusterPool:
+    """As `Pool`. Dask gives the task of a worker that dies to another."""
+
+    def __init__(self, options: Options) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise UsageError('--scheduler needs the extra: pip install ".[cluster]"') from None
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        self._options, self._run = options, os.urandom(8).hex()
+        self._log: pathlib.Path | None = None
+        self._stop = Stop()
+        try:
+            self._client = distributed.Client(
+                options.scheduler, timeout=CONNECT_SECONDS, set_as_default=False
+            )
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot reach --scheduler={options.scheduler}: {error}") from None
+
+    def device(self) -> Device:
+        """What every worker has. Speedups and histories would mean little on a mixed cluster."""
+        try:
+            self._client.wait_for_workers(1, timeout=WAIT_FOR_WORKERS_SECONDS)
+            probes = [
+                self._client.submit(
+                    _probe,
+                    self._run,
+                    self._options,
+                    workers=[address],
+                    pure=False,
+                    allow_other_workers=True,
+                )
+                for address in self._client.nthreads()
+            ]
+            devices = self._client.gather(probes)
+        except Exception as error:
+            raise UsageError(f"the cluster's workers could not start: {error}") from None
+        if len(kinds := {device.kind for device in devices}) > 1:
+            raise UsageError(f"the cluster's workers have different devices: {sorted(kinds)}")
+        return devices[0]
+
+    def join_run(self, log: pathlib.Path, stop: Stop) -> None:
+        self._log, self._stop = log, stop
+
+    def map(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, list[Row]]]:
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        waiting = {}
+        for task in tasks:
+            future = self._client.submit(_perform, self._run, task, pure=False)
+            waiting[future] = task
+            future.add_done_callback(finished.put)
+        last_seen = time.monotonic()
+        while waiting and not (reason := self._stop.reason):
+            try:
+                future = finished.get(timeout=0.5)
+            except queue.Empty:
+                last_seen = time.monotonic() if self._has_workers() else last_seen
+                if time.monotonic() - last_seen > WAIT_FOR_WORKERS_SECONDS:
+                    break
+            else:
+                yield self._collect(future, waiting.pop(future))
+        for future, task in waiting.items():
+            with contextlib.suppress(Exception):
+                future.cancel()
+            yield (
+                task,
+                _ended(
+                    task,
+                    *(("skipped", reason) if reason else ("error", "the cluster has no workers")),
+                ),
+            )
+
+    def restart(self) -> None:
+        """Ends this run's processes on every worker. New ones start when they are needed."""
+        with contextlib.suppress(Exception):  # The cluster may be gone, and they with it.
+            self._client.run(_close, self._run, on_error="ignore")
+
+    def close(self) -> None:
+        self.restart()
+        with contextlib.suppress(Exception):
+            self._client.close()
+
+    def _has_workers(self) -> bool:
+        with contextlib.suppress(Exception):
+            return self._client.status == "running" and bool(self._client.nthreads())
+        return False
+
+    def _collect(self, future: Any, task: Task) -> tuple[Task, list[Row]]:
+        try:
+            rows, log = future.result()
+        except (Exception, concurrent.futures.CancelledError) as error:
+            return task, _ended(task, "error", f"the cluster lost this case: {error!r}"[:400])
+        if self._log:
+            with open(self._log, "ab") as file:
+                file.write(log)
+        return task, rows
+
+
+def _ended(task: Task, status: str, message: str) -> list[Row]:
+    return [variant.row.ended(status, message) for variant in task.variants]
+
+
+# The rest runs on the cluster's workers.
+
+
+@dataclasses.dataclass
+class _Seat:
+    """One run's process for one card."""
+
+    worker: Worker
+    log: pathlib.Path
+    stop: Stop
+    busy: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+_seats: dict[tuple[str, str | None], _Seat] = {}
+
+
+@contextlib.contextmanager
+def _free_seat(run: str, options: Options) -> Iterator[_Seat]:
+    """Waits for a card that no other task on this host has, in this process or another."""
+    cards: Sequence[str | None] = [None]
+    if options.device != "cpu":
+        cards = environment.visible_gpus() or [None]
+    for card in itertools.cycle(cards):
+        name = f"pallas_bench-{os.getuid()}-{file_name(card or 'cpu')}.lock"
+        with open(os.path.join(tempfile.gettempdir(), name), "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.05)
+                continue
+            if (run, card) not in _seats:
+                handle, log = tempfile.mkstemp(prefix="pallas_bench-", suffix=".log")
+                os.close(handle)
+                launch = environment.device_worker(options, options.device == "cpu", card)
+                stop = Stop()
+                _seats[run, card] = _Seat(
+                    Worker(launch, pathlib.Path(log), stop), pathlib.Path(log), stop
+                )
+            with _seats[run, card].busy:
+                yield _seats[run, card]
+            return
+
+
+def _probe(run: str, options: Options) -> Device:
+    with _free_seat(run, options) as seat:
+        try:
+            return seat.worker.device()
+        except WorkerFailure as failure:
+            raise RuntimeError(failure.message) from None
+
+
+def _perform(run: str, task: Task) -> tuple[list[Row], bytes]:
+    with _free_seat(run, task.options) as seat:
+        start = seat.log.stat().st_size
+        rows = seat.worker.run(task)
+        with open(seat.log, "rb") as log:
+            log.seek(start)
+            return rows, log.read()
+
+
+def _close(run: str) -> None:
+    for key in [key for key in _seats if key[0] == run]:
+        seat = _seats.pop(key)
+        seat.stop.interrupted.set()
+        with seat.busy:
+            seat.worker.close()
+            seat.log.unlink(missing_ok=True)

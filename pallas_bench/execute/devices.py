@@ -1,0 +1,75 @@
+"""Finds the device, and opens the pool of workers that run on it."""
+
+import pathlib
+
+from pallas_bench.errors import UsageError
+from pallas_bench.execute import environment
+from pallas_bench.execute.cluster import ClusterPool
+from pallas_bench.execute.pool import Pool
+from pallas_bench.execute.worker import Stop, Worker, WorkerFailure
+from pallas_bench.measure import device as facts
+from pallas_bench.measure.device import Device
+from pallas_bench.options import Options
+from pallas_bench.report.progress import Progress
+
+INSTALL_CUDA = (
+    'install its CUDA support: `uv run --extra cuda ...` or `pip install ".[cuda]"` '
+    "(the extra is `cuda12` for drivers older than 580)"
+)
+
+
+def open_pool(
+    options: Options, log: pathlib.Path, progress: Progress
+) -> tuple[Pool | ClusterPool, Device]:
+    def worker(on_cpu: bool, gpu: str | None = None) -> Worker:
+        return Worker(environment.device_worker(options, on_cpu, gpu), log, Stop())
+
+    if options.mode == "inspect" and options.device != "gpu":  # It runs nothing on a device.
+        return Pool([worker(on_cpu=True)]), facts.host()
+    if options.scheduler:
+        return _open_cluster(options)
+    cause = ""
+    if options.device != "cpu":
+        try:
+            device = (first := worker(on_cpu=False)).device()
+            if device.capability and len(device.peers) > 1:
+                first.close()  # It has every card open.
+                names = environment.visible_gpus() or [str(i) for i in range(max(device.peers) + 1)]
+                return Pool([worker(False, names[index]) for index in device.peers]), device
+            if device.platform != "cpu" or not (
+                options.time_interpreted or options.device == "gpu"
+            ):
+                if device.platform == "cpu":
+                    _warn_of_unused_card(progress, cause)
+                return Pool([first]), device
+            first.close()
+        except WorkerFailure as failure:
+            cause = f" ({failure.message})"
+        if options.device == "gpu":
+            advice = INSTALL_CUDA if facts.nvidia_present() else "it sees no NVIDIA card either"
+            raise UsageError(f"--device=gpu, but JAX found no GPU{cause}; {advice}")
+        _warn_of_unused_card(progress, cause)
+    try:
+        return Pool([first := worker(on_cpu=True)]), first.device()
+    except WorkerFailure as failure:
+        raise UsageError(f"JAX could not start: {failure.message}") from None
+
+
+def _open_cluster(options: Options) -> tuple[ClusterPool, Device]:
+    pool = ClusterPool(options)
+    try:
+        device = pool.device()
+        if options.device == "gpu" and device.platform == "cpu":
+            raise UsageError("--device=gpu, but JAX found no GPU on the cluster's workers")
+    except BaseException:
+        pool.close()
+        raise
+    return pool, device
+
+
+def _warn_of_unused_card(progress: Progress, cause: str) -> None:
+    if facts.nvidia_present():
+        progress.warn(
+            f"THIS MACHINE HAS AN NVIDIA CARD THAT JAX IS NOT USING{cause}. Everything below "
+            f"runs on the CPU. Unless you meant that, {INSTALL_CUDA}."
+        )

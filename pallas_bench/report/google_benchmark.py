@@ -1,0 +1,141 @@
+"""A run in Google Benchmark's formats, which have one entry for each case."""
+
+import collections
+import csv
+import io
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pallas_bench.case import BASELINE
+from pallas_bench.report import summary
+from pallas_bench.results.rows import Row, by_case
+from pallas_bench.results.store import Run
+
+SUFFIX = "/iterations:1/manual_time"
+COUNTERS = ("TFlops", "jax_TFlops", "speedup")
+CSV_COLUMNS = (
+    *("name", "iterations", "real_time", "cpu_time", "time_unit", "bytes_per_second"),
+    *("items_per_second", "label", "error_occurred", "error_message", *COUNTERS),
+)
+
+type Entry = dict[str, Any]
+
+
+def entries(run: Run, aggregates_only: bool = False) -> list[Entry]:
+    """As Google's: one entry, or with repetitions an entry for each and then their aggregates."""
+    repeated = (run.context.get("flags", {}).get("benchmark_repetitions") or 1) > 1
+    listed = []
+    for family, (name, row, baseline) in enumerate(_subjects(run.rows)):
+        common = _common(name, family, row)
+        if row.failed:
+            failure = {"error_occurred": True, "error_message": f"{row.status}: {row.message}"}
+            listed.append(common | failure | {"real_time": 0.0, "cpu_time": 0.0})
+        elif not repeated:
+            listed.append(common | _figures(row, row.time_ms, baseline and baseline.time_ms))
+        else:
+            samples = row.samples_ms or []
+            theirs: Sequence[Any] = (baseline and baseline.samples_ms) or [None] * len(samples)
+            rounds = [_figures(row, *pair) for pair in zip(samples, theirs, strict=True)]
+            common["repetitions"] = len(rounds)
+            if not aggregates_only:
+                listed += [common | {"repetition_index": i} | one for i, one in enumerate(rounds)]
+            listed += _aggregates(common, rounds)
+    return listed
+
+
+def medians(run: Run) -> list[Entry]:
+    """For github-action-benchmark, which reads an error as 0 ms and an aggregate as a series."""
+    subjects = _subjects([row for row in run.rows if row.failed or not row.interpreted])
+    return [
+        _common(name, family, row) | _figures(row, row.time_ms, baseline and baseline.time_ms)
+        for family, (name, row, baseline) in enumerate(subjects)
+        if not row.failed
+    ]
+
+
+def _subjects(rows: Sequence[Row]) -> Iterator[tuple[str, Row, Row | None]]:
+    """Each case's name, the row that stands for it, and its baseline."""
+    cases = by_case(row for row in rows if not row.trial and (row.time_ms or row.failed))
+    uses = collections.Counter(case for _, case in cases)
+    for (suite, case), group in cases.items():
+        name = case if uses[case] == 1 else f"{suite}/{case}"
+        baseline = next((row for row in group if row.impl == BASELINE and row.time_ms), None)
+        if swept := [row for row in group if row.kind == "pallas" and "[" in row.impl]:
+            yield from ((f"{name}/{row.impl}", row, baseline) for row in swept)
+        else:
+            yield name, min(group, key=_precedence), baseline
+
+
+def _precedence(row: Row) -> tuple[bool, ...]:
+    """Our kernel if it ran; without a card, the first row that can be set against XLA."""
+    ours = row.kind == "pallas" and not row.peer
+    return row.impl != "pallas", not ours, row.impl.startswith(BASELINE), row.impl == BASELINE
+
+
+def _common(name: str, family: int, row: Row) -> Entry:
+    where = "interpreted, not a GPU time" if row.interpreted else row.device
+    return {
+        "name": name + SUFFIX,
+        "family_index": family,
+        "per_family_instance_index": 0,
+        "run_name": name + SUFFIX,
+        "run_type": "iteration",
+        "repetitions": 1,
+        "repetition_index": 0,
+        "threads": 1,
+        "iterations": 1,
+        "time_unit": "ms",
+        "label": f"{row.impl}: {where}" if where else row.impl,
+    }
+
+
+def _figures(row: Row, ms: Any, baseline_ms: Any) -> Entry:
+    # Tools require `cpu_time`, which means nothing for a kernel; it repeats the time.
+    figures = {"real_time": ms, "cpu_time": ms, "speedup": baseline_ms and baseline_ms / ms}
+    if row.flops:
+        figures["TFlops"] = row.flops / ms / 1e9
+        figures["jax_TFlops"] = baseline_ms and row.flops / baseline_ms / 1e9
+    if row.bytes:
+        figures["bytes_per_second"] = row.bytes / ms * 1e3
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _aggregates(common: Entry, rounds: Sequence[Entry]) -> Iterator[Entry]:
+    functions: dict[str, Any] = {
+        "mean": statistics.fmean,
+        "median": statistics.median,
+        "stddev": statistics.stdev,
+        "cv": lambda values: statistics.stdev(values) / statistics.fmean(values),
+    }
+    for name, function in functions.items():
+        yield {key: value for key, value in common.items() if key != "repetition_index"} | {
+            "name": f"{common['name']}_{name}",
+            "run_type": "aggregate",
+            "aggregate_name": name,
+            "aggregate_unit": "percentage" if name == "cv" else "time",
+            "iterations": len(rounds),
+            **{key: function([one[key] for one in rounds]) for key in rounds[0]},
+        }
+
+
+def as_json(run: Run, listed: Sequence[Entry]) -> str:
+    context = summary.flat_context(run.context) | {"executable": "pallas_bench"}
+    document = {"context": context | {"json_schema_version": 1}, "benchmarks": listed}
+    return json.dumps(document, indent=1) + "\n"
+
+
+def render(run: Run, form: str, aggregates_only: bool) -> str:
+    if form == "console":
+        return "\n".join(map(str, summary.console_lines(run))) + "\n"
+    listed = entries(run, aggregates_only)
+    if form == "json":
+        return as_json(run, listed)
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(CSV_COLUMNS)
+    for entry in listed:
+        cells = (entry.get(column) for column in CSV_COLUMNS)
+        writer.writerow("true" if cell is True else summary.csv_cell(cell) for cell in cells)
+    return output.getvalue()

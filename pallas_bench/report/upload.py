@@ -1,0 +1,53 @@
+"""Copies a run folder to any place that fsspec can write."""
+
+import pathlib
+import posixpath
+from typing import Any
+
+from pallas_bench.errors import UsageError
+from pallas_bench.results import store
+from pallas_bench.results.store import Run
+
+PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
+
+
+def open_destination(url: str) -> tuple[Any, str]:
+    """Messages never quote the URL, which may hold a password."""
+    protocol = url.partition("://")[0] if "://" in url else "file"
+    try:
+        import fsspec
+
+        return fsspec.core.url_to_fs(url)
+    except ImportError:
+        packages = f'".[upload]" {PACKAGES.get(protocol, "")}'.strip()
+        raise UsageError(f"--upload to {protocol}:// needs: pip install {packages}") from None
+    except Exception as error:
+        raise UsageError(f"--upload cannot open its destination: {error}") from None
+
+
+def upload(run: Run, folder: pathlib.Path, url: str) -> None:
+    """Then refreshes `<device>/<suite>.png`, so that a page can link to the newest plot."""
+    filesystem, root = open_destination(url)
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    # results.json goes last, so a folder that has it is whole.
+    files.sort(key=lambda path: path.name == store.RESULTS)
+    copies = [(path, f"{folder.name}/{path.relative_to(folder).as_posix()}") for path in files]
+    device = store.file_name(run.context.get("device") or "unknown device")
+    if not any(row.unfinished for row in run.rows):
+        plots = {
+            f"{store.file_name(row.suite)}.png" for row in run.rows if row.time_ms and not row.trial
+        }
+        stable = {name: name for name in plots if (folder / name).exists()}
+        if "sweep.png" in stable:  # The name that mmperf gives it.
+            stable.setdefault("matmul.png", "sweep.png")
+        copies += [(folder / source, f"{device}/{name}") for name, source in stable.items()]
+    try:
+        for path, name in copies:
+            target = posixpath.join(root, name)
+            filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
+            filesystem.put_file(str(path), target)
+    except Exception as error:
+        raise UsageError(
+            f"the upload failed ({error}). The run is kept in {folder}; "
+            "`python -m pallas_bench.report RUN --upload=URL` tries again"
+        ) from None
