@@ -79,6 +79,8 @@ def define() -> flags.FlagValues:
     add("float", "budget", None, "Seconds for the whole run, which then stops cleanly.")
     add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination")
     choice("cache", ["cold", "warm"], "Whether inputs are out of the L2 cache or in it.")
+    text = "Cores for timing on a CPU, or 0 for all. One is several times steadier."
+    add("integer", "cpu_cores", 1, text, lower_bound=0)
     add("integer", "seed", 0, "Seeds the inputs and the order of rounds.", lower_bound=0)
     add("float", "max_time", None, "Seconds of timing for a row: 1 on a GPU, 0.1 on a CPU.")
     text = "Exactly this many rounds, in place of the noise target and --max_time."
@@ -168,7 +170,7 @@ def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
     same = (
         "mode benchmark_filter benchmark_repetitions device logdir timeout budget cache seed "
         "max_time time_interpreted tuning_cache tune_candidates baseline force min_speedup "
-        "profile scheduler"
+        "profile scheduler cpu_cores"
     )
     copied: dict[str, Any] = {name: values[name].value for name in same.split()}
     options = Options(

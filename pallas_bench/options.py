@@ -22,6 +22,7 @@ class Options:
     timeout: float = 600.0
     budget: float | None = None
     config: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    cpu_cores: int = 1
     cache: str = "cold"
     seed: int = 0
     max_time: float | None = None

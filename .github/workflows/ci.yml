@@ -16,3 +16,4 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - run: bash .ci/run
+      - uses: docker://rhysd/actionlint:1.7.7

@@ -36,11 +36,8 @@ def open_pool(
                 first.close()  # It has every card open.
                 names = environment.visible_gpus() or [str(i) for i in range(max(device.peers) + 1)]
                 return Pool([worker(False, names[index]) for index in device.peers]), device
-            if device.platform != "cpu" or not (
-                options.time_interpreted or options.device == "gpu"
-            ):
-                if device.platform == "cpu":
-                    _warn_of_unused_card(progress, cause)
+            as_launched = environment.expects_cpu() and not options.time_interpreted
+            if device.platform != "cpu" or (as_launched and options.device == "auto"):
                 return Pool([first]), device
             first.close()
         except WorkerFailure as failure:

@@ -25,7 +25,7 @@ class Launch:
 
     variables: dict[str, str]
     jax_flags: tuple[str, ...]
-    core: int | None = None
+    cores: tuple[int, ...] = ()  # Where it may run; anywhere if empty.
 
 
 def device_worker(options: Options, on_cpu: bool, gpu: str | None = None) -> Launch:
@@ -40,7 +40,20 @@ def device_worker(options: Options, on_cpu: bool, gpu: str | None = None) -> Lau
         variables["CUDA_VISIBLE_DEVICES"] = gpu
     if on_cpu and options.time_interpreted:
         variables["PJRT_NPROC"] = INTERPRETER_THREADS
-    return _pinned(variables, options) if on_cpu else Launch(variables, options.jax_flags)
+    launch = _pinned(variables, options) if on_cpu else Launch(variables, options.jax_flags)
+    if on_cpu or expects_cpu():
+        # With several cores, where the system puts each thread moves a time by tens of percent.
+        return dataclasses.replace(launch, cores=_allowed_cores()[: options.cpu_cores])
+    return launch
+
+
+def expects_cpu() -> bool:
+    """A guess, made before JAX starts, that there is no accelerator."""
+    return not (device.nvidia_present() or glob.glob("/dev/kfd") or glob.glob("/dev/accel*"))
+
+
+def _allowed_cores() -> tuple[int, ...]:
+    return tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
 
 
 def visible_gpus() -> list[str]:
@@ -64,10 +77,10 @@ def host_workers(options: Options) -> list[Launch]:
     # A cached executable would come without its dumps.
     launch = _pinned(variables, options, "--jax_enable_compilation_cache=false")
     count = min(device.cores(), MAX_HOST_WORKERS)
-    if not hasattr(os, "sched_getaffinity"):
+    if not _allowed_cores():
         return [launch] * count
-    cores = random.sample(sorted(os.sched_getaffinity(0)), count)  # Other runs may be here too.
-    return [dataclasses.replace(launch, core=core) for core in cores]
+    cores = random.sample(_allowed_cores(), count)  # Other runs may be here too.
+    return [dataclasses.replace(launch, cores=(core,)) for core in cores]
 
 
 def cuda_root() -> str | None:

@@ -129,12 +129,13 @@ def _schedule(task: Task, case: Case, passed: Sequence[Checked]) -> sampling.Sch
     on_gpu = here.platform != "cpu"
     # CUPTI is NVIDIA's, and waits on outputs that a donating call has already given away.
     cupti = here.capability and not any(one.impl.carry for one in passed)
+    max_seconds = task.options.max_time or (1.0 if on_gpu else 0.1)
     return sampling.Schedule(
         clock=case.clock if case.clock != "device" else "cupti" if cupti else "wall",
         # A GPU needs time to reach the clocks that it holds under load.
         warmup_seconds=0.2 if on_gpu else 0.02,
-        block_seconds=0.02 if on_gpu else 0.005,
-        max_seconds=task.options.max_time or (1.0 if on_gpu else 0.1),
+        block_seconds=max(0.005, max_seconds / 50),
+        max_seconds=max_seconds,
         rounds=task.options.benchmark_repetitions,
         on_gpu=on_gpu,
         seed=task.options.seed,

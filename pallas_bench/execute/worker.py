@@ -124,9 +124,9 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
-        if self._launch.core is not None:
+        if self._launch.cores:
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(self._process.pid, [self._launch.core])
+                os.sched_setaffinity(self._process.pid, self._launch.cores)
 
     def _receive(self, deadline: float, limit: float) -> tuple[str, Any]:
         assert self._connection and self._process

@@ -76,7 +76,7 @@ def host() -> Device:
         cache_bytes = 1024 * max(int(size.read_text().strip("K\n")) for size in sizes)
     return Device(
         platform="cpu",
-        kind=f"CPU ({name.strip()}, {cores()} cores)",
+        kind=f"CPU ({name.strip()}, {cores()} core{'s' * (cores() > 1)})",
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         cache_bytes=cache_bytes,
     )

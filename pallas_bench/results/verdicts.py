@@ -65,16 +65,15 @@ def compare(
 ) -> Comparison:
     """`selected` says which of the old rows the new run was meant to have."""
     before, after = ({row.key: row for row in run.rows} for run in (old, new))
-    pairs = [
-        (before[key], row) for key, row in after.items() if timed(row) and timed(before.get(key))
-    ]
+    both = [key for key, row in after.items() if timed(row) and timed(before.get(key))]
+    pairs = [(before[key], after[key]) for key in both]
     if not force:
         check_same_device(old.context.get("device"), new.context.get("device"))
         for one, other in pairs:
             if (one.clock, one.cache) != (other.clock, other.cache):
                 raise UsageError(
-                    f"{one.case} ({one.impl}) was timed on different clocks or caches ({one.clock}, "
-                    f"{one.cache}; {other.clock}, {other.cache}); --force compares them"
+                    f"{one.case} ({one.impl}) was timed on different clocks or caches "
+                    f"({one.clock}, {one.cache}; {other.clock}, {other.cache}); --force compares them"
                 )
     tested = {verdict.key: verdict for verdict in judge(pairs, threshold)}
     verdicts = []

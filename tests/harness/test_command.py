@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import subprocess
 
@@ -47,6 +48,7 @@ def test_two_runs_of_a_matmul_case(tmp_path):
     assert run.row(F32, "pallas_auto")["config_source"] == "heuristic"
     assert run.row(F32, "jax_pallas")["status"] == "unsupported"
     xla, numpy = run.row(F32, "xla"), run.row(F32, "numpy")
+    assert "1 core" in xla["device"] or not hasattr(os, "sched_getaffinity")
     assert numpy["speedup"] == pytest.approx(xla["time_ms"] / numpy["time_ms"])
     assert numpy["tflops"] == pytest.approx(2 * 1024**3 / numpy["time_ms"] / 1e9)
 

@@ -1,0 +1,21 @@
+name: Newest JAX
+
+on:
+  schedule:
+    - cron: "43 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: uv sync
+      # Past the bound in pyproject.toml, to learn early what the next release breaks.
+      - run: uv pip install --upgrade jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt
+      - run: uv run --no-sync pytest

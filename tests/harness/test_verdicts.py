@@ -1,0 +1,147 @@
+"""The gates' rules, on made-up samples."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pallas_bench import compare, gating
+from pallas_bench.errors import UsageError
+from pallas_bench.results import store, verdicts
+from pallas_bench.results.rows import Row
+
+
+def row(case="c", impl="pallas", ms=1.0, noise=0.01, rounds=12, seed=0, **fields):
+    samples = (ms * np.random.default_rng(seed).lognormal(0, noise, rounds)).tolist()
+    timing = {"time_ms": float(np.median(samples)), "samples_ms": samples, "clock": "cupti"}
+    return Row(suite="s", case=case, impl=impl, kind=impl, **timing | fields)
+
+
+def untimed(status, case="c", **fields):
+    return Row(
+        suite="s", case=case, impl="pallas", kind="pallas", status=status, message="why", **fields
+    )
+
+
+@pytest.fixture
+def judge(tmp_path, capsys):
+    def run(old, new, *flags, device="card", **new_flags):
+        for name, rows, context in (
+            ("old", old, {"device": "card"}),
+            ("new", new, {"device": device, "flags": new_flags}),
+        ):
+            (tmp_path / name).mkdir(exist_ok=True)
+            store.Recorder(tmp_path / name, context, rows)
+        status = compare.main([str(tmp_path / "old"), str(tmp_path / "new/results.json"), *flags])
+        return status, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("new", "word", "status"),
+    [
+        (row(ms=1.2, seed=1), "slower", 3),
+        (row(ms=0.8, seed=1), "faster", 0),
+        (row(ms=1.04, noise=0.001), "same", 0),
+        (row(ms=1.1, noise=0.6, seed=3), "inconclusive", 0),
+        (row(ms=2, rounds=1), "inconclusive", 0),
+        (untimed("wrong"), "failed", 2),
+        (untimed("skipped"), "missing", 3),
+        (row(interpreted=True), "missing", 3),
+        (row("other"), "new", 3),
+    ],
+)
+def test_each_verdict(judge, new, word, status):
+    got, text = judge([row(), row("steady")], [new, row("steady")])
+    assert got == status
+    assert f"1 {word}" in text or (word == "same" and "2 same" in text)
+
+
+@pytest.mark.parametrize(
+    "rows", [[], [untimed("compiled")], [row(interpreted=True)], [row(rounds=2)]]
+)
+def test_a_gate_never_passes_on_nothing(judge, rows):
+    status, text = judge(rows, rows)
+    assert status == 3 and "judged 0 of" in text
+
+
+def test_rows_that_were_not_selected_are_not_missing(judge):
+    old = [row(), row("other"), row(impl="xla")]
+    status, text = judge(old, [row()], benchmark_filter="-other", impls=["pallas"])
+    assert status == 0 and "judged 1 of 1" in text
+    assert "flags.benchmark_filter" in text
+
+
+def test_a_slower_machine_is_named_and_still_fails(judge):
+    old = [row(), row(impl="xla")]
+    status, text = judge(old, [row(ms=1.3), row(impl="xla", ms=1.25)])
+    assert status == 3 and "the machine or JAX may be the cause" in text
+    assert "machine" not in judge(old, [row(ms=3), row(impl="xla", ms=1.07)])[1]
+
+
+def test_other_devices_and_clocks_are_refused_unless_forced(judge):
+    with pytest.raises(UsageError, match="different devices"):
+        judge([row()], [row()], device="cpu")
+    with pytest.raises(UsageError, match="different clocks"):
+        judge([row()], [row(clock="wall")])
+    assert judge([row()], [row(clock="wall")], "--force", device="cpu")[0] == 0
+
+
+def test_the_threshold_and_the_job_summary(judge, tmp_path):
+    summary = tmp_path / "summary.md"
+    summary.write_text("earlier step\n")
+    assert judge([row()], [row(ms=1.2)], "--threshold=25%", f"--markdown={summary}")[0] == 0
+    assert summary.read_text().startswith("earlier step\n**Passed, judged 1 of 1")
+    assert gating.parse_threshold("0.25") == 0.25
+    for text in ("5", "-1%", "nan", "big"):
+        with pytest.raises(UsageError, match="like 5%"):
+            gating.parse_threshold(text)
+
+
+def test_a_time_of_zero_in_a_file_is_refused(tmp_path):
+    rows = [vars(row(time_ms=0))]
+    (tmp_path / "results.json").write_text(json.dumps({"format": 1, "context": {}, "rows": rows}))
+    with pytest.raises(UsageError, match="not a positive number"):
+        compare.main([str(tmp_path)] * 2)
+
+
+def test_many_noisy_rows_bring_no_more_false_alarms():
+    def alarms(seed):
+        pairs = [
+            (row(noise=0.1, seed=[seed, i]), row(noise=0.1, seed=[seed, i, 1])) for i in range(40)
+        ]
+        return any(verdict.word == "slower" for verdict in verdicts.judge(pairs, 0.05))
+
+    assert sum(map(alarms, range(30))) <= 3
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=20))
+def test_holm_lies_between_no_correction_and_bonferroni(p_values):
+    for raw, corrected in zip(p_values, verdicts.holm(p_values), strict=True):
+        assert raw <= corrected <= min(1, raw * len(p_values))
+
+
+def test_only_a_second_measurement_can_clear_a_slower_row():
+    old = store.Run({}, [row(name) for name in "abc"])
+    new = store.Run({}, [row(name, ms=1.3) for name in "abc"])
+    first = verdicts.compare(old, new, 0.05, lambda _: True)
+    second = verdicts.confirm(first, old, [row("a"), row("b", ms=1.3), untimed("skipped", "c")])
+    assert [verdict.word for verdict in second.verdicts] == ["inconclusive", "slower", "slower"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "status"),
+    [
+        ([row(speedup=1.2), dataclasses.replace(row(speedup=0.5), impl="jax_pallas")], 0),
+        ([row(speedup=1.2), row("d", speedup=1.05)], 3),
+        ([untimed("compiled"), row(impl="numpy", speedup=2)], 3),
+        ([row(speedup=9, interpreted=True)], 3),
+        ([row(speedup=1.2), untimed("skipped", "d", pending=["measure"])], 3),
+    ],
+)
+def test_min_speedup(rows, status):
+    assert verdicts.speedup_gate(store.Run({}, rows), 1.1).status == status
