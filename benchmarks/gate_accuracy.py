@@ -1,4 +1,4 @@
-"""How often `--baseline` is wrong on real CPU timings: `python benchmarks/gate_accuracy.py`.
+"""How often gates are wrong on CPU timings: `python benchmarks/gate_accuracy.py [TRIALS]`.
 
 Each trial judges unchanged code, and then code with 20% more work, against a baseline of its own.
 """
@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 
 import pallas_bench as pb
-
-TRIALS = 20
 
 
 def chain(x: jax.Array, products: int) -> jax.Array:
@@ -29,11 +27,11 @@ def case(products: int) -> pb.Case:
     return pb.Case("chain", [jax.ShapeDtypeStruct((192, 192), jnp.float32)], impls)
 
 
-def main() -> None:
+def main(trials: int) -> None:
     wrong = {"false alarms": 0, "misses": 0, "false alarms of compare": 0, "misses of compare": 0}
     with tempfile.TemporaryDirectory() as logdir:
         baseline = pb.run(case(10), logdir=logdir, device="cpu").folder
-        for trial in range(1, TRIALS + 1):
+        for trial in range(1, trials + 1):
             same, slow = (
                 pb.run(case(n), logdir=logdir, device="cpu", baseline=baseline) for n in (10, 12)
             )
@@ -43,10 +41,10 @@ def main() -> None:
                 saved = subprocess.run(command, capture_output=True).returncode
                 wrong[name] += rows.status != expected
                 wrong[f"{name} of compare"] += saved != expected
-            change = (slow[1].time_ms or 0) / (same[1].time_ms or 1) - 1
-            print(f"{trial} of {TRIALS}, planted change {change:+.0%}: {wrong}", flush=True)
+            change = (slow[1].time_ms or 0) / (slow[0].time_ms or 1) - 1
+            print(f"{trial} of {trials}, planted change {change:+.0%}: {wrong}", flush=True)
             baseline = same.folder
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 20)

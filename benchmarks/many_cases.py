@@ -30,9 +30,7 @@ def main() -> None:
             run = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             _, status, usage = os.wait4(run.pid, 0)
             seconds, mebibytes = time.perf_counter() - start, usage.ru_maxrss / 1024
-            print(
-                f"{count} cases: status {status}, {seconds:.0f} s, largest process {mebibytes:.0f} MiB"
-            )
+            print(f"{count} cases: status {status}, {seconds:.0f} s, {mebibytes:.0f} MiB")
 
 
 if __name__ == "__main__":

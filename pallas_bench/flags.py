@@ -82,7 +82,7 @@ def define() -> flags.FlagValues:
     text = "Cores for timing on a CPU, or 0 for all. One is several times steadier."
     add("integer", "cpu_cores", 1, text, lower_bound=0)
     add("integer", "seed", 0, "Seeds the inputs and the order of rounds.", lower_bound=0)
-    add("float", "max_time", None, "Seconds of timing for a row: 1 on a GPU, 0.1 on a CPU.")
+    add("float", "max_time", None, "Seconds of timing for a row: 1 on a GPU, 0.1 to 2 on a CPU.")
     text = "Exactly this many rounds, in place of the noise target and --max_time."
     add("integer", "benchmark_repetitions", None, text, lower_bound=1, upper_bound=10_000)
     text = "Time interpreted rows too. A rehearsal: the times say nothing about a GPU."

@@ -105,6 +105,6 @@ def environment(**variables):
 
 def bench(logdir, *flags, device="cpu", **variables):
     """Runs the command as a user would."""
-    argv = command(f"--logdir={logdir}", f"--device={device}", *flags)
+    argv = command(f"--logdir={logdir}", f"--device={device}", "--max_time=0.1", *flags)
     done = subprocess.run(argv, capture_output=True, text=True, env=environment(**variables))
     return Finished(done.returncode, done.stdout, done.stderr, pathlib.Path(logdir))

@@ -18,6 +18,7 @@ from pallas_kernels import cards
 # The interpreter gets through this much in a few seconds.
 INTERPRETABLE_FLOPS, INTERPRETABLE_BYTES = 2**28, 2**22
 VARIANTS_PER_HOST_TASK = 4
+CPU_SECONDS = 6
 
 
 @dataclasses.dataclass
@@ -79,6 +80,11 @@ class Planner:
                 self._inspect(agenda, one)
             else:
                 self._bench(agenda, one)
+        if self.device.platform == "cpu" and not self.options.max_time and agenda.on_device:
+            # A CPU's speed wanders over seconds, so a short run can afford to watch for longer.
+            share = CPU_SECONDS / sum(len(task.variants) for task in agenda.on_device)
+            options = dataclasses.replace(self.options, max_time=min(max(share, 0.1), 2.0))
+            agenda.on_device = [dataclasses.replace(t, options=options) for t in agenda.on_device]
         return agenda
 
     def _inspect(self, agenda: Agenda, one: Selected) -> None:

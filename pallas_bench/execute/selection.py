@@ -13,7 +13,7 @@ from pallas_bench.case import Case, Impl
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import tasks
 from pallas_bench.options import Options
-from pallas_bench.report.google_benchmark import SUFFIX
+from pallas_bench.results.rows import GOOGLE_SUFFIX
 from pallas_bench.text_files import read_text
 
 
@@ -73,7 +73,7 @@ def matches(pattern: str, name: str) -> bool:
     negated = pattern.startswith("-")
     try:
         found = pattern == "all" or any(
-            re.search(pattern.removeprefix("-"), text) for text in (name, name + SUFFIX)
+            re.search(pattern.removeprefix("-"), text) for text in (name, name + GOOGLE_SUFFIX)
         )
     except re.error as error:
         raise UsageError(

@@ -11,7 +11,8 @@ import numpy as np
 from pallas_bench.measure import clocks, nvml
 
 NOISE_TARGET = 0.005
-MIN_ROUNDS, MIN_SLOW_ROUNDS, MAX_ROUNDS = 10, 5, 100
+# A disturbance can last long enough to look steady, so a few quiet rounds prove little.
+MIN_ROUNDS, MIN_SLOW_ROUNDS, MAX_ROUNDS = 40, 5, 100
 MAX_CALLS = 2000
 MAX_KEPT_BYTES = 2**32  # CUPTI keeps every output of a block alive.
 

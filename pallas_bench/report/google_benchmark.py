@@ -10,10 +10,9 @@ from typing import Any
 
 from pallas_bench.case import BASELINE
 from pallas_bench.report import summary
-from pallas_bench.results.rows import Row, by_case
+from pallas_bench.results.rows import GOOGLE_SUFFIX, Row, by_case
 from pallas_bench.results.store import Run
 
-SUFFIX = "/iterations:1/manual_time"
 COUNTERS = ("TFlops", "jax_TFlops", "speedup")
 CSV_COLUMNS = (
     *("name", "iterations", "real_time", "cpu_time", "time_unit", "bytes_per_second"),
@@ -77,10 +76,10 @@ def _precedence(row: Row) -> tuple[bool, ...]:
 def _common(name: str, family: int, row: Row) -> Entry:
     where = "interpreted, not a GPU time" if row.interpreted else row.device
     return {
-        "name": name + SUFFIX,
+        "name": name + GOOGLE_SUFFIX,
         "family_index": family,
         "per_family_instance_index": 0,
-        "run_name": name + SUFFIX,
+        "run_name": name + GOOGLE_SUFFIX,
         "run_type": "iteration",
         "repetitions": 1,
         "repetition_index": 0,

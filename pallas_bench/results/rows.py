@@ -8,6 +8,7 @@ from typing import Any
 FAILED = ("wrong", "error", "timeout")
 NOT_RUN = "not run: "
 PEER = "jax_pallas"
+GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.
 
 type Key = tuple[str, str, str]
 

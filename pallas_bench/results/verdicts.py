@@ -73,7 +73,7 @@ def compare(
             if (one.clock, one.cache) != (other.clock, other.cache):
                 raise UsageError(
                     f"{one.case} ({one.impl}) was timed on different clocks or caches "
-                    f"({one.clock}, {one.cache}; {other.clock}, {other.cache}); --force compares them"
+                    f"({one.clock}, {one.cache}; {other.clock}, {other.cache}); --force overrides"
                 )
     tested = {verdict.key: verdict for verdict in judge(pairs, threshold)}
     verdicts = []

@@ -105,7 +105,13 @@ def test_a_regression_is_confirmed_and_json_is_alone_on_stdout(tmp_path):
 
 def test_a_killed_run_resumes_and_history_is_rebuilt(tmp_path, capsys):
     logdir = tmp_path / "runs"
-    argv = command(SLEEPERS, f"--logdir={logdir}", "--device=cpu", "--benchmark_repetitions=40")
+    argv = command(
+        SLEEPERS,
+        f"--logdir={logdir}",
+        "--device=cpu",
+        "--max_time=0.1",
+        "--benchmark_repetitions=40",
+    )
     pipes = {"stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(argv, env=environment(CASE_COUNT="6"), **pipes) as process:
         next(line for line in process.stderr if "case 0" in line)
@@ -158,7 +164,7 @@ def test_upload_and_a_failed_one(tmp_path):
 
 
 def test_runs_that_share_a_logdir_do_not_collide(tmp_path):
-    argv = command(SLEEPERS, f"--logdir={tmp_path}", "--device=cpu")
+    argv = command(SLEEPERS, f"--logdir={tmp_path}", "--device=cpu", "--max_time=0.1")
     runs = [subprocess.Popen(argv, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [run.wait() for run in runs] == [0, 0]
     assert [len(store.load(folder).rows) for folder in tmp_path.glob("*.sha_*")] == [2, 2]

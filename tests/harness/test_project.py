@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pallas_bench import flags
-from support import ROOT
+from support import ROOT, interprets_int8
 
 
 def imports(package):
@@ -37,6 +37,20 @@ def test_choosing_cases_opens_no_device():
         "assert not xla_bridge.backends_are_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@interprets_int8
+@pytest.mark.parametrize("page", ["matmul.md", "reductions.md"])
+def test_the_first_example_of_a_kernel_page_runs(page):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+    names = {}
+    exec(code, names)
+    assert names["pk"].__name__ == "pallas_kernels"
+
+
+def test_the_docs_teach_from_the_example_file():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/custom.md").read_text(), re.S)[1]
+    assert code in (ROOT / "examples/custom_kernel.py").read_text()
 
 
 @pytest.mark.parametrize("name", list(flags.define()))

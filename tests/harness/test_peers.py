@@ -1,0 +1,44 @@
+"""Peers compute the case's answer. A card checks that at full size; this does without one."""
+
+import functools
+
+import jax
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_bench.case import impl_named
+from pallas_bench.measure import accuracy, inputs
+from pallas_bench.options import Options
+from pallas_bench.suites import Source, load
+from pallas_bench.suites.common.matmul_case import matmul_case
+from pallas_kernels.cards import H100
+from pallas_kernels.gemm.problem import Problem
+from support import interprets_int8
+
+
+def judged(case, name, **keywords):
+    impl, given = impl_named(case, name), inputs.make(case, 0)
+    output = functools.partial(impl.fn, **keywords)(
+        *(impl.prepare(*given) if impl.prepare else given)
+    )
+    result = impl.finish(jax.block_until_ready(output), *given) if impl.finish else output
+    return accuracy.judge(case, result, accuracy.reference_output(case, given))
+
+
+@interprets_int8
+@pytest.mark.parametrize("weights", ["dense", "int8", "packed"])
+def test_jaxs_kernels_as_we_call_them(weights):
+    out_dtype = "bfloat16" if weights == "dense" else "float32"
+    problem = Problem(m=128, n=256, k=128, dtype="bfloat16", out_dtype=out_dtype, weights=weights)
+    case = matmul_case("c", problem, Options())
+    config = impl_named(case, "jax_pallas").tunable.complete(H100, {})
+    # The interpreter reports a missing fence in JAX's mixed kernel as a race.
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=False)):
+        assert judged(case, "jax_pallas", config=config).problem is None
+
+
+def test_pytorch_rows():
+    pytest.importorskip("torch")
+    cases = [*load(Source("ops"), Options()).values(), *load(Source("matmul"), Options()).values()]
+    small = [case.stand_in or case for case in cases if "torch" in [i.name for i in case.impls]]
+    assert [judged(case, "torch").problem for case in small] == [None] * len(small)
