@@ -77,7 +77,7 @@ def help_text(values: flags.FlagValues, usage: str) -> str:
         default = (
             "" if flag.default in (None, "", [], False) else f" Default: {flag.default_unparsed}."
         )
-        text = f"--{name}".ljust(25) + f" {' '.join(flag.help.split())}{default}"
+        text = f"--{name}".ljust(25) + f" {flag.help.partition(';\n')[0]}{default}"
         lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent=" " * 28)
     return "\n".join(
         [*lines, "  --flagfile".ljust(28) + "Read more flags from a file, one a line."]

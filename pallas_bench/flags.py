@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,7 +69,7 @@ def define() -> flags.FlagValues:
         add("enum", name, options[0], options, text, case_sensitive=False)
 
     add("list", "suite", None, "The suites to run, or all.")
-    add("multi_string", "cases", None, "A Python file that defines your own Cases")
+    add("multi_string", "cases", None, "A Python file that defines your own Cases. Repeatable.")
     choice("mode", ["bench", "inspect", "tune"], "Measure; read H100 code; or search configs.")
     add("string", "benchmark_filter", "", "Cases that match this regex. A leading - negates it.")
     add("bool", "benchmark_list_tests", False, "List the chosen cases and stop.")
@@ -77,7 +78,7 @@ def define() -> flags.FlagValues:
     add("string", "logdir", "runs", "Where run folders and TensorBoard events go.")
     add("float", "timeout", 600, "Seconds that one case may take.")
     add("float", "budget", None, "Seconds for the whole run, which then stops cleanly.")
-    add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination")
+    add("multi_string", "config", None, "FIELD=A,B: a Pallas row for each combination. Repeatable.")
     choice("cache", ["cold", "warm"], "Whether inputs are out of the L2 cache or in it.")
     text = "Cores for timing on a CPU, or 0 for all. One is several times steadier."
     add("integer", "cpu_cores", 1, text, lower_bound=0)
@@ -139,6 +140,8 @@ def _resumed(arguments: Sequence[str], values: flags.FlagValues) -> Request:
         if name not in MAY_CHANGE_ON_RESUME and value != getattr(before, name):
             raise UsageError(f"--resume keeps the run's own --{name}; leave that flag out")
     folder = (path if path.is_dir() else path.parent).resolve()
+    if request.options.baseline in (str(folder), str(folder / store.RESULTS)):
+        raise UsageError("--baseline is the run that is being resumed; name an earlier one")
     options = dataclasses.replace(request.options, resume=str(folder))
     return dataclasses.replace(request, options=options)
 
@@ -165,6 +168,8 @@ def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
         raise UsageError("--logdir is empty; name a folder")
     if values.config and values.mode == "tune":
         raise UsageError("--config lists configs and --mode=tune searches for them; choose one")
+    if values.baseline:  # `latest` will point elsewhere by the time that this run is resumed.
+        values.baseline = os.path.realpath(os.path.expanduser(values.baseline))
     suites = _suites(values, needs_cases)
     shapes, lists = _shapes(values)
     same = (

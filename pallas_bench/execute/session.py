@@ -54,6 +54,8 @@ class Session:
                 todo[row.key].remove(action)
 
         def arrive(action: str, row: Row) -> None:
+            if row.unfinished and row.key in found[action]:
+                return  # An earlier attempt got further.
             found[action][row.key] = row
             if not row.unfinished:
                 todo.get(row.key, set()).discard(action)

@@ -45,7 +45,10 @@ def comparison_finding(comparison: Comparison, old: Run, new: Run) -> Finding:
         f"{comparison.threshold * 100:g}%",
         ["impl", "verdict", ">before", ">after", ">change", ">p"],
         list(groups.items()),
-        ["change: in time. p: over rounds, corrected for the number of rows."],
+        [
+            "before, after: the median of the fastest rounds, which disturbances move least. "
+            "p: corrected for the number of rows."
+        ],
     )
     counts = collections.Counter(verdict.word for verdict in comparison.verdicts)
     tally = ", ".join(f"{count} {word}" for word, count in counts.most_common())

@@ -33,13 +33,14 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
         name, title = file_name(suite), f"{suite}, measured on {device}"
         rows = [row for row in run.rows if row.suite == suite]
         timed = [row for row in rows if row.time_ms and row.trial in (None, "winner")]
+        built_in = suite in run.context.get("flags", {}).get("suite", ())  # Not a user's namesake.
         if not timed:
             yield name, functools.partial(_predictions, suite, rows)
-        elif suite == "sweep":
+        elif suite == "sweep" and built_in:
             yield name, functools.partial(_grouped_bars, title, timed)
             card = run.context.get("card")
             yield f"{name}.roofline", functools.partial(_roofline, title, timed, card)
-        elif suite == "reduction" and any(row.extra.get("large") for row in timed):
+        elif suite == "reduction" and built_in and any(row.extra.get("large") for row in timed):
             yield (
                 name,
                 functools.partial(_bandwidth_by_width, title, timed, run.context.get("card")),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,6 +15,7 @@ from pallas_bench.results.store import Run
 
 ALPHA = 0.05  # For the whole run, not for each row.
 FEWEST_ROUNDS = 3
+GROUPS = 7
 JUDGED = ("faster", "slower", "same", "inconclusive")
 
 
@@ -93,10 +95,12 @@ def compare(
 
 
 def judge(pairs: Sequence[tuple[Row, Row]], threshold: float) -> list[Verdict]:
-    p_values = holm([_p_value(old.samples_ms or [], new.samples_ms or []) for old, new in pairs])
+    undisturbed = [_best_of_groups(old, new) for old, new in pairs]
+    p_values = holm([_p_value(*times) for times in undisturbed])
     verdicts = []
-    for (old, new), p_value in zip(pairs, p_values, strict=True):
-        verdict = Verdict(new.key, "inconclusive", old.time_ms, new.time_ms, p_value)
+    for (_, new), times, p_value in zip(pairs, undisturbed, p_values, strict=True):
+        old_ms, new_ms = map(statistics.median, times)
+        verdict = Verdict(new.key, "inconclusive", old_ms, new_ms, p_value)
         ratio = verdict.ratio or 1
         if p_value is None:
             verdict = dataclasses.replace(verdict, remark=f"under {FEWEST_ROUNDS} rounds")
@@ -106,6 +110,21 @@ def judge(pairs: Sequence[tuple[Row, Row]], threshold: float) -> list[Verdict]:
             verdict = dataclasses.replace(verdict, word="slower" if ratio > 1 else "faster")
         verdicts.append(verdict)
     return verdicts
+
+
+def _best_of_groups(*rows: Row) -> list[list[float]]:
+    """Deals each row's rounds into groups of one size, and keeps each group's fastest.
+
+    Other work on a machine only ever adds time, and can do so for most of a run. A group has
+    rounds from all over the run, so its fastest is far steadier than the run's median.
+    """
+    rounds = [row.samples_ms or [row.time_ms or math.nan] for row in rows]
+    size = max(1, min(map(len, rounds)) // GROUPS)
+    counts = [len(samples) // size for samples in rounds]
+    return [
+        [min(samples[start::count][:size]) for start in range(count)]
+        for samples, count in zip(rounds, counts, strict=True)
+    ]
 
 
 def _p_value(old: Sequence[float], new: Sequence[float]) -> float | None:

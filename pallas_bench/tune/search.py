@@ -61,7 +61,7 @@ def prune(tunable: Tunable, card: Card, limit: int) -> list[Config]:
     configs = list(tunable.search_space(card))
     if tunable.predict:
         seconds = [tunable.predict(card, config).seconds for config in configs]
-        slowest = PRUNE_RATIO * min(seconds)
+        slowest = max(PRUNE_RATIO * min(seconds), seconds[0])  # The default is always tried.
         configs = [config for config, s in zip(configs, seconds, strict=True) if s <= slowest]
     return configs[:limit]
 

@@ -125,6 +125,8 @@ def test_a_killed_run_resumes_and_history_is_rebuilt(tmp_path, capsys):
     assert 0 < len(before) < 12
     with pytest.raises(UsageError, match="keeps the run's own --seed"):
         main.main(["--resume", f"--logdir={logdir}", "--seed=1"])
+    with pytest.raises(UsageError, match="is the run that is being resumed"):
+        main.main(["--resume", f"--logdir={logdir}", f"--baseline={logdir}/latest"])
 
     run = bench(logdir, "--resume", CASE_COUNT="6")
     assert run.status == 0, run.stderr

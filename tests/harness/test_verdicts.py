@@ -109,6 +109,13 @@ def test_a_time_of_zero_in_a_file_is_refused(tmp_path):
         compare.main([str(tmp_path)] * 2)
 
 
+def test_a_disturbance_through_most_of_a_run_neither_raises_nor_hides_an_alarm():
+    disturbed = row(rounds=45)
+    disturbed.samples_ms[:30] = [1.33 * ms for ms in disturbed.samples_ms[:30]]
+    pairs = [(row(rounds=40, seed=1), disturbed), (disturbed, row(ms=1.2, rounds=50, seed=2))]
+    assert [verdict.word for verdict in verdicts.judge(pairs, 0.05)] == ["same", "slower"]
+
+
 def test_many_noisy_rows_bring_no_more_false_alarms():
     def alarms(seed):
         pairs = [
