@@ -77,7 +77,8 @@ def _wall_time(run: Run) -> float:
 
 
 def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Any]:
-    yield text_pb("table", summary.markdown(run))
+    # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a number.
+    yield text_pb("table", table.code_block(summary.as_plain_text(run)))
     yield text_pb("context", summary.context_markdown(run))
     yield text_pb("commit", table.escape(str(run.context.get("commit") or "unknown")))
     for name, png in images.items():

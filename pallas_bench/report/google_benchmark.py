@@ -127,7 +127,7 @@ def as_json(run: Run, listed: Sequence[Entry]) -> str:
 
 def render(run: Run, form: str, aggregates_only: bool) -> str:
     if form == "console":
-        return "\n".join(map(str, summary.console_lines(run))) + "\n"
+        return summary.as_plain_text(run)
     listed = entries(run, aggregates_only)
     if form == "json":
         return as_json(run, listed)

@@ -39,6 +39,10 @@ def console_lines(run: Run) -> Iterator[rich.text.Text | str]:
     yield from ("", tally(run))
 
 
+def as_plain_text(run: Run) -> str:
+    return "\n".join(map(str, console_lines(run))).lstrip("\n") + "\n"
+
+
 def tally(run: Run) -> str:
     counts = collections.Counter(row.status for row in run.rows)
     return f"{len(run.rows)} rows: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
