@@ -110,9 +110,10 @@ def _checks(suite: str, rows: Sequence[Row]) -> Table:
             remarks=[other] if row.impl.startswith("pallas") else [],
         )
 
+    done = ["checked in the interpreter"] * any(r.interpreted and r.status == "ok" for r in rows)
+    done += ["compiled for H100"] * any(row.code for row in rows)
     return _table(
-        f"{suite}: Pallas kernels, checked in the interpreter and compiled for H100. "
-        "Not run on a GPU.",
+        f"{suite}: Pallas kernels, {' and '.join(done) or 'unchecked'}. Not run on a GPU.",
         ["config", "correct", "races", *CODE_COLUMNS, ">floor"],
         [*full, *(row for key, row in small.items() if key not in arrived)],
         line,
