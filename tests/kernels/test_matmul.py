@@ -1,7 +1,5 @@
 """`pk.matmul` as its users call it, in the interpreter."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -215,5 +213,8 @@ def test_the_target_is_part_of_the_jit_cache_key():
 
 @pytest.mark.compiles
 def test_equal_calls_share_one_kernel():
-    chain = functools.partial(functools.reduce, lambda x, w: pk.matmul(x, w))
-    assert len(compile_clean(chain, [spec((256, 256))] * 6).kernels) == 1
+    def project(x, weights):
+        return [pk.matmul(x, w) for w in weights]
+
+    square = spec((256, 256))
+    assert len(compile_clean(project, square, [square] * 5).kernels) == 1
