@@ -153,7 +153,8 @@ class Plan:
 
     def check(self) -> None:
         """Raises a `ConfigError` that quotes the numbers, if this cannot work."""
-        self.check_tile()
+        self.check_multiples()
+        self.check_limits()
         if self.stages > self.k_tiles:
             raise ConfigError(
                 f"stages={self.stages} is more than the {self.k_tiles} tiles that "
@@ -172,12 +173,17 @@ class Plan:
         if self.stages > MAX_STAGES:
             raise ConfigError(f"stages={self.stages} is over the limit of {MAX_STAGES}")
 
-    def check_tile(self) -> None:
-        """The part of `check` that must pass before `operands` has a meaning."""
+    @property
+    def _wgmma_fields(self) -> tuple[str, str]:
+        """The fields that give wgmma's rows and columns."""
+        return ("tile_n", "tile_m") if self.swap else ("tile_m", "tile_n")
+
+    def check_multiples(self) -> None:
+        """This and `check_limits` must pass before `operands` has a meaning."""
         problem = self.problem
         if problem.weights != "dense" and not self.swap:
             raise ConfigError("int8 weights need swap=True")
-        rows, columns = ("tile_n", "tile_m") if self.swap else ("tile_m", "tile_n")
+        rows, columns = self._wgmma_fields
         line = 32 // ITEMSIZE[problem.dtype]
         multiples = [
             (rows, self.row_group * (1 if self.pingpong else ring.CONSUMERS)),
@@ -194,6 +200,9 @@ class Plan:
                     f"{name}={value} must be a multiple of {multiple} for these operands with "
                     f"pingpong={self.pingpong}, swap={self.swap} and multicast={self.multicast!r}"
                 )
+
+    def check_limits(self) -> None:
+        rows, columns = self._wgmma_fields
         for name, most in ((columns, 256), (rows, 512), ("tile_k", 512)):
             if (value := getattr(self, name)) > most:
                 raise ConfigError(f"{name}={value} is over the limit of {most}")

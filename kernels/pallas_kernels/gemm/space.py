@@ -86,9 +86,14 @@ def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> tuple[MatmulCo
     plans, refusals = [], []
     for draft in _drafts(problem, card, fixed):
         try:
-            draft.check_tile()
+            draft.check_multiples()
         except ConfigError as error:
-            refusals.append(((1, int(not draft.pingpong)), error))  # Ping-pong allows more tiles.
+            refusals.append(((2, int(not draft.pingpong)), error))  # Ping-pong allows more tiles.
+            continue
+        try:
+            draft.check_limits()
+        except ConfigError as error:
+            refusals.append(((1, draft.accumulator_registers), error))
             continue
         plan = _with_stages_and_panel(draft, fixed)
         try:
