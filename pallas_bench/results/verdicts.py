@@ -16,13 +16,12 @@ from pallas_bench.results.store import Run
 ALPHA = 0.05  # For the whole run, not for each row.
 FEWEST_ROUNDS = 3
 GROUPS = 7
-JUDGED = ("faster", "slower", "same", "inconclusive")
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     key: Key
-    word: str  # One of JUDGED, or "new", "missing" or "failed".
+    word: str  # faster, slower, same, inconclusive, new, missing or failed.
     old_ms: float | None = None
     new_ms: float | None = None
     p_value: float | None = None  # After correction. None where there was nothing to test.
