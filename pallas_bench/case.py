@@ -38,6 +38,13 @@ class Impl:
       interpret: False keeps it out of the interpreter. So does a string, which gives the reason.
       missing: What must be installed before it can run, if anything. Its rows are skipped.
       note: Shown under every table that has this row.
+      tolerance: In place of the case's, for one that rounds more.
+      bytes: In place of the case's, for one whose weights are smaller.
+      describe: Untimed: `describe(output, *inputs)` returns a dict for the row's `extra`. Two
+        keys go to TensorBoard instead: "image", a uint8 array of (height, width, 3), and
+        "curves", a dict of lists with a value for each step.
+      parts: Functions of the same arguments as `fn`, such as its first stage. They are timed in
+        the same rounds, as `extra["<name>_ms"]`.
     """
 
     name: str
@@ -55,6 +62,10 @@ class Impl:
     interpret: bool | str = True
     missing: str | None = None
     note: str | None = None
+    tolerance: float | None = None
+    bytes: int | None = None
+    describe: Callable[..., Mapping[str, Any]] | None = None
+    parts: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_name("an Impl", self.name)
@@ -62,6 +73,8 @@ class Impl:
             raise TypeError(f"Impl {self.name!r}: fn must be a function, not {self.fn!r}")
         if self.kind not in (None, "xla", "pallas", "host"):
             raise ValueError(f"Impl {self.name!r}: kind must be 'xla', 'pallas' or 'host'")
+        if self.parts and self.carry:
+            raise ValueError(f"Impl {self.name!r}: parts cannot share arguments that are carried")
         if self.config and not (self.configs or self.tunable):
             raise ValueError(f"Impl {self.name!r}: config fixes fields of configs, which is empty")
         if not all(map(_is_plain_config, self.configs)):
@@ -80,7 +93,11 @@ class Case:
       inputs: One `jax.ShapeDtypeStruct`, or pytree of them, for each argument.
       reference: The right answer in JAX ops; it is given inputs in float64, or in float32 if
         they are large. By default, the baseline's `fn`.
+      expected: In place of `reference`, for an answer that JAX cannot trace or that depends on
+        choices in the result. `expected(result, *inputs)` is called as it is.
       flops: Useful operations in one call.
+      counts: What one call of a model gets through, such as {"tokens": 10}. Each gives a rate.
+      once: A long job. After compiling, its one call is both checked and timed.
       bytes: The least memory traffic in one call.
       tolerance: The largest error allowed, relative to the reference's root mean square. By
         default it follows from the output's type.
@@ -91,6 +108,7 @@ class Case:
         calls, and "wall_sync" after each.
       stand_in: A smaller case with the same `Impl` names, for the interpreter to check with the
         configs of this one. A case that is small itself needs none.
+      on_cpu: A smaller case that a CPU times in place of this one.
       slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
       extra: Copied into each row.
@@ -101,7 +119,10 @@ class Case:
     impls: Sequence[Impl]
     _: dataclasses.KW_ONLY
     reference: Callable[..., Any] | None = None
+    expected: Callable[..., Any] | None = None
     flops: int = 0
+    counts: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    once: bool = False
     bytes: int = 0
     tolerance: float | None = None
     scale: float = 0.0
@@ -109,6 +130,7 @@ class Case:
     precision: Literal["bf16", "f16", "tf32"] | None = None
     clock: Literal["device", "wall", "wall_sync"] = "device"
     stand_in: "Case | None" = None
+    on_cpu: "Case | None" = None
     slowest_call: float = 1.0
     shape: str = ""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -132,12 +154,14 @@ class Case:
         names = [impl.name for impl in self.impls]
         if len(set(names)) < len(names):
             return f"two Impls have the same name: {names}"
-        if self.reference is None and BASELINE not in names:
+        if not (self.reference or self.expected) and BASELINE not in names:
             return f"it needs a reference, or an Impl named {BASELINE!r}"
         if self.clock not in ("device", "wall", "wall_sync"):
             return f"clock must be 'device', 'wall' or 'wall_sync', not {self.clock!r}"
         if self.stand_in and set(names) - {impl.name for impl in self.stand_in.impls}:
             return f"its stand_in must have the same Impls: {names}"
+        if self.stand_in and self.on_cpu and self.stand_in.shape == self.on_cpu.shape:
+            return f"its stand_in and on_cpu need different shapes, not both {self.on_cpu.shape}"
         return None
 
 
@@ -177,13 +201,25 @@ def tree_bytes(tree: Any) -> int:
 
 
 def footprint(case: Case) -> int:
-    """The least memory that a case needs."""
-    return max(case.bytes, tree_bytes(case.inputs))
+    """The least memory that a case needs. A model may read the same bytes many times."""
+    return max(0 if case.counts else case.bytes, tree_bytes(case.inputs))
 
 
 def stand_in_of(case: Case) -> Case | None:
     """The stand-in, under the name that its rows have."""
-    small = case.stand_in
+    return _named_after(case, case.stand_in)
+
+
+def on_cpu_of(case: Case) -> Case | None:
+    return _named_after(case, case.on_cpu)
+
+
+def sized(case: Case, name: str) -> Case:
+    """The case itself, or the smaller one whose rows have this name."""
+    return next(c for c in (case, stand_in_of(case), on_cpu_of(case)) if c and c.name == name)
+
+
+def _named_after(case: Case, small: Case | None) -> Case | None:
     return small and dataclasses.replace(small, name=f"{case.name}@{small.shape}")
 
 

@@ -15,5 +15,9 @@ class UsageError(ValueError):
     """Bad flags or input. Shown as one message, without a traceback."""
 
 
+class Unavailable(UsageError):
+    """A suite lacks a download or an extra. `--suite=all` goes on without it."""
+
+
 class Unsupported(Exception):
     """Raised by an implementation that cannot take its inputs. Its row says so, and why."""

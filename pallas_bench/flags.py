@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from absl import flags
 
-from pallas_bench import command_line, gating, shape_lists
+from pallas_bench import command_line, gating, model_flags, shape_lists
 from pallas_bench.errors import UsageError
 from pallas_bench.options import Options, Request, Shape
 from pallas_bench.results import store
@@ -37,6 +37,7 @@ Examples:
   python -m pallas_bench.main --suite=matmul --benchmark_filter=^f16 --config=stages=2,3,4
   python -m pallas_bench.main --suite=matmul --mode=tune --device=gpu --budget=600
   python -m pallas_bench.main --suite=sweep --shapes=512x512x512,8x4096x4096 --dtypes=bf16,f32
+  python -m pallas_bench.main --suite=gpt2 --benchmark_filter=decode --prompt="Once upon a time"
   python -m pallas_bench.main --cases=examples/custom_kernel.py --baseline=runs/latest
 
 Suites:
@@ -55,7 +56,7 @@ NOT_REPEATED = (
 )
 MAY_CHANGE_ON_RESUME = (
     *("logdir", "budget", "timeout", "scheduler", "profile", "arguments", "repeat_flags"),
-    *("baseline", "threshold", "force", "min_speedup"),
+    *("baseline", "threshold", "force", "min_speedup", "benchmark_list_tests"),
 )
 
 
@@ -96,6 +97,7 @@ def define() -> flags.FlagValues:
     add("list", "shapes", None, text)
     add("string", "sizes_file", None, "For sweep: a file with one shape a line, as mmperf's.")
     add("list", "dtypes", "bf16", f"For sweep and reduction: any of {', '.join(DTYPES)}.")
+    model_flags.define(add)
     _define_for_ci(add, choice)
     gating.define_flags(values)
     return values
@@ -175,12 +177,14 @@ def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
     same = (
         "mode benchmark_filter benchmark_repetitions device logdir timeout budget cache seed "
         "max_time time_interpreted tuning_cache tune_candidates baseline force min_speedup "
-        "profile scheduler cpu_cores"
+        "profile scheduler cpu_cores benchmark_list_tests"
     )
     copied: dict[str, Any] = {name: values[name].value for name in same.split()}
     options = Options(
         **copied,
+        **model_flags.parse(values, suites),
         suite=suites,
+        all_suites="all" in map(str.lower, values.suite or ()),
         cases=_names(values.cases),
         impls=_names(values.impls),
         config=_config(values.config or []),
@@ -194,7 +198,6 @@ def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
     )
     return Request(
         options=options,
-        list_tests=values.benchmark_list_tests,
         format=values.benchmark_format,
         display_aggregates=values.benchmark_display_aggregates_only
         or values.benchmark_report_aggregates_only,
@@ -227,7 +230,12 @@ def _serialized(values: flags.FlagValues, left_out: Sequence[str]) -> list[str]:
     given = [name for name in values if values[name].present and name not in left_out]
     if values.mode == "tune" and "config" in left_out:  # A trial is repeated with --config.
         given.remove("mode")
-    return [line for name in given for line in values[name].serialize().splitlines()]
+    lines = []
+    for flag in (values[name] for name in given):
+        # absl puts a repeated flag on several lines, but a prompt's own line breaks must stay.
+        repeated = isinstance(flag, flags.MultiFlag)
+        lines += flag.serialize().splitlines() if repeated else [flag.serialize()]
+    return [line for line in lines if line]
 
 
 def _suites(values: flags.FlagValues, needs_cases: bool) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ __all__: list[str] = []
 def main(arguments: Sequence[str]) -> int:
     request = flags.parse(arguments)
     selected = selection.select(selection.sources(request.options), request.options)
-    if request.list_tests:
+    if request.options.benchmark_list_tests:
         names = [one.case.name for one in selected]
         as_json = json.dumps({"benchmarks": [{"name": name} for name in names]})
         summary.print_lines([as_json] if request.format == "json" else names)

@@ -12,9 +12,11 @@ class Options:
     """Each field is the flag of the same name, parsed."""
 
     suite: tuple[str, ...] = ()
+    all_suites: bool = False  # They were chosen as "all", and so none of them by name.
     cases: tuple[str, ...] = ()
     mode: str = "bench"
     benchmark_filter: str = ""
+    benchmark_list_tests: bool = False
     benchmark_repetitions: int | None = None
     impls: tuple[str, ...] = ()
     device: str = "auto"
@@ -32,6 +34,14 @@ class Options:
     shapes: tuple[Shape, ...] = ()
     shape_lists: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ("bfloat16",)
+    weights: tuple[tuple[str, str], ...] = ()  # (suite, source)
+    prompt: str | None = None
+    count: int = 10
+    temperature: float = 0.0
+    steps: int | None = None
+    data: str | None = None
+    epochs: int | None = None
+    onnx_models: tuple[str, ...] = ()
     baseline: str | None = None
     threshold: float = 0.05
     force: bool = False
@@ -45,6 +55,9 @@ class Options:
     # The command line that repeats a run, less its choice of cases.
     repeat_flags: tuple[str, ...] = ()
 
+    def weights_for(self, suite: str) -> str | None:
+        return dict(self.weights).get(suite)
+
     @property
     def config_combinations(self) -> list[dict[str, Any]]:
         names, values = zip(*self.config, strict=True) if self.config else ((), ())
@@ -56,7 +69,6 @@ class Request:
     """The options, and where the results go. A run does not store the second part."""
 
     options: Options
-    list_tests: bool
     format: str
     display_aggregates: bool
     out: str | None

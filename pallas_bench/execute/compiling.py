@@ -25,8 +25,8 @@ def compile_rows(task: Task, case: Case, begin: Callable[[str], None]) -> list[R
         impl = impl_named(case, variant.impl)
         try:
             fn = binding.bind(task, case, impl, variant, row)
-            if not h100.available():
-                row.status, row.message = "skipped", h100.INSTALL_HINT
+            if impl.missing or not h100.available():
+                row.status, row.message = "skipped", impl.missing or h100.INSTALL_HINT
                 continue
             args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
             start = time.perf_counter()

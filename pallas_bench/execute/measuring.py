@@ -3,21 +3,23 @@
 import contextlib
 import dataclasses
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from pallas_bench.case import Case, Impl, footprint, impl_named, stand_in_of, tree_bytes
+from pallas_bench.case import Case, Impl, footprint, impl_named, sized, tree_bytes
 from pallas_bench.errors import Unsupported
 from pallas_bench.execute import binding
 from pallas_bench.execute.tasks import Task, Variant
-from pallas_bench.measure import accuracy, clocks, device, inputs, rates, sampling
+from pallas_bench.measure import accuracy, clocks, descriptions, device, inputs, rates, sampling
 from pallas_bench.results.rows import Row
 from pallas_kernels import ConfigError
 
 MEMORY_FACTOR = 4  # Inputs, a widened copy for the reference, and the outputs under comparison.
+PART = "\n"  # Joins a row's name to a part's; no name has one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +30,11 @@ class Checked:
     impl: Impl
     call: Callable[..., Any]
     output_bytes: int
+    first_ms: float
 
 
 def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[Row]:
-    case = (stand_in_of(full_case) if task.on_stand_in else None) or full_case
+    case = sized(full_case, task.variants[0].row.case)
     here = device.probe()
     rows, passed = [], []
     given: Sequence[Any] = ()
@@ -56,8 +59,15 @@ def measure(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[R
             continue
         if row.status == "ok" and (task.options.time_interpreted or not variant.interpreted):
             passed.append(checked)
-    if passed:
+    if case.once:
+        for one in passed:
+            one.row.clock = "wall_sync"
+            rates.fill(one.row, sampling.Samples([one.first_ms], [one.first_ms]), here.card)
+    elif passed:
         _time(task, case, passed, given, begin)
+    for one in passed:
+        rates.fill_counts(one.row, case, here.card)
+    rates.fill_speedups([one.row for one in passed])
     return rows
 
 
@@ -79,19 +89,28 @@ def arguments(impl: Impl, given: Sequence[Any]) -> Sequence[Any]:
 def _check(
     case: Case, impl: Impl, fn: Callable[..., Any], variant: Variant, row: Row, given: Sequence[Any]
 ) -> Checked:
-    args = arguments(impl, given)
+    args = jax.block_until_ready(arguments(impl, given))
     with binding.interpreting() if variant.interpreted else contextlib.nullcontext():
         if impl.kind != "host":
             start = time.perf_counter()
             fn = jax.jit(fn, donate_argnums=range(impl.carry)).lower(*args).compile()
             row.compile_s = time.perf_counter() - start
+            if case.counts and not variant.interpreted:
+                row.extra["peak_bytes"] = device.peak_bytes(fn)
+        start = time.perf_counter()
         output = jax.block_until_ready(fn(*args))
+        first_ms = (time.perf_counter() - start) * 1e3
+    if impl.describe:
+        descriptions.fill(row, impl.describe(output, *given))
     result = impl.finish(output, *given) if impl.finish else output
-    verdict = accuracy.judge(case, result, accuracy.reference_output(case, given))
+    del args, output  # A model's may be too large to keep beside its reference's.
+    if impl.tolerance is not None:
+        case = dataclasses.replace(case, tolerance=impl.tolerance)
+    verdict = accuracy.judge(case, result, accuracy.expected_output(case, result, given))
     row.rel_error = verdict.rel_error
     if verdict.problem:
         row.status, row.message = "wrong", verdict.problem
-    return Checked(row, impl, fn, 0 if impl.carry else tree_bytes(result))
+    return Checked(row, impl, fn, 0 if impl.carry else tree_bytes(result), first_ms)
 
 
 def _time(
@@ -112,16 +131,23 @@ def _time(
             rotations[shared] = inputs.rotation(arguments(one.impl, given), cache_bytes)
         sets, one.row.cache = jax.block_until_ready(rotations[shared])
         call = clocks.Rotating(one.call, sets, one.impl.carry)
-        series[one.row.impl] = sampling.Series(call, one.output_bytes)
+        series[one.row.impl] = sampling.Series(call=call, output_bytes=one.output_bytes)
+        for name, part in () if one.row.interpreted else one.impl.parts.items():
+            fn = part if one.impl.kind == "host" else jax.jit(part).lower(*sets[0]).compile()
+            series[one.row.impl + PART + name] = sampling.Series(
+                call=clocks.Rotating(fn, sets, 0), output_bytes=one.output_bytes
+            )
 
-    clock, fallback = sampling.sample(series, _schedule(task, case, passed), begin)
+    clock, fallback = sampling.sample(
+        series, _schedule(task, case, passed), lambda name: begin(name.partition(PART)[0])
+    )
     for one in passed:
         one.row.clock = clock
         one.row.warnings += [fallback] if fallback else []
         rates.fill(one.row, series[one.row.impl], here.card)
-        if case.clock != "device" and one.row.time_ms:
-            one.row.extra["calls_per_s"] = 1e3 / one.row.time_ms
-    rates.fill_speedups([one.row for one in passed])
+        for name in one.impl.parts:
+            if timed := series.get(one.row.impl + PART + name):
+                one.row.extra[f"{name}_ms"] = statistics.median(timed.samples_ms)
 
 
 def _schedule(task: Task, case: Case, passed: Sequence[Checked]) -> sampling.Schedule:

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pallas_bench.case import BASELINE, Case, Impl, footprint
+from pallas_bench.case import BASELINE, Case, Impl, footprint, on_cpu_of, stand_in_of
 from pallas_bench.execute import tasks
 from pallas_bench.execute.selection import Pick, Selected
 from pallas_bench.execute.tasks import Task, Variant
@@ -46,7 +46,9 @@ class Planner:
     def _own_card(self, impl: Impl) -> cards.Card | None:
         return self.device.card or (self.device.portable_card if impl.portable else None)
 
-    def variant(self, one: Selected, pick: Pick, **where: bool) -> Variant:
+    def variant(
+        self, one: Selected, pick: Pick, small: Case | None = None, interpreted: bool = False
+    ) -> Variant:
         name, impl = pick.name, pick.impl.name
         variant = tasks.variant(
             one.source,
@@ -56,7 +58,8 @@ class Planner:
             self.card(pick.impl),
             config=pick.config,
             name=name,
-            **where,
+            small=small,
+            interpreted=interpreted,
         )
 
         # The estimate that skips slow rows is rough, and a gate must not lose a row to it.
@@ -76,7 +79,12 @@ class Planner:
     def agenda(self, selected: Sequence[Selected]) -> Agenda:
         agenda = Agenda()
         for one in selected:
-            if self.options.mode == "inspect":
+            if all(impl.missing for impl in one.case.impls):
+                for pick in one.picks:
+                    row = self.variant(one, pick).row.ended("skipped", str(pick.impl.missing))
+                    agenda.order.append(row.key)
+                    agenda.settled.append(row)
+            elif self.options.mode == "inspect":
                 self._inspect(agenda, one)
             else:
                 self._bench(agenda, one)
@@ -103,9 +111,13 @@ class Planner:
         )
         native = [pick for pick in picks if self.runs(pick.impl)]
         timed = [[full[pick.name] for pick in native]]
+        if self.device.platform == "cpu" and (small := on_cpu_of(one.case)):
+            there = {impl.name for impl in small.impls}
+            timed = [[self.variant(one, p, small) for p in native if p.impl.name in there]]
+            agenda.order += [variant.row.key for variant in timed[0]]
         absent = [pick for pick in picks if not self.runs(pick.impl)]
         if one.case.stand_in and (absent or self.device.platform == "cpu"):
-            timed.append([self.variant(one, pick, on_stand_in=True) for pick in native])
+            timed.append([self.variant(one, pick, stand_in_of(one.case)) for pick in native])
         if can_interpret(one.case):
             self._interpret(agenda, one, absent, timed[-1])
         agenda.order += [variant.row.key for variant in timed[-1]]
@@ -116,7 +128,7 @@ class Planner:
     ) -> None:
         checked = []
         for pick in (pick for pick in picks if pick.impl.interpret):
-            variant = self.variant(one, pick, on_stand_in=True, interpreted=True)
+            variant = self.variant(one, pick, stand_in_of(one.case), interpreted=True)
             agenda.order.append(variant.row.key)
             if isinstance(reason := pick.impl.interpret, str):
                 agenda.settled.append(variant.row.ended("unsupported", reason))

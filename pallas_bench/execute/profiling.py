@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 
-from pallas_bench.case import Case, impl_named, stand_in_of
+from pallas_bench.case import Case, impl_named, sized
 from pallas_bench.execute import binding, measuring
 from pallas_bench.execute.tasks import Task
 from pallas_bench.measure import clocks, inputs
@@ -19,7 +19,7 @@ CALLS = 3
 
 
 def profile(task: Task, full_case: Case, begin: Callable[[str], None]) -> list[Row]:
-    case = (stand_in_of(full_case) if task.on_stand_in else None) or full_case
+    case = sized(full_case, task.variants[0].row.case)
     given, calls = inputs.make(case, task.options.seed), {}
     for variant in task.variants:
         begin(variant.row.impl)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pallas_bench.case import BASELINE, Case, impl_named, stand_in_of
+from pallas_bench.case import BASELINE, Case, impl_named
 from pallas_bench.options import Options
 from pallas_bench.results.rows import Row
 from pallas_bench.suites import FLAGS_OF_SUITES, Source
@@ -50,11 +50,11 @@ def variant(
     *,
     config: Mapping[str, Any] | None = None,
     name: str | None = None,
-    on_stand_in: bool = False,
+    small: Case | None = None,
     interpreted: bool = False,
 ) -> Variant:
-    impl = impl_named(case, impl_name)
-    shown = (stand_in_of(case) if on_stand_in else None) or case
+    shown = small or case
+    impl = impl_named(shown, impl_name)
     row = Row(
         suite=source.suite,
         case=shown.name,
@@ -65,7 +65,7 @@ def variant(
         shape=shown.shape,
         precision=shown.precision,
         flops=shown.flops or None,
-        bytes=shown.bytes or None,
+        bytes=impl.bytes or shown.bytes or None,
         note=impl.note,
         repeat=_repeat_command(source, case, impl_name, config or {}, options),
         extra=dict(shown.extra),

@@ -22,6 +22,13 @@ class Verdict:
     problem: str | None = None
 
 
+def expected_output(case: Case, result: Any, inputs: Sequence[Any]) -> Any:
+    if not case.expected:
+        return reference_output(case, inputs)
+    with jax.default_matmul_precision("highest"):
+        return jax.tree.map(jnp.asarray, case.expected(result, *inputs))
+
+
 def reference_output(case: Case, inputs: Sequence[Any]) -> Any:
     """In float64, or for a large case in float32 at the highest precision."""
     reference = case.reference or impl_named(case, BASELINE).fn

@@ -9,6 +9,7 @@ import pathlib
 import platform
 import re
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,14 @@ def host() -> Device:
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         cache_bytes=cache_bytes,
     )
+
+
+def peak_bytes(compiled: Any) -> int | None:
+    """What XLA set aside for one call: arguments, temporaries, and outputs that reuse neither."""
+    if not (sizes := compiled.memory_analysis()):
+        return None
+    held = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    return held - sizes.alias_size_in_bytes
 
 
 def estimate_seconds(flops: int, byte_count: int) -> float:

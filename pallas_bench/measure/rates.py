@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from pallas_bench.case import BASELINE
+from pallas_bench.case import BASELINE, Case
 from pallas_bench.measure import sampling
 from pallas_bench.results.rows import Row
 from pallas_kernels.cards import Card
@@ -23,7 +23,7 @@ def _peak(row: Row, bf16_tflops: float) -> float:
     return bf16_tflops / 2 if row.precision == "tf32" else bf16_tflops
 
 
-def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
+def fill(row: Row, series: sampling.Samples, card: Card | None) -> None:
     row.samples_ms, row.launches = series.samples_ms, series.launches
     row.time_ms = ms = statistics.median(series.samples_ms)
     row.wall_ms = wall = statistics.median(series.wall_ms)
@@ -51,6 +51,18 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
         # Dense math always reaches the power cap; the other reasons mean an unwell card.
         if reasons := [r for r in row.gpu_state["throttled"] if r != "power cap"]:
             row.warnings.append(f"the card was throttled: {', '.join(reasons)}")
+
+
+def fill_counts(row: Row, case: Case, card: Card | None) -> None:
+    assert row.time_ms
+    counts = case.counts or ({} if case.clock == "device" or case.once else {"calls": 1})
+    for unit, count in counts.items():
+        if unit == "steps":
+            row.extra["step_ms"] = row.time_ms / count
+        else:
+            row.extra[f"{unit}_per_s"] = count * 1e3 / row.time_ms
+    if case.counts and row.tflops and row.precision and card and card.known:
+        row.extra["mfu"] = row.tflops / _peak(row, card.datasheet_tflops)
 
 
 def fill_speedups(rows: Sequence[Row]) -> None:

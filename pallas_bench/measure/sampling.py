@@ -29,16 +29,22 @@ class Schedule:
 
 
 @dataclasses.dataclass
-class Series:
-    """One implementation's samples: one a round."""
+class Samples:
+    """One a round."""
 
-    call: clocks.Rotating
-    output_bytes: int
-    calls: int = 1
     samples_ms: list[float] = dataclasses.field(default_factory=list)
     wall_ms: list[float] = dataclasses.field(default_factory=list)
     launches: int | None = None
     gpu_states: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Series(Samples):
+    """One implementation's samples, and how to take more."""
+
+    call: clocks.Rotating
+    output_bytes: int
+    calls: int = 1
 
 
 def sample(

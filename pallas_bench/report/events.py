@@ -6,7 +6,7 @@ import fcntl
 import pathlib
 import struct
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -15,7 +15,7 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from pallas_bench.report import summary, table, tables
+from pallas_bench.report import extras, summary, table, tables
 from pallas_bench.results.rows import Key, Row
 from pallas_bench.results.store import Run, file_name
 
@@ -38,7 +38,7 @@ def write(
     step, known = _claim_step(root, run)
     if known and already is None:
         return step
-    skipped = (known and already) or ()
+    skipped, when = (known and already) or (), _wall_time(run)
     device = file_name(run.context.get("device") or "unknown device")
     folders: dict[pathlib.Path, list[Any]] = {root / device: list(_overview(run, images))}
     for row in (row for row in run.rows if row.key not in skipped):
@@ -48,12 +48,24 @@ def write(
             folders[where / "trials" / name] = list(_trial(row, name))
         elif row.time_ms and not row.trial:
             folders.setdefault(where / file_name(row.impl), []).extend(_scalars(row))
-    when = _wall_time(run)
+        if row.curves and row.time_ms:
+            # Its steps are the job's own, so each run needs a line of its own.
+            _append(where / file_name(row.impl) / f"run {step}", when, _curves(row))
     for folder, summaries in folders.items():
-        with contextlib.closing(EventFileWriter(str(folder), max_queue_size=1000)) as writer:
-            for one in summaries:
-                writer.add_event(event_pb2.Event(step=step, wall_time=when, summary=one))
+        _append(folder, when, ((step, one) for one in summaries))
     return step
+
+
+def _append(folder: pathlib.Path, when: float, summaries: Iterable[tuple[int, Any]]) -> None:
+    with contextlib.closing(EventFileWriter(str(folder), max_queue_size=1000)) as writer:
+        for step, one in summaries:
+            writer.add_event(event_pb2.Event(step=step, wall_time=when, summary=one))
+
+
+def _curves(row: Row) -> Iterator[tuple[int, Any]]:
+    for name, values in (row.curves or {}).items():
+        for step, value in enumerate(values, 1):
+            yield step, scalar_pb(f"{row.suite}/{row.case}/{name}", value)
 
 
 def _claim_step(root: pathlib.Path, run: Run) -> tuple[int, bool]:
@@ -92,6 +104,7 @@ def _scalars(row: Row) -> Iterator[Any]:
     metrics = {"tflops": row.tflops, "speedup": row.speedup, "time_ms": row.time_ms}
     if not row.precision:
         metrics["gbps"] = row.gbps
+    metrics |= {name: row.extra[name] for name in extras.names([row]) if name != "calls_per_s"}
     description = tables.INTERPRETED if row.interpreted else None
     for name, value in metrics.items():
         if value is not None:

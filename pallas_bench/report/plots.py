@@ -1,5 +1,6 @@
 """The plots of a run, as PNG bytes by file name."""
 
+import base64
 import functools
 import itertools
 import math
@@ -24,7 +25,13 @@ type Draw = Callable[[Figure], None]
 
 
 def plots(run: Run) -> dict[str, bytes]:
-    return {f"{name}.png": render(draw) for name, draw in _drawings(run)}
+    """The charts, and the images that rows made."""
+    made = {
+        f"{file_name('.'.join(row.key))}.png": base64.b64decode(row.image)
+        for row in run.rows
+        if row.image
+    }
+    return {f"{name}.png": render(draw) for name, draw in _drawings(run)} | made
 
 
 def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:

@@ -82,7 +82,7 @@ def context_markdown(run: Run) -> str:
 
 
 def as_csv(run: Run) -> str:
-    columns = [name for name in FIELDS if name != "traceback"]
+    columns = [name for name in FIELDS if name not in ("traceback", "image")]
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(columns)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-from pallas_bench.report import numbers
+from pallas_bench.report import extras, numbers
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
@@ -136,30 +136,32 @@ def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
     shown = [row for row in rows if row.status != "skipped"] or rows
     skipped = collections.Counter(row.message for row in rows if row.status == "skipped")
     clocks = sorted({row.clock for row in shown if row.clock})
+    figures = extras.names(shown)
 
     def line(row: Row) -> Line:
         if row.time_ms is None:
             return _line(row)
         how = [row.clock if len(clocks) > 1 else "", "warm" if row.cache == "warm" else ""]
-        per_second = row.extra.get("calls_per_s")
         return _line(
             row,
             numbers.duration(row.time_ms),
-            numbers.figure(per_second),
+            *(extras.cell(row, name) for name in figures),
             numbers.figure(row.tflops),
             numbers.figure(row.gbps),
             numbers.percent(row.bandwidth_share if not row.precision else None),
             *_speedup(row),
             numbers.error(row.rel_error),
             " ".join(filter(None, ["interpreted" if row.interpreted else "", *how])),
+            remarks=[extras.text(row)],
         )
 
-    columns = [">time", ">calls/s", ">TFLOP/s", ">GB/s", ">of peak", ">speedup", "95% CI"]
+    columns = [">time", *(f">{extras.heading(name)}" for name in figures)]
+    columns += [">TFLOP/s", ">GB/s", ">of peak", ">speedup", "95% CI"]
     footnotes = [
         "Medians over alternating rounds. speedup: XLA's time over the row's, within one case. "
         "Caches are cold unless a row says warm.",
         *[INTERPRETED + "."] * any(row.interpreted for row in shown),
-        *["case@shape: the small stand-in of that case."] * any(r.stands_in_for for r in shown),
+        *["case@shape: a smaller stand-in for that case."] * any(r.stands_in_for for r in shown),
         *(f"{count} of {len(rows)} rows skipped: {why}." for why, count in skipped.items()),
     ]
     title = f"{suite}: measured on {device}" + (f", {' and '.join(clocks)} clock" * bool(clocks))

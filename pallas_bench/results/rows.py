@@ -59,6 +59,8 @@ class Row:
     pending: list[str] = dataclasses.field(default_factory=list)
     traceback: str | None = None
     repeat: str | None = None
+    curves: dict[str, list[float]] | None = None
+    image: str | None = None
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property

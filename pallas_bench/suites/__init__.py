@@ -6,17 +6,36 @@ import importlib
 import pickle
 
 from pallas_bench import user_cases
-from pallas_bench.case import Case
-from pallas_bench.errors import UsageError
+from pallas_bench.case import BASELINE, Case, Impl
+from pallas_bench.errors import Unavailable, UsageError
 from pallas_bench.options import Options
+from pallas_models.errors import DownloadError, InputError
 
 SUITES = {
     "matmul": "dense, tf32 and bf16 x int8 matmuls at fixed sizes",
     "sweep": "matmuls over a list of shapes, as mmperf does",
     "reduction": "sums, softmax, norms and cross entropy, forward and backward, across widths",
     "ops": "dispatch rates, and common operations beside PyTorch",
+    "attention": "flash attention, forward, backward and over a cache, beside cuDNN",
+    "gpt2": "GPT-2: decoding, prefill and a training step",
+    "llama": "Llama: decoding and prefill",
+    "cifar": "CIFAR-10 training, with direct and Winograd convolutions",
+    "diffusion": "Stable Diffusion 1.x: a UNet step and a whole image",
+    "onnx": "ONNX models in JAX, beside ONNX Runtime",
 }
-FLAGS_OF_SUITES = {"shapes": ["sweep"], "sizes_file": ["sweep"], "dtypes": ["sweep", "reduction"]}
+FLAGS_OF_SUITES = {
+    "shapes": ["sweep"],
+    "sizes_file": ["sweep"],
+    "dtypes": ["sweep", "reduction"],
+    "weights": ["gpt2", "llama", "diffusion"],
+    "prompt": ["gpt2", "llama", "diffusion"],
+    "count": ["gpt2", "llama"],
+    "temperature": ["gpt2", "llama"],
+    "steps": ["cifar", "diffusion"],
+    "data": ["cifar"],
+    "epochs": ["cifar"],
+    "onnx_models": ["onnx"],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +61,21 @@ def load(source: Source, options: Options) -> dict[str, Case]:
     elif source.file:
         cases = user_cases.load(source.file, source.text)
     else:
-        cases = importlib.import_module(f"{__name__}.{source.suite}").cases(options)
+        cases = _built_in(source.suite, options)
     named: dict[str, Case] = {}
     for case in cases:
         if named.setdefault(case.name, case) is not case:
             raise UsageError(f"{source.file or source.suite} has two cases named {case.name!r}")
     return named
+
+
+def _built_in(suite: str, options: Options) -> list[Case]:
+    try:
+        return list(importlib.import_module(f"{__name__}.{suite}").cases(options))
+    except (Unavailable, DownloadError) as error:
+        if not options.all_suites:
+            raise UsageError(str(error)) from None
+        left_out = Impl(BASELINE, lambda: None, missing=f"the whole suite is left out: {error}")
+        return [Case(suite, [], [left_out], shape="none")]
+    except InputError as error:
+        raise UsageError(str(error)) from None

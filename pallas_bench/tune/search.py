@@ -147,7 +147,7 @@ class Search:
         return self.session.planner.variant(
             self.one,
             Pick(name, self.pick.impl, fields),
-            on_stand_in=rehearsed,
+            small=stand_in_of(self.one.case) if rehearsed else None,
             interpreted=rehearsed,
         )
 

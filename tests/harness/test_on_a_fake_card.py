@@ -132,7 +132,7 @@ def test_rounds_change_order_and_stop_at_the_noise_target(monkeypatch):
         on_gpu=False,
         seed=0,
     )
-    order, series = [], {name: sampling.Series(None, 0) for name in "ab"}
+    order, series = [], {name: sampling.Series(call=None, output_bytes=0) for name in "ab"}
     sampling.sample(series, schedule, order.append)
     assert (series["a"].calls, len(series["a"].samples_ms)) == (10, sampling.MIN_ROUNDS)
     assert {"".join(order[i : i + 2]) for i in range(2, len(order), 2)} == {"ab", "ba"}

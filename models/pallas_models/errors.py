@@ -1,0 +1,9 @@
+"""Errors that are the input's fault. Each message is whole, and is shown without a traceback."""
+
+
+class InputError(ValueError):
+    """Weights, a config or data that cannot be used."""
+
+
+class DownloadError(InputError):
+    """Something that a network would have brought."""

@@ -1,0 +1,45 @@
+"""The figures in a row's `extra` that tables and TensorBoard show."""
+
+import json
+from collections.abc import Callable, Iterable
+
+from pallas_bench.report import numbers
+from pallas_bench.results.rows import Row
+
+MAX_TEXT = 600
+NAMED: dict[str, tuple[str, Callable[[float], str]]] = {
+    "accuracy": ("accuracy", lambda share: f"{share:.2%}"),
+    "mfu": ("MFU", numbers.percent),
+    "peak_bytes": ("GiB", lambda count: numbers.figure(count / 2**30)),
+    "pallas_share": ("ours", numbers.percent),
+}
+
+
+def names(rows: Iterable[Row]) -> list[str]:
+    """Times, then rates, then the rest."""
+    found = dict.fromkeys(
+        name for row in rows for name, value in row.extra.items() if type(value) in (int, float)
+    )
+    by_unit = [name for suffix in ("_ms", "_per_s") for name in found if name.endswith(suffix)]
+    return by_unit + [name for name in NAMED if name in found]
+
+
+def heading(name: str) -> str:
+    if name in NAMED:
+        return NAMED[name][0]
+    return name.removesuffix("_ms").replace("_per_s", "/s").replace("_", " ")
+
+
+def cell(row: Row, name: str) -> str:
+    if type(row.extra.get(name)) not in (int, float):
+        return ""
+    by_unit = numbers.duration if name.endswith("_ms") else numbers.figure
+    return (NAMED[name][1] if name in NAMED else by_unit)(row.extra[name])
+
+
+def text(row: Row) -> str | None:
+    """Quoted, so that a model's line breaks and control characters stay visible."""
+    if not isinstance(said := row.extra.get("text"), str):
+        return None
+    quoted = json.dumps(said[:MAX_TEXT], ensure_ascii=False) + "..." * (len(said) > MAX_TEXT)
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in quoted)
