@@ -24,12 +24,23 @@ UNHIDDEN_SHARE = 0.01
 
 
 def predict(plan: Plan, card: Card) -> Prediction:
+    problem = plan.problem
+    copies = [
+        problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+        for operand in plan.operands
+        if operand.copied
+    ]
+    return predict_tiles(plan, card, problem.bytes, copies)
+
+
+def predict_tiles(plan: Plan, card: Card, hbm_bytes: int, copies: list[int]) -> Prediction:
+    """`copies` has the bytes of each array that XLA rearranges around the kernel."""
     limits = {name: _sm_seconds(plan, step) for name, step in _step_seconds(plan, card).items()}
-    limits["HBM"] = plan.problem.bytes / (card.sustained_gbps * 1e9)
+    limits["HBM"] = hbm_bytes / (card.sustained_gbps * 1e9)
     limits["L2"] = _l2_bytes(plan) / (card.l2_gbps * 1e9)
     bound = max(limits.values())
     unhidden = UNHIDDEN_SHARE * (sum(limits.values()) - bound)
-    limits["launches"] = _launch_seconds(plan, card)
+    limits["launches"] = _launch_seconds(plan, card, copies)
     seconds = bound + unhidden + limits["launches"]
     return Prediction(seconds, max(limits, key=limits.__getitem__), plan.slot_use)
 
@@ -67,14 +78,12 @@ def _l2_bytes(plan: Plan) -> float:
     return tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + stored
 
 
-def _launch_seconds(plan: Plan, card: Card) -> float:
+def _launch_seconds(plan: Plan, card: Card, copies: list[int]) -> float:
     """The kernel's launch, and every copy or sum that XLA runs around it."""
     problem = plan.problem
     seconds = LAUNCH + CLUSTER_SYNC * (plan.multicast != "none")
-    for operand in plan.operands:
-        if operand.copied:
-            size = problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
-            seconds += LAUNCH + 2 * size / (card.sustained_gbps * 1e9)
+    for size in copies:
+        seconds += LAUNCH + 2 * size / (card.sustained_gbps * 1e9)
     if plan.split_k > 1 or plan.out_columns != problem.n:
         size = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
         gbps = card.l2_gbps if size < card.l2_bytes / 2 else card.sustained_gbps

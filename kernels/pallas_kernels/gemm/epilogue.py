@@ -36,7 +36,16 @@ def _stages_tiled(plan: Plan) -> bool:
     """Tiled staging has no bank conflicts, but only untiled staging takes every shape."""
     line = 128 // ITEMSIZE[plan.out_dtype]
     aligned = plan.out_columns % line == 0 and plan.piece[1] % line == 0
-    return aligned and smem.rows_tile(plan.problem.m) and not plan.paired
+    return aligned and smem.rows_tile(plan.problem.m) and not (plan.paired or _wraps(plan, line))
+
+
+def _wraps(plan: Plan, line: int) -> bool:
+    """Whether a piece past the output's edge would land on the piece before it.
+
+    Mosaic drops a TMA axis, and its offset, if the array and the window are both one tile long.
+    """
+    axes = zip((plan.problem.m, plan.out_columns), plan.piece, (8, line), plan.covered, strict=True)
+    return any(extent <= piece == tile < covered for extent, piece, tile, covered in axes)
 
 
 @dataclasses.dataclass(frozen=True)

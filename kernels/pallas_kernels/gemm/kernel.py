@@ -1,7 +1,12 @@
-"""The matmul kernel: a persistent grid of blocks, each one loader and two compute warpgroups."""
+"""The matmul kernel: a persistent grid of blocks, each one loader and two compute warpgroups.
 
+Other products that can be cut into the same tiles bring a `Dataflow` of their own.
+"""
+
+import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +34,27 @@ class Work(NamedTuple):
     n: jax.Array
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dataflow:
+    """Where a product's tiles come from and go to.
+
+    Attributes:
+      buffers: The operands' stages in shared memory.
+      copies: TMA loads in one stage.
+      load: `load(gmems, smems, work, step, slot, barrier)` issues them.
+      products: `products(*smems, accumulators, consumer)` multiplies a stage.
+      out_matrix: `out_matrix(out_gmem, work)` is the matrix that a tile lies in.
+    """
+
+    name: str
+    buffers: list[Any]
+    copies: int
+    out_type: jax.ShapeDtypeStruct
+    load: Callable[..., None]
+    products: Callable[..., ring.Products]
+    out_matrix: Callable[[Ref, Work], Ref]
+
+
 def launch(
     plan: Plan,
     target: targets.Target,
@@ -37,19 +63,39 @@ def launch(
     vectors: list[jax.Array | None],
 ) -> jax.Array:
     """Returns (batch, split_k, m, out_columns). Every input has a batch axis, perhaps of 1."""
-    problem = plan.problem
-    cluster_axis = None if plan.multicast == "none" else "cluster"
     buffers = [
         plgpu.SMEM((plan.stages, *op.tile), op.dtype, transforms=smem.tiled(op.dtype, op.swizzle))
         for op in plan.operands
     ]
-    out = plgpu.kernel(
-        functools.partial(_body, plan),
+    flow = Dataflow(
+        name="pallas_matmul",
+        buffers=buffers,
+        copies=len(buffers),
         out_type=out_type(plan, target),
+        load=functools.partial(_load_stage, plan),
+        products=functools.partial(products.stage_products, plan),
+        out_matrix=lambda out_gmem, work: out_gmem.at[work.batch * plan.split_k + work.part],
+    )
+    out = run(plan, target, flow, [a, b], vectors)
+    return out.reshape(plan.problem.batch, plan.split_k, plan.problem.m, plan.out_columns)
+
+
+def run(
+    plan: Plan,
+    target: targets.Target,
+    flow: Dataflow,
+    operands: list[jax.Array],
+    vectors: Sequence[jax.Array | None] = (None, None),
+) -> jax.Array:
+    """Computes the plan's tiles. `vectors` are the scales and the bias."""
+    cluster_axis = None if plan.multicast == "none" else "cluster"
+    return plgpu.kernel(
+        functools.partial(_body, plan, flow),
+        out_type=flow.out_type,
         scratch_types=[
-            buffers,
+            flow.buffers,
             epilogue.staging_type(plan),
-            ring.barrier_types(plan.stages, len(buffers), plan.pingpong, cluster_axis),
+            ring.barrier_types(plan.stages, flow.copies, plan.pingpong, cluster_axis),
         ],
         grid=(plan.clusters,),
         grid_names=("grid",),
@@ -57,7 +103,7 @@ def launch(
         cluster_names=(cluster_axis,) if cluster_axis else (),
         num_threads=ring.CONSUMERS + 1,
         thread_name="warpgroup",
-        kernel_name="pallas_matmul",
+        kernel_name=flow.name,
         interpret=target.interpret_params,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -66,8 +112,7 @@ def launch(
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
         ),
-    )([a, b], vectors)
-    return out.reshape(problem.batch, plan.split_k, problem.m, plan.out_columns)
+    )(operands, list(vectors))
 
 
 def out_type(plan: Plan, target: targets.Target) -> jax.ShapeDtypeStruct:
@@ -83,6 +128,7 @@ def out_type(plan: Plan, target: targets.Target) -> jax.ShapeDtypeStruct:
 
 def _body(
     plan: Plan,
+    flow: Dataflow,
     gmems: list[Ref],
     vector_gmems: list[Ref | None],
     out_gmem: Ref,
@@ -98,7 +144,11 @@ def _body(
 
     def load() -> None:
         plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
-        pl.loop(0, turns)(functools.partial(_load_tile, plan, stages, gmems, smems))
+
+        @pl.loop(0, turns)
+        def _(turn: jax.Array) -> None:
+            stages.fill(turn, functools.partial(flow.load, gmems, smems, _work(plan, turn)))
+
         stages.close()
 
     def compute() -> None:
@@ -109,8 +159,10 @@ def _body(
         @pl.loop(0, lax.div(turns - first + stride - 1, jnp.int32(stride)))
         def _(index: jax.Array) -> None:
             turn = first + index * stride
-            store = _epilogue(plan, _work(plan, turn), warpgroup, out_gmem, out_smem, vector_gmems)
-            _compute_tile(plan, stages, smems, store, warpgroup, turn)
+            work = _work(plan, turn)
+            out_matrix = flow.out_matrix(out_gmem, work)
+            store = _epilogue(plan, work, warpgroup, out_matrix, out_smem, vector_gmems)
+            _compute_tile(plan, flow, stages, smems, store, warpgroup, turn)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -136,41 +188,42 @@ def _in_batch(ref: Ref, work: Work) -> Ref:
     return ref.at[work.batch if ref.shape[0] > 1 else 0]
 
 
-def _load_tile(
-    plan: Plan, stages: ring.Ring, gmems: list[Ref], smems: list[Ref], turn: jax.Array
+def _load_stage(
+    plan: Plan,
+    gmems: list[Ref],
+    smems: list[Ref],
+    work: Work,
+    step: jax.Array,
+    slot: jax.Array,
+    barrier: Ref,
 ) -> None:
-    work = _work(plan, turn)
-
-    def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
-        sides = zip("ab", plan.operands, (work.m, work.n), gmems, smems, strict=True)
-        for name, operand, outer, gmem, buffer in sides:
-            index: dict[str, Any] = {"outer": outer, "k": work.part * plan.steps + step, "fixed": 0}
-            window = tuple(
-                pl.ds(index[axis] * size, size)
-                for axis, size in zip(operand.axes, operand.tile, strict=True)
-            )
-            plgpu.copy_gmem_to_smem(
-                _in_batch(gmem, work).at[window],
-                buffer.at[slot],
-                barrier,
-                collective_axes="cluster" if plan.multicast == name else None,
-            )
-
-    stages.fill(turn, load)
+    sides = zip("ab", plan.operands, (work.m, work.n), gmems, smems, strict=True)
+    for name, operand, outer, gmem, buffer in sides:
+        index: dict[str, Any] = {"outer": outer, "k": work.part * plan.steps + step, "fixed": 0}
+        window = tuple(
+            pl.ds(index[axis] * size, size)
+            for axis, size in zip(operand.axes, operand.tile, strict=True)
+        )
+        plgpu.copy_gmem_to_smem(
+            _in_batch(gmem, work).at[window],
+            buffer.at[slot],
+            barrier,
+            collective_axes="cluster" if plan.multicast == name else None,
+        )
 
 
 def _epilogue(
     plan: Plan,
     work: Work,
     consumer: jax.Array,
-    out_gmem: Ref,
+    out_matrix: Ref,
     out_smem: Ref,
     vector_gmems: list[Ref | None],
 ) -> epilogue.Epilogue:
     row = 0 if plan.pingpong else consumer * plan.consumer_rows
     return epilogue.Epilogue(
         plan,
-        out_gmem.at[work.batch * plan.split_k + work.part],
+        out_matrix,
         out_smem.at[consumer],
         [None if ref is None else _in_batch(ref, work) for ref in vector_gmems],
         m_start=work.m * plan.tile_m + (0 if plan.swap else row),
@@ -180,6 +233,7 @@ def _epilogue(
 
 def _compute_tile(
     plan: Plan,
+    flow: Dataflow,
     stages: ring.Ring,
     smems: list[Ref],
     store: epilogue.Epilogue,
@@ -188,7 +242,7 @@ def _compute_tile(
 ) -> None:
     def accumulate(*accs: Ref) -> None:
         prefetched = store.prefetch()
-        multiply = products.stage_products(plan, smems[0], smems[1], accs, consumer)
+        multiply = flow.products(*smems, accs, consumer)
         stages.drain(turn, multiply, products.steps_per_iteration(plan))
         store.store(accs, prefetched)
 

@@ -93,6 +93,12 @@ class Plan:
         )
 
     @property
+    def covered(self) -> tuple[int, int]:
+        """The rows and columns of the output that the tiles span, with their overhang."""
+        (tiles_m, tiles_n), (blocks_m, blocks_n) = self.cluster_tiles, self.cluster
+        return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.tile_n
+
+    @property
     def k_tiles(self) -> int:
         return math.ceil(self.problem.k / self.tile_k)
 

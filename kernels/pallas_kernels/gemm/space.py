@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pallas_kernels import cards
@@ -83,8 +83,15 @@ def _search_space(problem: Problem, card: Card) -> list[MatmulConfig]:
 @functools.lru_cache(maxsize=1024)
 def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> tuple[MatmulConfig, ...]:
     fixed = fields_of(given)
+    plans = workable(_drafts(problem, card, fixed), fixed)
+    plans.sort(key=lambda plan: cost.predict(plan, card).seconds)
+    return tuple(MatmulConfig(**{name: getattr(plan, name) for name in FIELDS}) for plan in plans)
+
+
+def workable(drafts: Iterable[Plan], fixed: Mapping[str, Any]) -> list[Plan]:
+    """The drafts that can work, with their stages and panel. Raises `ConfigError` if none can."""
     plans, refusals = [], []
-    for draft in _drafts(problem, card, fixed):
+    for draft in drafts:
         try:
             draft.check_multiples()
         except ConfigError as error:
@@ -103,9 +110,9 @@ def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> tuple[MatmulCo
             refusals.append(((0, plan.smem_bytes), error))
     if not plans:  # The smallest attempt that got furthest shows what the given fields rule out.
         raise min(refusals, key=lambda refusal: refusal[0])[1]
-    plans = [plan for plan in plans if _sensible(plan)] or plans
-    plans.sort(key=lambda plan: cost.predict(plan, card).seconds)
-    return tuple(MatmulConfig(**{name: getattr(plan, name) for name in FIELDS}) for plan in plans)
+    for sensible in (_fits_registers, _has_busy_partner, _loads_whole_lines):
+        plans = [plan for plan in plans if sensible(plan)] or plans
+    return plans
 
 
 def _drafts(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[Plan]:
@@ -119,12 +126,12 @@ def _drafts(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[
     few_tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256) < card.sms
     may_swap = problem.m <= 64 or fixed.get("tile_m", 64) % 64
     for swap in options("swap", *((False, True) if may_swap else (False,)) if dense else (True,)):
-        rows = _useful(ROWS, problem.n if swap else problem.m, at_least=128)
-        columns = _useful(COLUMNS, problem.m if swap else problem.n, at_least=16)
+        rows = useful(ROWS, problem.n if swap else problem.m, at_least=128)
+        columns = useful(COLUMNS, problem.m if swap else problem.n, at_least=16)
         for tile_m, tile_n, tile_k, pingpong, split_k, multicast in itertools.product(
             options("tile_m", *(columns if swap else rows)),
             options("tile_n", *(rows if swap else columns)),
-            options("tile_k", *_useful(tile_ks, problem.k, at_least=line)),
+            options("tile_k", *useful(tile_ks, problem.k, at_least=line)),
             options("pingpong", False, True),
             options("split_k", *(SPLITS if few_tiles else (1,))),
             options("multicast", "none", "b", "a"),
@@ -144,7 +151,7 @@ def _drafts(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[
             )
 
 
-def _useful(sizes: tuple[int, ...], extent: int, at_least: int) -> list[int]:
+def useful(sizes: tuple[int, ...], extent: int, at_least: int) -> list[int]:
     """Drops sizes far above or below what the extent calls for."""
     covering = next((size for size in sizes if size >= extent), sizes[-1])
     return [size for size in sizes if min(covering, 32) <= size <= max(covering, at_least)]
@@ -161,19 +168,21 @@ def _with_stages_and_panel(draft: Plan, fixed: Mapping[str, Any]) -> Plan:
     )
 
 
-def _sensible(plan: Plan) -> bool:
-    """Leaves out configs that spill, load part lines, or multicast to an idle block."""
-    whole_lines = all(
+def _fits_registers(plan: Plan) -> bool:
+    return plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS
+
+
+def _has_busy_partner(plan: Plan) -> bool:
+    problem = plan.problem
+    busy = {"none": True, "a": problem.n > plan.tile_n, "b": problem.m > plan.tile_m}
+    return busy[plan.multicast]
+
+
+def _loads_whole_lines(plan: Plan) -> bool:
+    return all(
         op.tile[-1] * ITEMSIZE[op.dtype] % 128 == 0 or op.tile[-1] >= op.shape[-1]
         for op in plan.operands
     )
-    idle_partner = {
-        "none": False,
-        "a": plan.problem.n <= plan.tile_n,
-        "b": plan.problem.m <= plan.tile_m,
-    }[plan.multicast]
-    fits = plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS
-    return fits and whole_lines and not idle_partner
 
 
 def _neighbours(problem: Problem, card: Card, config: MatmulConfig) -> list[MatmulConfig]:

@@ -1,5 +1,6 @@
 """Shared-memory layouts, and the views and stores that go with them."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -29,6 +30,29 @@ def rows_tile(rows: int) -> bool:
 def tiled(dtype: jax.typing.DTypeLike, swizzle: int) -> tuple[Any, ...]:
     elements = swizzle // jnp.dtype(dtype).itemsize
     return plgpu.TilingTransform((8, elements)), plgpu.SwizzleTransform(swizzle)
+
+
+def line_stages(shape: tuple[int, int, int], dtype: str, interpreted: bool) -> Any:
+    """(stages, rows, one swizzle line), to be viewed `as_rows` by TMA and `as_tiles` by `wgmma`.
+
+    At this width the two layouts are the same bytes, and TMA can fill plain rows from any row of
+    an array of any size, which it cannot do for tiles. The interpreter has no layouts.
+    """
+    stages, rows, line = shape
+    swizzle = plgpu.SwizzleTransform(line * jnp.dtype(dtype).itemsize)
+    stored = shape if interpreted else (stages, rows // 8, 1, 8, line)
+    return plgpu.SMEM(stored, dtype, transforms=(swizzle,))
+
+
+def as_rows(stage: Ref) -> Ref:
+    return stage if stage.ndim == 2 else stage.reshape(stage.shape[0] * 8, stage.shape[-1])
+
+
+def as_tiles(stage: Ref) -> Ref:
+    if stage.ndim == 2:
+        return stage
+    untiling = plgpu.TilingTransform(stage.shape[-2:]).undo(stage.type)
+    return dataclasses.replace(stage, transforms=(*stage.transforms, untiling))
 
 
 def transposed(ref: Ref) -> Ref:
