@@ -1,0 +1,1 @@
+"""Flash attention: forward, split-KV decoding and backward."""
