@@ -106,8 +106,8 @@ class Case:
       precision: The tensor-core type whose peak bounds the rate, if any.
       clock: "device" is kernel time where the device reports it. "wall" waits once after many
         calls, and "wall_sync" after each.
-      stand_in: A smaller case with the same `Impl` names, for the interpreter to check with the
-        configs of this one. A case that is small itself needs none.
+      stand_in: A smaller case with at least this one's Pallas `Impl`s and baseline, for the
+        interpreter to check with this one's configs. A case that is small itself needs none.
       on_cpu: A smaller case that a CPU times in place of this one.
       slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
@@ -158,8 +158,9 @@ class Case:
             return f"it needs a reference, or an Impl named {BASELINE!r}"
         if self.clock not in ("device", "wall", "wall_sync"):
             return f"clock must be 'device', 'wall' or 'wall_sync', not {self.clock!r}"
-        if self.stand_in and set(names) - {impl.name for impl in self.stand_in.impls}:
-            return f"its stand_in must have the same Impls: {names}"
+        needed = [i.name for i in self.impls if i.kind == "pallas" or i.name == BASELINE]
+        if self.stand_in and set(needed) - {impl.name for impl in self.stand_in.impls}:
+            return f"its stand_in must have the same Impls: {needed}"
         if self.stand_in and self.on_cpu and self.stand_in.shape == self.on_cpu.shape:
             return f"its stand_in and on_cpu need different shapes, not both {self.on_cpu.shape}"
         return None

@@ -29,7 +29,7 @@ def define(add: Callable[..., None]) -> None:
 def parse(values: flags.FlagValues, suites: Sequence[str]) -> dict[str, Any]:
     """Fields of `Options`."""
     for name in ("weights", "data", "onnx_models"):
-        if values[name].present and not any(values[name].value):
+        if values[name].present and not any(values[name].value or ()):
             raise UsageError(f"--{name} is empty")
     if not 0 <= values.temperature < math.inf:
         raise UsageError(f"--temperature must be 0 or more, not {values.temperature:g}")
@@ -55,7 +55,7 @@ def _weights(text: str, suites: Sequence[str]) -> tuple[tuple[str, str], ...]:
         if len(chosen) > 1 and text.lower() != "random":
             raise UsageError(f"--weights={text} cannot serve several suites; write gpt2=A,llama=B")
         return tuple((suite, _source(text)) for suite in chosen)
-    named = {}
+    named: dict[str, str] = {}
     for name, has_value, source in items:
         if not has_value and name.lower() == "random":
             named = dict.fromkeys(takers, "random") | named

@@ -3,6 +3,10 @@
 Only the names in `__all__` are public. Submodules may change in any release.
 """
 
+from pallas_kernels.conv.api import conv2d
+from pallas_kernels.conv.config import ConvConfig
+from pallas_kernels.flash.api import attention
+from pallas_kernels.flash.config import AttentionConfig
 from pallas_kernels.gemm.api import matmul
 from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.weights import QuantizedWeights, quantize
@@ -16,10 +20,14 @@ from pallas_kernels.tuning.cache import tuning_cache
 from pallas_kernels.tuning.tunable import ConfigError
 
 __all__ = [
+    "AttentionConfig",
     "ConfigError",
+    "ConvConfig",
     "MatmulConfig",
     "QuantizedWeights",
     "RowConfig",
+    "attention",
+    "conv2d",
     "cross_entropy",
     "elementwise",
     "layer_norm",

@@ -111,13 +111,17 @@ class Planner:
         )
         native = [pick for pick in picks if self.runs(pick.impl)]
         timed = [[full[pick.name] for pick in native]]
-        if self.device.platform == "cpu" and (small := on_cpu_of(one.case)):
+
+        def on(small: Case) -> list[Variant]:
             there = {impl.name for impl in small.impls}
-            timed = [[self.variant(one, p, small) for p in native if p.impl.name in there]]
+            return [self.variant(one, pick, small) for pick in native if pick.impl.name in there]
+
+        if self.device.platform == "cpu" and (small := on_cpu_of(one.case)):
+            timed = [on(small)]
             agenda.order += [variant.row.key for variant in timed[0]]
         absent = [pick for pick in picks if not self.runs(pick.impl)]
-        if one.case.stand_in and (absent or self.device.platform == "cpu"):
-            timed.append([self.variant(one, pick, stand_in_of(one.case)) for pick in native])
+        if (absent or self.device.platform == "cpu") and (small := stand_in_of(one.case)):
+            timed.append(on(small))
         if can_interpret(one.case):
             self._interpret(agenda, one, absent, timed[-1])
         agenda.order += [variant.row.key for variant in timed[-1]]

@@ -11,7 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from pallas_bench.report import config_sweep, numbers
+from pallas_bench.case import BASELINE
+from pallas_bench.report import config_sweep, extras, numbers
 from pallas_bench.report.figure import colour, log_axis, render, series_name
 from pallas_bench.results.rows import Row, by_case
 from pallas_bench.results.store import Run, file_name
@@ -20,6 +21,7 @@ from pallas_kernels.cards import Card
 MAX_BARS = 240
 CASES_PER_PANEL, MAX_PANELS = 33, 8
 MAX_HEATMAPS = 16
+MAX_CASE_PANELS = 60
 
 type Draw = Callable[[Figure], None]
 
@@ -52,6 +54,8 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
                 name,
                 functools.partial(_bandwidth_by_width, title, timed, run.context.get("card")),
             )
+        elif any(map(_own_rate, timed)):
+            yield name, functools.partial(_panel_for_each_case, title, timed)
         else:
             yield name, functools.partial(_rates, title, timed)
         if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite]:
@@ -68,6 +72,42 @@ def _rates(title: str, rows: Sequence[Row], figure: Figure) -> None:
         _bars(figure, title, rows, "calls/s", lambda row: 1e3 / row.time_ms)
         figure.axes[0].set_xscale("log")
         log_axis(figure.axes[0].xaxis)
+
+
+def _own_rate(row: Row) -> str | None:
+    """The name of a model's rate, such as tokens_per_s."""
+    rates = (name for name in extras.names([row]) if name.endswith("_per_s"))
+    return next((name for name in rates if name != "calls_per_s"), None)
+
+
+def _panel_for_each_case(title: str, rows: Sequence[Row], figure: Figure) -> None:
+    """A model's cases differ in unit, or by orders of magnitude."""
+    groups = list(by_case(rows).values())
+    if len(groups) > MAX_CASE_PANELS:
+        title = f"{title} (the first {MAX_CASE_PANELS} of {len(groups)} cases)"
+        groups = groups[:MAX_CASE_PANELS]
+    across = 1 + (len(groups) > 1) + (len(groups) > 8)
+    grid = figure.subplots(math.ceil(len(groups) / across), across, squeeze=False)
+    figure.set_size_inches(2 + 4.5 * across, 0.5 + len(grid) * (0.9 + 0.2 * max(map(len, groups))))
+    for axes, group in zip(grid.flat, groups, strict=False):
+        rate = _own_rate(group[0])
+        unit = extras.heading(rate) if rate else "TFLOP/s" if group[0].tflops else "calls/s"
+        for y, row in enumerate(group):
+            value = row.extra[rate] if rate else row.tflops or 1e3 / (row.time_ms or math.inf)
+            axes.barh(y, value, 0.8, **_fill(row))
+            axes.text(value, y, _bar_label(row, value), va="center", fontsize=7)
+        axes.set_yticks(range(len(group)), [row.impl for row in group], fontsize=8)
+        axes.set(ylim=(max(map(len, groups)) - 0.4, -0.6), xmargin=0.3, xlabel=unit)
+        axes.set_title(group[0].case[:70], fontsize=9)
+        axes.grid(axis="x")
+    for axes in grid.flat[len(groups) :]:
+        axes.set_visible(False)
+    figure.suptitle(f"{title}. In brackets: speedup over XLA")
+
+
+def _bar_label(row: Row, value: float) -> str:
+    speedup = f"  ({numbers.ratio(row.speedup)})" if row.speedup and row.impl != BASELINE else ""
+    return f" {numbers.figure(value)}{speedup}" + " interpreted" * row.interpreted
 
 
 def _predictions(suite: str, rows: Sequence[Row], figure: Figure) -> None:
@@ -100,9 +140,7 @@ def _bars(
         labels.append(group[0].case[:110].replace("@", "\n@"))
         for row in group:
             axes.barh(y, value(row), 0.9, **_fill(row))
-            speedup = f"  ({numbers.ratio(row.speedup)})" if row.speedup_ci else ""
-            text = f" {numbers.figure(value(row))}{speedup}" + " interpreted" * row.interpreted
-            axes.text(value(row), y, text, va="center", fontsize=7)
+            axes.text(value(row), y, _bar_label(row, value(row)), va="center", fontsize=7)
             y += 1
         y += 1.2
     figure.set_size_inches(11, 1.6 + 0.135 * y)

@@ -8,6 +8,7 @@ import pathlib
 import time
 from collections.abc import Sequence
 
+from pallas_bench.case import stand_in_of
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.execute import planning, tasks
 from pallas_bench.execute.selection import Pick, Selected

@@ -82,7 +82,8 @@ def test_a_killed_run_keeps_every_row(tmp_path):
 def test_a_format_1_run_opens_whole():
     path = ROOT / "tests/formats/results_1.json"
     run = store.load(path)
-    assert [vars(row) for row in run.rows] == json.loads(path.read_text())["rows"]
+    stored = json.loads(path.read_text())["rows"]
+    assert all(old.items() <= vars(row).items() for old, row in zip(stored, run.rows, strict=True))
     assert "Not run on a GPU" in summary.markdown(run)
 
 

@@ -1,0 +1,163 @@
+"""From a hub name, a folder or "random" to a model."""
+
+import dataclasses
+import functools
+import pathlib
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pallas_models import checkpoints, hub
+from pallas_models.errors import InputError
+from pallas_models.lm import layers
+from pallas_models.lm.settings import Settings
+from pallas_models.ops import Ops
+
+type Arrays = list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """An architecture.
+
+    Attributes:
+      sizes: Configs by name, the default first.
+      hub_names: Where the trained weights of those sizes are.
+      prefix: What a checkpoint may put before the names that the model asks for.
+      buffers: Matches a checkpoint's tensors that are no weights.
+    """
+
+    name: str
+    model: Callable[[Any, layers.Take], Any]
+    read_config: Callable[[Settings], Any]
+    sizes: Mapping[str, Mapping[str, Any]]
+    hub_names: Mapping[str, str]
+    prefix: str
+    buffers: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A model less its arrays. `jax.jit` takes a flat list faster than it does an `nnx.State`."""
+
+    graph: Any
+    tree: Any
+    specs: list[jax.ShapeDtypeStruct]
+
+    def merge(self, arrays: Sequence[jax.Array]) -> Any:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.tree, arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A model's size and where its values come from: `folder`, or else a seed."""
+
+    family: Family
+    name: str
+    config: Any
+    folder: pathlib.Path | None = None
+
+    def load(self, dtype: str, seed: int = 0) -> Arrays:
+        if self.folder is None:
+            return arrays_of(self.family.model(self.config, functools.partial(_draw, dtype, seed)))
+        file = checkpoints.Checkpoint(self.folder)
+
+        def take(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+            return jnp.asarray(file.read(self._stored(file, name), shape), dtype)
+
+        return arrays_of(self.family.model(self.config, take))
+
+    def check(self) -> None:
+        """Requires every tensor that the config implies, and no other. It reads only headers."""
+        assert self.folder
+        file = checkpoints.Checkpoint(self.folder)
+        unused = set(file.shapes) - {"lm_head.weight"}  # Some files repeat a tied embedding.
+
+        def take(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+            file.check(stored := self._stored(file, name), shape)
+            unused.discard(stored)
+            return jnp.zeros(shape)
+
+        jax.eval_shape(lambda: arrays_of(self.family.model(self.config, take)))
+        if extra := sorted(name for name in unused if not re.fullmatch(self.family.buffers, name)):
+            raise InputError(
+                f"the weights in {self.folder} have {extra[0]}, which its config lacks"
+            )
+
+    def outline(self, dtype: str, int8_for: Ops | None = None) -> Outline:
+        return _outline(self.family, self.config, dtype, int8_for)
+
+    def quantize(self, arrays: Arrays, ops: Ops) -> Arrays:
+        model = self.outline(arrays[0].dtype.name).merge(arrays)
+        layers.quantize(model, ops)
+        return arrays_of(model)
+
+    def _stored(self, file: checkpoints.Checkpoint, name: str) -> str:
+        return prefixed if (prefixed := self.family.prefix + name) in file.shapes else name
+
+
+def find(family: Family, source: str | None, download: bool = True) -> Weights:
+    """Resolves `--weights`. Without `download`, a named size stands for its trained weights."""
+    default = next(iter(family.sizes))
+    source = source or family.hub_names[default]
+    kind, _, size = source.partition(":")
+    if kind == "random":
+        return random(family, size or default)
+    if not pathlib.Path(source).expanduser().is_dir():
+        by_hub_name = {name.lower(): size for size, name in family.hub_names.items()}
+        size = by_hub_name.get(source.lower(), source.lower())
+        if size in family.sizes and not (download and size in family.hub_names):
+            return random(family, size)
+        source = family.hub_names.get(size, source)
+    path = hub.folder(source, ["config.json"]) / "config.json"
+    config = family.read_config(Settings(checkpoints.read_json(path), str(path)))
+    folder = hub.folder(source, ["tokenizer.json", "model.safetensors*"])
+    weights = Weights(family, source, config, hub.folder(source, checkpoints.shard_names(folder)))
+    weights.check()
+    return weights
+
+
+def random(family: Family, size: str) -> Weights:
+    if size not in family.sizes:
+        raise InputError(f"{family.name} has no size {size}; it has {', '.join(family.sizes)}")
+    return Weights(family, f"random:{size}", family.read_config(Settings(family.sizes[size], size)))
+
+
+def arrays_of(model: Any) -> Arrays:
+    return jax.tree.leaves(nnx.state(model))
+
+
+def _draw(
+    dtype: str, seed: int, name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0
+) -> jax.Array:
+    return _normal(zlib.crc32(f"{seed} {name}".encode()) >> 1, spread, mean, shape, dtype)
+
+
+@jax.jit(static_argnums=(3, 4))
+def _normal(seed: int, spread: float, mean: float, shape: tuple[int, ...], dtype: str) -> Any:
+    draws = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
+    return (draws * spread + mean).astype(dtype)
+
+
+@functools.cache
+def _outline(family: Family, config: Any, dtype: str, int8_for: Ops | None) -> Outline:
+    graphs = []
+
+    def zeros(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+        return jnp.zeros(shape, dtype)
+
+    def build() -> Any:
+        model = family.model(config, zeros)
+        if int8_for:
+            layers.quantize(model, int8_for)
+        graph, state = nnx.split(model)
+        graphs.append(graph)
+        return state
+
+    specs, tree = jax.tree.flatten(jax.eval_shape(build))
+    return Outline(graphs[0], tree, specs)

@@ -1,0 +1,112 @@
+"""A language model's `decode` case: continue the prompt, a token at a time."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_bench.case import Case, Impl
+from pallas_bench.errors import UsageError
+from pallas_bench.options import Options
+from pallas_bench.suites.common import language
+from pallas_models.lm import generation, text
+from pallas_models.lm.weights import Arrays, Weights
+from pallas_models.ops import PALLAS, XLA, Ops
+
+PROMPT = "Hello."
+TINY_PROMPT, TINY_COUNT = 4, 3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Generated:
+    """Only the logits are judged, and against the tokens that this row went on to choose."""
+
+    logits: jax.Array
+    tokens: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    int8: bool = dataclasses.field(metadata={"static": True})
+
+
+def case(weights: Weights, options: Options) -> Case:
+    wording = PROMPT if options.prompt is None else options.prompt
+    prompt = text.codec(weights).encode(wording)
+    if len(prompt) + options.count - 1 > weights.config.context:
+        raise UsageError(
+            f"--prompt has {len(prompt):,} tokens and --count asks for {options.count:,} more, "
+            f"but the context of {weights.name} holds {weights.config.context:,}"
+        )
+    tiny = language.tiny(weights)
+    short = text.codec(tiny).encode(wording)[-TINY_PROMPT:]
+    full = functools.partial(_case, weights, options, prompt, options.count)
+    small = _case(tiny, options, short, min(options.count, TINY_COUNT), language.HALF)
+    small = dataclasses.replace(small, impls=[i for i in small.impls if i.kind != "host"])
+    return dataclasses.replace(full(language.HALF), on_cpu=full("float32"), stand_in=small)
+
+
+def _case(weights: Weights, options: Options, prompt: list[int], count: int, dtype: str) -> Case:
+    config = weights.config
+
+    def impl(name: str, ops: Ops, int8: bool = False, **fields: Any) -> Impl:
+        scan = generation.python_scan if fields.get("kind") == "host" else jax.lax.scan
+
+        def generate(arrays: Arrays, prompt: jax.Array, count: int) -> Any:
+            model = language.model(weights, arrays, dtype, ops, int8)
+            sampling = options.temperature, options.seed
+            return generation.generate(model, prompt, ops, count, *sampling, scan=scan)
+
+        def quantize(arrays: Arrays, prompt: jax.Array) -> tuple[Arrays, jax.Array]:
+            return weights.quantize(arrays, ops), prompt
+
+        def finish(output: Any, *_: Any) -> Generated:
+            return Generated(language.centred(output[1][:, 0]), tokens_of(output), int8)
+
+        return Impl(
+            name,
+            functools.partial(generate, count=count),
+            prepare=quantize if int8 else None,
+            finish=finish,
+            describe=lambda output, *_: {"text": text.codec(weights).decode(tokens_of(output))},
+            parts={"first_token": functools.partial(generate, count=1)},
+            bytes=traffic(1) if int8 else None,
+            **fields,
+        )
+
+    def tokens_of(output: Any) -> tuple[int, ...]:
+        return tuple(np.asarray(output[0])[:, 0].tolist())
+
+    def traffic(weight_bytes: int) -> int:
+        """Each token reads every matrix, and the cache so far."""
+        positions = count * len(prompt) + count * (count - 1) // 2
+        cache = 2 * config.layers * config.kv_heads * config.head_size * positions
+        return count * language.matrix_weights(config) * weight_bytes + cache * itemsize
+
+    def expected(result: Generated, arrays: Arrays, _: jax.Array) -> jax.Array:
+        tokens = np.array([[*prompt, *result.tokens[:-1]]], np.int32)
+        return language.plain_logits(weights, count, result.int8, arrays, tokens)[0]
+
+    itemsize = jnp.dtype(dtype).itemsize
+    impls = [
+        impl("unjitted", XLA, kind="host"),
+        impl("xla", XLA),
+        impl("xla_int8", XLA, int8=True),
+        impl("pallas", PALLAS, interpret=language.INTERPRETS),
+        impl("pallas_int8", PALLAS, int8=True, interpret=language.INTERPRETS),
+    ]
+    return Case(
+        "decode",
+        [weights.outline(dtype).specs, jax.ShapeDtypeStruct((1, len(prompt)), "int32")],
+        impls,
+        expected=expected,
+        flops=language.forward_flops(config, len(prompt) + count - 1, count),
+        bytes=traffic(itemsize),
+        counts={"tokens": count},
+        tolerance=language.tolerance(weights, dtype),
+        make_inputs=lambda _: [language.load(weights, dtype, options.seed), np.int32([prompt])],
+        clock="wall_sync",
+        slowest_call=language.SLOWEST_CALL,
+        shape=language.shape(weights, dtype, f"{len(prompt)}+{count}"),
+        extra={"weights": weights.name},
+    )

@@ -1,0 +1,81 @@
+"""GPT-2: decoding, prefill and a training step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_bench.case import Case
+from pallas_bench.options import Options
+from pallas_bench.suites.common import decode_case, language
+from pallas_models import gpt2
+from pallas_models.lm import training
+from pallas_models.lm.weights import Arrays, Weights
+from pallas_models.ops import XLA, Ops
+
+# Sequences times layers times heads in a step. XLA's attention keeps a score matrix for each.
+SCORE_MATRICES = 16 * 12 * 12
+GRADIENT_TOLERANCE = 0.06
+
+
+def cases(options: Options) -> Iterator[Case]:
+    weights = language.find(gpt2.FAMILY, options)
+    yield decode_case.case(weights, options)
+    yield language.prefill_case(weights, options)
+    config = weights.config
+    batch = min(16, max(1, SCORE_MATRICES // (config.layers * config.heads)))
+    # Pretraining starts from noise. Trained logits lie near -100, too coarse in bfloat16 to judge.
+    fresh = dataclasses.replace(weights, folder=None, name="random")
+    yield dataclasses.replace(
+        _train(fresh, options, batch, min(language.LENGTH, config.context)),
+        stand_in=_train(language.tiny(weights), options, 1, language.TINY_LENGTH),
+    )
+
+
+def _train(weights: Weights, options: Options, batch: int, length: int) -> Case:
+    def build(ops: Ops) -> Callable[..., Any]:
+        def step(state: training.State, tokens: jax.Array) -> Any:
+            language.require_support(weights, ops)
+            return training.step(state, tokens, weights.outline(language.HALF), ops)
+
+        return step
+
+    shape = (batch, length + 1)
+    return Case(
+        "train",
+        [weights.outline("float32").specs, jax.ShapeDtypeStruct(shape, "int32")],
+        language.impls(
+            build,
+            prepare=lambda arrays, tokens: (training.start(arrays), tokens),
+            finish=lambda output, *_: (output[1], training.first_gradients(output[0])),
+            describe=lambda output, *_: {"loss": output[1]},
+            carry=1,
+        ),
+        expected=lambda _, *given: _loss_and_gradients(weights, *given),
+        flops=3 * batch * language.forward_flops(weights.config, length, length),
+        counts={"tokens": batch * length},
+        tolerance=GRADIENT_TOLERANCE,
+        make_inputs=lambda seed: [
+            language.load(weights, "float32", options.seed),
+            language.random_tokens(weights, seed, shape),
+        ],
+        precision="bf16",
+        clock="wall",
+        shape=language.shape(weights, language.HALF, f"{batch}x{length}"),
+        extra={"weights": weights.name},
+    )
+
+
+@jax.jit(static_argnums=0)
+def _loss_and_gradients(weights: Weights, arrays: Arrays, tokens: jax.Array) -> Any:
+    """In float32, and so a sequence at a time."""
+    loss = functools.partial(training.loss, outline=weights.outline("float32"), ops=XLA)
+
+    def add(total: Any, sequence: jax.Array) -> Any:
+        own = jax.value_and_grad(loss)(arrays, sequence[None])
+        return jax.tree.map(lambda a, b: a + b / len(tokens), total, own), None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, (0.0, arrays)), tokens)[0]
