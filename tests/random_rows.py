@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
+from pallas_kernels.rows import arguments, norms
+from pallas_kernels.rows.execute import Call
+from pallas_kernels.rows.operation import Inputs
 from support import assert_close, normal, wide
 
 
@@ -46,13 +49,17 @@ OPERATIONS = {
 }
 
 
+def _weights(out):
+    weights = jnp.cos(jnp.arange(out.size, dtype="float32")).reshape(out.shape)
+    return weights.astype("bfloat16").astype(out.dtype)
+
+
 def with_gradients(fn):
     """The output, and the gradient of a weighted sum of it for every float input."""
 
     def run(*args):
         out, pull_back = jax.vjp(fn, *args)
-        weights = jnp.cos(jnp.arange(out.size, dtype="float32")).reshape(out.shape)
-        grads = pull_back(weights.astype("bfloat16").astype(out.dtype))
+        grads = pull_back(_weights(out))
         return out, *(grad for grad in grads if grad.dtype != jax.dtypes.float0)
 
     return run
@@ -101,3 +108,35 @@ def check(name, fn, args, run):
         # The softmax gradient comes from a rounded output, and a norm's cancels at width 1.
         tolerance = max(3 * float(jnp.finfo(args[0].dtype).eps), 2e-5)
         assert_close(got, expected, tolerance, 1 if args[0].shape[1] == 1 else 1e-30)
+
+
+def _schedule(threads, segment=None, resident=False, cluster=1):
+    return pk.RowConfig(threads=threads, segment=segment, resident=resident, cluster=cluster)
+
+
+# A norm's gradient under a config of its own: name, rows, width, type and config.
+GRADIENT_SCHEDULES = {
+    "two_clusters_and_a_ragged_tile": ("layer_norm", 70, 256, "bfloat16", _schedule(8, cluster=2)),
+    "more_peers_than_chunks": ("rms_norm", 35, 512, "float32", _schedule(32, cluster=8)),
+    "peers_aligned_differently": ("rms_norm", 5, 391, "float32", _schedule(128, cluster=4)),
+    "too_few_rows_for_the_cluster": ("rms_norm", 6, 256, "float16", _schedule(128, cluster=8)),
+    "resident": ("layer_norm", 3, 4608, "bfloat16", _schedule(128, 2048, True)),
+    "resident_misaligned": ("rms_norm", 5, 901, "float32", _schedule(128, 512, True)),
+    "resident_cluster": ("layer_norm", 5, 440, "bfloat16", _schedule(128, 256, True, 2)),
+    "streamed": ("layer_norm", 2, 384, "float32", _schedule(128, 256)),
+}
+
+
+def scheduled(name, rows, width, dtype, config):
+    """As `draw`. A public call would pass the config to the forward pass alone."""
+
+    def run(x, *vectors):
+        call = arguments.call(config)
+        op = norms.forward_op(name == "layer_norm", norms.EPSILON)
+        forward = Call(call.target).run(op, Inputs([x], vectors), ["float32"] * op.statistics)
+        (out,) = forward.matrices
+        grad, totals = norms.backward(call, (x, vectors, forward.stats), _weights(out))
+        return out, grad, *totals
+
+    vectors = [normal(seed, (width,), "float32") for seed in range(len(OPERATIONS[name][2]))]
+    return run, [normal(rows, (rows, width), dtype) + 3, *vectors]

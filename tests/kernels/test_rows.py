@@ -60,7 +60,7 @@ def default_geometry(problem):
 def test_a_few_long_rows_fill_the_card(rows, width):
     for op in (softmax.SOFTMAX, reductions.ALONG_ROWS["sum"]):
         geometry = default_geometry(Problem(op=op, rows=rows, width=width, dtype="float32"))
-        assert geometry.groups * geometry.parts >= H100.sms
+        assert geometry.blocks * geometry.parts >= H100.sms
 
 
 @pytest.mark.parametrize(

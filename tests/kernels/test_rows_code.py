@@ -2,7 +2,7 @@
 
 import pytest
 
-from pallas_bench.case import impl_named
+from pallas_bench.case import impl_named, tree_bytes
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
 from pallas_kernels.cards import H100
@@ -14,10 +14,21 @@ CASES = {
     for name, case in load(Source(suite), Options()).items()
     if "pallas" in [impl.name for impl in case.impls]
 }
+# What must stay on chip for a bf16 row to be read once: its inputs, and float32 column sums.
+BYTES_HELD_A_COLUMN = {
+    "softmax": 2,
+    "layer_norm": 2,
+    "rms_norm": 2,
+    "softmax_backward": 2 + 2,
+    "rms_norm_backward": 2 + 2 + 4,
+    "layer_norm_backward": 2 + 2 + 4 + 4,
+}
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", [name for name in CASES if "1024x1024" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if "1024x1024" not in name or "norm_backward" in name]
+)
 def test_no_spill_no_padding_and_wide_loads(name):
     program = compile_row(CASES[name], "pallas")
     if "one_element" not in name:
@@ -29,21 +40,11 @@ def test_no_spill_no_padding_and_wide_loads(name):
 def test_rows_that_fit_on_chip_move_the_least_bytes(name):
     case = CASES[name]
     tunable = impl_named(case, "pallas").tunable
-    traffic = tunable.predict(H100, tunable.complete(H100, {})).bytes_moved / case.bytes
-    longest_read_once = {
-        "softmax_backward": 50_257,
-        "layer_norm_backward": 4096,
-        "rms_norm_backward": 4096,
-    }
-    operation = case.extra["operation"].split()[0]
-    if not case.extra["large"] and "norm_backward" in operation:
-        assert traffic <= 1.35  # Partial sums, which docs/reductions.md accounts for.
-        return
-    longest = longest_read_once.get(
-        operation, 50_257 if operation.endswith(("softmax", "norm")) else 2**31
-    )
-    assert (
-        0.99
-        <= traffic
-        <= (1.05 + 0.01 * (case.extra["width"] % 2) if case.extra["width"] <= longest else 1.75)
-    )
+    moved = tunable.predict(H100, tunable.complete(H100, {})).bytes_moved
+    # Vectors and per-row statistics are left out on both sides.
+    least = case.bytes - tree_bytes([x for x in case.inputs if x.ndim == 1])
+    width, operation = case.extra["width"], case.extra["operation"].split()[0]
+    if width * BYTES_HELD_A_COLUMN.get(operation, 0) > H100.smem_bytes:
+        assert 1.5 <= moved / least <= 1.75
+    else:
+        assert 1 <= moved / least <= (1.05 if width % 128 == 0 else 1.06)

@@ -13,13 +13,14 @@ Pallas has no masked load or store, which leaves two ways to cover a segment:
 import dataclasses
 import math
 
-from pallas_kernels.cards import Card
+from pallas_kernels.cards import SMEM_BYTES, Card
 from pallas_kernels.hopper.smem import ALIGNMENT, round_up
 from pallas_kernels.rows.operation import RowOp
 from pallas_kernels.tuning.tunable import ConfigError
 
 THREADS = 128
 VECTOR_BYTES = 16
+CLUSTERS = (1, 2, 4, 8)
 MAX_ELEMENTS = 2**31 - 2**16  # Offsets are int32.
 
 
@@ -32,12 +33,14 @@ class RowConfig:
       segment: Columns that a block holds in registers at once.
       resident: Keep a longer row in shared memory, and so read it once, not twice.
       blocks_per_sm: Blocks to launch for each SM, where sums run down the columns.
+      cluster: Blocks that add up a norm gradient's column sums on chip: 1, or on Hopper 2, 4 or 8.
     """
 
     threads: int | None = None
     segment: int | None = None
     resident: bool | None = None
     blocks_per_sm: int | None = None
+    cluster: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -93,6 +96,7 @@ class Geometry:
     segment: int
     resident: bool
     blocks_per_sm: int
+    cluster: int
 
     @property
     def windowed(self) -> bool:
@@ -145,7 +149,9 @@ class Geometry:
     def resident_bytes(self) -> int:
         sizes = (count * w.size for _, count, length in self.runs for w in self.windows(length))
         each = sum(round_up(size * self.problem.itemsize, ALIGNMENT) for size in sizes)
-        return self.problem.matrices * each + self.scratch_bytes
+        sums = len(self.problem.op.column_reductions) * round_up(4 * self.sums_length, ALIGNMENT)
+        barriers = ALIGNMENT if self.cluster > 1 else 0
+        return self.problem.matrices * each + sums + barriers + self.scratch_bytes
 
     @property
     def last_length(self) -> int:
@@ -157,17 +163,52 @@ class Geometry:
         return bool(self.parts > 1 and self.problem.op.summarize and self.problem.op.emit)
 
     @property
-    def groups(self) -> int:
-        """Blocks along the rows. Block g takes tiles g, g + groups, and so on."""
+    def blocks(self) -> int:
+        """Blocks along the rows. Block b takes tiles b, b + blocks, and so on."""
         tiles = self.rows // self.tile_rows
         if not self.problem.op.column_reductions:
             return tiles
-        # Each group writes a row of partial sums. A plain column sum keeps those to 4% of its
-        # traffic and fills the card with narrow segments; a norm's gradient needs whole rows.
+        # Partial sums must stay near 4% of the traffic. A plain column sum gives a block many rows
+        # and fills the card with narrow segments. A norm's gradient needs whole rows, so it gives
+        # a block few, and up to eight blocks share one row of partial sums.
         rows_each = 8 if self.problem.op.summarize else 200 // self.problem.itemsize
-        groups = min(self.card.sms * self.blocks_per_sm // self.segments, self.rows // rows_each)
-        step = self.vector if self.misaligned else 1  # A block's rows must be aligned alike.
-        return min(tiles, max(step, groups // step * step))
+        blocks = min(self._slots // self.parts, self.rows // rows_each, tiles)
+        # A block's rows must be aligned alike, and clusters must be whole.
+        step = max(self.vector if self.misaligned else 1, self.cluster)
+        return min(tiles, max(step, blocks // step * step))
+
+    @property
+    def _slots(self) -> int:
+        """Blocks that run at once. One more would make a second wave."""
+        each = self.blocks_per_sm
+        if self.resident:  # The driver keeps 1 KiB of an SM's shared memory for each block.
+            each = min(each, (self.card.smem_bytes + 1024) // (self.resident_bytes + 1024))
+        # SMs come in pairs, and pairs in uneven groups that a cluster cannot straddle.
+        return self.card.sms * each * (9 if self.cluster > 2 else 10) // 10
+
+    @property
+    def peers(self) -> int:
+        """Blocks in a cluster: fewer than asked for where there are too few rows."""
+        return math.gcd(self.cluster, self.blocks)
+
+    @property
+    def groups(self) -> int:
+        """Rows of partial column totals."""
+        return self.blocks // self.peers
+
+    @property
+    def sums_in_smem(self) -> bool:
+        return self.problem.op.reduces_both_ways and (self.resident or self.peers > 1)
+
+    @property
+    def pitch(self) -> int:
+        """The length of a row of partial column totals."""
+        return round_up(self.problem.width, THREADS if self.sums_in_smem else 1)
+
+    @property
+    def sums_length(self) -> int:
+        """The length of a block's sums in shared memory, which start as its rows do."""
+        return round_up(self.problem.width, THREADS) + self.vector * self.misaligned
 
     def windows(self, length: int) -> list[Window]:
         """Covers a segment with the widest loads that fit, and its ends with single values."""
@@ -194,13 +235,18 @@ class Geometry:
         row = (self.segments - 1) * covered(self.segment) + covered(self.last_length)
         rows = math.ceil(self.rows / self.tile_rows) * self.tile_rows
         passes = problem.matrices * (1 + self.streamed) + op.writes_matrix
-        partials = self.groups * problem.width * len(op.column_reductions)
+        return passes * rows * row * problem.itemsize + self.partial_bytes
+
+    @property
+    def partial_bytes(self) -> int:
+        op = self.problem.op
+        partials = self.groups * self.pitch * len(op.column_reductions)
         if op.summarize and self.parts > 1:
             partials += op.statistics * self.rows * self.segments
-        return passes * rows * row * problem.itemsize + 2 * 4 * partials
+        return 2 * 4 * partials
 
     def check(self) -> None:
-        width = self.problem.width
+        op, width = self.problem.op, self.problem.width
         if self.threads not in (1, 2, 4, 8, 16, 32, THREADS):
             raise ConfigError(f"threads={self.threads} must be a power of two up to 32, or 128")
         if width < THREADS if self.windowed else width % self.threads:
@@ -209,8 +255,7 @@ class Geometry:
         if self.segment < width and self.segment % multiple:
             raise ConfigError(f"segment={self.segment} must be a multiple of {multiple}")
         if self.resident:
-            op = self.problem.op
-            if not (self.windowed and op.summarize and op.emit) or op.column_reductions:
+            if not (self.windowed and op.summarize and op.emit):
                 raise ConfigError(
                     f"resident=True does not apply to {op.name} on {self.threads} threads"
                 )
@@ -219,6 +264,14 @@ class Geometry:
                     f"a resident row of {width} needs {self.resident_bytes:,} bytes of shared "
                     f"memory; a block has {self.card.smem_bytes:,}"
                 )
+        if self.cluster not in CLUSTERS:
+            raise ConfigError(f"cluster={self.cluster} must be 1, 2, 4 or 8")
+        if self.cluster > 1 and self.card.smem_bytes != SMEM_BYTES:  # Only Hopper is given it all.
+            raise ConfigError(f"cluster={self.cluster} needs a Hopper card, not {self.card.name}")
+        if self.cluster > 1 and not (op.reduces_both_ways and self.parts == 1):
+            raise ConfigError(
+                f"cluster={self.cluster} applies only to a norm's gradient that keeps rows whole"
+            )
         if (values := min(self.segment, width) // self.threads) > 256:
             raise ConfigError(
                 f"segment={self.segment} gives each of {self.threads} threads {values} values; "

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import targets
 from pallas_kernels.hopper.smem import Ref
-from pallas_kernels.rows import resident, views
+from pallas_kernels.rows import columns, resident, views
 from pallas_kernels.rows.geometry import Geometry
 from pallas_kernels.rows.operation import Inputs, Outputs, RowOp
 
@@ -33,25 +33,34 @@ def launch(
         return (count * width,) if geometry.windowed else (count, width)
 
     matrices = [x.reshape(stored(rows)) for x in inputs.matrices]
-    spec = jax.ShapeDtypeStruct
+    spec, groups, clustered = jax.ShapeDtypeStruct, geometry.groups, geometry.peers > 1
+    partials = (groups * geometry.pitch,) if geometry.sums_in_smem else stored(groups)
     out_type = Outputs(
         [spec(stored(rows), geometry.problem.dtype)] * (op.writes_matrix and not in_place),
         [spec((geometry.parts * rows,), dtype) for dtype in stat_dtypes],
-        [spec(stored(geometry.groups), "float32") for _ in op.column_reductions],
+        [spec(partials, "float32") for _ in op.column_reductions],
     )
-    flat_types, out_tree = jax.tree.flatten(out_type)
+    stand_in_types = columns.stand_in_types(geometry) if target.interpreted else []
+    flat_types, out_tree = jax.tree.flatten((out_type, stand_in_types))
     flat_inputs, in_tree = jax.tree.flatten(inputs._replace(matrices=matrices))
 
     def body(*refs: Ref) -> None:
         ins = jax.tree.unflatten(in_tree, refs[: len(flat_inputs)])
-        outs = jax.tree.unflatten(out_tree, refs[len(flat_inputs) :])
-        _body(op, geometry, ins, outs._replace(matrices=ins.matrices[:1]) if in_place else outs)
+        outs, stand_ins = jax.tree.unflatten(out_tree, refs[len(flat_inputs) :])
+        outs = outs._replace(matrices=ins.matrices[:1]) if in_place else outs
+        fill = functools.partial(_body, op, geometry, ins, outs)
+        if geometry.sums_in_smem:
+            columns.with_sums(geometry, outs.columns, stand_ins, target.interpreted, fill)
+        else:
+            fill(None)
 
     run = plgpu.kernel(
         body,
         out_type=flat_types,
-        grid=(geometry.groups * geometry.parts,),
+        grid=(groups * geometry.parts,),
         grid_names=("block",),
+        cluster=(geometry.peers,) * clustered,
+        cluster_names=("peer",) * clustered,
         kernel_name=f"pallas_{op.name}",
         interpret=target.interpret_params,
         # Automatic barriers stay on: they put each store after the loads that it may overlap.
@@ -67,20 +76,23 @@ def launch(
 
     if in_place:
         return Outputs([pl.run_state(overwrite)(flat_inputs[0]).reshape(rows, width)])
-    outs = jax.tree.unflatten(out_tree, run(*flat_inputs))
+    outs, _ = jax.tree.unflatten(out_tree, run(*flat_inputs))
     return Outputs(
         [x.reshape(rows, width) for x in outs.matrices],
         [x.reshape(geometry.parts, rows) for x in outs.stats],
-        [x.reshape(geometry.groups, width) for x in outs.columns],
+        [x.reshape(groups, geometry.pitch)[:, :width] for x in outs.columns],
     )
 
 
-def _body(op: RowOp, geometry: Geometry, inputs: Inputs, outputs: Outputs) -> None:
-    block, segments = lax.axis_index("block"), jnp.int32(geometry.segments)
+def _body(
+    op: RowOp, geometry: Geometry, inputs: Inputs, outputs: Outputs, sums: columns.Sums | None
+) -> None:
+    block, segments = columns.block_index(geometry), jnp.int32(geometry.segments)
     if geometry.resident:
-        resident.run(op, geometry, block, inputs, outputs)
+        resident.run(op, geometry, block, inputs, outputs, sums)
         return
-    work = _Block(op, geometry, inputs, outputs, lax.div(block, segments), lax.rem(block, segments))
+    place = lax.div(block, segments), lax.rem(block, segments)
+    work = _Block(op, geometry, inputs, outputs, sums, *place)
     if geometry.segments == 1 or geometry.last_length == geometry.segment:
         work.run(geometry.last_length)
     else:
@@ -97,7 +109,8 @@ class _Block:
     geometry: Geometry
     inputs: Inputs
     outputs: Outputs
-    group: jax.Array
+    sums: columns.Sums | None
+    first_tile: jax.Array
     part: jax.Array
 
     @property
@@ -107,26 +120,29 @@ class _Block:
     def run(self, length: int) -> None:
         geometry, kinds = self.geometry, self.op.column_reductions
         tiles, ragged = divmod(geometry.rows, geometry.tile_rows)
-        own = views.views(geometry, self.group, self.column, length)
+        own = views.views(geometry, self.first_tile, self.column, length)
         totals = [[view.full(views.IDENTITY[kind]) for kind in kinds] for view in own]
         step = functools.partial(self._tile, length)
-        if geometry.groups == tiles and not ragged:
+        if geometry.blocks == tiles and not ragged:
             totals = step(0, totals)
         else:
-            count = lax.div(tiles - 1 - self.group, jnp.int32(geometry.groups)) + 1
+            count = lax.div(tiles - 1 - self.first_tile, jnp.int32(geometry.blocks)) + 1
             if ragged:  # The last rows overlap the last whole tile, so its block takes them too.
-                count += (self.group == (tiles - 1) % geometry.groups).astype(jnp.int32)
+                count += (self.first_tile == (tiles - 1) % geometry.blocks).astype(jnp.int32)
             totals = lax.fori_loop(0, count, step, totals)
         for view, sums in zip(own, totals, strict=True):
+            if self.sums:
+                self.sums.set(view, sums)
+                continue
             if view.tiled:
-                view = dataclasses.replace(view, index=(self.group, view.index[1]))
+                view = dataclasses.replace(view, index=(self.first_tile, view.index[1]))
             for ref, kind, total in zip(self.outputs.columns, kinds, sums, strict=True):
                 view.store_columns(ref, kind, total)
 
     def _tile(self, length: int, turn: Any, totals: list[list[jax.Array]]) -> list[list[jax.Array]]:
         op, geometry = self.op, self.geometry
         tiles, ragged = divmod(geometry.rows, geometry.tile_rows)
-        row = first_new_row = (self.group + turn * geometry.groups) * geometry.tile_rows
+        row = first_new_row = (self.first_tile + turn * geometry.blocks) * geometry.tile_rows
         if ragged:
             first_new_row = lax.min(row, tiles * geometry.tile_rows)
             row = lax.min(row, geometry.rows - geometry.tile_rows)

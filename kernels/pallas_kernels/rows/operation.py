@@ -51,6 +51,7 @@ class RowOp:
       settle: `(width, *stats, *given)` to what `emit` and the caller need.
       emit: `(values, *settled, *given)` to the output elements, if any, then the column terms.
       column_reductions: "sum" or "max" for each term that is reduced down its column.
+        With `summarize`, they must be "sum", and its statistics must be means along the row.
       values_per_thread: The most elements of a row that a thread can hold without spilling.
       approximate: Use the hardware's `exp`, `log` and `rsqrt`, good to a few last places.
     """
@@ -65,3 +66,8 @@ class RowOp:
     column_reductions: tuple[str, ...] = ()
     values_per_thread: int = 128
     approximate: bool = True
+
+    @property
+    def reduces_both_ways(self) -> bool:
+        """A norm's gradient: a block needs whole rows, and keeps a sum for every column."""
+        return bool(self.summarize and self.column_reductions)

@@ -1,6 +1,7 @@
 """The configs of a memory-bound kernel. The first is the heuristic."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -9,7 +10,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pallas_kernels.cards import Card
-from pallas_kernels.rows.geometry import THREADS, VECTOR_BYTES, Geometry, Problem, RowConfig
+from pallas_kernels.rows.geometry import (
+    CLUSTERS,
+    THREADS,
+    VECTOR_BYTES,
+    Geometry,
+    Problem,
+    RowConfig,
+)
 from pallas_kernels.tuning.tunable import ConfigError, Prediction, Tunable, fields_of, source_hash
 
 LAUNCH_SECONDS = 2e-6
@@ -17,6 +25,7 @@ LINE_BYTES = 128
 # A thread with this many values has several loads in flight, and an SM has room for many blocks.
 COMFORTABLE_VALUES = 32
 WORTH_SPLITTING_BYTES = 2**15  # One block reads less than this in the time of a second launch.
+EXTRA_TRAFFIC = 0.05  # What a default may move beyond the least, where a cluster can help.
 
 
 def tunable(problem: Problem) -> Tunable:
@@ -28,8 +37,13 @@ def tunable(problem: Problem) -> Tunable:
         complete=functools.partial(_complete, problem),
         search_space=lambda card: _valid(problem, card, {}),
         predict=lambda card, config: _predict(geometry_for(problem, card, config), card),
-        label=lambda config: f"{config.threads} thr x{config.segment}" + " res" * config.resident,
+        label=_label,
     )
+
+
+def _label(config: RowConfig) -> str:
+    cluster = f" cluster {config.cluster}" if config.cluster != 1 else ""
+    return f"{config.threads} thr x{config.segment}" + " res" * bool(config.resident) + cluster
 
 
 def geometry_for(problem: Problem, card: Card, config: RowConfig) -> Geometry:
@@ -54,11 +68,16 @@ def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> RowConf
 
 
 def _valid(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> list[RowConfig]:
-    configs = []
-    for config in dict.fromkeys(_candidates(problem, card, fixed)):
+    launches: dict[Any, RowConfig] = {}  # Configs that come to the same launch count once.
+    for config in _candidates(problem, card, fixed):
+        geometry = geometry_for(problem, card, config)
         with contextlib.suppress(ConfigError):
-            geometry_for(problem, card, config).check()
-            configs.append(config)
+            geometry.check()
+            plan = config.threads, config.segment, config.resident
+            launches.setdefault((plan, geometry.blocks, geometry.peers), config)
+    configs = list(launches.values())
+    if configs and problem.op.reduces_both_ways:
+        configs.insert(0, configs.pop(configs.index(_clustered(problem, card, configs))))
     if problem.op.column_reductions and not problem.op.summarize:
         configs.sort(
             key=lambda config: -_predict(geometry_for(problem, card, config), card).slot_use
@@ -66,20 +85,40 @@ def _valid(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> list[RowCo
     return configs
 
 
+def _clustered(problem: Problem, card: Card, configs: list[RowConfig]) -> RowConfig:
+    """The first config, with the smallest cluster that keeps the traffic within `EXTRA_TRAFFIC`.
+
+    Where overlapping loads put that out of reach, the partial sums alone are held to it.
+    """
+
+    def cost(config: RowConfig) -> tuple[bool, float, int]:
+        geometry, allowed = geometry_for(problem, card, config), EXTRA_TRAFFIC * problem.bytes
+        return (
+            geometry.bytes_moved - problem.bytes > allowed,
+            max(geometry.partial_bytes, allowed),
+            -min(geometry.blocks, max(CLUSTERS)),  # A cluster spreads a few rows at no cost.
+        )
+
+    first = configs[0]
+    return min((c for c in configs if dataclasses.replace(first, cluster=c.cluster) == c), key=cost)
+
+
 def _candidates(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[RowConfig]:
     op = problem.op
     # Norm gradients hold so much that few blocks fit on an SM.
     occupancies = ((2, 3, 4) if op.summarize else (6, 4, 12)) if op.column_reductions else (1,)
+    # A cluster is no use to a card that it would fill, such as the interpreter's.
+    clusters = CLUSTERS if op.reduces_both_ways and card.sms > max(CLUSTERS) else (1,)
     for threads in [fixed["threads"]] if "threads" in fixed else _thread_counts(problem):
-        plans = itertools.product(_row_plans(problem, card, threads), occupancies)
-        for (segment, resident), blocks in plans:
+        plans = itertools.product(_row_plans(problem, card, threads), occupancies, clusters)
+        for (segment, resident), blocks, cluster in plans:
             chosen = {"segment": segment, "resident": resident, "blocks_per_sm": blocks}
-            yield RowConfig(**{"threads": threads, **chosen, **fixed})
+            yield RowConfig(**{"threads": threads, "cluster": cluster, **chosen, **fixed})
     line = LINE_BYTES // problem.itemsize
     if op.column_reductions and not op.summarize and problem.width % line == 0:
         for lines in (4, 1):  # Strips of whole lines, for a matrix with few rows to share out.
             chosen = {"segment": lines * line, "resident": False, "blocks_per_sm": occupancies[0]}
-            yield RowConfig(**{"threads": 8, **chosen, **fixed})
+            yield RowConfig(**{"threads": 8, "cluster": 1, **chosen, **fixed})
 
 
 def _thread_counts(problem: Problem) -> list[int]:
@@ -129,6 +168,6 @@ def _predict(geometry: Geometry, card: Card) -> Prediction:
     return Prediction(
         seconds=launching + moving,
         limit="HBM" if moving > launching else "launches",
-        slot_use=min(1.0, geometry.groups * geometry.parts / card.sms),
+        slot_use=min(1.0, geometry.blocks * geometry.parts / card.sms),
         bytes_moved=geometry.bytes_moved,
     )

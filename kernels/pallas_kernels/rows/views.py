@@ -30,6 +30,7 @@ class View:
     index: tuple[Any, ...]
     first_column: jax.Array
     counted: Callable[[jax.Array], jax.Array] | None = None  # Given column indices.
+    shifted: bool = False  # As in `Window`.
 
     @property
     def tiled(self) -> bool:
@@ -68,7 +69,7 @@ class View:
     def store_columns(self, ref: Ref, kind: str, value: jax.Array) -> None:
         """Stores column totals in the place of this view's row; a tile adds up its own first."""
         if self.shape[1:] == (1,):  # Mosaic stores a lone value only as a scalar.
-            ref[self.index[0], self.first_column] = REDUCE[kind](REDUCE[kind](value, axis=0))
+            ref[*self.index[:-1], self.first_column] = REDUCE[kind](REDUCE[kind](value, axis=0))
         elif self.tiled:
             store_with_conflicts(ref.at[self.index], REDUCE[kind](self._narrowed(value), axis=0))
         else:
@@ -126,6 +127,7 @@ def views(geometry: Geometry, row: jax.Array, column: jax.Array, length: int) ->
             (pl.ds((aligned if window.shifted else start) + window.start, window.size),),
             first + shift if window.shifted else first,
             counted[window.counts],
+            window.shifted,
         )
 
     return [view(window) for window in windows]
