@@ -13,16 +13,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import targets
+from pallas_kernels.flash import zeroing
 from pallas_kernels.flash.channel import Channel
 from pallas_kernels.flash.schedule import Schedule, Turn, divide
-from pallas_kernels.hopper.smem import Ref
+from pallas_kernels.hopper.smem import Ref, transposed
 
 ROWS = 64  # Of one `wgmma`, and so of one compute warpgroup.
 STRIP = 8  # Columns in which each thread holds one pair of values a row.
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
 # The loader's and each consumer's, by the number of consumers. One alone needs no trade.
-REGISTERS = {2: (40, 232), 3: (32, 160)}
+REGISTERS = {2: (24, 240), 3: (32, 160)}
 
 
 class Block(Protocol):
@@ -57,9 +58,24 @@ class Consumer:
     """A compute warpgroup. Its index is read once, since each read is a shuffle."""
 
     index: jax.Array
+    interpreted: bool
 
-    def rows_of(self, tile: Ref) -> Ref:
-        return tile.at[pl.ds(self.index * ROWS, ROWS)]
+    def rows_of(self, tile: Ref, item: jax.Array | int = 0) -> Ref:
+        """With a loop's `item`, the `wgmma` descriptors of these rows stay inside that loop."""
+        return tile.at[pl.ds(varying(self.index, item) * ROWS, ROWS)]
+
+    def start(self, acc: Ref, a: Ref, b: Ref) -> None:
+        """Issues `a @ b.T` into a new accumulator."""
+        plgpu.wgmma(acc, a, transposed(b))
+        if not self.interpreted:
+            zeroing.skip(depth=a.shape[1])
+
+    def resume(self, acc: Ref, earlier: jax.Array) -> Callable[[], jax.Array]:
+        """Starts a new accumulator from `earlier`. The function returned awaits the total."""
+        if self.interpreted:  # It cannot store to an accumulator.
+            return lambda: earlier + result(acc)
+        acc[...] = earlier
+        return lambda: result(acc)
 
     @contextlib.contextmanager
     def holding(self, baton: Baton | None) -> Iterator[None]:
@@ -96,7 +112,7 @@ def launch(
 
     def body(successors: Ref | None, *refs: Any) -> None:
         warpgroup = lax.axis_index("warpgroup")
-        block = make_block(Consumer(warpgroup), *refs)
+        block = make_block(Consumer(warpgroup, target.interpreted), *refs)
         channels = [ref for ref in refs if isinstance(ref, Channel)]
         batons = [ref for ref in refs if isinstance(ref, Baton)]
 
@@ -142,6 +158,14 @@ def launch(
             reduction_scratch_bytes=0,
         ),
     )(schedule.successors(), *inputs)
+
+
+def varying(value: jax.Array, counter: jax.Array | int) -> jax.Array:
+    """Adds a 0 that the compiler cannot see, as `counter` is never negative.
+
+    Otherwise it works out all that follows from `value` before the loop, and spills it.
+    """
+    return value + (counter >> 31)
 
 
 def with_accumulators(body: Callable[..., Any], *columns: int) -> Any:

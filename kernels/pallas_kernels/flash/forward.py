@@ -6,7 +6,7 @@ the softmax while the second runs. Keys go last to first, so that masks are met 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from pallas_kernels.flash.plan import Plan
 from pallas_kernels.flash.schedule import Turn, divide
 from pallas_kernels.flash.softmax import Softmax
 from pallas_kernels.flash.visibility import Visibility
-from pallas_kernels.hopper.smem import Ref, round_up, transposed
+from pallas_kernels.hopper.smem import Ref, round_up
 
 
 def launch(
@@ -46,7 +46,7 @@ def launch(
     stream = Channel.of([tiles(plan.stages, plan.tile_kv, size, dtype)], consumers, plan.multicast)
     return block.launch(
         "pallas_attention_decode" if problem.decoding else "pallas_attention",
-        functools.partial(_Block, plan, scale, target.interpreted),
+        functools.partial(_Block, plan, scale),
         target=target,
         schedule=plan.schedule,
         consumers=consumers,
@@ -86,7 +86,6 @@ class _State(NamedTuple):
 class _Block:
     plan: Plan
     scale: float
-    interpreted: bool
     consumer: Consumer
     q_gmem: Ref
     k_gmem: Ref
@@ -161,7 +160,7 @@ class _Block:
         q_smem = self.consumer.rows_of(*self.queries.read(turn.tiles_done))
 
         def issue_scores(step: Any, acc: Ref) -> None:
-            plgpu.wgmma(acc, q_smem, transposed(*self.keys.read(turn.steps_done + step)))
+            self.consumer.start(acc, q_smem, *self.keys.read(turn.steps_done + step))
 
         def absorb(masked: bool, step: Any, softmax: Softmax, scores: jax.Array) -> Any:
             self.keys.release(turn.steps_done + step)
@@ -184,7 +183,7 @@ class _Block:
 
         def advance(masked: bool, step: Any, state: _State, scores_acc: Ref, out_acc: Ref) -> Any:
             item = turn.steps_done + step
-            total = self._resume(out_acc, state.out)
+            total = self.consumer.resume(out_acc, state.out)
             self.keys.wait(item)
             with self.consumer.holding(self.baton):
                 issue_scores(step, scores_acc)
@@ -205,7 +204,7 @@ class _Block:
 
         def end(state: _State, out_acc: Ref) -> jax.Array:
             item = turn.steps_done + work.steps - 1
-            total = self._resume(out_acc, state.out)
+            total = self.consumer.resume(out_acc, state.out)
             plgpu.wgmma(out_acc, state.weights, *self.values.read(item))
             out = total()
             self.values.release(item)
@@ -222,13 +221,6 @@ class _Block:
         state = run(False, start, work.steps, state)
         self.queries.release(turn.tiles_done)
         return block.with_accumulators(functools.partial(end, state), size), state.softmax
-
-    def _resume(self, acc: Ref, earlier: jax.Array) -> Callable[[], jax.Array]:
-        """Starts a fresh accumulator from `earlier`. The function returned awaits the total."""
-        if self.interpreted:  # It cannot store to an accumulator.
-            return lambda: earlier + block.result(acc)
-        acc[...] = earlier
-        return lambda: block.result(acc)
 
     def _scrub(self, turn: Turn, work: _Work) -> None:
         """Zeroes the values past the cache's length: a weight of 0 does not cancel a NaN."""

@@ -24,7 +24,7 @@ from pallas_kernels.flash.problem import Problem
 from pallas_kernels.flash.schedule import Schedule, Turn, divide
 from pallas_kernels.flash.softmax import LOG2_E
 from pallas_kernels.flash.visibility import Visibility
-from pallas_kernels.hopper.smem import Ref, transposed
+from pallas_kernels.hopper.smem import Ref
 
 CONSUMERS = 2
 TILE_KV = CONSUMERS * ROWS
@@ -123,13 +123,15 @@ class _Block:
     def compute(self, turn: Turn) -> jax.Array:
         problem, work, tile_q = self.problem, self._work(turn), self.tile_q
         first_key = work.first_key + self.consumer.index * ROWS
-        k_smem, v_smem = map(self.consumer.rows_of, self.keys.read(turn.tiles_done))
+        kept = self.keys.read(turn.tiles_done)
 
         def factors(masked: bool, step: jax.Array, scores_acc: Ref, grads_acc: Ref) -> Any:
-            q_smem, out_grad_smem, sums_smem, dots_smem = self.queries.read(turn.steps_done + step)
-            self.queries.wait(turn.steps_done + step)
-            plgpu.wgmma(scores_acc, k_smem, transposed(q_smem))
-            plgpu.wgmma(grads_acc, v_smem, transposed(out_grad_smem))
+            item = turn.steps_done + step
+            k_smem, v_smem = (self.consumer.rows_of(tile, item) for tile in kept)
+            q_smem, out_grad_smem, sums_smem, dots_smem = self.queries.read(item)
+            self.queries.wait(item)
+            self.consumer.start(scores_acc, k_smem, q_smem)
+            self.consumer.start(grads_acc, v_smem, out_grad_smem)
             scores = block.result(scores_acc, still_running=1)
             if masked:
                 first_query = (work.first_tile + divide(step, problem.group)[0]) * tile_q

@@ -23,7 +23,7 @@ from pallas_kernels.flash.problem import Problem
 from pallas_kernels.flash.schedule import Schedule, Turn, divide
 from pallas_kernels.flash.softmax import LOG2_E
 from pallas_kernels.flash.visibility import Visibility
-from pallas_kernels.hopper.smem import Ref, transposed
+from pallas_kernels.hopper.smem import Ref
 
 CONSUMERS = 2
 TILE = CONSUMERS * ROWS  # Of queries and of keys, so that the output can travel as a value tile.
@@ -107,18 +107,19 @@ class _Block:
     def compute(self, turn: Turn) -> jax.Array:
         problem, work = self.problem, self._work(turn)
         first_row = work.first_row + self.consumer.index * ROWS
-        q_smem, out_grad_smem = map(self.consumer.rows_of, self.queries.read(turn.tiles_done))
+        kept = self.queries.read(turn.tiles_done)
         sums = block.load_per_row(self.sums_gmem.at[work.batch, work.head], first_row)
         self.queries.wait(turn.tiles_done)
-        dots = self._row_dots(work.out_item, out_grad_smem)
+        dots = self._row_dots(work.out_item, self.consumer.rows_of(kept[1]))
         block.store_per_row(self.dots_gmem.at[work.batch, work.head], first_row, dots)
 
         def score_grads(masked: bool, step: jax.Array, scores_acc: Ref, grads_acc: Ref) -> Any:
             key, value = turn.steps_done + step, work.out_item + 1 + step
+            q_smem, out_grad_smem = (self.consumer.rows_of(tile, key) for tile in kept)
             self.keys.wait(key)
             self.values.wait(value)
-            plgpu.wgmma(scores_acc, q_smem, transposed(*self.keys.read(key)))
-            plgpu.wgmma(grads_acc, out_grad_smem, transposed(*self.values.read(value)))
+            self.consumer.start(scores_acc, q_smem, *self.keys.read(key))
+            self.consumer.start(grads_acc, out_grad_smem, *self.values.read(value))
             scores = block.result(scores_acc, still_running=1)
             if masked:
                 scores = work.visible.mask(scores, first_row, step * TILE)

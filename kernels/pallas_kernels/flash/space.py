@@ -26,7 +26,7 @@ STEP_CYCLES = 250  # Barriers and the drain of the tensor cores, which other war
 ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
 TILE_CYCLES = 1500  # A tile's first and last products, and its store.
 MERGE_CYCLES = 4000  # The launch that merges splits.
-MOST_BYTES_PER_CYCLE = 50  # That one SM draws.
+MOST_BYTES_PER_CYCLE = 25  # That one SM draws from memory.
 
 
 def tunable(problem: Problem) -> Tunable:
@@ -105,7 +105,9 @@ def _cycles(plan: Plan) -> float:
     softmax = SOFTMAX_CYCLES_PER_KEY * plan.tile_kv
     blocks = schedule.clusters * plan.cluster
     gbps = plan.card.sustained_gbps if problem.decoding else plan.card.l2_gbps * plan.cluster
-    bytes_per_cycle = min(gbps * 1e9 / HERTZ / blocks, MOST_BYTES_PER_CYCLE)
+    bytes_per_cycle = gbps * 1e9 / HERTZ / blocks
+    if problem.decoding:
+        bytes_per_cycle = min(bytes_per_cycle, MOST_BYTES_PER_CYCLE)
     step = max(
         plan.consumers * (products + ISSUE_CYCLES),
         products / 2 + softmax + STEP_CYCLES,

@@ -26,7 +26,7 @@ class Visibility:
     def of(
         cls, problem: Problem, lengths: Ref | None, batch: jax.Array, rows_per_query: int = 1
     ) -> "Visibility":
-        length, offset = jnp.int32(problem.keys), jnp.int32(0)
+        length, offset = block.varying(jnp.int32(problem.keys), batch), jnp.int32(0)
         if lengths is not None:
             given = lengths[batch if lengths.shape[0] > 1 else 0]
             length = lax.max(lax.min(given, length), jnp.int32(0))
