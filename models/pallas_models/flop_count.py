@@ -1,0 +1,46 @@
+"""Counts a function's FLOPs from its trace, and how many of them it hands to its `Ops`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_models.ops import Ops
+
+SCOPE = "handed_to_ops"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Marking(Ops):
+    """XLA's operations, under a name that shows in the trace."""
+
+    matmul = jax.named_call(Ops.matmul, name=SCOPE)
+    attention = jax.named_call(Ops.attention, name=SCOPE)
+    conv2d = jax.named_call(Ops.conv2d, name=SCOPE)
+
+
+def count(fn: Callable[..., Any], *args: Any) -> np.ndarray:
+    """(all, handed over), in the products and convolutions of `fn(ops, *args)`."""
+    jaxpr = jax.make_jaxpr(fn, static_argnums=0)(_Marking(), *args)
+    counts = np.zeros(2, np.int64)
+    for flops, handed in products(jaxpr):
+        counts += flops, flops * handed
+    return counts
+
+
+def products(jaxpr: Any, handed: bool = False) -> Iterator[tuple[int, bool]]:
+    for equation in jaxpr.eqns:
+        marked = handed or SCOPE in str(equation.source_info.name_stack)
+        params, name = equation.params, equation.primitive.name
+        if name == "jit":
+            yield from products(params["jaxpr"], marked)
+        elif name == "scan":
+            yield from ((params["length"] * n, h) for n, h in products(params["jaxpr"], marked))
+        elif name in ("dot_general", "conv_general_dilated"):
+            right = equation.invars[1].aval.shape
+            numbers = params["dimension_numbers"]
+            summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]
+            yield 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed), marked
