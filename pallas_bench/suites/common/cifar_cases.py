@@ -1,0 +1,198 @@
+"""The `Case`s that train the CIFAR-10 network: for a few steps, and to a test accuracy."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from pallas_bench.case import Case, Impl
+from pallas_bench.suites.common.matmul_case import PRECISION
+from pallas_kernels.conv.winograd import tile_for
+from pallas_models import cifar_training as training
+from pallas_models.cifar import CLASSES, Arithmetic, Config, Network
+from pallas_models.cifar_convolutions import CONVOLUTIONS
+from pallas_models.cifar_data import Dataset, Split
+
+HALF = "bfloat16"
+NARROW, NARROW_BATCH = Config(widths=(32, 64, 64)), 16
+STAND_IN, STAND_IN_BATCH = Config(widths=(16,), side=6), 8
+MOST_IMAGES = 50_000
+CHECKED_IMAGES = 64
+# Rounding changes which value wins a pooling window, and so moves a gradient by far more than
+# it moves a sum. A wrong convolution gives an error of about 1.
+GRADIENT_TOLERANCE = 0.4
+LOGIT_TOLERANCE = 0.05
+EXACT = Arithmetic(CONVOLUTIONS["xla"])
+
+
+def steps_case(dtype: str, batch: int, steps: int, data: Dataset | None, hurried: bool) -> Case:
+    """`hurried` leaves out the longest compile, which is that of the full-size Winograd step."""
+    name = f"train_{PRECISION[dtype].removeprefix('t')}_batch={batch},steps={steps}"
+    full = _steps(name, Config(), dtype, batch, steps, data)
+    left_out = "it is slow to compile at full size; add --mode=inspect or --impls=pallas_winograd"
+    return dataclasses.replace(
+        full,
+        impls=[
+            dataclasses.replace(impl, missing=left_out)
+            if hurried and impl.name == "pallas_winograd"
+            else impl
+            for impl in full.impls
+        ],
+        on_cpu=_steps(name, NARROW, dtype, NARROW_BATCH, steps, data),
+        stand_in=_steps(name, STAND_IN, dtype, STAND_IN_BATCH, 1, None),
+    )
+
+
+def _steps(
+    name: str, config: Config, dtype: str, batch: int, steps: int, data: Dataset | None
+) -> Case:
+    count = min(steps * batch, MOST_IMAGES)
+    source = "synthetic" if data is None else "real"
+
+    def make_inputs(seed: int) -> tuple[Any, ...]:
+        given = data.train if data else _synthetic(seed, count, config.side)
+        return *(x[np.arange(count) % len(x)] for x in given), np.uint32(seed)
+
+    def prepare(images: Any, labels: Any, seed: Any) -> tuple[Any, ...]:
+        network, draws = _start(config, batch, steps, images, seed)
+        return network, images, labels, draws
+
+    def impl(name: str) -> Impl:
+        return Impl(
+            name,
+            functools.partial(training.train, arithmetic=Arithmetic(CONVOLUTIONS[name], dtype)),
+            prepare=prepare,
+            finish=_first_step,
+            describe=lambda output, *_: _curves(output[1]),
+            note=f"{source} images; {_how(name, dtype)}",
+        )
+
+    def expected(_: Any, *inputs: Any) -> Any:
+        return *_exact_first_step(*prepare(*inputs)), True
+
+    return Case(
+        name,
+        [*_specs(count, config.side), jax.ShapeDtypeStruct((), "uint32")],
+        [impl(name) for name in CONVOLUTIONS],
+        make_inputs=make_inputs,
+        expected=expected,
+        tolerance=GRADIENT_TOLERANCE,
+        flops=steps * batch * config.training_flops,
+        counts={"steps": steps, "images": steps * batch},
+        precision=PRECISION[dtype],
+        clock="wall",
+        slowest_call=60,
+        shape=_shape(config, batch),
+        extra={"data": source},
+    )
+
+
+def accuracy_case(epochs: int, data: Dataset | None, timeout: float) -> Case:
+    """Without `data`, the case can only be listed."""
+    data = data or Dataset(*[_synthetic(0, 1, Config().side)] * 2)
+    name = f"time_to_accuracy_epochs={epochs}"
+    on_cpu = _whole_run(name, NARROW, "float32", epochs, data, timeout)
+    full = _whole_run(name, Config(), HALF, epochs, data, timeout)
+    return dataclasses.replace(full, on_cpu=on_cpu)
+
+
+def _whole_run(
+    name: str, config: Config, dtype: str, epochs: int, data: Dataset, timeout: float
+) -> Case:
+    count, test_count = len(data.train.labels), len(data.test.labels)
+    batch = training.batch_for(count)
+    steps = epochs * (count // batch)
+
+    def run(arithmetic: Arithmetic, images: Any, labels: Any, tests: Any, seed: Any) -> Any:
+        network, draws = _start(config, batch, steps, images, seed)
+        network, history = training.train(network, images, labels, draws, arithmetic)
+        return network, history, training.predict(network, tests, arithmetic, batch)
+
+    def describe(output: Any, *_: Any) -> dict[str, Any]:
+        _, history, logits = output
+        return {"accuracy": np.mean(np.argmax(logits, 1) == data.test.labels), **_curves(history)}
+
+    def expected(result: Any, images: Any, labels: Any, tests: Any, seed: Any) -> Any:
+        """The logits must be those of the network that was trained, and finite."""
+        return result[0], jnp.nan_to_num(_exact_logits(result[0], tests[:CHECKED_IMAGES]))
+
+    def impl(name: str) -> Impl:
+        return Impl(
+            name,
+            functools.partial(run, Arithmetic(CONVOLUTIONS[name], dtype)),
+            finish=lambda output, *_: (output[0], output[2][:CHECKED_IMAGES]),
+            describe=describe,
+            note=f"one run, with its start and its test but no compiling; {_how(name, dtype)}",
+        )
+
+    tests, _ = _specs(test_count, config.side)
+    return Case(
+        name,
+        [*_specs(count, config.side), tests, jax.ShapeDtypeStruct((), "uint32")],
+        [impl("xla"), impl("pallas")],
+        make_inputs=lambda seed: (*data.train, data.test.images, np.uint32(seed)),
+        expected=expected,
+        tolerance=LOGIT_TOLERANCE,
+        once=True,
+        flops=steps * batch * config.training_flops + 2 * test_count * config.forward_flops,
+        counts={"steps": steps, "images": steps * batch},
+        precision=PRECISION[dtype],
+        clock="wall_sync",
+        slowest_call=timeout,
+        shape=_shape(config, batch),
+        extra={"data": "real", "train_images": count, "test_images": test_count},
+    )
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _start(config: Config, batch: int, steps: int, images: Any, seed: Any) -> Any:
+    rngs = nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg"))  # Threefry takes seconds to compile.
+    return Network(config, images, rngs), training.draw_steps(rngs(), len(images), batch, steps)
+
+
+def _first_step(output: Any, *_: Any) -> Any:
+    """Later steps drift apart from any reference, and so need only stay finite."""
+    history = jax.device_get(output[1])
+    return history.loss[0], [x[0] for x in history.probes], np.isfinite(history.loss).all()
+
+
+@jax.jit
+def _exact_first_step(network: Network, images: Any, labels: Any, draws: training.Draw) -> Any:
+    first = jax.tree.map(lambda x: x[0], draws)
+    loss, grads = training.loss_and_grads(network, images, labels, first, EXACT)
+    return loss, training.probes_of(grads)
+
+
+@jax.jit
+def _exact_logits(network: Network, images: jax.Array) -> jax.Array:
+    return training.predict(network, images, EXACT, len(images))
+
+
+def _curves(history: training.History) -> dict[str, Any]:
+    return {"curves": {"loss": history.loss, "learning_rate": history.learning_rate}}
+
+
+def _how(name: str, dtype: str) -> str:
+    tile = tile_for(dtype)
+    method = f"Winograd F({tile}x{tile}, 3x3)" if name.endswith("winograd") else "direct"
+    ours = "their products" if name.endswith("winograd") else "they"
+    return f"{method} convolutions" + f", and only {ours} are Pallas" * name.startswith("pallas")
+
+
+def _shape(config: Config, batch: int) -> str:
+    return f"{batch}x{config.side}x{config.side},widths={'-'.join(map(str, config.widths))}"
+
+
+def _specs(count: int, side: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    images = jax.ShapeDtypeStruct((count, side, side, 3), "uint8")
+    return images, jax.ShapeDtypeStruct((count,), "int32")
+
+
+def _synthetic(seed: int, count: int, side: int) -> Split:
+    rng = np.random.default_rng(seed)
+    images = rng.integers(256, size=(count, side, side, 3), dtype=np.uint8)
+    return Split(images, rng.integers(CLASSES, size=count, dtype=np.int32))

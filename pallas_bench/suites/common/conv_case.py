@@ -1,0 +1,87 @@
+"""A `Case` for one pass of a convolution, with our kernel and XLA's, which is cuDNN on a GPU."""
+
+import dataclasses
+import functools
+
+import jax
+
+from pallas_bench.case import Case, Impl
+from pallas_bench.suites.common import matmul_case
+from pallas_kernels import targets
+from pallas_kernels.conv import plan, space
+from pallas_kernels.conv.config import ConvConfig
+from pallas_kernels.conv.layout import Layout
+from pallas_kernels.conv.passes import Call, run_pass
+from pallas_kernels.conv.problem import OPERANDS, Problem
+from pallas_models.cifar_convolutions import CONVOLUTIONS
+from pallas_models.ops import XLA
+
+STAND_IN_SPLIT = 2
+WINOGRAD_TOLERANCE = 2**-6
+
+
+def conv_case(problem: Problem) -> Case:
+    sizes = {
+        "batch": problem.batch,
+        "image": f"{problem.height}x{problem.width}",
+        "in": problem.in_channels,
+        "out": problem.out_channels,
+    }
+    name = f"conv_{problem.computes}_{matmul_case.PRECISION[problem.dtype]}_"
+    name += ",".join(f"{key}={value}" for key, value in sizes.items())
+    small = _stand_in(problem)
+    note = f"a stand-in cuts its sum into {STAND_IN_SPLIT} parts at most"
+    ours = Impl("pallas", functools.partial(_with_pallas, problem), tunable=space.tunable(problem))
+    interpreted = Impl("pallas", functools.partial(_with_fewer_parts, small), note=note)
+    return dataclasses.replace(
+        _case(name, problem, ours),
+        stand_in=_case(name, small, interpreted),
+        slowest_call=0.02,  # Keeps a CPU to the stand-in.
+    )
+
+
+def _case(name: str, problem: Problem, ours: Impl) -> Case:
+    shapes = [problem.shapes[operand] for operand in OPERANDS[problem.computes]]
+    winograds = [
+        Impl(way, CONVOLUTIONS[way], platform="gpu", tolerance=WINOGRAD_TOLERANCE)
+        for way in ("xla_winograd", "pallas_winograd")
+        if problem.computes == "forward"
+    ]
+    return Case(
+        name,
+        [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in shapes],
+        [Impl("xla", functools.partial(with_xla, problem)), ours, *winograds],
+        flops=problem.flops,
+        bytes=problem.bytes,
+        tolerance=matmul_case.tolerance(plan.as_matmul(Layout(problem, "images"))),
+        precision=matmul_case.PRECISION[problem.dtype],
+        shape="x".join(map(str, (*problem.shapes["input_grad"], problem.out_channels))),
+    )
+
+
+def with_xla(problem: Problem, images: jax.Array, other: jax.Array) -> jax.Array:
+    """The pass as JAX derives it from `lax.conv_general_dilated`."""
+    wanted = jax.ShapeDtypeStruct(problem.shapes[problem.computes], images.dtype)
+    if problem.computes == "input_grad":
+        return jax.linear_transpose(lambda x: XLA.conv2d(x, other), wanted)(images)[0]
+    if problem.computes == "kernel_grad":
+        return jax.linear_transpose(lambda kernel: XLA.conv2d(images, kernel), wanted)(other)[0]
+    return XLA.conv2d(images, other)
+
+
+def _with_pallas(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
+    return run_pass(Call(problem, targets.current(), config), *operands)
+
+
+def _with_fewer_parts(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
+    """Parts enough for 132 SMs would keep the interpreter busy for minutes."""
+    fewer = dataclasses.replace(config, split_k=min(config.split_k or 1, STAND_IN_SPLIT))
+    return _with_pallas(problem, *operands, config=fewer)
+
+
+def _stand_in(problem: Problem) -> Problem:
+    """Small, yet the stages wrap around, and taps fall both inside and outside the image."""
+    if problem.computes == "kernel_grad":
+        return dataclasses.replace(problem, batch=8, height=3, width=3, in_channels=24)
+    narrow = {name: min(getattr(problem, name), 64) for name in ("in_channels", "out_channels")}
+    return dataclasses.replace(problem, batch=8, height=1, width=2, **narrow)
