@@ -20,7 +20,7 @@ from pallas_kernels.tuning.tunable import fields_of
 
 DTYPES = ("bfloat16", "float16")
 HEAD_SIZES = (64, 128)
-LONGEST = 2**24  # Keeps every index within 32 bits.
+LONGEST = 2**20  # Schedules are worked out tile by tile, while tracing.
 
 
 def attention(

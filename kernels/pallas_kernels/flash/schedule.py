@@ -84,24 +84,14 @@ class Schedule:
             position, tiles_done, steps_done = state
             # Read now, so that the load's latency is over by the end of the tile.
             following = position + self.clusters if successors is None else successors[position]
-            steps = body(Turn(*self._locate(position), tiles_done, steps_done))
+            steps = body(Turn(*self.locate(position), tiles_done, steps_done))
             return following, tiles_done + 1, steps_done + steps
 
         start: tuple[jax.Array, ...] = (lax.axis_index("grid"), jnp.int32(0), jnp.int32(0))
         lax.while_loop(lambda state: state[0] < self.tiles, advance, start)
 
-    @property
-    def _listed(self) -> bool:
-        return len(set(self.steps)) > 1 and self.tiles > self.clusters
-
-    @property
-    def _section(self) -> int:
-        if not self._listed:
-            return 1
-        return max(1, min(self.card.l2_bytes // 2 // self.stream_bytes, self.streams))
-
-    def _locate(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The short section is first, since the last needs many light tiles to end evenly."""
+    def locate(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """(stream, rank). A short section is first: the last needs many tiles to end evenly."""
         size, ranks = self._section, len(self.steps)
         short = self.streams % size
         section, within = divide(lax.max(position - short * ranks, jnp.int32(0)), size * ranks)
@@ -112,3 +102,13 @@ class Schedule:
             early_rank, early_stream = divide(position, short)
             return lax.select(early, early_stream, stream), lax.select(early, early_rank, rank)
         return stream, rank
+
+    @property
+    def _listed(self) -> bool:
+        return len(set(self.steps)) > 1 and self.tiles > self.clusters
+
+    @property
+    def _section(self) -> int:
+        if not self._listed:
+            return 1
+        return max(1, min(self.card.l2_bytes // 2 // self.stream_bytes, self.streams))

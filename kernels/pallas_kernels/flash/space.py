@@ -24,6 +24,7 @@ FLOPS_PER_CYCLE = 4096
 SOFTMAX_CYCLES_PER_KEY = 7
 STEP_CYCLES = 250  # Barriers and the drain of the tensor cores, which other warpgroups can hide.
 ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
+CLUSTER_CYCLES = 25  # A step's wait for the neighbouring block.
 TILE_CYCLES = 1500  # A tile's first and last products, and its store.
 MERGE_CYCLES = 4000  # The launch that merges splits.
 MOST_BYTES_PER_CYCLE = 25  # That one SM draws from memory.
@@ -109,7 +110,7 @@ def _cycles(plan: Plan) -> float:
     if problem.decoding:
         bytes_per_cycle = min(bytes_per_cycle, MOST_BYTES_PER_CYCLE)
     step = max(
-        plan.consumers * (products + ISSUE_CYCLES),
+        plan.consumers * (products + ISSUE_CYCLES) + CLUSTER_CYCLES * plan.multicast,
         products / 2 + softmax + STEP_CYCLES,
         2 * problem.tile_bytes(plan.tile_kv) / bytes_per_cycle,
     )

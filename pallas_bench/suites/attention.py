@@ -1,0 +1,177 @@
+"""Flash attention beside XLA and cuDNN: forward, backward, and decoding over a cache."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import pallas_kernels as pk
+from pallas_bench.case import Case, Impl, tree_bytes
+from pallas_bench.measure import inputs
+from pallas_bench.options import Options
+from pallas_bench.results.rows import PEER
+from pallas_bench.suites.common.matmul_case import PRECISION
+from pallas_kernels.flash import space
+from pallas_kernels.flash.problem import Problem
+
+UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged.
+BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
+
+
+def _problem(*sizes: int, dtype: str = "bfloat16", **flags: bool) -> Problem:
+    names = ("batch", "queries", "keys", "heads", "kv_heads", "head_size")
+    return Problem(**dict(zip(names, sizes, strict=True)), dtype=dtype, **flags)
+
+
+PROBLEMS = {
+    "forward": [
+        _problem(4, 4096, 4096, 16, 16, 128, causal=True),
+        _problem(4, 4096, 4096, 16, 16, 128),
+        _problem(1, 8192, 8192, 32, 8, 128, causal=True),
+        _problem(16, 1024, 1024, 12, 12, 64, causal=True),  # GPT-2
+        _problem(4, 4096, 4096, 16, 16, 64, dtype="float16"),
+        _problem(4, 3001, 3001, 16, 16, 128, causal=True),
+        _problem(16, 4096, 77, 10, 10, 64, dtype="float16"),  # An image attends to its caption.
+    ],
+    "backward": [
+        _problem(16, 1024, 1024, 12, 12, 64, causal=True),
+        _problem(4, 4096, 4096, 16, 4, 128, causal=True),
+        _problem(4, 4096, 4096, 16, 16, 128, dtype="float16"),
+    ],
+    "decode": [
+        _problem(1, 1, 1024, 12, 12, 64, causal=True, cached=True),  # GPT-2
+        _problem(1, 1, 2048, 9, 3, 64, causal=True, cached=True),  # SmolLM2 135M
+        _problem(1, 1, 4096, 32, 32, 128, causal=True, cached=True),  # Llama 7B
+        _problem(32, 1, 8192, 32, 8, 128, causal=True, cached=True),
+    ],
+}
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for kind, problems in PROBLEMS.items():
+        for problem in problems:
+            name = "_".join([kind, PRECISION[problem.dtype], _shape(problem)])
+            name += "_causal" if problem.causal and not problem.cached else ""
+            small = _case(name, kind == "backward", _stand_in(problem))
+            yield dataclasses.replace(_case(name, kind == "backward", problem), stand_in=small)
+
+
+def _shape(problem: Problem) -> str:
+    return problem.key.partition(",")[0]
+
+
+def _stand_in(problem: Problem) -> Problem:
+    """Several tiles each way, and as ragged as the original."""
+
+    def shorter(length: int) -> int:
+        return min(length, 384 - -length % 128)
+
+    return dataclasses.replace(
+        problem,
+        batch=1,
+        queries=shorter(problem.queries),
+        keys=shorter(problem.keys),
+        heads=problem.group if problem.decoding else min(problem.group, 2),
+        kv_heads=1,
+    )
+
+
+def _case(name: str, backward: bool, problem: Problem) -> Case:
+    q, kv = (
+        jax.ShapeDtypeStruct((problem.batch, length, heads, problem.head_size), problem.dtype)
+        for length, heads in ((problem.queries, problem.heads), (problem.keys, problem.kv_heads))
+    )
+    arrays = [q, kv, kv, q] if backward else [q, kv, kv]
+    keys = problem.keys - UNFILLED if problem.cached else problem.keys
+
+    def make_inputs(seed: int) -> list[Any]:
+        rng = np.random.default_rng(seed)
+        return [*(inputs.normal(rng, spec) for spec in arrays), np.int32(keys)]
+
+    def wrapped(attend: Callable[..., jax.Array], **fixed: Any) -> Callable[..., Any]:
+        fn = functools.partial(attend, problem.causal, **fixed)
+        return functools.partial(_gradients, fn) if backward else fn
+
+    note = "backward rows include the forward pass" if backward else None
+    gap = "JAX 0.11 cannot interpret wgmma with an operand in registers"
+    impls = [
+        Impl("xla", wrapped(_jax_nn, implementation="xla")),
+        Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="gpu"),
+        Impl(
+            "pallas",
+            wrapped(_ours),
+            tunable=space.tunable(problem),
+            interpret=jax.__version_info__ >= (0, 12) or gap,
+            note=note,
+        ),
+    ]
+    if problem.dtype == "float16" and problem.keys % 128 == 0 and not backward:
+        note = "JAX's Hopper kernel at one fixed config; scaling q for it is untimed"
+        fn = wrapped(_jax_pallas)
+        impls.append(Impl(PEER, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note))
+
+    triangular = problem.causal and not problem.cached
+    pairs = keys * (keys + 1) // 2 if triangular else problem.queries * keys
+    flops = 4 * problem.batch * problem.heads * problem.head_size * pairs
+    least_bytes = 2 * tree_bytes(q) + 2 * tree_bytes(kv) * keys // problem.keys
+    return Case(
+        name,
+        [*arrays, jax.ShapeDtypeStruct((), "int32")] if problem.cached else arrays,
+        impls,
+        reference=wrapped(_reference),
+        flops=int(flops * BACKWARD_PRODUCTS) if backward else flops,
+        bytes=2 * least_bytes if backward else least_bytes,
+        # The weights are rounded to 16 bits, and so are their gradients.
+        tolerance=float(jnp.finfo(problem.dtype).eps) * (2 if backward else 1),
+        make_inputs=make_inputs if problem.cached else None,
+        precision=PRECISION[problem.dtype],
+        slowest_call=0.05,  # On a CPU, the softmax takes far longer than the products.
+        shape=_shape(problem),
+    )
+
+
+def _gradients(attend: Callable[..., jax.Array], *arrays: jax.Array, **config: Any) -> Any:
+    *operands, out_grad = arrays
+    out, pull_back = jax.vjp(functools.partial(attend, **config), *operands)
+    return out, *pull_back(out_grad)
+
+
+def _ours(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **config: Any) -> jax.Array:
+    return pk.attention(q, k, v, causal, kv_length=length, **config)
+
+
+def _jax_nn(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **how: Any) -> jax.Array:
+    if length is None:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, **how)
+    lengths = jnp.full(len(q), length)  # The one query is the last position, and sees them all.
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, **how)
+
+
+def _scale_q(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
+    return q * q.shape[-1] ** -0.5, k, v
+
+
+def _jax_pallas(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    theirs = importlib.import_module("jax.experimental.pallas.ops.gpu.attention_mgpu")
+    config = theirs.TuningConfig(block_q=64, block_kv=128, max_concurrent_steps=2, causal=causal)
+    return theirs.attention(q, k, v, config)
+
+
+def _reference(causal: bool, q: Any, k: Any, v: Any, length: Any = None) -> jax.Array:
+    """One head at a time, so that its scores fit in memory at any size."""
+    group = q.shape[2] // k.shape[2]
+    query, key = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
+    visible = (key <= query) | (not causal) if length is None else key < length
+
+    @jax.checkpoint
+    def one_head(head: jax.Array) -> jax.Array:
+        scores = q[:, :, head] @ k[:, :, head // group].mT * q.shape[-1] ** -0.5
+        return jax.nn.softmax(scores, where=visible) @ v[:, :, head // group]
+
+    return jnp.moveaxis(lax.map(one_head, jnp.arange(q.shape[2])), 0, 2)

@@ -1,0 +1,70 @@
+"""Attention's machine code, and what XLA puts around it."""
+
+import re
+
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.flash.block import REGISTERS
+from random_attention import call, draw, problem_of
+from support import compile_clean, spec
+
+pytestmark = pytest.mark.compiles
+
+
+def compiled(problem, gradients=False, **options):
+    q = spec((problem.batch, problem.queries, problem.heads, problem.head_size), problem.dtype)
+    kv = spec((problem.batch, problem.keys, problem.kv_heads, problem.head_size), problem.dtype)
+    lengths = spec((problem.batch,), "int32") if problem.cached else None
+    return compile_clean(call(problem, gradients, **options), q, kv, kv, q, lengths)
+
+
+def xla_launches(program):
+    entry = program.hlo[program.hlo.index("\nENTRY") :]
+    return re.findall(r" (fusion|copy|transpose|pad|slice)\(", entry)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_of(16, 1024, 1024, 12, 12, 64, causal=True),
+        problem_of(4, 4096, 4096, 16, 4, 128, causal=True),
+        problem_of(3, 1000, 2000, 9, 3, 128, dtype="float16"),
+    ],
+    ids=lambda problem: problem.key,
+)
+def test_training_is_three_clean_kernels_and_nothing_else(problem):
+    program = compiled(problem, gradients=True)
+    assert len(program.kernels) == 3 and not xla_launches(program)
+    for kernel in program.kernels:
+        loader, consumer = REGISTERS[2]
+        assert 3 * kernel.registers >= loader + 2 * consumer  # Or the trade waits for ever.
+        # Only the products that make scores, or their gradients, ignore the old accumulator.
+        products = [i.operands for i in kernel.main_loop() if i.opcode.startswith("HGMMA")]
+        overwriting = [index for index, text in enumerate(products) if "!UPT" in text]
+        forward = kernel.name == "pallas_attention"
+        assert overwriting == ([0] if forward else [0, problem.head_size // 16])
+
+
+@pytest.mark.parametrize(("head_size", "tile_q"), [(64, 192), (128, 128)])
+def test_the_softmax_runs_under_the_second_product(head_size, tile_q):
+    config = pk.AttentionConfig(tile_q=tile_q, tile_kv=128)
+    (kernel,) = compiled(problem_of(4, 4096, 4096, 16, 16, head_size), config=config).kernels
+    opcodes = [instruction.opcode for instruction in kernel.main_loop()]
+    first, second = (i for i, opcode in enumerate(opcodes) if opcode.startswith("WARPGROUP.DEPBAR"))
+    assert opcodes[first:second].count("MUFU.EX2") == opcodes.count("MUFU.EX2") >= 64
+    assert "FSEL" not in opcodes  # No mask.
+
+
+@pytest.mark.parametrize("sizes", [(1024, 12, 12, 64), (2048, 9, 3, 64), (4096, 32, 32, 128)])
+def test_decoding_reads_the_cache_in_place(sizes):
+    program = compiled(problem_of(1, 1, *sizes, causal=True, cached=True))
+    assert xla_launches(program) == ["fusion"]  # The merge of the splits.
+    (touching,) = (line for line in program.hlo.splitlines() if re.search(r"\(.*%xs_1_", line))
+    assert "mosaic_gpu" in touching
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_interpreted_random_problems_compile(seed):
+    problem, config, _ = draw(seed)
+    assert len(compiled(problem, config=config).kernels) == 1
