@@ -15,18 +15,13 @@ from support import assert_close, wide
 einsum = functools.partial(np.einsum, optimize=True)
 
 
-def problem_of(*sizes, dtype="bfloat16", **flags):
-    names = ("batch", "queries", "keys", "heads", "kv_heads", "head_size")
-    return Problem(**dict(zip(names, sizes, strict=True)), dtype=dtype, **flags)
-
-
 def draw(seed, longest=300):
     """A problem, any config that is offered for it, and its cache's lengths."""
     rng = np.random.default_rng(seed)
     batch, kv_heads = (int(size) for size in rng.permutation([1, rng.integers(1, 3)]))
     queries = int(rng.integers(1, 17 if seed % 3 == 0 else longest))
     keys = int(rng.integers(1, longest))
-    problem = problem_of(
+    problem = Problem(
         batch,
         queries,
         keys,

@@ -24,31 +24,26 @@ UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged
 BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
 
 
-def _problem(*sizes: int, dtype: str = "bfloat16", **flags: bool) -> Problem:
-    names = ("batch", "queries", "keys", "heads", "kv_heads", "head_size")
-    return Problem(**dict(zip(names, sizes, strict=True)), dtype=dtype, **flags)
-
-
 PROBLEMS = {
     "forward": [
-        _problem(4, 4096, 4096, 16, 16, 128, causal=True),
-        _problem(4, 4096, 4096, 16, 16, 128),
-        _problem(1, 8192, 8192, 32, 8, 128, causal=True),
-        _problem(16, 1024, 1024, 12, 12, 64, causal=True),  # GPT-2
-        _problem(4, 4096, 4096, 16, 16, 64, dtype="float16"),
-        _problem(4, 3001, 3001, 16, 16, 128, causal=True),
-        _problem(16, 4096, 77, 10, 10, 64, dtype="float16"),  # An image attends to its caption.
+        Problem(4, 4096, 4096, 16, 16, 128, causal=True),
+        Problem(4, 4096, 4096, 16, 16, 128),
+        Problem(1, 8192, 8192, 32, 8, 128, causal=True),
+        Problem(16, 1024, 1024, 12, 12, 64, causal=True),  # GPT-2
+        Problem(4, 4096, 4096, 16, 16, 64, dtype="float16"),
+        Problem(4, 3001, 3001, 16, 16, 128, causal=True),
+        Problem(16, 4096, 77, 10, 10, 64, dtype="float16"),  # An image attends to its caption.
     ],
     "backward": [
-        _problem(16, 1024, 1024, 12, 12, 64, causal=True),
-        _problem(4, 4096, 4096, 16, 4, 128, causal=True),
-        _problem(4, 4096, 4096, 16, 16, 128, dtype="float16"),
+        Problem(16, 1024, 1024, 12, 12, 64, causal=True),
+        Problem(4, 4096, 4096, 16, 4, 128, causal=True),
+        Problem(4, 4096, 4096, 16, 16, 128, dtype="float16"),
     ],
     "decode": [
-        _problem(1, 1, 1024, 12, 12, 64, causal=True, cached=True),  # GPT-2
-        _problem(1, 1, 2048, 9, 3, 64, causal=True, cached=True),  # SmolLM2 135M
-        _problem(1, 1, 4096, 32, 32, 128, causal=True, cached=True),  # Llama 7B
-        _problem(32, 1, 8192, 32, 8, 128, causal=True, cached=True),
+        Problem(1, 1, 1024, 12, 12, 64, causal=True, cached=True),  # GPT-2
+        Problem(1, 1, 2048, 9, 3, 64, causal=True, cached=True),  # SmolLM2 135M
+        Problem(1, 1, 4096, 32, 32, 128, causal=True, cached=True),  # Llama 7B
+        Problem(32, 1, 8192, 32, 8, 128, causal=True, cached=True),
     ],
 }
 

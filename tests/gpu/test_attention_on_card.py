@@ -11,7 +11,8 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, device, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
-from random_attention import assert_all_close, call, draw, expected, operands, problem_of
+from pallas_kernels.flash.problem import Problem
+from random_attention import assert_all_close, call, draw, expected, operands
 
 pytestmark = pytest.mark.gpu
 CASES = load(Source("attention"), Options())
@@ -40,7 +41,7 @@ def test_random_problems_and_configs(seed):
 
 @pytest.mark.parametrize("queries", [1, 2, 7, 16, 17, 200])
 def test_a_cache_of_every_length_hides_what_follows(queries):
-    problem = problem_of(1, queries, 1024, 9, 3, 64, causal=True, cached=True)
+    problem = Problem(1, queries, 1024, 9, 3, 64, causal=True, cached=True)
     step = call(problem, False)
     for length in np.array([0, 1, 63, 64, 65, 128, 500, 1023, 1024]):
         arrays = operands(problem, length)

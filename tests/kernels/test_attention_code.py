@@ -6,7 +6,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.flash.block import REGISTERS
-from random_attention import call, draw, problem_of
+from pallas_kernels.flash.problem import Problem
+from random_attention import call, draw
 from support import compile_clean, spec
 
 pytestmark = pytest.mark.compiles
@@ -27,9 +28,9 @@ def xla_launches(program):
 @pytest.mark.parametrize(
     "problem",
     [
-        problem_of(16, 1024, 1024, 12, 12, 64, causal=True),
-        problem_of(4, 4096, 4096, 16, 4, 128, causal=True),
-        problem_of(3, 1000, 2000, 9, 3, 128, dtype="float16"),
+        Problem(16, 1024, 1024, 12, 12, 64, causal=True),
+        Problem(4, 4096, 4096, 16, 4, 128, causal=True),
+        Problem(3, 1000, 2000, 9, 3, 128, dtype="float16"),
     ],
     ids=lambda problem: problem.key,
 )
@@ -49,7 +50,7 @@ def test_training_is_three_clean_kernels_and_nothing_else(problem):
 @pytest.mark.parametrize(("head_size", "tile_q"), [(64, 192), (128, 128)])
 def test_the_softmax_runs_under_the_second_product(head_size, tile_q):
     config = pk.AttentionConfig(tile_q=tile_q, tile_kv=128)
-    (kernel,) = compiled(problem_of(4, 4096, 4096, 16, 16, head_size), config=config).kernels
+    (kernel,) = compiled(Problem(4, 4096, 4096, 16, 16, head_size), config=config).kernels
     opcodes = [instruction.opcode for instruction in kernel.main_loop()]
     first, second = (i for i, opcode in enumerate(opcodes) if opcode.startswith("WARPGROUP.DEPBAR"))
     assert opcodes[first:second].count("MUFU.EX2") == opcodes.count("MUFU.EX2") >= 64
@@ -58,7 +59,7 @@ def test_the_softmax_runs_under_the_second_product(head_size, tile_q):
 
 @pytest.mark.parametrize("sizes", [(1024, 12, 12, 64), (2048, 9, 3, 64), (4096, 32, 32, 128)])
 def test_decoding_reads_the_cache_in_place(sizes):
-    program = compiled(problem_of(1, 1, *sizes, causal=True, cached=True))
+    program = compiled(Problem(1, 1, *sizes, causal=True, cached=True))
     assert xla_launches(program) == ["fusion"]  # The merge of the splits.
     (touching,) = (line for line in program.hlo.splitlines() if re.search(r"\(.*%xs_1_", line))
     assert "mosaic_gpu" in touching

@@ -60,9 +60,10 @@ class Consumer:
     index: jax.Array
     interpreted: bool
 
-    def rows_of(self, tile: Ref, item: jax.Array | int = 0) -> Ref:
+    def rows_of(self, tile: Ref, item: jax.Array | None = None) -> Ref:
         """With a loop's `item`, the `wgmma` descriptors of these rows stay inside that loop."""
-        return tile.at[pl.ds(varying(self.index, item) * ROWS, ROWS)]
+        index = self.index if item is None else varying(self.index, item)
+        return tile.at[pl.ds(index * ROWS, ROWS)]
 
     def start(self, acc: Ref, a: Ref, b: Ref) -> None:
         """Issues `a @ b.T` into a new accumulator."""
@@ -160,12 +161,12 @@ def launch(
     )(schedule.successors(), *inputs)
 
 
-def varying(value: jax.Array, counter: jax.Array | int) -> jax.Array:
+def varying(value: jax.Array, counter: jax.Array) -> jax.Array:
     """Adds a 0 that the compiler cannot see, as `counter` is never negative.
 
     Otherwise it works out all that follows from `value` before the loop, and spills it.
     """
-    return value + (counter >> 31)
+    return value + jnp.minimum(lax.optimization_barrier(counter), 0)
 
 
 def with_accumulators(body: Callable[..., Any], *columns: int) -> Any:

@@ -20,7 +20,7 @@ class AttentionConfig:
       pingpong: The warpgroups take turns on the tensor cores, so that one's softmax hides
         behind another's products.
       multicast: Two neighbouring blocks load each key and value tile once and share it.
-      splits: Parts that the keys are cut into when decoding. A second launch merges them.
+      splits: Parts that the keys are cut into when decoding. XLA merges their results.
     """
 
     tile_q: int | None = None

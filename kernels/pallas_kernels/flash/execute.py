@@ -37,7 +37,7 @@ def attend(
     packed = q.reshape(batch, queries, kv_heads, group, -1).swapaxes(1, 2)
     inputs = [_tileable(packed.reshape(batch, kv_heads, plan.rows, -1), axis=2), *rest]
     out, sums = forward.launch(plan, target, scale, inputs, with_sums or plan.splits > 1)
-    out, sums = out[:, :, : plan.rows], None if sums is None else sums[:, :, : plan.rows]
+    out, sums = jax.tree.map(lambda x: x[:, :, : plan.rows], (out, sums))
     if plan.splits > 1:
         out, sums = _merge(plan.splits, out, sums)
     out = out.reshape(batch, kv_heads, queries, group, -1).swapaxes(1, 2).reshape(q.shape)
@@ -81,7 +81,7 @@ def _tileable(x: jax.Array, axis: int = 1) -> jax.Array:
 
 
 def _merge(splits: int, outs: jax.Array, sums: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Chains of additions fix the order, and fuse into one launch."""
+    """Chains of additions fix the order, which a reduction leaves to the compiler."""
 
     def parts(x: jax.Array) -> tuple[jax.Array, ...]:
         return jnp.unstack(x.reshape(-1, splits, *x.shape[1:]), axis=1)

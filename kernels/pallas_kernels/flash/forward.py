@@ -98,7 +98,7 @@ class _Block:
     values: Channel
     out_smem: Ref
     baton: Baton | None
-    scrubbed: Ref | None
+    scrubbed: Ref  # A barrier, if there is a cache.
 
     def load(self, turn: Turn) -> jax.Array:
         plan, work = self.plan, self._work(turn)
@@ -211,7 +211,7 @@ class _Block:
             return out
 
         state = block.with_accumulators(begin, plan.tile_kv)
-        if self.scrubbed is not None:
+        if plan.problem.cached:
             self._scrub(turn, work)
         start = jnp.int32(1)
         if plan.masks_later_steps:

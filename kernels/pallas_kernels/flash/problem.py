@@ -6,7 +6,7 @@ ITEMSIZE = 2
 LONGEST_DECODE = 16
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """`cached` means that only a run-time number of the `keys` count."""
 
@@ -16,7 +16,8 @@ class Problem:
     heads: int
     kv_heads: int
     head_size: int
-    dtype: str
+    _: dataclasses.KW_ONLY
+    dtype: str = "bfloat16"
     causal: bool = False
     cached: bool = False
 

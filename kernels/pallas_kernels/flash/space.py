@@ -17,6 +17,7 @@ from pallas_kernels.tuning.tunable import ConfigError, Tunable, fields_of, sourc
 
 FIELDS = tuple(field.name for field in dataclasses.fields(AttentionConfig))
 STAGES = (4, 3, 2)
+MOST_FUSED_SPLITS = 12  # XLA takes two launches to merge many more.
 
 # Estimates, in an SM's cycles. They only rank configs, and none has been fitted to a card.
 HERTZ = 1.7e9
@@ -26,7 +27,7 @@ STEP_CYCLES = 250  # Barriers and the drain of the tensor cores, which other war
 ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
 CLUSTER_CYCLES = 25  # A step's wait for the neighbouring block.
 TILE_CYCLES = 1500  # A tile's first and last products, and its store.
-MERGE_CYCLES = 4000  # The launch that merges splits.
+MERGE_CYCLES = 4000  # A launch that merges splits.
 MOST_BYTES_PER_CYCLE = 25  # That one SM draws from memory.
 
 
@@ -87,7 +88,7 @@ def _ranked(problem: Problem, card: Card, given: AttentionConfig) -> tuple[Atten
 
 def _drafts(problem: Problem, card: Card, fixed: Mapping[str, Any]) -> Iterator[Plan]:
     filling = min(max(1, card.sms // (problem.batch * problem.kv_heads)), MOST_SPLITS)
-    splits = {1, 2, 4, 8, filling, max(1, filling // 2)} if problem.decoding else {1}
+    splits = {1, 2, 4, 8, MOST_FUSED_SPLITS, filling} if problem.decoding else {1}
     options: dict[str, Any] = {
         "tile_q": (ROWS,) if problem.decoding and not fixed.get("pingpong") else TILE_SIZES,
         "tile_kv": TILE_SIZES,
@@ -119,4 +120,5 @@ def _cycles(plan: Plan) -> float:
         longest = costs[0] * math.ceil(schedule.tiles / schedule.clusters)
     else:
         longest = max(costs[0], sum(costs) * schedule.streams / schedule.clusters)
-    return longest + (MERGE_CYCLES if plan.splits > 1 else 0)
+    merges = (plan.splits > 1) + (plan.splits > MOST_FUSED_SPLITS)
+    return longest + merges * MERGE_CYCLES
