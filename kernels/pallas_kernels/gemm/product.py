@@ -99,9 +99,11 @@ def _forward(call: Call, *primals: Any) -> tuple[jax.Array, Any]:
     wanted = [() if primal is not None and primal.perturbed else None for primal in primals]
     if call.activation is None:
         return _differentiable(call, *operands), (operands, wanted, None)
-    linear = dataclasses.replace(call, activation=None, out_dtype="float32", config=MatmulConfig())
+    # bfloat16 halves what is kept for the gradient. float16 could overflow before the activation.
+    kept = "bfloat16" if call.out_dtype == "bfloat16" else "float32"
+    linear = dataclasses.replace(call, activation=None, out_dtype=kept, config=MatmulConfig())
     before = _differentiable(linear, *operands)
-    out = activations.finish(before, None, None, call.activation)
+    out = activations.finish(before.astype(jnp.float32), None, None, call.activation)
     return out.astype(call.out_dtype), (operands, wanted, before)
 
 
@@ -110,6 +112,8 @@ def _backward(call: Call, residuals: Any, grad: Any) -> tuple[Optional, ...]:
     if isinstance(grad, jax.custom_derivatives.SymbolicZero):
         return None, None, None, None
     if call.activation:
+        # Without the barrier, XLA keeps the forward pass's `tanh` in memory, in float32.
+        before = jax.lax.optimization_barrier(before).astype(jnp.float32)
         _, pull_back = jax.vjp(activations.ACTIVATIONS[call.activation], before)
         (grad,) = pull_back(grad.astype(jnp.float32))
 
