@@ -23,7 +23,7 @@ jobs:
       - uses: astral-sh/setup-uv@v6
       - run: |
           read -ra flags <<<"$BENCH_FLAGS"
-          uv run python -m pallas_bench.main --suite=all --mode=inspect "${flags[@]}"
+          uv run python -m pallas_bench.main --suite=all --weights=random --mode=inspect "${flags[@]}"
 
   cpu:
     needs: compile

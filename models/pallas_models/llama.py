@@ -143,9 +143,9 @@ class Block(nnx.Module):
         q, k, v = layers.split_heads(self.qkv(self.attention_norm(x, ops), ops), self.config)
         q, k = _rotate(q, rotation), _rotate(k, rotation)
         attended, cached = layers.attend(q, k, v, ops, cached, start)
-        x += self.merge(attended, ops)
+        x = self.merge.add_to(x, attended, ops)
         gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x, ops), ops), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up, ops), cached
+        return self.down.add_to(x, jax.nn.silu(gate) * up, ops), cached
 
 
 class Llama(nnx.Module):

@@ -93,7 +93,11 @@ def compile_for_h100(fn: Callable[..., Any], *args: Any, donate: int = 0) -> Pro
     key = hashlib.sha256(lowered.as_text().encode()).digest()
     if key not in _programs:
         smem_bytes = _force_dumps(lowered.compiler_ir())
-        with mock.patch.dict(os.environ, _DUMPS), _captured_stdout() as output:
+        with (
+            tempfile.TemporaryDirectory() as scratch,  # Mosaic leaves a folder for each dump.
+            mock.patch.dict(os.environ, _DUMPS, TMPDIR=scratch),
+            _captured_stdout() as output,
+        ):
             hlo = lowered.compile().as_text() or ""
             output.seek(0)
             kernels = split_dump(output.read().decode(errors="replace"))

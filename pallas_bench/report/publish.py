@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Collection, Sequence
 
-from pallas_bench.report import events, google_benchmark, plots, summary
+from pallas_bench.report import events, google_benchmark, onnx_csv, plots, summary
 from pallas_bench.report.gates import Finding
 from pallas_bench.results.rows import Key
 from pallas_bench.results.store import Run, write_atomically
@@ -22,6 +22,8 @@ def publish(
     write_atomically(folder / "summary.md", "\n".join(sections))
     medians = google_benchmark.as_json(run, google_benchmark.medians(run))
     write_atomically(folder / "medians.json", medians)
+    if table := onnx_csv.as_csv(run):
+        write_atomically(folder / onnx_csv.FILE_NAME, table)
     images = plots.plots(run)
     for name, png in images.items():
         (folder / name).write_bytes(png)

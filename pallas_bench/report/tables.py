@@ -17,7 +17,7 @@ LABEL_LEGEND = (
 )
 ROW_LEGEND = (
     "config: threads that share a row x the columns that they hold in registers. "
-    "res: the row stays in shared memory."
+    "res: the row stays in shared memory. cluster: blocks that add up their column sums on chip."
 )
 FLOOR_LEGEND = "floor: the roofline at the card's sustained rates. Not a measurement."
 

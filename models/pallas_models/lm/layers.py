@@ -55,6 +55,12 @@ class Linear(nnx.Module):
             options["bias"] = self.bias[...]
         return ops.matmul(x, self.weight.get_value(), transpose_b=self.transposed, **options)
 
+    def add_to(self, residual: jax.Array, x: jax.Array, ops: Ops) -> jax.Array:
+        """One token's residual can go in as the bias, which saves a launch."""
+        if self.bias is None and residual.size == residual.shape[-1]:
+            return self(x, ops, bias=residual.reshape(-1))
+        return residual + self(x, ops)
+
     def quantize(self, ops: Ops) -> None:
         weight = self.weight[...]
         self.weight = nnx.Param(ops.quantize(weight.T if self.transposed else weight))

@@ -1,0 +1,76 @@
+"""What the full-size steps compile to for H100."""
+
+import collections
+import math
+import re
+
+import jax
+import pytest
+
+from pallas_bench import suites
+from pallas_bench.case import impl_named
+from pallas_bench.options import Options
+from support import compile_clean
+
+pytestmark = pytest.mark.compiles
+XLA_PRODUCTS = re.compile(r" (dot|convolution)\(|__cublas|__cudnn|__triton_(nested_)?gemm")
+FREE = ("parameter", "get-tuple-element", "bitcast", "tuple", "while")
+
+
+def hlo_of(suite, case, name):
+    options = Options(weights=((suite, "random"),))
+    chosen = suites.load(suites.Source(suite), options)[case]
+    impl = impl_named(chosen, name)
+    args = jax.eval_shape(impl.prepare, *chosen.inputs) if impl.prepare else chosen.inputs
+    return compile_clean(impl.fn, *args).hlo
+
+
+def launches(hlo):
+    calls = re.findall(r'"mosaic_gpu\w*".*?op_name="[^"]*/pallas_(\w+)', hlo)
+    return collections.Counter(calls)
+
+
+def written_by_xla(hlo):
+    """The shapes of the arrays that XLA's own kernels write."""
+    for computation in hlo.split("\n\n"):
+        if "mosaic_gpu" in computation:
+            for types, op in re.findall(r"^\s*\S.*? = (\(.*?\)|\S+) ([\w-]+)\(", computation, re.M):
+                if op not in (*FREE, "custom-call"):
+                    for shape in re.findall(r"\[([\d,]+)\]", types):
+                        yield tuple(map(int, shape.split(",")))
+
+
+@pytest.mark.parametrize(
+    ("suite", "impl", "layers", "norm", "smallest_matrix", "vocabulary"),
+    [
+        ("gpt2", "pallas", 12, "layer_norm", 768 * 768, (50257, 50304)),
+        ("llama", "pallas_int8", 30, "rms_norm", 576 * 576 // 2, (49152,)),
+    ],
+)
+def test_decoding_is_ours_and_moves_no_weight(
+    suite, impl, layers, norm, smallest_matrix, vocabulary
+):
+    hlo = hlo_of(suite, "decode", impl)
+    # Once for the prompt, and once in the loop.
+    assert launches(hlo) == {
+        "matmul": 2 * (4 * layers + 1),
+        norm: 2 * (2 * layers + 1),
+        "attention_decode": 2 * layers,
+    }
+    assert not XLA_PRODUCTS.search(hlo)
+    large = {shape for shape in written_by_xla(hlo) if math.prod(shape) >= smallest_matrix}
+    assert list(written_by_xla(hlo))
+    assert all(
+        shape[-1] in vocabulary and math.prod(shape[:-1]) <= 10 for shape in large
+    )  # Logits.
+
+
+def test_the_training_step_is_ours():
+    hlo = hlo_of("gpt2", "train", "pallas")
+    found = launches(hlo)
+    assert found["matmul"] == 3 * (4 * 12 + 1)
+    assert found["layer_norm"] == found["layer_norm_backward"] == 25
+    assert found["cross_entropy"] == found["cross_entropy_backward"] == 1
+    assert sum(count for name, count in found.items() if "attention" in name) == 3 * 12
+    assert not XLA_PRODUCTS.search(hlo)
+    assert max(map(math.prod, written_by_xla(hlo))) < 16 * 1024 * 50257  # No copy of the logits.
