@@ -80,7 +80,9 @@ def _read_rope(settings: Settings) -> tuple[float, Stretch | None]:
         rope.one_of("partial_rotary_factor", 1)
         if "llama3" in [rope.one_of(key, "default", "llama3") for key in ("rope_type", "type")]:
             stretch = Stretch(
-                *map(rope.number, ("factor", "low_freq_factor", "high_freq_factor")),
+                factor=rope.number("factor"),
+                low=rope.number("low_freq_factor"),
+                high=rope.number("high_freq_factor"),
                 context=rope.size("original_max_position_embeddings"),
             )
             if stretch.high <= stretch.low:

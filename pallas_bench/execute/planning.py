@@ -6,6 +6,7 @@ import pathlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pallas_bench import headlines
 from pallas_bench.case import BASELINE, Case, Impl, footprint, on_cpu_of, stand_in_of
 from pallas_bench.execute import tasks
 from pallas_bench.execute.selection import Pick, Selected
@@ -88,6 +89,9 @@ class Planner:
                 self._inspect(agenda, one)
             else:
                 self._bench(agenda, one)
+        if self.options.budget:
+            for queue in (agenda.on_device, agenda.on_host):
+                queue.sort(key=lambda task: headlines.rank(task.source.suite, task.case))
         if self.device.platform == "cpu" and not self.options.max_time and agenda.on_device:
             # A CPU's speed wanders over seconds, so a short run can afford to watch for longer.
             share = CPU_SECONDS / sum(len(task.variants) for task in agenda.on_device)

@@ -22,7 +22,10 @@ PACKAGES = (
     "jax-cuda12-plugin",
     "nvidia-cuda-nvcc",
     "nvidia-cublas",
+    "nvidia-cudnn-cu13",
     "numpy",
+    "flax",
+    "onnxruntime",
     "torch",
 )
 

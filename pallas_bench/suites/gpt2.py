@@ -28,7 +28,7 @@ def cases(options: Options) -> Iterator[Case]:
     config = weights.config
     batch = min(16, max(1, SCORE_MATRICES // (config.layers * config.heads)))
     # Pretraining starts from noise. Trained logits lie near -100, too coarse in bfloat16 to judge.
-    fresh = dataclasses.replace(weights, folder=None, name="random")
+    fresh = dataclasses.replace(weights, folder=None)
     yield dataclasses.replace(
         _train(fresh, options, batch, min(language.LENGTH, config.context)),
         stand_in=_train(language.tiny(weights), options, 1, language.TINY_LENGTH),
@@ -45,7 +45,7 @@ def _train(weights: Weights, options: Options, batch: int, length: int) -> Case:
 
     shape = (batch, length + 1)
     return Case(
-        "train",
+        f"train_{weights.size}",
         [weights.outline("float32").specs, jax.ShapeDtypeStruct(shape, "int32")],
         language.impls(
             build,
@@ -65,7 +65,7 @@ def _train(weights: Weights, options: Options, batch: int, length: int) -> Case:
         precision="bf16",
         clock="wall",
         shape=language.shape(weights, language.HALF, f"{batch}x{length}"),
-        extra={"weights": weights.name},
+        extra={"weights": "random"},
     )
 
 

@@ -21,7 +21,8 @@ SHARD = "model-00002-of-00002.safetensors"
 
 def cases(folder, *arguments):
     options = flags.parse(["--suite=llama", f"--weights={folder}", *arguments]).options
-    return suites.load(suites.Source("llama"), options)
+    found = suites.load(suites.Source("llama"), options)
+    return {name.partition("_")[0]: case for name, case in found.items()}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,9 @@ def test_a_decode_row_has_its_text_and_rates(tmp_path):
     chosen = "--benchmark_filter=^decode", "--impls=xla,unjitted", "--count=3"
     run = bench(tmp_path, "--suite=llama", f"--weights={model}", "--prompt=<b>é|", *chosen)
     assert run.status == 0, run.stdout
-    jitted, eager = (run.row("decode@f32,6+3", impl) for impl in ("xla", "unjitted"))
+    jitted, eager = (
+        run.row("decode_my model,prompt=6,count=3@f32,6+3", impl) for impl in ("xla", "unjitted")
+    )
     assert jitted["extra"]["text"] == eager["extra"]["text"] != ""
     assert jitted["extra"]["tokens_per_s"] == pytest.approx(3e3 / jitted["time_ms"])
     assert min(jitted["extra"]["first_token_ms"], jitted["extra"]["peak_bytes"], jitted["gbps"]) > 0

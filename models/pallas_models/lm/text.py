@@ -43,7 +43,7 @@ def codec(weights: Weights) -> Codec:
     # A stored truncation would cut a long prompt without a word.
     document = checkpoints.read_json(path) | {"truncation": None, "padding": None}
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(document))
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
             tokenizer = tokenizer.compile()
     except Exception as error:  # The library raises nothing narrower.

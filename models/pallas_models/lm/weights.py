@@ -62,6 +62,15 @@ class Weights:
     config: Any
     folder: pathlib.Path | None = None
 
+    @property
+    def size(self) -> str:
+        """The named size that this is, or else the last part of its own name."""
+        sizes = (
+            name for name in self.family.sizes if random(self.family, name).config == self.config
+        )
+        own = pathlib.Path(self.name).resolve().name
+        return next(sizes, "".join(filter(str.isprintable, own)))
+
     def load(self, dtype: str, seed: int = 0) -> Arrays:
         if self.folder is None:
             return arrays_of(self.family.model(self.config, functools.partial(_draw, dtype, seed)))

@@ -43,7 +43,14 @@ def case(weights: Weights, options: Options) -> Case:
     full = functools.partial(_case, weights, options, prompt, options.count)
     small = _case(tiny, options, short, min(options.count, TINY_COUNT), language.HALF)
     small = dataclasses.replace(small, impls=[i for i in small.impls if i.kind != "host"])
-    return dataclasses.replace(full(language.HALF), on_cpu=full("float32"), stand_in=small)
+    # A gate or a chart must not take other work for a change of speed.
+    name = f"decode_{weights.size}"
+    name += f",prompt={len(prompt)}" * (options.prompt is not None)
+    name += f",count={options.count}" * (options.count != Options.count)
+    name += ",sampled" * bool(options.temperature)
+    return dataclasses.replace(
+        full(language.HALF), name=name, on_cpu=full("float32"), stand_in=small
+    )
 
 
 def _case(weights: Weights, options: Options, prompt: list[int], count: int, dtype: str) -> Case:
@@ -104,7 +111,10 @@ def _case(weights: Weights, options: Options, prompt: list[int], count: int, dty
         bytes=traffic(itemsize),
         counts={"tokens": count},
         tolerance=language.tolerance(weights, dtype),
-        make_inputs=lambda _: [language.load(weights, dtype, options.seed), np.int32([prompt])],
+        make_inputs=lambda _: [
+            language.load(weights, dtype, options.seed),
+            np.array([prompt], np.int32),
+        ],
         clock="wall_sync",
         slowest_call=language.SLOWEST_CALL,
         shape=language.shape(weights, dtype, f"{len(prompt)}+{count}"),

@@ -27,7 +27,8 @@ INTERPRETS: bool | str = jax.__version_info__ >= (0, 12) or "JAX 0.11 cannot int
 
 def find(family: Family, options: Options) -> Weights:
     source = options.weights_for(family.name)
-    return weights_module.find(family, source, download=not options.benchmark_list_tests)
+    names_suffice = options.benchmark_list_tests and options.prompt is None
+    return weights_module.find(family, source, download=not names_suffice)
 
 
 def tiny(weights: Weights) -> Weights:
@@ -50,8 +51,7 @@ def model(weights: Weights, arrays: Arrays, dtype: str, ops: Ops, int8: bool = F
 
 
 def shape(weights: Weights, dtype: str, tokens: str) -> str:
-    is_tiny = weights.name == "random:tiny"
-    return ",".join([*["tiny"] * is_tiny, SHORT_NAMES[dtype], tokens])
+    return ",".join([*["tiny"] * (weights.size == "tiny"), SHORT_NAMES[dtype], tokens])
 
 
 def tolerance(weights: Weights, dtype: str) -> float:
@@ -115,7 +115,7 @@ def _prefill(weights: Weights, options: Options, length: int, dtype: str) -> Cas
         )
 
     return Case(
-        "prefill",
+        f"prefill_{weights.size}",
         [weights.outline(dtype).specs, jax.ShapeDtypeStruct((1, length), "int32")],
         impls(build, finish=lambda output, *_: centred(output[0])),
         expected=lambda _, *given: plain_logits(weights, 1, False, *given)[:, 0],

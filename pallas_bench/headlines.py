@@ -1,0 +1,56 @@
+"""The rows that the project's goals rest on, the most valuable first.
+
+A run with a budget takes their cases first, and docs/performance.md has a line for each.
+"""
+
+from typing import NamedTuple
+
+
+class Headline(NamedTuple):
+    title: str
+    suite: str
+    case: str
+    rate: str  # A field of the row, or a key of its `extra`.
+    impl: str = "pallas"
+
+
+def _int8(packed: bool, m: int, n: int) -> Headline:
+    sizes = f"m={m},n={n},k=6144"
+    title = f"bf16×int8{' packed' * packed}, {m}×{n}×6144"
+    rate = "tflops" if m > 64 else "gbps"
+    if packed:
+        return Headline(title, "matmul", f"bf16_i8_packed_matmul_{sizes}", rate)
+    case = f"bf16_i8_matmul_{sizes},stages=4,tile_m={min(m, 128)}"
+    return Headline(title, "matmul", case, rate, "pallas_auto")
+
+
+_TF32 = "f32_matmul_m=1024,n=1024,k=1024,stages=4,tile_m=64,tile_n=128"
+_ATTENTION = "bf16_4x4096x4096x16x16x128_causal"
+HEADLINES = [
+    _int8(True, 7040, 12160),
+    _int8(True, 64, 12160),
+    Headline("bf16, 8192³", "matmul", "bf16_matmul_m=8192,n=8192,k=8192", "tflops"),
+    Headline("Causal attention, forward", "attention", f"forward_{_ATTENTION}", "tflops"),
+    Headline("Full sum, 1 GiB", "reduction", "sum_bf16_32768x16384", "gbps"),
+    Headline("Softmax, 1 GiB, 4,096 wide", "reduction", "softmax_bf16_131072x4096", "gbps"),
+    Headline("tf32, 1024³", "matmul", _TF32, "tflops", "pallas_auto"),
+    _int8(False, 7040, 12160),
+    _int8(False, 64, 12160),
+    *(_int8(packed, m, 5760) for packed in (True, False) for m in (7040, 64)),
+    Headline("bf16, 4096³", "matmul", "bf16_matmul_m=4096,n=4096,k=4096", "tflops"),
+    Headline("Softmax, 1 GiB, 262,144 wide", "reduction", "softmax_bf16_2048x262144", "gbps"),
+    Headline(
+        "Cross entropy, 1 GiB, 50,257 wide", "reduction", "cross_entropy_bf16_10682x50257", "gbps"
+    ),
+    # Whole models come last, since each compiles for longer than all of the above.
+    Headline("GPT-2 training", "gpt2", "train_gpt2", "tokens_per_s"),
+    Headline("GPT-2 decoding", "gpt2", "decode_gpt2", "gbps"),
+    Headline("CIFAR-10, 10 steps", "cifar", "train_bf16_batch=512,steps=10", "images_per_s"),
+    Headline("Llama 7B decoding", "llama", "decode_llama-7b", "gbps"),
+    Headline("Stable Diffusion, a UNet step", "diffusion", "random_sd1.4_unet_step", "tflops"),
+]
+_RANKS = {(headline.suite, headline.case): rank for rank, headline in enumerate(HEADLINES)}
+
+
+def rank(suite: str, case: str) -> int:
+    return _RANKS.get((suite, case), len(_RANKS))
