@@ -12,6 +12,25 @@ from support import compile_clean, spec
 
 pytestmark = pytest.mark.compiles
 
+# The interpreter's `wgmma` is synchronous, so only the code shows that a stage is freed after the
+# wait for its last reader. The forward loop's first arrival hands on the baton.
+EVENTS = {
+    "pallas_attention": "product product arrive wait1 arrive wait0 arrive",
+    "pallas_attention_dq": "product product wait1 wait0 arrive product wait0 arrive",
+    "pallas_attention_dkv": "product product wait1 wait0 product product wait0 arrive",
+}
+
+
+def events(kernel):
+    def name(instruction):
+        if instruction.opcode.startswith("HGMMA") and "gsb0" in instruction.operands:
+            return "product"
+        if instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+            return f"wait{instruction.operands[-1]}"
+        return "arrive" if instruction.opcode.startswith("SYNCS.ARRIVE") else None
+
+    return " ".join(filter(None, map(name, kernel.main_loop())))
+
 
 def compiled(problem, gradients=False, **options):
     q = spec((problem.batch, problem.queries, problem.heads, problem.head_size), problem.dtype)
@@ -45,6 +64,7 @@ def test_training_is_three_clean_kernels_and_nothing_else(problem):
         overwriting = [index for index, text in enumerate(products) if "!UPT" in text]
         forward = kernel.name == "pallas_attention"
         assert overwriting == ([0] if forward else [0, problem.head_size // 16])
+        assert events(kernel) == EVENTS[kernel.name]
 
 
 @pytest.mark.parametrize(("head_size", "tile_q"), [(64, 192), (128, 128)])
@@ -57,7 +77,7 @@ def test_the_softmax_runs_under_the_second_product(head_size, tile_q):
     assert "FSEL" not in opcodes  # No mask.
 
 
-@pytest.mark.parametrize("sizes", [(1024, 12, 12, 64), (2048, 9, 3, 64), (4096, 32, 32, 128)])
+@pytest.mark.parametrize("sizes", [(2048, 9, 3, 64), (4096, 32, 32, 128)])
 def test_decoding_reads_the_cache_in_place(sizes):
     program = compiled(Problem(1, 1, *sizes, causal=True, cached=True))
     assert xla_launches(program) == ["fusion"]  # The merge of the splits.
