@@ -81,7 +81,7 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, convolve: Convolution, training: bool) -> jax.Array:
         x = convolve(x, self.filters[...].astype(x.dtype))
         x = _max_pool(x) if self.pools else x
-        return jax.nn.gelu(self.norm(x, use_running_average=not training)).astype(x.dtype)
+        return jax.nn.gelu(self.norm(x, use_running_average=not training).astype(x.dtype))
 
 
 class Network(nnx.Module):

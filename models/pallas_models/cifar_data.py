@@ -10,16 +10,17 @@ import re
 import tarfile
 import tempfile
 import urllib.request
-import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pallas_models.cifar import CLASSES
 from pallas_models.errors import DownloadError, InputError
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
-SIDE, CLASSES = 32, 10
+SIDE = 32
 IMAGE_BYTES = 3 * SIDE * SIDE
 BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?", re.IGNORECASE)
 # The official files hold 30 MiB each, and the archives 180 MiB.
@@ -124,13 +125,17 @@ def _in_archive(path: pathlib.Path) -> dict[str, File]:
                         _add(files, name, f"{reached} in {path}", member.size, content.read)
                 # gzip's checksum comes after the last member.
                 archive.fileobj.read(MAX_FILE_BYTES)
-        except (tarfile.TarError, EOFError, OSError, zlib.error):
-            problem = f"is truncated or damaged at {reached}" if reached else "is no tar archive"
-            raise InputError(f"{path} {problem}") from None
+        except InputError:
+            raise
+        except Exception:  # Each compression has errors of its own.
+            problem = f"damaged at {reached}" if reached else "no tar archive"
+            raise InputError(f"{path} is truncated, or {problem}") from None
     return files
 
 
-def _add(files: dict[str, File], name: str, where: str, size: int, read: Any) -> None:
+def _add(
+    files: dict[str, File], name: str, where: str, size: int, read: Callable[[], bytes]
+) -> None:
     if size > MAX_FILE_BYTES:
         raise InputError(f"{where} has {size:,} bytes; the limit is 64 MiB")
     if other := files.get(name.lower()):

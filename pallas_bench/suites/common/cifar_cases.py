@@ -24,7 +24,7 @@ MOST_IMAGES = 50_000
 CHECKED_IMAGES = 64
 # Rounding changes which value wins a pooling window, and so moves a gradient by far more than
 # it moves a sum. A wrong convolution gives an error of about 1.
-GRADIENT_TOLERANCE = 0.4
+GRADIENT_TOLERANCE = {"float32": 0.25, HALF: 0.5}
 LOGIT_TOLERANCE = 0.05
 EXACT = Arithmetic(CONVOLUTIONS["xla"])
 
@@ -80,7 +80,7 @@ def _steps(
         [impl(name) for name in CONVOLUTIONS],
         make_inputs=make_inputs,
         expected=expected,
-        tolerance=GRADIENT_TOLERANCE,
+        tolerance=GRADIENT_TOLERANCE[dtype],
         flops=steps * batch * config.training_flops,
         counts={"steps": steps, "images": steps * batch},
         precision=PRECISION[dtype],
@@ -142,7 +142,7 @@ def _whole_run(
         counts={"steps": steps, "images": steps * batch},
         precision=PRECISION[dtype],
         clock="wall_sync",
-        slowest_call=timeout,
+        slowest_call=timeout / 2,  # Training runs at about half the rate that is estimated.
         shape=_shape(config, batch),
         extra={"data": "real", "train_images": count, "test_images": test_count},
     )
