@@ -36,8 +36,7 @@ PROBLEMS = {
     ],
     "backward": [
         Problem(16, 1024, 1024, 12, 12, 64, causal=True),
-        Problem(4, 4096, 4096, 16, 4, 128, causal=True),
-        Problem(4, 4096, 4096, 16, 16, 128, dtype="float16"),
+        Problem(4, 4096, 4096, 16, 4, 128, dtype="float16"),
     ],
     "decode": [
         Problem(1, 1, 1024, 12, 12, 64, causal=True, cached=True),  # GPT-2

@@ -1,7 +1,6 @@
 """Carries out a plan: the copies that the kernels need before them, and the merge after."""
 
 import functools
-import operator
 
 import jax
 import jax.numpy as jnp
@@ -81,14 +80,16 @@ def _tileable(x: jax.Array, axis: int = 1) -> jax.Array:
 
 
 def _merge(splits: int, outs: jax.Array, sums: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Chains of additions fix the order, which a reduction leaves to the compiler."""
+    """A chain fixes the order of the additions, and takes fewer launches than a reduction."""
 
     def parts(x: jax.Array) -> tuple[jax.Array, ...]:
         return jnp.unstack(x.reshape(-1, splits, *x.shape[1:]), axis=1)
 
     logs = parts(jnp.broadcast_to(sums[..., None], outs.shape))
-    peak = functools.reduce(jnp.maximum, logs)
-    weights = [jnp.exp2(log - peak) for log in logs]
-    total = functools.reduce(operator.add, weights)
-    out = functools.reduce(operator.add, map(operator.mul, weights, parts(outs)))
+    (peak, out), *rest = zip(logs, parts(outs), strict=True)
+    total = jnp.ones_like(peak)
+    for log, part in rest:
+        higher = jnp.maximum(peak, log)
+        shrink, weight = jnp.exp2(peak - higher), jnp.exp2(log - higher)
+        peak, total, out = higher, total * shrink + weight, out * shrink + part * weight
     return out / total, (peak + jnp.log2(total))[..., 0]

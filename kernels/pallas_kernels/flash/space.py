@@ -17,7 +17,7 @@ from pallas_kernels.tuning.tunable import ConfigError, Tunable, fields_of, sourc
 
 FIELDS = tuple(field.name for field in dataclasses.fields(AttentionConfig))
 STAGES = (4, 3, 2)
-MOST_FUSED_SPLITS = 12  # XLA takes two launches to merge many more.
+MOST_FUSED_SPLITS = 16  # XLA takes two launches to merge many more.
 
 # Estimates, in an SM's cycles. They only rank configs, and none has been fitted to a card.
 HERTZ = 1.7e9
