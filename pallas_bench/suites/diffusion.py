@@ -94,6 +94,7 @@ def _step_case(model: Model) -> Case:
         expected=expected,
         tolerance=STEP_TOLERANCE,
         counts={"steps": 1},
+        bytes=tree_bytes(specs),
     )
 
 
@@ -127,6 +128,8 @@ def _image_case(model: Model, options: Options) -> Case:
         expected=expected,
         tolerance=RANDOM_IMAGE_TOLERANCE if model.source == "random" else TRAINED_IMAGE_TOLERANCE,
         counts={"images": 1},
+        bytes=tree_bytes(pipeline.shapes) + (steps - 1) * tree_bytes(pipeline.shapes["unet"]),
+        slowest_call=10,
     )
 
 
@@ -162,7 +165,6 @@ def _case(
         specs,
         [Impl("xla", functools.partial(fn, XLA), describe=picture), pallas, cudnn],
         flops=flops,
-        bytes=tree_bytes(specs),
         precision="f16",
         clock="wall_sync",
         shape=f"{model.label}_{size}x{size}",

@@ -92,9 +92,7 @@ def test_each_back_end_gets_a_row_and_a_missing_operator_costs_only_its_own(tmp_
     for row in (run.row("unknown", impl) for impl in impls):
         assert row["status"] == "unsupported"
         assert "Nonesuch" in row["message"]
-    table = list(
-        csv.DictReader(io.StringIO(onnx_csv.as_csv(Run({}, [Row(**r) for r in run.rows]))))
-    )
+    table = list(csv.DictReader((run.folder / "onnx_inference_speed.csv").read_text().splitlines()))
     assert [line["model"] for line in table] == paths
     assert float(table[0]["xla_ms"]) == run.row("conv", "xla")["time_ms"]
     assert [bool(table[2][f"{impl}_ms"]) for impl in impls] == [False, False, True]
