@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from pallas_kernels.flash.api import HEAD_SIZES
 from pallas_models.ops import XLA, Ops
 
 DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may have any float type.
 # Products with fewer rows or channels, such as the time embedding's, cannot fill one wgmma.
 TILE = 64
-HEAD_SIZES = (64, 128)
 
 # Blocks of one shape are then traced and lowered once.
 block = jax.jit(static_argnames="ops")

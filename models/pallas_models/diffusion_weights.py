@@ -15,7 +15,7 @@ from pallas_models import clip, hub, unet, vae
 from pallas_models.checkpoints import Checkpoint, read_json
 from pallas_models.diffusion_layers import DTYPE
 from pallas_models.errors import InputError
-from pallas_models.lm.settings import MAX_SIZE, REQUIRED, Settings
+from pallas_models.settings import MAX_SIZE, REQUIRED, Settings
 from pallas_models.stable_diffusion import PARTS, Pipeline, Schedule, Weights
 
 STEMS = dict.fromkeys(PARTS, "diffusion_pytorch_model") | {"text_encoder": "model"}

@@ -9,9 +9,9 @@ from jax import lax
 
 from pallas_models.lm import layers
 from pallas_models.lm.layers import KeysAndValues, Linear, Take
-from pallas_models.lm.settings import MAX_LAYERS, Settings
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops
+from pallas_models.settings import MAX_LAYERS, Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

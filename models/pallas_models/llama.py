@@ -12,9 +12,9 @@ from flax import nnx
 
 from pallas_models.lm import layers
 from pallas_models.lm.layers import KeysAndValues, Linear, Take
-from pallas_models.lm.settings import MAX_LAYERS, Settings
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops
+from pallas_models.settings import MAX_LAYERS, Settings
 
 type Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each (positions, 1, head / 2).
 

@@ -13,13 +13,13 @@ from pallas_bench.case import Case, Impl
 from pallas_bench.errors import Unsupported
 from pallas_bench.options import Options
 from pallas_bench.suites.common.row_case import SHORT_NAMES
+from pallas_kernels.flash.api import HEAD_SIZES
 from pallas_models.lm import generation, layers
 from pallas_models.lm import weights as weights_module
 from pallas_models.lm.weights import Arrays, Family, Weights
 from pallas_models.ops import CUDNN, PALLAS, XLA, Ops
 
 HALF = "bfloat16"
-HEAD_SIZES = (64, 128)
 LENGTH, TINY_LENGTH = 1024, 128
 SLOWEST_CALL = 30.0
 INTERPRETS: bool | str = jax.__version_info__ >= (0, 12) or "JAX 0.11 cannot interpret attention"
