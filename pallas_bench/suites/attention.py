@@ -16,7 +16,7 @@ from pallas_bench.case import Case, Impl, tree_bytes
 from pallas_bench.measure import inputs
 from pallas_bench.options import Options
 from pallas_bench.results.rows import PEER
-from pallas_bench.suites.common.matmul_case import PRECISION
+from pallas_bench.suites.common.matmul_case import PRECISION, REGISTER_OPERAND_GAP
 from pallas_kernels.flash import space
 from pallas_kernels.flash.problem import Problem
 
@@ -93,7 +93,6 @@ def _case(name: str, backward: bool, problem: Problem) -> Case:
         return functools.partial(_gradients, fn) if backward else fn
 
     note = "backward rows include the forward pass" if backward else None
-    gap = "JAX 0.11 cannot interpret wgmma with an operand in registers"
     impls = [
         Impl("xla", wrapped(_jax_nn, implementation="xla")),
         Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="gpu"),
@@ -101,7 +100,7 @@ def _case(name: str, backward: bool, problem: Problem) -> Case:
             "pallas",
             wrapped(_ours),
             tunable=space.tunable(problem),
-            interpret=jax.__version_info__ >= (0, 12) or gap,
+            interpret=REGISTER_OPERAND_GAP or True,
             note=note,
         ),
     ]

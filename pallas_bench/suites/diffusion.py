@@ -12,6 +12,7 @@ import numpy as np
 from pallas_bench.case import Case, Impl, tree_bytes
 from pallas_bench.errors import UsageError
 from pallas_bench.options import Options
+from pallas_bench.suites.common.matmul_case import REGISTER_OPERAND_GAP
 from pallas_models import clip, diffusion_weights, flop_count, stable_diffusion
 from pallas_models.diffusion_layers import DTYPE
 from pallas_models.ops import CUDNN, PALLAS, XLA
@@ -154,7 +155,7 @@ def _case(
         functools.partial(fn, PALLAS),
         # Without a card, a whole image would compile the UNet's kernels a second time.
         platform="gpu" if draws else None,
-        interpret=not draws,
+        interpret=not draws and (REGISTER_OPERAND_GAP or True),
         describe=lambda *args: picture(*args) | {"pallas_share": ours / flops},
         note=f"in {name}, our kernels do {ours / flops:.1%} of the FLOPs and XLA the rest",
     )

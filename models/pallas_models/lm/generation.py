@@ -43,7 +43,8 @@ def generate(
     def step(carry: Any, position: jax.Array) -> Any:
         token, cache = carry
         hidden, cache = model(token[:, None], ops, cache, position)
-        logits = model.vocabulary.logits(hidden[:, 0], ops)
+        # Otherwise JAX 0.11 runs the head a second time, to write straight into the stacked logits.
+        logits = lax.optimization_barrier(model.vocabulary.logits(hidden[:, 0], ops))
         token = choose(logits, position + 1)
         return (token, cache), (token, logits)
 

@@ -12,6 +12,7 @@ import numpy as np
 from pallas_bench.case import Case, Impl
 from pallas_bench.errors import Unsupported
 from pallas_bench.options import Options
+from pallas_bench.suites.common.matmul_case import REGISTER_OPERAND_GAP
 from pallas_bench.suites.common.row_case import SHORT_NAMES
 from pallas_kernels.flash.api import HEAD_SIZES
 from pallas_models.lm import generation, layers
@@ -22,7 +23,7 @@ from pallas_models.ops import CUDNN, PALLAS, XLA, Ops
 HALF = "bfloat16"
 LENGTH, TINY_LENGTH = 1024, 128
 SLOWEST_CALL = 30.0
-INTERPRETS: bool | str = jax.__version_info__ >= (0, 12) or "JAX 0.11 cannot interpret attention"
+INTERPRETS: bool | str = REGISTER_OPERAND_GAP or True
 
 
 def find(family: Family, options: Options) -> Weights:

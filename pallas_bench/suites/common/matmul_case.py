@@ -20,6 +20,11 @@ from pallas_kernels.gemm import space
 from pallas_kernels.gemm.problem import Problem
 
 PRECISION: dict[str, Any] = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+REGISTER_OPERAND_GAP = (
+    "JAX 0.11 cannot interpret wgmma with an operand in registers"
+    if jax.__version_info__ < (0, 12)
+    else None
+)
 
 
 def matmul_case(
@@ -66,9 +71,7 @@ def tolerance(problem: Problem) -> float:
 
 
 def interpreter_gap(problem: Problem) -> str | None:
-    if problem.weights != "dense" and jax.__version_info__ < (0, 12):
-        return "JAX 0.11 cannot interpret wgmma with an operand in registers"
-    return None
+    return None if problem.weights == "dense" else REGISTER_OPERAND_GAP
 
 
 def _reference(a: jax.Array, b: jax.Array, scales: jax.Array | float = 1.0) -> jax.Array:
