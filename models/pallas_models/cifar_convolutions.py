@@ -6,10 +6,9 @@ import jax
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_kernels.conv.api import conv2d
 from pallas_kernels.conv.winograd import winograd
 from pallas_models.cifar import Convolution
-from pallas_models.ops import XLA
+from pallas_models.ops import PALLAS, XLA
 
 
 @jax.custom_vjp
@@ -48,6 +47,6 @@ xla_direct.defvjp(
 CONVOLUTIONS: dict[str, Convolution] = {
     "xla": xla_direct,
     "xla_winograd": winograd,
-    "pallas": conv2d,
+    "pallas": PALLAS.conv2d,
     "pallas_winograd": functools.partial(winograd, matmul=pk.matmul),
 }

@@ -25,13 +25,13 @@ PROBED_CHANNELS = 8
 class Draw(NamedTuple):
     """Which images a step takes, and how each is changed."""
 
-    index: jax.Array
+    chosen: jax.Array
     mirrored: jax.Array
     shift: jax.Array
 
 
 class History(NamedTuple):
-    """A value for each step. `probes` has a corner of each convolution's gradient."""
+    """The first two have a value for each step. `probes` lets the first step be checked."""
 
     loss: jax.Array
     learning_rate: jax.Array
@@ -47,21 +47,22 @@ def train(
     network: Network, images: jax.Array, labels: jax.Array, draws: Draw, arithmetic: Arithmetic
 ) -> tuple[Network, History]:
     """Takes a step for each draw, and returns a new network."""
-    steps, batch = draws.index.shape
-    graph, params, others = nnx.split(network, nnx.Param, ...)
+    steps, batch = draws.chosen.shape
+    graph, params, others = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
     remaining = optax.linear_schedule(1.0, 0.0, steps)
     optimizer = _optimizer(remaining, batch)
 
-    def step(carry: Any, draw: Draw) -> tuple[Any, tuple[jax.Array, list[jax.Array]]]:
-        params, others, moments = carry
+    def step(carry: Any, numbered: Any) -> tuple[Any, jax.Array]:
+        (params, others, moments, probes), (number, draw) = carry, numbered
         network = nnx.merge(graph, params, others, copy=True)
         loss, grads = loss_and_grads(network, images, labels, draw, arithmetic)
         updates, moments = optimizer.update(grads, moments, params)
-        _, _, others = nnx.split(network, nnx.Param, ...)
-        return (optax.apply_updates(params, updates), others, moments), (loss, probes_of(grads))
+        others = nnx.state(network, nnx.Not(nnx.Param))
+        probes = optax.tree.where(number == 0, probes_of(grads), probes)
+        return (optax.apply_updates(params, updates), others, moments, probes), loss
 
-    start = (params, others, optimizer.init(params))
-    (params, others, _), (losses, probes) = lax.scan(step, start, draws)
+    start = (params, others, optimizer.init(params), probes_of(params))
+    (params, others, _, probes), losses = lax.scan(step, start, (jnp.arange(steps), draws))
     rates = FILTER_RATE * jnp.asarray(remaining(jnp.arange(steps)))
     return nnx.merge(graph, params, others), History(losses, rates, probes)
 
@@ -73,15 +74,15 @@ def loss_and_grads(
 
     def loss(network: Network) -> jax.Array:
         logits = network(augment(images, draw), arithmetic, training=True)
-        targets = optax.smooth_labels(jax.nn.one_hot(labels[draw.index], CLASSES), LABEL_SMOOTHING)
+        targets = optax.smooth_labels(jax.nn.one_hot(labels[draw.chosen], CLASSES), LABEL_SMOOTHING)
         return optax.softmax_cross_entropy(logits, targets).mean()
 
     return nnx.value_and_grad(loss)(network)
 
 
 def probes_of(grads: nnx.State) -> list[jax.Array]:
-    corner = slice(-PROBED_CHANNELS, None)
-    return [grad[..., corner, corner] for grad in jax.tree.leaves(grads) if grad.ndim == 4]
+    """Each convolution's gradient, for a few of its input channels."""
+    return [grad[:, :, -PROBED_CHANNELS:] for grad in jax.tree.leaves(grads) if grad.ndim == 4]
 
 
 def predict(network: Network, images: jax.Array, arithmetic: Arithmetic, batch: int) -> jax.Array:
@@ -111,7 +112,7 @@ def augment(images: jax.Array, draw: Draw) -> jax.Array:
     moved = jnp.arange(last + 1) + draw.shift[:, :, None]
     rows, columns = jnp.unstack(last - jnp.abs(last - jnp.abs(moved)), axis=1)
     columns = jnp.where(draw.mirrored[:, None], last - columns, columns)
-    return images[draw.index[:, None, None], rows[:, :, None], columns[:, None, :]]
+    return images[draw.chosen[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
 def _optimizer(remaining: optax.Schedule, batch: int) -> optax.GradientTransformation:
@@ -148,7 +149,7 @@ def _muon_on_one_stack() -> optax.GradientTransformation:
         stacked, state = muon.update(stack(grads), state)
         layers, tree = jax.tree.flatten(grads)
         cut = [stacked[index, *map(slice, x.shape)] for index, x in enumerate(layers)]
-        return tree.unflatten(cut), state
+        return jax.tree.unflatten(tree, cut), state
 
     return optax.GradientTransformation(lambda params: muon.init(stack(params)), update)
 

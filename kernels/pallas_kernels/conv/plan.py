@@ -21,6 +21,7 @@ from pallas_kernels.hopper import smem
 from pallas_kernels.hopper.smem import round_up
 
 MOST_TILE_M = 256  # One TMA load brings the whole tile.
+TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")  # As the matmul has them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +40,8 @@ class Plan:
     @property
     def config(self) -> ConvConfig:
         fields = {name: getattr(self.tiles, name) for name in TILE_FIELDS}
-        shares = self.tiles.multicast == "b"
-        return ConvConfig(tiling=self.layout.tiling, multicast=shares, **fields)  # type: ignore[arg-type]
-
-
-TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")
+        fields |= {"tiling": self.layout.tiling, "multicast": self.tiles.multicast == "b"}
+        return ConvConfig(**fields)
 
 
 def tile_k(problem: Problem) -> int:

@@ -11,11 +11,12 @@ from typing import Any
 from pallas_kernels.cards import Card
 from pallas_kernels.conv.config import TILINGS, ConvConfig
 from pallas_kernels.conv.layout import Layout
-from pallas_kernels.conv.plan import MOST_TILE_M, Plan, as_matmul, tile_k
+from pallas_kernels.conv.plan import MOST_TILE_M, TILE_FIELDS, Plan, as_matmul, tile_k
 from pallas_kernels.conv.problem import Problem
 from pallas_kernels.gemm import cost
 from pallas_kernels.gemm import plan as gemm_plan
 from pallas_kernels.gemm import space as gemm_space
+from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.problem import ITEMSIZE
 from pallas_kernels.tuning.tunable import ConfigError, Prediction, Tunable, fields_of, source_hash
 
@@ -32,7 +33,7 @@ def tunable(problem: Problem) -> Tunable:
         complete=functools.partial(_complete, problem),
         search_space=lambda card: [plan.config for plan in _ranked(problem, card, ConvConfig())],
         predict=lambda card, config: _predict(plan_for(problem, card, config), card),
-        label=_label,
+        label=functools.partial(_label, problem),
     )
 
 
@@ -53,10 +54,11 @@ def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> ConvCon
     return plan_for(problem, card, ConvConfig(**given)).config
 
 
-def _label(config: ConvConfig) -> str:
-    label = f"{config.tile_m} {config.tiling} x{config.tile_n} s{config.stages}"
-    split = f" k/{config.split_k}" if config.split_k != 1 else ""
-    return label + " pp" * bool(config.pingpong) + split + " mc" * bool(config.multicast)
+def _label(problem: Problem, config: ConvConfig) -> str:
+    fields = {name: getattr(config, name) for name in TILE_FIELDS}
+    shared: Any = "b" if config.multicast else "none"
+    tiles = MatmulConfig(tile_k=tile_k(problem), multicast=shared, **fields)
+    return f"{gemm_space.label(tiles)} {config.tiling}"
 
 
 @functools.lru_cache(maxsize=1024)

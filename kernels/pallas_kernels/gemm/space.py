@@ -37,7 +37,7 @@ def tunable(problem: Problem) -> Tunable:
         search_space=functools.partial(_search_space, problem),
         predict=lambda card, config: cost.predict(plan_for(problem, card, config), card),
         neighbours=functools.partial(_neighbours, problem),
-        label=_label,
+        label=label,
     )
 
 
@@ -58,7 +58,7 @@ def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> MatmulC
     return _ranked(problem, card, MatmulConfig(**given))[0]
 
 
-def _label(config: MatmulConfig) -> str:
+def label(config: MatmulConfig) -> str:
     parts = [
         f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",
         "pp" if config.pingpong else "",

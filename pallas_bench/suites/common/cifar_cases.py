@@ -157,7 +157,7 @@ def _start(config: Config, batch: int, steps: int, images: Any, seed: Any) -> An
 def _first_step(output: Any, *_: Any) -> Any:
     """Later steps drift apart from any reference, and so need only stay finite."""
     history = jax.device_get(output[1])
-    return history.loss[0], [x[0] for x in history.probes], np.isfinite(history.loss).all()
+    return history.loss[0], history.probes, np.isfinite(history.loss).all()
 
 
 @jax.jit
