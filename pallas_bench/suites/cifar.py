@@ -1,6 +1,7 @@
 """CIFAR-10: training steps, a whole run to its test accuracy, and the network's convolutions."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from pallas_bench.case import Case
@@ -12,33 +13,50 @@ from pallas_kernels.conv.problem import OPERANDS, Problem
 from pallas_models import cifar, cifar_data
 
 BATCH, STEPS = 512, 10
+LEFT_OUT = "left out to save minutes; add --impls, --benchmark_filter or --mode=inspect"
 
 
 def cases(options: Options) -> Iterator[Case]:
     # No case's name depends on the data, so listing them downloads nothing.
-    data = (
-        cifar_data.load(options.data) if options.data and not options.benchmark_list_tests else None
-    )
-    on_cpu = options.device == "cpu" or not device.nvidia_present()
-    hurried = on_cpu and options.mode != "inspect" and not options.impls
+    source = None if options.benchmark_list_tests else options.data
+    data = cifar_data.load(source) if source else None
+    hurried = _is_hurried(options)
     for dtype in ("float32", cifar_cases.HALF):
-        yield cifar_cases.steps_case(dtype, BATCH, options.steps or STEPS, data, hurried)
+        case = cifar_cases.steps_case(dtype, BATCH, options.steps or STEPS, data)
+        yield _leaving_out(case, "pallas_winograd") if hurried else case
     if options.epochs:
         yield cifar_cases.accuracy_case(options.epochs, data, options.timeout)
-    yield from _layer_cases(cifar.Config())
+    for problem in _passes(cifar.Config()):
+        case = conv_case(problem)
+        in_the_step = hurried and problem.computes != "forward"  # It compiles these same kernels.
+        yield _leaving_out(case, "xla", "pallas") if in_the_step else case
 
 
-def _layer_cases(config: cifar.Config) -> Iterator[Case]:
-    for layer in dict.fromkeys(config.layers):
-        problem = Problem(
-            batch=BATCH,
-            height=layer.side,
-            width=layer.side,
-            in_channels=layer.in_channels,
-            out_channels=layer.out_channels,
-            size=3,
-            dtype=cifar_cases.HALF,
-        )
-        for computes in OPERANDS:
-            if computes != "input_grad" or layer != config.layers[0]:  # Its input is frozen.
-                yield conv_case(dataclasses.replace(problem, computes=computes))
+def _is_hurried(options: Options) -> bool:
+    """Whether the whole suite was asked for, on a machine that can only compile its kernels."""
+    no_card = options.device == "cpu" or not (device.nvidia_present() or options.scheduler)
+    chosen = options.impls or options.benchmark_filter or options.config
+    return no_card and options.mode == "bench" and not chosen
+
+
+def _leaving_out(case: Case, *names: str) -> Case:
+    impls = [
+        dataclasses.replace(impl, missing=LEFT_OUT) if impl.name in names else impl
+        for impl in case.impls
+    ]
+    return dataclasses.replace(case, impls=impls)
+
+
+def _passes(config: cifar.Config) -> Iterator[Problem]:
+    for layer, computes in itertools.product(dict.fromkeys(config.layers), OPERANDS):
+        if computes != "input_grad" or layer != config.layers[0]:  # Its input is frozen.
+            yield Problem(
+                batch=BATCH,
+                height=layer.side,
+                width=layer.side,
+                in_channels=layer.in_channels,
+                out_channels=layer.out_channels,
+                size=3,
+                dtype=cifar_cases.HALF,
+                computes=computes,
+            )

@@ -29,19 +29,10 @@ LOGIT_TOLERANCE = 0.05
 EXACT = Arithmetic(CONVOLUTIONS["xla"])
 
 
-def steps_case(dtype: str, batch: int, steps: int, data: Dataset | None, hurried: bool) -> Case:
-    """`hurried` leaves out the longest compile, which is that of the full-size Winograd step."""
+def steps_case(dtype: str, batch: int, steps: int, data: Dataset | None) -> Case:
     name = f"train_{PRECISION[dtype].removeprefix('t')}_batch={batch},steps={steps}"
-    full = _steps(name, Config(), dtype, batch, steps, data)
-    left_out = "it is slow to compile at full size; add --mode=inspect or --impls=pallas_winograd"
     return dataclasses.replace(
-        full,
-        impls=[
-            dataclasses.replace(impl, missing=left_out)
-            if hurried and impl.name == "pallas_winograd"
-            else impl
-            for impl in full.impls
-        ],
+        _steps(name, Config(), dtype, batch, steps, data),
         on_cpu=_steps(name, NARROW, dtype, NARROW_BATCH, steps, data),
         stand_in=_steps(name, STAND_IN, dtype, STAND_IN_BATCH, 1, None),
     )

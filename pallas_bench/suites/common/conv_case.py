@@ -21,14 +21,7 @@ WINOGRAD_TOLERANCE = 2**-6
 
 
 def conv_case(problem: Problem) -> Case:
-    sizes = {
-        "batch": problem.batch,
-        "image": f"{problem.height}x{problem.width}",
-        "in": problem.in_channels,
-        "out": problem.out_channels,
-    }
-    name = f"conv_{problem.computes}_{matmul_case.PRECISION[problem.dtype]}_"
-    name += ",".join(f"{key}={value}" for key, value in sizes.items())
+    name = f"conv_{problem.computes}_{matmul_case.PRECISION[problem.dtype]}_{_shape(problem)}"
     small = _stand_in(problem)
     note = f"a stand-in cuts its sum into {STAND_IN_SPLIT} parts at most"
     ours = Impl("pallas", functools.partial(_with_pallas, problem), tunable=space.tunable(problem))
@@ -50,16 +43,20 @@ def _case(name: str, problem: Problem, ours: Impl) -> Case:
     return Case(
         name,
         [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in shapes],
-        [Impl("xla", functools.partial(with_xla, problem)), ours, *winograds],
+        [Impl("xla", functools.partial(_with_xla, problem)), ours, *winograds],
         flops=problem.flops,
         bytes=problem.bytes,
         tolerance=matmul_case.tolerance(plan.as_matmul(Layout(problem, "images"))),
         precision=matmul_case.PRECISION[problem.dtype],
-        shape="x".join(map(str, (*problem.shapes["input_grad"], problem.out_channels))),
+        shape=_shape(problem),
     )
 
 
-def with_xla(problem: Problem, images: jax.Array, other: jax.Array) -> jax.Array:
+def _shape(problem: Problem) -> str:
+    return "x".join(map(str, (*problem.shapes["input_grad"], problem.out_channels)))
+
+
+def _with_xla(problem: Problem, images: jax.Array, other: jax.Array) -> jax.Array:
     """The pass as JAX derives it from `lax.conv_general_dilated`."""
     wanted = jax.ShapeDtypeStruct(problem.shapes[problem.computes], images.dtype)
     if problem.computes == "input_grad":
