@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shlex
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ def imports(package):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield path.name, node.module
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
 def test_the_kernel_library_imports_only_jax_and_numpy():
@@ -25,22 +26,35 @@ def test_the_kernel_library_imports_only_jax_and_numpy():
     assert roots - set(sys.stdlib_module_names) <= {"jax", "numpy", "pallas_kernels"}
 
 
+def test_imports_run_one_way():
+    assert "pallas_bench" not in {name.split(".")[0] for _, name in imports(ROOT / "models")}
+    barred = {
+        "report": ("suites", "execute", "measure", "codegen", "tune"),  # Reports read only rows.
+        "results": ("suites", "execute", "report", "codegen", "tune"),
+        "suites": ("execute", "report", "tune", "measure.clocks", "measure.sampling"),
+    }
+    for folder, others in barred.items():
+        prefixes = tuple(f"pallas_bench.{other}" for other in others)
+        found = imports(ROOT / "pallas_bench" / folder)
+        assert [(file, name) for file, name in found if name.startswith(prefixes)] == []
+
+
 def test_one_file_touches_jaxs_private_modules():
-    found = [*imports(ROOT / "kernels"), *imports(ROOT / "pallas_bench")]
+    found = [one for name in ("kernels", "models", "pallas_bench") for one in imports(ROOT / name)]
     assert {file for file, name in found if name.startswith("jax._")} == {"jax_private.py"}
 
 
 def test_choosing_cases_opens_no_device():
     script = (
         "from pallas_bench import main; from jax._src import xla_bridge\n"
-        "main.main(['--suite=all', '--benchmark_list_tests'])\n"
+        "main.main(['--suite=all', '--weights=random', '--benchmark_list_tests'])\n"
         "assert not xla_bridge.backends_are_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
 @interprets_int8
-@pytest.mark.parametrize("page", ["matmul.md", "reductions.md"])
+@pytest.mark.parametrize("page", ["matmul.md", "reductions.md", "attention.md", "conv.md"])
 def test_the_first_example_of_a_kernel_page_runs(page):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
     names = {}
@@ -51,6 +65,16 @@ def test_the_first_example_of_a_kernel_page_runs(page):
 def test_the_docs_teach_from_the_example_file():
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/custom.md").read_text(), re.S)[1]
     assert code in (ROOT / "examples/custom_kernel.py").read_text()
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(p.name for p in ROOT.glob("docs/*.md"))])
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+    path = ROOT / page if page == "README.md" else ROOT / "docs" / page
+    text = path.read_text("utf-8")
+    for command in re.findall(r"(?:pallas_bench\.main|pallas-bench) (--[^`\n]*)", text):
+        assert flags.parse(shlex.split(command, comments=True)).options
+    links = re.findall(r"\]\((?!https:)([^)#]+)", text)
+    assert [link for link in links if not (path.parent / link).exists()] == []
 
 
 @pytest.mark.parametrize("name", list(flags.define()))

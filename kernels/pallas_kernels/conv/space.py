@@ -18,9 +18,15 @@ from pallas_kernels.gemm import plan as gemm_plan
 from pallas_kernels.gemm import space as gemm_space
 from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.problem import ITEMSIZE
-from pallas_kernels.tuning.tunable import ConfigError, Prediction, Tunable, fields_of, source_hash
+from pallas_kernels.tuning.tunable import (
+    ConfigError,
+    Prediction,
+    Tunable,
+    config_with,
+    fields_of,
+    source_hash,
+)
 
-FIELDS = tuple(field.name for field in dataclasses.fields(ConvConfig))
 ROWS = (64, 128, 192, 256)
 
 
@@ -49,9 +55,7 @@ def _source() -> str:
 
 
 def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> ConvConfig:
-    if unknown := sorted(set(given) - set(FIELDS)):
-        raise ConfigError(f"ConvConfig has no field {unknown[0]!r}; it has {', '.join(FIELDS)}")
-    return plan_for(problem, card, ConvConfig(**given)).config
+    return plan_for(problem, card, config_with(ConvConfig, given)).config
 
 
 def _label(problem: Problem, config: ConvConfig) -> str:

@@ -13,7 +13,7 @@ from pallas_kernels.flash.block import ROWS
 from pallas_kernels.flash.config import MOST_SPLITS, TILE_SIZES, AttentionConfig
 from pallas_kernels.flash.plan import Plan
 from pallas_kernels.flash.problem import Problem
-from pallas_kernels.tuning.tunable import ConfigError, Tunable, fields_of, source_hash
+from pallas_kernels.tuning.tunable import ConfigError, Tunable, config_with, fields_of, source_hash
 
 FIELDS = tuple(field.name for field in dataclasses.fields(AttentionConfig))
 STAGES = (4, 3, 2)
@@ -55,10 +55,7 @@ def _source() -> str:
 
 
 def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> AttentionConfig:
-    if unknown := sorted(set(given) - set(FIELDS)):
-        known = ", ".join(FIELDS)
-        raise ConfigError(f"AttentionConfig has no field {unknown[0]!r}; it has {known}")
-    return _ranked(problem, card, AttentionConfig(**given))[0]
+    return _ranked(problem, card, config_with(AttentionConfig, given))[0]
 
 
 def _label(config: AttentionConfig) -> str:

@@ -16,7 +16,7 @@ from pallas_kernels.gemm import cost
 from pallas_kernels.gemm.config import MatmulConfig
 from pallas_kernels.gemm.plan import Plan
 from pallas_kernels.gemm.problem import ITEMSIZE, Problem
-from pallas_kernels.tuning.tunable import ConfigError, Tunable, fields_of, source_hash
+from pallas_kernels.tuning.tunable import ConfigError, Tunable, config_with, fields_of, source_hash
 
 FIELDS = tuple(field.name for field in dataclasses.fields(MatmulConfig))
 ROWS = (64, 128, 256)
@@ -53,9 +53,7 @@ def _source() -> str:
 
 
 def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> MatmulConfig:
-    if unknown := sorted(set(given) - set(FIELDS)):
-        raise ConfigError(f"MatmulConfig has no field {unknown[0]!r}; it has {', '.join(FIELDS)}")
-    return _ranked(problem, card, MatmulConfig(**given))[0]
+    return _ranked(problem, card, config_with(MatmulConfig, given))[0]
 
 
 def label(config: MatmulConfig) -> str:

@@ -18,7 +18,14 @@ from pallas_kernels.rows.geometry import (
     Problem,
     RowConfig,
 )
-from pallas_kernels.tuning.tunable import ConfigError, Prediction, Tunable, fields_of, source_hash
+from pallas_kernels.tuning.tunable import (
+    ConfigError,
+    Prediction,
+    Tunable,
+    config_with,
+    fields_of,
+    source_hash,
+)
 
 LAUNCH_SECONDS = 2e-6
 LINE_BYTES = 128
@@ -56,10 +63,7 @@ def _source() -> str:
 
 
 def _complete(problem: Problem, card: Card, given: Mapping[str, Any]) -> RowConfig:
-    try:
-        fixed = fields_of(RowConfig(**given))
-    except TypeError as error:
-        raise ConfigError(str(error)) from None
+    fixed = fields_of(config_with(RowConfig, given))
     if valid := _valid(problem, card, fixed):
         return valid[0]
     candidates = sorted(_candidates(problem, card, fixed), key=lambda c: bool(c.resident))
