@@ -19,7 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: .ci/bench nvidia --suite=matmul,reduction,ops --device=gpu
+      - run: .ci/bench nvidia --suite=all --device=gpu
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -46,6 +46,7 @@ def run_job(tmp_path):
             GITHUB_STEP_SUMMARY=str(tmp_path / "summary.md"),
             REAL_UV=os.environ.get("UV", "") if os.environ.get("CI") else "",
             BENCH_FLAGS=flags,
+            HF_HUB_OFFLINE="1",
             **fixed | variables,
         )
         scripts = [step["run"] for step in job["steps"] if "run" in step]

@@ -8,12 +8,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import targets
-from pallas_kernels.conv.layout import quotient_and_rest
 from pallas_kernels.conv.plan import Plan, channel_blocks
 from pallas_kernels.gemm import kernel as gemm
 from pallas_kernels.gemm.plan import WGMMA_ROWS
 from pallas_kernels.gemm.problem import ITEMSIZE
 from pallas_kernels.hopper import ring, smem
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref, transposed
 
 # One stage's windows in global memory: the left operand's, stacked in that order, and the right's.
@@ -64,7 +64,7 @@ def launch(plan: Plan, target: targets.Target, left: jax.Array, right: jax.Array
 def _image_windows(plan: Plan, images: Ref, weights: Ref, work: gemm.Work, k: jax.Array) -> Windows:
     """Taps change fastest, so a last part that overruns k finds channels past the end: zeros."""
     tiles, taps = plan.tiles, plan.problem.taps
-    channel_tile, tap = quotient_and_rest(k, taps)
+    channel_tile, tap = divide(k, taps)
     row, plane = plan.layout.source(work.m * tiles.tile_m, work.batch, tap)
     summed = pl.ds(channel_tile * tiles.tile_k, tiles.tile_k)
     produced = pl.ds(work.n * tiles.tile_n, tiles.tile_n)
@@ -79,7 +79,7 @@ def _gradient_windows(
 ) -> Windows:
     """Each `wgmma` has a tap of its own, so that few channels still fill a tall tile."""
     tiles, layout = plan.tiles, plan.layout
-    row_tile, plane = quotient_and_rest(k, layout.planes)
+    row_tile, plane = divide(k, layout.planes)
     row = row_tile * tiles.tile_k
 
     def window(ref: Ref, row: jax.Array, plane: jax.Array | int, channels: pl.Slice) -> Ref:
@@ -89,7 +89,7 @@ def _gradient_windows(
         ]
 
     def left(index: int) -> Ref:
-        tap, block = quotient_and_rest(work.m * count + index, channel_blocks(plan.problem))
+        tap, block = divide(work.m * count + index, channel_blocks(plan.problem))
         return window(
             images, *layout.source(row, plane, tap), pl.ds(block * WGMMA_ROWS, WGMMA_ROWS)
         )

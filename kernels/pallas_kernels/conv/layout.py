@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.conv.problem import Problem
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import round_up
 
 TF32_ALIGNMENT = 4  # A window along the contiguous axis starts at a multiple of 16 bytes.
@@ -70,10 +71,10 @@ class Layout:
     ) -> tuple[jax.Array, jax.Array | int]:
         """The (row, plane) that `tap` reads for the output at (`row`, `plane`)."""
         problem = self.problem
-        down, right = quotient_and_rest(tap, problem.size)
+        down, right = divide(tap, problem.size)
         if self.tiling == "pixels":
             return row + (down * (problem.width + self.border) + right) * self._pixel_stride, 0
-        y, x = quotient_and_rest(plane, problem.width)
+        y, x = divide(plane, problem.width)
         y, x = y + down - problem.size // 2, x + right - problem.size // 2
         inside = (y >= 0) & (y < problem.height) & (x >= 0) & (x < problem.width)
         # TMA makes zeros of rows past the end, without reading anything.
@@ -82,8 +83,3 @@ class Layout:
             lax.select(inside, row, past_the_end),
             lax.select(inside, y * problem.width + x, jnp.int32(0)),
         )
-
-
-def quotient_and_rest(index: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` for an index that is not negative, without the corrections for one that is."""
-    return lax.div(index, jnp.int32(count)), lax.rem(index, jnp.int32(count))

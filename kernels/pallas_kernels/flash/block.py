@@ -15,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import targets
 from pallas_kernels.flash import zeroing
 from pallas_kernels.flash.channel import Channel
-from pallas_kernels.flash.schedule import Schedule, Turn, divide
+from pallas_kernels.flash.schedule import Schedule, Turn
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref, transposed
 
 ROWS = 64  # Of one `wgmma`, and so of one compute warpgroup.

@@ -12,8 +12,8 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.flash.schedule import divide
 from pallas_kernels.hopper import smem
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref
 
 

@@ -20,9 +20,10 @@ from pallas_kernels.flash import block
 from pallas_kernels.flash.block import ROWS, Baton, Consumer
 from pallas_kernels.flash.channel import Channel, tiles
 from pallas_kernels.flash.plan import Plan
-from pallas_kernels.flash.schedule import Turn, divide
+from pallas_kernels.flash.schedule import Turn
 from pallas_kernels.flash.softmax import Softmax
 from pallas_kernels.flash.visibility import Visibility
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref, round_up
 
 

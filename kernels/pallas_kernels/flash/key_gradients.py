@@ -21,9 +21,10 @@ from pallas_kernels.flash import block
 from pallas_kernels.flash.block import ROWS, Consumer
 from pallas_kernels.flash.channel import Channel, tiles
 from pallas_kernels.flash.problem import Problem
-from pallas_kernels.flash.schedule import Schedule, Turn, divide
+from pallas_kernels.flash.schedule import Schedule, Turn
 from pallas_kernels.flash.softmax import LOG2_E
 from pallas_kernels.flash.visibility import Visibility
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref
 
 CONSUMERS = 2

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.cards import Card
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref
 
 TILE_OVERHEAD = 1  # A tile's first and last products and its store, in steps.
@@ -27,14 +28,6 @@ class Turn(NamedTuple):
     rank: jax.Array  # 0 for the heaviest tile.
     tiles_done: jax.Array
     steps_done: jax.Array
-
-
-def divide(value: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` for values that are not negative, without the cost of fixing up a sign."""
-    if divisor & (divisor - 1) == 0:
-        return value >> (divisor.bit_length() - 1), value & (divisor - 1)
-    quotient = lax.div(value, jnp.int32(divisor))
-    return quotient, value - quotient * divisor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_kernels.flash import block
 from pallas_kernels.flash.problem import Problem
-from pallas_kernels.flash.schedule import divide
+from pallas_kernels.hopper.indices import divide
 from pallas_kernels.hopper.smem import Ref
 
 

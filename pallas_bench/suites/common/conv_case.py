@@ -80,5 +80,7 @@ def _stand_in(problem: Problem) -> Problem:
     """Small, yet the stages wrap around, and taps fall both inside and outside the image."""
     if problem.computes == "kernel_grad":
         return dataclasses.replace(problem, batch=8, height=3, width=3, in_channels=24)
-    narrow = {name: min(getattr(problem, name), 64) for name in ("in_channels", "out_channels")}
-    return dataclasses.replace(problem, batch=8, height=1, width=2, **narrow)
+    ins, outs = min(problem.in_channels, 64), min(problem.out_channels, 64)
+    return dataclasses.replace(
+        problem, batch=8, height=1, width=2, in_channels=ins, out_channels=outs
+    )
