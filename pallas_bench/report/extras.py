@@ -10,7 +10,7 @@ MAX_TEXT = 600
 NAMED: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("accuracy", lambda share: f"{share:.2%}"),
     "mfu": ("MFU", numbers.percent),
-    "peak_bytes": ("GiB", lambda count: numbers.figure(count / 2**30)),
+    "peak_bytes": ("memory", numbers.memory),
     "pallas_share": ("ours", numbers.percent),
 }
 

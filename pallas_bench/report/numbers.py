@@ -17,6 +17,11 @@ def duration(ms: float | None) -> str:
     return f"{figure(ms)} ms" if ms >= 0.9995 else f"{figure(ms * 1e3)} µs"
 
 
+def memory(count: float) -> str:
+    power, unit = (30, "GiB") if count >= 2**30 else (20, "MiB") if count >= 2**20 else (10, "KiB")
+    return f"{figure(count / 2**power)} {unit}"
+
+
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 

@@ -22,6 +22,7 @@ MAX_BARS = 240
 CASES_PER_PANEL, MAX_PANELS = 33, 8
 MAX_HEATMAPS = 16
 MAX_CASE_PANELS = 60
+LINEAR_RANGE = 100
 
 type Draw = Callable[[Figure], None]
 
@@ -68,10 +69,12 @@ def _rates(title: str, rows: Sequence[Row], figure: Figure) -> None:
         _bars(figure, title, rows, "TFLOP/s", lambda row: row.tflops)
     elif all(row.gbps for row in rows) and not dispatch:
         _bars(figure, title, rows, "GB/s", lambda row: row.gbps)
-    else:  # Unlike cases share no other unit, and span orders of magnitude.
+    else:  # Unlike cases share no other unit, and may span orders of magnitude.
         _bars(figure, title, rows, "calls/s", lambda row: 1e3 / row.time_ms)
-        figure.axes[0].set_xscale("log")
-        log_axis(figure.axes[0].xaxis)
+        times = [row.time_ms for row in rows if row.time_ms]
+        if max(times) > LINEAR_RANGE * min(times):
+            figure.axes[0].set_xscale("log")
+            log_axis(figure.axes[0].xaxis)
 
 
 def _own_rate(row: Row) -> str | None:

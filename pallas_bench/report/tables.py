@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from pallas_bench.report import extras, numbers
 from pallas_bench.report.table import Line, Table
@@ -91,6 +91,8 @@ def _checks(suite: str, rows: Sequence[Row]) -> Table:
     small: dict[Key, Row] = {(r.suite, r.stands_in_for, r.impl): r for r in rows if r.stands_in_for}
     full = [row for row in rows if not row.stands_in_for]
     arrived = {row.key for row in full}
+    lone = [row for key, row in small.items() if key not in arrived]
+    shown, skips = _without_skipped([*full, *lone], keep=small)
 
     def line(row: Row) -> Line:
         check = row if row.interpreted else small.get(row.key)
@@ -115,14 +117,27 @@ def _checks(suite: str, rows: Sequence[Row]) -> Table:
     return _table(
         f"{suite}: Pallas kernels, {' and '.join(done) or 'unchecked'}. Not run on a GPU.",
         ["config", "correct", "races", *CODE_COLUMNS, ">floor"],
-        [*full, *(row for key, row in small.items() if key not in arrived)],
+        shown,
         line,
         [
             "correct: the relative error in the interpreter, on a small stand-in if the case has "
             "one. Of the full-size code: registers, KiB of shared memory, bytes spilled.",
             FLOOR_LEGEND,
+            *skips,
         ],
     )
+
+
+def _without_skipped(
+    rows: Sequence[Row], keep: Collection[Key] = ()
+) -> tuple[Sequence[Row], list[str]]:
+    """Rows skipped for one reason take one footnote, not a line each."""
+    shown = [row for row in rows if row.status != "skipped" or row.key in keep]
+    if not shown:
+        return rows, []
+    reasons = (row.message for row in rows if row.status == "skipped" and row.key not in keep)
+    counts = collections.Counter(reasons)
+    return shown, [f"{count} of {len(rows)} rows skipped: {why}." for why, count in counts.items()]
 
 
 def _speedup(row: Row) -> list[str]:
@@ -132,9 +147,7 @@ def _speedup(row: Row) -> list[str]:
 
 
 def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
-    # Rows skipped for one reason take one footnote, not a line each.
-    shown = [row for row in rows if row.status != "skipped"] or rows
-    skipped = collections.Counter(row.message for row in rows if row.status == "skipped")
+    shown, skips = _without_skipped(rows)
     clocks = sorted({row.clock for row in shown if row.clock})
     figures = extras.names(shown)
 
@@ -162,7 +175,7 @@ def _timings(suite: str, rows: Sequence[Row], device: str | None) -> Table:
         "Caches are cold unless a row says warm.",
         *[INTERPRETED + "."] * any(row.interpreted for row in shown),
         *["case@shape: a smaller stand-in for that case."] * any(r.stands_in_for for r in shown),
-        *(f"{count} of {len(rows)} rows skipped: {why}." for why, count in skipped.items()),
+        *skips,
     ]
     title = f"{suite}: measured on {device}" + (f", {' and '.join(clocks)} clock" * bool(clocks))
     return _table(title, [*columns, ">error", "how"], shown, line, footnotes)

@@ -94,7 +94,7 @@ def _case(name: str, source: str) -> Case:
         [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs],
         [
             Impl("xla", run, prepare=convert),
-            Impl("jax_unjitted", run, kind="host", prepare=convert),
+            Impl("unjitted", run, kind="host", prepare=convert),
             *map(provider_row, backends.providers()),
         ],
         make_inputs=lambda seed: list(draw(seed).values()),

@@ -82,7 +82,7 @@ def test_each_back_end_gets_a_row_and_a_missing_operator_costs_only_its_own(tmp_
     paths = [str(save(graph, tmp_path / f"{name}.onnx")) for name, graph in graphs.items()]
     run = bench(tmp_path / "runs", "--suite=onnx", f"--onnx_models={','.join(paths)}")
     assert run.status == 0, run.stdout + run.stderr
-    impls = "xla", "jax_unjitted", "onnxruntime_cpu"
+    impls = "xla", "unjitted", "onnxruntime_cpu"
     for row in (run.row(case, impl) for case in ("conv", "text") for impl in impls):
         assert row["status"] == "ok", row["message"]
         assert row["rel_error"] < 1e-5

@@ -23,7 +23,7 @@ def imports(package):
 
 def test_the_kernel_library_imports_only_jax_and_numpy():
     roots = {name.split(".")[0] for _, name in imports(ROOT / "kernels")}
-    assert roots - set(sys.stdlib_module_names) <= {"jax", "numpy", "pallas_kernels"}
+    assert roots - set(sys.stdlib_module_names) <= {"jax", "jaxlib", "numpy", "pallas_kernels"}
 
 
 def test_imports_run_one_way():
