@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import textwrap
 from collections.abc import Sequence
 
 from pallas_models.errors import DownloadError, InputError
@@ -43,11 +44,14 @@ def folder(name: str, patterns: Sequence[str], otherwise: str = HOW_TO_GO_ON) ->
 
 
 def _cause(error: Exception) -> str:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
     if isinstance(error, errors.GatedRepoError):
         return "it is gated: accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "the hub has no such model"
     first: BaseException = error.__cause__ or error
-    return (str(first).strip().splitlines() or [type(first).__name__])[0][:160].rstrip(".")
+    line = (str(first).strip().splitlines() or [type(first).__name__])[0]
+    return textwrap.shorten(line, 160).rstrip(".").removesuffix(": None")

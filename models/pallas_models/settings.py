@@ -26,7 +26,7 @@ class Settings:
         self._unread, self.where = dict(values), where
 
     def size(self, name: str, default: Any = REQUIRED, most: int = MAX_SIZE) -> int:
-        value = self._take(name, default)
+        value = _whole(self._take(name, default))
         if type(value) is not int or not 0 < value <= most:
             raise self.error(name, value, f"must be a whole number from 1 to {most:,}")
         return value
@@ -39,13 +39,14 @@ class Settings:
 
     def one_of(self, name: str, *choices: Any) -> Any:
         """The first choice is the default."""
-        if (value := self._take(name, choices[0])) not in choices:
+        value = self._take(name, choices[0])
+        if (value := value.strip().lower() if isinstance(value, str) else value) not in choices:
             known = " or ".join(map(json.dumps, choices))
             raise self.error(name, value, f"is not implemented; only {known} is")
         return value
 
     def token(self, name: str, vocabulary: int) -> int | None:
-        value = self._take(name, None)
+        value = _whole(self._take(name, None))
         return value if type(value) is int and 0 <= value < vocabulary else None
 
     def section(self, name: str) -> "Settings":
@@ -67,3 +68,8 @@ class Settings:
         if value is None and default is REQUIRED:
             raise InputError(f"{self.where}: {name} is missing")
         return default if value is None else value
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

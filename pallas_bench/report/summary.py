@@ -13,7 +13,7 @@ import rich.console
 import rich.text
 
 from pallas_bench.report import config_sweep, table, tables
-from pallas_bench.results.rows import FIELDS
+from pallas_bench.results.rows import FIELDS, LEFT_OUT
 from pallas_bench.results.store import Run
 
 MAX_REPEAT_COMMANDS = 10
@@ -45,7 +45,9 @@ def as_plain_text(run: Run) -> str:
 
 def tally(run: Run) -> str:
     counts = collections.Counter(row.status for row in run.rows)
-    return f"{len(run.rows)} rows: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
+    text = f"{len(run.rows)} rows: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
+    left_out = [row.suite for row in run.rows if (row.message or "").startswith(LEFT_OUT)]
+    return text + f". Left out: {', '.join(left_out)}" * bool(left_out)
 
 
 def _repeat_commands(run: Run) -> str:

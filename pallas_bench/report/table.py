@@ -65,7 +65,8 @@ def as_text(table: Table) -> Iterator[rich.text.Text]:
         return "  " + "  ".join(padded)
 
     yield from (rich.text.Text(part, "bold") for part in wrapped(table.title))
-    yield rich.text.Text(aligned(names).rstrip(), "underline")
+    if names:
+        yield rich.text.Text(aligned(names).rstrip(), "underline")
     for heading, group in table.groups:
         yield from (rich.text.Text(part, "cyan") for part in wrapped(heading, hanging=4))
         for line in group:
@@ -73,7 +74,7 @@ def as_text(table: Table) -> Iterator[rich.text.Text]:
             if len(line.cells) < len(names) and len(text) + 2 + len(line.remark) <= WIDTH:
                 parts = [f"{text}  {line.remark}"]
             else:
-                parts = [text, *wrapped(line.remark, indent=6)]
+                parts = [*[text] * bool(line.cells), *wrapped(line.remark, indent=6)]
             yield from (rich.text.Text(part.rstrip(), line.style) for part in parts)
     for note in table.footnotes:
         yield from (rich.text.Text(part, "dim") for part in wrapped(note, hanging=2))

@@ -7,6 +7,7 @@ from typing import Any
 
 FAILED = ("wrong", "error", "timeout")
 NOT_RUN = "not run: "
+LEFT_OUT = "left out: "  # Starts the message of the one row that stands for a whole suite.
 PEER = "jax_pallas"
 GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.
 

@@ -9,6 +9,7 @@ from pallas_bench import user_cases
 from pallas_bench.case import BASELINE, Case, Impl
 from pallas_bench.errors import Unavailable, UsageError
 from pallas_bench.options import Options
+from pallas_bench.results.rows import LEFT_OUT
 from pallas_models.errors import DownloadError, InputError
 
 SUITES = {
@@ -73,9 +74,10 @@ def _built_in(suite: str, options: Options) -> list[Case]:
     try:
         return list(importlib.import_module(f"{__name__}.{suite}").cases(options))
     except (Unavailable, DownloadError) as error:
-        if not options.all_suites:
+        named = {"cifar": options.data, "onnx": options.onnx_models, **dict(options.weights)}
+        if not options.all_suites or named.get(suite):
             raise UsageError(str(error)) from None
-        left_out = Impl(BASELINE, lambda: None, missing=f"the whole suite is left out: {error}")
+        left_out = Impl(BASELINE, lambda: None, missing=f"{LEFT_OUT}{error}")
         return [Case(suite, [], [left_out], shape="none")]
     except InputError as error:
         raise UsageError(str(error)) from None

@@ -86,8 +86,9 @@ def test_integer_weights_are_refused(tmp_path):
         cases(write_llama(tmp_path, tensors))
 
 
-def test_files_saved_on_windows_read_the_same(tmp_path):
+def test_files_saved_by_other_tools_read_the_same(tmp_path):
     before = weights.find(llama.FAMILY, str(write_llama(tmp_path)))
+    write_llama(tmp_path, hidden_act="SiLU ", hidden_size=48.0, bos_token_id=257.0)
     for file in tmp_path.glob("*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert cases(tmp_path)["decode"].inputs[1].shape == (1, 6)
@@ -144,6 +145,9 @@ def test_offline_a_named_suite_says_how_to_go_on_and_all_leaves_it_out(tmp_path)
     every = bench(tmp_path / "runs", "--suite=all", "--benchmark_filter=^(gpt2|llama)$", **offline)
     assert (every.status, [row["status"] for row in every.rows]) == (0, ["skipped"] * 2)
     assert "left out: openai-community/gpt2" in " ".join(every.stdout.split())
+    assert "Left out: gpt2, llama" in every.stdout
+    asked = bench(tmp_path / "runs", "--suite=all", "--weights=gpt2=gpt2-medium", **offline)
+    assert asked.status == 1 and "openai-community/gpt2-medium" in asked.stderr
 
 
 def test_a_decode_row_has_its_text_and_rates(tmp_path):
