@@ -139,7 +139,8 @@ def open_session(
         timed_before = {row.key for row in baseline.rows if verdicts.timed(row)} if baseline else ()
         session = Session(
             planning.Planner(device, options, folder.resolve(), timed_before),
-            store.Recorder(folder, earlier.context, earlier.rows),
+            # A suite that was left out may have its download by now.
+            store.Recorder(folder, earlier.context, [r for r in earlier.rows if not r.left_out]),
             device_pool,
             Pool([Worker(launch, log, stop) for launch in environment.host_workers(options)]),
             progress,

@@ -13,7 +13,7 @@ import rich.console
 import rich.text
 
 from pallas_bench.report import config_sweep, table, tables
-from pallas_bench.results.rows import FIELDS, LEFT_OUT
+from pallas_bench.results.rows import FIELDS
 from pallas_bench.results.store import Run
 
 MAX_REPEAT_COMMANDS = 10
@@ -46,7 +46,7 @@ def as_plain_text(run: Run) -> str:
 def tally(run: Run) -> str:
     counts = collections.Counter(row.status for row in run.rows)
     text = f"{len(run.rows)} rows: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
-    left_out = [row.suite for row in run.rows if (row.message or "").startswith(LEFT_OUT)]
+    left_out = [row.suite for row in run.rows if row.left_out]
     return text + f". Left out: {', '.join(left_out)}" * bool(left_out)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from pallas_bench.report import extras, numbers
 from pallas_bench.report.table import Line, Table
-from pallas_bench.results.rows import LEFT_OUT, Key, Row, by_case
+from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
 
 INTERPRETED = "interpreted: the time of a simulation, which says nothing about a GPU"
@@ -27,8 +27,9 @@ def tables(run: Run) -> list[Table]:
     for suite in dict.fromkeys(row.suite for row in run.rows):
         rows = [row for row in run.rows if row.suite == suite]
         mode = run.context.get("mode")
-        if (reason := rows[0].message or "").startswith(LEFT_OUT):
-            built.append(Table(f"{suite}: not run.", [], [("", [Line([], reason, "yellow")])]))
+        if rows[0].left_out:
+            reason = Line([], str(rows[0].message), "yellow")
+            built.append(Table(f"{suite}: not run.", [], [("", [reason])]))
         elif mode == "inspect":
             built += [_machine_code(suite, rows), _predictions(suite, rows)]
         elif mode == "tune":

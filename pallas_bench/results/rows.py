@@ -78,6 +78,10 @@ class Row:
         return bool(self.pending) or (self.message or "").startswith(NOT_RUN)
 
     @property
+    def left_out(self) -> bool:
+        return (self.message or "").startswith(LEFT_OUT)
+
+    @property
     def peer(self) -> bool:
         """Someone else's kernel: shown beside ours, but no gate's concern."""
         return self.impl.partition("[")[0] == PEER

@@ -13,7 +13,7 @@ from pallas_kernels.conv.problem import OPERANDS, Problem
 from pallas_models import cifar, cifar_data
 
 BATCH, STEPS = 512, 10
-LEFT_OUT = "left out to save minutes; add --impls, --benchmark_filter or --mode=inspect"
+TOO_SLOW = "left out to save minutes; add --impls, --benchmark_filter or --mode=inspect"
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -41,7 +41,7 @@ def _is_hurried(options: Options) -> bool:
 
 def _leaving_out(case: Case, *names: str) -> Case:
     impls = [
-        dataclasses.replace(impl, missing=LEFT_OUT) if impl.name in names else impl
+        dataclasses.replace(impl, missing=TOO_SLOW) if impl.name in names else impl
         for impl in case.impls
     ]
     return dataclasses.replace(case, impls=impls)

@@ -95,3 +95,9 @@ def test_the_command_times_our_kernel_with_cupti(tmp_path):
     row = run.row("f16_matmul_m=4096,n=4096,k=4096", "pallas")
     assert (run.status, row["status"], row["interpreted"]) == (0, "ok", False)
     assert (row["clock"], row["cache"], row["launches"]) == ("cupti", "cold", 1)
+
+
+@pytest.mark.parametrize("suite", ["gpt2", "llama"])
+def test_every_row_of_a_language_model_is_right(tmp_path, suite):
+    run = bench(tmp_path, f"--suite={suite}", "--weights=random:tiny", "--count=200", device="gpu")
+    assert {(row["status"], row["interpreted"]) for row in run.rows} == {("ok", False)}, run.stdout

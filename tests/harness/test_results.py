@@ -79,8 +79,9 @@ def test_a_killed_run_keeps_every_row(tmp_path):
     assert store.load(tmp_path).rows == recorder.run.rows
 
 
-def test_a_format_1_run_opens_whole():
-    path = ROOT / "tests/formats/results_1.json"
+@pytest.mark.parametrize("name", ["results_1.json", "results_1_models.json"])
+def test_a_format_1_run_opens_whole(name):
+    path = ROOT / "tests/formats" / name
     run = store.load(path)
     stored = json.loads(path.read_text())["rows"]
     assert all(old.items() <= vars(row).items() for old, row in zip(stored, run.rows, strict=True))
