@@ -23,7 +23,9 @@ ROOT = pathlib.Path(__file__).parents[1]
 PLANTED = ROOT / "tests" / "planted"
 SHARED = ROOT.parent / "shared" / "data"
 OLD_JAX = jax.__version_info__ < (0, 12)
-interprets_int8 = pytest.mark.skipif(OLD_JAX, reason="JAX 0.11 cannot interpret this wgmma")
+interprets_register_operands = pytest.mark.skipif(
+    OLD_JAX, reason="JAX 0.11 cannot interpret this wgmma"
+)
 
 
 def spec(shape, dtype="bfloat16"):

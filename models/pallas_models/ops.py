@@ -24,7 +24,7 @@ class Ops:
     """Each method means what the `pallas_kernels` function of its name does."""
 
     pallas: bool = False
-    xla_attention: Literal["xla", "cudnn"] = "xla"
+    implementation: Literal["xla", "cudnn"] = "xla"  # Of attention, if it is not ours.
 
     def quantize(self, w: jax.Array) -> Any:
         packed = pk.quantize(w)
@@ -80,14 +80,14 @@ class Ops:
         if kv_length is not None:
             back = jnp.arange(q.shape[1])[::-1, None] * is_causal
             mask = jnp.arange(k.shape[1]) < jnp.reshape(kv_length, (-1, 1, 1, 1)) - back
-        return jax.nn.dot_product_attention(
+        return xla_attention(
             q,
             k,
             v,
             mask=mask,
             scale=scale,
             is_causal=is_causal and mask is None,
-            implementation=self.xla_attention,
+            implementation=self.implementation,
         )
 
     def cross_entropy(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -103,7 +103,14 @@ class Ops:
         return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
 
 
-XLA, CUDNN, PALLAS = Ops(), Ops(xla_attention="cudnn"), Ops(pallas=True)
+XLA, CUDNN, PALLAS = Ops(), Ops(implementation="cudnn"), Ops(pallas=True)
+
+
+def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+    """`jax.nn.dot_product_attention`, which JAX 0.11 cannot run on a CPU in float16."""
+    if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
+        return jax.nn.dot_product_attention(_wide(q), _wide(k), _wide(v), **options).astype(q.dtype)
+    return jax.nn.dot_product_attention(q, k, v, **options)
 
 
 def _dot(x: jax.Array, w: jax.Array, transpose_b: bool, out_dtype: Any) -> jax.Array:

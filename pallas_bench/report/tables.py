@@ -27,7 +27,7 @@ def tables(run: Run) -> list[Table]:
     for suite in dict.fromkeys(row.suite for row in run.rows):
         rows = [row for row in run.rows if row.suite == suite]
         mode = run.context.get("mode")
-        if rows[0].left_out:
+        if all(row.left_out or (row.unfinished and row.status == "skipped") for row in rows):
             reason = Line([], str(rows[0].message), "yellow")
             built.append(Table(f"{suite}: not run.", [], [("", [reason])]))
         elif mode == "inspect":

@@ -19,6 +19,7 @@ from pallas_bench.results.rows import PEER
 from pallas_bench.suites.common.matmul_case import PRECISION, REGISTER_OPERAND_GAP
 from pallas_kernels.flash import space
 from pallas_kernels.flash.problem import Problem
+from pallas_models.ops import xla_attention
 
 UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged.
 BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
@@ -141,9 +142,9 @@ def _ours(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **config: An
 
 def _jax_nn(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **how: Any) -> jax.Array:
     if length is None:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, **how)
+        return xla_attention(q, k, v, is_causal=causal, **how)
     lengths = jnp.full(len(q), length)  # The one query is the last position, and sees them all.
-    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, **how)
+    return xla_attention(q, k, v, key_value_seq_lengths=lengths, **how)
 
 
 def _scale_q(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:

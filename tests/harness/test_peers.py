@@ -13,7 +13,7 @@ from pallas_bench.suites import Source, load
 from pallas_bench.suites.common.matmul_case import matmul_case
 from pallas_kernels.cards import H100
 from pallas_kernels.gemm.problem import Problem
-from support import interprets_int8
+from support import interprets_register_operands
 
 
 def judged(case, name, **keywords):
@@ -25,7 +25,7 @@ def judged(case, name, **keywords):
     return accuracy.judge(case, result, accuracy.reference_output(case, given))
 
 
-@interprets_int8
+@interprets_register_operands
 @pytest.mark.parametrize("weights", ["dense", "int8", "packed"])
 def test_jaxs_kernels_as_we_call_them(weights):
     out_dtype = "bfloat16" if weights == "dense" else "float32"

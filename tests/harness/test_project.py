@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pallas_bench import flags
-from support import ROOT, interprets_int8
+from support import ROOT, interprets_register_operands
 
 
 def imports(package):
@@ -53,7 +53,7 @@ def test_choosing_cases_opens_no_device():
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
-@interprets_int8
+@interprets_register_operands
 @pytest.mark.parametrize("page", ["matmul.md", "reductions.md", "attention.md", "conv.md"])
 def test_the_first_example_of_a_kernel_page_runs(page):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]

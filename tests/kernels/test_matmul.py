@@ -8,7 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
-from support import assert_close, compile_clean, interpret, interprets_int8, normal, spec, wide
+from support import (
+    assert_close,
+    compile_clean,
+    interpret,
+    interprets_register_operands,
+    normal,
+    spec,
+    wide,
+)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +154,7 @@ def test_second_derivatives_and_per_example_gradients():
     assert_close(interpret(curvature(pk.matmul), b, a), wide(curvature(jnp.matmul)(b, a)))
 
 
-@interprets_int8
+@interprets_register_operands
 @pytest.mark.parametrize("packed", [False, True])
 def test_gradients_through_int8_weights(packed):
     a, values, scales = normal(0, (8, 40)), normal(1, (40, 24), "int8"), normal(2, (24,), "f4")
@@ -164,7 +172,7 @@ def test_gradients_through_int8_weights(packed):
         assert_close(one, wide(expected), 2**-6)
 
 
-@interprets_int8
+@interprets_register_operands
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("pack", [lambda w: w, pk.quantize])
 def test_every_int8_value_converts_exactly_in_both_bytes_of_a_word(dtype, pack):
@@ -188,7 +196,7 @@ def test_quantize_keeps_a_bad_column_to_itself():
     assert np.isnan(pk.quantize(w).dequantize()).all(axis=0).tolist() == [False, True, False]
 
 
-@interprets_int8
+@interprets_register_operands
 def test_stacked_packed_weights_can_be_scanned():
     x, layers = normal(0, (8, 64)), pk.quantize(normal(1, (2, 64, 64), "float32") / 8)
 

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import pallas_kernels as pk
 from pallas_bench.jax_private import reset_interpreter
 from pallas_kernels.hopper import ring
-from support import compile_clean, interpret, interprets_int8, normal, spec
+from support import compile_clean, interpret, interprets_register_operands, normal, spec
 
 
 def early_releases(monkeypatch, stages, steps, per_stage, unroll):
@@ -93,7 +93,9 @@ def test_conversion_overlaps_wgmma_without_touching_its_registers(packed, tile):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["bfloat16", pytest.param("int8", marks=interprets_int8)], ids=["epilogue", "release"]
+    "dtype",
+    ["bfloat16", pytest.param("int8", marks=interprets_register_operands)],
+    ids=["epilogue", "release"],
 )
 def test_a_missing_fence_is_reported_as_a_race(monkeypatch, dtype):
     if dtype == "int8":

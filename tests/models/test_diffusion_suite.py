@@ -10,7 +10,7 @@ from pallas_bench.options import Options
 from pallas_bench.suites import diffusion
 from pallas_models import flop_count
 from pallas_models.ops import XLA
-from support import compile_clean, interpret, spec
+from support import compile_clean, interpret, interprets_register_operands, spec
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,7 @@ def test_the_share_is_what_the_pallas_row_does_not_leave_to_xla(step):
     assert pallas.describe(None)["pallas_share"] == pytest.approx(1 - left / small.flops)
 
 
+@interprets_register_operands
 def test_the_pallas_step_is_right_and_a_wrong_one_is_caught(step):
     case = step.stand_in
     weights, latents, timestep, text = given = inputs.make(case, 0)

@@ -17,7 +17,7 @@ from pallas_models.errors import DownloadError
 from pallas_models.lm import generation, text, training, weights
 from pallas_models.ops import PALLAS, XLA
 from small_checkpoints import LLAMA3_SCALING, write_llama
-from support import ROOT, interpret, interprets_int8, wide
+from support import ROOT, interpret, interprets_register_operands, wide
 
 FAMILIES = pytest.mark.parametrize("family", [gpt2.FAMILY, llama.FAMILY], ids=lambda f: f.name)
 REFERENCE = json.loads((ROOT / "tests/fixtures/language_models.json").read_text("utf-8"))["models"]
@@ -116,7 +116,7 @@ def test_sampling_follows_the_temperature_and_the_seed():
     np.testing.assert_allclose(shares, jax.nn.softmax(logits[0, 0] / 0.5), atol=0.03)
 
 
-@interprets_int8
+@interprets_register_operands
 @FAMILIES
 def test_pallas_and_xla_agree_on_the_loss_and_every_gradient(family):
     found, arrays = tiny(family, 1)
@@ -130,7 +130,7 @@ def test_pallas_and_xla_agree_on_the_loss_and_every_gradient(family):
     assert max(map(error, ours, plain)) < 0.03
 
 
-@interprets_int8
+@interprets_register_operands
 @pytest.mark.parametrize(("family", "int8"), [(gpt2.FAMILY, True), (llama.FAMILY, False)])
 def test_pallas_and_xla_agree_on_decoded_logits(family, int8):
     found, arrays = tiny(family, 1)
