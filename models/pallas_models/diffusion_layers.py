@@ -13,7 +13,7 @@ from flax import nnx
 from jax import lax
 
 from pallas_kernels.flash.api import HEAD_SIZES
-from pallas_models.ops import XLA, Ops
+from pallas_models.ops import XLA, Ops, at_least_float32
 
 DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may have any float type.
 # Products with fewer rows or channels, such as the time embedding's, cannot fill one wgmma.
@@ -95,7 +95,7 @@ class GroupNorm(nnx.Module):
             means = values.mean(axis=(1, 2)).reshape(batch, 1, 1, self.groups, -1).mean(axis=-1)
             return jnp.repeat(means, channels // self.groups, axis=-1)
 
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        wide = at_least_float32(x)
         mean = group_mean(wide)
         variance = jnp.maximum(group_mean(wide * wide) - mean * mean, 0)
         scale = lax.rsqrt(variance + self.epsilon) * self.weight[...]

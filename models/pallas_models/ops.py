@@ -43,7 +43,7 @@ class Ops:
         if self.pallas:
             return pk.matmul(x, w, transpose_b, out_dtype, bias=bias, activation=activation)
         if isinstance(w, Int8Weights):
-            out = _dot(x, w.values.astype(x.dtype), True, _wide(x).dtype) * w.scales
+            out = _dot(x, w.values.astype(x.dtype), True, at_least_float32(x).dtype) * w.scales
         else:
             # In x's own type, XLA can fuse the bias and the activation into cuBLAS's epilogue.
             out = _dot(x, w, transpose_b, out_dtype)
@@ -56,13 +56,14 @@ class Ops:
     ) -> jax.Array:
         if self.pallas:
             return pk.layer_norm(x, scale, bias, epsilon=epsilon)
-        centred = _wide(x) - _wide(x).mean(axis=-1, keepdims=True)
+        wide = at_least_float32(x)
+        centred = wide - wide.mean(axis=-1, keepdims=True)
         return (_unit_rms(centred, epsilon) * scale + bias).astype(x.dtype)
 
     def rms_norm(self, x: jax.Array, scale: jax.Array, *, epsilon: float) -> jax.Array:
         if self.pallas:
             return pk.rms_norm(x, scale, epsilon=epsilon)
-        return (_unit_rms(_wide(x), epsilon) * scale).astype(x.dtype)
+        return (_unit_rms(at_least_float32(x), epsilon) * scale).astype(x.dtype)
 
     def attention(
         self,
@@ -94,7 +95,7 @@ class Ops:
         if self.pallas:
             return pk.cross_entropy(logits, labels)
         chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
-        return jax.nn.logsumexp(_wide(logits), axis=-1) - chosen
+        return jax.nn.logsumexp(at_least_float32(logits), axis=-1) - chosen
 
     def conv2d(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         if self.pallas:
@@ -109,7 +110,8 @@ XLA, CUDNN, PALLAS = Ops(), Ops(implementation="cudnn"), Ops(pallas=True)
 def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
     """`jax.nn.dot_product_attention`, which JAX 0.11 cannot run on a CPU in float16."""
     if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
-        return jax.nn.dot_product_attention(_wide(q), _wide(k), _wide(v), **options).astype(q.dtype)
+        wide = map(at_least_float32, (q, k, v))
+        return jax.nn.dot_product_attention(*wide, **options).astype(q.dtype)
     return jax.nn.dot_product_attention(q, k, v, **options)
 
 
@@ -118,7 +120,8 @@ def _dot(x: jax.Array, w: jax.Array, transpose_b: bool, out_dtype: Any) -> jax.A
     return lax.dot_general(x, w, axes, preferred_element_type=out_dtype)
 
 
-def _wide(x: jax.Array) -> jax.Array:
+def at_least_float32(x: jax.Array) -> jax.Array:
+    """A baseline accumulates as our kernels do, and a reference keeps its float64."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

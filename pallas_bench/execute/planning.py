@@ -71,7 +71,6 @@ class Planner:
             action=action,
             source=one.source,
             case=one.case.name,
-            on_stand_in=variants[0].row.stands_in_for is not None,
             variants=tuple(variants),
             options=self.options,
             folder=self.folder,

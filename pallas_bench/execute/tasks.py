@@ -31,10 +31,13 @@ class Task:
     action: Literal["measure", "compile", "profile"]
     source: Source
     case: str
-    on_stand_in: bool = False
     variants: tuple[Variant, ...]
     options: Options
     folder: pathlib.Path
+
+    @property
+    def on_stand_in(self) -> bool:
+        return self.variants[0].row.stands_in_for is not None
 
     def without(self, name: str) -> "Task":
         kept = tuple(variant for variant in self.variants if variant.row.impl != name)

@@ -32,16 +32,18 @@ class Generated:
 
 def case(weights: Weights, options: Options) -> Case:
     wording = PROMPT if options.prompt is None else options.prompt
-    prompt = text.codec(weights).encode(wording)
+    codec = text.codec(weights)
+    prompt = codec.encode(wording)
     if len(prompt) + options.count - 1 > weights.config.context:
         raise UsageError(
             f"--prompt has {len(prompt):,} tokens and --count asks for {options.count:,} more, "
             f"but the context of {weights.name} holds {weights.config.context:,}"
         )
     tiny = language.tiny(weights)
-    short = text.codec(tiny).encode(wording)[-TINY_PROMPT:]
-    full = functools.partial(_case, weights, options, prompt, options.count)
-    small = _case(tiny, options, short, min(options.count, TINY_COUNT), language.HALF)
+    tiny_codec = text.codec(tiny)
+    short = tiny_codec.encode(wording)[-TINY_PROMPT:]
+    full = functools.partial(_case, weights, codec, options, prompt, options.count)
+    small = _case(tiny, tiny_codec, options, short, min(options.count, TINY_COUNT), language.HALF)
     small = dataclasses.replace(small, impls=[i for i in small.impls if i.kind != "host"])
     # A gate or a chart must not take other work for a change of speed.
     name = f"decode_{weights.size}"
@@ -53,7 +55,9 @@ def case(weights: Weights, options: Options) -> Case:
     )
 
 
-def _case(weights: Weights, options: Options, prompt: list[int], count: int, dtype: str) -> Case:
+def _case(
+    weights: Weights, codec: text.Codec, options: Options, prompt: list[int], count: int, dtype: str
+) -> Case:
     config = weights.config
 
     def impl(name: str, ops: Ops, int8: bool = False, **fields: Any) -> Impl:
@@ -75,7 +79,7 @@ def _case(weights: Weights, options: Options, prompt: list[int], count: int, dty
             functools.partial(generate, count=count),
             prepare=quantize if int8 else None,
             finish=finish,
-            describe=lambda output, *_: {"text": text.codec(weights).decode(tokens_of(output))},
+            describe=lambda output, *_: {"text": codec.decode(tokens_of(output))},
             parts={"first_token": functools.partial(generate, count=1)},
             bytes=traffic(1) if int8 else None,
             **fields,

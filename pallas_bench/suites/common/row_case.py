@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from pallas_bench.case import Impl
@@ -15,11 +14,6 @@ SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 def pallas_impl(fn: Callable[..., Any], problem: Problem, **fields: Any) -> Impl:
     return Impl("pallas", fn, tunable=space.tunable(problem), portable=True, **fields)
-
-
-def at_least_float32(x: jax.Array) -> jax.Array:
-    """The baseline accumulates as our kernels do, and the reference keeps its float64."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def sum_tolerance(dtype: str) -> float:

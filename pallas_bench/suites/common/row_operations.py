@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_bench.suites.common.row_case import at_least_float32
 from pallas_kernels.rows import arguments, norms, reductions, softmax
 from pallas_kernels.rows.operation import RowOp
+from pallas_models.ops import at_least_float32
 
 Array = jax.Array
 
