@@ -9,12 +9,16 @@ from pallas_bench.errors import Unsupported
 
 if TYPE_CHECKING:
     from pallas_bench.emulator.context import emulate
-    from pallas_bench.notebook import run
+    from pallas_bench.notebook import bench, run
 
-__all__ = ["Case", "Hazard", "Impl", "Unsupported", "emulate", "run"]
+__all__ = ["Case", "Hazard", "Impl", "Unsupported", "bench", "emulate", "run"]
 
 # Imported when first used: workers have no use for the plotting that `run` brings in.
-_LAZY = {"emulate": "pallas_bench.emulator.context", "run": "pallas_bench.notebook"}
+_LAZY = {
+    "bench": "pallas_bench.notebook",
+    "emulate": "pallas_bench.emulator.context",
+    "run": "pallas_bench.notebook",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,10 +9,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
-from pallas_kernels.tuning.tunable import Tunable
+from pallas_kernels.tuning.tunable import Tunable, fields_of
 
 BASELINE = "xla"
+_INPUTS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Given:
+    """The `make_inputs` of a case that was given real arrays. They are the same for any seed."""
+
+    inputs: Sequence[Any]
+
+    def __call__(self, seed: int) -> Sequence[Any]:
+        return self.inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +40,8 @@ class Impl:
       finish: Untimed: `finish(output, *inputs)` is what gets checked.
       carry: This many leading arguments are donated, and `fn` returns a tuple that starts
         with their next values.
-      configs: Frozen dataclasses for `--mode=tune` to try, the default first. `fn` is passed
-        one as `config=`.
+      configs: Dataclasses of one class for `--mode=tune` to try, the default first: yours, ours or
+        JAX's. `fn` is passed one as `config=`.
       tunable: In place of `configs`, the search space and cost model that a kernel of
         `pallas_kernels` offers. Its type is private.
       config: Fields of the config to fix.
@@ -78,20 +90,19 @@ class Impl:
             raise ValueError(f"Impl {self.name!r}: parts cannot share arguments that are carried")
         if self.config and not (self.configs or self.tunable):
             raise ValueError(f"Impl {self.name!r}: config fixes fields of configs, which is empty")
-        if not all(map(_is_plain_config, self.configs)):
-            raise TypeError(
-                f"Impl {self.name!r}: configs must be dataclasses of numbers, strings and bools"
-            )
+        if not all(dataclasses.is_dataclass(x) and not isinstance(x, type) for x in self.configs):
+            raise TypeError(f"Impl {self.name!r}: configs must be dataclasses, as instances")
         if self.kind is None:
             object.__setattr__(self, "kind", "pallas" if self.name.startswith("pallas") else "xla")
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A computation to check and time. Making one must be cheap, and must create no arrays.
+    """A computation to check and time. Every worker makes it again, so that should be quick.
 
     Attributes:
-      inputs: One `jax.ShapeDtypeStruct`, or pytree of them, for each argument.
+      inputs: For each argument an array, a `jax.ShapeDtypeStruct` that gets random values, or a
+        pytree of those.
       reference: The right answer in JAX ops; it is given inputs in float64, or in float32 if
         they are large. By default, the baseline's `fn`.
       expected: In place of `reference`, for an answer that JAX cannot trace or that depends on
@@ -113,6 +124,8 @@ class Case:
       on_cpu: A smaller case that a CPU times in place of this one.
       slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
+      title: A short name for charts. A last part in brackets is for the kernel's config, and is
+        left out beside a CPU's times.
       extra: Copied into each row.
     """
 
@@ -135,12 +148,16 @@ class Case:
     on_cpu: "Case | None" = None
     slowest_call: float = 1.0
     shape: str = ""
+    title: str = ""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_name("a Case", self.name)
         if problem := self._problem():
             raise ValueError(f"Case {self.name!r}: {problem}")
+        if not all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.inputs)):
+            object.__setattr__(self, "make_inputs", self.make_inputs or Given(tuple(self.inputs)))
+            object.__setattr__(self, "inputs", jax.tree.map(_spec, self.inputs))
         object.__setattr__(self, "impls", [_with_tunable(i, self.name) for i in self.impls])
         if not self.shape:
             shapes = ("x".join(map(str, x.shape)) or "1" for x in jax.tree.leaves(self.inputs))
@@ -148,9 +165,9 @@ class Case:
 
     def _problem(self) -> str | None:
         if not isinstance(self.inputs, list | tuple) or not all(
-            isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.inputs)
+            isinstance(x, _INPUTS) for x in jax.tree.leaves(self.inputs)
         ):
-            return "inputs must be a list of jax.ShapeDtypeStruct"
+            return "inputs must be a list of arrays or jax.ShapeDtypeStruct"
         if not self.impls or not all(isinstance(impl, Impl) for impl in self.impls):
             return "impls must be a list of at least one Impl"
         names = [impl.name for impl in self.impls]
@@ -168,10 +185,11 @@ class Case:
         return None
 
 
-def _is_plain_config(config: Any) -> bool:
-    if not dataclasses.is_dataclass(config) or isinstance(config, type):
-        return False
-    return all(type(value) in (int, float, str, bool) for value in dataclasses.astuple(config))
+def _spec(x: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def _with_tunable(impl: Impl, case_name: str) -> Impl:
@@ -187,7 +205,14 @@ def _with_tunable(impl: Impl, case_name: str) -> Impl:
     kernel = f"{getattr(fn, '__name__', 'kernel')}/{impl.name}"
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     tunable = Tunable(kernel, case_name, digest, type(impl.configs[0]), lambda _: impl.configs)
-    return dataclasses.replace(impl, tunable=tunable)
+    label = functools.partial(_what_varies, impl.configs)
+    return dataclasses.replace(impl, tunable=dataclasses.replace(tunable, label=label))
+
+
+def _what_varies(listed: Sequence[Any], config: Any) -> str:
+    others = [fields_of(other) for other in listed]
+    own = fields_of(config).items()
+    return " ".join(f"{k}={x}" for k, x in own if any(other.get(k) != x for other in others))
 
 
 def impl_named(case: Case, name: str) -> Impl:
@@ -212,7 +237,10 @@ def footprint(case: Case) -> int:
 
 def named_after(case: Case, small: Case | None) -> Case | None:
     """A stand-in or a CPU's size, under the name that its rows have."""
-    return small and dataclasses.replace(small, name=f"{case.name}@{small.shape}")
+    if not small:
+        return None
+    own = small.name if small.name != case.name else f"{small.shape}, for {case.name}"
+    return dataclasses.replace(small, name=f"{case.name}@{small.shape}", title=small.title or own)
 
 
 def stand_in_of(case: Case) -> Case | None:

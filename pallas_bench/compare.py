@@ -38,7 +38,8 @@ def main(arguments: Sequence[str]) -> int:
     summary.print_lines(finding.console_lines())
     if values.markdown:
         try:
-            command_line.write_file(values.markdown, "--markdown", gates.markdown([finding]), "a")
+            page = "".join(f"{part}\n\n" for part in gates.markdown([finding]) if part)
+            command_line.write_file(values.markdown, "--markdown", page, "a")
         except UsageError as error:
             return command_line.complain(error, comparison.status)
     return comparison.status

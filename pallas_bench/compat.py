@@ -6,23 +6,26 @@ import hashlib
 import importlib
 import os
 import pkgutil
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, source_info_util, xla_bridge
+from jax._src import callback, core, source_info_util, xla_bridge
 from jax._src.interpreters import mlir
-from jax._src.pallas import mpmd
+from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu
 from jax._src.pallas.mosaic_gpu import pallas_call_registration
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.triton import pallas_call_registration as triton_registration
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic
 from jax.experimental.mosaic.gpu import dialect as mosaic_dialect
+from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 from jaxlib.mlir import ir
 
-# Takes a function that launches one Mosaic GPU kernel, its operands' types, and the operand that
+# Takes a function that launches one Pallas kernel, its operands' types, and the operand that
 # each aliased result starts as. Gives a function of NumPy arrays to run in the kernel's place.
 type Substitute = Callable[
     [Callable[..., Any], Sequence[Any], dict[int, int]], Callable[..., Sequence[Any]]
@@ -66,6 +69,25 @@ def compile_only_device(target_config: str) -> Any:
 def default_device(device: Any) -> contextlib.AbstractContextManager[Any]:
     """Mosaic reads the generation off the default device, and takes a CPU for a Hopper."""
     return mock.patch("jax.extend.backend.get_default_device", lambda: device)
+
+
+def triton_target(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
+    """The Triton back end asks for the generation by another way, which knows only real cards."""
+    info = types.SimpleNamespace(compute_capability=10 * capability[0] + capability[1])
+    return mock.patch.object(triton_registration.gpu_info_lib, "get_gpu_info", lambda: info)
+
+
+def cuda_folder() -> str:
+    """Where Mosaic looks for `bin/ptxas`."""
+    return mosaic.cuda_root
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of a program, of the functions that it calls, and of its kernels."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def core_count(sms: int) -> contextlib.AbstractContextManager[Any]:
@@ -113,10 +135,25 @@ def _operations(op: Any) -> Iterator[Any]:
                 yield from _operations(child.operation)
 
 
-def divert_mosaic_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
-    """From now on, while there is a substitute, Mosaic GPU kernels lower to Python callbacks."""
+@functools.cache
+def interpret_triton_kernels() -> None:
+    """From now on, `force_gpu_interpret_mode` sends `pallas_call` to the interpreter for Triton."""
+    lower_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
+
+    def lower(ctx: Any, *args: Any, interpret: Any, **params: Any) -> Any:
+        if isinstance(interpret, InterpretGPUParams) and params["mesh"] is None:
+            params.pop("kernel_arg_transforms", None)  # JAX 0.11 adds it for Mosaic's.
+            interpret = True
+        return lower_as_usual(ctx, *args, interpret=interpret, **params)
+
+    mlir.register_lowering(pallas_call.pallas_call_p, lower)
+
+
+def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
+    """From now on, while there is a substitute, GPU kernels lower to Python callbacks."""
 
     lower_as_usual = mlir._lowerings[mpmd.mpmd_map_p].rule
+    lower_call_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
     trace_as_usual = mpmd.mpmd_map_tracing_context
 
     @contextlib.contextmanager
@@ -134,9 +171,17 @@ def divert_mosaic_kernels(substitute_now: Callable[[], Substitute | None]) -> No
         for back in range(1, len(params["inout_types"]) + 1):
             aliases[len(ctx.avals_out) - back] = len(args) - back
         kept = {name: params[name] for name in ("module", "out_types", "inout_types")}
-        run = substitute(functools.partial(mosaic.mosaic_gpu_p.bind, **kept), ctx.avals_in, aliases)
-        call = ctx, run, None, args, ctx.avals_in, ctx.avals_out
-        return callback.emit_python_callback(*call, has_side_effect=False, returns_token=False)[0]
+        launch = functools.partial(mosaic.mosaic_gpu_p.bind, **kept)
+        return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
+
+    def lower_triton_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
+        if not (substitute := substitute_now()):
+            return lower_call_as_usual(ctx, *args, **params)
+        aliases = {result: operand for operand, result in params["input_output_aliases"]}
+        launch = functools.partial(pallas_call.pallas_call_p.bind, **params | {"interpret": False})
+        if ctx.tokens_in:
+            ctx.set_tokens_out(ctx.tokens_in)
+        return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
 
     def lower_pallas_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
         if not (substitute_now() and isinstance(params["meshes"][0], pallas_gpu.Mesh)):
@@ -150,3 +195,9 @@ def divert_mosaic_kernels(substitute_now: Callable[[], Substitute | None]) -> No
     mpmd.mpmd_map_tracing_context = trace_with_own_lines  # type: ignore[assignment]
     mlir.register_lowering(mpmd.mpmd_map_p, lower_pallas_kernel)
     mlir.register_lowering(mosaic.mosaic_gpu_p, lower_launch, "cpu")
+    mlir.register_lowering(pallas_call.pallas_call_p, lower_triton_kernel)
+
+
+def _call_back(ctx: Any, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+    call = ctx, run, None, args, ctx.avals_in, ctx.avals_out
+    return callback.emit_python_callback(*call, has_side_effect=False, returns_token=False)[0]

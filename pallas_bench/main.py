@@ -26,8 +26,15 @@ def main(arguments: Sequence[str]) -> int:
         summary.print_lines([as_json] if request.benchmark_format == "json" else names)
         return Exit.OK
     outcome = runner.execute(selected, request)
+    assert outcome.folder
     logdir = shlex.quote(str(outcome.folder.parent))
-    where = [f"Saved in {outcome.folder}", f"Charts: tensorboard --logdir {logdir}"]
+    where = [
+        f"Every row: {outcome.folder / 'summary.md'}",
+        f"Charts: tensorboard --logdir {logdir}",
+    ]
+    if any(row.profile for row in outcome.run.rows):
+        traces = shlex.quote(str(outcome.folder / "profile"))
+        where.append(f"Traces: xprof --logdir {traces} (it comes with the profile extra)")
     for_people = request.benchmark_format == "console"
     problem: Exception | None = None
     try:

@@ -1,22 +1,31 @@
-"""`run`: the command as one function call."""
+"""The harness as a function call: `run` for the whole command, and `bench` for one function."""
 
+import dataclasses
 import html
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
+import jax
 
+import pallas_kernels as pk
 from pallas_bench import runner
-from pallas_bench.case import Case
+from pallas_bench.case import BASELINE, Case, Impl, tree_bytes
 from pallas_bench.cli import flags as command_flags
+from pallas_bench.codegen import compiler, requirements
 from pallas_bench.execute import selection
+from pallas_bench.measure import device
 from pallas_bench.options import as_list_flag
-from pallas_bench.report import table
-from pallas_bench.results import Row
+from pallas_bench.report import answer, table
+from pallas_bench.results.rows import DOUBT, Row
 from pallas_bench.suites import Source
+from pallas_kernels.hardware.cards import CARDS
 
 SUITE = "notebook"
+# What `bench` passes on to its `Case`, and the flags that make sense within one process.
+CASE_KEYS = ("reference", "flops", "bytes", "tolerance", "scale", "precision", "clock", "title")
+BENCH_FLAGS = ("mode", "card", "cache", "seed", "max_time", "benchmark_repetitions", "min_speedup")
 
 
 class Results(list[Row]):
@@ -32,8 +41,10 @@ class Results(list[Row]):
         return "\n".join(map(str, self._outcome.console_lines())).strip()
 
     def _repr_html_(self) -> str:
-        conclusions = (f"<p><b>{html.escape(f.conclusion)}</b></p>" for f in self._outcome.findings)
-        return "".join([*map(table.as_html, self._outcome.tables), *conclusions])
+        outcome = self._outcome
+        lines = [*(one.conclusion for one in outcome.findings), *answer.lines(outcome.run)]
+        lead = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+        return lead + "".join(map(table.as_html, outcome.tables))
 
 
 def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: Any) -> Results:
@@ -56,6 +67,50 @@ def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: 
     selected = selection.select([*selection.sources(request.options), *sources], request.options)
     outcome = runner.execute(selected, request)
     runner.deliver(outcome, request)
+    return Results(outcome)
+
+
+def bench(
+    fn: Callable[..., Any], /, *arrays: Any, baseline: Callable[..., Any] | None = None, **how: Any
+) -> Results:
+    """Checks `fn(*arrays)` against `baseline(*arrays)` and times both, in this process.
+
+    Without a card, a Pallas kernel is compiled and emulated, and gets no time. Nothing is saved.
+
+    Args:
+      baseline: The same computation in JAX ops. Without it or a `reference`, nothing is checked.
+      **how: Of `Case`: reference, flops, bytes, tolerance, scale, precision, clock and title. Of
+        the flags: mode, card, cache, seed, max_time, benchmark_repetitions and min_speedup.
+
+    Returns:
+      The rows, `fn`'s first. A wrong result or a hazard is a row's `status`; other errors raise.
+    """
+    if unknown := [name for name in how if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
+        known = ", ".join(("baseline", *CASE_KEYS, *BENCH_FLAGS))
+        raise TypeError(f"bench has no keyword {unknown[0]!r}; it takes {known}")
+    flags = [text for name in BENCH_FLAGS for text in _as_flags(name, how.get(name))]
+    request = command_flags.parse(flags, needs_cases=False)
+    if request.options.mode == "tune":
+        raise ValueError("bench takes no configs to tune; give a Case to pallas_bench.run")
+    fields: Any = {name: how[name] for name in CASE_KEYS if name in how}
+    if unchecked := not (baseline or fields.get("reference")):
+        fields |= {"expected": lambda result, *_: result, "tolerance": 0.0}
+    others = [Impl(BASELINE, baseline)] if baseline else []
+    name = getattr(getattr(fn, "func", fn), "__name__", "function").strip("<>")
+    case = Case(name, arrays, [Impl("jax", fn), *others], slowest_call=1e9, **fields)
+    card = device.probe().card or CARDS[request.options.card]
+    with compiler.tracing_for(card) if compiler.available() else pk.target(card):
+        traced = jax.jit(lambda *xs: fn(*xs)).trace(*case.inputs)
+    own = Impl("pallas" if requirements.holds_kernel(traced.jaxpr) else "jax", fn)
+    least = case.bytes or tree_bytes((case.inputs, traced.out_info))
+    case = dataclasses.replace(case, impls=[own, *others], bytes=least)
+    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
+    outcome = runner.execute_here(
+        selection.Selected(Source(SUITE, pickled=b""), case, picks), request
+    )
+    for row in outcome.run.rows if unchecked else ():
+        row.rel_error = None
+        row.warn(f"{DOUBT}: there is no baseline= or reference= to compare with")
     return Results(outcome)
 
 

@@ -12,7 +12,7 @@ from pallas_bench.emulator import context
 from pallas_bench.errors import Exit, UsageError, cause_of
 from pallas_bench.execute import selection
 from pallas_bench.execute.selection import Selected
-from pallas_bench.execute.session import Session, open_session
+from pallas_bench.execute.session import Session, local_session, open_session
 from pallas_bench.options import Options, Request
 from pallas_bench.report import gates, google_benchmark, summary, tables, upload
 from pallas_bench.report.progress import Progress
@@ -28,17 +28,17 @@ CONFIRMATIONS = 2
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     run: Run
-    folder: pathlib.Path
+    folder: pathlib.Path | None  # None if nothing was saved.
     findings: Sequence[gates.Finding]
     status: Exit
     unwritten: Sequence[str] = ()
 
     @property
     def tables(self) -> list[Table]:
-        return [*tables.tables(self.run), *(t for finding in self.findings for t in finding.tables)]
+        return [*tables.brief(self.run), *(t for finding in self.findings for t in finding.tables)]
 
     def console_lines(self) -> Iterator[rich.text.Text | str]:
-        yield from summary.console_lines(self.run)
+        yield from summary.console_lines(self.run, [one.conclusion for one in self.findings])
         for finding in self.findings:
             yield from finding.console_lines()
 
@@ -64,10 +64,18 @@ def execute(selected: Sequence[Selected], request: Request) -> Outcome:
             failure = recorder.failure
             unwritten = [f"{store.RESULTS} ({cause_of(failure)})"] if failure else []
             unwritten += publish(run := recorder.run, recorder.folder, findings)
-        statuses = [_status(run, options), *(finding.status for finding in findings)]
-        status = min(filter(None, statuses), default=Exit.OK)
-        status = Exit.INTERRUPTED if session.stop.interrupted.is_set() else status
+        interrupted = session.stop.interrupted.is_set()
+        status = Exit.INTERRUPTED if interrupted else _status(run, options, findings)
     return Outcome(run, recorder.folder, findings, status, unwritten)
+
+
+def execute_here(one: Selected, request: Request) -> Outcome:
+    """Runs one case in this process, and saves nothing."""
+    options = request.options
+    _check_ready([one], request)
+    with local_session(one, options, Progress(quiet=True)) as session:
+        findings = _measure_and_judge(session, [one], options, None)
+    return Outcome(run := session.recorder.run, None, findings, _status(run, options, findings))
 
 
 def deliver(outcome: Outcome, request: Request) -> None:
@@ -85,7 +93,7 @@ def deliver(outcome: Outcome, request: Request) -> None:
     except UsageError as error:
         problems.append(str(error))
     try:
-        if request.upload:
+        if request.upload and outcome.folder:
             upload.upload(outcome.run, outcome.folder, request.upload)
     except UsageError as error:
         problems.append(str(error))
@@ -138,9 +146,10 @@ def _measure_and_judge(
     return judged
 
 
-def _status(run: Run, options: Options) -> Exit:
+def _status(run: Run, options: Options, findings: Sequence[gates.Finding]) -> Exit:
     # A tuning candidate that fails costs only itself, unless its result was wrong.
     failed = any(row.failed and (not row.trial or row.status == "wrong") for row in run.rows)
     if options.mode == "inspect":
         failed |= any(row.code_fault and not row.peer for row in run.rows)
-    return Exit.ROW_FAILED if failed else Exit.OK
+    statuses = [Exit.ROW_FAILED if failed else Exit.OK, *(one.status for one in findings)]
+    return min(filter(None, statuses), default=Exit.OK)

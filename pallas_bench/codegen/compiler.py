@@ -20,6 +20,7 @@ import jax
 
 import pallas_kernels as pk
 from pallas_bench import compat
+from pallas_bench.codegen import requirements, triton
 from pallas_bench.codegen.machine_code import DumpError, MachineCode, split_dump
 from pallas_kernels.hardware.cards import Card
 
@@ -64,6 +65,18 @@ def _device(card: Card) -> Any:
     """)
 
 
+@contextlib.contextmanager
+def tracing_for(card: Card) -> Iterator[None]:
+    """Tells our kernels, Mosaic, Triton and kernels that count SMs which card they are for."""
+    with (
+        pk.target(card),
+        compat.default_device(_device(card)),
+        compat.triton_target(card.arch.capability),
+        compat.core_count(card.sms),
+    ):
+        yield
+
+
 def compile_for(
     card: Card, fn: Callable[..., Any], *args: Any, donate: int = 0, sass: bool = True
 ) -> Program:
@@ -72,19 +85,26 @@ def compile_for(
     Mosaic assembles for the first generation that a process sees, so a second one raises.
     """
     sharding = jax.NamedSharding(jax.sharding.Mesh([_device(card)], ("x",)), jax.P())
-    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with pk.target(card), compat.default_device(_device(card)):
+
+    def spec(x: Any) -> jax.ShapeDtypeStruct:
+        weak = getattr(x, "weak_type", False)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=weak)
+
+    specs = jax.tree.map(spec, args)
+    with tracing_for(card):
         # A new function each time, since its module is edited below.
-        lowered = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).lower(*specs)
-    key = hashlib.sha256(f"{card} {sass} {lowered.as_text()}".encode()).digest()
+        traced = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).trace(*specs)
+        requirements.check(traced.jaxpr, card)
+        lowered = traced.lower()
+    key = hashlib.sha256(f"{card} {sass} {(text := lowered.as_text())}".encode()).digest()
     if key not in _programs:
-        _programs[key] = _compile(card, lowered, sass)
+        _programs[key] = _compile(card, lowered, sass, triton.CALL_TARGET in text)
         if len(_programs) > 64:
             del _programs[next(iter(_programs))]
     return _programs[key]
 
 
-def _compile(card: Card, lowered: Any, sass: bool) -> Program:
+def _compile(card: Card, lowered: Any, sass: bool, has_triton: bool) -> Program:
     parts = ["PTX", "PTXAS", "HOST_LLVM", *(["SASS"] if sass else [])]
     dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in parts}
     smem_bytes = compat.force_dumps(lowered.compiler_ir())
@@ -93,9 +113,10 @@ def _compile(card: Card, lowered: Any, sass: bool) -> Program:
         mock.patch.dict(os.environ, dumps, TMPDIR=scratch),
         _captured_stdout() as output,
     ):
-        hlo = lowered.compile().as_text() or ""
+        hlo = lowered.compile(triton.dump_options(scratch) if has_triton else None).as_text() or ""
         output.seek(0)
         kernels = split_dump(output.read().decode(errors="replace"), card.arch)
+        by_triton = triton.read_dump(scratch, hlo, card.arch, sass) if has_triton else []
     expected = len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', hlo)))
     if len(kernels) != expected:
         raise DumpError(f"the program has {expected} kernels, but {len(kernels)} were dumped")
@@ -104,7 +125,8 @@ def _compile(card: Card, lowered: Any, sass: bool) -> Program:
             f"{card.name} is {card.arch.name}, but ptxas assembled for {others.pop()}; "
             "a process can compile for only one generation"
         )
-    return Program(hlo, kernels, smem_bytes)
+    smem_bytes = max([smem_bytes, *(k.geometry.smem_bytes for k in by_triton if k.geometry)])
+    return Program(hlo, kernels + by_triton, smem_bytes)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ _FREE = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|add-dependency"
     r"|.*-(done|update)"
 )
+_PALLAS = re.compile(r'custom_call_target="(mosaic_gpu|__gpu\$xla\.gpu\.triton")')
 _SLICES = ("slice", "dynamic-slice", "gather")
 
 
@@ -59,7 +60,7 @@ def count(hlo: str) -> Counts:
         if opcode in ("call", "async", "conditional"):
             roles = "to_apply|calls|branch_computations|true_computation|false_computation"
             return max(map(of_computation, called(op, roles)))
-        if 'custom_call_target="mosaic_gpu' in op.attributes:
+        if _PALLAS.search(op.attributes):
             return Counts(launches=1)
         if opcode == "fusion":
             return Counts(1, 1, _fusion_bytes(computations[called(op, "calls")[0]]))

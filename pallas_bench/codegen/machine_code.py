@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pallas_kernels.hardware.arch import SM90, Arch
+from pallas_kernels.hardware.arch import SM90, WARP, Arch
 from pallas_kernels.hardware.cards import Card
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _LABEL = re.compile(r"\.L_x_\d+")
+_LAUNCH = re.compile(r"call [^@]*@mosaic_gpu_(?:build_kernel_spec|launch_kernel)\((.*)\)")
 
 
 class DumpError(RuntimeError):
@@ -23,14 +25,21 @@ class Instruction:
     operands: str
 
 
+class Geometry(NamedTuple):
+    grid: tuple[int, ...]  # In blocks.
+    block: tuple[int, ...]
+    smem_bytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class MachineCode:
     name: str
     ptx: str
     ptxas: str
     sass: str
-    host: str  # The LLVM IR of the function that launches it.
+    host: str  # The LLVM IR of the function that launches it. Triton's kernels have none.
     arch: Arch  # What it was meant for.
+    geometry: Geometry | None = None  # Unless it is decided at run time.
 
     @property
     def assembled_for(self) -> str:
@@ -125,8 +134,38 @@ def split_dump(dump: str, arch: Arch) -> list[MachineCode]:
             raise DumpError("a kernel's dump has no entry point or no ptxas log")
         start, end = log[0].start(), log[-1].end()
         sass, _, host = text[end:].partition("; ModuleID")
-        kernels.append(MachineCode(name[1], text[:start], text[start:end], sass, host, arch))
+        parts = text[:start], text[start:end], sass, host
+        kernels.append(MachineCode(name[1], *parts, arch, _geometry(host)))
     return kernels
+
+
+def _geometry(host: str) -> Geometry | None:
+    """After a pointer, the call has the grid, the cluster, the block and the shared memory."""
+    call = _LAUNCH.search(host)
+    words = [argument.split()[-1] for argument in call[1].split(",")[1:11]] if call else []
+    if not (words and all(map(str.isdigit, words))):
+        return None
+    sizes = tuple(map(int, words))
+    return Geometry(sizes[:3], sizes[6:9], sizes[9])
+
+
+def _occupancy(card: Card, kernel: MachineCode) -> dict[str, Any]:
+    """The share of an SM's threads that the launch fills, and what keeps it from more."""
+    if not (geometry := kernel.geometry):
+        return {}
+    blocks, threads = math.prod(geometry.grid), -(-math.prod(geometry.block) // WARP) * WARP
+    limits: dict[str, float] = {
+        **card.arch.block_limits(threads, kernel.registers, geometry.smem_bytes)
+    }
+    limits["grid size"] = blocks / card.sms
+    limit = min(limits, key=limits.__getitem__)
+    return {
+        "blocks": blocks,
+        "threads": threads,
+        "blocks_per_sm": limits[limit],
+        "occupancy": limits[limit] * threads / card.arch.sm_threads,
+        "occupancy_limit": limit,
+    }
 
 
 def summary(card: Card, kernels: Sequence[MachineCode], smem_bytes: int) -> dict[str, Any]:
@@ -136,6 +175,8 @@ def summary(card: Card, kernels: Sequence[MachineCode], smem_bytes: int) -> dict
         values = [value for kernel in kernels if (value := getattr(kernel, name)) is not None]
         return max(values, default=None)
 
+    # Of the kernel with the most code, which in a row of several is likely the main one.
+    main = max(kernels, key=lambda kernel: len(kernel.instructions), default=None)
     names = ("registers", "spill_bytes", "serialized")
     loops = ("instructions_per_mflop", "loader_instructions")
     return {
@@ -143,6 +184,7 @@ def summary(card: Card, kernels: Sequence[MachineCode], smem_bytes: int) -> dict
         "arch": kernels[0].assembled_for if kernels else card.arch.name,
         **{name: worst(name) for name in (*names, *loops)},
         "smem_bytes": smem_bytes,
+        **(_occupancy(card, main) if main else {}),
         "load_bits": min(filter(None, (kernel.load_bits for kernel in kernels)), default=None),
         "kernels": len(kernels),
         "hgmma": sum(kernel.count(SM90.mma_opcode) for kernel in kernels),

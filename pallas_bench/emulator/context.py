@@ -1,6 +1,5 @@
-"""`emulate`: inside it, each Mosaic GPU kernel is compiled for a card and its PTX is run here."""
+"""`emulate`: inside it, each Pallas kernel is compiled for a card and its PTX is run here."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-import pallas_kernels as pk
 from pallas_bench import compat
 from pallas_bench.codegen import compiler
-from pallas_bench.emulator import counters, isa
+from pallas_bench.emulator import isa
+from pallas_bench.emulator.counters import Tally
 from pallas_bench.emulator.dependent_launch import Stream
 from pallas_bench.emulator.grid import Grid
 from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
@@ -31,14 +30,14 @@ class Emulation:
     seed: int = 0
     waivers: Waivers = dataclasses.field(default_factory=Waivers)
     launches: int = 0  # So far.
-    counters: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    tally: Tally = dataclasses.field(default_factory=Tally)
     failure: Exception | None = None
     stream: Stream = dataclasses.field(default_factory=Stream)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         grid = Grid(kernel, inputs, self.card, self.seed, self.waivers, self.stream)
         grid.run()
-        self.counters.update({name: getattr(grid, name) for name in counters.NAMES})
+        self.tally.merge(grid.tally)
         self.stream.add(grid, results := grid.results())
         return results
 
@@ -55,7 +54,7 @@ def knows(card: cards.Card) -> bool:
 
 @contextlib.contextmanager
 def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) -> Iterator[None]:
-    """Runs every Mosaic GPU kernel inside as the PTX that is compiled for `card`, on the CPU.
+    """Runs every Pallas kernel inside as the PTX that is compiled for `card`, on the CPU.
 
     It also sets `pallas_kernels.target`. It needs Linux and the `inspect` extra.
 
@@ -92,7 +91,7 @@ def emulating(emulation: Emulation) -> Iterator[None]:
     _install()
     _open.append(emulation)
     try:
-        with pk.target(emulation.card), _diverting(True), compat.core_count(emulation.card.sms):
+        with compiler.tracing_for(emulation.card), _diverting(True):
             yield
     except Exception as error:
         # XLA passes on only the text of an error in a callback.
@@ -106,7 +105,7 @@ def emulating(emulation: Emulation) -> Iterator[None]:
 @functools.cache
 def _install() -> None:
     compat.register_cuda_plugin()
-    compat.divert_mosaic_kernels(lambda: _compile if _diverting.value else None)
+    compat.divert_kernels(lambda: _compile if _diverting.value else None)
 
 
 def _compile(
@@ -116,7 +115,7 @@ def _compile(
     with _diverting(False):
         (code,) = compiler.compile_for(_open[-1].card, launch, *specs, sass=False).kernels
         outputs = jax.eval_shape(launch, *specs)
-    kernel = Kernel(code.ptx, code.ptxas, code.host, len(specs), outputs, aliases)
+    kernel = Kernel(code.ptx, code.ptxas, code.host, len(specs), outputs, aliases, code.geometry)
     _ = kernel.program, kernel.launch  # Refuses an unknown instruction now, and not in a callback.
     return functools.partial(_run, kernel, _open[-1])
 

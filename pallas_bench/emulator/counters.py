@@ -1,11 +1,46 @@
 """What the emulator counts. They follow from the code and its inputs, and are no times."""
 
+import collections
 import functools
 
 import numpy as np
 
-NAMES = ("instructions", "global_bytes", "bank_conflicts", "barriers")
+NAMES = ("instructions", "global_bytes", "excess_sectors", "bank_conflicts", "barriers")
 BANKS, BANK_BYTES = 32, 4
+SECTOR_BYTES = 32
+
+
+class Tally:
+    """Counts, by the Python file and line that their instructions came from."""
+
+    def __init__(self) -> None:
+        self.by_site: dict[str, dict[str, float]] = collections.defaultdict(
+            lambda: dict.fromkeys(NAMES, 0)
+        )
+
+    def add(self, site: str, name: str, amount: float = 1) -> None:
+        self.by_site[site][name] += amount
+
+    def merge(self, other: "Tally", scale: float = 1) -> None:
+        for site, counts in other.by_site.items():
+            for name, amount in counts.items():
+                self.add(site, name, amount * scale)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """Empty if nothing was launched."""
+        lines = self.by_site.values()
+        return {name: round(sum(line[name] for line in lines)) for name in NAMES} if lines else {}
+
+
+def excess_sectors(offsets: np.ndarray, size: int) -> int:
+    """The 32-byte sectors that a warp's access touches, beyond the fewest that could hold it.
+
+    This is what Nsight Compute calls uncoalesced.
+    """
+    wanted = set(offsets.tolist())
+    touched = {offset // SECTOR_BYTES for offset in wanted}
+    return max(0, len(touched) + len(wanted) * size // -SECTOR_BYTES)
 
 
 def bank_conflicts(offsets: np.ndarray, lanes: np.ndarray, size: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pallas_bench.emulator import addresses, dependent_launch, packing
+from pallas_bench.emulator import addresses, counters, dependent_launch, packing
 from pallas_bench.emulator.cluster import Cluster
 from pallas_bench.emulator.global_memory import GlobalBuffer
 from pallas_bench.emulator.hazards import Hazard, Waivers
@@ -41,7 +41,9 @@ class Grid:
         self.local_bytes = sum(-(-v.size // 16) * 16 for v in variables if v.space == "local")
         self.agents: list[Agent] = []
         self.instructions = self.accesses = 0  # Executed so far, each by one warp.
-        self.global_bytes = self.bank_conflicts = self.barriers = 0
+        self.tally = counters.Tally()
+        # By step: how often it was executed alone, and how often a straight run started there.
+        self.visits, self.runs_from = ([0] * len(self.program.steps) for _ in range(2))
         self.changes = 0  # Counts the events that a spinning warp could be waiting for.
         self.abandoned = False  # Whether a sample ended with clusters waiting for others.
         self.signalled_before_waiting = False  # Then three kernels can overlap.
@@ -87,6 +89,7 @@ class Grid:
             self.launch.check(module, self.kernel.registers, self.card)
             with np.errstate(all="ignore"):
                 self._run_clusters(budget)
+            self._count_instructions()
             if self.complete:
                 self._check_written()
         except Hazard as hazard:
@@ -110,6 +113,13 @@ class Grid:
                 data = np.where(written, data.reshape(len(written), -1), np.uint8(unwritten))
             results.append(packing.unpack(data.ravel(), spec))
         return results
+
+    def _count_instructions(self) -> None:
+        visits = np.array(self.visits)
+        for start in np.flatnonzero(self.runs_from):
+            visits[start : start + len(self.program.straight_runs[start])] += self.runs_from[start]
+        for step, count in zip(self.program.steps, visits.tolist(), strict=True):
+            self.tally.add(step.site, "instructions", count)
 
     def _add_output(self, index: int) -> GlobalBuffer:
         spec, region = self.kernel.outputs[index], self.kernel.output_region(index)

@@ -7,14 +7,19 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
+from pallas_bench.codegen.machine_code import Geometry
 from pallas_bench.emulator import addresses, host, isa, ptx
+from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.program import Program
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """The three texts are what Mosaic dumps: the PTX, ptxas's log and the host's LLVM IR."""
+    """The three texts are what Mosaic dumps: the PTX, ptxas's log and the host's LLVM IR.
+
+    A Triton kernel has no host code. It has a `geometry`, and its parameters are its buffers.
+    """
 
     ptx: str
     ptxas: str
@@ -22,6 +27,7 @@ class Kernel:
     inputs: int
     outputs: Sequence[jax.ShapeDtypeStruct]
     aliases: Mapping[int, int]  # Outputs that start as an input, and which.
+    geometry: Geometry | None = None
 
     @functools.cached_property
     def program(self) -> Program:
@@ -32,7 +38,14 @@ class Kernel:
         regions = [*map(self.input_region, range(self.inputs))]
         regions += map(self.output_region, range(len(self.outputs)))
         sizes = [v.size for v in self.program.module.variables if v.space == "param"]
-        return host.launch_of(self.host, [*map(addresses.start_of, regions)], sizes)
+        buffers = [*map(addresses.start_of, regions)]
+        if self.host or not self.geometry:
+            return host.launch_of(self.host, buffers, sizes)
+        if sizes != [8] * len(buffers):
+            raise NotEmulated(f"a kernel with {len(buffers)} buffers has {len(sizes)} parameters")
+        grid, block, smem_bytes = self.geometry
+        pointers = [address.to_bytes(8, "little") for address in buffers]
+        return Launch(grid, (1, 1, 1), block, smem_bytes, pointers, {})
 
     @functools.cached_property
     def registers(self) -> int:

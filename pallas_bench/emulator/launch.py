@@ -7,6 +7,7 @@ from typing import Any
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.tensor_map import TensorMap
+from pallas_kernels.hardware.arch import SM_REGISTERS
 from pallas_kernels.hardware.cards import Card
 
 type Dim3 = tuple[int, ...]  # (x, y, z)
@@ -14,7 +15,6 @@ type Dim3 = tuple[int, ...]  # (x, y, z)
 WARP = 32
 # From "Technical Specifications per Compute Capability" in the CUDA programming guide.
 MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
-SM_REGISTERS, SM_THREADS, SM_BLOCKS = 65536, 2048, 32
 MAX_CLUSTER = 16  # Mosaic opts in to sizes above the portable 8.
 MAX_PARAMETER_BYTES = 32764
 
@@ -67,12 +67,9 @@ class Launch:
             tensor_map.check()
 
     def resident_clusters(self, registers: int, card: Card) -> int:
-        """The most that the card runs at once. Each block also takes 1 KiB for the system."""
-        threads = self.warps * WARP
-        by_smem = (card.arch.smem_bytes + 1024) // (self.dynamic_smem + 1024)
-        blocks = min(
-            SM_BLOCKS, SM_THREADS // threads, SM_REGISTERS // (registers * threads), by_smem
-        )
+        """The most that the card runs at once."""
+        limits = card.arch.block_limits(self.warps * WARP, registers, self.dynamic_smem)
+        blocks = min(limits.values())
         return max(1, card.sms * blocks // math.prod(self.cluster))
 
 

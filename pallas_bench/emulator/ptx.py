@@ -47,7 +47,7 @@ class Instruction:
     operands: list[str]
     guard: str | None  # Such as "%p1" or "!%p1".
     scope: Scope
-    site: str  # The Python file and line.
+    site: str  # The Python file and line, or the opcode if the PTX has no lines.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
     instructions: list[Instruction] = []
     declarations = []
     scope = outermost = Scope()
-    site = "an unknown line"
+    site = "an unknown line" if files else None  # XLA drops the lines of Triton's kernels.
     for statement in _STATEMENT.finditer(text, start):
         if statement["brace"] == "{":
             scope = Scope(scope)
@@ -119,9 +119,10 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
         elif statement["text"].startswith(".pragma"):
             continue  # A hint to ptxas.
         elif parts := _INSTRUCTION.match(statement["text"]):
-            instructions.append(Instruction(parts[2], split(parts[3]), parts[1], scope, site))
+            place = site or f"`{parts[2]}`"
+            instructions.append(Instruction(parts[2], split(parts[3]), parts[1], scope, place))
         elif statement["text"]:
-            raise NotEmulated(f"the emulator cannot read the PTX `{statement['text']}` ({site})")
+            raise NotEmulated(f"the emulator cannot read the PTX `{statement['text']}`")
     return instructions, declarations
 
 

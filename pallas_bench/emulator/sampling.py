@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pallas_bench.emulator.context import Emulation
+from pallas_bench.emulator.counters import Tally
 from pallas_bench.emulator.grid import Grid
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.emulator.memory import POISON
@@ -19,7 +20,10 @@ FILLS = (POISON, 0x3B, 0xBB)
 
 @dataclasses.dataclass
 class Sampling(Emulation):
-    """A launch that would take more work than `budget` runs only some of its clusters."""
+    """A launch that would take more work than `budget` runs only some of its clusters.
+
+    Their counts are scaled up to the whole launch.
+    """
 
     budget: float = 4e6
     grids: list[Grid] = dataclasses.field(default_factory=list)  # The last call's launches.
@@ -32,6 +36,7 @@ class Sampling(Emulation):
             self._done[key] = Grid(kernel, inputs, self.card, self.seed, self.waivers, self.stream)
             self._done[key].run(self.budget)
         self.grids.append(grid := self._done[key])
+        self.tally.merge(grid.tally, grid.clusters / grid.clusters_run)
         self.stream.add(grid, results := grid.results(self._fill))
         return results
 
@@ -54,5 +59,5 @@ class Sampling(Emulation):
         return result, settled
 
     def _filled(self, fill: int, fn: Callable[[], Any]) -> Any:
-        self._fill, self.grids = fill, []
+        self._fill, self.grids, self.tally = fill, [], Tally()
         return jax.block_until_ready(fn())

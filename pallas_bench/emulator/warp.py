@@ -73,6 +73,9 @@ class Warp:
         self.clock.local[ORDERED, self.agent.index] = access.epoch
         return access
 
+    def count(self, name: str, amount: int = 1) -> None:
+        self.grid.tally.add(self.site, name, amount)
+
     def release(self, relaxed: bool) -> Clock:
         return self.fenced if relaxed else self.clock
 
@@ -123,10 +126,12 @@ class Warp:
         except Hazard:
             self.site = self.program.steps[self._pc + run.index(compute)].site
             raise
+        self.grid.runs_from[self._pc] += 1
         self._pc += len(run)
         self.grid.instructions += len(run)
 
     def _execute(self, step: Step) -> Wait | None:
+        self.grid.visits[self._pc] += 1
         self._pc += 1
         self.grid.instructions += 1
         self.site, lanes, registers = step.site, self._active, self.registers

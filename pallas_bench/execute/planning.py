@@ -16,6 +16,7 @@ from pallas_bench.case import (
     impl_named,
     inputs_hash,
     named_after,
+    sized,
     stand_in_of,
 )
 from pallas_bench.codegen import compiler
@@ -28,7 +29,7 @@ from pallas_bench.results.plain import strict_json
 from pallas_bench.suites import FLAGS, SUITES, LeftOut, Source, headlines, own_shapes
 from pallas_bench.worker.tasks import Task, Variant
 from pallas_kernels.hardware import cards
-from pallas_kernels.tuning.tunable import fields_of
+from pallas_kernels.tuning.tunable import identity_of
 
 # The emulator and the interpreter each get through this much in a few seconds.
 INTERPRETABLE_FLOPS, INTERPRETABLE_BYTES = 2**28, 2**22
@@ -42,12 +43,26 @@ class Agenda:
     on_host: list[Task] = dataclasses.field(default_factory=list)
     settled: list[Row] = dataclasses.field(default_factory=list)
     order: list[Key] = dataclasses.field(default_factory=list)
+    # By the key of a row that a CPU times, the rows of other cases that are the very same work.
+    copies: dict[Key, list[Row]] = dataclasses.field(default_factory=dict)
+    _timed: dict[Any, Sequence[Variant]] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> list[Row]:
         """As they are before any work is done."""
         tasks = (*self.on_device, *self.on_host)
         return [*self.settled, *(variant.row for task in tasks for variant in task.variants)]
+
+    def is_repeat(self, case: Case, variants: Sequence[Variant]) -> bool:
+        """Whether the same functions are timed on the same inputs already. If so, notes copies."""
+        impls = (impl_named(case, variant.impl) for variant in variants)
+        calls = tuple((i.name, i.kind, id(i.fn), id(i.prepare), id(i.finish)) for i in impls)
+        how = case.flops, case.bytes, case.clock, case.tolerance, id(case.make_inputs)
+        key = variants[0].row.suite, inputs_hash(case), calls, how
+        if (first := self._timed.setdefault(key, variants)) is not variants:
+            for source, copy in zip(first, variants, strict=True):
+                self.copies.setdefault(source.row.key, []).append(copy.row)
+        return first is not variants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +98,7 @@ class Planner:
             stands_in_for=one.case.name if small else None,
             interpreted=interpreted,
             shape=case.shape,
+            title=case.title or None,
             inputs_hash=inputs_hash(case),
             precision=case.precision,
             flops=case.flops or None,
@@ -133,8 +149,10 @@ class Planner:
         for pick in picks:
             variant = self.variant(one, pick)
             ours = pick.impl.kind == "pallas" and pick.impl.interpret
-            if ours and can_interpret(one.case) and context.knows(variant.card):
+            sampled = _needs_sample(one)
+            if ours and (sampled or can_interpret(one.case)) and context.knows(variant.card):
                 counted = self.variant(one, pick, stand_in_of(one.case), interpreted=True)
+                counted = dataclasses.replace(counted, sampled=sampled)
                 variant = dataclasses.replace(variant, counted=counted)
             variants.append(variant)
         agenda.order += [variant.row.key for variant in variants]
@@ -188,8 +206,20 @@ class Planner:
             timed.append(on(small))
         if can_interpret(one.case):
             self._interpret(agenda, one, absent, timed[-1])
+        elif _needs_sample(one) and compiler.available():
+            for pick in (
+                p for p in absent if p.impl.interpret and context.knows(self.card(p.impl))
+            ):
+                variant = self.variant(one, pick, interpreted=True)
+                agenda.on_host.append(self.task("verify", one, [variant]))
         agenda.order += [variant.row.key for variant in timed[-1]]
-        agenda.on_device += [self.task("measure", one, variants) for variants in timed if variants]
+        for variants in filter(None, timed):
+            # Beside a kernel, a baseline is timed in the same rounds.
+            shareable = self.device.card is None and all(v.row.kind != "pallas" for v in variants)
+            if not (
+                shareable and agenda.is_repeat(sized(one.case, variants[0].row.case), variants)
+            ):
+                agenda.on_device.append(self.task("measure", one, variants))
 
     def _interpret(
         self, agenda: Agenda, one: Selected, picks: Sequence[Pick], timed: list[Variant]
@@ -224,7 +254,7 @@ def _every_config(picks: Sequence[Pick]) -> Iterator[Pick]:
     """Each config that an `Impl` lists, unless `--config` chose. The first keeps its name."""
     for pick in picks:
         configs = () if pick.config else pick.impl.configs
-        listed = [fields_of(config) | dict(pick.impl.config) for config in configs]
+        listed = [identity_of(config) | dict(pick.impl.config) for config in configs]
         named = {variant_name(pick.name, config): config for config in listed}
         for index, (name, config) in enumerate(named.items()):
             yield Pick(name if index else pick.name, pick.impl, config)
@@ -241,6 +271,11 @@ def interpreter_gap(impl: Impl, card: cards.Card) -> str | None:
 def can_interpret(case: Case) -> bool:
     small = case.flops <= INTERPRETABLE_FLOPS and footprint(case) <= INTERPRETABLE_BYTES
     return small or case.stand_in is not None
+
+
+def _needs_sample(one: Selected) -> bool:
+    """A user's large kernel has no other check. The suites leave theirs to `--mode=verify`."""
+    return not (one.source.built_in or one.case.counts or can_interpret(one.case))
 
 
 def combine(measured: Row | None, compiled: Row | None) -> Row:
@@ -270,10 +305,10 @@ def _repeat_command(source: Source, case: Case, pick: Pick, options: Options) ->
     command += [f"--config={name}={value}" for name, value in pick.config.items()]
     own = set(suite.flags if suite else ())
     if suite and suite.case_flags:
-        if source.suite == "sweep" or own_shapes(options, source.suite):
+        if suite.always_from_flags or own_shapes(options, source.suite):
             command.append(f"--{suite.case_flags[0]}={case.shape}")
-        elif source.suite == "attention":  # Its own cases have their own types.
-            own.remove("dtypes")
+        else:
+            own -= set(suite.only_with_shapes)
         own -= set(suite.case_flags)
     foreign = set(FLAGS) - own
     command += [f for f in options.repeat_flags if f.lstrip("-").partition("=")[0] not in foreign]

@@ -7,31 +7,35 @@ import math
 import os
 import pathlib
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from pallas_bench.case import footprint
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import context, devices, environment, planning
 from pallas_bench.execute.cluster import ClusterPool
 from pallas_bench.execute.selection import Selected
+from pallas_bench.execute.this_process import ThisProcess
 from pallas_bench.execute.worker import Pool, Stop, Worker
-from pallas_bench.measure.device import Device
+from pallas_bench.measure.device import Device, probe
 from pallas_bench.options import Options
 from pallas_bench.report.progress import Progress
 from pallas_bench.results import Key, Row, store, verdicts
 from pallas_bench.worker.tasks import Task
 
 H100_MEMORY_BYTES = 80 * 2**30
+OWN_TO_A_COPY = ("case", "stands_in_for", "title", "repeat")
 
 
 @dataclasses.dataclass(frozen=True)
 class Session:
     planner: planning.Planner
     recorder: store.Recorder
-    device_pool: Pool | ClusterPool
-    host_pool: Pool
+    device_pool: Pool | ClusterPool | ThisProcess
+    host_pool: Pool | ThisProcess
     progress: Progress
     stop: Stop
 
@@ -47,6 +51,8 @@ class Session:
         for task in (*agenda.on_device, *agenda.on_host):
             for variant in task.variants:
                 todo.setdefault(variant.row.key, set()).add(task.action)
+        for copy in (copy for copies in agenda.copies.values() for copy in copies):
+            todo.setdefault(copy.key, set()).add("measure")
         found: dict[str, dict[Key, Row]] = collections.defaultdict(dict)
         for row in self.recorder.run.rows:
             for action in todo.get(row.key, set()) - set(row.pending):
@@ -62,6 +68,9 @@ class Session:
             ran = found["measure"].get(row.key) or found["verify"].get(row.key)
             whole = planning.combine(ran, found["compile"].get(row.key))
             self.record(dataclasses.replace(whole, pending=sorted(todo.get(row.key, ()))))
+            for copy in agenda.copies.get(row.key, ()) if action == "measure" else ():
+                own: Any = {name: getattr(copy, name) for name in OWN_TO_A_COPY}
+                arrive(action, dataclasses.replace(row, **own, same_as=row.case))
 
         def needed(tasks: Sequence[Task]) -> list[Task]:
             return [t for t in tasks if any(t.action in todo[v.row.key] for v in t.variants)]
@@ -93,10 +102,10 @@ class Session:
             if (variants := tuple(v for v in task.variants if verdicts.timed(rows.get(v.row.key))))
         ]
         for traced in self._afresh(tasks):
-            if traced.status != "ok":
-                row = rows[traced.key]
-                warnings = [*row.warnings, f"no profile: {traced.message}"]
-                self.record(dataclasses.replace(row, warnings=warnings))
+            row = rows[traced.key]
+            failure = [] if traced.status == "ok" else [f"no profile: {traced.message}"]
+            warnings = [*row.warnings, *traced.warnings, *failure]
+            self.record(dataclasses.replace(row, warnings=warnings, profile=traced.profile))
 
     def _afresh(self, tasks: Sequence[Task]) -> list[Row]:
         self.device_pool.restart()
@@ -156,6 +165,17 @@ def open_session(
         except BaseException:
             stop.interrupted.set()
             raise
+
+
+@contextlib.contextmanager
+def local_session(one: Selected, options: Options, progress: Progress) -> Iterator[Session]:
+    """For one case in this process. Its folder goes when it ends."""
+    device, pool = probe(), ThisProcess(one.case)
+    with tempfile.TemporaryDirectory() as name:
+        folder = pathlib.Path(name)
+        recorder = store.Recorder(folder, context.describe(device, options, []))
+        planner = planning.Planner(device, options, folder)
+        yield Session(planner, recorder, pool, pool, progress, Stop())
 
 
 def _check_fit(selected: Sequence[Selected], options: Options, device: Device) -> None:

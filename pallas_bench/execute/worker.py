@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pathlib
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ MAX_LOG_BYTES = 2**25
 # Waits for the end of its input, which comes however this process dies, and then kills its own
 # process group. A worker could not do that itself from inside a C call.
 WATCHDOG = ["/bin/sh", "-c", "read line; kill -KILL 0"]
+# The last words of LLVM, of a failed check in XLA or Mosaic, and of a C++ assertion.
+COMPILER_ABORT = re.compile(r"LLVM ERROR: .*|(?<=\] )Check failed: .*|Assertion `.*' failed")
 
 
 class WorkerFailure(Exception):
@@ -180,6 +183,8 @@ class Worker:
             code = self._process.wait(10)
         except subprocess.TimeoutExpired:
             return "the worker closed its connection"
+        if code and (said := COMPILER_ABORT.findall(self._last_words() or "")):
+            return f"the compiler crashed on it: {said[-1][:300]}"
         if code >= 0:
             return f"the worker died with exit status {code}"
         hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""

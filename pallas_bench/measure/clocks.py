@@ -6,11 +6,18 @@ import pathlib
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 type Interval = tuple[float, float]  # A start and an end, in nanoseconds.
+
+
+class Launch(NamedTuple):
+    start_ns: float
+    end_ns: float
+    name: str
+    details: str  # Such as "regs:168 static_shared:0 ... grid:132,1,1 block:384,1,1 occ_pct:18.75".
 
 
 class ClockError(RuntimeError):
@@ -58,6 +65,10 @@ def traced_kernels(run: Callable[[], Any]) -> list[Interval]:
 
     Mosaic's own CUPTI timer gives only durations, which cannot show an overlap.
     """
+    return [(launch.start_ns, launch.end_ns) for launch in traced_launches(run)]
+
+
+def traced_launches(run: Callable[[], Any]) -> list[Launch]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
@@ -66,7 +77,7 @@ def traced_kernels(run: Callable[[], Any]) -> list[Interval]:
             with jax.profiler.trace(folder, profiler_options=options):
                 run()
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
-            kernels = kernels_in(jax.profiler.ProfileData.from_file(str(file)))
+            kernels = _launches_in(jax.profiler.ProfileData.from_file(str(file)))
     except Exception as error:
         # If a kernel is at fault, the check after timing meets the same error and reports it.
         raise ClockError(f"CUPTI failed: {error}") from error
@@ -75,12 +86,13 @@ def traced_kernels(run: Callable[[], Any]) -> list[Interval]:
     return kernels
 
 
-def kernels_in(profile: Any) -> list[Interval]:
+def _launches_in(profile: Any) -> list[Launch]:
     """A GPU's plane has a line for each stream. Copies are on those too, with other details."""
     planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
     lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
     events = (event for line in lines for event in line.events)
-    return sorted((e.start_ns, e.end_ns) for e in events if "kernel_details" in dict(e.stats))
+    details = ((event, dict(event.stats).get("kernel_details")) for event in events)
+    return sorted(Launch(e.start_ns, e.end_ns, e.name, text) for e, text in details if text)
 
 
 def busy_ms(kernels: Sequence[Interval], launches: int) -> list[float]:

@@ -24,10 +24,19 @@ def seed_for(base: int, *names: str) -> int:
 
 
 def make(case: Case, seed: int) -> tuple[Any, ...]:
-    if case.make_inputs:
-        return jax.device_put(tuple(case.make_inputs(seed)))
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda spec: normal(rng, spec), tuple(case.inputs))
+
+    def filled(x: Any) -> Any:
+        return normal(rng, x) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x)
+
+    return jax.tree.map(filled, tuple(case.make_inputs(seed) if case.make_inputs else case.inputs))
+
+
+def spoil_free_memory(outputs: Any) -> None:
+    """Fills and frees buffers of these shapes, so that no recycled one holds a right answer."""
+    numeric = [x for x in jax.tree.leaves(outputs) if jnp.issubdtype(x.dtype, jnp.number)]
+    fills = (np.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 7 for x in numeric)
+    jax.block_until_ready([jnp.full(x.shape, next(fills), x.dtype) for x in numeric])
 
 
 def normal(rng: np.random.Generator, spec: jax.ShapeDtypeStruct) -> jax.Array:

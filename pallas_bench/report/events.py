@@ -16,7 +16,7 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pallas_bench.report import extras, summary, table, tables
+from pallas_bench.report import charts, extras, summary, table, tables
 from pallas_bench.results import Row, Run, file_name
 from pallas_bench.results.store import write_atomically
 
@@ -46,6 +46,9 @@ def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes], again: bo
             scalars += ((step, one) for one in _scalars(row))
         if row.curves:  # Its steps are the job's own, so each run needs a line of its own.
             folders.setdefault(where / file_name(row.impl) / f"run {step}", []).extend(_curves(row))
+    for line, tag, value in charts.points(run):
+        if value is not None:
+            folders.setdefault(root / line, []).append((step, scalar_pb(tag, value)))
     for folder, summaries in folders.items():
         # TensorBoard reads files in the order of their names, and a step that comes out of order
         # hides the later ones. The first release's names have a time here, and so sort first.
@@ -97,8 +100,10 @@ def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Any]:
     for name, png in images.items():
         width, height = struct.unpack(">II", png[16:24])
         image = summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
-        value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
-        yield summary_pb2.Summary(value=[value])
+        tag = name.removesuffix(".png")
+        leads = tag in map(file_name, run.by_suite())
+        for one in [tag, f"{charts.SUMMARY}/{tag}"] if leads else [tag]:
+            yield summary_pb2.Summary(value=[summary_pb2.Summary.Value(tag=one, image=image)])
 
 
 def _scalars(row: Row) -> Iterator[Any]:

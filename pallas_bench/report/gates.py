@@ -50,12 +50,13 @@ class Finding:
         yield from ("", rich.text.Text(self.conclusion, "bold"))
 
 
-def markdown(findings: Sequence[Finding]) -> str:
-    """Every conclusion, then what was not judged, then the rest."""
+def markdown(findings: Sequence[Finding]) -> tuple[str, str]:
+    """The conclusions; and the tables, of which those of what was not judged come first."""
     tables = [one._gaps for one in findings] + [t for one in findings for t in one.details]
-    parts = [f"**{table.escape(one.conclusion)}**" for one in findings]
-    parts += [table.as_markdown(one) for one in tables if one.groups]
-    return "".join(f"{part}\n\n" for part in parts)
+    return (
+        "\n\n".join(f"**{table.escape(one.conclusion)}**" for one in findings),
+        "\n\n".join(table.as_markdown(one) for one in tables if one.groups),
+    )
 
 
 def _by_case(lines: Iterable[tuple[Key, Line]]) -> list[tuple[str, list[Line]]]:

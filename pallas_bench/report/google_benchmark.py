@@ -67,8 +67,7 @@ def _subjects(rows: Sequence[Row]) -> Iterator[tuple[str, Row, Row | None]]:
 
 def _precedence(row: Row) -> tuple[bool, ...]:
     """Our kernel if it ran; without a card, the first row that can be set against XLA."""
-    ours = row.kind == "pallas" and not row.peer
-    return row.impl != "pallas", not ours, row.impl.startswith(BASELINE), row.impl == BASELINE
+    return row.impl != "pallas", not row.ours, row.impl.startswith(BASELINE), row.impl == BASELINE
 
 
 def _common(name: str, family: int, row: Row) -> Entry:

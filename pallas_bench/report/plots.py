@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from pallas_bench import suites
 from pallas_bench.case import BASELINE
-from pallas_bench.report import config_sweep, extras
+from pallas_bench.report import config_sweep, extras, kernel_plot, kernels
 from pallas_bench.results import Row, Run, by_case, file_name, numbers
 from pallas_bench.results.figure import fill, finish, log_axis, render
 from pallas_bench.suites import outputs
@@ -36,20 +36,25 @@ def plots(run: Run) -> dict[str, Callable[[], bytes]]:
 
 
 def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
+    """A suite's own name goes to the plot that has its kernels, whether or not a card ran them."""
     device, sweeps = run.context.get("device"), list(config_sweep.sweeps(run))
     for suite, rows in run.by_suite().items():
         name, title = file_name(suite), f"{suite}, measured on {device}"
-        timed = [row for row in rows if row.time_ms and row.trial in (None, "winner")]
-        declared = suites.declaration(suite, run.flags)
-        draw = getattr(outputs, declared.plots) if declared.plots else None
-        if not timed:
-            yield name, functools.partial(_predictions, run, suite, rows)
-        elif draw and (drawings := draw(title, timed, run.context.get("card"))):
-            yield from ((name + suffix, drawing) for suffix, drawing in drawings.items())
-        elif any(map(_own_rate, timed)):
-            yield name, functools.partial(_panel_for_each_case, title, timed)
-        else:
-            yield name, functools.partial(_rates, title, timed)
+        timed = [r for r in rows if r.time_ms and r.trial in (None, "winner") and not r.same_as]
+        compiled = [kernel for kernel in kernels.among(rows) if kernel.row.code]
+        drawings: dict[str, Draw] = {"": functools.partial(_nothing, suite)}
+        if timed:
+            declared = suites.declaration(suite, run.flags).plots
+            plain = _panel_for_each_case if any(map(_own_rate, timed)) else _rates
+            drawings = {"": functools.partial(plain, title, timed)}
+            if declared:
+                drawings |= getattr(outputs, declared)(title, timed, run.context.get("card"))
+        if compiled and not any(kernel.timed or kernel.row.trial for kernel in compiled):
+            if timed:
+                drawings[".measured"] = drawings[""]
+            heading = f"{suite}: kernels compiled for {run.compiled_for(rows)}. Not run on a GPU"
+            drawings[""] = functools.partial(kernel_plot.draw, heading, compiled)
+        yield from ((name + suffix, drawing) for suffix, drawing in drawings.items())
         if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite]:
             yield f"{name}.config", functools.partial(_heatmaps, run, own[:MAX_HEATMAPS])
 
@@ -95,7 +100,7 @@ def _panel_for_each_case(title: str, rows: Sequence[Row], figure: Figure) -> Non
             axes.text(value, y, _bar_label(row, value), va="center", fontsize=7)
         axes.set_yticks(range(len(group)), [row.impl for row in group], fontsize=8)
         axes.set(ylim=(max(map(len, groups)) - 0.4, -0.6), xmargin=0.3, xlabel=unit)
-        axes.set_title(group[0].case[:70], fontsize=9)
+        axes.set_title(group[0].label[:70], fontsize=9)
         axes.grid(axis="x")
     for axes in grid.flat[len(groups) :]:
         axes.set_visible(False)
@@ -107,21 +112,9 @@ def _bar_label(row: Row, value: float) -> str:
     return f" {numbers.figure(value)}{speedup}{' interpreted' if row.interpreted else ''}"
 
 
-def _predictions(run: Run, suite: str, rows: Sequence[Row], figure: Figure) -> None:
-    rows = [row for row in rows if row.prediction and row.code]
-    if not rows:
-        figure.set_size_inches(6, 1)
-        figure.text(0.5, 0.5, f"{suite}: no row was timed", ha="center", va="center")
-        return
-    title = f"{suite}: PREDICTED for {run.compiled_for(rows)} by the cost model; nothing was timed"
-    unit, work, scale = (
-        ("TFLOP/s", "flops", 1e9) if all(r.flops for r in rows) else ("GB/s", "bytes", 1e6)
-    )
-
-    def rate(row: Any) -> float:
-        return (getattr(row, work) or 0) / row.prediction["time_ms"] / scale
-
-    _bars(figure, title, rows, f"predicted {unit}", rate)
+def _nothing(suite: str, figure: Figure) -> None:
+    figure.set_size_inches(6, 1)
+    figure.text(0.5, 0.5, f"{suite}: no row was timed", ha="center", va="center")
 
 
 def _bars(
@@ -134,7 +127,7 @@ def _bars(
     ticks, labels, y = [], [], 0.0
     for group in by_case(rows).values():
         ticks.append(y + (len(group) - 1) / 2)
-        labels.append(group[0].case[:110].replace("@", "\n@"))
+        labels.append(group[0].label[:110].replace("@", "\n@").replace(", for ", "\nfor "))
         for row in group:
             axes.barh(y, value(row), 0.9, **fill(row))
             axes.text(value(row), y, _bar_label(row, value(row)), va="center", fontsize=7)

@@ -11,12 +11,15 @@ import rich.text
 
 from pallas_bench.results import Row
 
+QUIET_SECONDS = 30  # Between two lines in a log, unless a row fails. log.txt has every line.
+
 
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
         self.done = self._total = 0
         self._console = rich.console.Console(stderr=True, quiet=quiet, highlight=False)
         self._start = time.monotonic()
+        self._next_line = 0.0
         self._log: pathlib.Path | None = None
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
@@ -59,7 +62,9 @@ class Progress:
         if self._log:
             with contextlib.suppress(OSError), open(self._log, "a", encoding="utf-8") as log:
                 print(line, file=log)
-        if not self._console.is_interactive or any(row.failed for row in rows):
+        due = not self._console.is_interactive and elapsed >= self._next_line
+        if due or any(row.failed for row in rows):
+            self._next_line = elapsed + QUIET_SECONDS
             with contextlib.suppress(OSError):  # A full disk or a closed terminal stops no run.
                 self._console.print(rich.text.Text(line), soft_wrap=True)
 

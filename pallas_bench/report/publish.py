@@ -27,7 +27,7 @@ def publish(run: Run, folder: pathlib.Path, findings: Sequence[gates.Finding] = 
 
     with writing("summary.md") as path:
         context = f"### Context\n\n{summary.context_markdown(run)}"
-        write_atomically(path, f"{gates.markdown(findings)}{summary.markdown(run)}\n{context}")
+        write_atomically(path, f"{summary.markdown(run, *gates.markdown(findings))}\n{context}")
     with writing("results.csv") as path:
         write_atomically(path, summary.as_csv(run))
     with writing("medians.json") as path:

@@ -5,13 +5,13 @@ import io
 import json
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import rich.console
 import rich.text
 
-from pallas_bench.report import config_sweep, table, tables
+from pallas_bench.report import answer, config_sweep, table, tables
 from pallas_bench.results import Run, numbers
 from pallas_bench.results.rows import FIELDS
 
@@ -27,8 +27,13 @@ def print_lines(lines: Iterable[rich.text.Text | str], stderr: bool = False) -> 
     console.print(rich.text.Text("\n").join(texts), soft_wrap=True)
 
 
-def console_lines(run: Run) -> Iterator[rich.text.Text | str]:
-    for one in tables.tables(run):
+def console_lines(
+    run: Run, conclusions: Sequence[str] = (), whole: bool = False
+) -> Iterator[rich.text.Text | str]:
+    """The gates' conclusions and the answer, and then the brief tables, or the `whole` ones."""
+    for line in (*conclusions, *answer.lines(run)):
+        yield from (rich.text.Text(part, "bold") for part in table.wrapped(line, hanging=2))
+    for one in tables.tables(run) if whole else tables.brief(run):
         yield ""
         yield from table.as_text(one)
     if python := config_sweep.winners_as_python(run):
@@ -39,7 +44,7 @@ def console_lines(run: Run) -> Iterator[rich.text.Text | str]:
 
 
 def as_plain_text(run: Run) -> str:
-    return "\n".join(map(str, console_lines(run))).lstrip("\n") + "\n"
+    return "\n".join(map(str, console_lines(run, whole=True))) + "\n"
 
 
 def tally(run: Run) -> str:
@@ -54,8 +59,11 @@ def _repeat_commands(run: Run) -> str:
     return "\n".join(list(commands)[:MAX_REPEAT_COMMANDS])
 
 
-def markdown(run: Run) -> str:
-    parts = [table.escape(tally(run)), *map(table.as_markdown, tables.tables(run))]
+def markdown(run: Run, conclusions: str = "", verdicts: str = "") -> str:
+    """The gates' `conclusions`, the answer, the gates' tables, and the run's own."""
+    lead = "\n".join(f"- {table.escape(line)}" for line in answer.lines(run))
+    parts = [*filter(None, [conclusions, lead, verdicts])]
+    parts += [*map(table.as_markdown, tables.brief_then_whole(run)), table.escape(tally(run))]
     if python := config_sweep.winners_as_python(run):
         parts += ["### Best configs", table.code_block(python)]
     if repeats := _repeat_commands(run):

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import rich.cells
 import rich.text
@@ -27,8 +27,10 @@ class Table:
     columns: Sequence[str]  # A leading ">" aligns a column right.
     groups: Sequence[tuple[str, Sequence[Line]]]
     footnotes: Sequence[str] = ()
+    legend: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By column.
 
     def without_empty_columns(self) -> "Table":
+        """The legend of the columns that are left goes before the footnotes."""
         lines = [line for _, group in self.groups for line in group]
         used = {i for line in lines for i, cell in enumerate(line.cells) if cell}
 
@@ -39,7 +41,9 @@ class Table:
             (heading, [dataclasses.replace(line, cells=keep(line.cells)) for line in group])
             for heading, group in self.groups
         ]
-        return Table(self.title, keep(self.columns), groups, self.footnotes)
+        names = [column.lstrip(">") for column in keep(self.columns)]
+        legend = [f"{name}: {self.legend[name]}" for name in names if self.legend.get(name)]
+        return Table(self.title, keep(self.columns), groups, [*legend, *self.footnotes])
 
 
 def wrapped(text: str, indent: int = 0, hanging: int = 0) -> list[str]:

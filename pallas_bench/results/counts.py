@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
 def of_run(run: Run) -> dict[Key, Counts]:
     """For each of our full-size Pallas rows that has any, with the counters of its stand-in."""
-    rows = [row for row in run.rows if row.kind == "pallas" and not (row.peer or row.trial)]
+    rows = [row for row in run.rows if row.ours and not row.trial]
     emulated = {(r.suite, r.stands_in_for or r.case, r.impl): r for r in rows if r.counters}
     found = {}
     for row in rows:

@@ -33,8 +33,12 @@ def colour(impl: str) -> Any:
     return COLOURS.get(impl) or matplotlib.colormaps["tab20b"](zlib.crc32(impl.encode()) % 20)
 
 
+def _rehearsed(row: Row) -> bool:
+    return row.interpreted and bool(row.time_ms)
+
+
 def series_name(row: Row) -> str:
-    return f"{row.impl} (interpreted, not a GPU time)" if row.interpreted else row.impl
+    return f"{row.impl} (interpreted, not a GPU time)" if _rehearsed(row) else row.impl
 
 
 def log_axis(axis: Any) -> None:
@@ -54,7 +58,7 @@ def render(draw: Callable[[Figure], None]) -> bytes:
 
 
 def fill(row: Row) -> dict[str, Any]:
-    return {"facecolor": colour(row.impl), "hatch": "////" if row.interpreted else None}
+    return {"facecolor": colour(row.impl), "hatch": "////" if _rehearsed(row) else None}
 
 
 def finish(figure: Figure, title: str, rows: Sequence[Row]) -> None:

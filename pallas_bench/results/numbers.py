@@ -28,6 +28,10 @@ def memory(count: float) -> str:
     return f"{figure(count / 2**power)} {unit}"
 
 
+def count(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}"
+
+
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 

@@ -11,6 +11,7 @@ from pallas_bench.results.plain import has_type
 
 FAILED = ("wrong", "error", "timeout")
 PEER, TOKAMAX = "jax_pallas", "tokamax"  # Other people's Pallas kernels.
+DOUBT = "the check proves nothing"  # Starts a warning.
 GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.
 
 type Key = tuple[str, str, str]
@@ -33,6 +34,7 @@ class Outcome:
 @dataclasses.dataclass(kw_only=True)
 class Work:
     shape: str | None = None
+    title: str | None = None
     inputs_hash: str | None = None
     precision: str | None = None
     flops: int | None = None
@@ -62,6 +64,8 @@ class Measurement:
     bandwidth_share: float | None = None
     speedup: float | None = None
     speedup_ci: list[float] | None = None
+    same_as: str | None = None
+    profile: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -69,6 +73,8 @@ class Analysis:
     code: dict[str, Any] | None = None
     counters: dict[str, int] | None = None
     counted_on: str | None = None
+    least_bytes: int | None = None
+    costliest: list[dict[str, Any]] | None = None
     floor_ms: float | None = None
     prediction: dict[str, Any] | None = None
     trial: str | None = None
@@ -129,6 +135,22 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
         return self.impl_name in (PEER, TOKAMAX)
 
     @property
+    def ours(self) -> bool:
+        """A kernel under test: the user's or this project's."""
+        return self.kind == "pallas" and not self.peer
+
+    @property
+    def timed_on_cpu(self) -> bool:
+        return bool(self.time_ms) and str(self.device).startswith("CPU")
+
+    @property
+    def label(self) -> str:
+        """The work that ran. No kernel's config bears on a CPU's time."""
+        if self.title and self.timed_on_cpu:
+            return self.title.partition(" (")[0]
+        return self.title or self.case
+
+    @property
     def code_fault(self) -> str | None:
         """What is wrong with the machine code, if anything."""
         code = self.code or {}
@@ -149,6 +171,7 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Row))
 _TYPES = typing.get_type_hints(Row)
+_WORDS = ("card", "arch", "limit", "occupancy_limit")  # In `code` and `prediction`.
 
 
 def from_json(stored: Mapping[str, Any]) -> Row:
@@ -164,7 +187,7 @@ def from_json(stored: Mapping[str, Any]) -> Row:
             raise ValueError(f"the row {row.key} has a value of the wrong type for {name!r}")
     times = [*(row.samples_ms or ()), *(() if row.time_ms is None else [row.time_ms])]
     for name, value in ((row.code or {}) | (row.prediction or {})).items():
-        if not has_type(value, str if name in ("card", "arch", "limit") else float | None):
+        if not has_type(value, str if name in _WORDS else float | None):
             raise ValueError(f"the row {row.key} has a value of the wrong type for {name!r}")
     if not all(0 < ms < math.inf for ms in times):
         raise ValueError(f"the row {row.key} has a time that is not a positive number")

@@ -37,7 +37,7 @@ def judge(run: Run, least: float) -> SpeedupGate:
     for rows in by_case(run.rows).values():
         if (rows[0].suite, rows[0].stands_in_for) not in kernels:  # A kernel counts at full size.
             others = [row for row in rows if row.impl != BASELINE]
-            covered += [row for row in others if row.kind == "pallas" and not row.peer] or others
+            covered += [row for row in others if row.ours] or others
     unjudged = [
         (row, f"its case has no timed {BASELINE} row" if timed(row) else why_untimed(row))
         for row in covered

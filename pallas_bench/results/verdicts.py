@@ -105,6 +105,9 @@ def compare(
     if not force:
         check_comparable(old, new)
     before, after = ({row.key: row for row in run.rows if not row.trial} for run in (old, new))
+    for key in [key for key, row in after.items() if row.same_as]:  # Judged where it was measured.
+        del after[key]
+        before.pop(key, None)
     counted = counts.of_run(old), counts.of_run(new)
     gated = _gating(new, counted)
     both = [key for key, row in after.items() if timed(row) and timed(before.get(key))]
@@ -122,10 +125,9 @@ def compare(
         if key in after or selected(row):
             was, now = before.get(key), after.get(key)
             verdict = tested.get(key) or _untested(was, now, counted, threshold)
-            ours = row.kind == "pallas" and not row.peer
             decides = gated(row) or bool(now and now.failed)
             if verdict and (decides or key in tested):
-                verdicts.append(dataclasses.replace(verdict, kernel=ours, gated=decides))
+                verdicts.append(dataclasses.replace(verdict, kernel=row.ours, gated=decides))
     return Comparison(_with_shared_causes(verdicts, threshold), threshold, drift)
 
 

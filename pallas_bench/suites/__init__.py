@@ -15,11 +15,10 @@ from pallas_bench.suites.common import shape_lists
 from pallas_models.io.errors import DownloadError, InputError
 
 MATMUL_LEGEND = (
-    "config: tile m x n x k, s stages, pp ping-pong, k/ split-K, ck added in a cluster, "
-    "mc- multicast operand. results.json has every field."
+    "tile m x n x k, s stages, pp ping-pong, k/ split-K, ck added in a cluster, mc- multicast."
 )
 ROW_LEGEND = (
-    "config: threads that share a row x the columns that they hold in registers. "
+    "threads that share a row x the columns that they hold in registers. "
     "res: the row stays in shared memory. cluster: blocks that share a row, or their column sums."
 )
 MATMULS = dict.fromkeys(("MatmulConfig", "ConvConfig", "PeerConfig"), MATMUL_LEGEND)
@@ -35,6 +34,8 @@ class Suite:
     legends: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By `config_type`.
     source_flag: str = "weights"  # If it is given, `--suite=all` may not leave the suite out.
     case_flags: Sequence[str] = ()  # These choose its cases; the first takes one case's shape.
+    always_from_flags: bool = False  # Even by default, it makes its cases from those flags.
+    only_with_shapes: Sequence[str] = ()  # Flags that do not bear on its own cases.
     plot_alias: str | None = None  # Another name that uploads give its plot.
     # Functions in `outputs.py`, which workers never import.
     plots: str | None = None
@@ -42,12 +43,15 @@ class Suite:
 
 
 SUITES = {
-    "matmul": Suite("dense, tf32 and bf16 x int8 matmuls at fixed sizes", legends=MATMULS),
+    "matmul": Suite(
+        "dense, tf32 and bf16 x int8 matmuls at fixed sizes", legends=MATMULS, plots="matmul_plots"
+    ),
     "sweep": Suite(
         "matmuls over a list of shapes, as mmperf does",
         flags.SHAPES | flags.SIZES_FILE | flags.TYPES,
         MATMULS,
         case_flags=("shapes", "sizes_file"),
+        always_from_flags=True,
         plot_alias="matmul",  # As mmperf names it.
         plots="sweep_plots",
     ),
@@ -63,6 +67,7 @@ SUITES = {
         "flash attention, forward, backward and over a cache, beside cuDNN",
         flags.SHAPES | flags.TYPES,
         case_flags=("shapes",),
+        only_with_shapes=("dtypes",),
     ),
     "gpt2": Suite("GPT-2: decoding, prefill and a training step", flags.DECODING),
     "llama": Suite("Llama: decoding and prefill", flags.DECODING),
@@ -137,10 +142,15 @@ class Source:
     pickled: bytes | None = None
 
     @property
+    def built_in(self) -> bool:
+        return not self.file and self.pickled is None
+
+    @property
     def flag(self) -> str | None:
-        if self.pickled:
-            return None
-        return f"--cases={self.file}" if self.file else f"--suite={self.suite}"
+        """What chooses it on a command line."""
+        if self.file:
+            return f"--cases={self.file}"
+        return f"--suite={self.suite}" if self.built_in else None
 
 
 class LeftOut(Case):

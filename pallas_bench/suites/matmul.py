@@ -18,7 +18,14 @@ def cases(options: Options) -> Iterator[Case]:
         sizes = {"m": problem.m, "n": problem.n, "k": problem.k, **config}
         name = f"{prefix}_matmul_{','.join(f'{key}={value}' for key, value in sizes.items())}"
         small = _stand_in(problem, dict(options.config))
-        return matmul_case(name, problem, options, named_config=config, stand_in=small)
+        full = matmul_case(name, problem, options, named_config=config, stand_in=small)
+        tile = "x".join(str(config[key]) for key in ("tile_m", "tile_n") if key in config)
+        assert full.stand_in
+        return dataclasses.replace(
+            full,
+            title=f"{prefix} {full.shape}" + (f" (tile {tile})" if tile else ""),
+            stand_in=dataclasses.replace(full.stand_in, title=f"{prefix} {full.stand_in.shape}"),
+        )
 
     mixed = [Problem(*shape, "bfloat16", "float32", "int8") for shape in MIXED_SHAPES]
     for problem in mixed:
@@ -36,7 +43,7 @@ def cases(options: Options) -> Iterator[Case]:
 def _stand_in(problem: Problem, swept: dict[str, Any]) -> Problem:
     """Small, yet the stages wrap around, a block takes several tiles, and n is ragged if n was."""
     line = 128 // ITEMSIZE[problem.dtype]
-    k = line * (17 if problem.m <= 64 else 10 if problem.dtype == "float32" else 9)
+    k = line * (25 if problem.m <= 64 else 10 if problem.dtype == "float32" else 9)
     if swept:
         most = {name: max((v for v in swept[name] if type(v) is int), default=1) for name in swept}
         tiles = max(most.get("stages", 8) + 1, most.get("split_k", 1) ** 2)

@@ -13,6 +13,7 @@ from pallas_bench.results import Row, by_case, numbers
 from pallas_bench.results.figure import colour, fill, finish, log_axis, series_name
 
 CASES_PER_PANEL, MAX_PANELS = 33, 8
+MAX_NAMED_POINTS = 40
 
 
 def onnx_files(rows: Sequence[Row]) -> dict[str, str]:
@@ -30,6 +31,10 @@ def sweep_plots(title: str, rows: Sequence[Row], card: Any) -> dict[str, Any]:
     """Functions that draw a figure, by the suffix of its file's name."""
     roofline = functools.partial(_roofline, title, rows, card)
     return {"": functools.partial(_grouped_bars, title, rows), ".roofline": roofline}
+
+
+def matmul_plots(title: str, rows: Sequence[Row], card: Any) -> dict[str, Any]:
+    return {".roofline": functools.partial(_roofline, title, rows, card)} if card else {}
 
 
 def reduction_plots(title: str, rows: Sequence[Row], card: Any) -> dict[str, Any]:
@@ -52,7 +57,7 @@ def _grouped_bars(title: str, rows: Sequence[Row], figure: Figure) -> None:
             for row in group:
                 offset = (names.index(series_name(row)) + 0.5) * width - 0.4
                 axes.bar(x + offset, row.tflops, width, **fill(row))
-        cases = [group[0].case for group in panel]
+        cases = [group[0].label for group in panel]
         axes.set_xticks(range(len(panel)), cases, rotation=50, ha="right", rotation_mode="anchor")
         axes.set(xlim=(-0.6, per_panel - 0.4), ylabel="TFLOP/s")
         axes.grid(axis="y")
@@ -61,7 +66,7 @@ def _grouped_bars(title: str, rows: Sequence[Row], figure: Figure) -> None:
 
 def _roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> None:
     axes = figure.subplots()
-    figure.set_size_inches(8, 5.5)
+    figure.set_size_inches(11.5, 6)
     intensities = np.array([(row.flops or 0) / (row.bytes or 1) for row in rows])
     rates = np.array([row.tflops for row in rows])
     axes.scatter(intensities, rates, 18, [colour(row.impl) for row in rows], alpha=0.75)
@@ -76,12 +81,31 @@ def _roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> Non
     for (name, (tflops, gbps)), style in zip(roofs.items(), ("-", "--"), strict=False):
         label = f"{name}: {numbers.figure(tflops)} TFLOP/s, {numbers.figure(gbps)} GB/s"
         axes.plot(span, np.minimum(tflops, span * gbps / 1e3), style, color="black", label=label)
-    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    axes.set(xscale="log", yscale="log", ylabel="Measured TFLOP/s")
+    axes.set_xlabel("Arithmetic intensity: FLOPs per byte of inputs and output")
+    _name_points(axes, rows)
     log_axis(axes.xaxis)
     log_axis(axes.yaxis)
     axes.grid()
     axes.legend(loc="lower right")
     finish(figure, f"{title}: roofline", rows)
+
+
+def _name_points(axes: Any, rows: Sequence[Row]) -> None:
+    """Numbers each case above its fastest row, and lists them beside the axes."""
+    groups = sorted(by_case(rows).values(), key=lambda g: (g[0].flops or 0) / (g[0].bytes or 1))
+    named = groups[:: math.ceil(len(groups) / MAX_NAMED_POINTS)]
+    near: dict[int, list[tuple[int, Sequence[Row]]]] = {}  # Cases whose numbers would overlap.
+    for number, group in enumerate(named, 1):
+        intensity = (group[0].flops or 1) / (group[0].bytes or 1)
+        near.setdefault(round(12 * math.log10(intensity)), []).append((number, group))
+    for cases in near.values():
+        top = max((row for _, group in cases for row in group), key=lambda row: row.tflops or 0)
+        text = f"{cases[0][0]}" + (f"-{cases[-1][0]}" if len(cases) > 1 else "")
+        place = (top.flops or 0) / (top.bytes or 1), top.tflops
+        axes.annotate(text, place, (0, 9), textcoords="offset points", ha="center", fontsize=8)
+    key = "\n".join(f"{number}  {group[0].label[:48]}" for number, group in enumerate(named, 1))
+    axes.text(1.02, 1, key, transform=axes.transAxes, va="top", fontsize=7.5)
 
 
 def _bandwidth_by_width(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> None:

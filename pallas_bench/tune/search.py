@@ -18,7 +18,7 @@ from pallas_bench.worker.tasks import Variant
 from pallas_kernels import ConfigError, tuning_cache
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.tuning import cache, lookup
-from pallas_kernels.tuning.tunable import Config, Tunable, fields_of
+from pallas_kernels.tuning.tunable import Config, Tunable, fields_of, identity_of
 
 CANDIDATES, REHEARSAL_CANDIDATES = 24, 2
 FINALISTS = 3
@@ -142,7 +142,7 @@ class Search:
 
     def _variant(self, config: Config | None, measured: bool = True) -> Variant:
         """The row of one trial, or without a config the row of the search's outcome."""
-        fields = {} if config is None else fields_of(config)
+        fields = {} if config is None else identity_of(config)
         name = variant_name(self.pick.impl.name, fields) if fields else self.pick.impl.name
         rehearsed = self.rehearsal and measured
         small, pick = stand_in_of(self.one.case), Pick(name, self.pick.impl, fields)

@@ -30,7 +30,7 @@ STAND_IN_SMS = 2
 
 class NoKernel(Exception):
     def __str__(self) -> str:
-        return "this Pallas row holds no Mosaic GPU kernel"
+        return "this Pallas row holds no Pallas kernel"
 
 
 class Skipped(Exception):
@@ -116,8 +116,10 @@ def emulating(emulation: Emulation, job: Job) -> Iterator[None]:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Sends our kernels and users' own through the interpreter, and raises on a race."""
+    compat.interpret_triton_kernels()
     with (
         pk.target("interpreter"),
+        compat.core_count(STAND_IN_SMS),
         plgpu.force_gpu_interpret_mode(INTERPRET),
         compat.raising_on_races(),
     ):

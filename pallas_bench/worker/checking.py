@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 
-from pallas_bench.case import Case, tree_bytes
-from pallas_bench.codegen import compiler
+from pallas_bench.case import Case, Given, tree_bytes
+from pallas_bench.codegen import compiler, requirements
 from pallas_bench.emulator.context import Emulation, knows
+from pallas_bench.emulator.counters import Tally
 from pallas_bench.emulator.hazards import NotEmulated
-from pallas_bench.measure import accuracy, device
-from pallas_bench.worker import binding, rates
+from pallas_bench.measure import accuracy, device, inputs
+from pallas_bench.results.rows import DOUBT
+from pallas_bench.worker import binding, counting, rates
 from pallas_bench.worker.binding import Job
 
 
@@ -36,7 +38,7 @@ class Oracle:
         if verdict.problem:
             row.status, row.message = "wrong", when + verdict.problem
         elif verdict.doubt:
-            row.warn(f"the check proves nothing: {verdict.doubt}")
+            row.warn(f"{DOUBT}: {verdict.doubt}")
 
 
 def check(job: Job) -> tuple[Callable[..., Any], float]:
@@ -51,6 +53,13 @@ def check(job: Job) -> tuple[Callable[..., Any], float]:
     return fn, ms
 
 
+def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+    traced = jax.jit(fn, donate_argnums=range(job.impl.carry)).trace(*args)
+    if job.impl.kind == "pallas":
+        requirements.check(traced.jaxpr, job.variant.card)
+    return traced.lower().compile()
+
+
 def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[Any, float, Any]:
     """In the emulator if this machine can compile and it knows the kernel, else the interpreter."""
     row, card = job.row, job.variant.card
@@ -60,7 +69,6 @@ def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[A
             with binding.emulating(emulation := Emulation(card, job.options.seed), job):
                 return _first_call(job, fn, oracle, emulation)
         except NotEmulated as error:
-            row.counters = row.counted_on = None
             row.warnings.append(f"checked in the interpreter, since {error}")
     row.checked_on = row.device = "interpreter"
     with binding.interpreting():
@@ -68,26 +76,28 @@ def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[A
 
 
 def _first_call(
-    job: Job, fn: Callable[..., Any], oracle: Oracle, emulation: Emulation | None = None
+    job: Job, fn: Any, oracle: Oracle, emulation: Emulation | None = None
 ) -> tuple[Any, float, Any]:
     impl, row = job.impl, job.row
     args = jax.block_until_ready(job.arguments(oracle.given))
     if impl.kind != "host":
         start = time.perf_counter()
-        fn = jax.jit(fn, donate_argnums=range(impl.carry)).lower(*args).compile()
+        fn = compiled(job, fn, args)
         row.compile_s = time.perf_counter() - start
         if not row.interpreted and (peak := device.peak_bytes(fn)):
             row.extra |= {"peak_bytes": peak} if job.case.counts else {}
             # The inputs are kept for the reference, beside whatever was made of them.
             beside = tree_bytes(oracle.given) if impl.prepare or impl.carry else 0
             binding.require_memory(peak + beside, device.probe().memory_bytes)
+        if isinstance(job.case.make_inputs, Given):  # Every row then has the same answer.
+            inputs.spoil_free_memory(fn.out_info)
     if emulation:  # `prepare` may have launched kernels too.
-        emulation.counters.clear()
+        emulation.tally = Tally()
     start = time.perf_counter()
     output = jax.block_until_ready(fn(*args))
     ms = (time.perf_counter() - start) * 1e3
     if emulation:
-        row.counters, row.counted_on = dict(emulation.counters) or None, job.case.shape
+        counting.fill(row, emulation.tally, job.case, output)
     if impl.describe:
         rates.fill_description(row, impl.describe(output, *oracle.given))
     return fn, ms, jax.block_until_ready(oracle.result(job, output))

@@ -7,7 +7,7 @@ import jax
 
 from pallas_bench.codegen import compiler, launches, machine_code
 from pallas_bench.results import Row, store
-from pallas_bench.worker import binding, measuring
+from pallas_bench.worker import binding, measuring, verifying
 
 
 def compile_row(job: binding.Job) -> None:
@@ -33,10 +33,15 @@ def compile_row(job: binding.Job) -> None:
 
 
 def _count(job: binding.Job, small: binding.Job) -> None:
-    """Gives a row the counters of its stand-in, or of itself if it is small."""
-    measuring.measure([small])
+    """Gives a row the counters of its stand-in, of itself if it is small, or of a sample."""
+    if small.variant.sampled:
+        with small.running():
+            verifying.verify(small)
+    else:
+        measuring.measure([small])
     row, found = job.row, small.row
     row.counters, row.counted_on = found.counters, found.counted_on
+    row.least_bytes, row.costliest = found.least_bytes, found.costliest
     row.warnings += found.warnings
     if found.failed:
         row.status, row.message = found.status, f"on {found.shape}, {found.message}"

@@ -76,7 +76,11 @@ def _one_line(error: BaseException) -> str:
     text = str(error)
     if "RACE DETECTED" in text:
         return "the interpreter found a data race"
-    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if not lines:  # As from a bare `assert`. The code that raised is all that there is to say.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        file = frame.filename.rpartition("site-packages/")[2]
+        return f"{type(error).__name__} with no message, at {file}:{frame.lineno}: {frame.line}"
     line = lines[-1] if "Traceback (most recent call last)" in text else lines[0]
     return f"{type(error).__name__}: {line}"[:400]
 

@@ -21,6 +21,7 @@ class Variant:
     card: Card  # The card that its config is chosen for.
     interpreted: bool = False  # Run without a card: emulated, or else interpreted.
     however_slow: bool = False
+    sampled: bool = False  # Too large to emulate whole.
     counted: "Variant | None" = None  # What to emulate after compiling this, for its counters.
 
 

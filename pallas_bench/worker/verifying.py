@@ -1,6 +1,7 @@
 """A worker's "verify" action: the thorough check of Pallas rows, with no timing."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from pallas_bench.case import footprint
 from pallas_bench.emulator.sampling import Sampling
 from pallas_bench.measure import device
-from pallas_bench.worker import binding, checking, measuring
+from pallas_bench.worker import binding, checking, counting, measuring
 
 RUNS = 6  # On a card, repeats. In the emulator, seeds: this many cover every kind of schedule.
 LONG_RUN = 3e6  # The emulator's work, after which no further schedule is tried.
@@ -29,20 +30,25 @@ def verify(job: binding.Job) -> None:
         factor, memory = MEMORY_FACTOR, memory // min(os.cpu_count() or 1, device.MAX_HOST_WORKERS)
     binding.require_memory(factor * footprint(job.case), memory)
     oracle = checking.Oracle(job.case, job.make_inputs(row.impl))
-    jitted = jax.jit(fn, donate_argnums=range(impl.carry))
     shared = None if impl.carry else job.arguments(oracle.given)
     sampling = Sampling(variant.card) if variant.interpreted else None
     row.checked_on = "emulator" if sampling else "card"
     row.device = "emulator" if sampling else device.probe().kind
 
+    @functools.cache
+    def compiled() -> Any:
+        return checking.compiled(job, fn, shared or job.arguments(oracle.given))
+
     def call() -> Any:
-        return oracle.result(job, jitted(*(shared or job.arguments(oracle.given))))
+        return oracle.result(job, compiled()(*(shared or job.arguments(oracle.given))))
 
     work = 0
-    for run in range(RUNS):
+    for run in range(RUNS if job.options.mode == "verify" else 1):
         with binding.emulating(sampling, job) if sampling else contextlib.nullcontext():
             result, settled = _sample(sampling, job.options.seed + run, call)
         row.coverage = _coverage(run + 1, sampling, result, settled)
+        if sampling:
+            counting.fill(row, sampling.tally, job.case, result, sampled=settled is not None)
         if not row.coverage["values_judged"] and settled is not None:
             raise binding.Skipped("no hazard, but no value depends on a sample alone")
         oracle.judge(job, result, settled, f"on run {run + 1} with --seed={job.options.seed}, ")

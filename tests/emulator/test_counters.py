@@ -31,10 +31,17 @@ def test_bank_conflicts(stride, size, conflicts):
     assert counters.bank_conflicts(LANES * stride, LANES, size) == conflicts
 
 
+@pytest.mark.parametrize(
+    ("stride", "size", "excess"), [(4, 4, 0), (0, 4, 0), (16, 16, 0), (8, 4, 4), (128, 2, 30)]
+)
+def test_excess_sectors(stride, size, excess):
+    assert counters.excess_sectors(LANES * stride, size) == excess
+
+
 def counted(fn, *args, seed=0):
     with emulating(emulation := Emulation(H100, seed)):
         jax.block_until_ready(fn(*args))
-    return emulation.counters
+    return emulation.tally.totals
 
 
 @pytest.mark.compiles

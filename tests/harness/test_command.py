@@ -35,7 +35,7 @@ def test_two_runs_of_a_matmul_case(tmp_path):
     assert max(map(len, run.stdout.split("Saved in")[0].splitlines())) <= 100
     assert re.fullmatch(r"\d{4}-\d\d-\d\d\.sha_\w+\.timestamp_\d+", run.folder.name)
     files = {"results.json", "results.csv", "medians.json", "summary.md", "log.txt", "matmul.png"}
-    assert {path.name for path in run.folder.iterdir()} == files
+    assert {path.name for path in run.folder.iterdir()} == files | {"matmul.measured.png"}
     with open(run.folder / "results.csv") as file:
         assert [row["impl"] for row in csv.DictReader(file)] == [row["impl"] for row in run.rows]
 

@@ -20,7 +20,7 @@ def test_each_fault_costs_only_its_row(tmp_path):
     expected = {
         "sound": ("ok", None),
         "no fence": ("error", "fence in body at "),
-        "no kernel": ("error", "no Mosaic GPU kernel"),
+        "no kernel": ("error", "no Pallas kernel"),
         "zeros": ("wrong", "relative error 1 "),
         "one tile": ("wrong", "tile at row 8, column 32"),
         "raises": ("error", "MemoryError: planted"),
@@ -38,7 +38,7 @@ def test_each_fault_costs_only_its_row(tmp_path):
     assert "faults.py, line" in run.row("raises", "faulty")["message"]
     assert "dies_while_timed" in run.row("dies", "faulty")["traceback"]
     assert run.row("spills", "pallas")["code"]["spill_bytes"] > 0
-    assert "spills " in run.stdout.split("measured on")[0].split("\nspills\n")[1]
+    assert "spills " in run.stdout.split("\nspills\n")[1]
 
     _, *repeat = shlex.split(run.row("one tile", "faulty")["repeat"])
     assert subprocess.run([sys.executable, *repeat], capture_output=True).returncode == 2

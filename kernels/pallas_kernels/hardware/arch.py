@@ -4,6 +4,8 @@ import dataclasses
 
 STATIC_SMEM_BYTES = 16  # Every Mosaic kernel declares one static byte, aligned to 16.
 SMEM_ALIGNMENT = 1024  # Mosaic starts each buffer on this boundary.
+SYSTEM_SMEM_BYTES = 1024  # What CUDA takes for itself from an SM, for each block.
+WARP, SM_REGISTERS = 32, 65536
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,6 +15,7 @@ class Arch:
     Attributes:
       family: The key of an op's dispatch table, and the name of its kernels' folder.
       smem_bytes: The most shared memory that one block may use.
+      sm_threads: The most threads that an SM holds at once. `sm_blocks` is the most blocks.
       max_cluster: The most blocks that a cluster may have.
       distributed_smem: A block can read the shared memory of others in its cluster.
       dependent_launch: A kernel may start before the one before it has ended (PDL).
@@ -25,6 +28,8 @@ class Arch:
     capability: tuple[int, int]
     family: str = "portable"
     smem_bytes: int = 99 * 1024
+    sm_threads: int = 2048
+    sm_blocks: int = 32
     max_cluster: int = 1
     distributed_smem: bool = False
     dependent_launch: bool = False
@@ -42,6 +47,19 @@ class Arch:
     @property
     def dynamic_smem_bytes(self) -> int:
         return self.smem_bytes - STATIC_SMEM_BYTES
+
+    def block_limits(self, threads: int, registers: int, smem_bytes: int) -> dict[str, int]:
+        """How many such blocks each resource lets an SM hold at once."""
+        warps = -(-threads // WARP)
+        # Each of an SM's four schedulers has a quarter of the registers, handed out in eights.
+        warps_by_registers = 4 * (SM_REGISTERS // 4 // (WARP * -(-registers // 8) * 8))
+        return {
+            "threads": self.sm_threads // WARP // warps,
+            "blocks per SM": self.sm_blocks,
+            "registers": warps_by_registers // warps,
+            "shared memory": (self.smem_bytes + SYSTEM_SMEM_BYTES)
+            // (smem_bytes + SYSTEM_SMEM_BYTES),
+        }
 
 
 SM80 = Arch(capability=(8, 0), family="sm80", smem_bytes=163 * 1024)

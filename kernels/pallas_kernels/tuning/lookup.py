@@ -9,7 +9,7 @@ import jax
 
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.tuning import cache
-from pallas_kernels.tuning.tunable import Config, ConfigError, Tunable, fields_of
+from pallas_kernels.tuning.tunable import Config, ConfigError, Tunable, identity_of
 
 # In the cache's format, and filled only from real cards.
 TABLE = pathlib.Path(__file__).with_name("table.json")
@@ -40,7 +40,7 @@ def entry_for(tunable: Tunable, card: Card, config: Config, time_ms: float) -> c
         card=card.name,
         kernel=tunable.kernel,
         problem=tunable.problem,
-        config=fields_of(config),
+        config=identity_of(config),
         jax=jax.__version__,
         source=tunable.source,
         time_ms=time_ms,

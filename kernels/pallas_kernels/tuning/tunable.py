@@ -1,12 +1,13 @@
 """What a kernel offers so that its config can be looked up, predicted and searched for."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pallas_kernels.hardware.cards import Card
 
-type Config = Any  # An instance of a frozen dataclass whose fields are JSON scalars.
+type Config = Any  # An instance of a frozen dataclass whose fields are JSON scalars, enums or None.
 
 
 class ConfigError(ValueError):
@@ -52,13 +53,37 @@ class Tunable:
         if self.heuristic:
             return self.heuristic(card, given)
         options = self.search_space(card)
-        matching = (config for config in options if given.items() <= fields_of(config).items())
+        exact = [config for config in options if given == identity_of(config)]
+        partial = [config for config in options if given.items() <= fields_of(config).items()]
         try:
-            return next(matching, None) or dataclasses.replace(options[0], **given)
+            return next(iter(exact + partial), None) or _with_fields(options, given)
         except (TypeError, ValueError) as error:
             raise ConfigError(str(error)) from error
 
 
 def fields_of(config: Config) -> dict[str, Any]:
-    """The fields that a config sets."""
-    return {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+    """The fields that a config sets, as JSON can hold them: an enum goes by its name."""
+    values = ((field.name, getattr(config, field.name)) for field in dataclasses.fields(config))
+    return {name: _plain(value) for name, value in values if value is not None}
+
+
+def identity_of(config: Config) -> dict[str, Any]:
+    """What `Tunable.complete` takes to give this config back, even if it sets no field."""
+    return fields_of(config) or {"defaults": True}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    return value if isinstance(value, int | float | str) else str(value)
+
+
+def _with_fields(listed: Sequence[Config], given: Mapping[str, Any]) -> Config:
+    """The first config with these fields, which are in the form that `fields_of` gives."""
+
+    def restored(name: str, plain: Any) -> Any:
+        known = [getattr(config, name, None) for config in listed]
+        known += [one for x in known if isinstance(x, enum.Enum) for one in type(x)]
+        return next((x for x in known if x is not None and _plain(x) == plain), plain)
+
+    return dataclasses.replace(listed[0], **{k: restored(k, x) for k, x in given.items()})

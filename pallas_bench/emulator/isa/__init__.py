@@ -3,6 +3,7 @@
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.isa.common import (
+    async_copies,
     atomics,
     barriers,
     calls,
@@ -25,7 +26,8 @@ from pallas_bench.emulator.isa.sm90 import (
 )
 from pallas_bench.emulator.program import Program, Step
 
-_COMMON = (moves, integers, floats, conversions, lanes, loads, atomics, barriers, mma, calls)
+_ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
+_COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls)
 _HOPPER = (clusters, mbarriers, bulk_copies, remote_stores, wgmma, registers)
 GENERATIONS = {"sm_90a": (*_COMMON, *_HOPPER)}
 

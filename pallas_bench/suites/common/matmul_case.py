@@ -72,6 +72,7 @@ def _multiply(transpose_b: bool, out_dtype: Any, a: Any, b: Any, scales: Any = N
     return reference.matmul(a, b, transpose_b, out_dtype, scales=scales)
 
 
+@functools.cache  # Cases that share these functions share a CPU's measurement of them.
 def _xla(problem: Problem) -> list[Impl]:
     packed = problem.format.scaled
     multiply = functools.partial(_multiply, problem.transpose_b or packed, problem.out_dtype)
@@ -115,6 +116,7 @@ def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | 
     return impls
 
 
+@functools.cache
 def _peers(problem: Problem) -> list[Impl]:
     def to_float32(*inputs: jax.Array) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(x).astype(np.float32) for x in inputs)

@@ -65,7 +65,7 @@ def _barrier(op: Decoder) -> Effect:
         if (current.expected or block.running) != (expected or block.running):
             raise Hazard("race", f"warps meet at barrier {name} with different thread counts")
         current.arrived += 1
-        warp.grid.barriers += action != "arrive"
+        warp.count("barriers", action != "arrive")
         current.clock.join(warp.clock)
         if reduces:
             current.votes += read_vote(warp.registers)[lanes].tolist()

@@ -94,6 +94,14 @@ def _trap(op: Decoder) -> Effect:
     return Effect(run)
 
 
+@RULES.of("createpolicy.fractional")
+def _cache_policy(op: Decoder) -> Compute:
+    """A policy only guides the cache."""
+    while op.take_matching(r"L2::\w+|b64"):
+        pass
+    return Compute(lambda registers: None)
+
+
 @RULES.of("nanosleep")
 def _nanosleep(op: Decoder) -> Compute:
     """A sleep may be as short as zero."""

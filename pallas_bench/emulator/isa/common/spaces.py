@@ -58,9 +58,10 @@ def count(warp: Warp, targets: list[Target], size: int) -> None:
     """Adds one access of `size` bytes a lane to the launch's counters."""
     for memory, offsets, lanes in targets:
         if isinstance(memory, SharedMemory):
-            warp.grid.bank_conflicts += counters.bank_conflicts(offsets, LANE[lanes], size)
+            warp.count("bank_conflicts", counters.bank_conflicts(offsets, LANE[lanes], size))
         elif memory in warp.grid.buffers:
-            warp.grid.global_bytes += size * len(offsets)
+            warp.count("global_bytes", size * len(offsets))
+            warp.count("excess_sectors", counters.excess_sectors(offsets, size))
 
 
 def memory_at(warp: Warp, space: str, address: int) -> tuple[Memory, int]:

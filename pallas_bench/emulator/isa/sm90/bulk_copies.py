@@ -52,7 +52,7 @@ class _Window:
 
     def count(self, warp: Warp) -> None:
         if self.memory in warp.grid.buffers:
-            warp.grid.global_bytes += self.offsets.size * self.itemsize
+            warp.count("global_bytes", self.offsets.size * self.itemsize)
 
     def clipped(self, data: np.ndarray) -> np.ndarray:
         """What is outside is not stored."""

@@ -55,7 +55,7 @@ def _wait(op: Decoder) -> Effect:
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
         cluster = warp.cluster
-        warp.grid.barriers += 1
+        warp.count("barriers")
         joined = cluster.parts[_Barrier].joined.pop(warp, None) or _Round(cluster.new_clock())
         return Wait(
             lambda: joined.arrived.issuperset(cluster.warps),

@@ -195,7 +195,7 @@ def _wait(op: Decoder) -> Effect:
         if others:
             raise op.refusal("lanes that wait for different things in ")
         barrier = find(warp, at)
-        warp.grid.barriers += 1
+        warp.count("barriers")
 
         def passed() -> bool:
             return (barrier.phase - awaited) % 2 == 1

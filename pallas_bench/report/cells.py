@@ -1,0 +1,84 @@
+"""What the tables of a run share: a row's line, its machine code's cells, and the legend."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from pallas_bench.report import extras
+from pallas_bench.report.table import Line, Table
+from pallas_bench.results import Row, by_case
+from pallas_bench.suites import LEGENDS
+
+MAX_REMARK = 2000
+CODE_COLUMNS = (">regs", ">KiB", ">spill", "wgmma")
+LEGEND = {
+    "right": "the error against the reference, relative to its root mean square.",
+    "regs": "registers per thread at launch.",
+    "KiB": "shared memory.",
+    "spill": "bytes.",
+    "floor": "the roofline at the card's sustained rates. Not a measurement.",
+    "predicted": "by the cost model. Not a measurement.",
+    "roofline": "the time that the card's sustained rates allow, over the time measured.",
+    "speedup": "XLA's time over the row's; medians over alternating rounds.",
+}
+
+
+def table(
+    title: str,
+    columns: Sequence[str],
+    rows: Sequence[Row],
+    line: Callable[[Row], Line | Iterable[Line]],
+    legend: Mapping[str, str] | None = None,
+    footnotes: Iterable[str] = (),
+    notes: bool = True,
+) -> Table:
+    """With `notes`, what the rows' implementations say of themselves goes below it."""
+
+    def lines(group: Sequence[Row]) -> list[Line]:
+        made = map(line, group)
+        return [one for some in made for one in ([some] if isinstance(some, Line) else some)]
+
+    groups = [(_heading(group), lines(group)) for group in by_case(rows).values()]
+    said = dict.fromkeys(f"{row.impl_name}: {row.note}." for row in rows if row.note and notes)
+    kinds = {row.config_type for row in rows}
+    config = " ".join(dict.fromkeys(text for kind, text in LEGENDS.items() if kind in kinds))
+    meanings = {**LEGEND, "config": config, **(legend or {})}
+    return Table(title, ["impl", *columns], groups, [*filter(None, footnotes), *said], meanings)
+
+
+def _heading(group: Sequence[Row]) -> str:
+    """A kernel's case goes by its name, which filters match, and a CPU's by the work that ran."""
+    row = next((row for row in group if row.timed_on_cpu), group[0])
+    if row.timed_on_cpu:
+        return row.label
+    return f"{row.case} (tf32)" if row.precision == "tf32" else row.case
+
+
+def line(row: Row, *cells: str, remarks: Iterable[str | None] = ()) -> Line:
+    """The row's cells, or its status and the reason if it has none."""
+    found = dict.fromkeys(filter(None, [row.message, *remarks, *row.warnings, row.code_fault]))
+    notes = [extras.printable(" ".join(note[:MAX_REMARK].split("\n"))) for note in found]
+    style = "red" if row.failed else "yellow" if row.warnings or row.code_fault else ""
+    if row.failed or not any(cells):
+        return Line([row.impl], f"{row.status}: {'; '.join(notes)}", style or "dim")
+    return Line([row.impl, *cells], "; ".join(notes), style)
+
+
+def config(row: Row) -> str:
+    """A swept row has its fields in its name already."""
+    return "" if row.overrides else row.config_label or ""
+
+
+def code(row: Row) -> list[str]:
+    if not row.code:
+        return [""] * len(CODE_COLUMNS)
+    wgmma = "serial" if row.code["serialized"] else "async" if row.code.get("hgmma") else ""
+    smem = f"{row.code['smem_bytes'] / 1024:.0f}"
+    return [str(row.code["registers"]), smem, str(row.code["spill_bytes"]), wgmma]
+
+
+def without_skipped(rows: Sequence[Row]) -> tuple[Sequence[Row], list[str]]:
+    """Rows skipped for one reason take one footnote, not a line each."""
+    if not (shown := [row for row in rows if row.status != "skipped"]):
+        return rows, []
+    counts = collections.Counter(row.message for row in rows if row.status == "skipped")
+    return shown, [f"{count} of {len(rows)} rows skipped: {why}." for why, count in counts.items()]

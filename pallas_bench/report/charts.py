@@ -1,0 +1,94 @@
+"""The charts that TensorBoard opens on. It sorts groups by name, so theirs start with a digit.
+
+A chart holds one kind of figure, which its group names: measured, predicted or counted.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pallas_bench.report import kernels
+from pallas_bench.report.kernels import Kernel
+from pallas_bench.results import Row, Run, file_name, verdicts
+from pallas_bench.results.rows import grouped
+
+SUMMARY = "0 Summary"
+OF_CODE = {"registers": "registers", "spill_bytes": "spilled bytes", "launches": "launches"}
+EMULATED = {
+    "instructions": "instructions",
+    "global_bytes": "global bytes",
+    "excess_sectors": "uncoalesced sectors",
+    "bank_conflicts": "bank conflicts",
+}
+
+
+class Point(NamedTuple):
+    run: str  # TensorBoard's word for a line. It is a folder.
+    tag: str
+    value: float | None
+
+
+def points(run: Run) -> Iterator[Point]:
+    for suite, rows in run.by_suite().items():
+        rows = [row for row in rows if not row.trial]
+        compiled = f"compiled for {run.compiled_for(rows)}"
+        yield from _measured(file_name(run.device), suite, rows)
+        yield from _summary(file_name(compiled), suite, kernels.ours(rows))
+        yield from _unmeasured(file_name(compiled), suite, rows)
+
+
+def _title(row: Row) -> str:
+    """Only a tag's first slash may divide it."""
+    return row.label.replace("/", "∕")
+
+
+def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+    timed = [row for row in rows if verdicts.timed(row) and not row.same_as]
+    on_cpu = " on a CPU" if any(row.timed_on_cpu for row in timed) else ""
+    place = "4" if on_cpu and kernels.ours(rows) else "1"  # Kernels come first.
+    for impl, own in grouped(timed, lambda row: row.impl).items():
+        line = f"{device}/{file_name(impl)}"
+        if place == "1":
+            mean = kernels.geometric_mean(row.speedup for row in own)
+            yield Point(line, f"{SUMMARY}/{suite}: speedup over XLA{on_cpu}", mean)
+            shares = (row.floor_ms / row.time_ms for row in own if row.floor_ms and row.time_ms)
+            yield Point(
+                line, f"{SUMMARY}/{suite}: share of roofline", kernels.geometric_mean(shares)
+            )
+        for row in own:
+            group = f"{place} {suite}, measured{on_cpu}"
+            if row.tflops and (row.precision or not row.gbps):
+                yield Point(line, f"{group}: TFLOP∕s/{_title(row)}", row.tflops)
+            else:
+                yield Point(line, f"{group}: ms/{_title(row)}", row.time_ms)
+
+
+def _summary(card: str, suite: str, ours: Sequence[Kernel]) -> Iterator[Point]:
+    for impl in dict.fromkeys(kernel.row.impl for kernel in ours):
+        own = [kernel for kernel in ours if kernel.row.impl == impl]
+        line, codes = f"{card}/{file_name(impl)}", [k.row.code for k in own if k.row.code]
+        figures: dict[str, float | None] = {
+            "kernels right": sum(kernel.right for kernel in own),
+            "kernels that fail": sum(bool(kernel.failure) for kernel in own),
+            "spilled bytes": sum(code["spill_bytes"] for code in codes) if codes else None,
+        }
+        if not any(kernel.timed for kernel in own):
+            shares = ((k.row.floor_ms or 0) / k.predicted_ms for k in own if k.predicted_ms)
+            figures["PREDICTED share of roofline"] = kernels.geometric_mean(shares)
+        yield from (Point(line, f"{SUMMARY}/{suite}: {name}", x) for name, x in figures.items())
+
+
+def _unmeasured(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+    floors: dict[str, float | None] = {}
+    for kernel in kernels.among(rows):
+        row, line = kernel.row, f"{card}/{file_name(kernel.row.impl)}"
+        tag = f"2 {suite}, PREDICTED, not measured: ms/{_title(row)}"
+        floors[tag] = floors.get(tag) or row.floor_ms
+        yield Point(line, tag, kernel.predicted_ms)
+        figures = {name: (row.code or {}).get(key) for key, name in OF_CODE.items()}
+        figures |= {f"emulated {name}": kernel.counters.get(key) for key, name in EMULATED.items()}
+        for name, value in figures.items():
+            yield Point(line, f"3 {suite}, counted: {name}/{_title(row)}", value)
+    yield from (Point(f"{card}/roofline floor", tag, ms) for tag, ms in floors.items())
+    for row in (row for row in rows if row.kind != "pallas" and row.code):
+        tag = f"3 {suite}, counted: launches/{(row.title or row.case).replace('/', '∕')}"
+        yield Point(f"{card}/{file_name(row.impl)}", tag, (row.code or {}).get("launches"))

@@ -1,0 +1,92 @@
+"""A run's Pallas kernels: each full-size row, together with its check and its baseline."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterable, Sequence
+
+from pallas_bench.case import BASELINE
+from pallas_bench.results import Row, by_case, verdicts
+from pallas_bench.results.rows import DOUBT
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    row: Row
+    stand_in: Row | None
+    rivals: Sequence[Row]  # The other full-size rows of its case.
+
+    @property
+    def check(self) -> Row | None:
+        """The row that ran and was judged."""
+        rows = filter(None, [self.row, self.stand_in])
+        return next((row for row in rows if row.status == "ok" or row.counters), None)
+
+    @property
+    def failure(self) -> Row | None:
+        """Its own row if that failed, or else its stand-in's, which names its shape."""
+        if self.row.failed:
+            return self.row
+        if (small := self.stand_in) and small.failed:
+            return small.ended(small.status, f"on {small.shape}, {small.message}")
+        return None
+
+    @property
+    def warnings(self) -> list[str]:
+        theirs = self.stand_in.warnings if self.stand_in else []
+        return list(dict.fromkeys([*self.row.warnings, *theirs]))
+
+    @property
+    def right(self) -> bool:
+        """Whether it passed a check that could have failed."""
+        doubted = any(text.startswith(DOUBT) for text in self.warnings)
+        return bool(self.check and not self.failure and not doubted)
+
+    @property
+    def why_unchecked(self) -> str:
+        said = (row.message for row in (self.row, self.stand_in) if row and row.message)
+        doubts = (text for text in self.warnings if text.startswith(DOUBT))
+        return next(doubts, None) or next(said, None) or "it was only compiled"
+
+    @property
+    def counters(self) -> dict[str, int]:
+        return (self.stand_in.counters if self.stand_in else None) or self.row.counters or {}
+
+    @property
+    def baseline(self) -> Row | None:
+        return next((row for row in self.rivals if row.impl == BASELINE), None)
+
+    @property
+    def timed(self) -> bool:
+        return verdicts.timed(self.row)
+
+    @property
+    def predicted_ms(self) -> float | None:
+        return (self.row.prediction or {}).get("time_ms")
+
+    @property
+    def roofline_share(self) -> float | None:
+        """Measured. A whole model's floor is too loose to say much."""
+        floor, ms = self.row.floor_ms, self.row.time_ms
+        return floor / ms if floor and ms and self.timed else None
+
+
+def among(rows: Iterable[Row]) -> list[Kernel]:
+    """Peers' too. A stand-in whose full-size row never arrived stands for itself."""
+    rows = [row for row in rows if row.trial in (None, "winner")]
+    pallas = [row for row in rows if row.kind == "pallas"]
+    small = {(r.suite, r.stands_in_for, r.impl): r for r in pallas if r.stands_in_for}
+    cases, arrived = by_case(rows), {row.key for row in rows}
+    return [
+        Kernel(row, small.get(row.key), [r for r in cases[row.suite, row.case] if r is not row])
+        for row in pallas
+        if (row.suite, row.stands_in_for, row.impl) not in arrived
+    ]
+
+
+def ours(rows: Iterable[Row]) -> list[Kernel]:
+    return [kernel for kernel in among(rows) if kernel.row.ours]
+
+
+def geometric_mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value]
+    return statistics.geometric_mean(present) if present else None

@@ -1,0 +1,34 @@
+"""Gives a row what the emulator counted, and the lines of its kernels that cost the most."""
+
+import linecache
+import re
+from typing import Any
+
+from pallas_bench.case import Case, tree_bytes
+from pallas_bench.emulator.counters import Tally
+from pallas_bench.results import Row
+
+MAX_LINES = 5
+# Each takes a warp one issue slot, or one more pass through a cache or shared memory.
+COSTS = ("instructions", "excess_sectors", "bank_conflicts")
+
+
+def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False) -> None:
+    row.counters = tally.totals or None
+    row.counted_on = f"a sample of {case.shape}" if sampled else case.shape
+    row.least_bytes = row.bytes or tree_bytes((case.inputs, output))
+    costs = {site: sum(map(counts.__getitem__, COSTS)) for site, counts in tally.by_site.items()}
+    row.costliest = [
+        {
+            "site": re.sub(r".*/(site-packages|kernels(?=/pallas_kernels))/", "", site),
+            "source": _source(site),
+            "share": costs[site] / sum(costs.values()),
+            **{name: round(tally.by_site[site][name]) for name in COSTS},
+        }
+        for site in sorted(filter(costs.get, costs), key=lambda site: -costs[site])[:MAX_LINES]
+    ]
+
+
+def _source(site: str) -> str:
+    file, _, line = site.rpartition(":")
+    return linecache.getline(file, int(line)).strip() if line.isdigit() else ""

@@ -1,0 +1,134 @@
+"""What reports say first, for a run with no card and for a made-up one with a card."""
+
+import dataclasses
+import pathlib
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from pallas_bench.execute import planning, selection
+from pallas_bench.measure import clocks, device
+from pallas_bench.options import Options
+from pallas_bench.report import answer, charts, publish, summary, tables
+from pallas_bench.results import store
+from pallas_bench.suites import Source
+from pallas_bench.worker import profiling, rates
+from pallas_kernels.hardware.cards import H100
+
+CODE = {"card": "h100", "registers": 168, "spill_bytes": 0, "serialized": False, "launches": 1}
+CODE |= {"smem_bytes": 2**17, "occupancy": 0.1875}
+
+
+def agenda(card):
+    options = Options(suite=("matmul",))
+    here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
+    selected = selection.select([Source("matmul")], options)
+    return planning.Planner(here, options, pathlib.Path()).agenda(selected)
+
+
+def made_up(card, seed=0):
+    """The matmul suite's own rows, with invented figures."""
+    rng, planned = np.random.default_rng(seed), agenda(card)
+    rows = {row.key: row for row in planned.rows}
+    kind = "made-up card" if card else "CPU (made up)"
+    for row in rows.values():
+        floor = rates.floor_ms(row, H100)
+        if row.kind == "pallas" and not row.stands_in_for:
+            row.status, row.code, row.floor_ms = "compiled", dict(CODE), floor
+            row.prediction = {"time_ms": 1.1 * floor}
+        if row.interpreted:
+            row.checked_on, row.rel_error, row.counters = "emulator", 1e-7, {"instructions": 9999}
+        elif card or row.kind != "pallas":
+            row.status, row.device, row.clock, row.rel_error = "ok", kind, "cupti", 1e-7
+            row.time_ms = floor * (1.5 if row.impl == "xla" else rng.uniform(1.05, 1.4))
+            row.speedup, row.tflops = 1.5 * floor / row.time_ms, row.flops / row.time_ms / 1e9
+            row.speedup_ci = None if row.impl == "xla" else [0.99 * row.speedup, 1.01 * row.speedup]
+    context = {"run": str(seed), "device": kind, "mode": "bench", "flags": {"suite": ["matmul"]}}
+    context |= {"card": dataclasses.asdict(card) if card else None}
+    return store.Run(context, list(rows.values()))
+
+
+@pytest.mark.parametrize("card", [None, H100], ids=["no card", "card"])
+def test_the_matmul_run_is_short_and_each_footnote_is_for_a_column_shown(card):
+    run = made_up(card)
+    lines = [str(line) for line in summary.console_lines(run)]
+    assert lines[0].startswith("21 of 21 Pallas kernels are right")
+    assert len(lines) <= 52 and max(map(len, lines)) <= 100  # The command adds progress and paths.
+    assert len(tables.brief(run)) == 1
+    whole = tables.brief_then_whole(run)
+    notes = [note for table in whole for note in table.footnotes]
+    assert len(notes) == len(set(notes))
+    assert ("floor" in " ".join(notes)) == (card is None)
+
+
+def test_a_cards_answer_has_the_mean_the_ends_and_the_roofline():
+    run = made_up(H100)
+    ours = [row for row in run.rows if row.ours]
+    for row in ours:
+        row.speedup, row.time_ms = 1.0, 2 * row.floor_ms
+    ours[0].speedup, ours[1].speedup = 2.0**21, 0.5
+    ours[2].code["spill_bytes"] = 8
+    ours[3].speedup = 2.0
+    assert answer.lines(run)[1:] == [
+        "Speedup over XLA: 2.00x, the geometric mean of 21 rows.",
+        f"Best: 2097152.00x, pallas on {ours[0].case}.",
+        f"Worst: 0.50x, pallas_auto on {ours[1].case}.",
+        "Share of the roofline: 50%.",
+        f"Slow code: pallas on {ours[2].case}: spills 8 bytes",
+    ]
+
+
+def test_a_kernel_that_failed_or_was_not_checked_is_not_called_right():
+    run = made_up(None)
+    first, second, third, *_ = (row for row in run.rows if row.interpreted)
+    first.status, first.message, first.counters = "wrong", "relative error 1", None
+    second.status, second.message, second.counters = "unsupported", "too few tiles", None
+    third.warn("the check proves nothing: zeros would pass")
+    said = answer.lines(run)
+    assert said[0].startswith("18 of 21") and "1 not checked: too few tiles." in said
+    assert f"Wrong: pallas on {first.stands_in_for}: on 256x384x576, relative error 1" in said
+    assert not any("Speedup" in line or "No machine code" in line for line in said)
+
+
+def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
+    run = made_up(None)
+    tags = {}
+    for line, tag, value in charts.points(run):
+        if value is not None:
+            tags.setdefault(tag, set()).add(line.partition("/")[0])
+    assert all(len(sources) == 1 for sources in tags.values())
+    for tag, (source,) in tags.items():
+        assert source.startswith("CPU") == ("on a CPU" in tag)
+        assert len(tag.partition("/")[2]) <= 40
+    (tmp_path / "run").mkdir()
+    assert publish.publish(run, tmp_path / "run") == []
+    assert {"matmul.png", "matmul.measured.png"} <= {p.name for p in (tmp_path / "run").iterdir()}
+    folder = tmp_path / "tensorboard/compiled for H100/pallas"
+    written = EventAccumulator(str(folder)).Reload().Tags()["tensors"]
+    assert "3 matmul, counted: registers/bf16 4096x4096x4096" in written
+    assert min(written).startswith(charts.SUMMARY)
+
+
+def test_a_cpu_times_each_distinct_problem_once():
+    planned = agenda(None)
+    work = [(v.row.inputs_hash, v.row.impl) for task in planned.on_device for v in task.variants]
+    assert len(work) == len(set(work))
+    copies = {row.key for rows in planned.copies.values() for row in rows}
+    assert copies and copies | {row.key for row in planned.rows} == set(planned.order)
+    assert agenda(H100).copies == {}
+
+
+def test_the_profile_adds_up_each_kernels_launches():
+    details = "regs:168 static_shared:0 grid:132,1,1 block:384,1,1 occ_pct:18.75"
+    calls = [[(0, 3e6, "gemm"), (2e6, 4e6, "add"), (4e6, 5e6, "add")]] * profiling.CALLS
+    launches = [
+        clocks.Launch(1e7 * index + start, 1e7 * index + end, name, details)
+        for index, call in enumerate(calls)
+        for start, end, name in call
+    ]
+    gemm, add = profiling.by_kernel(launches)
+    assert (gemm["time_ms"], gemm["share"], add["launches"]) == pytest.approx((3, 0.6, 2))
+    run = made_up(H100)
+    run.rows[0].profile = {"kernels": [gemm, add]}
+    assert "gemm           1  3.00 ms    60%   168  132,1,1" in summary.as_plain_text(run)
