@@ -142,7 +142,7 @@ class Case:
     tolerance: float | tuple[float, ...] | None = None
     scale: float = 0.0
     make_inputs: Callable[[int], Sequence[Any]] | None = None
-    precision: Literal["bf16", "f16", "tf32"] | None = None
+    precision: Literal["bf16", "f16", "tf32", "fp8", "int8"] | None = None
     clock: Literal["device", "wall", "wall_sync"] = "device"
     stand_in: "Case | None" = None
     on_cpu: "Case | None" = None

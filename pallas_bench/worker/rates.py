@@ -24,12 +24,13 @@ MAX_DESCRIPTION_BYTES = 2**24
 
 def floor_ms(row: Row, card: Card) -> float | None:
     """The roofline: the time at the card's sustained rate or bandwidth, whichever binds."""
-    math_ms = (row.flops or 0) / (_peak(row, card.sustained_tflops) * 1e9) if row.precision else 0
+    tflops = card.sustained_tflops * card.rate(row.precision)
+    math_ms = (row.flops or 0) / (tflops * 1e9) if row.precision else 0
     return max(math_ms, (row.bytes or 0) / (card.sustained_gbps * 1e6)) or None
 
 
-def _peak(row: Row, bf16_tflops: float) -> float:
-    return bf16_tflops / 2 if row.precision == "tf32" else bf16_tflops
+def _peak(row: Row, card: Card) -> float:
+    return card.datasheet_tflops * card.rate(row.precision)
 
 
 def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
@@ -46,7 +47,7 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
         row.warnings.append(f"device time is {ms:.4g} ms but pipelined wall time {wall:.4g} ms")
     if card and card.known and not row.interpreted:
         row.bandwidth_share = row.gbps and row.gbps / card.datasheet_gbps
-        too_fast = (row.tflops or 0) > _peak(row, card.datasheet_tflops)
+        too_fast = (row.tflops or 0) > _peak(row, card)
         if too_fast or (row.cache == "cold" and (row.bandwidth_share or 0) > 1):
             row.warnings.append("measuring fault: this rate is above the datasheet's peak")
     if states := series.gpu_states:
@@ -72,7 +73,7 @@ def fill_counts(row: Row, case: Case, card: Card | None) -> None:
         else:
             row.extra[f"{unit}_per_s"] = count * 1e3 / row.time_ms
     if case.counts and row.tflops and row.precision and card and card.known:
-        row.extra["mfu"] = row.tflops / _peak(row, card.datasheet_tflops)
+        row.extra["mfu"] = row.tflops / _peak(row, card)
 
 
 def fill_speedups(rows: Sequence[Row]) -> None:

@@ -49,6 +49,7 @@ class Kernel:
       ranked: `(problem, card, config)` to the plans that have the config's fields, the best first.
       execute: `(plan, *operands)` runs one.
       backward: The same for its gradients, if it has kernels of their own.
+      takes: `(problem, card)` to whether it should get this problem, unless a config names it.
       search_order: Reorders those plans for the tuner.
       neighbours: Changes to a good plan's fields that the cost model cannot judge.
     """
@@ -57,25 +58,34 @@ class Kernel:
     execute: Callable[..., Any]
     backward: Callable[..., Any] | None = None
     predict: Callable[[Plan], Prediction] | None = None
+    takes: Callable[[Any, Card], bool] = lambda problem, card: True
     search_order: Callable[[Sequence[Plan]], Sequence[Plan]] = list
     neighbours: Callable[[Plan], Sequence[Mapping[str, Any]]] = lambda plan: ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table:
-    """An op's kernels by `Arch.family`. One under "portable" serves every other generation."""
+    """An op's kernels by `Arch.family`.
+
+    Those under "sm80" and "portable" serve every generation that has none of its own, or whose own
+    does not take the problem. A config whose `kernel` field is set asks for a family by name.
+    """
 
     name: Callable[[Any], str]  # Of a problem's kernel, in tuning caches.
     config_type: type  # Its file lies in the op's folder.
     label: Callable[[Any, Config], str]  # A problem's config in a few characters.
     kernels: Mapping[str, Kernel]
 
-    def kernel(self, problem: Any, card: Card) -> Kernel:
-        if found := self.kernels.get(card.arch.family) or self.kernels.get("portable"):
-            return found
+    def kernel(self, problem: Any, card: Card, config: Config | None = None) -> Kernel:
+        families = [x for x in (card.arch.family, "sm80", "portable") if x in self.kernels]
+        named = getattr(config, "kernel", None)
+        if families and named in (*families, None):
+            taking = (family for family in families if self.kernels[family].takes(problem, card))
+            # If none takes it, the first one's own refusal says why.
+            return self.kernels[named or next(taking, families[0])]
+        what = f"{named} kernel" if named else "kernel"
         raise NoKernelError(
-            f"{self.name(problem)} needs a Hopper GPU (compute capability 9.0), and {card.name} is "
-            f"{card.arch.name}; with JAX_PLATFORMS=cpu it runs, slowly, in the interpreter"
+            f"{self.name(problem)} has no {what} for {card.name}, which is {card.arch.name}"
         )
 
     def checked(self, config: Config | None) -> Config:
@@ -89,10 +99,10 @@ class Table:
         if not (given := fields_of(self.checked(config))):
             _recorded.get([]).append(problem)
         chosen, _ = lookup.choose(self.tunable(problem), card, given)
-        return self.kernel(problem, card).ranked(problem, card, chosen)[0]
+        return self.kernel(problem, card, chosen).ranked(problem, card, chosen)[0]
 
     def run(self, plan: Plan, *operands: Any) -> Any:
-        return self.kernel(plan.problem, plan.card).execute(plan, *operands)
+        return self.kernel(plan.problem, plan.card, plan.config).execute(plan, *operands)
 
     def tunable(self, problem: Any) -> Tunable:
         def ranked(card: Card, given: Mapping[str, Any]) -> Sequence[Plan]:
@@ -100,20 +110,22 @@ class Table:
             if unknown := sorted(set(given) - set(known)):
                 name = self.config_type.__name__
                 raise ConfigError(f"{name} has no field {unknown[0]!r}; it has {', '.join(known)}")
-            return self.kernel(problem, card).ranked(problem, card, self.config_type(**given))
+            config = self.config_type(**given)
+            return self.kernel(problem, card, config).ranked(problem, card, config)
 
         def search_space(card: Card) -> list[Config]:
             plans = self.kernel(problem, card).search_order(ranked(card, {}))
             return [plan.config for plan in plans]
 
         def predict(card: Card, config: Config) -> Prediction:
-            model = self.kernel(problem, card).predict
+            model = self.kernel(problem, card, config).predict
             assert model
             return model(ranked(card, vars(config))[0])
 
         def neighbours(card: Card, config: Config) -> list[Config]:
             found = []
-            for change in self.kernel(problem, card).neighbours(ranked(card, vars(config))[0]):
+            kernel = self.kernel(problem, card, config)
+            for change in kernel.neighbours(ranked(card, vars(config))[0]):
                 with contextlib.suppress(ConfigError):
                     found.append(ranked(card, vars(config) | dict(change))[0].config)
             return found

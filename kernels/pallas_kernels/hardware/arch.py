@@ -19,6 +19,7 @@ class Arch:
       max_cluster: The most blocks that a cluster may have.
       distributed_smem: A block can read the shared memory of others in its cluster.
       dependent_launch: A kernel may start before the one before it has ended (PDL).
+      tma: It has bulk copies and the mbarriers that they signal. `fp8`: FP8 tensor cores.
       inline_ptx: Kernels may hold instructions that Pallas does not know.
       ref_layouts: Refs have a layout in memory, so they can be reshaped and viewed as tiles.
       accumulator_stores: An accumulator can be written, and not only added to.
@@ -26,13 +27,15 @@ class Arch:
     """
 
     capability: tuple[int, int]
-    family: str = "portable"
+    family: str = "sm80"
     smem_bytes: int = 99 * 1024
     sm_threads: int = 2048
     sm_blocks: int = 32
     max_cluster: int = 1
     distributed_smem: bool = False
     dependent_launch: bool = False
+    tma: bool = False
+    fp8: bool = False
     inline_ptx: bool = True
     ref_layouts: bool = True
     accumulator_stores: bool = True
@@ -62,7 +65,9 @@ class Arch:
         }
 
 
-SM80 = Arch(capability=(8, 0), family="sm80", smem_bytes=163 * 1024)
+SM80 = Arch(capability=(8, 0), smem_bytes=163 * 1024)
+SM86 = Arch(capability=(8, 6), sm_threads=1536, sm_blocks=16)
+SM89 = Arch(capability=(8, 9), sm_threads=1536, sm_blocks=24, fp8=True)
 SM90 = Arch(
     capability=(9, 0),
     family="sm90",
@@ -70,9 +75,15 @@ SM90 = Arch(
     max_cluster=8,
     distributed_smem=True,
     dependent_launch=True,
+    tma=True,
+    fp8=True,
     mma_opcode="HGMMA",
     load_opcode="UTMALDG",
     store_opcode="UTMASTG",
+)
+SM100 = dataclasses.replace(SM90, capability=(10, 0), family="sm100", mma_opcode="UTCHMMA")
+SM120 = dataclasses.replace(
+    SM89, capability=(12, 0), dependent_launch=True, tma=True, load_opcode="UTMALDG"
 )
 # JAX's interpreter runs Hopper kernels, but has no memory layouts and no PTX.
 INTERPRETER = dataclasses.replace(
@@ -83,4 +94,13 @@ INTERPRETER = dataclasses.replace(
     ref_layouts=False,
     accumulator_stores=False,
 )
-ARCHS = {arch.capability: arch for arch in (SM80, SM90)}
+# No GPU at all: each op runs its reference.
+XLA = dataclasses.replace(SM90, family="xla")
+ARCHS = {arch.capability: arch for arch in (SM80, SM86, SM89, SM90, SM100, SM120)}
+
+
+def arch_of(capability: tuple[int, int]) -> Arch:
+    """An unlisted one is like the last before it of its major version, or else like sm_86."""
+    earlier = (x for known, x in ARCHS.items() if (capability[0], 0) <= known <= capability)
+    like = max(earlier, key=lambda arch: arch.capability, default=SM86)
+    return dataclasses.replace(like, capability=capability)

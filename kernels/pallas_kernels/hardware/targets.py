@@ -8,19 +8,22 @@ import jax
 from pallas_kernels.hardware import arch, cards
 
 # Two SMs, so that even a small problem gives each block several tiles.
-INTERPRETER = cards.scaled_h100("interpreter", 2, arch.INTERPRETER)
+INTERPRETER = cards.scaled("interpreter", 2, arch.INTERPRETER)
+XLA = cards.scaled("xla", cards.H100.sms, arch.XLA)
 
 _chosen = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
 def target(name: str | cards.Card) -> Iterator[None]:
-    """Traces kernels for the named card ("h100", "h200", ...) or for "interpreter".
+    """Traces kernels for the named card ("h100", "a100", ...) or for "interpreter".
+
+    Under "xla" there are no kernels: every op runs its reference, on any device.
 
     Outside this context, kernels are traced for the default device if it is an NVIDIA card, and
     for the interpreter if it is a CPU. The target is part of `jit`'s cache key.
     """
-    known = cards.CARDS | {INTERPRETER.name: INTERPRETER}
+    known = cards.CARDS | {INTERPRETER.name: INTERPRETER, XLA.name: XLA}
     if not (card := name if isinstance(name, cards.Card) else known.get(name.lower())):
         raise ValueError(f"unknown target {name!r}; choose from {', '.join(known)}")
     with _chosen(card):
@@ -37,5 +40,10 @@ def current() -> cards.Card:
         return card
     raise RuntimeError(
         f"these kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}; "
-        "with JAX_PLATFORMS=cpu they run, slowly, in the interpreter"
+        'under pallas_kernels.target("xla"), XLA runs the same ops on any device'
     )
+
+
+def on_xla() -> bool:
+    """Whether ops are to run their references. Only `target("xla")` chooses that."""
+    return _chosen.value == XLA

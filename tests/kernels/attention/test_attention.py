@@ -15,7 +15,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
-from pallas_kernels.hardware.cards import H100, scaled_h100
+from pallas_kernels.hardware.cards import H100, scaled
 from pallas_kernels.ops.attention.dispatch import ATTENTION
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.scheduler import TILE_OVERHEAD, TileScheduler
@@ -160,7 +160,7 @@ def test_bad_config_fields_are_named(fields):
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.integers(1, 9), st.integers(1, 7), st.integers(1, 7), st.integers(1, 7))
 def test_a_schedule_hands_out_every_tile_once(sms, streams, ranks, section):
-    card = scaled_h100("small", sms)
+    card = scaled("small", sms)
     steps = tuple(range(ranks, 0, -1))
     schedule = TileScheduler(
         card=card, streams=streams, steps=steps, stream_bytes=card.l2_bytes // 2 // section

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from pallas_kernels.hardware.arch import Arch
-from pallas_kernels.hardware.cards import H100, scaled_h100
+from pallas_kernels.hardware.cards import H100, scaled
 from pallas_kernels.ops.reduction import cluster, norms
 from pallas_kernels.ops.reduction.dispatch import REDUCTION
 from pallas_kernels.ops.reduction.geometry import Problem
 from random_rows import GRADIENT_SCHEDULES, check, scheduled
 from support import compile_clean, interpret
 
-AMPERE = scaled_h100("ampere", 108, Arch(capability=(8, 6)))
+AMPERE = scaled("ampere", 108, Arch(capability=(8, 6)))
 SCHEDULES = pytest.mark.parametrize("schedule", GRADIENT_SCHEDULES.values(), ids=GRADIENT_SCHEDULES)
 
 
