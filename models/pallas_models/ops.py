@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels as pk
+from pallas_kernels.hardware import targets
 from pallas_kernels.ops.attention import cache as kv_cache
 from pallas_kernels.ops.attention import reference as attention
 from pallas_kernels.ops.attention.api import causal_self_attention
@@ -121,7 +122,7 @@ class Ops:
         return self.attention(q, k, v, True, kv_length=length), (k, v)
 
     def _defers(self, deferred: prologue.Deferred) -> bool:
-        return self.pallas and self.decoding and deferred.fusible
+        return self.pallas and self.decoding and deferred.fusible and not targets.on_xla()
 
 
 def _rotate(x: jax.Array, rotation: Pair) -> jax.Array:

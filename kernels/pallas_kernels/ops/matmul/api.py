@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.core import FLOATS, Call, varying_alike
 from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul import activations, formats
+from pallas_kernels.ops.matmul import activations, formats, reference
 from pallas_kernels.ops.matmul.autodiff import batched_matmul, two_layers
 from pallas_kernels.ops.matmul.batching import Operands
 from pallas_kernels.ops.matmul.config import MatmulConfig
@@ -57,6 +57,8 @@ def matmul(
         zeros = jnp.zeros((problem.batch, problem.m, problem.n), jnp.float32)
         out = activations.apply(zeros, operands.bias, problem.activation, operands.source)
         return out.astype(problem.out_dtype).reshape(shape)
+    if targets.on_xla():
+        return _by_xla(problem, operands).reshape(shape)
     return batched_matmul(call, operands).reshape(shape)
 
 
@@ -64,6 +66,9 @@ def mlp(
     x: jax.Array, up: Layer, down: Layer, activation: str, residual: jax.Array | None = None
 ) -> jax.Array:
     """Two `matmul`s by (k, n) matrices, whose gradient needs no pass for the activation."""
+    if targets.on_xla():
+        inner = matmul(x, up[0], bias=up[1], activation=activation)
+        return matmul(inner, down[0], bias=down[1], residual=residual)
     x, up, down, residual = varying_alike((x, up, down, residual))
     rows, added = jax.tree.map(lambda y: y.reshape(-1, y.shape[-1]), (x, residual))
     first, below, hidden = _prepared(rows, up[0], False, None, None, up[1], activation, None)
@@ -88,6 +93,16 @@ def matmul_after(
     )
     plan = MATMUL.plan(dataclasses.replace(call.problem, prologue=a.op), call.card)
     return MATMUL.run(plan, *operands._replace(a=a.x.reshape(1, 1, -1)), *a.vectors).reshape(shape)
+
+
+def _by_xla(problem: Problem, operands: Operands) -> jax.Array:
+    a, b, scales, bias, residual = operands
+    scales, bias = (None if x is None else x[:, None, : problem.n] for x in (scales, bias))
+    b = problem.format.plain(b, problem.k, problem.n)
+    total = reference.matmul(a, b, problem.transpose_b, jnp.float32, scales=scales)
+    linear = activations.apply(total, bias, None, None)
+    out = getattr(jax.nn, problem.activation)(linear) if problem.activation else linear
+    return activations.apply(out, None, None, residual).astype(problem.out_dtype)
 
 
 def _prepared(
