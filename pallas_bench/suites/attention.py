@@ -22,7 +22,7 @@ from pallas_bench.suites.common import tokamax_rows
 from pallas_bench.suites.common.jax_matmuls import require_hopper, shipped
 from pallas_bench.suites.common.matmul_case import INTERPRETS_REGISTER_OPERANDS, PRECISION
 from pallas_kernels.hardware import targets
-from pallas_kernels.ops.attention import api, reference
+from pallas_kernels.ops.attention import arguments, reference
 from pallas_kernels.ops.attention.dispatch import ATTENTION
 from pallas_kernels.ops.attention.problem import Problem
 
@@ -57,7 +57,7 @@ def cases(options: Options) -> Iterator[Case]:
     if not (shapes := own_shapes(options, "attention")):
         yield from (case(kind, problem) for kind in PROBLEMS for problem in PROBLEMS[kind])
         return
-    if not (dtypes := [dtype for dtype in flag(options, "dtypes") if dtype in api.DTYPES]):
+    if not (dtypes := [dtype for dtype in flag(options, "dtypes") if dtype in arguments.DTYPES]):
         raise UsageError("--suite=attention needs bf16 or f16 among --dtypes")
     for dtype, shape in itertools.product(dtypes, shapes):
         problem = _checked(Problem(*shape, dtype=dtype))
@@ -72,7 +72,7 @@ def cases(options: Options) -> Iterator[Case]:
 def _checked(problem: Problem) -> Problem:
     q, kv = _specs(problem)
     try:
-        api.check_operands(q, kv, kv)
+        arguments.check_operands(q, kv, kv)
     except ValueError as error:
         raise UsageError(f"--shapes={_shape(problem)}: {error}") from None
     return problem

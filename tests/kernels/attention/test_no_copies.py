@@ -12,7 +12,7 @@ from pallas_kernels.core import Call
 from pallas_kernels.hardware.cards import H100
 from pallas_kernels.ops.attention import cache
 from pallas_kernels.ops.attention.autodiff import attend
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.ops.attention.problem import Masks, Problem
 from random_attention import assert_all_close, call, expected, operands
 from support import assert_close, compile_clean, normal, spec, wide
 
@@ -54,7 +54,9 @@ def test_packed_heads_and_their_gradient(fused):
 
     @jax.jit
     def both(qkv, grad):
-        out, pull_back = jax.vjp(lambda x: attend(packed, 64**-0.5, x, None), qkv)
+        out, pull_back = jax.vjp(
+            lambda x: attend(packed, 64**-0.5, False, (x,), None, Masks())[0], qkv
+        )
         return out, *jnp.split(*pull_back(grad), [2, 3], axis=2)
 
     with pb.emulate():

@@ -1,71 +1,115 @@
-"""`attention`: checks its arguments and gives them `jax.nn.dot_product_attention`'s meaning."""
+"""`attention`, with `jax.nn.dot_product_attention`'s arguments and meanings."""
 
 import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import ArrayLike
 
 from pallas_kernels.core import Call, varying_alike
 from pallas_kernels.hardware import targets
+from pallas_kernels.ops.attention import arguments, reference
 from pallas_kernels.ops.attention.autodiff import attend
 from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.ops.attention.problem import Masks, Problem
 
-DTYPES = ("bfloat16", "float16")
-HEAD_SIZES = (64, 128)
-LONGEST = 2**20  # Schedules are worked out tile by tile, while tracing.
+HEAD_SIZES = (64, 128)  # Those that Hopper's wgmma kernels take, and so worth padding to.
+HEAD_MULTIPLE = 8  # The kernels copy 16 bytes at a time.
 
 
 def attention(
-    q: jax.typing.ArrayLike,
-    k: jax.typing.ArrayLike,
-    v: jax.typing.ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     is_causal: bool = False,
     *,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float | None = None,
-    kv_length: jax.typing.ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    kv_length: ArrayLike | None = None,
+    return_residual: bool = False,
     config: AttentionConfig | None = None,
-) -> jax.Array:
-    """`softmax(scale * q @ k.T) @ v` for each head, on Hopper tensor cores.
+) -> Any:
+    """`softmax(scale * q @ k.T + bias) @ v` for each head, as `jax.nn.dot_product_attention`.
 
-    It works under `jit`, `vmap` and `grad`. A query that sees no key gives zeros.
+    It works under `jit`, `vmap` and `grad`. A query sees the keys that every given mask allows, and
+    one that sees none gives zeros.
 
     Args:
-      q: (B, T, N, H) in bfloat16 or float16, with H 64 or 128. B may be left out of all three.
+      q: (B, T, N, H) in bfloat16 or float16, with H up to 256. B may be left out of all three.
       k: (B, S, K, H), where N is a multiple of K.
       v: As `k`.
-      is_causal: Query i sees keys 0 to i. With `kv_length`, the queries are instead the last T
-        of the positions that count.
+      is_causal: Query i sees keys 0 to i.
+      bias: Added to the scaled scores. It broadcasts to (B, N, T, S).
+      mask: Booleans that broadcast to (B, N, T, S), True where a query sees a key.
       scale: A positive number; 1 / sqrt(H) by default.
-      kv_length: An integer or (B,) integers, which may be traced. Only this many keys and values
-        count, and the rest may hold anything. Values outside 0 to S are clipped.
+      local_window_size: (left, right), or one number for both. Query i sees keys i - left to
+        i + right.
+      query_seq_lengths: (B,) integers. Later queries are padding, and give zeros.
+      key_value_seq_lengths: (B,) integers. Later keys are padding.
+      segment_ids: (B, T) integers, or a tuple of those and the keys' (B, S). A query sees the keys
+        that have its id.
+      kv_length: For decoding over a cache: an integer or (B,) integers. Only this many keys count,
+        and the rest may hold anything. `is_causal` and the window then take the queries to be the
+        last T of those positions, so a padded batch needs `key_value_seq_lengths` instead.
+      return_residual: Also return the scores' log-sum-exp, as (B, T, N). It has no gradient.
       config: Fields to fix. By default a tuned config if there is one, else the heuristic's.
 
     Raises:
       ConfigError: No config with the given fields can work for these operands.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
-    check_operands(q, k, v)
-    config = ATTENTION.checked(config)
-    if not isinstance(is_causal, bool | np.bool_):
-        raise TypeError(f"is_causal must be True or False, not {type(is_causal).__name__}")
-    shape = q.shape
+    arguments.check_operands(q, k, v)
+    config, shape = ATTENTION.checked(config), q.shape
     q, k, v = (x if x.ndim == 4 else x[None] for x in (q, k, v))
-    batch, queries, heads, head_size = q.shape
-    scale = _scale(scale, head_size)
-    lengths = None if kv_length is None else _lengths(kv_length, batch, k.shape[1])
+    (batch, queries, heads, head_size), (_, keys, kv_heads, _) = q.shape, k.shape
+    if kv_length is not None and key_value_seq_lengths is not None:
+        raise ValueError(
+            "give kv_length for a cache or key_value_seq_lengths for padding, not both"
+        )
+    cached = arguments.lengths("kv_length", kv_length, batch, keys)
+    padded = arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
+    masks = Masks(
+        key_lengths=padded if cached is None else cached,
+        query_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, batch, queries),
+        segments=arguments.segments(segment_ids, batch, queries, keys),
+        dense=arguments.mask(mask, (batch, heads, queries, keys)),
+    )
+    bias = arguments.bias(bias, (batch, heads, queries, keys))
+    scale = arguments.scale(scale, head_size)
+    return_residual = arguments.flag("return_residual", return_residual)
+    padding = -head_size % HEAD_MULTIPLE
+    problem = Problem(
+        *(batch, queries, keys, heads, kv_heads, head_size + padding),
+        dtype=q.dtype.name,
+        causal=arguments.flag("is_causal", is_causal),
+        window=arguments.window(local_window_size),
+        cached=cached is not None,
+        padded_keys=padded is not None,
+        padded_queries=masks.query_lengths is not None,
+        segmented=masks.segments is not None,
+        masked=masks.dense is not None,
+        biased=bias is not None,
+    )
     if not (q.size and k.size):
-        return jnp.zeros(shape, q.dtype)
-
-    sizes = batch, queries, k.shape[1], heads, k.shape[2], head_size
-    cached = lengths is not None
-    problem = Problem(*sizes, dtype=q.dtype.name, causal=bool(is_causal), cached=cached)
-    call = Call(problem, targets.current(), config)
-    return attend(call, scale, *varying_alike((q, k, v, lengths))).reshape(shape)
+        out, lse = jnp.zeros_like(q), jnp.full_like(q[..., 0], reference.NO_KEYS, jnp.float32)
+    elif targets.on_xla():
+        out, lse = reference.attend(problem, scale, q, k, v, bias, masks)
+    else:
+        if padding:  # Zeros add nothing to a score.
+            q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) for x in (q, k, v))
+        call = Call(problem, targets.current(), config)
+        out, lse = attend(call, scale, return_residual, *varying_alike(((q, k, v), bias, masks)))
+        out, lse = out[..., :head_size], _natural(lse, queries) if return_residual else None
+    if not return_residual:
+        return out.reshape(shape)
+    return out.reshape(shape), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])
 
 
 def causal_self_attention(qkv: jax.Array, heads: int) -> jax.Array:
@@ -78,54 +122,15 @@ def causal_self_attention(qkv: jax.Array, heads: int) -> jax.Array:
     q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
     sizes = batch, length, length, heads, kv_heads, head_size
     problem = Problem(*sizes, dtype=qkv.dtype.name, causal=True, packed=True)
-    if problem.decoding:  # That kernel takes q in another order.
+    # Decoding takes q in another order.
+    if problem.decoding or head_size % HEAD_MULTIPLE or not qkv.size or targets.on_xla():
         return attention(q, k, v, True)
-    check_operands(q, k, v)
-    return attend(Call(problem, targets.current()), _scale(None, head_size), qkv, None)
+    arguments.check_operands(q, k, v)
+    call = Call(problem, targets.current())
+    return attend(call, arguments.scale(None, head_size), False, (qkv,), None, Masks())[0]
 
 
-def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
-    if not (q.dtype.name in DTYPES and q.dtype == k.dtype == v.dtype):
-        raise TypeError(
-            f"attention takes q, k and v all in {' or all in '.join(DTYPES)}, "
-            f"not in {q.dtype}, {k.dtype} and {v.dtype}"
-        )
-    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-    if q.ndim not in (3, 4) or k.ndim != q.ndim or k.shape != v.shape:
-        raise ValueError(
-            f"attention takes q as ([B,] T, N, H), k and v as ([B,] S, K, H): {shapes}"
-        )
-    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"q, k and v must agree in batch and head size: {shapes}")
-    if q.shape[-1] not in HEAD_SIZES:
-        raise ValueError(f"attention takes head sizes 64 and 128, not {q.shape[-1]}")
-    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"q's {q.shape[-2]} heads must be a multiple of k's {k.shape[-2]}")
-    if max(q.shape[-3], k.shape[-3]) > LONGEST:
-        raise ValueError(f"attention takes at most {LONGEST:,} positions: {shapes}")
-
-
-def _scale(scale: Any, head_size: int) -> float:
-    if scale is None:
-        return head_size**-0.5
-    if isinstance(scale, jax.core.Tracer) or not (
-        isinstance(scale, numbers.Real) or getattr(scale, "shape", None) == ()
-    ):
-        raise TypeError(f"scale must be a number known while tracing, not {type(scale).__name__}")
-    if not 0 < (value := float(scale)) < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {value}")
-    return value
-
-
-def _lengths(kv_length: Any, batch: int, keys: int) -> jax.Array:
-    """(1,) or (batch,) int32. The kernels clip these, which saves a launch."""
-    lengths = jnp.asarray(kv_length)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"kv_length must hold integers, not {lengths.dtype}")
-    if lengths.shape not in ((), (1,), (batch,)):
-        raise ValueError(
-            f"kv_length must be a scalar or have shape ({batch},), not {lengths.shape}"
-        )
-    if jnp.iinfo(lengths.dtype).max > jnp.iinfo(jnp.int32).max:
-        lengths = jnp.clip(lengths, 0, keys)
-    return lengths.astype(jnp.int32).reshape(-1)
+def _natural(lse: jax.Array, queries: int) -> jax.Array:
+    """From the kernels' base 2 and (B, N, T), in which a row with no keys is huge in size."""
+    lse = lse[..., :queries].mT
+    return jnp.where(abs(lse) > 1e37, reference.NO_KEYS, lse * math.log(2))

@@ -5,15 +5,19 @@ import functools
 from typing import Any
 
 import jax
+from jax import custom_derivatives
 
 from pallas_kernels.core import Call, Plan
 from pallas_kernels.ops.attention.dispatch import ATTENTION
+from pallas_kernels.ops.attention.problem import Masks, Operands
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def attend(call: Call, scale: float, *operands: Any) -> jax.Array:
-    """Takes q, k and v, or the one packed array, and then any lengths."""
-    return ATTENTION.run(_plan(call, False), scale, False, *_all_four(call, operands))[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def attend(
+    call: Call, scale: float, with_lse: bool, qkv: tuple[jax.Array, ...], bias: Any, masks: Masks
+) -> tuple[jax.Array, Any]:
+    """Takes q, k and v, or the one packed array. The log-sum-exp has no gradient."""
+    return ATTENTION.run(_plan(call, False), scale, with_lse, _operands(qkv, bias, masks))
 
 
 def _plan(call: Call, gradients: bool) -> Plan:
@@ -21,20 +25,28 @@ def _plan(call: Call, gradients: bool) -> Plan:
     return ATTENTION.plan(problem, call.card, call.config)
 
 
-def _all_four(call: Call, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (operands[0], operands[0], *operands) if call.problem.packed else operands
+def _operands(qkv: tuple[jax.Array, ...], bias: Any, masks: Masks) -> Operands:
+    q, k, v = qkv * 3 if len(qkv) == 1 else qkv
+    return Operands(q, k, v, bias, masks)
 
 
-def _forward(call: Call, scale: float, *operands: Any) -> tuple[jax.Array, Any]:
-    operands = _all_four(call, operands)
-    out, lse = ATTENTION.run(_plan(call, True), scale, True, *operands)
-    return out, (*operands, out, lse)
+def _forward(call: Call, scale: float, with_lse: bool, qkv: Any, bias: Any, masks: Any) -> Any:
+    operands = _operands(*custom_derivatives.custom_vjp_primal_tree_values((qkv, bias, masks)))
+    out, lse = ATTENTION.run(_plan(call, True), scale, True, operands)
+    # A bias's gradient is as large as the scores, so a constant bias gets none.
+    learned = () if bias is not None and bias.perturbed else None
+    return (out, lse if with_lse else None), (operands, out, lse, learned)
 
 
-def _backward(call: Call, scale: float, saved: Any, out_grad: jax.Array) -> tuple[Any, ...]:
-    gradients = ATTENTION.kernel(call.problem, call.card).backward
+def _backward(call: Call, scale: float, with_lse: bool, saved: Any, cotangents: Any) -> Any:
+    (operands, out, lse, learned), (out_grad, _) = saved, cotangents
+    if isinstance(out_grad, custom_derivatives.SymbolicZero):
+        return None, None, None
+    plan = _plan(call, True)
+    gradients = ATTENTION.kernel(plan.problem, plan.card, plan.config).backward
     assert gradients
-    return *gradients(_plan(call, True), scale, saved, out_grad), None
+    grads, bias_grad = gradients(plan, scale, learned is not None, operands, out, lse, out_grad)
+    return tuple(grads), bias_grad, None
 
 
-attend.defvjp(_forward, _backward)
+attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,15 +1,39 @@
 """What an attention call computes: everything that its config may depend on."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 from pallas_kernels.core import ITEMSIZE
 
 LONGEST_DECODE = 16
+FLAGS = (
+    *("causal", "cached", "padded_keys", "padded_queries"),
+    *("segmented", "masked", "biased", "gradients"),
+)
+
+
+class Masks(NamedTuple):
+    """The arrays, or refs, that say which keys a query sees. Any axis B, N, T or S may be 1."""
+
+    key_lengths: Any = None  # (B,), from `kv_length` or `key_value_seq_lengths`.
+    query_lengths: Any = None
+    segments: Any = None  # (B, T) and (B, S).
+    dense: Any = None  # (B, N, T, S).
+
+
+class Operands(NamedTuple):
+    """If the problem is packed, q, k and v are one array."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    masks: Masks
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`cached` means that only a run-time number of the `keys` count.
+    """`cached` means that only a run-time number of the `keys` count, and the queries come last.
 
     If `packed`, the heads of q, k and v lie in that order in one array, as a projection makes them.
     """
@@ -23,7 +47,13 @@ class Problem:
     _: dataclasses.KW_ONLY
     dtype: str = "bfloat16"
     causal: bool = False
+    window: tuple[int, int] | None = None
     cached: bool = False
+    padded_keys: bool = False
+    padded_queries: bool = False
+    segmented: bool = False
+    masked: bool = False  # By a dense mask.
+    biased: bool = False
     packed: bool = False
     gradients: bool = False  # Whether the backward pass follows.
 
@@ -31,7 +61,9 @@ class Problem:
     def key(self) -> str:
         """The problem's name in tuning caches. Stored files depend on this spelling."""
         sizes = (self.batch, self.queries, self.keys, self.heads, self.kv_heads, self.head_size)
-        flags = [name for name in ("causal", "cached", "gradients") if getattr(self, name)]
+        flags = [name for name in FLAGS if getattr(self, name)]
+        if self.window:
+            flags.append("window{}+{}".format(*self.window))
         return ",".join(["x".join(map(str, sizes)), self.dtype, *flags])
 
     @property
@@ -49,8 +81,14 @@ class Problem:
         return self.queries <= LONGEST_DECODE
 
     @property
+    def reach(self) -> tuple[int | None, int | None]:
+        """How far before and after its own position a query sees. None is no limit."""
+        left, right = self.window or (None, None)
+        return left, 0 if self.causal else right
+
+    @property
     def diagonal(self) -> int:
-        """The last key that the first query sees, if the mask is causal and any cache is full."""
+        """The first query's position among the keys, if any cache is full."""
         return self.keys - self.queries if self.cached else 0
 
     @property

@@ -4,8 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.core import at_least_float32
+from pallas_kernels.ops.attention.problem import Masks, Problem
+
+NO_KEYS = -0.7 * float(np.finfo(np.float32).max)  # JAX's log-sum-exp of a row that is all masked.
 
 
 def attention(
@@ -16,14 +20,69 @@ def attention(
     *,
     kv_length: jax.Array | None = None,
     **options: Any,
-) -> jax.Array:
-    """Passes `options`, such as `scale` and `implementation`, to `jax.nn.dot_product_attention`."""
+) -> Any:
+    """The baseline: `jax.nn.dot_product_attention` with `options`, and nothing else to time."""
     if kv_length is not None:
-        back = jnp.arange(q.shape[1])[::-1, None] * is_causal  # The queries are the last positions.
-        options["mask"] = jnp.arange(k.shape[1]) < jnp.reshape(kv_length, (-1, 1, 1, 1)) - back
+        back = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
+        # If it is causal, the queries are the last positions.
+        seen = jnp.reshape(kv_length, (-1, 1, 1, 1)) - back * int(is_causal)
+        options["mask"] = jnp.arange(k.shape[1], dtype=jnp.int32) < seen
     operands = [q, k, v]
     # JAX 0.11 cannot run it in float16 on a CPU.
     if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
         operands = [*map(at_least_float32, operands)]
     causal = is_causal and kv_length is None
-    return jax.nn.dot_product_attention(*operands, is_causal=causal, **options).astype(q.dtype)
+    results = jax.nn.dot_product_attention(*operands, is_causal=causal, **options)
+    return jax.tree.map(lambda x: x.astype(q.dtype), results)
+
+
+def attend(
+    problem: Problem,
+    scale: float,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array | None,
+    masks: Masks,
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the log-sum-exp, with the kernels' meaning in every corner.
+
+    Unlike in JAX, a query that sees no key gives zeros, and a cache's unused part may hold NaN.
+    """
+    seen = visible(problem, masks)
+    if problem.cached:
+        k, v = (zeros_past(masks.key_lengths, x) for x in (k, v))
+    if bias is not None:
+        bias = bias.astype(jnp.float32)
+        seen &= bias > -jnp.inf
+    # JAX's own mixes types, and multiplies the scale in as a float64 under x64.
+    with jax.numpy_dtype_promotion("standard"):
+        out, lse = attention(q, k, v, bias=bias, mask=seen, scale=scale, return_residual=True)
+    return jnp.where(seen.any(axis=3).mT[..., None], out, 0), lse
+
+
+def visible(problem: Problem, masks: Masks) -> jax.Array:
+    """Whether each query sees each key. It broadcasts to (B, N, T, S)."""
+    query = jnp.arange(problem.queries, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    key = jnp.arange(problem.keys, dtype=jnp.int32).reshape(1, 1, 1, -1)
+    seen = jnp.ones((1, 1, 1, 1), bool) if masks.dense is None else masks.dense
+    if masks.query_lengths is not None:
+        seen &= query < masks.query_lengths[:, None, None, None]
+    if masks.key_lengths is not None:
+        lengths = masks.key_lengths.clip(0, problem.keys)[:, None, None, None]
+        seen &= key < lengths
+        query += lengths - problem.queries if problem.cached else 0
+    if masks.segments is not None:
+        seen &= masks.segments[0][:, None, :, None] == masks.segments[1][:, None, None, :]
+    left, right = problem.reach
+    if left is not None:
+        seen &= key >= query - left
+    if right is not None:
+        seen &= key <= query + right
+    return seen
+
+
+def zeros_past(lengths: Any, x: jax.Array) -> jax.Array:
+    """Of (B, S, K, H), keeps each sequence's first positions."""
+    counted = jnp.arange(x.shape[1], dtype=jnp.int32) < lengths[:, None]
+    return jnp.where(counted[..., None, None], x, 0)

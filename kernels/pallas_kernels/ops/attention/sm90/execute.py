@@ -15,8 +15,9 @@ from pallas_kernels.sm90 import ROWS
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def attend(plan: Plan, scale: float, with_lse: bool, *operands: Any) -> tuple[jax.Array, Any]:
+def attend(plan: Plan, scale: float, with_lse: bool, given: Any) -> tuple[jax.Array, Any]:
     """The output and, if asked, the (batch, heads, queries rounded up to 64) base-2 log-sum-exp."""
+    operands = (*given[:3], given.masks.key_lengths)
     problem, (q, *rest) = plan.problem, operands
     if not problem.decoding:
         out, lse = forward.launch(plan, scale, operands, with_lse)
@@ -36,9 +37,11 @@ def attend(plan: Plan, scale: float, with_lse: bool, *operands: Any) -> tuple[ja
     return out.astype(q.dtype), jnp.pad(lse, [(0, 0), (0, 0), (0, -queries % ROWS)])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def gradients(plan: Plan, scale: float, saved: Any, out_grad: jax.Array) -> tuple[jax.Array, ...]:
-    problem, (q, k, v, lengths, out, lse) = plan.problem, saved
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def gradients(
+    plan: Plan, scale: float, _: bool, given: Any, out: Any, lse: Any, out_grad: Any
+) -> Any:
+    problem, (q, k, v, _, (lengths, *_)) = plan.problem, given
 
     def counted(x: jax.Array) -> jax.Array:
         if lengths is None:
@@ -52,7 +55,7 @@ def gradients(plan: Plan, scale: float, saved: Any, out_grad: jax.Array) -> tupl
         run = jax.custom_batching.sequential_vmap(run)
     first, *others = run([q, counted(k), counted(v), lengths], out, lse, out_grad)
     # Pallas takes no ref that varies over a `shard_map` axis, so a packed result is cast only now.
-    return varying_alike(first, like=out), *map(counted, others)
+    return (varying_alike(first, like=out), *map(counted, others)), None
 
 
 def _in_two_kernels(

@@ -108,6 +108,11 @@ class Plan:
 
     def _faults(self) -> Iterator[str]:
         problem = self.problem
+        extras = (
+            problem.window or problem.padded_keys or problem.padded_queries or problem.segmented
+        )
+        if extras or problem.masked or problem.biased or problem.head_size not in (64, 128):
+            yield "the sm90 kernels take heads of 64 or 128, with is_causal and kv_length only"
         if self.splits > 1 and not problem.decoding:
             yield f"splits is for decoding, not for {problem.queries} queries"
         if self.multicast and (problem.decoding or problem.cached):
