@@ -58,12 +58,12 @@ def register_cuda_plugin() -> None:
             importlib.import_module(f"jax_plugins.{newest}").initialize()
 
 
-def compile_only_device(target_config: str) -> Any:
+def compile_only_devices(target_config: str, count: int) -> list[Any]:
     register_cuda_plugin()
     topology = topologies.get_topology_desc(
-        "absent", "cuda", target_config=target_config, topology="1x1x1"
+        "absent", "cuda", target_config=target_config, topology=f"1x1x{count}"
     )
-    return topology.devices[0]
+    return topology.devices
 
 
 def default_device(device: Any) -> contextlib.AbstractContextManager[Any]:

@@ -17,11 +17,13 @@ from typing import IO, Any
 from unittest import mock
 
 import jax
+import numpy as np
 
 import pallas_kernels as pk
 from pallas_bench import compat
-from pallas_bench.codegen import requirements, triton
+from pallas_bench.codegen import assembler, requirements, triton
 from pallas_bench.codegen.machine_code import DumpError, MachineCode, split_dump
+from pallas_kernels.hardware.arch import SYSTEM_SMEM_BYTES
 from pallas_kernels.hardware.cards import Card
 
 INSTALL_HINT = 'compiling without a card needs Linux and the extra: pip install ".[inspect]"'
@@ -42,27 +44,30 @@ def available() -> bool:
 
 
 @functools.cache
-def _device(card: Card) -> Any:
+def _devices(card: Card, count: int = 1) -> list[Any]:
     major, minor = card.arch.capability
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-    return compat.compile_only_device(f"""
+    description = f"""
         gpu_device_info {{
           name: "{card.device_kind}"
           cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
-          core_count: {card.sms} fpus_per_core: 128 clock_rate_ghz: {card.boost_ghz}
+          core_count: {card.sms} fpus_per_core: {64 if (major, minor) == (8, 0) else 128}
+          clock_rate_ghz: {card.boost_ghz}
           l2_cache_size: {card.l2_bytes} device_memory_size: {80 * 2**30}
           memory_bandwidth: {int(card.datasheet_gbps * 1e9)}
           shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.arch.smem_bytes}
-          shared_memory_per_core: {card.arch.smem_bytes + 1024}
+          shared_memory_per_core: {card.arch.smem_bytes + SYSTEM_SMEM_BYTES}
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
-          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          threads_per_warp: 32 threads_per_block_limit: 1024
+          threads_per_core_limit: {card.arch.sm_threads}
           thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
           driver_version: "13.0.0" runtime_version: "13.0.0"
         }}
         platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }}
         device_description_str: "{card.device_kind}"
-    """)
+    """
+    return compat.compile_only_devices(description, count)
 
 
 @contextlib.contextmanager
@@ -70,7 +75,7 @@ def tracing_for(card: Card) -> Iterator[None]:
     """Tells our kernels, Mosaic, Triton and kernels that count SMs which card they are for."""
     with (
         pk.target(card),
-        compat.default_device(_device(card)),
+        compat.default_device(_devices(card)[0]),
         compat.triton_target(card.arch.capability),
         compat.core_count(card.sms),
     ):
@@ -82,16 +87,22 @@ def compile_for(
 ) -> Program:
     """Compiles `fn(*args)`, of which only shapes and types are read. `sass` is slow to dump.
 
-    Mosaic assembles for the first generation that a process sees, so a second one raises.
+    If arguments are sharded over a mesh, it compiles for that many cards, under a mesh of the same
+    axes. The other arguments are replicated. `fn` must name no mesh of real devices.
     """
-    sharding = jax.NamedSharding(jax.sharding.Mesh([_device(card)], ("x",)), jax.P())
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(args))
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.NamedSharding) and s.mesh.size > 1]
+    mesh = _mesh_like(meshes[0], card) if meshes else jax.sharding.Mesh(_devices(card), ("x",))
 
     def spec(x: Any) -> jax.ShapeDtypeStruct:
         weak = getattr(x, "weak_type", False)
+        parts = getattr(getattr(x, "sharding", None), "spec", jax.P()) if meshes else jax.P()
+        sharding = jax.NamedSharding(mesh, parts)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=weak)
 
     specs = jax.tree.map(spec, args)
-    with tracing_for(card):
+    in_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    with tracing_for(card), in_mesh if meshes else contextlib.nullcontext():
         # A new function each time, since its module is edited below.
         traced = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).trace(*specs)
         requirements.check(traced.jaxpr, card)
@@ -104,13 +115,18 @@ def compile_for(
     return _programs[key]
 
 
+def _mesh_like(mesh: Any, card: Card) -> jax.sharding.Mesh:
+    devices = np.reshape(_devices(card, mesh.size), mesh.axis_sizes)
+    return jax.sharding.Mesh(devices, mesh.axis_names, mesh.axis_types)
+
+
 def _compile(card: Card, lowered: Any, sass: bool, has_triton: bool) -> Program:
     parts = ["PTX", "PTXAS", "HOST_LLVM", *(["SASS"] if sass else [])]
     dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in parts}
     smem_bytes = compat.force_dumps(lowered.compiler_ir())
     with (
         tempfile.TemporaryDirectory() as scratch,  # Mosaic leaves a folder for each dump.
-        mock.patch.dict(os.environ, dumps, TMPDIR=scratch),
+        mock.patch.dict(os.environ, dumps | assembler.environment(), TMPDIR=scratch),
         _captured_stdout() as output,
     ):
         hlo = lowered.compile(triton.dump_options(scratch) if has_triton else None).as_text() or ""
@@ -123,7 +139,7 @@ def _compile(card: Card, lowered: Any, sass: bool, has_triton: bool) -> Program:
     if others := {kernel.assembled_for for kernel in kernels} - {card.arch.name}:
         raise DumpError(
             f"{card.name} is {card.arch.name}, but ptxas assembled for {others.pop()}; "
-            "a process can compile for only one generation"
+            "Mosaic keeps to the generation of a kernel that this process has compiled by itself"
         )
     smem_bytes = max([smem_bytes, *(k.geometry.smem_bytes for k in by_triton if k.geometry)])
     return Program(hlo, kernels + by_triton, smem_bytes)

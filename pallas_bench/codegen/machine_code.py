@@ -12,6 +12,11 @@ from pallas_kernels.hardware.cards import Card
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _LABEL = re.compile(r"\.L_x_\d+")
+# The tensor cores' instructions: a warp's, a warpgroup's (wgmma) and a block's (tcgen05).
+_WARP_MMA = ("HMMA", "IMMA", "QMMA")
+_WARPGROUP_MMA = ("HGMMA", "IGMMA", "QGMMA")
+_TCGEN05_DEPTHS = {"f16": 16, "tf32": 8, "f8f6f4": 32, "i8": 32}
+_MMA = (*_WARP_MMA, *_WARPGROUP_MMA, "UTCHMMA", "UTCIMMA", "UTCQMMA")
 _LAUNCH = re.compile(r"call [^@]*@mosaic_gpu_(?:build_kernel_spec|launch_kernel)\((.*)\)")
 
 
@@ -62,37 +67,60 @@ class MachineCode:
     def instructions(self) -> list[Instruction]:
         return self._parsed[0]
 
-    def count(self, prefix: str) -> int:
+    def count(self, prefix: str | tuple[str, ...]) -> int:
         return _count(self.instructions, prefix)
 
     def main_loop(self, prefix: str | None = None) -> list[Instruction]:
         """The shortest loop that holds this opcode, by default an MMA, and stores no output."""
-        prefix, store = prefix or self.arch.mma_opcode, self.arch.store_opcode
-        loops = [x for x in self._parsed[1] if _count(x, prefix) and not _count(x, store)]
+        wanted = prefix or _MMA
+        stores = ("STG", "UTMASTG") if self.count(_WARP_MMA) else self.arch.store_opcode
+        loops = [x for x in self._parsed[1] if _count(x, wanted) and not _count(x, stores)]
         return min(loops, key=len, default=[])
 
     @property
     def instructions_per_mflop(self) -> float | None:
-        """What a compute warp issues in its main loop, per MFLOP of its warpgroup."""
+        """What a compute warp issues in its main loop, per MFLOP of four such warps.
+
+        With tcgen05, one warp issues the MMAs of a whole block, or of two.
+        """
         loop = self.main_loop()
-        opcodes = " ".join(instruction.opcode for instruction in loop)
-        shapes = re.findall(rf"{self.arch.mma_opcode}\.(\d+)x(\d+)x(\d+)", opcodes)
-        flops = sum(2 * int(m) * int(n) * int(k) for m, n, k in shapes)
+        flops = sum(self._flops(i.opcode) for i in loop if i.opcode.startswith(_MMA))
         return len(loop) / (flops / 1e6) if flops else None
 
     @property
     def loader_instructions(self) -> float | None:
         """What a loader warp issues in its loop, per TMA load."""
-        load, mma = self.arch.load_opcode, self.arch.mma_opcode
+        load = self.arch.load_opcode
         loop = self.main_loop(load)
-        return len(loop) / _count(loop, load) if loop and not _count(loop, mma) else None
+        return len(loop) / _count(loop, load) if loop and not _count(loop, _MMA) else None
 
     @property
     def load_bits(self) -> int | None:
         """The widest load from global memory that a thread makes."""
-        loads = (i.opcode for i in self.instructions if i.opcode.startswith(("LDG.E", "LD.E")))
+        kinds = "LDG.E", "LD.E", "LDGSTS"
+        loads = (i.opcode for i in self.instructions if i.opcode.startswith(kinds))
         widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in loads)
         return max((int(width[1]) if width else 32 for width in widths), default=None)
+
+    def _flops(self, opcode: str) -> int:
+        if shape := re.search(r"GMMA\.(\d+)x(\d+)x(\d+)", opcode):
+            return 2 * math.prod(map(int, shape.groups()))
+        if shape := re.search(r"MMA\.(16|8)(8)(\d+)", opcode):
+            return 4 * 2 * math.prod(map(int, shape.groups()))
+        return self._tcgen05_flops
+
+    @functools.cached_property
+    def _tcgen05_flops(self) -> int:
+        """The shape is in a descriptor, a constant of the PTX. Of several, the smallest counts."""
+        constants = dict(re.findall(r"mov\.[bu]32\s+(%r\d+), (-?\d+);", self.ptx))
+        flops = []
+        for kind, operand in re.findall(
+            r"tcgen05\.mma\S*kind::(\w+)\S*(?:[^,;]*,){3} *(%?\w+)", self.ptx
+        ):
+            if (text := constants.get(operand, operand)).isdigit() and kind in _TCGEN05_DEPTHS:
+                m, n = 16 * (int(text) >> 24 & 31), 8 * (int(text) >> 17 & 63)
+                flops.append(2 * m * n * _TCGEN05_DEPTHS[kind])
+        return min(flops, default=0)
 
     def _reported(self, pattern: str) -> int:
         if not (found := re.findall(pattern, self.ptxas)):
@@ -120,7 +148,7 @@ class MachineCode:
         return instructions, loops
 
 
-def _count(instructions: Sequence[Instruction], prefix: str) -> int:
+def _count(instructions: Sequence[Instruction], prefix: str | tuple[str, ...]) -> int:
     return sum(instruction.opcode.startswith(prefix) for instruction in instructions)
 
 
@@ -187,6 +215,6 @@ def summary(card: Card, kernels: Sequence[MachineCode], smem_bytes: int) -> dict
         **(_occupancy(card, main) if main else {}),
         "load_bits": min(filter(None, (kernel.load_bits for kernel in kernels)), default=None),
         "kernels": len(kernels),
-        "hgmma": sum(kernel.count(SM90.mma_opcode) for kernel in kernels),
+        "hgmma": sum(kernel.count(_WARPGROUP_MMA) for kernel in kernels),
         "tma_loads": sum(kernel.count(SM90.load_opcode) for kernel in kernels),
     }

@@ -2,11 +2,10 @@
 
 import pathlib
 import re
-import shutil
 import subprocess
 from typing import Any
 
-from pallas_bench import compat
+from pallas_bench.codegen import assembler
 from pallas_bench.codegen.machine_code import DumpError, Geometry, MachineCode
 from pallas_kernels.hardware.arch import Arch
 
@@ -55,8 +54,7 @@ def _assemble(file: pathlib.Path, ptx: str, sass: bool) -> tuple[str, str]:
 
 
 def _run(tool: str, *arguments: Any) -> subprocess.CompletedProcess[str]:
-    path = shutil.which(tool, path=f"{compat.cuda_folder()}/bin") or shutil.which(tool)
-    if not path:
+    if not (path := assembler.tool(tool)):
         raise DumpError(f"{tool} is neither in CUDA_ROOT/bin nor on PATH")
     done = subprocess.run([path, *arguments], capture_output=True, text=True)
     if done.returncode:

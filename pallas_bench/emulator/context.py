@@ -59,7 +59,7 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
     It also sets `pallas_kernels.target`. It needs Linux and the `inspect` extra.
 
     Args:
-      card: A Hopper card, such as "h100" or "h200".
+      card: Such as "h100", "a100" or "b200".
       seed: Chooses the order of blocks and warps, and when copies land. Any six in a row cover
         every kind of schedule.
       warn: Checks that only warn, from "race" (unordered accesses), "fence" (a missing proxy

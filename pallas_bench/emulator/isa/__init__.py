@@ -28,11 +28,12 @@ from pallas_bench.emulator.program import Program, Step
 
 _ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
 _COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls)
-_HOPPER = (clusters, mbarriers, bulk_copies, remote_stores, wgmma, registers)
+_FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers)
 GENERATIONS = {
     **dict.fromkeys(("sm_80", "sm_86", "sm_89"), _COMMON),
-    "sm_90a": (*_COMMON, *_HOPPER),
-    "sm_120a": (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers),
+    "sm_90a": (*_FROM_HOPPER, wgmma),
+    "sm_100a": _FROM_HOPPER,
+    "sm_120a": _FROM_HOPPER,
 }
 
 
