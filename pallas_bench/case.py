@@ -46,7 +46,7 @@ class Impl:
         `pallas_kernels` offers. Its type is private.
       config: Fields of the config to fix.
       platform: Run only on this: "cpu", "gpu", or "cuda" for NVIDIA's alone.
-      portable: A "pallas" one that uses no Hopper instruction, and so runs from Ampere on.
+      portable: Has no effect: a kernel runs on any card that has its instructions.
       interpret: False leaves it unchecked where there is no card, but for `--mode=verify` at full
         size. A string says why JAX's interpreter cannot run it; the emulator still does.
       missing: What must be installed before it can run, if anything. Its rows are skipped.

@@ -20,7 +20,6 @@ from pallas_bench.options import as_list_flag
 from pallas_bench.report import answer, table
 from pallas_bench.results.rows import DOUBT, Row
 from pallas_bench.suites import Source
-from pallas_kernels.hardware.cards import CARDS
 
 SUITE = "notebook"
 # What `bench` passes on to its `Case`, and the flags that make sense within one process.
@@ -98,7 +97,7 @@ def bench(
     others = [Impl(BASELINE, baseline)] if baseline else []
     name = getattr(getattr(fn, "func", fn), "__name__", "function").strip("<>")
     case = Case(name, arrays, [Impl("jax", fn), *others], slowest_call=1e9, **fields)
-    card = device.probe().card or CARDS[request.options.card]
+    card = request.options.target(device.probe().card)
     with compiler.tracing_for(card) if compiler.available() else pk.target(card):
         traced = jax.jit(lambda *xs: fn(*xs)).trace(*case.inputs)
     own = Impl("pallas" if requirements.holds_kernel(traced.jaxpr) else "jax", fn)

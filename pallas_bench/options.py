@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pallas_bench.errors import UsageError
-from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.hardware.cards import CARDS, H100, Card
 
 MAX_COMBINATIONS = 1000
 
@@ -104,7 +104,9 @@ class Options:
         "list", None, "Only these implementations, such as pallas,xla.", names
     )
     device: str = _choice("auto gpu cpu", "gpu fails at once where JAX has none.")
-    card: str = _choice(" ".join(CARDS), "The card to compile and emulate for, without a real one.")
+    card: str = _choice(
+        " ".join(["auto", *CARDS]), "The card to compile and emulate for: this machine's, or h100."
+    )
     logdir: str = _flag("string", "runs", "Where run folders and TensorBoard events go.")
     timeout: float = _flag("float", 600, "Seconds that one case may take.")
     budget: float | None = _flag("float", None, "Seconds for the run, which then stops cleanly.")
@@ -150,6 +152,10 @@ class Options:
     jax_flags: tuple[str, ...] = ()
     # The command line that repeats a run, less its choice of cases.
     repeat_flags: tuple[str, ...] = ()
+
+    def target(self, real: Card | None) -> Card:
+        """The card that Pallas rows are for, on a machine that has this one or none."""
+        return real or CARDS.get(self.card, H100)
 
     def as_dict(self) -> dict[str, Any]:
         own = dict(vars(self))

@@ -8,7 +8,6 @@ import rich.text
 
 from pallas_bench.cli import command_line
 from pallas_bench.codegen import compiler
-from pallas_bench.emulator import context
 from pallas_bench.errors import Exit, UsageError, cause_of
 from pallas_bench.execute import selection
 from pallas_bench.execute.selection import Selected
@@ -20,7 +19,6 @@ from pallas_bench.report.publish import publish
 from pallas_bench.report.table import Table
 from pallas_bench.results import Run, speedup_gate, store, verdicts
 from pallas_bench.tune import search, traced
-from pallas_kernels.hardware.cards import CARDS
 
 CONFIRMATIONS = 2
 
@@ -108,11 +106,6 @@ def _check_ready(selected: Sequence[Selected], request: Request) -> None:
     if (mode := request.options.mode) in ("inspect", "verify"):
         if not compiler.available():
             raise UsageError(compiler.INSTALL_HINT)
-        if mode == "verify" and not context.knows(card := CARDS[request.options.card]):
-            raise UsageError(
-                f"--mode=verify needs the emulator, which does not know {card.name} "
-                f"({card.arch.name}); without that flag, the interpreter checks its rows"
-            )
         if not any(pick.impl.kind == "pallas" for one in selected for pick in one.picks):
             raise UsageError(f"--mode={mode}: no chosen implementation is a Pallas kernel")
     if request.benchmark_out:

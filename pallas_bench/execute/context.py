@@ -28,13 +28,14 @@ def describe(device: Device, options: Options, sources: Iterable[Source]) -> dic
     for package in ("pallas-bench", "jax", "jaxlib", *CUDA, *LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    commit, card = _git("rev-parse", "HEAD"), device.hopper
+    commit, card = _git("rev-parse", "HEAD"), device.card
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "mode": options.mode,
         "device": device.kind,
         "platform": device.platform,
         "card": card and dataclasses.asdict(card) | {"smem_bytes": card.arch.smem_bytes},
+        "target": options.target(card).name,
         "driver": device.driver,
         "commit": commit,
         "dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),

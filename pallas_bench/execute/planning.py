@@ -72,15 +72,13 @@ class Planner:
     folder: pathlib.Path
     timed_before: Collection[Key] = ()
 
+    @property
+    def card(self) -> cards.Card:
+        """The card that rows are compiled for, and their configs chosen for."""
+        return self.options.target(self.device.card)
+
     def runs(self, impl: Impl) -> bool:
-        return impl.kind != "pallas" or self._own_card(impl) is not None
-
-    def card(self, impl: Impl) -> cards.Card:
-        """The card that a row is compiled for, and its config chosen for."""
-        return self._own_card(impl) or cards.CARDS[self.options.card]
-
-    def _own_card(self, impl: Impl) -> cards.Card | None:
-        return self.device.card if impl.portable or impl.kind != "pallas" else self.device.hopper
+        return impl.kind != "pallas" or self.device.card is not None
 
     def variant(
         self, one: Selected, pick: Pick, small: Case | None = None, interpreted: bool = False
@@ -109,7 +107,7 @@ class Planner:
         )
         # The estimate that skips slow rows is rough, and a gate must not lose a row to it.
         however_slow = row.key in self.timed_before
-        return Variant(row, impl.name, pick.config, self.card(pick.impl), interpreted, however_slow)
+        return Variant(row, impl.name, pick.config, self.card, interpreted, however_slow)
 
     def task(self, action: Any, one: Selected, variants: Sequence[Variant]) -> Task:
         case = one.case
@@ -174,7 +172,7 @@ class Planner:
             if small and pick.impl.interpret:
                 stand_in = self.variant(one, pick, small, interpreted=True)
                 agenda.order.append(stand_in.row.key)
-                if context.knows(stand_in.card):
+                if context.knows(self.card):
                     agenda.on_host.append(self.task("verify", one, [stand_in]))
                 else:
                     reason = f"the emulator does not know {stand_in.card.arch.name}"
@@ -189,8 +187,7 @@ class Planner:
         compiled = [full[pick.name] for pick in picks if pick.impl.kind == "pallas"]
         # A card counts the baseline's launches itself, and a whole model takes minutes to compile.
         if absent and compiler.available() and not (one.case.counts or one.case.on_cpu):
-            card = self.card(absent[0].impl)
-            compiled += [dataclasses.replace(full[p.name], card=card) for p in _baseline(picks)]
+            compiled += [full[pick.name] for pick in _baseline(picks)]
         self._add_host(agenda, "compile", one, compiled)
         native = [pick for pick in picks if self.runs(pick.impl)]
         timed = [[full[pick.name] for pick in native]]
@@ -207,9 +204,7 @@ class Planner:
         if can_interpret(one.case):
             self._interpret(agenda, one, absent, timed[-1])
         elif _needs_sample(one) and compiler.available():
-            for pick in (
-                p for p in absent if p.impl.interpret and context.knows(self.card(p.impl))
-            ):
+            for pick in (p for p in absent if p.impl.interpret and context.knows(self.card)):
                 variant = self.variant(one, pick, interpreted=True)
                 agenda.on_host.append(self.task("verify", one, [variant]))
         agenda.order += [variant.row.key for variant in timed[-1]]
@@ -240,10 +235,8 @@ class Planner:
     def _add_host(
         self, agenda: Agenda, action: str, one: Selected, variants: Sequence[Variant]
     ) -> None:
-        # A worker compiles for one generation, so a task has one card.
-        for _, alike in itertools.groupby(variants, lambda variant: variant.card):
-            batches = itertools.batched(alike, VARIANTS_PER_HOST_TASK)
-            agenda.on_host += [self.task(action, one, batch) for batch in batches]
+        batches = itertools.batched(variants, VARIANTS_PER_HOST_TASK)
+        agenda.on_host += [self.task(action, one, batch) for batch in batches]
 
 
 def _baseline(picks: Sequence[Pick]) -> list[Pick]:

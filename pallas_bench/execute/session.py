@@ -171,6 +171,7 @@ def open_session(
 def local_session(one: Selected, options: Options, progress: Progress) -> Iterator[Session]:
     """For one case in this process. Its folder goes when it ends."""
     device, pool = probe(), ThisProcess(one.case)
+    _check_fit([one], options, device)
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         recorder = store.Recorder(folder, context.describe(device, options, []))
@@ -181,6 +182,11 @@ def local_session(one: Selected, options: Options, progress: Progress) -> Iterat
 def _check_fit(selected: Sequence[Selected], options: Options, device: Device) -> None:
     if options.time_interpreted and device.platform != "cpu":
         raise UsageError("--time_interpreted is a rehearsal on the CPU; add --device=cpu")
+    if options.card not in ("auto", (card := options.target(device.card)).name):
+        raise UsageError(
+            f"--card={options.card}, but this machine's is {card.name}; add --device=cpu to "
+            f"compile and emulate for {options.card}"
+        )
     most = max(device.memory_bytes, H100_MEMORY_BYTES)
     for one in selected:
         if (needed := footprint(one.case)) > most:

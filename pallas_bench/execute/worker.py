@@ -61,7 +61,6 @@ class Worker:
         self._connection: Connection | None = None
         self._device: Device | None = None
         self._tasks_done = self._log_start = 0
-        self._generation: str | None = None
         self._traced = False
 
     def device(self) -> Device:
@@ -105,13 +104,10 @@ class Worker:
     def _attempt(self, task: Task, running: list[str]) -> list[Row]:
         if reason := self.stop.reason:
             raise WorkerFailure("skipped", reason)
-        # Mosaic assembles for the first generation that a process sees.
-        generation = task.variants[0].card.arch.name
-        if self._tasks_done >= TASKS_PER_PROCESS or self._generation not in (None, generation):
+        if self._tasks_done >= TASKS_PER_PROCESS:
             self.close()
         if self._traced and task.on_wall_clock:  # CUPTI may stay attached, and slow launches.
             self.close()
-        self._generation = generation
         if self.device().capability and not task.on_wall_clock:
             self._traced = True
         assert self._connection

@@ -11,7 +11,7 @@ import rich.text
 
 from pallas_bench.results import Row
 
-QUIET_SECONDS = 30  # Between two lines in a log, unless a row fails. log.txt has every line.
+QUIET_SECONDS = 60  # Between two lines in a log, unless a row fails. log.txt has every line.
 
 
 class Progress:

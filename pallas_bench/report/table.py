@@ -30,7 +30,6 @@ class Table:
     legend: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By column.
 
     def without_empty_columns(self) -> "Table":
-        """The legend of the columns that are left goes before the footnotes."""
         lines = [line for _, group in self.groups for line in group]
         used = {i for line in lines for i, cell in enumerate(line.cells) if cell}
 
@@ -42,8 +41,14 @@ class Table:
             for heading, group in self.groups
         ]
         names = [column.lstrip(">") for column in keep(self.columns)]
-        legend = [f"{name}: {self.legend[name]}" for name in names if self.legend.get(name)]
-        return Table(self.title, keep(self.columns), groups, [*legend, *self.footnotes])
+        legend = {name: self.legend[name] for name in names if self.legend.get(name)}
+        return Table(self.title, keep(self.columns), groups, self.footnotes, legend)
+
+    @property
+    def notes(self) -> list[str]:
+        """The legend as one paragraph, and then the footnotes."""
+        legend = " ".join(f"{name}: {meaning}" for name, meaning in self.legend.items())
+        return list(filter(None, [legend, *self.footnotes]))
 
 
 def wrapped(text: str, indent: int = 0, hanging: int = 0) -> list[str]:
@@ -80,7 +85,7 @@ def as_text(table: Table) -> Iterator[rich.text.Text]:
             else:
                 parts = [*([text] if line.cells else []), *wrapped(line.remark, indent=6)]
             yield from (rich.text.Text(part.rstrip(), line.style) for part in parts)
-    for note in table.footnotes:
+    for note in table.notes:
         yield from (rich.text.Text(part, "dim") for part in wrapped(note, hanging=2))
 
 
@@ -113,7 +118,7 @@ def as_markdown(table: Table) -> str:
         *("|".join(f" {escape(cell)} " for cell in line) for line in cells),
     ]
     body = "\n".join(f"|{line}|" for line in lines)
-    notes = "\n".join(f"- {escape(note)}" for note in table.footnotes)
+    notes = "\n".join(f"- {escape(note)}" for note in table.notes)
     return "\n\n".join(filter(None, [f"### {escape(table.title)}", body, notes]))
 
 
@@ -127,4 +132,4 @@ def as_html(table: Table) -> str:
         *(tags("td", c) for c in cells),
     ]
     body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f"{tags('h4', [table.title])}<table>{body}</table><ul>{tags('li', table.footnotes)}</ul>"
+    return f"{tags('h4', [table.title])}<table>{body}</table><ul>{tags('li', table.notes)}</ul>"

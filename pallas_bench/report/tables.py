@@ -36,16 +36,17 @@ def brief_then_whole(run: Run) -> list[Table]:
 
 def _finished(run: Run, make: Callable[[Run, Sequence[Row]], list[Table]]) -> list[Table]:
     """Drops empty tables and columns, and the footnotes that an earlier table has."""
-    finished, said = [], set[str]()
+    finished, said = [], set[object]()
     for suite, rows in run.by_suite().items():
         made = [Table("not run.", [], [("", [Line([], str(rows[0].message), "yellow")])])]
         if not all(row.left_out or (row.unfinished and row.status == "skipped") for row in rows):
             made = make(run, rows)
         for table in (table.without_empty_columns() for table in made if table.groups):
             notes = [note for note in table.footnotes if note not in said]
-            said.update(notes)
+            legend = dict(item for item in table.legend.items() if item not in said)
+            said.update(notes, legend.items())
             title = f"{suite}: {table.title}"
-            finished.append(dataclasses.replace(table, title=title, footnotes=notes))
+            finished.append(dataclasses.replace(table, title=title, footnotes=notes, legend=legend))
     return finished
 
 
@@ -60,7 +61,9 @@ def _in_full(run: Run, rows: Sequence[Row]) -> list[Table]:
 
 def _in_brief(run: Run, rows: Sequence[Row]) -> list[Table]:
     """A case keeps all its lines if it has no kernel, or has more to show than a time."""
-    ours = kernels.ours(rows)
+    # On a GPU or TPU that runs no kernel, the times are what was asked for.
+    other_device = run.context.get("platform", "cpu") != "cpu" and not run.context.get("card")
+    ours = [] if other_device else kernels.ours(rows)
     with_kernel = {kernel.row.case for kernel in ours}
     whole = {
         case

@@ -25,7 +25,8 @@ RESULTS = "results.json"
 JOURNAL = "rows.jsonl"  # Rows newer than results.json; gone once a run has finished.
 MAX_BYTES = 2**30
 # Of the keys of the context, and of its flags, that reports and gates read.
-CONTEXT_TYPES: dict[str, Any] = {"device": str | None, "versions": dict, "benchmark_filter": str}
+CONTEXT_TYPES: dict[str, Any] = {"device": str | None, "versions": dict}
+CONTEXT_TYPES |= dict.fromkeys(("benchmark_filter", "target"), str)
 CONTEXT_TYPES |= dict.fromkeys(("arguments", "suite", "cases", "impls"), list[str])
 
 
@@ -42,13 +43,17 @@ class Run:
     def device(self) -> str:
         return self.context.get("device") or "unknown device"
 
+    @property
+    def target(self) -> str:
+        """The card that its kernels were for. The first release's were all for an H100."""
+        return self.context.get("target") or self.flags.get("card", "h100")
+
     def by_suite(self) -> dict[str, list[Row]]:
         return rows_module.grouped(self.rows, lambda row: row.suite)
 
     def compiled_for(self, rows: Sequence[Row]) -> str:
-        """The rows' cards, for a title. Runs from before `--card` were all for an H100."""
-        asked = self.flags.get("card", "h100")
-        cards = {row.code.get("card", asked) for row in rows if row.code} or {asked}
+        """The rows' cards, for a title."""
+        cards = {row.code.get("card", self.target) for row in rows if row.code} or {self.target}
         return " and ".join(sorted(cards)).upper()
 
 

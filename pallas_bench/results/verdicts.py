@@ -81,9 +81,8 @@ def check_comparable(old: Run, new: Run) -> None:
     on_cpus = all(run.context.get("platform") == "cpu" for run in (old, new))
     if old.device != new.device and not (on_cpus and counted):  # Any CPU gives the same counts.
         refuse(f"the runs have different devices ({old.device}; {new.device})")
-    cards = [run.flags.get("card", "h100") for run in (old, new)]
-    if counted and cards[0] != cards[1]:
-        refuse("the runs were compiled for different cards ({}; {})".format(*cards))
+    if counted and old.target != new.target:
+        refuse(f"the runs were compiled for different cards ({old.target}; {new.target})")
     before = {row.key: row for row in old.rows}
     for row in (row for row in new.rows if row.key in before):
         for name in WORK:

@@ -98,7 +98,7 @@ class Search:
 
     @property
     def card(self) -> Card:
-        return self.session.planner.card(self.pick.impl)
+        return self.session.planner.card
 
     @property
     def outcome(self) -> Row:

@@ -49,7 +49,7 @@ def _require_fit(job: Job, here: device.Device) -> None:
     if job.variant.interpreted:
         return
     binding.require_memory(MEMORY_FACTOR * size, here.memory_bytes)
-    if here.hopper or job.variant.however_slow or (case.flops < 2**28 and size < 2**24):
+    if here.card or job.variant.however_slow or (case.flops < 2**28 and size < 2**24):
         return
     if device.estimate_seconds(case.flops, size) > case.slowest_call:
         raise binding.Skipped(f"a call would take over {case.slowest_call:g} s on this device")

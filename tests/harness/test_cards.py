@@ -1,24 +1,23 @@
-"""`--card`, and one generation to a process."""
+"""`--card`, and the cards that a machine may have."""
 
 import dataclasses
 import pathlib
+import types
 
 import pytest
 
 import pallas_kernels as pk
 from pallas_bench import main
-from pallas_bench.codegen import compiler, machine_code
+from pallas_bench.codegen import compiler
 from pallas_bench.errors import UsageError
-from pallas_bench.execute import environment, planning, selection
-from pallas_bench.execute.worker import Stop, Worker
+from pallas_bench.execute import planning, selection, session
 from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.suites import Source
 from pallas_bench.worker import serve
-from pallas_kernels.hardware.cards import CARDS, H100
+from pallas_kernels.hardware.cards import CARDS, H100, card_of
 from support import bench, spec
 
-A100 = CARDS["a100"]
 SOFTMAX = "softmax_bf16_1024x1024"
 F16 = "f16_matmul_m=4096,n=4096,k=4096"
 
@@ -43,39 +42,6 @@ def test_an_a100_gets_sm_80_code_within_its_shared_memory(tmp_path):
 
 
 @pytest.mark.compiles
-@pytest.mark.slow
-def test_an_a100s_row_kernels_are_interpreted_and_its_matmuls_unsupported(tmp_path):
-    flags = [f"--benchmark_filter=^({SOFTMAX}|{F16})$", "--impls=pallas,jax_pallas"]
-    run = bench(tmp_path, "--card=A100", "--suite=matmul,reduction", *flags)
-    assert run.status == 0, run.stdout
-    for row in (run.row(F16, "pallas"), run.row(F16, "jax_pallas")):
-        assert row["status"] == "unsupported" and "needs a Hopper GPU" in row["message"]
-    (checked,) = (row for row in run.rows if row["stands_in_for"] == SOFTMAX)
-    assert (checked["status"], checked["checked_on"]) == ("ok", "interpreter")
-
-
-@pytest.mark.compiles
-@pytest.mark.slow
-def test_a_real_a100s_rows_each_get_their_own_generation_from_one_worker(tmp_path):
-    tasks = [task for task in agenda(A100)[0].on_host if task.action == "compile"]
-    worker = Worker(environment.host_workers(Options())[0], tmp_path / "log", Stop())
-    try:
-        rows = [row for task in tasks for row in worker.run(task)]
-    finally:
-        worker.close()
-    assert [(row.case, row.code["arch"]) for row in rows] == [(F16, "sm_90"), (SOFTMAX, "sm_80")]
-
-
-@pytest.mark.compiles
-def test_a_second_generation_in_one_process_is_an_error():
-    compiler.compile_for(H100, pk.sum, spec((256,)))
-    with pytest.raises(
-        machine_code.DumpError, match="a100 is sm_80, but ptxas assembled for sm_90"
-    ):
-        compiler.compile_for(A100, pk.sum, spec((256,)))
-
-
-@pytest.mark.compiles
 def test_a_launch_over_the_cards_shared_memory_is_an_error(monkeypatch):
     program = dataclasses.replace(
         compiler.compile_for(H100, pk.sum, spec((256,))), smem_bytes=2**18
@@ -86,20 +52,44 @@ def test_a_launch_over_the_cards_shared_memory_is_an_error(monkeypatch):
     assert row.status == "error" and "262,144 bytes of shared memory" in row.message
 
 
-def test_verifying_on_an_a100_emulates_no_sm_80_code():
-    plan, _ = agenda(A100, mode="verify")
-    assert [task.case for task in plan.on_device] == [SOFTMAX]
-    assert {task.variants[0].card for task in plan.on_host} == {H100}
-    assert [row.message for row in plan.settled] == ["the emulator does not know sm_80"]
+@pytest.mark.parametrize("name", ["a100", "l4", "rtx5090", "b200"])
+def test_a_real_card_times_every_kernel_and_is_what_they_are_compiled_for(name):
+    plan, _ = agenda(CARDS[name])
+    assert [task.case for task in plan.on_device] == [F16, SOFTMAX]
+    variants = [variant for task in plan.on_device + plan.on_host for variant in task.variants]
+    assert {(variant.card.name, variant.interpreted) for variant in variants} == {(name, False)}
 
 
-@pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("flags", "words"),
-    [("--card=v100", "--card=v100.*h100.*a100"), ("--card=a100 --mode=verify", "not know a100")],
+    ("capability", "family", "smem_kib", "like"),
+    [("8.0", "sm80", 163, "a100"), ("8.7", "sm80", 99, "a10"), ("10.3", "sm100", 227, "b200")],
 )
-def test_a_card_that_cannot_serve_gets_one_message(flags, words, tmp_path):
-    with pytest.raises(UsageError, match=words) as raised:
-        main.main(["--suite=reduction", f"--logdir={tmp_path}", *flags.split()])
+def test_an_unlisted_card_follows_its_generation(capability, family, smem_kib, like):
+    fields = {"device_kind": "NVIDIA New", "core_count": 50, "compute_capability": capability}
+    card, listed = card_of(types.SimpleNamespace(platform="gpu", **fields)), CARDS[like]
+    assert (card.arch.family, card.arch.smem_bytes, card.known) == (family, smem_kib * 1024, False)
+    assert card.datasheet_tflops == pytest.approx(listed.datasheet_tflops * 50 / listed.sms)
+
+
+def test_a_t4_is_no_card_for_kernels():
+    assert card_of(types.SimpleNamespace(platform="gpu", compute_capability="7.5")) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "threads", "registers", "smem", "blocks"),
+    [("a100", 256, 128, 0, 2), ("a100", 128, 33, 0, 12), ("l4", 128, 32, 48 * 1024, 2)],
+)
+def test_blocks_on_an_sm(name, threads, registers, smem, blocks):
+    assert min(CARDS[name].arch.block_limits(threads, registers, smem).values()) == blocks
+
+
+def test_a_card_that_is_not_this_machines_is_refused(h100):
+    with pytest.raises(UsageError, match="--card=b200, but this machine's is h100; add --device"):
+        session._check_fit([], Options(card="b200"), h100)
+
+
+def test_an_unknown_card_gets_one_message(tmp_path):
+    with pytest.raises(UsageError, match=r"--card=v100.*h100.*a100") as raised:
+        main.main(["--suite=reduction", f"--logdir={tmp_path}", "--card=v100"])
     assert "\n" not in str(raised.value)
     assert not list(tmp_path.iterdir())

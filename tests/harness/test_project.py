@@ -28,7 +28,16 @@ def test_the_kernel_library_imports_only_jax_and_numpy():
 
 # Each part may import those on earlier lines, and none on its own line.
 LAYERS = {
-    "kernels/pallas_kernels": ["hardware", "tuning", "core", "sm90", "ops", "__init__"],
+    "kernels/pallas_kernels": [
+        "hardware",
+        "tuning",
+        "core",
+        "sm80 sm90",
+        "sm100",
+        "ops",
+        "flax",
+        "__init__",
+    ],
     "kernels/pallas_kernels/ops": ["attention reduction", "matmul", "conv", "__init__"],
     "models/pallas_models": ["io ops", "flop_count lm diffusion cifar onnx", "__init__"],
     "pallas_bench": [

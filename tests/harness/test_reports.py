@@ -54,12 +54,12 @@ def test_the_matmul_run_is_short_and_each_footnote_is_for_a_column_shown(card):
     run = made_up(card)
     lines = [str(line) for line in summary.console_lines(run)]
     assert lines[0].startswith("21 of 21 Pallas kernels are right")
-    assert len(lines) <= 52 and max(map(len, lines)) <= 100  # The command adds progress and paths.
+    assert len(lines) <= 50 and max(map(len, lines)) <= 100  # The command adds progress and paths.
     assert len(tables.brief(run)) == 1
     whole = tables.brief_then_whole(run)
-    notes = [note for table in whole for note in table.footnotes]
+    notes = [note for table in whole for note in (*table.legend.items(), *table.footnotes)]
     assert len(notes) == len(set(notes))
-    assert ("floor" in " ".join(notes)) == (card is None)
+    assert any("floor" in table.legend for table in whole) == (card is None)
 
 
 def test_a_cards_answer_has_the_mean_the_ends_and_the_roofline():
@@ -89,6 +89,13 @@ def test_a_kernel_that_failed_or_was_not_checked_is_not_called_right():
     assert said[0].startswith("18 of 21") and "1 not checked: too few tiles." in said
     assert f"Wrong: pallas on {first.stands_in_for}: on 256x384x576, relative error 1" in said
     assert not any("Speedup" in line or "No machine code" in line for line in said)
+
+
+def test_a_t4_gets_its_times_and_one_line_about_the_kernels():
+    run = made_up(None)
+    run.context |= {"platform": "gpu", "device": "Tesla T4"}
+    assert [table.title[:28] for table in tables.brief(run)] == ["matmul: measured on Tesla T4"]
+    assert answer.lines(run)[1].startswith("They need an NVIDIA card from Ampere on, so none ran")
 
 
 def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
