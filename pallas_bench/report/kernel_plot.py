@@ -31,7 +31,7 @@ PANELS: dict[str, Callable[[Kernel], Any]] = {
     "PREDICTED by the cost model:\n% of the roofline": _predicted_share,
     "Compiled:\nregisters per thread": lambda kernel: (kernel.row.code or {}).get("registers"),
     "Compiled:\n% occupancy": _occupancy,
-    "Counted in the emulator:\ninstructions, on any stand-in": _instructions,
+    "Counted in the emulator:\ninstructions on a stand-in": _instructions,
 }
 
 

@@ -59,7 +59,9 @@ def combinations(config: Config, fields: Mapping[str, Sequence[Any]]) -> Iterato
 
 
 def config_of(plan: Any, config_type: type) -> Config:
-    return config_type(**{f.name: getattr(plan, f.name) for f in dataclasses.fields(config_type)})
+    """Fields that only another generation's plans have stay None."""
+    names = (field.name for field in dataclasses.fields(config_type))
+    return config_type(**{name: getattr(plan, name, None) for name in names})
 
 
 def validate(config: Config, **allowed: Sequence[Any]) -> None:
