@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.core import FLOATS, Call, varying_alike
 from pallas_kernels.hardware import targets
+from pallas_kernels.ops.conv import reference
 from pallas_kernels.ops.conv.autodiff import run_pass
 from pallas_kernels.ops.conv.config import ConvConfig
 from pallas_kernels.ops.conv.dispatch import CONV
@@ -26,7 +27,7 @@ def conv2d(
     activation: str | activations.Activation | None = None,
     residual: jax.typing.ArrayLike | None = None,
 ) -> jax.Array:
-    """A convolution with stride 1 and SAME padding on Hopper tensor cores, summed in float32.
+    """A convolution with stride 1 and SAME padding on tensor cores, summed in float32.
 
     As in `lax.conv_general_dilated`, the kernel is not flipped. It works under `jit`, `vmap`
     and `grad`.
@@ -59,6 +60,10 @@ def conv2d(
         return activations.apply(
             jnp.zeros(shape, "float32"), bias, problem.activation, residual
         ).astype(x.dtype)
+    if targets.on_xla():
+        return reference.conv2d(
+            x, kernel, bias=bias, activation=problem.activation, residual=residual
+        )
     return run_pass(
         Call(problem, targets.current(), config), *varying_alike((x, kernel, bias, residual))
     )

@@ -9,6 +9,7 @@ from pallas_kernels.tuning.ranking import validate
 
 TILINGS = ("images", "pixels", "lines")
 TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")  # As the matmul has them.
+SM80_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "warps_m", "warps_n")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,11 @@ class ConvConfig:
       pingpong: The two compute warpgroups take alternate tiles, and not half of each.
       split_k: Parts that the sum is cut into. A second launch adds them.
       multicast: Two neighbouring blocks load their tile of the weights once and share it.
+      kernel: "sm90" is `wgmma`, and alone has `tiling`, `pingpong` and `multicast`. "sm80" is
+        `mma.sync`, which every card has, and alone has the fields below.
+      tile_k: Summed values in one stage.
+      warps_m: The warps that share a tile's rows.
+      warps_n: Those that share its columns. A block has 4 or 8 warps.
     """
 
     tiling: Literal["images", "pixels", "lines"] | None = None
@@ -34,12 +40,25 @@ class ConvConfig:
     pingpong: bool | None = None
     split_k: int | None = None
     multicast: bool | None = None
+    kernel: matmul.Family | None = None
+    tile_k: int | None = None
+    warps_m: int | None = None
+    warps_n: int | None = None
 
     def __post_init__(self) -> None:
-        validate(self, tiling=TILINGS, pingpong=(True, False), multicast=(True, False))
+        flag = (True, False)
+        validate(self, tiling=TILINGS, pingpong=flag, multicast=flag, kernel=matmul.FAMILIES)
+
+
+def as_matmul_config(config: ConvConfig) -> matmul.MatmulConfig:
+    """Of the `mma.sync` kernel."""
+    fields = {name: getattr(config, name) for name in SM80_FIELDS}
+    return matmul.MatmulConfig(kernel="sm80", **fields)
 
 
 def label(problem: Problem, config: ConvConfig) -> str:
+    if config.kernel == "sm80":
+        return matmul.label(as_matmul_config(config))
     fields = {name: getattr(config, name) for name in TILE_FIELDS}
     shared: Any = "b" if config.multicast else "none"
     tiles = matmul.MatmulConfig(tile_k=tile_k(problem, config.tiling), multicast=shared, **fields)

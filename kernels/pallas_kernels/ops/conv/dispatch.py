@@ -1,12 +1,13 @@
 """The convolution's kernel for each generation."""
 
 from pallas_kernels.core import Table
-from pallas_kernels.ops.conv.config import ConvConfig, label
+from pallas_kernels.ops.conv.config import TILE_FIELDS, ConvConfig, label
 from pallas_kernels.ops.conv.sm90 import heuristics as sm90
+from pallas_kernels.ops.matmul.dispatch import with_fields
 
 CONV = Table(
     name=lambda problem: "conv2d",
     config_type=ConvConfig,
     label=label,
-    kernels={"sm90": sm90.KERNEL},
+    kernels={"sm90": with_fields("sm90", sm90.KERNEL, *TILE_FIELDS, "tiling", "multicast")},
 )

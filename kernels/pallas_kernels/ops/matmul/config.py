@@ -5,10 +5,15 @@ from typing import Literal
 
 from pallas_kernels.tuning.ranking import validate
 
+type Family = Literal["sm80", "sm90", "sm100"]
+FAMILIES = ("sm80", "sm90", "sm100")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MatmulConfig:
     """A matmul schedule. The cost model fills in every field that is left as None.
+
+    Each kernel has only some of the fields, and refuses the others. docs/generations.md lists them.
 
     Attributes:
       stages: Operand tiles that shared memory holds at once.
@@ -23,6 +28,10 @@ class MatmulConfig:
       cluster_k: A cluster's blocks take the parts, if any, and add them. Or a second launch does.
       multicast: The operand whose tile two neighbouring blocks load once and share.
       panel: Tile rows that the grid covers before it moves along n, to stay within L2.
+      kernel: "sm80" is `mma.sync`, which every card has; "sm90" is `wgmma`; "sm100" is `tcgen05`.
+        By default the card's own.
+      warps_m: Under `mma.sync`, the warps that share a tile's rows.
+      warps_n: Those that share its columns. A block has 4 or 8 warps.
     """
 
     stages: int | None = None
@@ -35,18 +44,23 @@ class MatmulConfig:
     multicast: Literal["none", "a", "b"] | None = None
     panel: int | None = None
     cluster_k: bool | None = None
+    kernel: Family | None = None
+    warps_m: int | None = None
+    warps_n: int | None = None
 
     def __post_init__(self) -> None:
-        flag = (True, False)
-        validate(self, pingpong=flag, swap=flag, cluster_k=flag, multicast=("none", "a", "b"))
+        flags = dict.fromkeys(("pingpong", "swap", "cluster_k"), (True, False))
+        validate(self, **flags, multicast=("none", "a", "b"), kernel=FAMILIES)
 
 
 def label(config: MatmulConfig) -> str:
     parts = [
+        config.kernel,
         f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",
+        f"w{config.warps_m}x{config.warps_n}" if config.warps_m else "",
         "pp" if config.pingpong else "",
         f"k/{config.split_k}" if config.split_k != 1 else "",
         "ck" if config.cluster_k else "",
-        f"mc-{config.multicast}" if config.multicast != "none" else "",
+        f"mc-{config.multicast}" if config.multicast in ("a", "b") else "",
     ]
     return " ".join(filter(None, parts))

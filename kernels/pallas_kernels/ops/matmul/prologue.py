@@ -3,15 +3,21 @@
 Every block computes the whole row for itself. It is for decoding, and has no gradient.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+from jax.experimental import pallas as pl
 
+from pallas_kernels.core import Ref
+from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.activations import ACTIVATIONS
-from pallas_kernels.ops.reduction import norms
+from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.reduction import geometry, kernel, norms
 from pallas_kernels.ops.reduction.geometry import THREADS
-from pallas_kernels.ops.reduction.operation import RowOp
+from pallas_kernels.ops.reduction.operation import Inputs, RowOp
 
+SEGMENT = 8192  # 64 values a thread.
 SWIGLU = RowOp(
     name="swiglu",
     emit=lambda values: (ACTIVATIONS["silu"](values.matrices[0]) * values.matrices[1],),
@@ -46,3 +52,21 @@ def norm(x: jax.Array, *vectors: jax.Array, epsilon: float) -> Deferred:
 
 def swiglu(gate_and_up: jax.Array) -> Deferred:
     return Deferred(SWIGLU, gate_and_up, matrices=2)
+
+
+def compute_row(
+    problem: Problem, card: Card, x: Ref, vectors: Sequence[Ref], out: Ref, warp_sums: Ref
+) -> None:
+    """One warpgroup writes a's (k,) row. `warp_sums` are four float32 in shared memory."""
+    assert problem.prologue
+    matrices = [x.at[0, 0, pl.ds(start, problem.k)] for start in range(0, x.shape[-1], problem.k)]
+    row = geometry.Geometry(
+        problem=geometry.Problem(problem.prologue, 1, problem.k, problem.dtype, len(matrices)),
+        card=card,
+        threads=THREADS,
+        segment=min(SEGMENT, problem.k),
+        resident=False,
+        blocks_per_sm=1,
+        cluster=1,
+    )
+    kernel.one_row(row, Inputs(matrices, vectors), out, warp_sums)

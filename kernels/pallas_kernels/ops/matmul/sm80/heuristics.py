@@ -1,0 +1,148 @@
+"""The search space of the `mma.sync` matmul, ranked by its cost model."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from pallas_kernels.core import ITEMSIZE, Kernel
+from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
+from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.sm80 import cost, faults
+from pallas_kernels.ops.matmul.sm80.kernel import execute
+from pallas_kernels.ops.matmul.sm80.plan import Plan
+from pallas_kernels.tuning.ranking import combinations, options, rank, refuse_any
+
+TILES = (16, 32, 64, 128, 256)
+WARPS = (1, 2, 4, 8)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+MOST_STAGES = 6
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Plan]:
+    return ranked_by(lambda plan: cost.predict(plan).seconds, problem, card, given, SPLITS)
+
+
+def ranked_by(
+    seconds: Callable[[Plan], float],
+    problem: Problem,
+    card: Card,
+    given: MatmulConfig,
+    splits: Sequence[int],
+) -> list[Plan]:
+    refuse_any(faults.problem_faults(problem, card))
+    drafts = (x for tile in _tiles(problem, card, given) for x in _schedules(tile, given, splits))
+    return list(dict.fromkeys(rank(drafts, _checked, seconds, [_fills_every_part])))
+
+
+def _checked(plan: Plan) -> Plan:
+    # Of the drafts, the one nearest to a common plan names the given field that is at fault.
+    distance = abs(plan.warps - 6), abs(plan.warp_m - 32) + abs(plan.warp_n - 32), -plan.tile_k
+    refuse_any(faults.tile_faults(plan), 1, *distance)
+    refuse_any(faults.stage_faults(plan), 0, plan.smem_bytes)
+    return plan
+
+
+def _fills_every_part(plan: Plan) -> bool:
+    return (plan.split_k - 1) * plan.steps < plan.k_tiles
+
+
+def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
+    """Each tile, with the layouts of 4 and of 8 warps that read the least shared memory."""
+    line = 128 // ITEMSIZE[problem.dtype]
+    fields = {
+        "tile_m": _useful(problem.m, 64 if given.tile_n or given.warps_m else 16, given.warps_m),
+        "tile_n": _useful(problem.n, 128, given.warps_n),
+        "tile_k": (line // 2, line, 2 * line) if problem.k > line else (line // 2, line),
+    }
+    for tile in combinations(given, fields):
+        layouts = combinations(given, {"warps_m": WARPS, "warps_n": WARPS})
+        fixed = {"stages": 2, "split_k": 1, "panel": 1} | tile
+        drafts = [
+            Plan(problem=problem, card=card, **fixed, **layout)
+            for layout in layouts
+            if math.prod(layout.values()) in (4, 8)
+        ] or [
+            Plan(
+                problem=problem,
+                card=card,
+                **fixed,
+                warps_m=given.warps_m or 1,
+                warps_n=given.warps_n or 1,
+            )
+        ]
+        sound = [draft for draft in drafts if not next(faults.tile_faults(draft), None)]
+        for warps in {draft.warps for draft in sound}:
+            yield min((draft for draft in sound if draft.warps == warps), key=_reading_cost)
+        yield from () if sound else drafts
+
+
+def _useful(extent: int, at_least: int, warps: int | None) -> list[int]:
+    """Drops sizes far above or below what the extent calls for."""
+    covering = next((size for size in TILES if size >= extent), TILES[-1])
+    most = max(covering, at_least, 32 * (warps or 1))
+    return [size for size in TILES if min(covering, 32) <= size <= most]
+
+
+def _reading_cost(plan: Plan) -> float:
+    """Each warp converts the weights that it reads, which costs more than reading them."""
+    per_column = 2 if plan.weights.instructions_per_register else 1
+    return plan.warp_m + per_column * plan.warp_n
+
+
+def _schedules(tile: Plan, given: MatmulConfig, splits: Sequence[int]) -> Iterator[Plan]:
+    """As many stages as fit with one block or two on an SM, and splits while SMs would idle."""
+    if next(faults.tile_faults(tile), None):
+        yield tile
+        return
+    card, (a, b) = tile.card, tile.tiles
+    wanted = [x for x in splits if x == 1 or tile.blocks * (x - 1) < 2 * card.sms]
+    for split_k in options(given, "split_k", *wanted):
+        steps, counts = math.ceil(tile.k_tiles / split_k), set()
+        for together in (1, 2):
+            room = card.arch.smem_bytes // together - SMEM_ALIGNMENT * (
+                1 + bool(tile.problem.prologue)
+            )
+            counts.add(max(2, min(room // tile.stage_bytes, MOST_STAGES, steps + 1)))
+        # One wave's operands are then about equal in bytes.
+        panel = 2 ** round(math.log2(max(1, card.sms * b.bytes / a.bytes)) / 2)
+        for stages in options(given, "stages", *sorted(counts)):
+            yield dataclasses.replace(
+                tile, stages=stages, split_k=split_k, panel=given.panel or panel
+            )
+
+
+def by_family[T](plans: Sequence[T], tiles: Callable[[T], Plan]) -> list[T]:
+    """The best config of each tile comes before the second best of any."""
+    seen: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+    def rank_in_family(plan: T) -> int:
+        one = tiles(plan)
+        seen[family := (one.tile_m, one.tile_n, one.warps, one.split_k)] += 1
+        return seen[family]
+
+    return sorted(plans, key=rank_in_family)
+
+
+def _neighbours(plan: Plan) -> list[dict[str, int]]:
+    changes = [{"stages": stages} for stages in (plan.stages - 1, plan.stages + 1) if stages > 1]
+    if plan.warps_m > 1:
+        changes.append({"warps_m": plan.warps_m // 2, "warps_n": plan.warps_n * 2})
+    if plan.warps_n > 1:
+        changes.append({"warps_m": plan.warps_m * 2, "warps_n": plan.warps_n // 2})
+    if plan.waves > 1:
+        changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
+    return changes
+
+
+KERNEL = Kernel(
+    ranked=_ranked,
+    execute=execute,
+    predict=cost.predict,
+    search_order=lambda plans: by_family(plans, lambda plan: plan),
+    neighbours=_neighbours,
+)

@@ -1,0 +1,171 @@
+"""The geometry that follows from a problem and a config."""
+
+import dataclasses
+import functools
+import math
+
+from pallas_kernels.core import ITEMSIZE, round_up
+from pallas_kernels.hardware.arch import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, WARP
+from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.scheduler import TileScheduler
+from pallas_kernels.ops.matmul.sm80.weights import WEIGHTS, Dense, Side
+from pallas_kernels.sm80.instructions import MMA_M, mma_k
+from pallas_kernels.sm80.tiles import Tile
+from pallas_kernels.tuning.ranking import config_of
+
+MOST_REGISTERS = 255
+OTHER_REGISTERS = 48  # Addresses, indices and the epilogue's values.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A problem with this kernel's fields of `MatmulConfig` decided, on a card."""
+
+    problem: Problem
+    card: Card
+    stages: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps_m: int
+    warps_n: int
+    split_k: int
+    panel: int
+    kernel: str = "sm80"
+
+    @property
+    def config(self) -> MatmulConfig:
+        return config_of(self, MatmulConfig)
+
+    @property
+    def scheduler(self) -> TileScheduler:
+        """A block takes one tile. Those that share an SM then hide each other's epilogues."""
+        return TileScheduler(
+            clusters=self.blocks,
+            cluster=(1, 1),
+            tiles=self.tile_counts,
+            items=self.blocks,
+            split_k=self.split_k,
+            cluster_k=False,
+            panel=self.panel,
+        )
+
+    @property
+    def weights(self) -> Dense:
+        return WEIGHTS[self.problem.weights]
+
+    @functools.cached_property
+    def sides(self) -> tuple[Side, Side]:
+        problem = self.problem
+        a = Side(problem.m, problem.k, problem.dtype, not problem.transpose_a)
+        return a, self.weights.side(problem)
+
+    @functools.cached_property
+    def tiles(self) -> tuple[Tile, Tile]:
+        a, b = self.sides
+        return a.tile(self.tile_m, self.tile_k), b.tile(self.tile_n, self.tile_k)
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.warps_n
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps
+
+    @property
+    def warp_m(self) -> int:
+        return self.tile_m // self.warps_m
+
+    @property
+    def warp_n(self) -> int:
+        return self.tile_n // self.warps_n
+
+    @property
+    def slices(self) -> int:
+        """The `mma`s along k that a stage holds."""
+        return self.tile_k // mma_k(self.problem.dtype)
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.warp_m * self.warp_n // WARP
+
+    @property
+    def registers(self) -> int:
+        """An estimate, for occupancy: the sums and two sets of fragments."""
+        fragments = (self.warp_m + self.warp_n) // 2
+        return min(MOST_REGISTERS, self.accumulator_registers + fragments + OTHER_REGISTERS)
+
+    @functools.cached_property
+    def blocks_per_sm(self) -> int:
+        smem_bytes = self.smem_bytes + STATIC_SMEM_BYTES
+        return min(self.card.arch.block_limits(self.threads, self.registers, smem_bytes).values())
+
+    @property
+    def tile_counts(self) -> tuple[int, int]:
+        return math.ceil(self.problem.m / self.tile_m), math.ceil(self.problem.n / self.tile_n)
+
+    @property
+    def covered(self) -> tuple[int, int, int]:
+        """The m, n and k that the tiles span, with their overhang."""
+        tiles_m, tiles_n = self.tile_counts
+        return tiles_m * self.tile_m, tiles_n * self.tile_n, self.split_k * self.steps * self.tile_k
+
+    @property
+    def k_tiles(self) -> int:
+        return math.ceil(self.problem.k / self.tile_k)
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.k_tiles / self.split_k)
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.batch * self.split_k * math.prod(self.tile_counts)
+
+    @property
+    def waves(self) -> int:
+        """The most blocks that one SM gets."""
+        return math.ceil(self.blocks / self.card.sms)
+
+    @property
+    def slot_use(self) -> float:
+        """The share of SM time slots that hold real work, after ragged edges and the last wave."""
+        slots = self.waves * self.card.sms * self.steps
+        return self.problem.flops / (slots * 2 * self.tile_m * self.tile_n * self.tile_k)
+
+    @property
+    def finishes(self) -> bool:
+        """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
+        return self.split_k == 1
+
+    @property
+    def out_dtype(self) -> str:
+        return self.problem.out_dtype if self.finishes else "float32"
+
+    @property
+    def sums_columns(self) -> bool:
+        """Whether the kernel makes `column_sums`. Tensor cores would truncate float32 terms."""
+        plain = self.problem.weights == "dense" and ITEMSIZE[self.problem.dtype] == 2
+        return bool(self.problem.column_sums) and plain
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(tile.bytes for tile in self.tiles)
+
+    @property
+    def staging_row_bytes(self) -> int:
+        """Padded, so that the rows that a warp writes at once lie in different banks."""
+        return 4 * (self.warp_n + (16 if self.weights.paired else 8))
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The stages. After the main loop, each warp stages 16 rows of its sums there."""
+        staging = self.warps * MMA_M * self.staging_row_bytes
+        return round_up(max(self.stages * self.stage_bytes, staging), SMEM_ALIGNMENT)
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.buffer_bytes + SMEM_ALIGNMENT * bool(self.problem.prologue)
