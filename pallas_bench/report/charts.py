@@ -49,10 +49,10 @@ def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
         line = f"{device}/{file_name(impl)}"
         if place == "1":
             mean = kernels.geometric_mean(row.speedup for row in own)
-            yield Point(line, f"{SUMMARY}/{suite}: speedup over XLA{on_cpu}", mean)
+            yield Point(line, f"{SUMMARY}/{suite}: Speedup over XLA{on_cpu}", mean)
             shares = (row.floor_ms / row.time_ms for row in own if row.floor_ms and row.time_ms)
             yield Point(
-                line, f"{SUMMARY}/{suite}: share of roofline", kernels.geometric_mean(shares)
+                line, f"{SUMMARY}/{suite}: fraction of roofline", kernels.geometric_mean(shares)
             )
         for row in own:
             group = f"{place} {suite}, measured{on_cpu}"
@@ -68,12 +68,12 @@ def _summary(card: str, suite: str, ours: Sequence[Kernel]) -> Iterator[Point]:
         line, codes = f"{card}/{file_name(impl)}", [k.row.code for k in own if k.row.code]
         figures: dict[str, float | None] = {
             "kernels right": sum(kernel.right for kernel in own),
-            "kernels that fail": sum(bool(kernel.failure) for kernel in own),
+            "wrong kernels": sum(bool(kernel.failure) for kernel in own),
             "spilled bytes": sum(code["spill_bytes"] for code in codes) if codes else None,
         }
         if not any(kernel.timed for kernel in own):
             shares = ((k.row.floor_ms or 0) / k.predicted_ms for k in own if k.predicted_ms)
-            figures["PREDICTED share of roofline"] = kernels.geometric_mean(shares)
+            figures["predicted, of roofline"] = kernels.geometric_mean(shares)
         yield from (Point(line, f"{SUMMARY}/{suite}: {name}", x) for name, x in figures.items())
 
 

@@ -100,10 +100,8 @@ def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Any]:
     for name, png in images.items():
         width, height = struct.unpack(">II", png[16:24])
         image = summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
-        tag = name.removesuffix(".png")
-        leads = tag in map(file_name, run.by_suite())
-        for one in [tag, f"{charts.SUMMARY}/{tag}"] if leads else [tag]:
-            yield summary_pb2.Summary(value=[summary_pb2.Summary.Value(tag=one, image=image)])
+        value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
+        yield summary_pb2.Summary(value=[value])
 
 
 def _scalars(row: Row) -> Iterator[Any]:

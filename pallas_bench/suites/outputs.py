@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from pallas_bench.results import Row, by_case, numbers
 from pallas_bench.results.figure import colour, fill, finish, log_axis, series_name
 
 CASES_PER_PANEL, MAX_PANELS = 33, 8
 MAX_NAMED_POINTS = 40
+LINE_STYLES = ("-", "--", ":", "-.")
 
 
 def onnx_files(rows: Sequence[Row]) -> dict[str, str]:
@@ -73,19 +75,21 @@ def _roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> Non
     if card and card["known"]:
         peak, bandwidth = card["datasheet_tflops"], card["datasheet_gbps"]
         roofs = {"datasheet": (peak, bandwidth)}
-        if any(row.precision == "tf32" for row in rows):
-            roofs["datasheet, tf32"] = (peak / 2, bandwidth)
+        rates_by_type = {"tf32": 0.5, "fp8": 2, "int8": card.get("int8_rate", 2)}
+        for name in rates_by_type.keys() & {row.precision for row in rows}:
+            roofs[f"datasheet, {name}"] = (peak * rates_by_type[name], bandwidth)
     else:
         roofs = {"best seen in this run": (rates.max(), max(row.gbps or 0 for row in rows))}
     span = np.geomspace(intensities.min() / 2, intensities.max() * 2, 200)
-    for (name, (tflops, gbps)), style in zip(roofs.items(), ("-", "--"), strict=False):
+    for (name, (tflops, gbps)), style in zip(sorted(roofs.items()), LINE_STYLES, strict=False):
         label = f"{name}: {numbers.figure(tflops)} TFLOP/s, {numbers.figure(gbps)} GB/s"
         axes.plot(span, np.minimum(tflops, span * gbps / 1e3), style, color="black", label=label)
     axes.set(xscale="log", yscale="log", ylabel="Measured TFLOP/s")
     axes.set_xlabel("Arithmetic intensity: FLOPs per byte of inputs and output")
     _name_points(axes, rows)
-    log_axis(axes.xaxis)
-    log_axis(axes.yaxis)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        log_axis(axis)
     axes.grid()
     axes.legend(loc="lower right")
     finish(figure, f"{title}: roofline", rows)
@@ -103,7 +107,7 @@ def _name_points(axes: Any, rows: Sequence[Row]) -> None:
         top = max((row for _, group in cases for row in group), key=lambda row: row.tflops or 0)
         text = f"{cases[0][0]}" + (f"-{cases[-1][0]}" if len(cases) > 1 else "")
         place = (top.flops or 0) / (top.bytes or 1), top.tflops
-        axes.annotate(text, place, (0, 9), textcoords="offset points", ha="center", fontsize=8)
+        axes.annotate(text, place, (0, 9), textcoords="offset points", ha="center", fontsize=7)
     key = "\n".join(f"{number}  {group[0].label[:48]}" for number, group in enumerate(named, 1))
     axes.text(1.02, 1, key, transform=axes.transAxes, va="top", fontsize=7.5)
 

@@ -20,6 +20,7 @@ from pallas_bench.execute.worker import Stop, Worker, WorkerFailure
 from pallas_bench.measure import inputs
 from pallas_bench.options import Options
 from pallas_bench.worker import serve
+from pallas_kernels.core.compat import store_with_conflicts
 from pallas_kernels.hardware.cards import H100
 from pallas_kernels.tuning.tunable import identity_of
 from support import normal, spec
@@ -116,7 +117,7 @@ def test_inspect_finds_the_line_that_is_uncoalesced():
     def copy(x):  # Four lanes share a row, and so fill half a sector.
         def body(x_ref, out_ref):
             columns = plgpu.load(x_ref, layout=plgpu.Layout.WGMMA, optimized=False)
-            out_ref[...] = columns
+            store_with_conflicts(out_ref, columns)
 
         return plgpu.kernel(body, out_type=x)(x)
 

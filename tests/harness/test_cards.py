@@ -25,7 +25,7 @@ F16 = "f16_matmul_m=4096,n=4096,k=4096"
 def agenda(card, folder=pathlib.Path(), **flags):
     options = Options(benchmark_filter=f"^({SOFTMAX}|{F16})$", impls=("pallas",), **flags)
     selected = selection.select([Source("matmul"), Source("reduction")], options)
-    here = dataclasses.replace(device.host(), card=card)
+    here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
     return planning.Planner(here, options, folder).agenda(selected), selected
 
 

@@ -51,7 +51,7 @@ def test_inspect_fails_on_a_spill(tmp_path):
         ("x = 1\ny = (\n", r"mine.py, line 2: SyntaxError"),
         ("import json\n\njson.loads('{')\n", r"mine.py, line 3: JSONDecodeError.*\n    json.loads"),
         (
-            "import pallas_bench as pb\npb.Case('c', [1], [])",
+            "import pallas_bench as pb\npb.Case('c', ['x'], [])",
             "line 2: ValueError: Case 'c': inputs",
         ),
         ("raise SystemExit(0)", "line 1: SystemExit"),

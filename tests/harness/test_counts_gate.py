@@ -36,7 +36,7 @@ def run(xla_ms=1.0, device="CPU", ptxas="13.0", stand_in="8", **counts):
 def gate(old, new):
     comparison = verdicts.compare(old, new, 0.05, lambda _: True)
     finding = gates.comparison_finding(comparison, old, new)
-    return finding.status, gates.markdown([finding])
+    return finding.status, "\n\n".join(gates.markdown([finding]))
 
 
 @pytest.mark.parametrize(("name", "value"), (CODE | COUNTERS).items())

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from pallas_bench.cli import flags
+from pallas_kernels.hardware.cards import CARDS
 from support import ROOT, interprets_register_operands
 
 
@@ -121,7 +122,7 @@ def test_the_emulators_example_runs():
 
 
 def test_the_docs_teach_from_the_example_file():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/custom.md").read_text(), re.S)[1]
+    code = re.search(r"```python\n(def .*?)```", (ROOT / "docs/custom.md").read_text(), re.S)[1]
     assert code in (ROOT / "examples/custom_kernel.py").read_text()
 
 
@@ -138,3 +139,12 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", list(flags.define()))
 def test_every_flag_is_documented(name):
     assert re.search(rf"`--{name}\b", (ROOT / "docs/flags.md").read_text())
+
+
+def test_the_page_of_flags_has_each_cards_figures():
+    page = (ROOT / "docs/flags.md").read_text()
+    for card in CARDS.values():
+        cells = [card.arch.name, card.sms, f"{card.arch.smem_bytes >> 10} KiB"]
+        cells += [f"{card.l2_bytes >> 20} MiB", f"{card.datasheet_tflops:,}"]
+        line = " | ".join(map(str, [*cells, f"{card.datasheet_gbps:,}"]))
+        assert re.search(rf"`{card.name}`[^|]*\| {line} \|", page)
