@@ -14,8 +14,8 @@ from pallas_kernels.core import Ref
 ROWS = 64  # Of one `wgmma`, and so of one accumulator.
 
 
-def with_accumulators(body: Callable[..., Any], *columns: int) -> Any:
-    return pl.run_scoped(body, *(plgpu.ACC((ROWS, count), jnp.float32) for count in columns))
+def with_accumulators(body: Callable[..., Any], *columns: int, dtype: str = "float32") -> Any:
+    return pl.run_scoped(body, *(plgpu.ACC((ROWS, count), jnp.dtype(dtype)) for count in columns))
 
 
 def result(acc: Ref, still_running: int = 0) -> jax.Array:

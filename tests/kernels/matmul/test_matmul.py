@@ -223,8 +223,7 @@ def test_the_target_is_part_of_the_jit_cache_key():
     assert len({grid("h100"), grid("h100-pcie"), grid("interpreter")}) == 3
     with pytest.raises(ValueError, match="unknown target 'h1000'"):
         grid("h1000")
-    with pytest.raises(RuntimeError, match=r"matmul needs a Hopper GPU.* a100 is sm_80"):
-        grid("a100")
+    assert "kernel_name=pallas_matmul" not in grid("xla")
 
 
 @pytest.mark.compiles

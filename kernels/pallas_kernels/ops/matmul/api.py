@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from pallas_kernels.core import FLOATS, Call, varying_alike
 from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul import activations, formats, reference
+from pallas_kernels.ops.matmul import activations, formats
 from pallas_kernels.ops.matmul.autodiff import batched_matmul, two_layers
 from pallas_kernels.ops.matmul.batching import Operands
 from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels.ops.matmul.formats import eight_bit
 from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.prologue import Deferred
@@ -31,26 +32,30 @@ def matmul(
     bias: jax.typing.ArrayLike | None = None,
     activation: str | activations.Activation | None = None,
     residual: jax.typing.ArrayLike | None = None,
+    scales: tuple[jax.typing.ArrayLike, jax.typing.ArrayLike] | None = None,
 ) -> jax.Array:
-    """`activation(a @ b + bias) + residual` on Hopper tensor cores, summed in float32.
+    """`activation(a @ b + bias) + residual` on tensor cores, summed in float32.
 
     Shapes broadcast as in `jnp.matmul`. It works under `jit`, `vmap` and `grad`.
 
     Args:
-      a: (..., m, k) in bfloat16, float16 or float32. float32 is multiplied as tf32.
+      a: (..., m, k) in bfloat16, float16, float32, FP8 or int8. float32 is multiplied as tf32.
       b: (..., k, n) in a's type. With 16-bit `a`, also int8 or the result of `quantize`.
-      transpose_b: `b` is (..., n, k).
-      out_dtype: One of the three float types; a's by default.
+        The two FP8 types may be mixed.
+      transpose_b: `b` is (..., n, k). With 8-bit `a`, that saves a copy.
+      out_dtype: One of the three float types; by default a's, or for 8-bit `a` bfloat16.
       config: Fields to fix. By default a tuned config if there is one, else the cost model's.
       bias: (n,), added in float32.
       activation: "gelu" (the tanh form, as `jax.nn.gelu`), "silu" or "relu".
       residual: Floats in the result's shape, added last, in float32.
+      scales: With 8-bit `a`, those of `a` and of `b`. Each is a scalar, or (..., m) or (..., n), or
+        its operand's shape with k divided by 128, for 1x128 blocks, or both axes, for 128x128.
 
     Raises:
       ConfigError: No config with the given fields can work for these operands.
     """
     call, operands, shape = _prepared(
-        a, b, transpose_b, out_dtype, config, bias, activation, residual
+        a, b, transpose_b, out_dtype, config, bias, activation, residual, scales
     )
     problem = call.problem
     if 0 in (*shape, problem.k):
@@ -97,10 +102,8 @@ def matmul_after(
 
 def _by_xla(problem: Problem, operands: Operands) -> jax.Array:
     a, b, scales, bias, residual = operands
-    scales, bias = (None if x is None else x[:, None, : problem.n] for x in (scales, bias))
-    b = problem.format.plain(b, problem.k, problem.n)
-    total = reference.matmul(a, b, problem.transpose_b, jnp.float32, scales=scales)
-    linear = activations.apply(total, bias, None, None)
+    total = problem.format.reference(problem, a, b, scales)
+    linear = activations.apply(total, None if bias is None else bias[:, None], None, None)
     out = getattr(jax.nn, problem.activation)(linear) if problem.activation else linear
     return activations.apply(out, None, None, residual).astype(problem.out_dtype)
 
@@ -114,22 +117,28 @@ def _prepared(
     bias: Any,
     activation: Any,
     residual: Any,
+    given_scales: Any = None,
 ) -> tuple[Call[Problem], Operands, tuple[int, ...]]:
     """Checks `matmul`'s arguments. Also gives the shape of its result."""
-    weights = formats.of(b)
+    a, weights = jnp.asarray(a), formats.of(b)
+    scales: Any
     (right, scales), b_shape = weights.arrays(b), weights.shape(b)
-    bias, residual = (None if x is None else jnp.asarray(x) for x in (bias, residual))
-    a, right, scales, bias, residual = varying_alike(
-        (jnp.asarray(a), right, scales, bias, residual)
-    )
-    out_name = jnp.dtype(a.dtype if out_dtype is None else out_dtype).name
-    _check_types(a.dtype.name, weights.dtype or right.dtype.name, out_name, weights.in_registers)
-    config = MATMUL.checked(config)
-    if transpose_b and not weights.transposable:
-        raise ValueError(f"transpose_b does not apply to {weights.name} weights; use quantize(w.T)")
-
     transpose_b = bool(transpose_b) and len(b_shape) > 1
+    if transpose_b and not weights.transposable:
+        raise ValueError("transpose_b does not apply to packed weights; use quantize(w.T)")
+    eight_bits = {a.dtype.name, right.dtype.name} <= set(eight_bit.TYPES)
+    if eight_bits:
+        weights = eight_bit.EightBit(right.dtype.name, blocks=False)
+    out_name = checked_types(a, right, weights, out_dtype)
     batch, m, n, k = _dimensions(a.shape, b_shape, transpose_b)
+    if eight_bits:
+        scales, blocks = eight_bit.checked_scales(given_scales, a.shape, b_shape, transpose_b)
+        weights = eight_bit.EightBit(right.dtype.name, blocks)
+    elif given_scales is not None:
+        raise TypeError("scales are for two 8-bit operands; give those of weights to quantize")
+    bias, residual = (None if x is None else jnp.asarray(x) for x in (bias, residual))
+    a, right, scales, bias, residual = varying_alike((a, right, scales, bias, residual))
+    config = MATMUL.checked(config)
     out_shape = (*batch, *([m] if a.ndim > 1 else []), *([n] if len(b_shape) > 1 else []))
     bias_row = None if bias is None else bias_as_row(bias, n)
     problem = Problem(
@@ -143,19 +152,26 @@ def _prepared(
     source = None if residual is None else residual.reshape(problem.batch, m, n)
     left = _one_batch_axis(jnp.atleast_2d(a), 2, batch)
     right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, weights.rank, batch)
-    scales = None if scales is None else _one_batch_axis(scales, 1, batch)
+    scales = jax.tree.map(lambda x: _one_batch_axis(x, weights.scales_rank, batch), scales)
     operands = Operands(left, right, scales, bias_row, source)
     return Call(problem, targets.current(), config), operands, out_shape
 
 
-def _check_types(a: str, b: str, out: str, converted: bool) -> None:
-    if not (a in FLOATS and (b == a or (converted and a != "float32"))):
+def checked_types(
+    a: jax.Array, b: jax.Array, weights: formats.Dense, out_dtype: Any, op: str = "matmul"
+) -> str:
+    """Returns the result's type."""
+    left, right = a.dtype.name, weights.dtype or b.dtype.name
+    if left not in weights.activations or not (weights.dtype or left == right):
         raise TypeError(
-            f"matmul cannot multiply {a} by {b}: the operands must share one of "
-            f"{', '.join(FLOATS)}, or be a 16-bit float and int8"
+            f"{op} cannot multiply {left} by {right}: the operands must share one of "
+            f"{', '.join(FLOATS)}, or be a 16-bit float and int8 or the result of quantize"
+            + (", or both be FP8, or both int8" if op == "matmul" else "")
         )
-    if out not in FLOATS:
+    default = left if left in FLOATS else "bfloat16"
+    if (out := jnp.dtype(default if out_dtype is None else out_dtype).name) not in FLOATS:
         raise TypeError(f"out_dtype must be one of {', '.join(FLOATS)}, not {out}")
+    return out
 
 
 def _dimensions(

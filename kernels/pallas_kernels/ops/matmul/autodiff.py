@@ -78,9 +78,11 @@ two_layers.defvjp(_two_forward, _two_backward, symbolic_zeros=True)
 
 
 def _unwrapped(primals: Operands) -> tuple[Operands, Operands]:
-    values = [None if x is None else x.value for x in primals]
-    needed = (x is not None and x.perturbed and x.value.dtype != jnp.int8 for x in primals)
-    return Operands(*values), Operands(*(() if need else None for need in needed))
+    def needed(x: Any) -> bool:
+        return x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
+
+    wanted = (() if any(map(needed, jax.tree.leaves(part))) else None for part in primals)
+    return jax.tree.map(lambda x: x.value, primals), Operands(*wanted)
 
 
 def _forward(call: Call, operands: Operands, wanted: Operands) -> tuple[jax.Array, _Saved]:
@@ -119,6 +121,8 @@ def _gradients(
 ) -> Operands:
     """Of all but the source. If a is `activation(linear)`, that of `linear` takes its place."""
     problem, (a, b, scales, bias, _), wanted = call.problem, saved.operands, saved.wanted
+    if problem.format.dequantizes:
+        return _through_floats(call, saved, grad, activation, linear)
     flip_a, flip_b = problem.transpose_a, problem.transpose_b
     b = problem.format.plain(b, a.shape[2], problem.n)
     upstream = (grad if scales is None else grad * scales[:, None, : problem.n]).astype(a.dtype)
@@ -174,6 +178,23 @@ def _gradients(
             found[name] = rule()
     shaped = {name: _like(getattr(saved.operands, name), x) for name, x in found.items()}
     return Operands(None, None)._replace(**shaped)
+
+
+def _through_floats(call: Call, saved: _Saved, grad: jax.Array, *fused: Any) -> Operands:
+    """The gradients of the dequantised operands' matmul, pulled back to values and scales."""
+    problem, operands, wanted = call.problem, saved.operands, saved.wanted
+    format = problem.format
+    (a, b), pull_back = jax.vjp(functools.partial(format.dequantized, problem), *operands[:3])
+    plain = dataclasses.replace(problem, weights="dense", dtype=a.dtype.name)
+    if wanted.scales is not None:
+        wanted = wanted._replace(a=() if format.scales_both else wanted.a, b=(), scales=None)
+    floats = _Saved(operands._replace(a=a, b=b, scales=None), wanted, None)
+    found = _gradients(Call(plain, call.card), floats, grad, *fused)
+    given = (jnp.zeros_like(x) if dx is None else dx for x, dx in ((a, found.a), (b, found.b)))
+    pulled = zip(pull_back(tuple(given)), saved.wanted, strict=False)
+    return Operands(*(None if want is None else dx for dx, want in pulled))._replace(
+        bias=found.bias
+    )
 
 
 def _like(operand: jax.Array, grad: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from pallas_kernels.ops.matmul.problem import Problem
 
 
 class Operands(NamedTuple):
-    """Each array starts with a batch axis. One of size 1 is shared."""
+    """Each array starts with a batch axis. One of size 1 is shared. `scales` may be a pair."""
 
     a: Any
     b: Any
@@ -57,11 +57,16 @@ def run(call: Call[Problem], operands: Operands) -> Any:
 def as_one_matrix(multiply: Callable[..., Any], call: Call[Problem], operands: Operands) -> Any:
     """A batch that shares its weights is just more rows."""
     a, b, scales, bias, source = operands
-    shared = all(len(x) == 1 for x in (b, scales, bias) if x is not None)
+    of_rows, of_columns = scales if call.problem.format.scales_both else (None, scales)
+    shared = all(len(x) == 1 for x in (b, of_columns, bias) if x is not None)
+    shared &= of_rows is None or of_rows.shape[:2] in (a.shape[:2], (1, 1))
     if call.problem.transpose_a or not shared or (source is not None and len(source) != len(a)):
         return multiply(call, operands)
-    rows, source = jax.tree.map(lambda x: x.reshape(1, -1, x.shape[-1]), (a, source))
-    out = multiply(call, operands._replace(a=rows, source=source))
+    rows, source, of_rows = jax.tree.map(
+        lambda x: x.reshape(1, -1, x.shape[-1]), (a, source, of_rows)
+    )
+    scales = scales if of_rows is None else (of_rows, of_columns)
+    out = multiply(call, operands._replace(a=rows, scales=scales, source=source))
     return jax.tree.map(lambda x: x.reshape(len(a), -1, call.problem.n), out)
 
 

@@ -91,6 +91,6 @@ class Problem:
     @property
     def bytes(self) -> int:
         """The least traffic: operands and scales read once, results written once."""
-        scales = 4 * self.batch * self.n if self.format.scaled else 0
+        scales = self.batch * self.format.scale_bytes(self)
         results = self.out_bytes * (1 + self.saves_linear)
         return self.a_bytes + self.b_bytes + self.source_bytes + results + scales

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core import BITS, ITEMSIZE, Ref
+from pallas_kernels.core import BITS, FLOATS, ITEMSIZE, Ref
+from pallas_kernels.ops.matmul import reference
 from pallas_kernels.ops.matmul.operand import Operand, matrix
 from pallas_kernels.sm90 import ROWS, transposed
 
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
     from pallas_kernels.ops.matmul.problem import Problem
     from pallas_kernels.ops.matmul.sm90.plan import Plan
 
-# Takes one stage of a and of b, and pauses after each `wgmma`. The main loop then waits for the
-# one before, so the next fragment is converted while this one multiplies.
-type StageMmas = Callable[[Ref, Ref], Iterator[None]]
+# Takes one stage of a, of b and of any scales, and pauses after each `wgmma`. The main loop then
+# waits for the one before, so the next fragment is converted while this one multiplies.
+type StageMmas = Callable[..., Iterator[None]]
 type Groups = Sequence[int | jax.Array]  # The row groups of the tile that a consumer owns.
 
 
@@ -26,11 +27,32 @@ class Dense:
     name = "dense"  # Stored tuning caches depend on this spelling.
     dtype: str | None = None  # Of the values, if it is not the activations'.
     rank = 2  # Of the array that holds one matrix.
-    scaled = False  # Whether each column has a float32 scale.
+    activations: tuple[str, ...] = FLOATS  # The types that a may have.
+    accumulator = "float32"
+    scaled = False  # Whether each column has a float32 scale, which the epilogue applies.
+    scales_rank = 1
+    scales_both = False  # Whether the scales are a pair, for a and for b.
+    scale_block: int | None = None  # The rows or columns that may then share a scale.
+    dequantizes = False  # Whether gradients are those of the `dequantized` operands' matmul.
     transposable = True
     # Converted in registers, so it must be `wgmma`'s left operand, and the plan swapped.
     in_registers = False
     paired = False  # Whether accumulators come in pairs, for the even and the odd columns.
+    converted_per_cycle = 36  # For the cost model: 3.5 half-rate instructions a register.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dense) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @classmethod
+    def variants(cls) -> Iterator["Dense"]:
+        """Every format of this class. Each has a name of its own."""
+        yield cls()
 
     def matches(self, weights: Any) -> bool:
         return True
@@ -45,6 +67,28 @@ class Dense:
     def plain(self, values: jax.Array, k: int, n: int) -> jax.Array:
         """The values as an ordinary array, for the gradient of the activations."""
         return values
+
+    def dequantized(
+        self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Both operands in one float type, with their scales applied."""
+        return a, b.astype(a.dtype)
+
+    def reference(self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any) -> jax.Array:
+        """The scaled float32 sums, by XLA."""
+        return reference.matmul(a, b, problem.transpose_b, jnp.float32)
+
+    def promotion(self, problem: "Problem") -> int | None:
+        """The values along k after which the tensor cores' sums move to float32 registers."""
+        return None
+
+    def scale_bytes(self, problem: "Problem") -> int:
+        """For one matrix."""
+        return 0
+
+    def staged_scales(self, problem: "Problem", tile_n: int, tile_k: int) -> list[Operand]:
+        """Scales that pass through the pipeline, after a and b."""
+        return []
 
     def bits(self, dtype: str) -> int:
         return BITS[self.dtype or dtype]
@@ -72,23 +116,30 @@ class Dense:
     def mmas(
         self, plan: "Plan", accs: Sequence[Ref], groups: Groups, consumer: jax.Array
     ) -> StageMmas:
-        left_operand, right_operand = reversed(plan.operands) if plan.swap else plan.operands
-        lines = [op.line for op in plan.operands if op.ragged and op.axes[0] != "k"]
-        depth = min(lines, default=plan.tile_k)
-
-        def window(ref: Ref, operand: Operand, outer: pl.Slice, ks: pl.Slice, k_first: bool) -> Ref:
-            by_k = operand.axes[0] == "k"
-            view = ref.at[ks, outer] if by_k else ref.at[outer, ks]
-            return view if by_k == k_first else transposed(view)
-
-        def multiply(a: Ref, b: Ref) -> Iterator[None]:
-            left, right = (b, a) if plan.swap else (a, b)
-            for start in range(0, plan.tile_k, depth):
-                ks = pl.ds(start, depth)
-                columns = window(right, right_operand, pl.ds(0, plan.columns), ks, k_first=True)
-                for acc, group in zip(accs, groups, strict=True):
-                    rows = window(left, left_operand, pl.ds(group * ROWS, ROWS), ks, k_first=False)
-                    plgpu.wgmma(acc, rows, columns)
+        def multiply(*stage: Ref) -> Iterator[None]:
+            each = [self.windows(plan, stage, group, pl.ds(0, plan.tile_k)) for group in groups]
+            for pairs in zip(*each, strict=True):
+                for acc, (left, right) in zip(accs, pairs, strict=True):
+                    plgpu.wgmma(acc, left, right)
                     yield
 
         return multiply
+
+    def windows(
+        self, plan: "Plan", stage: Sequence[Ref], group: int | jax.Array, span: Any
+    ) -> Iterator[tuple[Ref, Ref]]:
+        """The operands of each `wgmma` that one row group takes for a `span` of the stage's k."""
+        lines = [op.line for op in plan.operands if op.ragged and op.axes[0] != "k"]
+        depth = min([span.size, *lines])
+
+        def window(side: int, outer: pl.Slice, ks: pl.Slice, k_first: bool) -> Ref:
+            by_k = plan.operands[side].axes[0] == "k"
+            view = stage[side].at[ks, outer] if by_k else stage[side].at[outer, ks]
+            return view if by_k == k_first else transposed(view)
+
+        for start in range(span.start, span.start + span.size, depth):
+            ks = pl.ds(start, depth)
+            yield (
+                window(int(plan.swap), pl.ds(group * ROWS, ROWS), ks, k_first=False),
+                window(1 - plan.swap, pl.ds(0, plan.columns), ks, k_first=True),
+            )

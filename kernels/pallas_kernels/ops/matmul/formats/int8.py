@@ -32,6 +32,7 @@ class Int8(Dense):
 
     name = "int8"
     dtype = "int8"
+    activations = ("bfloat16", "float16")
     in_registers = paired = True
 
     def matches(self, weights: Any) -> bool:

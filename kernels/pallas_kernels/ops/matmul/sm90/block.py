@@ -17,8 +17,10 @@ from pallas_kernels.ops.matmul.scheduler import TileScheduler, WorkTile
 from pallas_kernels.ops.matmul.sm90 import prologue
 from pallas_kernels.ops.matmul.sm90.column_sums import ColumnSums
 from pallas_kernels.ops.matmul.sm90.epilogue import Epilogue
+from pallas_kernels.ops.matmul.sm90.loader import stage_tiles
 from pallas_kernels.ops.matmul.sm90.mainloop import CONSUMERS, Mainloop, Mmas
 from pallas_kernels.ops.matmul.sm90.plan import Plan
+from pallas_kernels.ops.matmul.sm90.promotion import Scales
 from pallas_kernels.ops.matmul.sm90.source import Source, StagedSource
 from pallas_kernels.ops.matmul.sm90.split_k import Inbox
 from pallas_kernels.sm90 import ROWS, OrderBarrier, Pipeline, Roles, wgmma
@@ -53,6 +55,13 @@ def in_batch(ref: Ref, work: WorkTile) -> Ref:
     return ref.at[work.batch if ref.shape[0] > 1 else 0]
 
 
+def row_groups(plan: Plan, consumer: jax.Array) -> list[Any]:
+    """Those of a tile that a consumer owns."""
+    count = plan.consumer_rows // plan.row_group
+    first = 0 if plan.pingpong else consumer * count
+    return [first + nth for nth in range(count)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """After `warpgroup` come the kernel's refs. Those of a feature that the plan lacks are None."""
@@ -61,7 +70,7 @@ class Block:
     flow: Dataflow
     scheduler: TileScheduler
     warpgroup: jax.Array
-    gmems: list[Ref]  # a, b and any vectors of a prologue.
+    gmems: list[Ref]  # a, b, any scales of the main loop, and any vectors of a prologue.
     vector_gmems: list[Ref | None]
     source_gmem: Ref | None
     out_gmems: list[Ref]
@@ -88,28 +97,35 @@ class Block:
         operands = self.gmems
         if self.prologue_scratch:
             plgpu.barrier_wait(self.prologue_scratch.written)
-            operands = [prologue.own_row(self.plan, self.rows_gmem), self.gmems[1]]
+            operands = [prologue.own_row(self.plan, self.rows_gmem), *self.gmems[1:]]
+        pl.loop(0, count)(lambda i: self._produce(i, self.scheduler.work_tile(i), operands))
 
-        @pl.loop(0, count)
-        def _(index: jax.Array) -> None:
-            work = self.scheduler.work_tile(index)
+    def _produce(self, index: jax.Array, work: WorkTile, operands: Sequence[Ref]) -> None:
+        def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
+            stage = [buffer.at[slot] for buffer in self.buffers[0]]
+            self.flow.load(operands, stage, work, work.part * self.plan.steps + step, barrier)
 
-            def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
-                stage = [buffer.at[slot] for buffer in self.buffers[0]]
-                self.flow.load(operands, stage, work, work.part * self.plan.steps + step, barrier)
-
-            self._mainloop.produce(index, load)
+        self._mainloop.produce(index, load)
 
     def _consumer(self, count: jax.Array) -> None:
         if self.prologue_scratch:
-            given = self.plan, self.gmems[0], self.gmems[2:], self.rows_gmem, self.prologue_scratch
+            vectors = self.gmems[len(self.plan.staged) :]
+            given = self.plan, self.gmems[0], vectors, self.rows_gmem, self.prologue_scratch
             pl.when(self.warpgroup == 0)(functools.partial(prologue.write_row, *given))
         first, stride = (self.warpgroup, CONSUMERS) if self.plan.pingpong else (0, 1)
         own = lax.div(count - first + stride - 1, jnp.int32(stride))
-        pl.loop(0, own)(lambda nth: self._consume(first + nth * stride))
+
+        @pl.loop(0, own)
+        def _(nth: jax.Array) -> None:
+            index = first + nth * stride
+            self._consume(index, self.scheduler.work_tile(index))
+
+        self._even_out_turns(count)
+
+    def _even_out_turns(self, count: jax.Array) -> None:
         if self.order:
 
-            @pl.when(own * CONSUMERS < count)
+            @pl.when((self.warpgroup == 1) & (count & 1 == 1))
             def _empty_turn() -> None:  # Both consumers must take as many.
                 with self._turn():
                     pass
@@ -117,23 +133,27 @@ class Block:
     def _turn(self) -> Any:
         return self.order.turn(self.warpgroup) if self.order else contextlib.nullcontext()
 
-    def _consume(self, index: jax.Array) -> None:
-        plan, work, (stages, parts) = self.plan, self.scheduler.work_tile(index), self.buffers
-        epilogue = self._epilogue(work)
-        sums = self._column_sums(work, epilogue)
+    def _consume(self, index: jax.Array, work: WorkTile) -> None:
+        plan, (stages, parts) = self.plan, self.buffers
+        epilogue, format = self._epilogue(work), plan.problem.format
+        sums, scales = self._column_sums(work, epilogue), self._scales(work, epilogue)
+        count = plan.consumer_rows // ROWS
 
         def accumulate(*accs: Ref) -> None:
             early = epilogue.prefetch(), self._start_source(work, epilogue)
-            mmas, unroll = (
-                self.flow.mmas(*stages, accs, self.warpgroup),
-                plan.problem.format.unroll(plan),
-            )
-            fold = (sums.add, sums.zeros()) if sums else ()
-            total = self._mainloop.consume(index, mmas, unroll, self._turn(), *fold)
-            values = [acc[...] for acc in accs] + ([total] if sums else [])
+            if scales and plan.promotion:
+                values = self._promoted(index, work, scales)
+            else:
+                mmas = self.flow.mmas(*stages, accs, self.warpgroup)
+                fold = (sums.add, sums.zeros()) if sums else ()
+                total = self._mainloop.consume(
+                    index, mmas, format.unroll(plan), self._turn(), *fold
+                )
+                values = [acc[...] for acc in accs] + ([total] if sums else [])
+            values = scales.finish(values) if scales else values
 
             def finish(values: Sequence[jax.Array]) -> None:
-                epilogue.store(*early, values[: len(accs)])
+                epilogue.store(*early, values[:count])
                 if sums:
                     sums.store(values[-1])
 
@@ -142,7 +162,26 @@ class Block:
             else:
                 finish(values)
 
-        wgmma.with_accumulators(accumulate, *[plan.columns] * (plan.consumer_rows // ROWS))
+        if plan.promotion:
+            accumulate()
+        else:
+            wgmma.with_accumulators(accumulate, *[plan.columns] * count, dtype=format.accumulator)
+
+    def _promoted(self, index: jax.Array, work: WorkTile, scales: Scales) -> list[jax.Array]:
+        plan, groups = self.plan, row_groups(self.plan, self.warpgroup)
+
+        def add(step: jax.Array, slot: jax.Array, totals: Any, release: Any) -> list[jax.Array]:
+            stage = stage_tiles(plan, self.buffers[0], slot)
+            return scales.promote(stage, groups, work.part * plan.steps + step, totals, release)
+
+        with self._turn():
+            return self._mainloop.consume_serially(index, add, scales.zeros())
+
+    def _scales(self, work: WorkTile, epilogue: Epilogue) -> Scales | None:
+        if not self.plan.problem.format.scales_both:
+            return None
+        gmems = [in_batch(gmem, work) for gmem in self.gmems[2:]]
+        return Scales(self.plan, gmems, (epilogue.m_start, epilogue.n_start))
 
     def _epilogue(self, work: WorkTile) -> Epilogue:
         plan = self.plan

@@ -16,7 +16,6 @@ CLUSTER_SYNC = 0.2e-6
 LOAD_LATENCY = 0.7e-6
 SMEM_BYTES_PER_CYCLE = 128
 STORE_BYTES_PER_CYCLE = 32
-CONVERTED_PER_CYCLE = 36  # 3.5 half-rate instructions per register pair, on four schedulers.
 SINGLE_VALUES_PER_CYCLE = 8  # Loaded or stored without TMA.
 TRANSCENDENTALS_PER_CYCLE = 16  # gelu, silu and their derivatives take two a value.
 ARITHMETIC_PER_CYCLE = 128
@@ -58,14 +57,23 @@ def _step_seconds(plan: Plan, card: Card) -> dict[str, float]:
     """What one stage costs one SM, by resource."""
     itemsize = ITEMSIZE[plan.problem.dtype]
     cycle = 1 / card.sustained_hertz
-    converts = plan.problem.format.in_registers
+    format = plan.problem.format
+    converts = format.in_registers
     flops_per_second = card.sustained_tflops * 1e12 / card.sms * 2 / itemsize
     left_values = plan.rows * plan.tile_k
-    left_bytes = len(plan.mma_columns) * left_values * (1 if converts else itemsize)
+    left_bytes = (
+        len(plan.mma_columns)
+        * left_values
+        * (format.bits(plan.problem.dtype) / 8 if converts else itemsize)
+    )
     right_bytes = plan.rows // ROWS * sum(plan.mma_columns) * plan.tile_k * itemsize
     smem_bytes = plan.stage_bytes + left_bytes + right_bytes
     exposed = cycle * FENCE_CYCLES * (converts and plan.pingpong)
-    issued = STEP_CYCLES + converts * left_values / CONVERTED_PER_CYCLE
+    issued = STEP_CYCLES + converts * left_values / format.converted_per_cycle
+    if plan.promotion:  # One consumer multiplies while the other promotes, unless they take turns.
+        promoting = left_values * plan.columns / plan.promotion / ARITHMETIC_PER_CYCLE
+        issued += promoting
+        exposed += cycle * (promoting + FENCE_CYCLES) * plan.pingpong
     multiplying = 2 * left_values * sum(plan.mma_columns) / flops_per_second + exposed
     # A lone stage is loaded and multiplied in turn.
     loading = LOAD_LATENCY / (plan.stages - 1) if plan.stages > 1 else LOAD_LATENCY + multiplying

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pallas_kernels.core import round_up
 from pallas_kernels.ops.matmul import activations
 from pallas_kernels.ops.matmul.operand import pad_to
-from pallas_kernels.ops.matmul.sm90 import kernel
+from pallas_kernels.ops.matmul.sm90 import kernel, promotion
 from pallas_kernels.ops.matmul.sm90.plan import Plan
 
 
@@ -21,7 +21,7 @@ def execute(
     plan: Plan,
     a: jax.Array,
     b: jax.Array,
-    scales: jax.Array | None,
+    scales: Any,
     bias: jax.Array | None,
     source: jax.Array | None = None,
     *prologue_vectors: jax.Array,
@@ -34,8 +34,12 @@ def execute(
     operands = [
         a if problem.prologue else a_operand.arrange(a, k_first=problem.transpose_a),
         problem.format.arrange(b, problem, b_operand),
-        *prologue_vectors,
     ]
+    if problem.format.scales_both:
+        operands, scales = operands + promotion.readable(plan, scales), None
+    elif scales is not None and not problem.format.scaled:
+        operands, scales = [*operands, scales], None
+    operands += prologue_vectors
     if plan.finishes:
         vectors = [None if v is None else readable(plan, v) for v in (scales, bias)]
         matrices, sums = kernel.launch(plan, operands, vectors, source)

@@ -54,7 +54,12 @@ def limit_faults(plan: Plan) -> Iterator[str]:
     for name, most in ((columns, 256), (rows, 512), ("tile_k", 512)):
         if (value := getattr(plan, name)) > most:
             yield f"{name}={value} is over the limit of {most}"
-    if (registers := plan.accumulator_registers) > 256:
+    format = plan.problem.format
+    if plan.tile_n > 256 and format.staged_scales(plan.problem, plan.tile_n, plan.tile_k):
+        yield f"tile_n={plan.tile_n} is over the limit of 256 for weights with group scales"
+    if format.scale_block and format.scale_block % plan.columns:
+        yield f"{columns}={plan.columns} must divide the scales' blocks of {format.scale_block}"
+    if (registers := plan.accumulator_registers + plan.partial_registers) > 256:
         tile = f"a {plan.tile_m}x{plan.tile_n} tile with pingpong={plan.pingpong}"
         yield f"{tile} needs {registers} accumulator registers a thread; the limit is 256"
     if math.prod(plan.cluster) > plan.card.sms:

@@ -35,10 +35,13 @@ def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Plan]:
     most = _seconds(plans[0]) * (ACTIVATION_TIE if activates else TIE)
     tied = itertools.takewhile(lambda plan: _seconds(plan) <= most, plans)
 
-    def merits(plan: Plan) -> tuple[bool, bool]:
+    def merits(plan: Plan) -> tuple[bool, bool, int]:
         """One launch is a sure gain. So, probably, is a full card or an overlapped activation."""
         fills = problem.thin and plan.busy_sms >= 0.9
-        return plan.stored_parts == 1, plan.takes_turns if activates else fills
+        # The more tokens share each converted weight, the less conversion there is to hide.
+        converts = problem.format.in_registers and problem.format.dequantizes and not problem.thin
+        sharing = min(plan.columns, 128) if converts else 0
+        return plan.stored_parts == 1, plan.takes_turns if activates else fills, sharing
 
     best = max(tied, key=merits)
     return [best, *(plan for plan in plans if plan is not best)]
@@ -112,7 +115,7 @@ def finish(given: MatmulConfig, draft: Plan) -> Plan:
 
 
 def _fits_registers(plan: Plan) -> bool:
-    return plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS
+    return plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS and plan.partial_registers <= 64
 
 
 def _has_busy_partner(plan: Plan) -> bool:

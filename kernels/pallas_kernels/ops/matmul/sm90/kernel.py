@@ -18,8 +18,8 @@ from pallas_kernels.core import Ref
 from pallas_kernels.core.launch import WARPGROUP
 from pallas_kernels.ops.matmul.scheduler import TileScheduler, WorkTile
 from pallas_kernels.ops.matmul.sm90 import column_sums, epilogue, prologue, source
-from pallas_kernels.ops.matmul.sm90.block import Block, Dataflow, in_batch
-from pallas_kernels.ops.matmul.sm90.loader import loaders
+from pallas_kernels.ops.matmul.sm90.block import Block, Dataflow, in_batch, row_groups
+from pallas_kernels.ops.matmul.sm90.loader import loaders, stage_tiles
 from pallas_kernels.ops.matmul.sm90.mainloop import CONSUMERS, Mmas
 from pallas_kernels.ops.matmul.sm90.plan import Plan
 from pallas_kernels.ops.matmul.sm90.split_k import Inbox
@@ -46,7 +46,7 @@ def launch(
         copies=sum(loader.copies for loader in loaders(plan)),
         out_type=out_type(plan),
         load=functools.partial(_load_stage, plan),
-        mmas=functools.partial(_stage_mmas, plan),
+        mmas=functools.partial(stage_mmas, plan),
         out_matrix=out_matrix,
         source_matrix=in_batch,
         prefetch=functools.partial(_prefetch_weights, plan) if plan.problem.thin else None,
@@ -64,6 +64,7 @@ def run(
     operands: list[jax.Array],
     vectors: Sequence[jax.Array | None] = (None, None),
     source_matrix: jax.Array | None = None,
+    block: type[Block] = Block,
 ) -> tuple[list[jax.Array], jax.Array | None]:
     """Computes the scheduler's tiles. `vectors` are the scales and the bias.
 
@@ -78,7 +79,7 @@ def run(
     buffers: Any = flow.buffers, inbox and inbox.parts
     own_rows = prologue.rows_type(plan) if plan.problem.prologue else None
     *results, _ = warp_specialized.run(
-        lambda *refs: Block(plan, flow, scheduler, *refs).roles(),
+        lambda *refs: block(plan, flow, scheduler, *refs).roles(),
         operands,
         list(vectors),
         source_matrix,
@@ -114,18 +115,14 @@ def out_type(plan: Plan) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, plan.out_dtype)
 
 
-def _stage_mmas(
-    plan: Plan, a_smem: Ref, b_smem: Ref, accs: Sequence[Ref], consumer: jax.Array
-) -> Mmas:
-    count = plan.consumer_rows // plan.row_group
-    first = 0 if plan.pingpong else consumer * count
-    multiply = plan.problem.format.mmas(plan, accs, [first + i for i in range(count)], consumer)
-    a, b = loaders(plan)
-    return lambda slot: multiply(a.tiles(a_smem.at[slot]), b.tiles(b_smem.at[slot]))
+def stage_mmas(plan: Plan, *given: Any) -> Mmas:
+    *smems, accs, consumer = given
+    multiply = plan.problem.format.mmas(plan, accs, row_groups(plan, consumer), consumer)
+    return lambda slot: multiply(*stage_tiles(plan, smems, slot))
 
 
 def _load_stage(plan: Plan, gmems: Any, stage: Any, work: WorkTile, k: Any, barrier: Ref) -> None:
-    sides = zip(loaders(plan), (work.m, work.n), gmems, stage, strict=True)
+    sides = zip(loaders(plan), (work.m, work.n, work.n), gmems, stage, strict=False)
     for loader, outer, gmem, buffer in sides:
         matrix = gmem if gmem.ndim == len(loader.operand.shape) else in_batch(gmem, work)
         loader.load(matrix, loader.corner(outer, k), buffer, barrier)
@@ -136,9 +133,10 @@ def _prefetch_weights(plan: Plan, gmems: Sequence[Ref], *_: Ref) -> None:
 
     @pl.when(lax.axis_index(WARPGROUP) == CONSUMERS)
     def _producer() -> None:
-        work, loader = plan.scheduler.work_tile(jnp.int32(0)), loaders(plan)[1]
+        work = plan.scheduler.work_tile(jnp.int32(0))
 
         @pl.loop(0, min(plan.stages, plan.steps))
         def _(step: jax.Array) -> None:
-            corner = loader.corner(work.n, work.part * plan.steps + step)
-            loader.prefetch(in_batch(gmems[1], work), corner)
+            for loader, gmem in zip(loaders(plan)[1:], gmems[1:], strict=False):
+                corner = loader.corner(work.n, work.part * plan.steps + step)
+                loader.prefetch(in_batch(gmem, work), corner)

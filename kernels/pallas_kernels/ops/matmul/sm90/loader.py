@@ -34,6 +34,8 @@ class TileLoader:
 
     def buffer(self, stages: int) -> Any:
         operand = self.operand
+        if not operand.swizzle:
+            return plgpu.SMEM((stages, *operand.tile), operand.dtype)
         return smem.tiles(stages, operand.tile, operand.dtype, operand.swizzle)
 
     def load(self, gmem: Ref, corner: Sequence[Any], stage: Ref, barrier: Ref) -> None:
@@ -109,10 +111,15 @@ class Lines:
 
 
 def loaders(plan: Plan) -> list[TileLoader]:
-    """For a and for b. Without ref layouts, any array can be loaded in one copy."""
+    """For a, b and any staged scales. Without ref layouts, any array loads in one copy."""
     arch = plan.card.arch
     by_lines = LineLoader if arch.ref_layouts else TileLoader
     return [
         (by_lines if operand.ragged else TileLoader)(operand, plan.multicast == name, arch)
-        for name, operand in zip("ab", plan.operands, strict=True)
+        for name, operand in zip(("a", "b", "scales"), plan.staged, strict=False)
     ]
+
+
+def stage_tiles(plan: Plan, smems: Sequence[Ref], slot: Any) -> list[Ref]:
+    """One stage of each buffer, as `wgmma` reads it."""
+    return [x.tiles(ref.at[slot]) for x, ref in zip(loaders(plan), smems, strict=True)]

@@ -21,13 +21,17 @@ type Mmas = Callable[[jax.Array], Iterator[None]]
 
 @dataclasses.dataclass(frozen=True)
 class Mainloop:
-    """A block's `index`-th work tile takes `steps` consecutive slots of the pipeline."""
+    """A block's `index`-th work tile takes `steps` consecutive slots of the pipeline.
+
+    Where tiles differ in their steps, `before` is the sum of those of the earlier tiles.
+    """
 
     pipeline: Pipeline
-    steps: int
+    steps: Any
     pingpong: bool
     # Whether consumers read stages into registers, which TMA does not see without a fence.
     register_reads: bool
+    before: jax.Array | None = None
 
     @property
     def in_flight(self) -> int:
@@ -75,17 +79,27 @@ class Mainloop:
                 state = consume_slot(self._after(state[0]), *state)
             return state
 
-        rounds, rest = divmod(self.steps - 1, unroll)
+        rounds, rest = divmod(self.steps - 1, unroll) if unroll > 1 else (self.steps - 1, 0)
         with turn:
             state = consume_slot(self._first_slot(index), None, total)
             state = advance(state, rest)  # Placed after the loop, these make ptxas serialise.
-            if rounds:
+            if self.before is not None or rounds:
                 state = lax.fori_loop(0, rounds, lambda _, state: advance(state, unroll), state)
         last, total = state
         if self.in_flight:
             plgpu.wgmma_wait(0)
             self._release(last)
         return total
+
+    def consume_serially(self, index: jax.Array, add: Callable[..., Any], total: Any) -> Any:
+        """Calls `add(step, slot, total, release)` on each stage, and returns the last total."""
+
+        def consume_slot(step: jax.Array, state: Any) -> Any:
+            slot, total = state
+            plgpu.barrier_wait(self._full(index, slot))
+            return self._after(slot), add(step, slot, total, lambda: self._release(slot))
+
+        return lax.fori_loop(0, self.steps, consume_slot, (self._first_slot(index), total))[1]
 
     def _release(self, slot: jax.Array) -> None:
         if self.register_reads:
@@ -99,7 +113,8 @@ class Mainloop:
 
     def _first_slot(self, index: jax.Array) -> jax.Array:
         stages = self.pipeline.stages
-        return lax.rem(index * (self.steps % stages), jnp.int32(stages))
+        before = index * (self.steps % stages) if self.before is None else self.before
+        return lax.rem(before, jnp.int32(stages))
 
     def _after(self, slot: jax.Array) -> jax.Array:
         stages = self.pipeline.stages

@@ -85,6 +85,15 @@ class Plan:
         return self.consumer_rows * self.columns // 128
 
     @property
+    def promotion(self) -> int | None:
+        return self.problem.format.promotion(self.problem)
+
+    @property
+    def partial_registers(self) -> int:
+        """For the sums that are not yet promoted."""
+        return ROWS * self.columns // 128 if self.promotion else 0
+
+    @property
     def paired(self) -> bool:
         return self.problem.format.paired
 
@@ -223,7 +232,7 @@ class Plan:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(operand.tile_bytes for operand in self.operands)
+        return sum(operand.tile_bytes for operand in self.staged)
 
     @property
     def inbox_bytes(self) -> int:
@@ -239,7 +248,7 @@ class Plan:
     @property
     def smem_bytes(self) -> int:
         slot = CONSUMERS * math.prod(self.subtile) * ITEMSIZE[self.out_dtype]
-        stages = sum(round_up(self.stages * op.tile_bytes, SMEM_ALIGNMENT) for op in self.operands)
+        stages = sum(round_up(self.stages * op.tile_bytes, SMEM_ALIGNMENT) for op in self.staged)
         buffers = [OUT_SLOTS * slot, stages]
         barriers = 8 * (self.stages * (3 if self.pingpong else 2) + CONSUMERS * self.takes_turns)
         if self.problem.prologue:
@@ -256,6 +265,12 @@ class Plan:
     @functools.cached_property
     def operands(self) -> tuple[Operand, Operand]:
         return _operands(self.problem, self.tile_m, self.tile_n, self.tile_k, self.swap)
+
+    @functools.cached_property
+    def staged(self) -> list[Operand]:
+        """What a stage holds: the operands, and any scales."""
+        scales = self.problem.format.staged_scales(self.problem, self.tile_n, self.tile_k)
+        return [*self.operands, *scales]
 
 
 def a_k_major(problem: Problem) -> bool:

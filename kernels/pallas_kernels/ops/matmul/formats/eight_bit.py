@@ -1,0 +1,129 @@
+"""Both operands in FP8 or int8, which tensor cores multiply as they are, each with its scales."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.core import FLOATS
+from pallas_kernels.ops.matmul.formats.dense import Dense
+
+if TYPE_CHECKING:
+    from pallas_kernels.ops.matmul.problem import Problem
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+TYPES = (*FP8, "int8")
+BLOCK = 128  # The values along an axis that share a scale, and those summed before promotion.
+INT32_TERMS = 2**17  # So many products of -128 and -128 overflow.
+
+# Of a and of b, each as (batch, outer, k). An axis has 1 scale, or one for each block, or,
+# along m or n, one for each value.
+type Scales = tuple[jax.Array, jax.Array]
+
+
+class EightBit(Dense):
+    """`dtype` is b's. With `blocks`, scales may change along k, or only every 128 rows."""
+
+    dtype: str
+    dequantizes = scales_both = True
+    scales_rank = 2
+
+    def __init__(self, dtype: str, blocks: bool) -> None:
+        self.dtype, self.blocks = dtype, blocks
+        self.name = f"{dtype}/{'blocks' if blocks else 'scaled'}"
+        self.activations = FP8 if dtype in FP8 else (dtype,)
+        self.accumulator = "float32" if dtype in FP8 else "int32"
+        self.scale_block = BLOCK if blocks else None
+
+    @classmethod
+    def variants(cls) -> Iterator[Dense]:
+        return itertools.starmap(cls, itertools.product(TYPES, (False, True)))
+
+    def matches(self, weights: Any) -> bool:
+        return False  # The activations' type chooses this format.
+
+    def promotion(self, problem: "Problem") -> int | None:
+        """Hopper sums FP8 products in only about 14 bits."""
+        exact = self.dtype == "int8" and problem.k < INT32_TERMS
+        return None if exact and not self.blocks else BLOCK
+
+    def k_multiple(self, dtype: str) -> int:
+        return BLOCK
+
+    def k_major(self, problem: "Problem") -> bool:
+        return True
+
+    def scale_bytes(self, problem: "Problem") -> int:
+        m, n, k = problem.m, math.ceil(problem.n / BLOCK), math.ceil(problem.k / BLOCK)
+        return 4 * (m + n) * k if self.blocks else 0
+
+    def dequantized(
+        self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Scales
+    ) -> tuple[jax.Array, jax.Array]:
+        b = scaled(b, scales[1]) if problem.transpose_b else scaled(b.mT, scales[1]).mT
+        return scaled(a, scales[0]).astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+
+    def reference(self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Scales) -> Any:
+        b = b if problem.transpose_b else b.mT
+        if self.blocks or problem.k >= INT32_TERMS:
+            return scaled(a, scales[0]) @ scaled(b, scales[1]).mT
+        total = jax.lax.dot_general(
+            *(jnp.broadcast_to(x, (problem.batch, *x.shape[1:])) for x in (a, b)),
+            (((2,), (2,)), ((0,), (0,))),
+            preferred_element_type=self.accumulator,
+        )
+        return total.astype(jnp.float32) * scales[0] * scales[1].mT
+
+
+def scaled(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """A (..., outer, k) operand's values, in float32."""
+    for axis in (-2, -1):
+        if scales.shape[axis] not in (1, x.shape[axis]):
+            repeated = jnp.repeat(scales, BLOCK, axis)
+            scales = jax.lax.slice_in_dim(repeated, 0, x.shape[axis], axis=axis)
+    return x.astype(jnp.float32) * scales
+
+
+def checked_scales(
+    given: Any, a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool
+) -> tuple[Scales, bool]:
+    """`matmul`'s argument for operands of these shapes, and whether it has blocks."""
+    given = (1.0, 1.0) if given is None else given
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError("scales must be a pair: those of a, and those of b")
+    sides = (
+        _one_side("a", given[0], a, k_last=True),
+        _one_side("b", given[1], b, k_last=transpose_b),
+    )
+    return (sides[0][0], sides[1][0]), sides[0][1] or sides[1][1]
+
+
+def _one_side(name: str, given: Any, shape: tuple[int, ...], k_last: bool) -> tuple[Any, bool]:
+    scales = jnp.asarray(1.0 if given is None else given)
+    if scales.dtype.name not in (*FLOATS, "float64") and not scales.weak_type:
+        raise TypeError(f"the scales of {name} must be floats, not {scales.dtype}")
+    if len(shape) == 1:
+        shape, k_last = (1, *shape), True
+        scales = scales[None] if scales.ndim == 1 else scales
+    batch, (outer, k) = shape[:-2], shape[-2:] if k_last else shape[:-3:-1]
+    blocks, found = (math.ceil(outer / BLOCK), math.ceil(k / BLOCK)), scales.shape
+    if scales.ndim < 2 or scales.ndim == len(shape) - 1:
+        scales = jnp.atleast_1d(scales)[..., None]
+        fits = scales.shape[-2] in (1, outer)
+    else:
+        # (1, n) can only mean one scale per column of the result, whichever way round b is.
+        as_result = name == "b" and found[-2:] == (1, outer) and outer != blocks[1]
+        scales = scales if k_last and not as_result else scales.mT
+        fits = scales.shape[-2] in (1, outer, blocks[0]) and scales.shape[-1] in (1, blocks[1])
+    leading = zip(scales.shape[-3::-1], batch[::-1], strict=False)
+    if not (fits and scales.ndim <= len(shape) and all(x in (1, y) for x, y in leading)):
+        forms = [(*batch, *(x if k_last else x[::-1])) for x in ((outer, blocks[1]), blocks)]
+        raise ValueError(
+            f"the scales of {name} must have shape () for the tensor, {(*batch, outer)} for each "
+            f"{'row' if name == 'a' else 'column'}, {forms[0]} for blocks of 1x{BLOCK} or "
+            f"{forms[1]} for blocks of {BLOCK}x{BLOCK}, not {found}"
+        )
+    return scales.astype(jnp.float32), scales.shape[-2:] not in ((1, 1), (outer, 1))
