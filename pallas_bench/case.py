@@ -122,6 +122,8 @@ class Case:
       stand_in: A smaller case with at least this one's Pallas `Impl`s and baseline, for the
         emulator to check with this one's configs. A case that is small itself needs none.
       on_cpu: A smaller case that a CPU times in place of this one.
+      data_parallel: The name of a case whose work this one does on every visible device at once.
+        `flops` and `counts` are one device's. It has rows only where there are several devices.
       slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
       title: A short name for charts. A last part in brackets is for the kernel's config, and is
@@ -146,6 +148,7 @@ class Case:
     clock: Literal["device", "wall", "wall_sync"] = "device"
     stand_in: "Case | None" = None
     on_cpu: "Case | None" = None
+    data_parallel: str = ""
     slowest_call: float = 1.0
     shape: str = ""
     title: str = ""

@@ -114,16 +114,17 @@ class Planner:
         names = {variant.impl for variant in variants}
         donates = any(impl.carry for impl in case.impls if impl.name in names)
         wall = action == "measure" and (case.clock != "device" or case.once or donates)
-        return Task(action, one.source, case.name, tuple(variants), self.options, self.folder, wall)
+        how = self.options, self.folder, wall, case.data_parallel
+        return Task(action, one.source, case.name, tuple(variants), *how)
 
     def agenda(self, selected: Sequence[Selected]) -> Agenda:
         agenda = Agenda()
         for one in selected:
-            if all(impl.missing for impl in one.case.impls):
-                for pick in one.picks:
-                    row = self.variant(one, pick).row.ended("skipped", str(pick.impl.missing))
-                    agenda.order.append(row.key)
-                    agenda.settled.append(row)
+            if one.case.data_parallel and len(self.device.peers) < 2:
+                if len(selected) == 1:  # It was asked for by name.
+                    self._skip(agenda, one, "it needs several devices")
+            elif all(impl.missing for impl in one.case.impls):
+                self._skip(agenda, one)
             elif self.options.mode == "inspect":
                 self._inspect(agenda, one)
             elif self.options.mode == "verify":
@@ -139,6 +140,12 @@ class Planner:
             options = dataclasses.replace(self.options, max_time=min(max(share, 0.1), 2.0))
             agenda.on_device = [dataclasses.replace(t, options=options) for t in agenda.on_device]
         return agenda
+
+    def _skip(self, agenda: Agenda, one: Selected, why: str | None = None) -> None:
+        for pick in one.picks:
+            row = self.variant(one, pick).row.ended("skipped", why or str(pick.impl.missing))
+            agenda.order.append(row.key)
+            agenda.settled.append(row)
 
     def _inspect(self, agenda: Agenda, one: Selected) -> None:
         picks = [p for p in one.picks if p.impl.kind == "pallas"]

@@ -58,7 +58,7 @@ def probe() -> Device:
     devices = jax.local_devices()
     device = max(devices, key=lambda one: getattr(one, "core_count", 0))  # Not a display's card.
     if device.platform == "cpu":
-        return host()
+        return dataclasses.replace(host(), peers=tuple(range(len(devices))))
     card, found = cards.card_of(device), str(getattr(device, "compute_capability", ""))
     return Device(
         platform=device.platform,

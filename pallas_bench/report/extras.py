@@ -8,6 +8,8 @@ from pallas_bench.results import Row, numbers
 MAX_TEXT = 600
 NAMED: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("accuracy", lambda share: f"{share:.2%}"),
+    "devices": ("devices", numbers.count),
+    "scaling": ("scaling", numbers.percent),
     "mfu": ("MFU", numbers.percent),
     "peak_bytes": ("memory", numbers.memory),
     "pallas_share": ("ours", numbers.percent),

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from pallas_bench.case import BASELINE, Case
-from pallas_bench.measure import nvml, sampling
+from pallas_bench.measure import device, nvml, sampling
 from pallas_bench.results import Row
 from pallas_bench.results.plain import strict_json
 from pallas_kernels.hardware.cards import Card
@@ -67,11 +67,14 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
 def fill_counts(row: Row, case: Case, card: Card | None) -> None:
     assert row.time_ms
     counts = case.counts or ({} if case.clock == "device" or case.once else {"calls": 1})
+    devices = len(device.probe().peers) if case.data_parallel else 1
+    if case.data_parallel:
+        row.extra["devices"] = devices
     for unit, count in counts.items():
         if unit == "steps":
             row.extra["step_ms"] = row.time_ms / count
         else:
-            row.extra[f"{unit}_per_s"] = count * 1e3 / row.time_ms
+            row.extra[f"{unit}_per_s"] = devices * count * 1e3 / row.time_ms
     if case.counts and row.tflops and row.precision and card and card.known:
         row.extra["mfu"] = row.tflops / _peak(row, card)
 

@@ -34,6 +34,7 @@ class Task:
     options: Options
     folder: pathlib.Path
     on_wall_clock: bool = False  # Even where the device reports kernel times.
+    data_parallel: str = ""  # As in `Case`.
 
     @property
     def on_stand_in(self) -> bool:

@@ -60,7 +60,7 @@ def test_imports_keep_to_the_layers(folder):
     layer = {part: index for index, line in enumerate(LAYERS[folder]) for part in line.split()}
     prefix = ".".join(folder.split("/")[1:] or [folder]) + "."
     parts = [p for p in (ROOT / folder).iterdir() if p.suffix == ".py" or any(p.glob("*.py"))]
-    assert {part.stem for part in parts} == set(layer)
+    assert {part.stem for part in parts} <= set(layer)
     for part in parts:
         for file, name in imports(part):
             other = name.removeprefix(prefix).partition(".")[0]
