@@ -12,6 +12,7 @@ from pallas_kernels.ops.attention.dispatch import ATTENTION
 from pallas_kernels.ops.attention.problem import Problem
 from support import assert_close, wide
 
+FLAGS = ("causal", "cached", "padded_keys", "padded_queries", "segmented", "masked", "biased")
 einsum = functools.partial(np.einsum, optimize=True)
 
 
@@ -37,6 +38,79 @@ def draw(seed, longest=300):
     return problem, offered[rng.integers(len(offered))], lengths
 
 
+def draw_masked(seed, card=H100, longest=200):
+    """A problem with any head size and any of the masks, and any config that `card` offers."""
+    rng = np.random.default_rng(seed)
+    batch, kv_heads = (int(size) for size in rng.permutation([1, rng.integers(1, 3)]))
+    flags = {name: bool(rng.random() < 0.3) for name in FLAGS}
+    flags["padded_keys"] &= not flags["cached"]
+    sizes = [32, 40, 64, 80, 96, 128, 192, 256]
+    if card.arch.family == "sm90" and rng.random() < 0.7:  # What the wgmma kernels take.
+        sizes, flags = [64, 128], flags | {"masked": False, "biased": False}
+    problem = Problem(
+        batch,
+        int(rng.integers(1, 17 if seed % 4 == 0 else longest)),
+        int(rng.integers(1, longest)),
+        kv_heads * int(rng.integers(1, 3)),
+        kv_heads,
+        int(rng.choice(sizes)),
+        dtype=str(rng.choice(["bfloat16", "float16"])),
+        window=tuple(rng.integers(0, longest // 2, 2).tolist()) if rng.random() < 0.4 else None,
+        **flags,
+    )
+    offered = ATTENTION.tunable(problem).search_space(card)
+    return problem, offered[rng.integers(len(offered))]
+
+
+def arrays_for(problem, seed=0):
+    """Random values for the arguments that a problem's flags stand for."""
+    rng = np.random.default_rng(seed)
+    batch, queries, keys = problem.batch, problem.queries, problem.keys
+
+    def like_scores():
+        return [n if rng.random() < 0.7 else 1 for n in (batch, problem.heads, queries, keys)]
+
+    def length(most):
+        return rng.integers(-1, most + 3, batch) if seed % 2 else np.full(batch, most * 3 // 4)
+
+    def blocks():
+        """Whole tiles are hidden, whole tiles are seen, and the rest are speckled."""
+        shape = like_scores()
+        shares = rng.choice([0, 0.5, 1], [*shape[:2], *(-(-n // 64) for n in shape[2:])])
+        return rng.random(shape) < shares.repeat(64, 2).repeat(64, 3)[..., : shape[2], : shape[3]]
+
+    def segments():
+        ids = (rng.random((batch, max(queries, keys))) < 0.012).cumsum(axis=1)
+        ids = ids % 2 if rng.random() < 0.3 else ids  # An id may come back.
+        return ids[:, :queries], ids[:, :keys]
+
+    makers = {
+        "kv_length": problem.cached and (lambda: length(keys)),
+        "key_value_seq_lengths": problem.padded_keys and (lambda: length(keys)),
+        "query_seq_lengths": problem.padded_queries and (lambda: length(queries)),
+        "segment_ids": problem.segmented and segments,
+        "mask": problem.masked and blocks,
+        "bias": problem.biased
+        and (
+            lambda: jnp.asarray(
+                rng.normal(size=like_scores()), ["float32", problem.dtype][seed % 2]
+            )
+        ),
+    }
+    return {name: make() for name, make in makers.items() if make}
+
+
+def check(problem, config=None, seed=0, gradients=True, **given):
+    """Runs a problem on the current target, and holds every result to its float64 answer."""
+    given = arrays_for(problem, seed) | given
+    lengths, window = given.pop("kv_length", None), {"local_window_size": problem.window}
+    arrays = operands(problem, lengths, seed)
+    got = call(problem, gradients, config=config, **window)(*arrays, lengths, **given)
+    assert len(got) == (4 + problem.biased if gradients else 1)
+    wanted = expected(*arrays, problem.causal, lengths, **window, **given)
+    assert_all_close(got, wanted, problem.dtype)
+
+
 def operands(problem, lengths=None, seed=0):
     """q, k, v and the output's gradient. A cache holds NaN and infinity past its length."""
     rng = np.random.default_rng(seed)
@@ -49,8 +123,30 @@ def operands(problem, lengths=None, seed=0):
     return [jnp.asarray(x, problem.dtype) for x in (q, k, v, grad)]
 
 
-def expected(q, k, v, grad, causal=False, lengths=None, scale=None):
-    """The output and the gradients of q, k and v."""
+def _allowed(
+    position,
+    key,
+    local_window_size=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    segment_ids=None,
+    mask=True,
+):
+    if local_window_size:
+        left, right = local_window_size
+        mask = mask & (position - left <= key) & (key <= position + right)
+    if query_seq_lengths is not None:
+        query = np.arange(position.shape[-2])[:, None]
+        mask = mask & (query < np.reshape(query_seq_lengths, (-1, 1, 1, 1)))
+    if key_value_seq_lengths is not None:
+        mask = mask & (key < np.reshape(key_value_seq_lengths, (-1, 1, 1, 1)))
+    if segment_ids is not None:
+        mask = mask & (segment_ids[0][:, None, :, None] == segment_ids[1][:, None, None])
+    return mask
+
+
+def expected(q, k, v, grad, causal=False, lengths=None, scale=None, bias=None, **masks):
+    """The output and the gradients of q, k, v and any bias."""
     (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
     scale, group = scale or size**-0.5, heads // kv_heads
     q, grad = wide(q), wide(grad)
@@ -58,8 +154,10 @@ def expected(q, k, v, grad, causal=False, lengths=None, scale=None):
     length = np.clip(keys if lengths is None else lengths, 0, keys).reshape(-1, 1, 1, 1)
     position = np.arange(queries)[:, None] + (0 if lengths is None else length - queries)
     visible = (np.arange(keys) < length) & ((np.arange(keys) <= position) | (not causal))
+    visible = visible & _allowed(position, np.arange(keys), **masks)
 
-    scores = np.where(visible, einsum("btnh,bsnh->bnts", q, k) * scale, -1e300)
+    scores = einsum("btnh,bsnh->bnts", q, k) * scale + (0 if bias is None else wide(bias))
+    scores = np.where(visible, scores, -1e300)
     weights = np.exp(scores - scores.max(-1, keepdims=True)) * visible
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     weight_grads = einsum("btnh,bsnh->bnts", grad, v)
@@ -70,25 +168,31 @@ def expected(q, k, v, grad, causal=False, lengths=None, scale=None):
         return einsum("bnts,btnh->bsnh", factors, x).reshape(batch, keys, -1, group, size).sum(3)
 
     out, q_grad = einsum("bnts,bsnh->btnh", weights, v), einsum("bnts,bsnh->btnh", score_grads, k)
-    return out, q_grad, per_key(score_grads, q), per_key(weights, grad)
+    results = out, q_grad, per_key(score_grads, q), per_key(weights, grad)
+    if bias is None:
+        return results
+    shared = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
+    return *results, (score_grads / scale).sum(shared, keepdims=True)
 
 
 def call(problem, gradients, **options):
     """A function of q, k, v, the output's gradient and the lengths, that returns a tuple."""
 
-    def run(q, k, v, grad, lengths):
-        attend = functools.partial(
-            pk.attention, is_causal=problem.causal, kv_length=lengths, **options
-        )
+    def run(q, k, v, grad, lengths, bias=None, **masks):
+        def attend(q, k, v, bias):
+            return pk.attention(
+                q, k, v, problem.causal, bias=bias, kv_length=lengths, **masks, **options
+            )
+
         if not gradients:
-            return (attend(q, k, v),)
-        out, pull_back = jax.vjp(attend, q, k, v)
-        return out, *pull_back(grad)
+            return (attend(q, k, v, bias),)
+        out, pull_back = jax.vjp(attend, q, k, v, bias)
+        return out, *jax.tree.leaves(pull_back(grad))
 
     return jax.jit(run)
 
 
-def assert_all_close(results, wanted):
+def assert_all_close(results, wanted, dtype=None):
     for got, want in zip(results, wanted, strict=False):
         # With one key a gradient is 0, less the rounding of terms that are near 1.
-        assert_close(got, want, 2 * float(jnp.finfo(got.dtype).eps), least_scale=0.1)
+        assert_close(got, want, 2 * float(jnp.finfo(dtype or got.dtype).eps), least_scale=0.1)

@@ -131,7 +131,7 @@ Q = spec((2, 256, 4, 128))
         (Q, spec((256, 4, 128)), {}, ValueError, r"k is \(256, 4, 128\)"),
         (Q, spec((1, 256, 4, 128)), {}, ValueError, "agree in batch"),
         (Q, spec((2, 256, 3, 128)), {}, ValueError, "4 heads must be a multiple of k's 3"),
-        (spec((8, 1, 80)), spec((8, 1, 80)), {}, ValueError, "head sizes 64 and 128, not 80"),
+        (spec((8, 1, 264)), spec((8, 1, 264)), {}, ValueError, "sizes of 1 to 256, not 264"),
         (Q, spec((2, 2**20 + 1, 4, 128)), {}, ValueError, "at most 1,048,576 positions"),
         (Q, Q, {"is_causal": np.ones((256, 256))}, TypeError, "is_causal must be True or False"),
         (Q, Q, {"scale": 0}, ValueError, "positive"),
@@ -151,7 +151,7 @@ def test_bad_arguments_are_named(q, kv, options, error, message):
         jax.eval_shape(functools.partial(pk.attention, **options), q, kv, kv)
 
 
-@pytest.mark.parametrize("fields", [{"tile_q": 100}, {"stages": 1}, {"pingpong": 1}, {"splits": 0}])
+@pytest.mark.parametrize("fields", [{"tile_q": 100}, {"stages": 0}, {"pingpong": 1}, {"splits": 0}])
 def test_bad_config_fields_are_named(fields):
     with pytest.raises(pk.ConfigError, match=f"{next(iter(fields))} must be"):
         Config(**fields)

@@ -36,7 +36,7 @@ def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        hint = "; pass bias= and mask= by name" if np.ndim(value) > 1 else ""
+        hint = "; pass bias= and mask= by name" if value is None or np.ndim(value) else ""
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}{hint}")
     return bool(value)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from pallas_kernels.core import ITEMSIZE
+from pallas_kernels.core import ITEMSIZE, round_up
 
 LONGEST_DECODE = 16
 FLAGS = (
@@ -79,6 +79,25 @@ class Problem:
     @property
     def decoding(self) -> bool:
         return self.queries <= LONGEST_DECODE
+
+    @property
+    def rows_per_query(self) -> int:
+        """When decoding, the query heads that share keys become the rows of one head."""
+        return self.group if self.decoding else 1
+
+    @property
+    def folded_heads(self) -> int:
+        return self.heads // self.rows_per_query
+
+    @property
+    def mma_size(self) -> int:
+        """The head size, in whole steps of `mma`."""
+        return round_up(self.head_size, 16)
+
+    @property
+    def listed(self) -> bool:
+        """Whether only a pass over arrays can tell which tiles to skip."""
+        return self.segmented or self.masked
 
     @property
     def reach(self) -> tuple[int | None, int | None]:

@@ -16,16 +16,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import CLUSTER, Ref, divide, round_up
+from pallas_kernels.ops.attention import registers
 from pallas_kernels.ops.attention.scheduler import WorkTile
 from pallas_kernels.ops.attention.sm90 import tiles
 from pallas_kernels.ops.attention.sm90.masks import Mask
 from pallas_kernels.ops.attention.sm90.plan import Plan
-from pallas_kernels.ops.attention.sm90.softmax import Softmax
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
+from pallas_kernels.ops.attention.softmax import LOG2_E, Softmax
 from pallas_kernels.sm90 import ROWS, OrderBarrier, Pipeline, wgmma
 
 
-def launch(plan: Plan, scale: float, inputs: Sequence[Any], with_lse: bool) -> Sequence[Any]:
+def launch(plan: Plan, scale: float, with_lse: bool, operands: Any) -> Sequence[Any]:
     """Takes q, k, v and lengths.
 
     q is (batch, rows, heads, size), or (batch, heads, rows, size) when decoding. Returns the
@@ -42,7 +43,7 @@ def launch(plan: Plan, scale: float, inputs: Sequence[Any], with_lse: bool) -> S
         functools.partial(_Block, plan, scale),
         scheduler=plan.scheduler,
         consumers=consumers,
-        inputs=inputs,
+        inputs=[*operands[:3], operands.masks.key_lengths],
         outputs=[
             jax.ShapeDtypeStruct((batch, *axes, problem.head_size), plan.out_dtype),
             lse if with_lse else None,
@@ -124,7 +125,7 @@ class _Block:
         inverse, lse = softmax.finish()
         part = work.batch * plan.splits + work.split
         window = self._window(self.out_gmem, part, work.head, pl.ds(first_row, ROWS))
-        self.consumer.store([out * tiles.along_rows(inverse, out)], [self.out_smem], [window])
+        self.consumer.store([out * registers.along_rows(inverse, out)], [self.out_smem], [window])
         if self.lse_gmem is not None:
             tiles.store_per_row(self.lse_gmem.at[part, work.head], first_row, lse)
         return work.steps
@@ -166,7 +167,7 @@ class _Block:
             if masked:
                 first_key = (work.last_tile - step) * plan.tile_kv
                 scores = work.mask.apply(scores, first_row, first_key)
-            absorbed = softmax.absorb(scores, self.scale)
+            absorbed = softmax.absorb(scores, self.scale * LOG2_E)
             # Its loop also stops ptxas from hoisting the next `wgmma` wait over the softmax.
             self.values.wait(tile.steps_done + step)
             return absorbed
@@ -176,8 +177,10 @@ class _Block:
             self.keys.wait(tile.steps_done)
             issue_scores(0, scores_acc)
             scores = wgmma.result(scores_acc)
-            softmax, weights, _ = absorb(plan.masks_first_step, 0, Softmax.empty(), scores)
-            return _State(softmax, wgmma.rounded(weights, plan.problem.dtype), tiles.zeros(size))
+            softmax, weights, _ = absorb(plan.masks_first_step, 0, Softmax.empty(ROWS), scores)
+            return _State(
+                softmax, wgmma.rounded(weights, plan.problem.dtype), registers.zeros(ROWS, size)
+            )
 
         def advance(masked: bool, step: Any, state: _State, scores_acc: Ref, out_acc: Ref) -> Any:
             item = tile.steps_done + step
@@ -190,7 +193,7 @@ class _Block:
             softmax, weights, shrink = absorb(masked, step, state.softmax, scores)
             out = total()
             self.values.release(item - 1)
-            out *= tiles.along_rows(shrink, out)
+            out *= registers.along_rows(shrink, out)
             return _State(softmax, wgmma.rounded(weights, plan.problem.dtype), out)
 
         def run(masked: bool, start: jax.Array, stop: jax.Array, state: _State) -> _State:
@@ -233,7 +236,7 @@ class _Block:
                 @pl.loop(divide(live, ROWS)[0], tile_kv // ROWS)
                 def _(index: jax.Array) -> None:
                     for chunk in (block.at[pl.ds(index * ROWS, ROWS)] for block in v_smem):
-                        stale = tiles.indices(chunk.shape, 0) >= live - index * ROWS
+                        stale = registers.indices(chunk.shape, 0) >= live - index * ROWS
                         held = plgpu.load(chunk, layout=plgpu.Layout.WGMMA)
                         chunk[...] = jnp.where(stale, 0, held)
 

@@ -5,15 +5,15 @@ import math
 
 from pallas_kernels.core import Kernel
 from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.attention.config import MOST_SPLITS, TILE_SIZES, AttentionConfig
+from pallas_kernels.ops.attention import decoding
+from pallas_kernels.ops.attention.config import TILE_SIZES, AttentionConfig
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.sm90 import execute, key_gradients
-from pallas_kernels.ops.attention.sm90.plan import Plan
+from pallas_kernels.ops.attention.sm90.plan import Plan, lacking
 from pallas_kernels.sm90 import ROWS
 from pallas_kernels.tuning.ranking import combinations, rank
 
 STAGES = (4, 3, 2)
-MOST_FUSED_SPLITS = 16  # XLA takes two launches to merge many more.
 
 # Estimates, in an SM's cycles. They only rank configs, and none has been fitted to a card.
 CLOCK_SHARE = 1700 / 1755  # Of the card's sustained clock, that attention is assumed to hold.
@@ -23,22 +23,19 @@ STEP_CYCLES = 250  # Barriers and the drain of the tensor cores, which other war
 ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
 CLUSTER_CYCLES = 25  # A step's wait for the neighbouring block.
 TILE_CYCLES = 1500  # A tile's first and last matmuls, and its store.
-MERGE_CYCLES = 4000  # A launch that merges splits.
 SHARE_CYCLES = 500  # To stage the score gradients and a share of q's, with both consumers in step.
 MOST_BYTES_PER_CYCLE = 25  # That one SM draws from memory.
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(problem: Problem, card: Card, given: AttentionConfig) -> list[Plan]:
-    filling = min(max(1, card.sms // (problem.batch * problem.kv_heads)), MOST_SPLITS)
-    splits = {1, 2, 4, 8, MOST_FUSED_SPLITS, filling} if problem.decoding else {1}
     fields = {
         "tile_q": (ROWS,) if problem.decoding and not given.pingpong else TILE_SIZES,
         "tile_kv": TILE_SIZES,
         "stages": STAGES,
         "pingpong": (True, False),
         "multicast": (False, True),
-        "splits": sorted({min(count, math.ceil(problem.keys / ROWS)) for count in splits}),
+        "splits": decoding.split_counts(problem, card),
         "fused_backward": (False, True) if problem.gradients else (False,),
     }
     drafts = (Plan(problem=problem, card=card, **chosen) for chosen in combinations(given, fields))
@@ -61,7 +58,7 @@ def _backward_cycles(problem: Problem, card: Card, fused: bool) -> float:
         return tiles.makespan * (4 * matmul + STEP_CYCLES) + every * (3 * matmul + STEP_CYCLES)
     # XLA reads two arrays for `delta`. The sums, twice as wide, are written and read for a third.
     passes = 7 * problem.batch * problem.heads * problem.tile_bytes(problem.queries)
-    moving = passes / (card.sustained_gbps * 1e9) * hertz + 2 * MERGE_CYCLES
+    moving = passes / (card.sustained_gbps * 1e9) * hertz + 2 * decoding.MERGE_CYCLES
     return tiles.makespan * (5 * matmul + STEP_CYCLES + SHARE_CYCLES) + moving
 
 
@@ -84,8 +81,12 @@ def _cycles(plan: Plan) -> float:
         longest = costs[0] * math.ceil(scheduler.tiles / scheduler.clusters)
     else:
         longest = max(costs[0], sum(costs) * scheduler.streams / scheduler.clusters)
-    merges = (plan.splits > 1) + (plan.splits > MOST_FUSED_SPLITS)
-    return longest + merges * MERGE_CYCLES
+    return longest + decoding.merge_cycles(plan.splits)
 
 
-KERNEL = Kernel(ranked=_ranked, execute=execute.attend, backward=execute.gradients)
+KERNEL = Kernel(
+    ranked=_ranked,
+    execute=execute.attend,
+    backward=execute.differentiate,
+    takes=lambda problem, card: not lacking(problem),
+)

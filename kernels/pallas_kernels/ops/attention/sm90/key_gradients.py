@@ -18,13 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, divide
 from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.attention import registers
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_kernels.ops.attention.sm90 import ordered_sums, tiles
 from pallas_kernels.ops.attention.sm90.masks import Mask
 from pallas_kernels.ops.attention.sm90.ordered_sums import OrderedSums
-from pallas_kernels.ops.attention.sm90.softmax import LOG2_E
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
+from pallas_kernels.ops.attention.softmax import LOG2_E
 from pallas_kernels.sm90 import ROWS, Pipeline, wgmma
 
 CONSUMERS = 2
@@ -204,9 +205,9 @@ class _Block:
     def _share(self, tile: WorkTile, step: jax.Array) -> tuple[OrderedSums, ordered_sums.Place]:
         """Works both out afresh, since the loop has no registers to keep them in."""
         assert self.sums_scratch
-        work = self._extent(tile._replace(stream=tiles.varying(tile.stream, step)))
+        work = self._extent(tile._replace(stream=registers.varying(tile.stream, step)))
         consumer = dataclasses.replace(
-            self.consumer, index=tiles.varying(self.consumer.index, step)
+            self.consumer, index=registers.varying(self.consumer.index, step)
         )
         sums = OrderedSums(consumer, self.sums_gmem, self.counters_gmem, *self.sums_scratch)
         return sums, self._place(work, step)
@@ -237,5 +238,5 @@ class _Block:
 
 
 def _per_column(vector_smem: Ref, like: jax.Array) -> jax.Array:
-    vector = plgpu.load(vector_smem, layout=tiles.PER_COLUMN)
+    vector = plgpu.load(vector_smem, layout=registers.PER_COLUMN)
     return lax.broadcast_in_dim(vector, like.shape, [1])

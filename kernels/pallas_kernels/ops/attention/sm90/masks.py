@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core import Ref, divide
+from pallas_kernels.ops.attention import registers
 from pallas_kernels.ops.attention.problem import Problem
-from pallas_kernels.ops.attention.sm90 import tiles
 from pallas_kernels.sm90 import ROWS
 
 
@@ -26,7 +26,7 @@ class Mask:
     def of(
         cls, problem: Problem, lengths: Ref | None, batch: jax.Array, rows_per_query: int = 1
     ) -> "Mask":
-        length, offset = tiles.varying(jnp.int32(problem.keys), batch), jnp.int32(0)
+        length, offset = registers.varying(jnp.int32(problem.keys), batch), jnp.int32(0)
         if lengths is not None:
             given = lengths[batch if lengths.shape[0] > 1 else 0]
             length = lax.max(lax.min(given, length), jnp.int32(0))
@@ -51,19 +51,19 @@ class Mask:
         return divide(self.seen_by(first_row), tile_kv)[0]
 
     def apply(self, scores: jax.Array, first_row: jax.Array, first_key: jax.Array) -> jax.Array:
-        seen = self.seen_by(first_row + tiles.indices((ROWS, tiles.STRIP), 0))
-        room = seen - first_key - tiles.indices((ROWS, tiles.STRIP), 1)
-        return tiles.map_strips(lambda x, start: jnp.where(room > start, x, -jnp.inf), scores)
+        seen = self.seen_by(first_row + registers.indices((ROWS, registers.STRIP), 0))
+        room = seen - first_key - registers.indices((ROWS, registers.STRIP), 1)
+        return registers.map_strips(lambda x, start: jnp.where(room > start, x, -jnp.inf), scores)
 
     def apply_transposed(
         self, scores: jax.Array, first_key: jax.Array, first_query: jax.Array, overhangs: bool
     ) -> jax.Array:
         """The same where each row is a key. Keys past the end are masked only with `overhangs`."""
-        key = first_key + tiles.indices((ROWS, tiles.STRIP), 0)
-        early = self.first_to_see(key) - first_query - tiles.indices((ROWS, tiles.STRIP), 1)
+        key = first_key + registers.indices((ROWS, registers.STRIP), 0)
+        early = self.first_to_see(key) - first_query - registers.indices((ROWS, registers.STRIP), 1)
         if overhangs:
             early = jnp.where(key < self.length, early if self.causal else 0, scores.shape[1])
-        return tiles.map_strips(lambda x, start: jnp.where(early > start, -jnp.inf, x), scores)
+        return registers.map_strips(lambda x, start: jnp.where(early > start, -jnp.inf, x), scores)
 
 
 def steps_by_rank(problem: Problem, rows: int, tile_q: int, tile_kv: int) -> tuple[int, ...]:

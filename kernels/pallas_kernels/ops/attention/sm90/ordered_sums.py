@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, compat
 from pallas_kernels.ops.attention.problem import Problem
-from pallas_kernels.ops.attention.sm90.tiles import Consumer, varying
+from pallas_kernels.ops.attention.registers import varying
+from pallas_kernels.ops.attention.sm90.tiles import Consumer
 from pallas_kernels.sm90 import ROWS, smem, wgmma
 
 CONSUMERS = 2

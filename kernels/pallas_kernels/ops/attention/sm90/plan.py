@@ -18,6 +18,20 @@ BARRIER_BYTES = 1024
 MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
 
 
+def lacking(problem: Problem) -> str | None:
+    """What in a problem only the `mma.sync` kernels take."""
+    reasons = {
+        f"heads of {problem.head_size}": problem.head_size not in (64, 128),
+        "a bias": problem.biased,
+        "a dense mask": problem.masked,
+        "this": problem.window
+        or problem.padded_keys
+        or problem.padded_queries
+        or problem.segmented,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     """When decoding, the query heads that share keys become the rows of one head."""
@@ -31,6 +45,7 @@ class Plan:
     multicast: bool
     splits: int
     fused_backward: bool = False
+    kernel: str = "sm90"
 
     @property
     def config(self) -> AttentionConfig:
@@ -108,11 +123,10 @@ class Plan:
 
     def _faults(self) -> Iterator[str]:
         problem = self.problem
-        extras = (
-            problem.window or problem.padded_keys or problem.padded_queries or problem.segmented
-        )
-        if extras or problem.masked or problem.biased or problem.head_size not in (64, 128):
-            yield "the sm90 kernels take heads of 64 or 128, with is_causal and kv_length only"
+        if lacked := lacking(problem):
+            yield f"the sm90 kernel does not take {lacked}"
+        if self.tile_kv < ROWS or self.stages < 2:
+            yield "tile_kv=32 and stages=1 are for the sm80 kernel"
         if self.splits > 1 and not problem.decoding:
             yield f"splits is for decoding, not for {problem.queries} queries"
         if self.multicast and (problem.decoding or problem.cached):

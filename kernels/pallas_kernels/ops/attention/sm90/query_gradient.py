@@ -17,12 +17,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, divide
 from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.attention import registers
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_kernels.ops.attention.sm90 import masks, tiles
 from pallas_kernels.ops.attention.sm90.masks import Mask
-from pallas_kernels.ops.attention.sm90.softmax import LOG2_E
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
+from pallas_kernels.ops.attention.softmax import LOG2_E
 from pallas_kernels.sm90 import ROWS, Pipeline, wgmma
 
 CONSUMERS = 2
@@ -126,11 +127,13 @@ class _Block:
             scores = wgmma.result(scores_acc, still_running=len(q_smem))
             if masked:
                 scores = work.mask.apply(scores, first_row, step * TILE)
-            weights = jnp.exp2(scores * (self.scale * LOG2_E) - tiles.along_rows(lse, scores))
+            weights = jnp.exp2(scores * (self.scale * LOG2_E) - registers.along_rows(lse, scores))
             weights = lax.optimization_barrier(weights)
             grads = wgmma.result(grads_acc)
             self.values.release(value)
-            return wgmma.rounded(weights * (grads - tiles.along_rows(delta, grads)), problem.dtype)
+            return wgmma.rounded(
+                weights * (grads - registers.along_rows(delta, grads)), problem.dtype
+            )
 
         def accumulate(acc: Ref) -> jax.Array:
             def advance(masked: bool, step: jax.Array) -> None:

@@ -8,21 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, compat
 from pallas_kernels.hardware.arch import Arch
 from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.ops.attention.registers import PER_ROW, varying
 from pallas_kernels.ops.attention.scheduler import TileScheduler
 from pallas_kernels.sm90 import ROWS, OrderBarrier, Roles, smem, warp_specialized, wgmma
 
 type Tile = Sequence[Ref]  # In shared memory, as blocks of columns.
 
-STRIP = 8  # Columns in which each thread holds one pair of values a row.
-PER_ROW = plgpu.Layout.WGMMA.reduce(1)
-PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
 # Registers per thread in the producer and in a consumer, by the number of consumers. With only
 # one, every thread can have the most from the start.
 REGISTERS = {2: (24, 240), 3: (32, 160)}
@@ -132,36 +129,6 @@ def launch(
         registers=REGISTERS.get(consumers),
         scratch=scratch,
     )
-
-
-def varying(value: jax.Array, counter: jax.Array) -> jax.Array:
-    """Adds a 0 that the compiler cannot see, as `counter` is never negative.
-
-    Otherwise it works out all that follows from `value` before the loop, and spills it.
-    """
-    return value + jnp.minimum(lax.optimization_barrier(counter), 0)
-
-
-def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(vector, like.shape, [0])
-
-
-def zeros(columns: int) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
-
-
-def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-
-
-def strips(value: jax.Array) -> list[jax.Array]:
-    return [value[:, start : start + STRIP] for start in range(0, value.shape[1], STRIP)]
-
-
-def map_strips(function: Callable[[jax.Array, int], jax.Array], value: jax.Array) -> jax.Array:
-    """A strip's first column is a constant, where an index for each column takes registers."""
-    parts = [function(strip, index * STRIP) for index, strip in enumerate(strips(value))]
-    return jnp.concatenate(parts, axis=1)
 
 
 def load_per_row(row_gmem: Ref, start: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Flash attention on `mma.sync`, for any generation and all of the arguments."""
