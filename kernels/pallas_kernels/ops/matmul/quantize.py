@@ -156,9 +156,10 @@ def _check_range(values: jax.Array, zeros: Any) -> None:
                 "int4 values must be unpacked, and lie from -8 to 7, or with zeros from 0 to 15; "
                 f"these span {low} to {high}"
             )
-    if zeros is not None and not isinstance(points := zeros.astype(jnp.float32), jax.core.Tracer):
-        if not ((points == points.round()) & (abs(points) <= 16)).all():
-            raise ValueError("zeros must be whole numbers from -16 to 16")
+    points = jnp.asarray(0 if zeros is None else zeros).astype(jnp.float32)
+    whole = ((points == points.round()) & (abs(points) <= 16)).all()
+    if not (isinstance(whole, jax.core.Tracer) or whole):
+        raise ValueError("zeros must be whole numbers from -16 to 16")
 
 
 @functools.partial(jax.jit, static_argnums=0)

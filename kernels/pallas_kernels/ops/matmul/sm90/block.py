@@ -38,6 +38,7 @@ class Dataflow:
       out_matrix: `out_matrix(out_gmem, work)` is the matrix that a tile lies in.
       source_matrix: The same for the epilogue's source.
       prefetch: As for `core.launch`.
+      scratch: The type of `own_scratch`, for a subclass of `Block`.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Dataflow:
     out_matrix: Callable[[Ref, WorkTile], Ref]
     source_matrix: Callable[[Ref, WorkTile], Ref]
     prefetch: Callable[..., None] | None = None
+    scratch: Any = None
 
 
 def in_batch(ref: Ref, work: WorkTile) -> Ref:
@@ -83,13 +85,13 @@ class Block:
     inbox: Inbox | None
     order: OrderBarrier | None
     prologue_scratch: prologue.Scratch | None
+    own_scratch: Any
 
     def roles(self) -> Roles:
         count = self.scheduler.count()
         return functools.partial(self._producer, count), functools.partial(self._consumer, count)
 
-    @property
-    def _mainloop(self) -> Mainloop:
+    def _mainloop(self, work: Any) -> Mainloop:
         plan = self.plan
         return Mainloop(self.pipeline, plan.steps, plan.pingpong, plan.problem.format.in_registers)
 
@@ -100,12 +102,12 @@ class Block:
             operands = [prologue.own_row(self.plan, self.rows_gmem), *self.gmems[1:]]
         pl.loop(0, count)(lambda i: self._produce(i, self.scheduler.work_tile(i), operands))
 
-    def _produce(self, index: jax.Array, work: WorkTile, operands: Sequence[Ref]) -> None:
+    def _produce(self, index: jax.Array, work: Any, operands: Sequence[Ref]) -> None:
         def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
             stage = [buffer.at[slot] for buffer in self.buffers[0]]
             self.flow.load(operands, stage, work, work.part * self.plan.steps + step, barrier)
 
-        self._mainloop.produce(index, load)
+        self._mainloop(work).produce(index, load)
 
     def _consumer(self, count: jax.Array) -> None:
         if self.prologue_scratch:
@@ -133,7 +135,7 @@ class Block:
     def _turn(self) -> Any:
         return self.order.turn(self.warpgroup) if self.order else contextlib.nullcontext()
 
-    def _consume(self, index: jax.Array, work: WorkTile) -> None:
+    def _consume(self, index: jax.Array, work: Any) -> None:
         plan, (stages, parts) = self.plan, self.buffers
         epilogue, format = self._epilogue(work), plan.problem.format
         sums, scales = self._column_sums(work, epilogue), self._scales(work, epilogue)
@@ -146,7 +148,7 @@ class Block:
             else:
                 mmas = self.flow.mmas(*stages, accs, self.warpgroup)
                 fold = (sums.add, sums.zeros()) if sums else ()
-                total = self._mainloop.consume(
+                total = self._mainloop(work).consume(
                     index, mmas, format.unroll(plan), self._turn(), *fold
                 )
                 values = [acc[...] for acc in accs] + ([total] if sums else [])
@@ -175,7 +177,7 @@ class Block:
             return scales.promote(stage, groups, work.part * plan.steps + step, totals, release)
 
         with self._turn():
-            return self._mainloop.consume_serially(index, add, scales.zeros())
+            return self._mainloop(work).consume_serially(index, add, scales.zeros())
 
     def _scales(self, work: WorkTile, epilogue: Epilogue) -> Scales | None:
         if not self.plan.problem.format.scales_both:
@@ -183,7 +185,7 @@ class Block:
         gmems = [in_batch(gmem, work) for gmem in self.gmems[2:]]
         return Scales(self.plan, gmems, (epilogue.m_start, epilogue.n_start))
 
-    def _epilogue(self, work: WorkTile) -> Epilogue:
+    def _epilogue(self, work: Any) -> Epilogue:
         plan = self.plan
         row = 0 if plan.pingpong else self.warpgroup * plan.consumer_rows
         return Epilogue(

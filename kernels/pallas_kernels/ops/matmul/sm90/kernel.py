@@ -36,25 +36,27 @@ def launch(
 
     Every input has a batch axis, perhaps of 1.
     """
+    matrices, sums = run(plan, dataflow(plan), plan.scheduler, operands, vectors, source)
+    parts = plan.problem.batch, plan.stored_parts
+    matrices = [matrix.reshape(*parts, plan.problem.m, plan.out_columns) for matrix in matrices]
+    return matrices, None if sums is None else sums.reshape(*parts, -1)
 
+
+def dataflow(plan: Plan) -> Dataflow:
     def out_matrix(out_gmem: Ref, work: WorkTile) -> Ref:
         return out_gmem.at[work.batch * plan.stored_parts + (0 if plan.cluster_k else work.part)]
 
-    flow = Dataflow(
+    return Dataflow(
         name="pallas_matmul",
         buffers=[loader.buffer(plan.stages) for loader in loaders(plan)],
         copies=sum(loader.copies for loader in loaders(plan)),
         out_type=out_type(plan),
         load=functools.partial(_load_stage, plan),
-        mmas=functools.partial(stage_mmas, plan),
+        mmas=functools.partial(_stage_mmas, plan),
         out_matrix=out_matrix,
         source_matrix=in_batch,
         prefetch=functools.partial(_prefetch_weights, plan) if plan.problem.thin else None,
     )
-    matrices, sums = run(plan, flow, plan.scheduler, operands, vectors, source)
-    parts = plan.problem.batch, plan.stored_parts
-    matrices = [matrix.reshape(*parts, plan.problem.m, plan.out_columns) for matrix in matrices]
-    return matrices, None if sums is None else sums.reshape(*parts, -1)
 
 
 def run(
@@ -99,6 +101,7 @@ def run(
             inbox and dataclasses.replace(inbox, parts=()),
             OrderBarrier.among(CONSUMERS) if plan.takes_turns else None,
             prologue.Scratch.types() if own_rows else None,
+            flow.scratch,
         ],
     )
     return results[0], results[1]
@@ -115,7 +118,7 @@ def out_type(plan: Plan) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, plan.out_dtype)
 
 
-def stage_mmas(plan: Plan, *given: Any) -> Mmas:
+def _stage_mmas(plan: Plan, *given: Any) -> Mmas:
     *smems, accs, consumer = given
     multiply = plan.problem.format.mmas(plan, accs, row_groups(plan, consumer), consumer)
     return lambda slot: multiply(*stage_tiles(plan, smems, slot))

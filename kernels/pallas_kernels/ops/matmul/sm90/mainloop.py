@@ -101,6 +101,10 @@ class Mainloop:
 
         return lax.fori_loop(0, self.steps, consume_slot, (self._first_slot(index), total))[1]
 
+    def skip(self, index: jax.Array) -> None:
+        """Releases each stage of a tile unread."""
+        self.consume_serially(index, lambda step, slot, total, release: release(), None)
+
     def _release(self, slot: jax.Array) -> None:
         if self.register_reads:
             plgpu.commit_smem()

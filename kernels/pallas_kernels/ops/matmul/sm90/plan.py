@@ -264,7 +264,7 @@ class Plan:
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, Operand]:
-        return _operands(self.problem, self.tile_m, self.tile_n, self.tile_k, self.swap)
+        return operands_of(self.problem, self.tile_m, self.tile_n, self.tile_k, self.swap)
 
     @functools.cached_property
     def staged(self) -> list[Operand]:
@@ -279,7 +279,7 @@ def a_k_major(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _operands(
+def operands_of(
     problem: Problem, tile_m: int, tile_n: int, tile_k: int, swap: bool
 ) -> tuple[Operand, Operand]:
     k_major = a_k_major(problem)

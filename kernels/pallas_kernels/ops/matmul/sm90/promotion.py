@@ -73,21 +73,17 @@ class Scales:
         return list(map(_times, totals, self._factors(None)))
 
     def _product(self, stage: Sequence[Ref], group: Any, ks: pl.Slice) -> jax.Array:
-        plan = self.plan
+        plan, format = self.plan, self.plan.problem.format
 
         def multiply(acc: Ref) -> jax.Array:
-            for nth, (left, right) in enumerate(
-                plan.problem.format.windows(plan, stage, group, ks)
-            ):
+            for nth, (left, right) in enumerate(format.windows(plan, stage, group, ks)):
                 plgpu.wgmma(acc, left, right)
                 if nth == 0:  # It counts the depth in 16-bit values.
                     depth = left.shape[1] * ITEMSIZE[plan.problem.dtype] // 2
                     compat.overwrite_accumulator(plan.card.arch, depth)
             return wgmma.result(acc)
 
-        return wgmma.with_accumulators(
-            multiply, plan.columns, dtype=plan.problem.format.accumulator
-        )
+        return wgmma.with_accumulators(multiply, plan.columns, dtype=format.accumulator)
 
     def _factors(self, block: jax.Array | None) -> list[list[tuple[jax.Array, int]]]:
         """For each accumulator, its scales at this block of k, and the axes that they run along."""

@@ -1,0 +1,84 @@
+"""`ragged_dot`: checks its arguments and gives them `jax.lax.ragged_dot`'s meaning."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.core import Call, varying_alike
+from pallas_kernels.hardware import targets
+from pallas_kernels.ops.matmul import formats
+from pallas_kernels.ops.matmul.api import checked_types
+from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights
+from pallas_kernels.ops.matmul.grouped.autodiff import grouped_matmul
+from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
+from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.quantize import quantize
+
+
+def ragged_dot(
+    lhs: jax.typing.ArrayLike,
+    rhs: jax.typing.ArrayLike | QuantizedWeights,
+    group_sizes: Any,
+    *,
+    preferred_element_type: jax.typing.DTypeLike | None = None,
+    config: MatmulConfig | None = None,
+) -> jax.Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
+
+    It sums in float32, and works under `jit`, `vmap` and `grad`.
+
+    Args:
+      lhs: (m, k) in bfloat16, float16 or float32. float32 is multiplied as tf32.
+      rhs: (groups, k, n) in lhs's type. With 16-bit `lhs`, also the result of `quantize`.
+      group_sizes: (groups,) integers, which may be traced. Rows after the last group give zeros,
+        and groups stop at the last row. A traced size that is negative counts as 0.
+      preferred_element_type: The result's, one of the three float types; lhs's by default.
+      config: Fields to fix. By default a tuned config if there is one, else the cost model's.
+
+    Raises:
+      ConfigError: No config with the given fields can work, or the card has no such kernel.
+    """
+    x, shape = jnp.asarray(lhs), formats.of(rhs).shape(rhs)
+    if x.ndim != 2 or len(shape) != 3 or x.shape[1] != shape[1]:
+        raise ValueError(
+            f"ragged_dot needs lhs as (m, k) and rhs as (groups, k, n), not {x.shape} and {shape}"
+        )
+    if formats.of(rhs).paired:  # Plain int8.
+        rhs = quantize(jnp.asarray(rhs))
+    weights, (groups, k, n), m = formats.of(rhs), shape, len(x)
+    sizes = _checked_sizes(group_sizes, groups, m)
+    x, (w, scales), sizes = varying_alike((x, weights.arrays(rhs), sizes))
+    out_dtype = checked_types(x, w, weights, preferred_element_type, "ragged_dot")
+    config = RAGGED_DOT.checked(config)
+    if 0 in (m, *shape):
+        return varying_alike(jnp.zeros((m, n), out_dtype), like=x)
+    matmul = Problem(m, n, k, x.dtype.name, out_dtype, weights.name)
+    if targets.on_xla():
+        floats = weights.dequantized(matmul, x, w, scales)
+        sizes = jnp.clip(sizes, 0, m)
+        return lax.ragged_dot(*floats, sizes, preferred_element_type=jnp.float32).astype(out_dtype)
+    call = Call(GroupedProblem(matmul, groups), targets.current(), config)
+    return grouped_matmul(call, x, w, scales, sizes)
+
+
+def _checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
+    sizes: Any = jnp.asarray(given) if traced else np.asarray(given)
+    if sizes.shape != (groups,):
+        raise ValueError(
+            f"group_sizes must have shape ({groups},), one for each matrix of rhs, "
+            f"not {sizes.shape}"
+        )
+    if groups and not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
+    if not traced and (sizes < 0).any():
+        group = sizes.argmin()
+        raise ValueError(f"group_sizes must not be negative, but group {group} has {sizes[group]}")
+    if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:  # It could wrap around.
+        sizes = sizes.clip(0, rows)
+    return jnp.asarray(sizes.astype(jnp.int32))

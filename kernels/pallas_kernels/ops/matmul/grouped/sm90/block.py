@@ -1,0 +1,97 @@
+"""A block that finds its tiles by walking through the groups.
+
+Each warpgroup reads the sizes once, in order, so no launch has to sum them first. Tiles are
+numbered on from one group to the next, and the clusters take them in turn.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core import GRID, divide
+from pallas_kernels.ops.matmul.grouped.sm90.plan import Tiles
+from pallas_kernels.ops.matmul.sm90.block import Block
+from pallas_kernels.sm90 import Roles
+
+
+class Group(NamedTuple):
+    number: jax.Array
+    start: jax.Array  # Its rows, which lie within the array whatever the sizes say.
+    stop: jax.Array
+
+
+class GroupTile(NamedTuple):
+    """A `WorkTile` whose `batch` is its group's number. `before` is as for `Mainloop`."""
+
+    batch: jax.Array
+    part: int
+    m: jax.Array
+    n: jax.Array
+    group: Group
+    before: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedBlock(Block):
+    """The last of `gmems` has the sizes. A subclass says how a group is cut into tiles."""
+
+    plan: Tiles
+
+    def _items(self, group: Group) -> Any:
+        """How many tiles the group has, each the size of a cluster's."""
+        raise NotImplementedError
+
+    def _corner(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`m` and `n` of the group's tile of that number."""
+        raise NotImplementedError
+
+    def _steps(self, group: Group) -> Any:
+        return self.plan.steps
+
+    def _finish(self, rows: jax.Array) -> None:
+        """Each consumer calls this last, with the rows that the groups cover."""
+
+    def roles(self) -> Roles:
+        def producer() -> None:
+            self._each_tile(lambda index, work: self._produce(index, work, self.gmems))
+
+        def consume(index: jax.Array, work: GroupTile) -> None:
+            own = (index & 1) == self.warpgroup if self.plan.pingpong else True
+            pl.when(own)(lambda: self._consume(index, work))
+
+        def consumer() -> None:
+            rows, count = self._each_tile(consume)
+            self._even_out_turns(count)
+            self._finish(rows)
+
+        return producer, consumer
+
+    def _each_tile(self, visit: Callable[[jax.Array, Any], None]) -> tuple[jax.Array, jax.Array]:
+        """Returns the rows that the groups cover, and how many tiles this block took."""
+        plan, cluster, sizes = self.plan, lax.axis_index(GRID), self.gmems[-1]
+
+        def each_group(number: jax.Array, state: Any) -> Any:
+            start, first_item, first_index, before = state
+            size = lax.min(lax.max(sizes[number], jnp.int32(0)), plan.grouped.matmul.m - start)
+            group = Group(number, start, start + size)
+            last_item, steps = first_item + self._items(group), self._steps(group)
+            last_index, _ = divide(last_item - cluster + plan.clusters - 1, plan.clusters)
+
+            @pl.loop(first_index, last_index)
+            def _(index: jax.Array) -> None:
+                corner = self._corner(group, cluster + index * plan.clusters - first_item)
+                earlier = before + (index - first_index) * steps
+                visit(index, GroupTile(number, 0, *corner, group, earlier))
+
+            return group.stop, last_item, last_index, before + (last_index - first_index) * steps
+
+        zero = jnp.int32(0)
+        rows, _, count, _ = lax.fori_loop(
+            zero, jnp.int32(plan.grouped.groups), each_group, (zero,) * 4
+        )
+        return rows, count
