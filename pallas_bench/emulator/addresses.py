@@ -16,3 +16,8 @@ SHARED_WINDOW = SHARED << REGION_BITS  # Added to a shared address, it gives the
 def start_of(region: int) -> int:
     """Data starts halfway, so that a negative offset still names the buffer that was meant."""
     return (region << REGION_BITS) + (1 << (REGION_BITS - 1))
+
+
+def blocks_in(mask: int) -> list[int]:
+    """The first shared address of each block that a multicast's mask names."""
+    return [rank << RANK_BITS for rank in range(mask.bit_length()) if mask >> rank & 1]

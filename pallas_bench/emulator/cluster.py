@@ -17,7 +17,7 @@ from pallas_bench.emulator.warp import Parts, Warp
 if TYPE_CHECKING:
     from pallas_bench.emulator.grid import Grid
 
-AGENTS_PER_WARP = 6  # Itself, and its asynchronous operations.
+AGENTS_PER_WARP = 7  # Itself, and its asynchronous operations.
 MIN_MBARRIERS = 64  # One instruction in a loop may initialise many.
 
 
@@ -40,6 +40,7 @@ class Block:
             grid.waivers,
         )
         self.parts = Parts(self)
+        self.exit_checks: list[Callable[[], None]] = []
         self.warps = [Warp(self, warp) for warp in range(grid.launch.warps)]
         self.running = len(self.warps)
         for warp in self.warps:
@@ -52,6 +53,8 @@ class Block:
             for warp in self.warps:
                 known.join(warp.clock)
             self.shared.free(known, self.name)
+            for check in self.exit_checks:
+                check()
 
 
 class Cluster:

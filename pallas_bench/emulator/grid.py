@@ -48,6 +48,7 @@ class Grid:
         self.abandoned = False  # Whether a sample ended with clusters waiting for others.
         self.signalled_before_waiting = False  # Then three kernels can overlap.
         self.clusters, self.clusters_run = math.prod(self.launch.cluster_grid), 0
+        self._unstarted: Iterator[int] = iter(())
 
         self.regions: dict[int, Memory] = {}
         for index, variable in enumerate(variables):
@@ -100,6 +101,12 @@ class Grid:
             for waived in self.waivers.found.values():
                 waived.kernel = waived.kernel or module.name
 
+    def cancel(self) -> int | None:
+        """The number of a cluster that now will not start, since another does its work."""
+        number = next(self._unstarted, None)
+        self.clusters_run += number is not None
+        return number
+
     def results(self, unwritten: int = POISON) -> list[np.ndarray]:
         """The outputs, with the byte `unwritten` wherever no cluster stored."""
         results = []
@@ -143,7 +150,8 @@ class Grid:
         """Another cluster starts early only if those that have started wait for it."""
         most = self.launch.resident_clusters(self.kernel.registers, self.card)
         resident: list[Cluster] = []
-        for number in self._order(sampling=budget < math.inf):
+        self._unstarted = self._order(sampling=budget < math.inf)
+        for number in self._unstarted:
             if len(resident) == most:
                 break
             if not resident and self.clusters_run >= MIN_SAMPLE:

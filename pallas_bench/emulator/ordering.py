@@ -16,6 +16,7 @@ from pallas_bench.emulator.hazards import Hazard, Waivers
 # A clock's rows. An asynchronous operation may only follow an ordinary access if a proxy fence
 # lies between them too, so the last two rows count the accesses that such a fence has followed.
 ORDERED, SHARED_FENCED, GLOBAL_FENCED = range(3)
+PROXY_ADVICE = "an asynchronous operation needs a proxy fence (`commit_smem`) between the two"
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -89,7 +90,12 @@ class Earlier(NamedTuple):
 
 
 def report_conflict(
-    access: Access, verb: str, place: str, earlier: Earlier, waivers: Waivers
+    access: Access,
+    verb: str,
+    place: str,
+    earlier: Earlier,
+    waivers: Waivers,
+    advice: str = PROXY_ADVICE,
 ) -> None:
     """Reports two accesses to one place that lack a barrier or a proxy fence between them."""
     site = access.agent.sites[access.epoch - 1]
@@ -98,7 +104,6 @@ def report_conflict(
         f"at {earlier.agent.sites[earlier.epoch - 1]}"
     )
     if access.clock.covers(earlier.agent, earlier.epoch):
-        advice = "an asynchronous operation needs a proxy fence (`commit_smem`) between the two"
         waivers.report("fence", Hazard("fence", f"{both}; {advice}", site))
     else:
         waivers.report("race", Hazard("race", f"{both}; no barrier or wait orders the two", site))

@@ -44,6 +44,8 @@ class _Visits:
 
 
 class SharedMemory(Memory):
+    fence_advice = ordering.PROXY_ADVICE
+
     def __init__(
         self, name: str, size: int, granule: int, agents: Sequence[Agent], waivers: Waivers
     ) -> None:
@@ -154,7 +156,7 @@ class SharedMemory(Memory):
             position, earlier = conflict(ORDERED) or found  # A race outranks a missing fence.
             granule = where.start + position if isinstance(where, slice) else where[position]
             place = self.place(granule * self._granule)
-            ordering.report_conflict(access, verb, place, earlier, self._waivers)
+            ordering.report_conflict(access, verb, place, earlier, self._waivers, self.fence_advice)
 
     def _unknown_write(
         self, known: np.ndarray, where: Where, changed: Changed

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import re
 
-import jax
-import numpy as np
 import pytest
+from planting import FIRST, LAST, drop, edit, operand, outcome, record, skip_waits
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_bench.emulator.context import Emulation, emulating
+from pallas_bench.emulator.context import Emulation
 from pallas_kernels.hardware import cards
 from random_rows import GRADIENT_SCHEDULES, scheduled
 from support import normal
@@ -38,64 +37,10 @@ CALLS = {
 @functools.cache
 def last_launch(name):
     """A kernel, its inputs and its right outputs."""
-    launches = []
-
-    class Recording(Emulation):
-        def launch(self, kernel, inputs):
-            launches.append((kernel, [*map(np.array, inputs)], super().launch(kernel, inputs)))
-            return launches[-1][-1]
-
     fn, args = CALLS[name]()
-    with emulating(Recording(CARD)):
-        jax.jit(fn)(*args)
-    return launches[-1]
+    return record(CARD, fn, *args)
 
 
-def edit(pattern, replacement="", which=slice(None), text="ptx"):
-    """Replaces the chosen matches of a pattern."""
-
-    def plant(kernel):
-        code = getattr(kernel, text)
-        matches = list(re.finditer(pattern, code))[which]
-        assert matches, f"nothing matches {pattern}"
-        for match in reversed(matches):
-            code = code[: match.start()] + match.expand(replacement) + code[match.end() :]
-        return dataclasses.replace(kernel, **{text: code})
-
-    return plant
-
-
-def drop(opcode, which=slice(None)):
-    return edit(rf"(@!?%\w+\s+)?{opcode}[^;]*;", "", which)
-
-
-def operand(opcode, value, which=slice(None)):
-    """Replaces an instruction's last operand."""
-    return edit(rf"({opcode}[^;]*[, \t])[%\w]+;", rf"\g<1>{value};", which)
-
-
-def skip_waits(role, which=slice(None)):
-    """`role` is the Python function whose barrier waits are made to pass at once."""
-
-    def plant(kernel):
-        sites = [i.site for i in kernel.program.module.instructions if "try_wait" in i.opcode]
-        chosen = [index for index, site in enumerate(sites) if role in source_near(site)][which]
-        assert chosen
-        for index in reversed(chosen):
-            where = slice(index, index + 1)
-            kernel = edit(r"mbarrier.try_wait\S* P1,[^;]*;", "setp.eq.b32 P1, 0, 0;", where)(kernel)
-        return kernel
-
-    return plant
-
-
-def source_near(site):
-    file, line = site.rsplit(":", 1)
-    with open(file, encoding="utf-8") as source:
-        return "".join(source.readlines()[int(line) - 2 : int(line)])
-
-
-FIRST, LAST = slice(1), slice(-1, None)
 SMEM = r"(i32 384, i32 1, i32 1, i32 )\d+"
 FAULTS = {
     "no proxy fence before a TMA store": ("dense", drop("fence.proxy.async"), "fence"),
@@ -180,13 +125,7 @@ def test_a_fault_under_every_schedule(fault):
     kernel, inputs, right = last_launch(name)
     faulty = plant(kernel)
     for seed in range(6):
-        try:
-            outputs = Emulation(CARD, seed).launch(faulty, inputs)
-            outcome = "missed" if outputs[0].tobytes() == right[0].tobytes() else "wrong"
-        except pb.Hazard as hazard:
-            outcome = hazard.kind
-            assert re.match(rf"{hazard.kind} in pallas_\w+ at \S+\.py:\d+: ", str(hazard))
-        assert re.fullmatch(expected, outcome), f"seed {seed}"
+        assert re.fullmatch(expected, outcome(CARD, seed, faulty, inputs, right)), f"seed {seed}"
 
 
 @pytest.mark.parametrize(
@@ -195,7 +134,7 @@ def test_a_fault_under_every_schedule(fault):
         (edit(r"ex2\.approx", "ex3.approx"), "`ex3.approx"),
         (edit(r"ex2\.approx", "ex2.approx.quick"), "`.quick` in the instruction `ex2"),
         (edit(r"%ctaid\.x", "%clock"), "`%clock`"),
-        (edit(r"sm_90a", "sm_100a"), "sm_100a"),
+        (edit(r"sm_90a", "sm_75"), "sm_75"),
         (edit(r"= load ptr", "= lode ptr", text="host"), "lode"),
     ],
 )

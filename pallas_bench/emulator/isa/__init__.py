@@ -24,6 +24,7 @@ from pallas_bench.emulator.isa.sm90 import (
     remote_stores,
     wgmma,
 )
+from pallas_bench.emulator.isa.sm100 import launch_control, tcgen05_mma, tensor_memory
 from pallas_bench.emulator.program import Program, Step
 
 _ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
@@ -32,8 +33,8 @@ _FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, regis
 GENERATIONS = {
     **dict.fromkeys(("sm_80", "sm_86", "sm_89"), _COMMON),
     "sm_90a": (*_FROM_HOPPER, wgmma),
-    "sm_100a": _FROM_HOPPER,
-    "sm_120a": _FROM_HOPPER,
+    "sm_100a": (*_FROM_HOPPER, tensor_memory, tcgen05_mma, launch_control),
+    "sm_120a": (*_FROM_HOPPER, launch_control),
 }
 
 

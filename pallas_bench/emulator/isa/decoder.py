@@ -27,10 +27,8 @@ FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 _HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "s16": np.int16, "u16": np.uint16} | FP8
 PACKED = {f"{name}x2": dtype for name, dtype in _HALVES.items()}
 INTEGERS = SIGNED | UNSIGNED
-TYPES = {
-    name: np.dtype(dtype)
-    for name, dtype in (INTEGERS | FLOATS | PACKED | {"tf32": np.float32, "pred": bool}).items()
-}
+_OTHERS = {"tf32": np.float32, "pred": bool, "b128": "V16"}
+TYPES = {name: np.dtype(dtype) for name, dtype in (INTEGERS | FLOATS | PACKED | _OTHERS).items()}
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.invert,
@@ -90,8 +88,9 @@ class RegisterFile:
         """A register starts with every bit set, which is NaN."""
         if key not in self._slots:
             self._slots[key] = len(self.initial)
-            value = bits != 0 if kind == "pred" else bits % 2 ** (8 * size_of(kind))
-            self.initial.append(np.full(WARP, value, TYPES[kind]))
+            size = size_of(kind)
+            value = int(bits != 0) if kind == "pred" else bits % 2 ** (8 * size)
+            self.initial.append(np.frombuffer(value.to_bytes(size, "little") * WARP, TYPES[kind]))
         return self._slots[key]
 
 

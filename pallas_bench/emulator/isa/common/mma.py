@@ -1,11 +1,13 @@
 """`mma.sync`: one warp's matrix multiplication, from registers to registers."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
 
 from pallas_bench.emulator.isa.decoder import FP8, TYPES, Decoder, Rules, elements
+from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Effect, Lanes
 from pallas_bench.emulator.warp import Warp
 
@@ -69,14 +71,25 @@ def _mma(op: Decoder) -> Effect:
     op.need("col")
     kind, saturate = op.need("f32", "f16", "s32"), bool(op.take("satfinite"))
     a_kind, b_kind, _ = op.need(*OPERAND_TYPES), op.need(*OPERAND_TYPES), op.need(kind)
-    writers = [op.writer(name, "b32") for name in elements(op.operands[0])]
-    sources = [[op.reader(name, "b32") for name in elements(x)] for x in op.operands[1:]]
+    targets = [op.target(name, "b32")[0] for name in elements(op.operands[0])]
+    a, b, c = ([op.source(name, "b32")[0] for name in elements(x)] for x in op.operands[1:])
+    read, dtype = operator.itemgetter(*a, *b, *c), TYPES[kind]
+    # Kernels issue a great many of these, so each rearrangement is worked out once, as indices.
+    words = np.arange(WARP * len(a + b), dtype=np.uint32).reshape(-1, WARP)
+    a_index, b_index = (
+        operand_rows(part, rows).view(np.uint32).astype(np.intp)
+        for part, rows in ((words[: len(a)], 16), (words[len(a) :], 8))
+    )
+    places = np.arange(16 * 8, dtype=f"u{dtype.itemsize}").reshape(16, 8)
+    d_index = d_registers(places).view(places.dtype).astype(np.intp)
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        a, b, c = (np.array([read(warp.registers) for read in source]) for source in sources)
-        product = values(operand_rows(a, 16), a_kind) @ values(operand_rows(b, 8), b_kind).T
-        accumulate(d := d_matrix(c, TYPES[kind]), product, saturate)
-        for write, register in zip(writers, d_registers(d), strict=True):
-            write(warp.registers, register)
+        registers = warp.registers
+        given = np.concatenate(read(registers))
+        product = values(given.take(a_index), a_kind).dot(values(given.take(b_index), b_kind).T)
+        d = given[words.size :].reshape(-1, WARP).copy()
+        accumulate(d.view(dtype), product.take(d_index), saturate)
+        for slot, register in zip(targets, d, strict=True):
+            registers[slot] = register
 
     return Effect(run, converged=True)

@@ -156,25 +156,37 @@ def _copy(op: Decoder) -> Effect | None:
 def _load(op: Decoder, locate: _Locate, target: str, signal: str, *mask: str) -> Effect:
     """A multicast puts the data, and counts it, at the same offsets in each block of its mask."""
     op.need("mbarrier::complete_tx::bytes")
+    paired = op.take("cta_group::1", "cta_group::2") == "cta_group::2"
     read_target, read_barrier = op.address(target), op.address(signal)
     read_mask = op.reader(mask[0], "b16") if op.take("multicast::cluster") else None
 
     def issue(warp: Warp, lane: int) -> None:
         cluster, registers, window = warp.cluster, warp.registers, locate(warp, lane)
         block, start = cluster.block_at(int(read_target(registers)[lane]))
-        _, barrier_offset = cluster.block_at(int(read_barrier(registers)[lane]))
+        signalled, barrier_offset = cluster.block_at(int(read_barrier(registers)[lane]))
         bits = int(read_mask(registers)[lane]) if read_mask else 1 << block.rank
         # Its global reads are taken to be over at once, as an ordinary load's are.
         data = window.reorder(window.read(warp.access()._replace(asynchronous=True)), start)
         window.count(warp)
-        access = cluster.parts[_Loads].agent.begin(warp.site, warp.clock, asynchronous=True)
-        for rank in (rank for rank in range(bits.bit_length()) if (bits >> rank) & 1):
-            base = rank << addresses.RANK_BITS
-            block, barrier = cluster.block_at(base)[0], mbarriers.find(warp, base + barrier_offset)
-            block.shared.reserve_range(start, data.size, access)
-            cluster.in_flight.append(functools.partial(_land, block, start, data, barrier, access))
+        # In a pair, the barrier is in whichever of the two blocks its address says.
+        peer = (signalled.rank & 1) << addresses.RANK_BITS
+        signals = {
+            base: (base & ~(1 << addresses.RANK_BITS) | peer if paired else base) + barrier_offset
+            for base in addresses.blocks_in(bits)
+        }
+        deliver(warp, data, start, signals)
 
     return _for_each_lane(issue)
+
+
+def deliver(warp: Warp, data: np.ndarray, start: int, signals: dict[int, int]) -> None:
+    """Starts an asynchronous write. `signals` has the mbarrier for each block's base address."""
+    cluster = warp.cluster
+    access = cluster.parts[_Loads].agent.begin(warp.site, warp.clock, asynchronous=True)
+    for base, signal in signals.items():
+        block, barrier = cluster.block_at(base)[0], mbarriers.find(warp, signal)
+        block.shared.reserve_range(start, data.size, access)
+        cluster.in_flight.append(functools.partial(_land, block, start, data, barrier, access))
 
 
 def _land(

@@ -1,33 +1,46 @@
-"""Where a `wgmma` descriptor says that an operand lies in shared memory."""
+"""Reads an operand from shared memory by its descriptor, for `wgmma` and for `tcgen05.mma`."""
 
 import functools
 
 import numpy as np
 
 from pallas_bench.emulator.hazards import NotEmulated
+from pallas_bench.emulator.isa.common import mma
+from pallas_bench.emulator.memory import Memory
+from pallas_bench.emulator.ordering import Access
 from pallas_bench.emulator.tensor_map import CHUNK, swizzled
 
-K_BYTES = 32  # Every `wgmma` contracts this much of a row.
+K_BYTES = 32  # Every MMA contracts this much of a row.
 _SWIZZLES = (CHUNK, 128, 64, 32)
 
 
+def operand(
+    shared: Memory, descriptor: int, rows: int, kind: str, k_major: bool, access: Access
+) -> np.ndarray:
+    """(rows, k) values."""
+    depth = K_BYTES // np.dtype(mma.OPERAND_TYPES[kind]).itemsize
+    data = shared.load(_chunk_offsets(descriptor, rows, k_major, depth), CHUNK, access)
+    values = mma.values(data.reshape(rows if k_major else depth, -1), kind)
+    return values if k_major else values.T
+
+
 @functools.lru_cache(maxsize=4096)
-def chunk_offsets(descriptor: int, rows: int, k_major: bool) -> np.ndarray:
+def _chunk_offsets(descriptor: int, rows: int, k_major: bool, depth: int) -> np.ndarray:
     """The 16-byte chunks of an operand, by the ISA's "Canonical Layouts".
 
-    K-major, they come as (rows, 2). Otherwise, with 16-bit types only, as (16 of k, rows / 8).
+    K-major, they come as (rows, 2). Otherwise they come as `depth` values of k by those of a row.
     """
     start, leading, stride = (((descriptor >> bit) & 0x3FFF) << 4 for bit in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]
     if (descriptor >> 49) & 7:
-        raise NotEmulated("the emulator has no rule for a `wgmma` descriptor with a base offset")
+        raise NotEmulated("the emulator has no rule for a matrix descriptor with a base offset")
     if k_major:
         row, half = np.indices((rows, K_BYTES // CHUNK))
         offsets = row // 8 * stride + row % 8 * span + half * (leading if span == CHUNK else CHUNK)
     else:
         if span == CHUNK:
             leading, stride = stride, leading
-        k, chunk = np.indices((16, rows // 8))
+        k, chunk = np.indices((depth, rows * K_BYTES // depth // CHUNK))
         spans, within = np.divmod(chunk * CHUNK, span)
         offsets = k // 8 * stride + k % 8 * span + spans * leading + within
     return swizzled(start + offsets, span).ravel()

@@ -15,9 +15,8 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.common import mma
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, elements
 from pallas_bench.emulator.isa.sm90 import descriptors
-from pallas_bench.emulator.ordering import Access, Clock
+from pallas_bench.emulator.ordering import Clock
 from pallas_bench.emulator.program import Effect, Lanes, Registers, Wait
-from pallas_bench.emulator.tensor_map import CHUNK
 from pallas_bench.emulator.warp import ALL, Warp
 
 if TYPE_CHECKING:
@@ -150,33 +149,21 @@ def _multiply(warp: Warp, warpgroup: _Warpgroup, quarters: list[_Quarter]) -> No
         # Each warp's quarter may start when that warp issues it, so all four must be entitled.
         np.minimum(clock.local, other.clock.local, out=clock.local)
     access = warpgroup.agent.begin(warp.site, clock, asynchronous=True)
+    shared = warp.block.shared
     if isinstance(a, int):
-        left = _operand(warp, a, 64, form.types[0], form.k_major[0], access)
+        left = descriptors.operand(shared, a, 64, form.types[0], form.k_major[0], access)
     else:
         left = mma.values(
             np.vstack([mma.operand_rows(np.array(q.a), 16) for q in quarters]), form.types[0]
         )
-    product = left @ _operand(warp, b, form.n, form.types[1], form.k_major[1], access).T
+    right = descriptors.operand(shared, b, form.n, form.types[1], form.k_major[1], access)
+    product = left @ right.T
     if form.sign < 0:
         product = -product
     for quarter, rows in zip(quarters, product.reshape(WARPS, 16, -1), strict=True):
         if not quarter.add:
             quarter.accumulator.matrix[...] = 0
         mma.accumulate(quarter.accumulator.matrix, rows, form.saturate)
-
-
-def _operand(
-    warp: Warp, descriptor: int, rows: int, kind: str, k_major: bool, access: Access
-) -> np.ndarray:
-    """(rows, k) values from shared memory."""
-    data = warp.block.shared.load(
-        descriptors.chunk_offsets(descriptor, rows, k_major), CHUNK, access
-    )
-    return (
-        mma.values(data.reshape(rows, -1), kind)
-        if k_major
-        else mma.values(data.reshape(16, -1), kind).T
-    )
 
 
 @RULES.of("wgmma.fence.sync.aligned")

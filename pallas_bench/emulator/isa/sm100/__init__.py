@@ -1,0 +1,1 @@
+"""What Blackwell adds: tensor memory, `tcgen05` and cluster launch control."""
