@@ -148,7 +148,8 @@ def attention(rng, seed):
         cached=rng.random() < 0.4,
     )
     config, gradients = any_config(rng, ATTENTION.tunable(problem)), rng.random() < 0.25
-    if gradients and not problem.cached and rng.random() < 0.6:
+    hopper = targets.current().arch.family == "sm90"
+    if gradients and not problem.cached and rng.random() < 0.6 and hopper:
         whole = {name: 8 * math.ceil(getattr(problem, name) / 8) for name in ("queries", "keys")}
         problem, config = (
             dataclasses.replace(problem, **whole),
@@ -194,18 +195,20 @@ def rows(rng, seed):
 
 
 FAMILIES = {"matmul": matmul, "conv": conv, "attention": attention, "rows": rows}
+# A card of each generation but Hopper.
+OTHER_CARDS = ("a100", "a10", "l4", "b200", "rtx5090")
 
 
-def check(family, seed, announce=print):
+def check(family, seed, announce=print, card=cards.H100):
     """Raises if the call is wrong or has a hazard. Returns how many kernels it launched.
 
     A family yields what it has drawn before it runs it, so that a failure says what failed.
     """
     rng = random.Random(f"{family} {seed}")
     # With four SMs, a block takes several tiles, as it would of a large problem.
-    card = dataclasses.replace(cards.H100, sms=rng.choice([cards.H100.sms, cards.H100.sms, 4]))
+    card = dataclasses.replace(card, sms=rng.choice([card.sms, card.sms, 4]))
     with emulating(emulation := Emulation(card, seed)):
         for drawn in FAMILIES[family](rng, seed):
-            announce(f"{drawn} on {card.sms} SMs")
+            announce(f"{drawn} on {card.sms} SMs of {card.name}")
     assert emulation.launches, "no kernel ran"
     return emulation.launches

@@ -1,5 +1,6 @@
 """Seeded random convolutions, and their answers from `lax`."""
 
+import contextlib
 import dataclasses
 import random
 
@@ -8,10 +9,11 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import ConfigError
-from pallas_kernels.hardware import targets
+from pallas_kernels.hardware import cards, targets
 from pallas_kernels.ops.conv.config import TILINGS, ConvConfig
 from pallas_kernels.ops.conv.dispatch import CONV
 from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from random_matmuls import mma_sync_fields
 from support import normal, wide
 
 
@@ -70,3 +72,22 @@ def draw(seed, card=targets.INTERPRETER):
             continue
         if plan.tiles.accumulator_registers <= 128 and plan.tiles.items * plan.tiles.steps <= 60:
             return dataclasses.replace(plan, tiles=dataclasses.replace(plan.tiles, card=card))
+
+
+def draw_mma_sync(seed):
+    """A plan of the sm80 kernel. Any 18 seeds in a row cover each pass on each generation."""
+    rng = random.Random(seed)
+    card = cards.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 3 % 6]]
+    problem = Problem(
+        batch=rng.choice([1, 2, 5]),
+        height=rng.choice([1, 2, 5, 8]),
+        width=rng.choice([1, 3, 7, 8]),
+        in_channels=rng.choice([1, 3, 8, 24, 32, 72]),
+        out_channels=rng.choice([1, 4, 20, 64, 72]),
+        size=rng.choice([1, 3, 3, 3, 3]),
+        dtype=rng.choice(["bfloat16", "float16", "float32"]),
+        computes=list(OPERANDS)[seed % 3],
+    )
+    while True:
+        with contextlib.suppress(ConfigError):
+            return CONV.plan(problem, card, ConvConfig(**mma_sync_fields(rng)))

@@ -1,25 +1,26 @@
 """Seeded matmul problems and configs, for the interpreter, the compiler and the card."""
 
+import contextlib
+import dataclasses
 import random
 
 import jax
 
 import pallas_kernels as pk
+from pallas_kernels.core import FLOATS
 from pallas_kernels.hardware import cards
 from pallas_kernels.ops.matmul.dispatch import MATMUL
 from pallas_kernels.ops.matmul.problem import Problem
 from support import normal, wide
 
 
-def draw(seed):
-    rng = random.Random(seed)
-
+def _problem(rng, seed):
     def size():
         return rng.choice([1, 8, 16, 64]) * rng.randint(1, 5) + rng.choice([0, 0, 0, 1, 200, 256])
 
     weights = ["dense", "int8", "packed", "dense"][seed % 4]
     dense = weights == "dense"
-    problem = Problem(
+    return Problem(
         batch=rng.choice([1, 1, 1, 2]),
         m=size(),
         n=size(),
@@ -32,6 +33,10 @@ def draw(seed):
         bias=rng.random() < 0.5,
         activation=rng.choice([None, None, "gelu", "silu", "relu"]),
     )
+
+
+def draw(seed):
+    problem = _problem(rng := random.Random(seed), seed)
     plans = [
         MATMUL.plan(problem, cards.H100, c)
         for c in MATMUL.tunable(problem).search_space(cards.H100)
@@ -40,6 +45,42 @@ def draw(seed):
     plan = rng.choice([plan for plan in quick if (plan.split_k > 1) == (seed % 5 == 0)] or quick)
     fields = vars(plan.config)
     return problem, pk.MatmulConfig(**fields | {"stages": rng.randint(1, plan.stages)})
+
+
+def mma_sync_fields(rng):
+    """Any values of the sm80 kernel's fields, which need not fit each other."""
+    warps_m, warps_n = rng.choice([(1, 4), (2, 2), (4, 1), (1, 8), (2, 4), (4, 2), (8, 1)])
+    return {
+        "kernel": "sm80",
+        "stages": rng.randint(2, 5),
+        "tile_m": warps_m * rng.choice([16, 32, 64, 128]),
+        "tile_n": warps_n * rng.choice([16, 32, 64]),
+        "tile_k": rng.choice([16, 32, 64, 128]),
+        "warps_m": warps_m,
+        "warps_n": warps_n,
+        "split_k": rng.choice([1, 1, 1, 2, 3]),
+    }
+
+
+def draw_mma_sync(seed):
+    """A plan of the sm80 kernel. Any 24 seeds in a row cover each format on each generation."""
+    rng = random.Random(seed)
+    card = cards.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 4 % 6]]
+    problem = _problem(rng, seed)
+    fusion = rng.choice(
+        [
+            {},
+            {"residual": rng.choice(FLOATS)},
+            {"saves_linear": True, "residual": rng.choice([None, problem.out_dtype])},
+            {"derivative": rng.choice(["gelu", "silu", "relu"]), "activation": None},
+        ]
+    )
+    if problem.weights == "dense" and not problem.transpose_b and rng.random() < 0.6:
+        fusion = {"column_sums": rng.choice(FLOATS)}
+    problem = dataclasses.replace(problem, **fusion)
+    while True:
+        with contextlib.suppress(pk.ConfigError):
+            return MATMUL.plan(problem, card, pk.MatmulConfig(**mma_sync_fields(rng)))
 
 
 def operands(problem, seed):

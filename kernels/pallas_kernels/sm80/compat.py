@@ -104,6 +104,11 @@ def ptx(
     return [Register(x) for x in ([out] if isinstance(out, ir.Value) else out or ())]
 
 
+def opaque(value: Register) -> Register:
+    """The same 32 bits. The compiler keeps them in a register, and not what they are made from."""
+    return ptx("mov.b32 $0, $1;", value, results=["b32"], ordered=False)[0]
+
+
 def _values(tree: Any) -> list[Any]:
     return [register.value for register in jax.tree.leaves(tree)]
 

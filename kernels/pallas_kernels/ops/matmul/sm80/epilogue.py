@@ -94,9 +94,10 @@ class _Band:
                     offset = 8 * lower * stride + 8 * first
                     instructions.store_words("shared", target, offset, words)
 
+        chosen = compat.opaque(1 << self.index)  # Or LLVM makes a jump table of the tests below.
         for index in range(len(sums) // count):
             band = sums[index * count : (index + 1) * count]
-            compat.when(self.index.equals(index), lambda _, band=band: stage(band), None)
+            compat.when((chosen & (1 << index)).differs(0), lambda _, x=band: stage(x), None)
         instructions.warp_barrier()
         row, column = self._own
         own, words = staging + row * stride + 4 * column, []

@@ -18,13 +18,12 @@ from pallas_kernels.tuning.ranking import combinations, options, rank, refuse_an
 
 TILES = (16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 MOST_STAGES = 6
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Plan]:
-    return ranked_by(lambda plan: cost.predict(plan).seconds, problem, card, given, SPLITS)
+    return ranked_by(lambda plan: cost.predict(plan).seconds, problem, card, given)
 
 
 def ranked_by(
@@ -32,11 +31,10 @@ def ranked_by(
     problem: Problem,
     card: Card,
     given: MatmulConfig,
-    splits: Sequence[int],
 ) -> list[Plan]:
     refuse_any(faults.problem_faults(problem, card))
-    drafts = (x for tile in _tiles(problem, card, given) for x in _schedules(tile, given, splits))
-    return list(dict.fromkeys(rank(drafts, _checked, seconds, [_fills_every_part])))
+    drafts = (x for tile in _tiles(problem, card, given) for x in _schedules(tile, given))
+    return list(dict.fromkeys(rank(drafts, _checked, seconds, [_fills_every_part, _loads_ahead])))
 
 
 def _checked(plan: Plan) -> Plan:
@@ -49,6 +47,11 @@ def _checked(plan: Plan) -> Plan:
 
 def _fills_every_part(plan: Plan) -> bool:
     return (plan.split_k - 1) * plan.steps < plan.k_tiles
+
+
+def _loads_ahead(plan: Plan) -> bool:
+    """With two stages, a step waits for the copies that it has just issued."""
+    return plan.stages > min(2, plan.steps)
 
 
 def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
@@ -94,13 +97,14 @@ def _reading_cost(plan: Plan) -> float:
     return plan.warp_m + per_column * plan.warp_n
 
 
-def _schedules(tile: Plan, given: MatmulConfig, splits: Sequence[int]) -> Iterator[Plan]:
-    """As many stages as fit with one block or two on an SM, and splits while SMs would idle."""
+def _schedules(tile: Plan, given: MatmulConfig) -> Iterator[Plan]:
+    """As many stages as fit with one block or two on an SM, and splits that fill the SMs."""
     if next(faults.tile_faults(tile), None):
         yield tile
         return
     card, (a, b) = tile.card, tile.tiles
-    wanted = [x for x in splits if x == 1 or tile.blocks * (x - 1) < 2 * card.sms]
+    parts = (max(1, int(per_sm * card.sms / tile.blocks)) for per_sm in (0, 0.5, 1, 2, 3, 4))
+    wanted = sorted({math.ceil(tile.k_tiles / math.ceil(tile.k_tiles / x)) for x in parts})
     for split_k in options(given, "split_k", *wanted):
         steps, counts = math.ceil(tile.k_tiles / split_k), set()
         for together in (1, 2):

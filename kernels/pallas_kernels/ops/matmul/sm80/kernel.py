@@ -24,6 +24,7 @@ from pallas_kernels.sm80 import compat, instructions
 from pallas_kernels.sm80.compat import Register
 from pallas_kernels.sm80.tiles import Matrix
 
+MOST_CHAINED = 16
 # From a and b as the plan's plain matrices to what the kernel reads in their place.
 type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 
@@ -89,8 +90,10 @@ def multiply(
         return list(matrices), column_sums
 
     def total(stored: jax.Array) -> jax.Array:
-        """A chain of additions fixes the order, which a reduction leaves to the compiler."""
         by_part = stored.reshape(problem.batch, plan.split_k, *stored.shape[1:])
+        if plan.split_k > MOST_CHAINED:
+            return by_part.sum(axis=1)
+        # A chain of additions fixes the order, which a reduction leaves to the compiler.
         return functools.reduce(operator.add, jnp.unstack(by_part, axis=1))
 
     scales, bias = (None if x is None else x[:, None, : problem.n] for x in vectors)
