@@ -1,22 +1,28 @@
-"""Pallas kernels for NVIDIA Hopper that read like `jax.numpy`.
+"""Pallas kernels for NVIDIA GPUs that read like `jax.numpy`.
 
 Only the names in `__all__` are public. Submodules may change in any release.
 """
 
 from pallas_kernels.core.compat import quiet_an_unused_cuda_plugin
+from pallas_kernels.flax import dot_general, flax_attention
 from pallas_kernels.hardware.targets import target
-from pallas_kernels.ops.attention.api import attention
 from pallas_kernels.ops.attention.config import AttentionConfig
-from pallas_kernels.ops.conv.api import conv2d
+from pallas_kernels.ops.attention.sharding import attention
 from pallas_kernels.ops.conv.config import ConvConfig
-from pallas_kernels.ops.matmul.api import matmul
+from pallas_kernels.ops.conv.sharding import conv2d
 from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights, quantize
+from pallas_kernels.ops.matmul.sharding import matmul
 from pallas_kernels.ops.reduction.config import RowConfig
-from pallas_kernels.ops.reduction.elementwise import elementwise
-from pallas_kernels.ops.reduction.norms import layer_norm, rms_norm
-from pallas_kernels.ops.reduction.reductions import max, sum
-from pallas_kernels.ops.reduction.softmax import cross_entropy, softmax
+from pallas_kernels.ops.reduction.sharding import (
+    cross_entropy,
+    elementwise,
+    layer_norm,
+    max,
+    rms_norm,
+    softmax,
+    sum,
+)
 from pallas_kernels.tuning.cache import tuning_cache
 from pallas_kernels.tuning.tunable import ConfigError
 
@@ -30,7 +36,9 @@ __all__ = [
     "attention",
     "conv2d",
     "cross_entropy",
+    "dot_general",
     "elementwise",
+    "flax_attention",
     "layer_norm",
     "matmul",
     "max",

@@ -23,7 +23,9 @@ def open_pool(
     def worker(on_cpu: bool, gpu: str | None = None) -> Worker:
         return Worker(environment.device_worker(options, on_cpu, gpu), log, Stop())
 
-    if options.mode == "inspect" and options.device != "gpu":  # It runs nothing on a device.
+    # Inspecting runs nothing on a device, and opens one only to learn which card it is.
+    absent = options.card != "auto" or not facts.nvidia_present()
+    if options.mode == "inspect" and options.device != "gpu" and absent:
         return Pool([worker(on_cpu=True)]), facts.host()
     if options.scheduler:
         return (pool := ClusterPool(options)), pool.device

@@ -1,12 +1,14 @@
-"""The library's one kernel launch, and the types of its results under `shard_map`."""
+"""The library's one kernel launch, under `vmap`, `shard_map` and any setting of JAX's types."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core.transforms import compat
 from pallas_kernels.hardware import arch
 from pallas_kernels.hardware.cards import Card
 
@@ -41,7 +43,8 @@ def launch(
         plgpu.griddepcontrol_launch_dependents()  # After the wait, so at most two kernels overlap.
         body(*refs)
 
-    results = plgpu.kernel(
+    interpreted = card.arch == arch.INTERPRETER
+    kernel = plgpu.kernel(
         dependent if card.arch.dependent_launch else body,
         out_type=out_type,
         scratch_types=list(scratch),
@@ -52,13 +55,61 @@ def launch(
         num_threads=warpgroups,
         thread_name=WARPGROUP if warpgroups else None,
         kernel_name=name,
-        interpret=INTERPRET if card.arch == arch.INTERPRETER else None,
+        interpret=INTERPRET if interpreted else None,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
         ),
-    )(*operands)
+    )
     # Pallas types its results as the same on every device, whatever they were computed from.
-    return varying_alike(results, like=operands)
+    return varying_alike(_run(kernel, interpreted, *operands), like=operands)
+
+
+def _run(kernel: Callable[..., Any], interpreted: bool, *operands: Any) -> Any:
+    @jax.custom_batching.custom_vmap
+    def run(*operands: Any) -> Any:
+        # Pallas refuses a ref whose type varies over devices.
+        varying_refs = any(_is_ref(x) and _varies_over(x) for x in jax.tree.leaves(operands))
+        if interpreted or varying_refs or jax.enable_x64.value or compat.promotion_is_strict():
+            return _isolated(kernel, interpreted, operands)
+        return kernel(*operands)
+
+    @run.def_vmap
+    def _(size: int, mapped: Any, *operands: Any) -> tuple[Any, Any]:
+        if size:
+            in_axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            results = _run(jax.vmap(kernel, in_axes), interpreted, *operands)
+        else:  # A card refuses an empty grid.
+            results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), types)
+        return results, jax.tree.map(lambda _: True, results)
+
+    results = run(*operands)
+    types = jax.tree.map(jax.typeof, results)
+    return results
+
+
+def _isolated(kernel: Callable[..., Any], interpreted: bool, operands: Any) -> Any:
+    """Refs cross into the kernel's own program, and back, as their values."""
+    leaves, tree = jax.tree.flatten(operands)
+    places = [i for i, x in enumerate(leaves) if _is_ref(x)]
+
+    def on_values(*values: jax.Array) -> Any:
+        given = [jax.new_ref(x) if i in places else x for i, x in enumerate(values)]
+        return kernel(*jax.tree.unflatten(tree, given)), [jax.freeze(given[i]) for i in places]
+
+    values = [x[...] if i in places else x for i, x in enumerate(leaves)]
+    results, written = compat.isolated(on_values, *values, interpreted=interpreted)
+    for place, value in zip(places, written, strict=True):
+        leaves[place][...] = varying_alike(value, like=leaves[place])
+    return results
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
+
+
+def _varies_over(x: Any) -> frozenset[Any]:
+    aval = jax.typeof(x)
+    return getattr(aval, "inner_aval", aval).mat.varying  # A ref has its array's.
 
 
 def varying_alike[T](arrays: T, like: Any = ()) -> T:
@@ -68,13 +119,9 @@ def varying_alike[T](arrays: T, like: Any = ()) -> T:
     `psum` that the gradient of a replicated argument needs.
     """
 
-    def axes(x: Any) -> frozenset[Any]:
-        aval = jax.typeof(x)
-        return getattr(aval, "inner_aval", aval).mat.varying  # A ref has its array's.
-
     def cast(x: jax.Array) -> jax.Array:
-        missing = sorted(every - axes(x), key=str)
+        missing = sorted(every - _varies_over(x), key=str)
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
-    every = frozenset[Any]().union(*map(axes, jax.tree.leaves((arrays, like))))
+    every = frozenset[Any]().union(*map(_varies_over, jax.tree.leaves((arrays, like))))
     return jax.tree.map(cast, arrays)

@@ -175,7 +175,7 @@ WITH_SKIP = {
 
 
 def pallas_impl(fn: Callable[..., Any], problem: Problem, **fields: Any) -> Impl:
-    return Impl("pallas", fn, tunable=REDUCTION.tunable(problem), portable=True, **fields)
+    return Impl("pallas", fn, tunable=REDUCTION.tunable(problem), **fields)
 
 
 def sum_tolerance(dtype: str) -> float:

@@ -1,7 +1,9 @@
 """What every memory-bound op does with its arguments: check them, and make the call."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from pallas_kernels.ops.reduction.dispatch import REDUCTION
 from pallas_kernels.ops.reduction.geometry import MAX_ELEMENTS, Problem
 from pallas_kernels.ops.reduction.operation import Inputs, Outputs, RowOp
 
+type Axes = int | Sequence[int] | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -21,6 +25,10 @@ class Call:
 
     card: Card
     config: RowConfig | None = None
+
+    @property
+    def on_xla(self) -> bool:
+        return self.card == targets.XLA
 
     def __call__(
         self, op: RowOp, inputs: Inputs, stat_dtypes: Sequence[str] = (), in_place: bool = False
@@ -49,6 +57,20 @@ def with_rows(function: str, name: str, x: jax.typing.ArrayLike) -> jax.Array:
     if not x.ndim:
         raise ValueError(f"{function} works along the last axis, and {name} has none")
     return x
+
+
+def axes(function: str, axis: Any, ndim: int) -> tuple[int, ...]:
+    """In order, and none of them negative."""
+    try:
+        listed = range(ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+        given = [operator.index(one) for one in listed]
+    except TypeError:
+        raise TypeError(f"{function}: axis must be None, an int or ints, not {axis!r}") from None
+    if not all(-ndim <= one < ndim for one in given):
+        raise ValueError(f"{function}: axis {axis} is out of range for an array with {ndim} axes")
+    if len(found := sorted({one % ndim for one in given})) < len(given):
+        raise ValueError(f"{function}: the axes {axis} must be distinct")
+    return tuple(found)
 
 
 def call(config: RowConfig | None) -> Call:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core import varying_alike
-from pallas_kernels.ops.reduction import arguments
+from pallas_kernels.core.transforms import lenient_promotion
+from pallas_kernels.ops.reduction import arguments, primitives
 from pallas_kernels.ops.reduction.arguments import Call
 from pallas_kernels.ops.reduction.config import RowConfig
 from pallas_kernels.ops.reduction.geometry import THREADS
@@ -19,7 +20,7 @@ from pallas_kernels.ops.reduction.operation import Inputs, RowOp
 def operation(fn: Callable[..., jax.Array]) -> RowOp:
     return RowOp(
         name="elementwise",
-        emit=lambda values: (fn(*values.matrices),),
+        emit=lambda values: (primitives.lowerable(fn, *values.matrices),),
         writes_matrix=True,
         values_per_thread=16,
         approximate=False,
@@ -35,7 +36,7 @@ def elementwise(
     """`fn(*arrays)` in one pass, computed in float32 and returned in the first array's type.
 
     Args:
-      fn: Elementwise JAX operations that Pallas can lower. It may close over Python numbers.
+      fn: Elementwise JAX operations, such as `jax.nn`'s activations. It may close over numbers.
       arrays: Of one shape.
       in_place: Write over the first array's buffer. To save the copy that would otherwise keep
         the original intact, donate that array to the enclosing `jit`.
@@ -45,9 +46,17 @@ def elementwise(
         raise TypeError("elementwise takes a function and then at least one array")
     if len(shapes := {x.shape for x in xs}) > 1:
         raise ValueError(f"elementwise does not broadcast, and got shapes {sorted(shapes)}")
+    primitives.check(fn, len(xs))
     if not xs[0].size:
         return xs[0]
-    return _elementwise(fn, arguments.call(config), in_place, *varying_alike(xs))
+    if (call := arguments.call(config)).on_xla:
+        return _in_float32(fn, *xs)
+    return _elementwise(fn, call, in_place, *varying_alike(xs))
+
+
+def _in_float32(fn: Callable[..., jax.Array], *xs: jax.Array) -> jax.Array:
+    out = jnp.asarray(fn(*(x.astype(jnp.float32) for x in xs)), xs[0].dtype)
+    return out if out.shape == xs[0].shape else jnp.full_like(xs[0], out)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -68,8 +77,7 @@ def _elementwise(fn: Any, call: Call, in_place: bool, *xs: jax.Array) -> jax.Arr
 
 
 @_elementwise.defjvp
+@lenient_promotion()
 def _(fn: Any, call: Call, in_place: bool, primals: Any, tangents: Any) -> Any:
-    def widened(*xs: jax.Array) -> jax.Array:
-        return fn(*(x.astype(jnp.float32) for x in xs)).astype(xs[0].dtype)
-
-    return _elementwise(fn, call, in_place, *primals), jax.jvp(widened, primals, tangents)[1]
+    _, tangent = jax.jvp(functools.partial(_in_float32, fn), primals, tangents)
+    return _elementwise(fn, call, in_place, *primals), tangent

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core import varying_alike
-from pallas_kernels.ops.reduction import arguments
+from pallas_kernels.ops.reduction import arguments, reference
 from pallas_kernels.ops.reduction.arguments import Call
 from pallas_kernels.ops.reduction.config import RowConfig
 from pallas_kernels.ops.reduction.operation import Inputs, RowOp, Segment, Stats, Values
-
-EPSILON = 1e-6  # As in Flax.
+from pallas_kernels.ops.reduction.reference import EPSILON
 
 
 def _moments(segment: Segment) -> Stats:
@@ -103,8 +102,8 @@ def backward_op(centred: bool) -> RowOp:
 
 def layer_norm(
     x: jax.typing.ArrayLike,
-    scale: jax.typing.ArrayLike,
-    bias: jax.typing.ArrayLike,
+    scale: jax.typing.ArrayLike | None = None,
+    bias: jax.typing.ArrayLike | None = None,
     *,
     epsilon: float = EPSILON,
     config: RowConfig | None = None,
@@ -115,7 +114,7 @@ def layer_norm(
 
 def rms_norm(
     x: jax.typing.ArrayLike,
-    scale: jax.typing.ArrayLike,
+    scale: jax.typing.ArrayLike | None = None,
     *,
     epsilon: float = EPSILON,
     config: RowConfig | None = None,
@@ -128,7 +127,11 @@ def _checked(
     function: str, x: Any, parameters: dict[str, Any], epsilon: float, config: RowConfig | None
 ) -> jax.Array:
     x = arguments.with_rows(function, "x", x)
-    vectors = [arguments.floats(function, name, value) for name, value in parameters.items()]
+    neutral = {"scale": jnp.ones, "bias": jnp.zeros}
+    vectors = [
+        neutral[name](x.shape[-1], x.dtype) if v is None else arguments.floats(function, name, v)
+        for name, v in parameters.items()
+    ]
     for name, vector in zip(parameters, vectors, strict=True):
         if vector.shape != x.shape[-1:]:
             raise ValueError(
@@ -136,9 +139,11 @@ def _checked(
             )
     if not x.size:
         return x
-    op = forward_op("bias" in parameters, float(epsilon))
+    op, call = forward_op("bias" in parameters, float(epsilon)), arguments.call(config)
+    if call.on_xla:
+        return getattr(reference, function)(x, *vectors, epsilon=epsilon)
     operands = varying_alike((x.reshape(-1, x.shape[-1]), vectors))
-    return _norm(op, arguments.call(config), *operands).reshape(x.shape)
+    return _norm(op, call, *operands).reshape(x.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -166,9 +171,11 @@ def with_skip(x: jax.Array, *vectors: jax.Array, epsilon: float) -> tuple[jax.Ar
 
     As one op, the two gradients of x are added in the norm's own backward kernel.
     """
-    op = forward_op(len(vectors) == 2, float(epsilon))
+    op, call = forward_op(len(vectors) == 2, float(epsilon)), arguments.call(None)
+    if call.on_xla:
+        return getattr(reference, op.name)(x, *vectors, epsilon=epsilon), x
     operands = varying_alike((x.reshape(-1, x.shape[-1]), list(vectors)))
-    normed, skip = _with_skip(op, arguments.call(None), *operands)
+    normed, skip = _with_skip(op, call, *operands)
     return normed.reshape(x.shape), skip.reshape(x.shape)
 
 

@@ -5,16 +5,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core import at_least_float32
-from pallas_kernels.ops.reduction.norms import EPSILON
+
+EPSILON = 1e-6  # As in Flax.
+
+type Axes = int | tuple[int, ...] | None
 
 
-def reduce(kind: str, x: jax.Array, axis: int | None = None) -> jax.Array:
+def reduce(kind: str, x: jax.Array, axis: Axes = None, keepdims: bool = False) -> jax.Array:
     """`kind` is "sum" or "max"."""
-    return getattr(jnp, kind)(at_least_float32(x), axis=axis).astype(x.dtype)
+    return getattr(jnp, kind)(at_least_float32(x), axis=axis, keepdims=keepdims).astype(x.dtype)
 
 
-def softmax(x: jax.Array) -> jax.Array:
-    return jax.nn.softmax(at_least_float32(x)).astype(x.dtype)
+def softmax(x: jax.Array, axis: Axes = -1) -> jax.Array:
+    return jax.nn.softmax(at_least_float32(x), axis).astype(x.dtype)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:

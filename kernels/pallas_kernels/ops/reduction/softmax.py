@@ -1,16 +1,21 @@
 """`softmax` and `cross_entropy`, with their gradients."""
 
 import functools
+import math
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core import varying_alike
-from pallas_kernels.ops.reduction import arguments
-from pallas_kernels.ops.reduction.arguments import Call
+from pallas_kernels.core.transforms import as_array, lenient_promotion
+from pallas_kernels.ops.reduction import arguments, reference
+from pallas_kernels.ops.reduction.arguments import Axes, Call
 from pallas_kernels.ops.reduction.config import RowConfig
 from pallas_kernels.ops.reduction.operation import Inputs, RowOp, Segment, Stats, Values
+
+LARGEST_LABEL = 2**31 - 1
 
 
 def _shift(peak: jax.Array) -> jax.Array:
@@ -64,7 +69,9 @@ def _loss(width: int, peak: jax.Array, total: jax.Array, chosen: jax.Array, labe
 
 def _logit_gradient(values: Values, shift: Any, inverse: Any, label: Any, grad: Any) -> Stats:
     probability = _exponentials(values, shift) * inverse
-    return (jnp.where(values.column == label, probability - 1, probability) * grad,)
+    slope = jnp.where(values.column == label, probability - 1, probability)
+    # A row that is masked out of the loss may have any label, and any logits.
+    return (jnp.where(grad == 0, 0.0, slope * grad),)
 
 
 CROSS_ENTROPY = RowOp(
@@ -80,12 +87,20 @@ CROSS_ENTROPY_BACKWARD = RowOp(
 )
 
 
-def softmax(x: jax.typing.ArrayLike, *, config: RowConfig | None = None) -> jax.Array:
-    """As `jax.nn.softmax` over the last axis, computed in float32."""
-    x = arguments.with_rows("softmax", "x", x)
+def softmax(
+    x: jax.typing.ArrayLike, axis: Axes = -1, *, config: RowConfig | None = None
+) -> jax.Array:
+    """As `jax.nn.softmax`, computed in float32. XLA moves any other axes than the last there."""
+    x = (arguments.with_rows if axis == -1 else arguments.floats)("softmax", "x", x)
+    axes, call = arguments.axes("softmax", axis, x.ndim), arguments.call(config)
     if not x.size:
         return x
-    return _softmax(arguments.call(config), x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    if call.on_xla:
+        return reference.softmax(x, axes)
+    last = range(x.ndim - len(axes), x.ndim)
+    moved = jnp.moveaxis(x, axes, last)
+    rows = _softmax(call, moved.reshape(-1, math.prod(x.shape[one] for one in axes)))
+    return jnp.moveaxis(rows.reshape(moved.shape), last, axes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -104,15 +119,21 @@ _softmax.defvjp(
 
 
 def cross_entropy(
-    logits: jax.typing.ArrayLike, labels: jax.typing.ArrayLike, *, config: RowConfig | None = None
+    logits: jax.typing.ArrayLike,
+    labels: jax.typing.ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    config: RowConfig | None = None,
 ) -> jax.Array:
     """Each row's loss, `-log(softmax(logits)[label])`, in float32. The logits are read once.
 
     Args:
       logits: (..., classes).
-      labels: (...) integers. One outside 0 to classes - 1 makes its row's loss and gradient NaN.
+      labels: (...) integers. One outside 0 to classes - 1 makes its row's loss NaN, and its
+        gradient too, unless the loss's own gradient is 0 there.
+      ignore_index: Rows with this label have a loss and a gradient of 0.
     """
-    logits, labels = arguments.with_rows("cross_entropy", "logits", logits), jnp.asarray(labels)
+    logits, labels = arguments.with_rows("cross_entropy", "logits", logits), as_array(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"cross_entropy: labels must be integers, not {labels.dtype}")
     if labels.shape != logits.shape[:-1]:
@@ -120,12 +141,39 @@ def cross_entropy(
             f"cross_entropy: logits of shape {logits.shape} need labels of shape "
             f"{logits.shape[:-1]}, not {labels.shape}"
         )
+    if not isinstance(ignore_index, numbers.Integral | None) or isinstance(ignore_index, bool):
+        raise TypeError(f"cross_entropy: ignore_index must be an int or None, not {ignore_index!r}")
+    if abs(int(ignore_index or 0)) >= LARGEST_LABEL:
+        raise ValueError(f"cross_entropy: ignore_index={ignore_index} is too large for int32")
+    if jnp.iinfo(labels.dtype).max > LARGEST_LABEL:  # Narrowing must not wrap one into range.
+        labels = jnp.clip(labels, max(jnp.iinfo(labels.dtype).min, -LARGEST_LABEL), LARGEST_LABEL)
+    labels, call = labels.astype(jnp.int32), arguments.call(config)
     if not logits.size:
-        return jnp.full(labels.shape, jnp.nan, jnp.float32)
-    if labels.dtype.itemsize > 4:  # Narrowing must not wrap a bad label into range.
-        labels = jnp.where(labels < logits.shape[-1], jnp.maximum(labels.astype("int64"), -1), -1)
-    flat = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1).astype(jnp.int32)
-    return _cross_entropy(arguments.call(config), *varying_alike(flat)).reshape(labels.shape)
+        loss = jnp.full(labels.shape, jnp.nan, jnp.float32)
+    elif call.on_xla:
+        loss = _by_xla(*varying_alike((logits, labels)))
+    else:
+        flat = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
+        loss = _cross_entropy(call, *varying_alike(flat)).reshape(labels.shape)
+    return loss if ignore_index is None else jnp.where(labels == int(ignore_index), 0.0, loss)
+
+
+@jax.custom_vjp
+def _by_xla(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The reference, with the kernel's answers for a bad label and for a masked row."""
+    known = (labels >= 0) & (labels < logits.shape[-1])
+    return jnp.where(known, reference.cross_entropy(logits, labels), jnp.nan)
+
+
+@lenient_promotion()
+def _by_xla_backward(residuals: Any, grad: jax.Array) -> tuple[jax.Array, None]:
+    logits, labels = residuals
+    _, pull_back = jax.vjp(lambda x: reference.cross_entropy(x, labels), logits.astype("float32"))
+    (slope,) = pull_back(jnp.where((labels >= 0) & (labels < logits.shape[-1]), grad, jnp.nan))
+    return jnp.where(grad[..., None] == 0, 0.0, slope).astype(logits.dtype), None
+
+
+_by_xla.defvjp(lambda *operands: (_by_xla(*operands), operands), _by_xla_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,0 +1,138 @@
+"""Our matmul and attention with the signatures that Flax's layers call. Flax is not imported."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.core.transforms import Rule, numbered, public
+from pallas_kernels.ops.attention.sharding import attention
+from pallas_kernels.ops.matmul.api import matmul
+
+type Pair = tuple[Sequence[int], Sequence[int]]
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: tuple[Pair, Pair],
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+) -> jax.Array:
+    """`lax.dot_general` on `matmul`'s kernel, for a Flax layer's `dot_general=`.
+
+    Types are as for `matmul`. float32 is multiplied as tf32, so `precision="highest"` is refused.
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    _check_precision(precision, lhs.dtype)
+    numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    out = _contract(lhs, rhs, numbers, preferred_element_type)
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
+
+
+def _check_precision(precision: Any, dtype: Any) -> None:
+    for one in precision if isinstance(precision, list | tuple) else [precision]:
+        try:
+            exact = lax.Precision(one) == lax.Precision.HIGHEST
+        except ValueError:
+            raise ValueError(f"precision must be a lax.Precision, not {one!r}") from None
+        if exact and dtype == jnp.float32:
+            raise ValueError(f"precision={one!r} is not offered: float32 is multiplied as tf32")
+
+
+def _free(ndim: int, *named: Sequence[int]) -> list[int]:
+    return [axis for axis in range(ndim) if not any(axis in axes for axes in named)]
+
+
+def _as_matmul(lhs: jax.Array, rhs: jax.Array, numbers: Any, out_dtype: Any) -> jax.Array:
+    # JAX judges the shapes, so its errors are ours.
+    types: Any = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
+    shape = jax.eval_shape(lambda *xs: lax.dot_general(*xs, numbers), *types).shape
+    (left_k, right_k), (left_batch, right_batch) = numbers
+
+    def grouped(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+    rows, columns = _free(lhs.ndim, left_k, left_batch), _free(rhs.ndim, right_k, right_batch)
+    k_last = bool(columns and right_k) and columns[-1] < min(right_k)  # Then it needs no copy.
+    right = grouped(rhs, right_batch, *((columns, right_k) if k_last else (right_k, columns)))
+    return matmul(grouped(lhs, left_batch, rows, left_k), right, k_last, out_dtype).reshape(shape)
+
+
+def _rule(lhs: Any, rhs: Any, numbers: Any, **_: Any) -> Rule:
+    contracted, batch = numbered(len(numbers[0][0]), "k"), numbered(len(numbers[1][0]))
+    operands, result = {}, list(batch)
+    for name, x, k_axes, batch_axes in zip(("lhs", "rhs"), (lhs, rhs), *numbers, strict=True):
+        free = _free(x.ndim, k_axes, batch_axes)
+        result += (own := numbered(len(free), name))
+        names = dict(zip((*k_axes, *batch_axes, *free), (*contracted, *batch, *own), strict=True))
+        operands[name] = tuple(names[axis] for axis in range(x.ndim))
+    return Rule(operands, tuple(result), _summed)
+
+
+def _summed(over: tuple[str, ...], **given: Any) -> jax.Array:
+    return lax.psum(_as_matmul(**given | {"out_dtype": jnp.float32}), over)
+
+
+_contract = public(_as_matmul, _rule, ["lhs", "rhs"])
+
+
+def flax_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    is_causal: bool = False,
+    dtype: DTypeLike | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dropout_rng: Any = None,
+    broadcast_dropout: bool = True,
+    precision: lax.PrecisionLike = None,
+    module: Any = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """`attention` for a Flax layer's `attention_fn=`. The layer's `dtype` must be a 16-bit float.
+
+    It refuses what needs the attention weights in memory: dropout, `sow_weights` and einsums of
+    your own. A query that sees no key gives zeros, where Flax averages every value.
+
+    Args:
+      query: (..., T, N, H), with any number of batch axes.
+      mask: Of any type, and nonzero where a query sees a key.
+      options: Others of `attention`'s, such as `local_window_size`. Bind them with `partial`.
+    """
+    refused = {
+        "dropout": dropout_rate > 0 and not deterministic,
+        "sow_weights": module is not None,
+        "einsums of your own": qk_attn_weights_einsum or attn_weights_value_einsum,
+    }
+    for what, wanted in refused.items():
+        if wanted:
+            raise NotImplementedError(f"flax_attention never forms the weights, so has no {what}")
+    q, k, v = (jnp.asarray(x, dtype) for x in (query, key, value))
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        raise TypeError(f"flax_attention cannot take {q.dtype}; give the layer dtype=jnp.bfloat16")
+    _check_precision(precision, q.dtype)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *scores: Any) -> jax.Array:
+        if q.ndim <= 4:
+            return attention(q, k, v, is_causal, bias=scores[0], mask=scores[1], **options)
+        mapped = [x is not None and x.ndim == q.ndim and len(x) > 1 for x in scores]
+        pairs = zip(scores, mapped, strict=True)
+        scores = tuple(x if m or x is None or x.ndim < q.ndim else x[0] for x, m in pairs)
+        return jax.vmap(attend, (0, 0, 0, *(0 if m else None for m in mapped)))(q, k, v, *scores)
+
+    bias = None if bias is None else jnp.asarray(bias)
+    return attend(q, k, v, bias, None if mask is None else jnp.asarray(mask, bool))

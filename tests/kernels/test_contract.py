@@ -1,0 +1,66 @@
+"""Holds every public op to the settings in `contract`, in a process that has four host devices."""
+
+import inspect
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import pallas_kernels as pk
+from contract import OPS, SETTINGS
+from support import OLD_JAX, ROOT, environment
+
+QUICK = {
+    ("xla", "matmul_contraction", "explicit"),
+    ("interpreter", "rms_norm", "auto"),
+    ("interpreter", "softmax", "checkpoint"),
+}
+SLOW = {
+    ("h100", "matmul", "shard_map"),
+    ("h100", "elementwise", "shard_map"),
+    ("h100", "cross_entropy", "x64"),
+    ("h100", "max", "mixed"),
+}
+
+
+def _case(*case):
+    target, op, _ = case
+    marks = [pytest.mark.compiles] if target == "h100" else []
+    marks += [] if case in QUICK else [pytest.mark.slow]
+    marks += [] if case in QUICK | SLOW else [pytest.mark.weekly]
+    if OLD_JAX and target == "interpreter" and ("attention" in op or op == "quantize"):
+        marks.append(pytest.mark.skip(reason="JAX 0.11 cannot interpret this wgmma"))
+    return pytest.param(*case, marks=marks)
+
+
+@pytest.fixture(scope="module")
+def failure_of():
+    command, pipe = [sys.executable, str(ROOT / "tests" / "contract.py")], subprocess.PIPE
+    variables = environment(JAX_PLATFORMS="cpu", PJRT_NPROC="16")
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as process:
+
+        def ask(*case):
+            print(*case, file=process.stdin, flush=True)
+            answer = next(line for line in process.stdout if line.startswith('{"failure"'))
+            return json.loads(answer)["failure"]
+
+        yield ask
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "setting"),
+    [_case(t, op, s) for t in ("xla", "interpreter", "h100") for op in OPS for s in SETTINGS],
+)
+def test_an_op_agrees_with_its_reference(failure_of, target, op, setting):
+    if failure := failure_of(target, op, setting):
+        pytest.fail(failure, pytrace=False)
+
+
+def test_every_public_op_is_held_to_the_contract_and_keeps_its_docstring():
+    functions = {name for name in pk.__all__ if inspect.isfunction(getattr(pk, name))}
+    assert functions - set(OPS) == {"target", "tuning_cache"}
+    for op in (getattr(pk, name) for name in functions):
+        assert op.__doc__ and pickle.loads(pickle.dumps(op)) is op
