@@ -68,6 +68,11 @@ def _fp8(x):
     return x.astype("float8_e4m3fn")
 
 
+def _ragged_dot(x, w, sizes):
+    group = (jnp.arange(len(x))[:, None] >= sizes.cumsum()).sum(axis=1)
+    return jnp.einsum("mk,gkn,mg->mn", x, w, jax.nn.one_hot(group, len(w)))
+
+
 def _conv(x, w):
     return lax.conv_general_dilated(
         x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -100,6 +105,7 @@ HEADS = P("x", None, "y")
 LABELS = np.where(np.arange(32) % 5, np.arange(32), -100).reshape(4, 8).astype("int32")
 INT8 = np.random.default_rng(0).integers(-128, 128, (64, 64), "int8")
 SCALES = np.random.default_rng(1).uniform(0.002, 0.01, (64, 2)).astype("float32")
+GROUP_SIZES = np.int32([7, 20, 0, 15])
 OUTPUT_PROJECTION = (((2, 3), (0, 1)), ((), ()))
 OPS = {
     "matmul": Op(
@@ -145,6 +151,20 @@ OPS = {
             (SCALES[:1], P(None, "y")),
         ],
         P("x"),
+        per_device=False,
+    ),
+    "ragged_dot": Op(
+        pk.ragged_dot,
+        _ragged_dot,
+        [((48, 64), P("x")), ((4, 64, 128), P(None, None, "y")), (GROUP_SIZES, P())],
+        P("x", "y"),
+        per_device=False,
+    ),
+    "ragged_dot_experts": Op(
+        pk.ragged_dot,
+        _ragged_dot,
+        [((48, 128), P(None, "y")), ((4, 128, 64), P("x", "y")), (GROUP_SIZES, P())],
+        P(),
         per_device=False,
     ),
     "dot_general": Op(
@@ -238,10 +258,13 @@ def _stays_sharded(op, types):
 
 
 def _shard_map(op):
-    """Where a device's parts are not enough, all but the first operand's rows are replicated."""
-    specs = op.specs if op.per_device else tuple(P("x") if "x" in s else P() for s in op.specs)
+    specs, result = op.specs, op.result
+    if op.ours is pk.ragged_dot:  # Its group sizes count every device's rows.
+        specs, result = (P(), P(None, None, "y"), P()), P(None, "y")
+    elif not op.per_device:  # Only the rows stay split.
+        specs = tuple(P("x") if "x" in spec else P() for spec in specs)
     mesh, arrays = _placed(op, None, specs=specs)
-    mapped = jax.shard_map(op.ours, mesh=mesh, in_specs=specs, out_specs=op.result)
+    mapped = jax.shard_map(op.ours, mesh=mesh, in_specs=specs, out_specs=result)
     _compare(jax.jit(with_gradients(mapped))(*arrays), op.plain, op.arrays())
 
 

@@ -11,8 +11,9 @@ from pallas_kernels.ops.attention.sharding import attention
 from pallas_kernels.ops.conv.config import ConvConfig
 from pallas_kernels.ops.conv.sharding import conv2d
 from pallas_kernels.ops.matmul.config import MatmulConfig
-from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights, quantize
-from pallas_kernels.ops.matmul.sharding import matmul
+from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights
+from pallas_kernels.ops.matmul.quantize import quantize
+from pallas_kernels.ops.matmul.sharding import matmul, ragged_dot
 from pallas_kernels.ops.reduction.config import RowConfig
 from pallas_kernels.ops.reduction.sharding import (
     cross_entropy,
@@ -43,6 +44,7 @@ __all__ = [
     "matmul",
     "max",
     "quantize",
+    "ragged_dot",
     "rms_norm",
     "softmax",
     "sum",

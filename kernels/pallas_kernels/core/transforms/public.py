@@ -28,12 +28,13 @@ def as_array(x: jax.typing.ArrayLike) -> jax.Array:
 
 def public[Op: Callable[..., Any]](
     op: Op,
-    rule: Callable[..., Rule],
+    rule: Callable[..., Rule] = lambda **_: Rule({}, ()),
     arrays: Collection[str] = (),
     *,
     tuples: Collection[str] = (),
     sequences: Collection[str] = (),
     forward_mode: bool = False,
+    on_a_mesh: Callable[..., Any] | None = None,
 ) -> Op:
     """`op`, with its signature and docstring, for any mesh and any promotion setting.
 
@@ -43,6 +44,7 @@ def public[Op: Callable[..., Any]](
       tuples: The names of those that may be tuples of arrays.
       sequences: The names of those that are tuples or lists of arrays, if they are given.
       forward_mode: Its derivative is a JVP rule, which must itself suit strict promotion.
+      on_a_mesh: Called in its place there, if it needs other operands before it can be split.
     """
     signature = inspect.signature(op)
 
@@ -53,6 +55,9 @@ def public[Op: Callable[..., Any]](
             return op(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        if mesh is not None and on_a_mesh:
+            with compat.lenient_promotion():
+                return on_a_mesh(**bound.arguments)
         fixed = dict(bound.arguments)
         fixed |= {name: tuple(x) for name in sequences if isinstance(x := fixed[name], list)}
         several = (*tuples, *sequences)

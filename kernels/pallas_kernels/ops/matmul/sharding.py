@@ -1,4 +1,4 @@
-"""The public `matmul`. Any axis may be split over devices, but quantised weights stay whole."""
+"""The public `matmul` and `ragged_dot`. Any axis may be split, but quantised weights stay whole."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from jax import lax
 from pallas_kernels.core.transforms import Axes, Rule, numbered, public
 from pallas_kernels.ops.matmul import activations, api
 from pallas_kernels.ops.matmul.formats.eight_bit import BLOCK
+from pallas_kernels.ops.matmul.grouped import api as grouped
 
 
 def _rule(a: Any, b: Any, transpose_b: bool, scales: Any, **_: Any) -> Rule:
@@ -67,3 +68,52 @@ def finished(
 
 
 matmul = public(api.matmul, _rule, ["a", "b", "bias", "residual"], sequences=["scales"])
+
+
+def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> jax.Array:
+    """A device learns which rows and groups it has from its part of their numbers."""
+    lhs, rhs = jnp.asarray(lhs), rhs if whole_if_quantized(rhs) else jnp.asarray(rhs)
+    if lhs.ndim != 2 or len(rhs.shape) != 3:
+        return grouped.ragged_dot(lhs, rhs, group_sizes, **options)  # It says what is wrong.
+    sizes = grouped._checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(0, len(lhs))
+    if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
+        sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
+    ends, rows = sizes.cumsum(dtype=jnp.int32), jnp.arange(len(lhs), dtype=jnp.int32)
+    return _ragged_in_parts(lhs, rhs, jnp.stack([ends - sizes, ends], axis=1), rows, **options)
+
+
+def _ragged_part(
+    lhs: jax.Array,
+    rhs: Any,
+    bounds: jax.Array,
+    rows: jax.Array,
+    preferred_element_type: Any,
+    config: Any,
+) -> jax.Array:
+    """`bounds` has each group's first row and end, and `rows` the number of each row of `lhs`."""
+    starts, ends = (bounds - rows[:1].sum(dtype=jnp.int32)).clip(0, len(lhs)).T
+    return grouped.ragged_dot(
+        lhs, rhs, ends - starts, preferred_element_type=preferred_element_type, config=config
+    )
+
+
+def _ragged_summed(over: tuple[str, ...], lhs: Any, rows: Any, config: Any, **given: Any) -> Any:
+    """The kernel's first group starts at row 0, so a device's own is rotated there, and back."""
+    first = (given["bounds"][0, 0] - rows[0]).clip(0, len(lhs))
+    bounds = (given["bounds"] - rows[0]).clip(0, len(lhs))
+    rotated, sizes = jnp.roll(lhs, -first, axis=0), bounds[:, 1] - bounds[:, 0]
+    part = grouped.ragged_dot(
+        rotated, given["rhs"], sizes, preferred_element_type=jnp.float32, config=config
+    )
+    return lax.psum(jnp.roll(part, first, axis=0), over)
+
+
+def _ragged_rule(rhs: Any, **_: Any) -> Rule:
+    operands = {"lhs": ("m", "k"), "rhs": ("groups", "k", "n"), "bounds": ("groups",)}
+    return Rule(operands | {"rows": ("m",)}, ("m", "n"), _ragged_summed, whole_if_quantized(rhs))
+
+
+_ragged_in_parts = public(_ragged_part, _ragged_rule, ["lhs", "rhs", "bounds", "rows"])
+ragged_dot = public(
+    grouped.ragged_dot, arrays=["lhs", "rhs", "group_sizes"], on_a_mesh=_ragged_on_a_mesh
+)
