@@ -1,0 +1,178 @@
+"""The geometry that follows from a problem and a config."""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+from pallas_kernels.core import ITEMSIZE
+from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.operand import Operand, matrix
+from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.scheduler import TileScheduler
+from pallas_kernels.sm100.instructions import COLUMNS, LANES
+from pallas_kernels.tuning.ranking import config_of
+
+LINE = 128  # The bytes of a row in shared memory, which is also the swizzle's span.
+BARRIERS_BYTES = 1024
+CONVERTERS = 2  # Warpgroups. Each warp of one converts 16 of its quarter's 32 lanes.
+MOST_WEIGHT_SLOTS = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A problem with this kernel's fields of `MatmulConfig` decided, on a card."""
+
+    problem: Problem
+    card: Card
+    stages: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    split_k: int
+    multicast: str
+    panel: int
+    kernel: str = "sm100"
+
+    @property
+    def config(self) -> MatmulConfig:
+        return config_of(self, MatmulConfig)
+
+    @property
+    def scheduler(self) -> TileScheduler:
+        return TileScheduler(
+            clusters=self.clusters,
+            cluster=(1, self.blocks),
+            tiles=self.cluster_tiles,
+            items=self.items,
+            split_k=self.split_k,
+            cluster_k=False,
+            panel=self.panel,
+        )
+
+    @property
+    def blocks(self) -> int:
+        """Those that one MMA spans. Each block of a pair holds half of a's tile for both."""
+        return 1 if self.multicast == "none" else 2
+
+    @property
+    def groups(self) -> int:
+        """The MMAs side by side along n, each with an accumulator of 128 lanes."""
+        return self.tile_n // LANES
+
+    @property
+    def converts(self) -> bool:
+        """Whether warps convert b to a's type, on its way to tensor memory."""
+        return self.problem.format.in_registers
+
+    @property
+    def epilogue_warpgroups(self) -> int:
+        """Beside the converters, a second would leave each thread too few registers."""
+        return 1 if self.converts else 2
+
+    @property
+    def warpgroups(self) -> int:
+        return 1 + self.epilogue_warpgroups + CONVERTERS * self.converts
+
+    @property
+    def subtile_m(self) -> int:
+        """The rows that an epilogue warp takes at a time."""
+        return math.gcd(self.tile_m, 32)
+
+    @property
+    def cluster_tiles(self) -> tuple[int, int]:
+        m, n = self.problem.m, self.problem.n
+        return math.ceil(m / self.tile_m), math.ceil(n / (self.tile_n * self.blocks))
+
+    @property
+    def k_tiles(self) -> int:
+        return math.ceil(self.problem.k / self.tile_k)
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.k_tiles / self.split_k)
+
+    @property
+    def items(self) -> int:
+        """Work tiles that the clusters share out."""
+        return self.problem.batch * self.split_k * math.prod(self.cluster_tiles)
+
+    @property
+    def clusters(self) -> int:
+        return min(self.items, self.card.resident_clusters(self.blocks))
+
+    @property
+    def waves(self) -> int:
+        return math.ceil(self.items / self.clusters)
+
+    @property
+    def finishes(self) -> bool:
+        """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
+        return self.split_k == 1
+
+    @property
+    def out_dtype(self) -> str:
+        return self.problem.out_dtype if self.finishes else "float32"
+
+    @property
+    def accumulator_columns(self) -> int:
+        return self.groups * self.tile_m
+
+    @property
+    def weight_columns(self) -> int:
+        """Of tensor memory, for one stage of converted weights."""
+        return self.converts * self.groups * self.tile_k * ITEMSIZE[self.problem.dtype] // 4
+
+    @property
+    def accumulators(self) -> int:
+        """With two, the MMAs of one tile run during the epilogue of the tile before."""
+        fits = 2 * (self.accumulator_columns + self.weight_columns) <= COLUMNS
+        return 2 if fits and self.waves > 1 else 1
+
+    @property
+    def weight_slots(self) -> int:
+        """The stages of converted weights that tensor memory holds, after the accumulators."""
+        room = COLUMNS - self.accumulators * self.accumulator_columns
+        return self.converts and min(room // self.weight_columns, self.stages, MOST_WEIGHT_SLOTS)
+
+    @property
+    def tmem_columns(self) -> int:
+        """An allocation is a power of two."""
+        used = self.accumulators * self.accumulator_columns
+        used += self.weight_slots * self.weight_columns
+        return max(32, 1 << (used - 1).bit_length())
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """One block's share of a and of b, and any scales that pass through the pipeline."""
+        return _operands(self.problem, self.tile_m // self.blocks, self.tile_n, self.tile_k)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(operand.tile_bytes for operand in self.operands)
+
+    @property
+    def offsets(self) -> list[int]:
+        """In shared memory, where each operand's stages start. The barriers come first."""
+        sizes = (self.stages * operand.tile_bytes for operand in self.operands[:-1])
+        return list(itertools.accumulate(sizes, initial=BARRIERS_BYTES))
+
+    @property
+    def smem_bytes(self) -> int:
+        return BARRIERS_BYTES + self.stages * self.stage_bytes
+
+
+def a_k_major(problem: Problem) -> bool:
+    """Whether the kernel reads a with k contiguous. Only 16-bit operands can do without."""
+    return ITEMSIZE[problem.dtype] != 2 or not problem.transpose_a
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(problem: Problem, rows: int, tile_n: int, tile_k: int) -> tuple[Operand, ...]:
+    k_major = a_k_major(problem)
+    copied = k_major == problem.transpose_a
+    a = matrix(problem.m, problem.k, rows, tile_k, problem.dtype, k_major, copied)
+    b = problem.format.operand(problem, tile_n, tile_k)
+    by_lines = (dataclasses.replace(operand, swizzle=LINE) for operand in (a, b))
+    return *by_lines, *problem.format.staged_scales(problem, tile_n, tile_k)
