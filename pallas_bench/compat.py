@@ -12,7 +12,8 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, core, source_info_util, xla_bridge
+from jax._src import callback, core, sharding_impls, source_info_util, xla_bridge
+from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu
@@ -69,6 +70,16 @@ def compile_only_devices(target_config: str, count: int) -> list[Any]:
 def default_device(device: Any) -> contextlib.AbstractContextManager[Any]:
     """Mosaic reads the generation off the default device, and takes a CPU for a Hopper."""
     return mock.patch("jax.extend.backend.get_default_device", lambda: device)
+
+
+@contextlib.contextmanager
+def outside_any_mesh() -> Iterator[None]:
+    """`jax.set_mesh(None)` refuses to run while JAX is tracing."""
+    with (
+        sharding_impls._internal_use_concrete_mesh(mesh_lib.empty_concrete_mesh),
+        jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh),
+    ):
+        yield
 
 
 def triton_target(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:

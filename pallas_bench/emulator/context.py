@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ class Emulation:
 _diverting = jax.make_user_context(False)  # Part of `jit`'s cache key.
 # Callbacks run on XLA's threads, so this is shared by the whole process.
 _open: list[Emulation] = []
+_launching = threading.Lock()  # Several host devices call back side by side.
 
 
 def knows(card: cards.Card) -> bool:
@@ -112,7 +114,7 @@ def _compile(
     launch: Callable[..., Any], operands: Sequence[Any], aliases: dict[int, int]
 ) -> Callable[..., list[np.ndarray]]:
     specs = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    with _diverting(False):
+    with _diverting(False), compat.outside_any_mesh():
         (code,) = compiler.compile_for(_open[-1].card, launch, *specs, sass=False).kernels
         outputs = jax.eval_shape(launch, *specs)
     kernel = Kernel(code.ptx, code.ptxas, code.host, len(specs), outputs, aliases, code.geometry)
@@ -122,9 +124,10 @@ def _compile(
 
 def _run(kernel: Kernel, compiled_under: Emulation, *inputs: np.ndarray) -> list[np.ndarray]:
     emulation = _open[-1] if _open else compiled_under
-    emulation.launches += 1
     try:
-        return emulation.launch(kernel, inputs)
+        with _launching:
+            emulation.launches += 1
+            return emulation.launch(kernel, inputs)
     except (Hazard, Unsupported) as error:
         emulation.failure = error
         raise

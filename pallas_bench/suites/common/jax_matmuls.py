@@ -1,4 +1,4 @@
-"""Rows for the Hopper matmuls that JAX ships in `jax.experimental.pallas.ops.gpu`."""
+"""Rows for the Hopper and Blackwell matmuls that JAX ships in `jax.experimental.pallas.ops.gpu`."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,8 @@ from pallas_kernels.hardware import cards, targets
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm90 import cost
 from pallas_kernels.ops.matmul.sm90.plan import Plan
+from pallas_kernels.ops.matmul.sm100 import cost as blackwell_cost
+from pallas_kernels.ops.matmul.sm100.plan import Plan as BlackwellPlan
 from pallas_kernels.tuning.tunable import Tunable
 
 TILE_K = 64
@@ -27,7 +29,10 @@ STAGING_BYTES = 2**15
 
 @dataclasses.dataclass(frozen=True)
 class PeerConfig:
-    """A block's tile over our m and n, whichever way round JAX's kernel multiplies."""
+    """A block's tile over our m and n, whichever way round JAX's kernel multiplies.
+
+    With `multicast`, two blocks along m share b's tile. On Blackwell they multiply as a pair.
+    """
 
     tile_m: int
     tile_n: int
@@ -40,7 +45,7 @@ def impl(problem: Problem) -> Impl:
     listed = functools.partial(configs, problem)
     tunable = Tunable(PEER, problem.key, jax.__version__, PeerConfig, listed, label=_label)
     peer = functools.partial(Impl, PEER, kind="pallas", tunable=tunable, interpret=False)
-    note = "JAX's Hopper kernel, at the fitting config that our cost model (or tuning) favours"
+    note = "JAX's own kernel, at the fitting config that our cost model (or tuning) favours"
     if not problem.format.in_registers:
         return peer(_dense, note=note)
     return peer(
@@ -51,12 +56,13 @@ def impl(problem: Problem) -> Impl:
     )
 
 
-def equal_config(problem: Problem) -> dict[str, Any] | None:
+def equal_config(problem: Problem, card: cards.Card = cards.H100) -> dict[str, Any] | None:
     """Our kernel's fields at the peer's default tile and stages, if the peer takes the problem."""
     with contextlib.suppress(Unsupported):
-        plan = _plan(problem, cards.H100, configs(problem, cards.H100)[0])
+        config = configs(problem, card)[0]
+        plan = (_blackwell_plan if _is_blackwell(card) else _plan)(problem, card, config)
         names = ("tile_m", "tile_n", "tile_k", "stages", "pingpong", "swap", "split_k", "multicast")
-        return {name: getattr(plan, name) for name in names}
+        return {name: getattr(plan, name) for name in names if hasattr(plan, name)}
     return None
 
 
@@ -71,9 +77,13 @@ def require_hopper(card: cards.Card) -> None:
 
 @functools.lru_cache(maxsize=256)
 def configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
-    require_hopper(card)
+    if card.arch.family not in ("sm90", "sm100"):
+        needs = "a Hopper or a data-centre Blackwell GPU"
+        raise Unsupported(f"JAX's kernel needs {needs}, and {card.name} is {card.arch.name}")
     if problem.batch > 1:
         raise Unsupported("JAX's kernel has no batch axis")
+    if _is_blackwell(card):
+        return _blackwell_configs(problem, card)
     if problem.dtype == "float32":
         raise Unsupported("JAX's kernel reads b as (k, n), which tf32 cannot")
     dense = not problem.format.in_registers
@@ -98,12 +108,44 @@ def _plan(problem: Problem, card: cards.Card, config: PeerConfig) -> Plan:
     return Plan(problem=problem, card=card, pingpong=pingpong, swap=swap, tile_k=TILE_K, **fields)
 
 
+def _is_blackwell(card: cards.Card) -> bool:
+    return card.arch.family == "sm100"
+
+
+def _blackwell_configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
+    halves = problem.weights == "dense" and ITEMSIZE[problem.dtype] == 2
+    if not halves or problem.out_dtype != problem.dtype or problem.transpose_b:
+        raise Unsupported(
+            "JAX's Blackwell kernel needs a, a (k, n) b and a result of one 16-bit type"
+        )
+    fitting = []
+    for tile_n, pair in itertools.product((256, 128), (True, False)):
+        stage = 2 * TILE_K * (128 + (tile_n >> pair))
+        stages = min((card.arch.smem_bytes - STAGING_BYTES - 2048) // stage, problem.k // TILE_K)
+        if problem.m % (128 << pair) == problem.n % tile_n == problem.k % TILE_K == 0:
+            fitting.append(PeerConfig(128, tile_n, stages, pair))
+    if not fitting:
+        raise Unsupported("JAX's Blackwell kernel needs m and n in multiples of 128, and k of 64")
+    return sorted(
+        fitting, key=lambda c: blackwell_cost.predict(_blackwell_plan(problem, card, c)).seconds
+    )
+
+
+def _blackwell_plan(problem: Problem, card: cards.Card, config: PeerConfig) -> BlackwellPlan:
+    """Ours multiplies the transposes, so the same MMAs give it the transposed tile."""
+    fields: Any = vars(config) | {"tile_m": config.tile_n, "tile_n": config.tile_m}
+    fields["multicast"] = "a" if config.multicast else "none"
+    return BlackwellPlan(problem=problem, card=card, tile_k=TILE_K, split_k=1, **fields)
+
+
 def _label(config: PeerConfig) -> str:
     multicast = " mc-b" if config.multicast else ""
     return f"{config.tile_m}x{config.tile_n}x{TILE_K} s{config.stages}{multicast}"
 
 
 def _dense(a: jax.Array, b: jax.Array, config: PeerConfig) -> jax.Array:
+    if _is_blackwell(targets.current()):
+        return _on_blackwell(a, b, config)
     module = shipped("hopper_matmul_mgpu")
     with _sized_for_the_target():
         axis = module.MatmulDimension
@@ -118,6 +160,20 @@ def _dense(a: jax.Array, b: jax.Array, config: PeerConfig) -> jax.Array:
             cluster_dimension=axis.M if config.multicast else None,
         )
         return module.matmul(a, b, None, theirs)
+
+
+def _on_blackwell(a: jax.Array, b: jax.Array, config: PeerConfig) -> jax.Array:
+    module = shipped("blackwell_matmul_mgpu")
+    theirs = module.TuningConfig(
+        config.tile_m,
+        config.tile_n >> config.multicast,  # It counts the columns of b that one block holds.
+        TILE_K,
+        config.stages,
+        collective=config.multicast,
+        grid_minor_dim=module.MatmulDimension.M,
+        grid_tile_width=config.panel,
+    )
+    return module.matmul_kernel(a, b, theirs)
 
 
 def _mixed(weights: jax.Array, tokens: jax.Array, out_dtype: str, config: PeerConfig) -> jax.Array:
