@@ -170,7 +170,8 @@ def checked_types(
         )
     default = left if left in FLOATS else "bfloat16"
     if (out := jnp.dtype(default if out_dtype is None else out_dtype).name) not in FLOATS:
-        raise TypeError(f"out_dtype must be one of {', '.join(FLOATS)}, not {out}")
+        name = "out_dtype" if op == "matmul" else "preferred_element_type"
+        raise TypeError(f"{name} must be one of {', '.join(FLOATS)}, not {out}")
     return out
 
 

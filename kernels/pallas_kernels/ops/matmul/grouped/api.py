@@ -51,7 +51,7 @@ def ragged_dot(
     if formats.of(rhs).paired:  # Plain int8.
         rhs = quantize(jnp.asarray(rhs))
     weights, (groups, k, n), m = formats.of(rhs), shape, len(x)
-    sizes = _checked_sizes(group_sizes, groups, m)
+    sizes = checked_sizes(group_sizes, groups, m)
     x, (w, scales), sizes = varying_alike((x, weights.arrays(rhs), sizes))
     out_dtype = checked_types(x, w, weights, preferred_element_type, "ragged_dot")
     config = RAGGED_DOT.checked(config)
@@ -66,7 +66,7 @@ def ragged_dot(
     return grouped_matmul(call, x, w, scales, sizes)
 
 
-def _checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
+def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     sizes: Any = jnp.asarray(given) if traced else np.asarray(given)
     if sizes.shape != (groups,):
@@ -82,3 +82,6 @@ def _checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:  # It could wrap around.
         sizes = sizes.clip(0, rows)
     return jnp.asarray(sizes.astype(jnp.int32))
+
+
+_checked_sizes = checked_sizes

@@ -38,13 +38,17 @@ def _ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Plan]:
     def merits(plan: Plan) -> tuple[bool, bool, int]:
         """One launch is a sure gain. So, probably, is a full card or an overlapped activation."""
         fills = problem.thin and plan.busy_sms >= 0.9
-        # The more tokens share each converted weight, the less conversion there is to hide.
-        converts = problem.format.in_registers and problem.format.dequantizes and not problem.thin
-        sharing = min(plan.columns, 128) if converts else 0
-        return plan.stored_parts == 1, plan.takes_turns if activates else fills, sharing
+        return plan.stored_parts == 1, plan.takes_turns if activates else fills, sharing(plan)
 
     best = max(tied, key=merits)
     return [best, *(plan for plan in plans if plan is not best)]
+
+
+def sharing(plan: Plan) -> int:
+    """The more tokens share each converted weight, the less conversion there is to hide."""
+    format = plan.problem.format
+    converts = format.in_registers and format.dequantizes and not plan.problem.thin
+    return min(plan.columns, 128) if converts else 0
 
 
 def _seconds(plan: Plan) -> float:

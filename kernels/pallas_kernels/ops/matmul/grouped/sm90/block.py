@@ -1,7 +1,7 @@
 """A block that finds its tiles by walking through the groups.
 
-Each warpgroup reads the sizes once, in order, so no launch has to sum them first. Tiles are
-numbered on from one group to the next, and the clusters take them in turn.
+Each warpgroup reads the sizes once, in order. Tiles are numbered on from one group to the next,
+and the clusters take them in turn.
 """
 
 import dataclasses
@@ -14,15 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core import GRID, divide
+from pallas_kernels.ops.matmul.grouped.scheduler import Group, next_with_rows
 from pallas_kernels.ops.matmul.grouped.sm90.plan import Tiles
 from pallas_kernels.ops.matmul.sm90.block import Block
 from pallas_kernels.sm90 import Roles
-
-
-class Group(NamedTuple):
-    number: jax.Array
-    start: jax.Array  # Its rows, which lie within the array whatever the sizes say.
-    stop: jax.Array
 
 
 class GroupTile(NamedTuple):
@@ -75,8 +70,10 @@ class GroupedBlock(Block):
         """Returns the rows that the groups cover, and how many tiles this block took."""
         plan, cluster, sizes = self.plan, lax.axis_index(GRID), self.gmems[-1]
 
-        def each_group(number: jax.Array, state: Any) -> Any:
-            start, first_item, first_index, before = state
+        def each_group(state: Any) -> Any:
+            number, start, first_item, first_index, before = state
+            if plan.skips_empty_groups:
+                number = next_with_rows(sizes, number)
             size = lax.min(lax.max(sizes[number], jnp.int32(0)), plan.grouped.matmul.m - start)
             group = Group(number, start, start + size)
             last_item, steps = first_item + self._items(group), self._steps(group)
@@ -88,10 +85,10 @@ class GroupedBlock(Block):
                 earlier = before + (index - first_index) * steps
                 visit(index, GroupTile(number, 0, *corner, group, earlier))
 
-            return group.stop, last_item, last_index, before + (last_index - first_index) * steps
+            before += (last_index - first_index) * steps
+            return number + 1, group.stop, last_item, last_index, before
 
-        zero = jnp.int32(0)
-        rows, _, count, _ = lax.fori_loop(
-            zero, jnp.int32(plan.grouped.groups), each_group, (zero,) * 4
+        _, rows, _, count, _ = lax.while_loop(
+            lambda state: state[0] < plan.grouped.groups, each_group, (jnp.int32(0),) * 5
         )
         return rows, count

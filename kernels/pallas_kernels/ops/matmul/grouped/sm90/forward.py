@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import CLUSTER, GRID, Ref, divide
-from pallas_kernels.ops.matmul.grouped.sm90.block import Group, GroupedBlock, GroupTile
+from pallas_kernels.ops.matmul.grouped.scheduler import Group
+from pallas_kernels.ops.matmul.grouped.sm90.block import GroupedBlock, GroupTile
 from pallas_kernels.ops.matmul.grouped.sm90.plan import RowTiles
 from pallas_kernels.ops.matmul.sm90 import execute, kernel
 from pallas_kernels.ops.matmul.sm90.block import in_batch
@@ -54,19 +55,12 @@ def _load_stage(plan: RowTiles, gmems: Any, stage: Any, work: Any, k: Any, barri
 class RowBlock(GroupedBlock):
     plan: RowTiles
 
-    def _tiles_m(self, group: Group) -> jax.Array:
-        return divide(group.stop - group.start + self.plan.tile_m - 1, self.plan.tile_m)[0]
-
     def _items(self, group: Group) -> jax.Array:
-        return self._tiles_m(group) * self.plan.cluster_tiles[1]
+        return group.row_tiles(self.plan.tile_m) * self.plan.cluster_tiles[1]
 
     def _corner(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Down a panel of rows first, so that blocks that run together share their weights."""
         plan = self.plan
-        panel, rest = divide(item, plan.panel * plan.cluster_tiles[1])
-        height = lax.min(self._tiles_m(group) - panel * plan.panel, jnp.int32(plan.panel))
-        n = lax.div(rest, height)
-        m = group.start + (panel * plan.panel + rest - n * height) * plan.tile_m
+        m, n = group.corner(item, plan.tile_m, plan.cluster_tiles[1], plan.panel)
         return m, 2 * n + lax.axis_index(CLUSTER) if plan.multicast == "a" else n
 
     def _consume(self, index: jax.Array, work: GroupTile) -> None:

@@ -24,6 +24,8 @@ FIELDS = (
     *("multicast", "panel", "split_k", "cluster_k"),
 )
 THIN = 64  # With no more rows in a group, reading the weights takes most of the time.
+# Uneven groups blur the waves that the cost model counts. Rows that are multiplied in vain do not.
+TIE, OVERHANG = 1.15, 0.1
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,8 +35,15 @@ def _ranked(problem: GroupedProblem, card: Card, given: MatmulConfig) -> list[Pl
         return dense.finish(given, draft)
 
     drafts = _drafts(problem, card, given)
-    ranked = rank(drafts, finish, lambda tiles: _predict(Plan(tiles)).seconds, dense.PREFERENCES)
-    return [Plan(tiles) for tiles in ranked]
+    ranked = rank(drafts, finish, _seconds, dense.PREFERENCES)
+    tied = (tiles for tiles in ranked if _seconds(tiles) <= TIE * _seconds(ranked[0]))
+    thin = problem.matmul.m <= THIN * problem.busy_groups
+    best = max(tied, key=lambda tiles: (tiles.overhang <= OVERHANG, 0 if thin else dense.sharing(tiles)))
+    return [Plan(tiles) for tiles in (best, *(x for x in ranked if x is not best))]
+
+
+def _seconds(tiles: Tiles) -> float:
+    return _predict(Plan(tiles)).seconds
 
 
 def _drafts(grouped: GroupedProblem, card: Card, given: MatmulConfig) -> Iterator[Tiles]:
@@ -56,10 +65,9 @@ def _drafts(grouped: GroupedProblem, card: Card, given: MatmulConfig) -> Iterato
             "multicast": ("none",) if gradient else ("none", "a"),
         }
         for chosen in combinations(given, fields):
-            yield (GradientTiles if gradient else RowTiles)(
-                **dict(grouped=grouped, problem=problem, card=card, swap=swap),
-                **dict(stages=1, panel=1, split_k=1, **chosen),
-            )
+            chosen |= {"swap": swap, "stages": 1, "panel": 1, "split_k": 1}
+            kind = GradientTiles if gradient else RowTiles
+            yield kind(grouped=grouped, problem=problem, card=card, **chosen)
 
 
 def _faults(tiles: Tiles, given: MatmulConfig) -> Iterator[str]:

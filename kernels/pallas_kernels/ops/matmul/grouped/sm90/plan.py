@@ -8,6 +8,7 @@ from pallas_kernels.core import ITEMSIZE, round_up
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.ops.matmul.grouped.scheduler import most_row_tiles
 from pallas_kernels.ops.matmul.operand import Operand, matrix
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm90 import plan as dense
@@ -27,6 +28,18 @@ class Tiles(dense.Plan):
     def steps(self) -> int:
         return math.ceil(self.problem.k / self.tile_k)
 
+    @property
+    def skips_empty_groups(self) -> bool:
+        """In decoding most are empty, and reading their sizes one by one would delay the loads."""
+        grouped = self.grouped
+        sparse = grouped.busy_groups < 0.75 * grouped.groups
+        return sparse and self.card.arch.inline_ptx and not grouped.weight_gradient
+
+    @property
+    def overhang(self) -> float:
+        """The rows that an average group multiplies past its end, over its own."""
+        return 0
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowTiles(Tiles):
@@ -38,17 +51,19 @@ class RowTiles(Tiles):
         return not (self.swap or self.pingpong)
 
     @property
+    def overhang(self) -> float:
+        return self.tile_m / (4 if self.halves else 2) * self.grouped.busy_groups / self.problem.m
+
+    @property
     def cluster_tiles(self) -> tuple[int, int]:
-        """On average. A group's last tile is half full, or at best three quarters."""
-        busy, spare = self.grouped.busy_groups, 0.25 if self.halves else 0.5
-        each = max(1, self.problem.m / busy / self.tile_m + spare)
-        return math.ceil(busy * each), super().cluster_tiles[1]
+        """On average."""
+        tiles_m = self.problem.m * (1 + self.overhang) / self.tile_m
+        return math.ceil(max(self.grouped.busy_groups, tiles_m)), super().cluster_tiles[1]
 
     @property
     def clusters(self) -> int:
-        m, groups = self.problem.m, self.grouped.groups
-        most = min(m, m // self.tile_m + groups) * self.cluster_tiles[1]
-        return min(most, self.card.resident_clusters(self.cluster_size))
+        tiles_m = most_row_tiles(self.problem.m, self.grouped.groups, self.tile_m)
+        return min(tiles_m * self.cluster_tiles[1], self.card.resident_clusters(self.cluster_size))
 
     @property
     def takes_turns(self) -> bool:

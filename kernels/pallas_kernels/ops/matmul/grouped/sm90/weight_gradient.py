@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, divide
-from pallas_kernels.ops.matmul.grouped.sm90.block import Group, GroupedBlock, GroupTile
+from pallas_kernels.ops.matmul.grouped.scheduler import Group
+from pallas_kernels.ops.matmul.grouped.sm90.block import GroupedBlock, GroupTile
 from pallas_kernels.ops.matmul.grouped.sm90.plan import Tiles
 from pallas_kernels.ops.matmul.operand import Operand
 from pallas_kernels.ops.matmul.sm90 import kernel

@@ -1,0 +1,108 @@
+"""Finds a block's group from the sizes, inside the kernel, so that no launch has to sum them first.
+
+A negative size counts as 0, and groups stop at the last row. A warp reads 32 sizes at once.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.core import Ref, divide
+from pallas_kernels.hardware.arch import WARP
+from pallas_kernels.ops.matmul.grouped.compat import Read, per_warp
+from pallas_kernels.sm80 import compat
+from pallas_kernels.sm80.compat import Register
+
+
+class Group(NamedTuple):
+    number: jax.Array
+    start: jax.Array  # Its rows, which lie within the array whatever the sizes say.
+    stop: jax.Array
+
+    def row_tiles(self, tile_m: int) -> jax.Array:
+        """They start at its first row, wherever that is."""
+        return divide(self.stop - self.start + (tile_m - 1), tile_m)[0]
+
+    def corner(self, item: jax.Array, tile_m: int, tiles_n: int, panel: int) -> Any:
+        """The first row of its `item`th tile, and that tile's place along n.
+
+        Tiles go down a panel of rows first, so that blocks that run together share their weights.
+        """
+        panels, rest = divide(item, panel * tiles_n)
+        height = lax.min(self.row_tiles(tile_m) - panels * panel, jnp.int32(panel))
+        n = lax.div(rest, height)
+        return self.start + (panels * panel + rest - n * height) * tile_m, n
+
+
+def most_row_tiles(rows: int, groups: int, tile_m: int) -> int:
+    return min(rows, (rows + groups * (tile_m - 1)) // tile_m)
+
+
+def next_with_rows(sizes: Ref, number: jax.Array) -> jax.Array:
+    """Skips empty groups from this one on, but neither the last nor more than 31."""
+
+    def search(read: Read, first: Register) -> list[Register]:
+        own = _least(first + compat.thread() % WARP, sizes.shape[0] - 1)
+        last = _least(first + (WARP - 1), sizes.shape[0] - 1)
+        return [_across_warp("min", compat.select(read(own) > 0, own, last))]
+
+    return per_warp(search, sizes, number, 1)[0]
+
+
+def locate(sizes: Ref, rows: int, index: Any, tile_m: int | None) -> tuple[Group, jax.Array]:
+    """The group that has the `index`th row tile, or without `tile_m`, the `index`th group.
+
+    Also gives the index of that group's first. The rows after the last group count as one group
+    more. Past that, the group is empty.
+    """
+    groups = sizes.shape[0]
+
+    def search(read: Read, index: Register) -> list[Register]:
+        def scan(nth: Register, state: Any) -> Any:
+            rows_before, tiles_before, found = state
+            number = nth * WARP + compat.thread() % WARP
+            size = read(_least(number, groups - 1))
+            size = compat.select(size > 0, _least(size, rows), 0)
+            size = compat.select(number < groups, size, rows)
+            start, stop = _prefix_sums(size, rows_before, rows)
+            count = (stop - start + (tile_m - 1)) // tile_m if tile_m else compat.constant(1)
+            first, last = _prefix_sums(count, tiles_before, 2**31 - 1)
+            own = (index - first).within(count)
+            values = zip((number, start, stop, first), found, strict=True)
+            return _of_last_lane(stop), _of_last_lane(last), [compat.select(own, *x) for x in values]
+
+        zero = compat.constant(0)
+        *_, found = compat.loop(math.ceil((groups + 1) / WARP), scan, (zero, zero, [zero] * 4))
+        return [_across_warp("max", value) for value in found]
+
+    *group, first = per_warp(search, sizes, index, 4)
+    return Group(*group), first
+
+
+def _prefix_sums(value: Register, before: Register, most: int) -> tuple[Register, Register]:
+    """`before` plus the values of the earlier lanes, and plus this lane's too. Up to `most`."""
+    for distance in (1, 2, 4, 8, 16):
+        value = _least(value + _of_earlier_lane(value, distance), most)
+    return _least(before + _of_earlier_lane(value, 1), most), _least(before + value, most)
+
+
+def _least(value: Register, limit: int) -> Register:
+    """Unsigned, so the sum of two sizes cannot overflow."""
+    return compat.select(value.within(limit), value, limit)
+
+
+def _of_earlier_lane(value: Register, distance: int) -> Register:
+    text = f"shfl.sync.up.b32 $0, $1, {distance}, 0, 0xffffffff;"
+    (moved,) = compat.ptx(text, value, results=["b32"])
+    return compat.select(compat.thread() % WARP > distance - 1, moved, 0)
+
+
+def _of_last_lane(value: Register) -> Register:
+    return compat.ptx("shfl.sync.idx.b32 $0, $1, 31, 31, 0xffffffff;", value, results=["b32"])[0]
+
+
+def _across_warp(operation: str, value: Register) -> Register:
+    return compat.ptx(f"redux.sync.{operation}.u32 $0, $1, 0xffffffff;", value, results=["b32"])[0]
