@@ -103,7 +103,8 @@ class Dense:
     def operand(self, problem: "Problem", tile_n: int, tile_k: int) -> Operand:
         k_major = self.k_major(problem)
         copied = k_major != problem.transpose_b
-        return matrix(problem.n, problem.k, tile_n, tile_k, problem.dtype, k_major, copied)
+        dtype = self.dtype or problem.dtype
+        return matrix(problem.n, problem.k, tile_n, tile_k, dtype, k_major, copied)
 
     def arrange(self, values: jax.Array, problem: "Problem", operand: Operand) -> jax.Array:
         """The values as the operand has them."""
