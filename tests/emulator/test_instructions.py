@@ -46,6 +46,8 @@ CASES = {
     "mad.lo.cc.u32 t, -1, 1, 1; madc.hi.u32 d, -1, 4, 10": 14,
     "max.s16x2 d, 0xFFFF0002, 0x00010001": 0x00010002,
     "setp.lt.u32 p, lane, 5; bar.red.popc.u32 d, 1, 32, p": 5,
+    "mov.b64 w, {0f40000000, 0f40400000}; fma.rn.f32x2 w, w, w, w; mov.b64 {t, d}, w": 0x41400000,
+    f"max.f32 d, {NAN}, 0f00000000, {ONE}": 0x3F800000,
     "min.relu.s32 d, -4, 3": 0,
     "shl.b32 d, 1, 32": 0,
     "shr.s32 d, -8, 40": -1,

@@ -25,7 +25,7 @@ FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64
 FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 # A register of a packed type is read as 64 values: lane 0's low half, its high half, and so on.
 _HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "s16": np.int16, "u16": np.uint16} | FP8
-PACKED = {f"{name}x2": dtype for name, dtype in _HALVES.items()}
+PACKED = {f"{name}x2": dtype for name, dtype in (_HALVES | {"f32": np.float32}).items()}
 INTEGERS = SIGNED | UNSIGNED
 _OTHERS = {"tf32": np.float32, "pred": bool, "b128": "V16"}
 TYPES = {name: np.dtype(dtype) for name, dtype in (INTEGERS | FLOATS | PACKED | _OTHERS).items()}

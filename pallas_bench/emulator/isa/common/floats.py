@@ -1,5 +1,6 @@
 """Floating-point arithmetic."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from pallas_bench.emulator.isa.decoder import FLOATS, TYPES, Decoder, Rules
 from pallas_bench.emulator.program import Compute
 
 RULES = Rules()
-KINDS = (*FLOATS, "f16x2", "bf16x2")
+KINDS = (*FLOATS, "f16x2", "bf16x2", "f32x2")
 TANH_BITS = 11  # The ISA allows `tanh.approx.f32` a relative error of 2^-11.
 
 
@@ -74,11 +75,14 @@ def _sign(op: Decoder) -> Compute | None:
 
 @RULES.of("min", "max")
 def _extreme(op: Decoder) -> Compute | None:
-    """A NaN operand is ignored, unless `.NaN` asks for it."""
+    """A NaN operand is ignored, unless `.NaN` asks for it. Blackwell takes three operands too."""
     if not (kind := op.take(*KINDS)):
         return None
     keeping, ignoring = (np.minimum, np.fmin) if op.mnemonic == "min" else (np.maximum, np.fmax)
-    return _finish(op, keeping if op.take("NaN") else ignoring, kind, 2)
+    pick = keeping if op.take("NaN") else ignoring
+    if len(op.operands) == 3:
+        return _finish(op, pick, kind, 2)
+    return _finish(op, lambda *operands: functools.reduce(pick, operands), kind, 3)
 
 
 @RULES.of("copysign")

@@ -173,7 +173,7 @@ def _arrive(warp: Warp, queue: _Queue) -> None:
     targets, clock, site = queue.commits.popleft()
     try:
         for target in targets:
-            mbarriers.find(warp, target).arrive(1, clock)
+            mbarriers.find(warp, target).arrive(1, clock, site)
     except Hazard as hazard:
         hazard.site = site
         raise

@@ -40,11 +40,12 @@ class MBarrier:
             f"arrivals and {self.bytes:,} bytes"
         )
 
-    def arrive(self, count: int, clock: Clock) -> None:
+    def arrive(self, count: int, clock: Clock, site: str) -> None:
         if count > self.pending:
             raise Hazard("race", f"{count} threads arrive on {self}")
         if not self._seen:
-            raise Hazard("race", f"it arrives on {self}, before any wait has seen the last phase")
+            detail = f"it arrives on {self}, before any wait has seen the last phase"
+            self._grid.waivers.report("race", Hazard("race", detail, site))
         self.pending -= count
         self._arrivals.join(clock)
         self._advance()
@@ -161,7 +162,8 @@ def _arrive(op: Decoder) -> Effect:
                 write(warp.registers, np.full(WARP, barrier.phase, np.uint64))
             if with_bytes:
                 barrier.expect(amount * threads)
-            barrier.arrive(threads if with_bytes else amount * threads, warp.release(relaxed))
+            count = threads if with_bytes else amount * threads
+            barrier.arrive(count, warp.release(relaxed), warp.site)
 
     return Effect(run)
 
