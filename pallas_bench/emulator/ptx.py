@@ -29,6 +29,7 @@ class Scope:
     registers: dict[str, str] = dataclasses.field(default_factory=dict)  # Name to type.
     parameters: set[str] = dataclasses.field(default_factory=set)  # Those that a `call` passes.
     labels: dict[str, int] = dataclasses.field(default_factory=dict)  # Name to instruction index.
+    jump_tables: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Of labels.
 
     def outwards(self) -> Iterator["Scope"]:
         yield self
@@ -116,6 +117,8 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
         elif declared := re.fullmatch(r"\.param\s*\.(\w+)\s+(\w+)", statement["text"]):
             scope.registers[declared[2]] = declared[1]
             scope.parameters.add(declared[2])
+        elif declared := re.match(r"\.branchtargets\s+(.*)", statement["text"], re.DOTALL):
+            scope.jump_tables[next(reversed(scope.labels))] = split(declared[1])
         elif statement["text"].startswith(".pragma"):
             continue  # A hint to ptxas.
         elif parts := _INSTRUCTION.match(statement["text"]):

@@ -48,6 +48,8 @@ CASES = {
     "setp.lt.u32 p, lane, 5; bar.red.popc.u32 d, 1, 32, p": 5,
     "mov.b64 w, {0f40000000, 0f40400000}; fma.rn.f32x2 w, w, w, w; mov.b64 {t, d}, w": 0x41400000,
     f"max.f32 d, {NAN}, 0f00000000, {ONE}": 0x3F800000,
+    "and.b32 t, lane, 1; mov.b32 d, 0; T: .branchtargets A, B; brx.idx t, T;"
+    "A: add.u32 d, d, 2; B: add.u32 d, d, 1": 3 - 2 * (LANE % 2),
     "min.relu.s32 d, -4, 3": 0,
     "shl.b32 d, 1, 32": 0,
     "shr.s32 d, -8, 40": -1,

@@ -80,6 +80,24 @@ def _bra(op: Decoder) -> Effect:
     return Effect(lambda warp, lanes: warp.branch(target, lanes))
 
 
+@RULES.of("brx.idx")
+def _indexed_branch(op: Decoder) -> Effect:
+    op.skip("uni")
+    read, table = op.reader(op.operands[0], "u32"), op.operands[1]
+    scope = next(x for x in op.instruction.scope.outwards() if table in x.jump_tables)
+    targets = [op.label(name) for name in scope.jump_tables[table]]
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        indices = read(warp.registers)
+        taken = set(indices[lanes].tolist())
+        if max(taken) >= len(targets):
+            raise Hazard("out of bounds", f"it takes branch {max(taken)} of {len(targets)}")
+        for index in taken:
+            warp.branch(targets[index], lanes & (indices == index) if len(taken) > 1 else lanes)
+
+    return Effect(run)
+
+
 @RULES.of("ret", "exit")
 def _exit(op: Decoder) -> Effect:
     op.skip("uni")
