@@ -33,8 +33,9 @@ def _operands(qkv: tuple[jax.Array, ...], bias: Any, masks: Masks) -> Operands:
 def _forward(call: Call, scale: float, with_lse: bool, qkv: Any, bias: Any, masks: Any) -> Any:
     operands = _operands(*custom_derivatives.custom_vjp_primal_tree_values((qkv, bias, masks)))
     out, lse = ATTENTION.run(_plan(call, True), scale, True, operands)
-    # A bias's gradient is as large as the scores, so a constant bias gets none.
-    learned = () if bias is not None and bias.perturbed else None
+    # A bias's gradient is as large as the scores, so a constant bias gets none. Nor does one
+    # that is the same for every key, which the softmax ignores.
+    learned = () if bias is not None and bias.perturbed and bias.value.shape[3] > 1 else None
     return (out, lse if with_lse else None), (operands, out, lse, learned)
 
 

@@ -113,6 +113,7 @@ class Band:
     rows: Any
     columns: Any
     offset: Any  # The column of the first row's own position.
+    cuts_columns: bool
 
     @classmethod
     def of(cls, tiling: Tiling, key_length: Any, query_length: Any) -> "Band":
@@ -123,7 +124,8 @@ class Band:
         )
         offset = keys - problem.queries if problem.cached else jnp.int32(0)
         rows, columns = tiling.oriented(queries * tiling.rows_per_query, keys)
-        return cls(tiling, rows, columns, 0 - offset if tiling.transposed else offset)
+        offset = 0 - offset if tiling.transposed else offset
+        return cls(tiling, rows, columns, offset, tiling.cuts_columns)
 
     def start(self, row: jax.Array) -> jax.Array:
         before, _ = self.tiling.reach
@@ -171,7 +173,7 @@ class Band:
         (before, after), strip = self.tiling.reach, (len(scores), STRIP)
         row = first_row + registers.indices(strip, 0)
         column = first_column + registers.indices(strip, 1)
-        if after is not None or self.tiling.cuts_columns:
+        if after is not None or self.cuts_columns:
             room = self.stop(row) - column
             scores = _keep(lambda start: room > start, scores)
         if before is not None:
@@ -203,6 +205,16 @@ class Mask:
     def of(cls, tiling: Tiling, tables: Tables, batch: jax.Array, head: jax.Array) -> "Mask":
         lengths = (None if ref is None else ref[_index(ref, batch)] for ref in tables[:2])
         return cls(Band.of(tiling, *lengths), tables, batch, head)
+
+    def with_band(self, **changes: Any) -> "Mask":
+        return dataclasses.replace(self, band=dataclasses.replace(self.band, **changes))
+
+    def without_padding(self, grad: jax.Array, first_key: jax.Array) -> jax.Array:
+        """Zeroes a gradient's rows for the keys that do not count."""
+        if self.tables.key_lengths is None:
+            return grad
+        real = registers.indices((len(grad), STRIP), 0) < self.band.rows - first_key
+        return registers.map_strips(lambda x, _: jnp.where(real, x, 0), grad)
 
     def counted_queries(self, first_row: jax.Array) -> jax.Array | None:
         """How many rows from this one on are not padding, if any can be."""

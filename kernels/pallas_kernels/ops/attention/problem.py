@@ -100,6 +100,12 @@ class Problem:
         return self.segmented or self.masked
 
     @property
+    def plain(self) -> bool:
+        """Whether nothing but `is_causal` hides any keys."""
+        lengths = self.cached or self.padded_keys or self.padded_queries
+        return not (self.window or lengths or self.listed)
+
+    @property
     def reach(self) -> tuple[int | None, int | None]:
         """How far before and after its own position a query sees. None is no limit."""
         left, right = self.window or (None, None)

@@ -157,13 +157,9 @@ def _key_kernel(
         grads = lax.fori_loop(first_head, first_head + problem.group, one_head, grads)
     for index, name in enumerate(names):
         grad = grads[name] * block.scale if name == "k" else grads[name]
-        if problem.cached or problem.padded_keys:
-            grad = jnp.where(
-                registers.indices(grad.shape, 0) < first_mask.band.rows - first_key, grad, 0
-            )
         gmem = packed if problem.packed else grad_gmems[index]
         window = block.keys_and_values(batch, kv_head, gmem, gmem)["kv".index(name)]
-        block.tiles.store(window, grad, first_key)
+        block.tiles.store(window, first_mask.without_padding(grad, first_key), first_key)
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:

@@ -1,7 +1,7 @@
 """The forward kernel, for long runs of queries and for decoding alike.
 
 Each step issues the scores of one key tile and the weighted values of the one before, and does
-the softmax while the second runs. Keys go last to first, so that masks are met at the start.
+the softmax while the second runs. The tiles that need a mask come first.
 """
 
 import dataclasses
@@ -16,34 +16,35 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import CLUSTER, Ref, divide, round_up
-from pallas_kernels.ops.attention import registers
+from pallas_kernels.ops.attention import mask_tables, registers
+from pallas_kernels.ops.attention.masks import Mask, Tables, Walk
+from pallas_kernels.ops.attention.problem import Operands
 from pallas_kernels.ops.attention.scheduler import WorkTile
 from pallas_kernels.ops.attention.sm90 import tiles
-from pallas_kernels.ops.attention.sm90.masks import Mask
 from pallas_kernels.ops.attention.sm90.plan import Plan
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
 from pallas_kernels.ops.attention.softmax import LOG2_E, Softmax
 from pallas_kernels.sm90 import ROWS, OrderBarrier, Pipeline, wgmma
 
 
-def launch(plan: Plan, scale: float, with_lse: bool, operands: Any) -> Sequence[Any]:
-    """Takes q, k, v and lengths.
+def launch(plan: Plan, scale: float, with_lse: bool, operands: Operands) -> Sequence[Any]:
+    """Returns the output in q's form and, if asked, log2 of each row's sum of exponentials.
 
-    q is (batch, rows, heads, size), or (batch, heads, rows, size) when decoding. Returns the
-    output in that form and, if asked, log2 of each row's sum of exponentials as (batch, heads,
-    rows rounded up to 64). In both, the batch axis is `splits` times as long.
+    q is (batch, rows, heads, size), or (batch, heads, rows, size) when decoding. The second result
+    is (batch, heads, rows rounded up to 64). In both, the batch axis is `splits` times as long.
     """
     problem, consumers = plan.problem, plan.consumers
-    batch, stages = problem.batch * plan.splits, tiles.buffers(problem, plan.card.arch, plan.rows)
-    axes = (plan.heads, plan.rows) if problem.decoding else (plan.rows, plan.heads)
-    lse = jax.ShapeDtypeStruct((batch, plan.heads, round_up(plan.rows, ROWS)), jnp.float32)
+    heads, rows = problem.folded_heads, plan.tiling.shape[0]
+    batch, stages = problem.batch * plan.splits, tiles.buffers(problem, plan.card.arch, rows)
+    axes = (heads, rows) if problem.decoding else (rows, heads)
+    lse = jax.ShapeDtypeStruct((batch, heads, round_up(rows, ROWS)), jnp.float32)
     stream = Pipeline.of([stages(plan.stages, plan.tile_kv)], consumers, plan.multicast)
     return tiles.launch(
         "pallas_attention_decode" if problem.decoding else "pallas_attention",
         functools.partial(_Block, plan, scale),
         scheduler=plan.scheduler,
         consumers=consumers,
-        inputs=[*operands[:3], operands.masks.key_lengths],
+        inputs=[*operands[:3], mask_tables.tables(plan.tiling, operands.masks)],
         outputs=[
             jax.ShapeDtypeStruct((batch, *axes, problem.head_size), plan.out_dtype),
             lse if with_lse else None,
@@ -65,8 +66,7 @@ class _Extent(NamedTuple):
     head: jax.Array
     first_row: jax.Array
     mask: Mask
-    last_tile: jax.Array  # Of keys. Step i takes the tile i before it.
-    steps: jax.Array
+    walk: Walk
 
 
 class _State(NamedTuple):
@@ -83,7 +83,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    lengths_gmem: Ref | None
+    tables: Tables
     out_gmem: Ref
     lse_gmem: Ref | None
     queries: Pipeline
@@ -95,10 +95,10 @@ class _Block:
 
     def produce(self, tile: WorkTile) -> jax.Array:
         plan, work = self.plan, self._extent(tile)
-        kv_head = divide(work.head, plan.heads // plan.problem.kv_heads)[0]
+        kv_head = divide(work.head, plan.problem.folded_heads // plan.problem.kv_heads)[0]
 
         def load(pipeline: Pipeline, gmem: Ref, first_head: int, step: Any) -> None:
-            rows = pl.ds((work.last_tile - step) * plan.tile_kv, plan.tile_kv)
+            rows = pl.ds(work.walk.tile(step) * plan.tile_kv, plan.tile_kv)
             window = gmem.at[work.batch, rows, first_head + kv_head]
             pipeline.produce(tile.steps_done + step, window)
 
@@ -110,44 +110,49 @@ class _Block:
         )
         load_keys(0)
 
-        @pl.loop(jnp.int32(1), work.steps)
+        @pl.loop(jnp.int32(1), work.walk.steps)
         def _(step: jax.Array) -> None:
             load_keys(step)
             load_values(step - 1)
 
-        load_values(work.steps - 1)
-        return work.steps
+        load_values(work.walk.steps - 1)
+        return work.walk.steps
 
     def consume(self, tile: WorkTile) -> jax.Array:
         plan, work = self.plan, self._extent(tile)
         first_row = work.first_row + self.consumer.index * ROWS
         out, softmax = self._attend(tile, work, first_row)
-        inverse, lse = softmax.finish()
+        inverse, lse = softmax.finish(work.mask.counted_queries(first_row))
         part = work.batch * plan.splits + work.split
         window = self._window(self.out_gmem, part, work.head, pl.ds(first_row, ROWS))
         self.consumer.store([out * registers.along_rows(inverse, out)], [self.out_smem], [window])
         if self.lse_gmem is not None:
             tiles.store_per_row(self.lse_gmem.at[part, work.head], first_row, lse)
-        return work.steps
+        return work.walk.steps
 
     def _extent(self, tile: WorkTile) -> _Extent:
         plan = self.plan
         sequence, split = divide(tile.stream, plan.splits)
-        batch, head = divide(sequence, plan.heads)
-        mask = Mask.of(plan.problem, self.lengths_gmem, batch, plan.rows_per_query)
-        cluster_rows = plan.tile_q * plan.cluster
-        first_row = (len(plan.scheduler.steps) - 1 - tile.rank) * cluster_rows
-        last_row = jnp.minimum(first_row + cluster_rows, plan.rows) - 1
-        steps = end = mask.tiles_touched(last_row, plan.tile_kv)
+        batch, head = divide(sequence, plan.problem.folded_heads)
+        mask, first_row = (
+            Mask.of(plan.tiling, self.tables, batch, head),
+            plan.tiling.first_row(tile.rank),
+        )
+        walk = mask.walk(first_row)
         if plan.multicast:
             first_row += lax.axis_index(CLUSTER) * plan.tile_q
         if plan.splits > 1:  # They share the keys that count, however long the cache is.
-            start, end = (divide(end * (split + i), plan.splits)[0] for i in (0, 1))
-            # A split with no tile takes the first, with all of it masked.
-            idle = start == end
-            mask = dataclasses.replace(mask, length=jnp.where(idle, 0, mask.length))
-            steps, end = jnp.where(idle, 1, end - start), jnp.where(idle, 1, end)
-        return _Extent(batch, split, head, first_row, mask, end - 1, steps)
+            walk = walk.part(split, plan.splits)
+        if plan.splits > 1 or not plan.problem.plain:
+            # A block with no tile takes the first, all masked, and so needs no code of its own.
+            idle, tile_of = walk.steps == 0, walk.tile
+            mask = mask.with_band(columns=jnp.where(idle, 0, mask.band.columns), cuts_columns=True)
+            walk = Walk(
+                jnp.maximum(walk.steps, 1),
+                walk.masked,
+                lambda step: jnp.where(idle, 0, tile_of(step)),
+            )
+        return _Extent(batch, split, head, first_row, mask, walk)
 
     def _window(self, gmem: Ref, batch: jax.Array, head: jax.Array, rows: Any) -> Ref:
         decoding = self.plan.problem.decoding
@@ -165,8 +170,7 @@ class _Block:
         def absorb(masked: bool, step: Any, softmax: Softmax, scores: jax.Array) -> Any:
             self.keys.release(tile.steps_done + step)
             if masked:
-                first_key = (work.last_tile - step) * plan.tile_kv
-                scores = work.mask.apply(scores, first_row, first_key)
+                scores = work.mask.apply(scores, first_row, work.walk.tile(step))
             absorbed = softmax.absorb(scores, self.scale * LOG2_E)
             # Its loop also stops ptxas from hoisting the next `wgmma` wait over the softmax.
             self.values.wait(tile.steps_done + step)
@@ -204,7 +208,7 @@ class _Block:
             return lax.fori_loop(start, stop, step, state)
 
         def end(state: _State, out_acc: Ref) -> jax.Array:
-            item = tile.steps_done + work.steps - 1
+            item = tile.steps_done + work.walk.steps - 1
             total = self.consumer.resume(out_acc, state.out)
             tiles.accumulate(out_acc, state.weights, *self.values.read(item))
             out = total()
@@ -216,17 +220,16 @@ class _Block:
             self._scrub(tile, work)
         start = jnp.int32(1)
         if plan.masks_later_steps:
-            masked = work.last_tile + 1 - work.mask.tiles_unmasked(first_row, plan.tile_kv)
-            start = jnp.maximum(jnp.minimum(masked, work.steps), 1)
+            start = jnp.maximum(work.walk.masked, 1)
             state = run(True, jnp.int32(1), start, state)
-        state = run(False, start, work.steps, state)
+        state = run(False, start, work.walk.steps, state)
         self.queries.release(tile.tiles_done)
         return wgmma.with_accumulators(functools.partial(end, state), size), state.softmax
 
     def _scrub(self, tile: WorkTile, work: _Extent) -> None:
         """Zeroes the values past the cache's length: a weight of 0 does not cancel a NaN."""
         tile_kv = self.plan.tile_kv
-        live = work.mask.length - work.last_tile * tile_kv
+        live = work.mask.band.columns - work.walk.tile(0) * tile_kv
         (v_smem,) = self.values.read(tile.steps_done)
 
         @pl.when(live < tile_kv)

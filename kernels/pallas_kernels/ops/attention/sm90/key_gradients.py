@@ -6,8 +6,7 @@ that share its keys. Fused, it also makes q's gradient; otherwise `query_gradien
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, divide
 from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.attention import registers
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.ops.attention import mask_tables, registers
+from pallas_kernels.ops.attention.masks import Mask, Tables, Tiling
+from pallas_kernels.ops.attention.problem import Operands, Problem
 from pallas_kernels.ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_kernels.ops.attention.sm90 import ordered_sums, tiles
-from pallas_kernels.ops.attention.sm90.masks import Mask
 from pallas_kernels.ops.attention.sm90.ordered_sums import OrderedSums
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
 from pallas_kernels.ops.attention.softmax import LOG2_E
@@ -39,26 +38,33 @@ def launch(
     problem: Problem,
     card: Card,
     scale: float,
-    inputs: Sequence[Any],
+    operands: Operands,
+    others: Sequence[Any],
     packed: Ref | None,
     counters: Ref | None,
 ) -> tuple[Any, Any]:
-    """Takes q, k, v, lengths, lse, delta and out_grad. Returns the gradients of k and v, as a list.
+    """`others` are lse, delta and out_grad. Returns the gradients of k and v, as a list.
 
-    Those of keys past a cache's length are not meaningful. If the problem is packed, both go to
-    that ref instead. Given `counters`, it also returns q's unscaled gradient, head by head.
+    If the problem is packed, both go to that ref instead. Given `counters`, it also returns q's
+    unscaled gradient, head by head.
     """
     fused, tile_q = counters is not None, TILE_Q[problem.head_size]
     key_stages, query_stages = FUSED_STAGES if fused else STAGES[problem.head_size]
     stages = tiles.buffers(problem, card.arch, problem.queries)
     matrix, vector = stages(query_stages, tile_q), [plgpu.SMEM((query_stages, tile_q), jnp.float32)]
-    results = [] if problem.packed else [jax.ShapeDtypeStruct(inputs[1].shape, problem.dtype)] * 2
+    results = [] if problem.packed else [jax.ShapeDtypeStruct(operands.k.shape, problem.dtype)] * 2
     grads, sums = tiles.launch(
         "pallas_attention_backward" if fused else "pallas_attention_dkv",
         functools.partial(_Block, problem, scale),
         scheduler=scheduler(problem, card, fused),
         consumers=CONSUMERS,
-        inputs=[*inputs, packed, counters],
+        inputs=[
+            *operands[:3],
+            mask_tables.tables(_tiling(problem), operands.masks),
+            *others,
+            packed,
+            counters,
+        ],
         outputs=[results, ordered_sums.array_types(problem, tile_q)[0] if fused else None],
         scratch=[
             Pipeline.of([stages(key_stages, TILE_KV)] * 2, CONSUMERS),
@@ -75,17 +81,14 @@ def scheduler(problem: Problem, card: Card, fused: bool) -> TileScheduler:
     return TileScheduler(
         card=card,
         streams=problem.batch * problem.kv_heads,
-        steps=_steps_by_rank(problem),
+        steps=tuple(problem.group * steps for steps in _tiling(problem).steps_by_rank),
         stream_bytes=2 * problem.group * problem.tile_bytes(problem.queries),
         lag=ordered_sums.LAG if fused else 0,
     )
 
 
-def _steps_by_rank(problem: Problem) -> tuple[int, ...]:
-    tile_q = TILE_Q[problem.head_size]
-    starts = range(0, problem.keys, TILE_KV)
-    skipped = (max(0, key - problem.diagonal) // tile_q if problem.causal else 0 for key in starts)
-    return tuple(problem.group * max(0, math.ceil(problem.queries / tile_q) - n) for n in skipped)
+def _tiling(problem: Problem) -> Tiling:
+    return Tiling(problem, TILE_KV, TILE_Q[problem.head_size], transposed=True)
 
 
 class _Extent(NamedTuple):
@@ -94,6 +97,8 @@ class _Extent(NamedTuple):
     first_key: jax.Array
     mask: Mask
     steps: jax.Array  # Each tile of queries takes one for each head of the group.
+    unmasked: jax.Array  # The first steps.
+    tile: Callable[[jax.Array], jax.Array]  # Of queries, by its place in the block's order.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +109,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    lengths_gmem: Ref | None
+    tables: Tables
     lse_gmem: Ref
     delta_gmem: Ref
     out_grad_gmem: Ref
@@ -153,8 +158,10 @@ class _Block:
             self.consumer.start(grads_acc, v_smem, out_grad_smem)
             scores = wgmma.result(scores_acc, still_running=len(q_smem))
             if masked:
-                first_query = self._place(work, step)[2] * tile_q
-                scores = work.mask.apply_transposed(scores, first_key, first_query, overhangs)
+                scores = work.mask.apply(scores, first_key, self._place(work, step)[2])
+            if masked and overhangs:
+                real = registers.indices((ROWS, registers.STRIP), 0) < problem.keys - first_key
+                scores = registers.map_strips(lambda x, _: jnp.where(real, x, -jnp.inf), scores)
             weights = jnp.exp2(scores * (self.scale * LOG2_E) - _per_column(lse_smem, scores))
             weights = lax.optimization_barrier(weights)
             grads = weights * (wgmma.result(grads_acc) - _per_column(delta_smem, scores))
@@ -180,15 +187,11 @@ class _Block:
                 self.queries.release(tile.steps_done + step)
 
             self.keys.wait(tile.tiles_done)
-            clear = work.mask.first_to_see(first_key + ROWS - 1)
-            clear_tiles = (
-                math.ceil(problem.queries / tile_q) - divide(clear + tile_q - 1, tile_q)[0]
-            )
-            unmasked = jnp.clip(clear_tiles * problem.group, 0, work.steps)
+            unmasked = work.unmasked
             if overhangs:
                 unmasked = jnp.where(first_key + ROWS > problem.keys, 0, unmasked)
             pl.loop(jnp.int32(0), unmasked)(functools.partial(advance, False))
-            if problem.causal or overhangs:
+            if problem.causal or overhangs or not problem.plain:
                 pl.loop(unmasked, work.steps)(functools.partial(advance, True))
             if fused:
                 self._signal_before(tile, work.steps)
@@ -196,6 +199,7 @@ class _Block:
             return [wgmma.result(k_acc) * self.scale, wgmma.result(v_acc)]
 
         grads = wgmma.with_accumulators(accumulate, problem.head_size, problem.head_size)
+        grads = [work.mask.without_padding(grad, first_key) for grad in grads]
         gmems = self.grad_gmems or [self.packed_grad_gmem] * 2
         windows, at_once = self._windows(gmems, work, pl.ds(first_key, ROWS)), len(self.grad_smems)
         for part in (slice(i, i + at_once) for i in range(0, len(grads), at_once)):
@@ -220,8 +224,7 @@ class _Block:
 
     def _place(self, work: _Extent, step: jax.Array) -> ordered_sums.Place:
         back, member = divide(step, self.problem.group)
-        last = math.ceil(self.problem.queries / self.tile_q) - 1
-        return work.batch, work.kv_head * self.problem.group + member, last - back
+        return work.batch, work.kv_head * self.problem.group + member, work.tile(back)
 
     def _windows(self, gmems: Sequence[Ref], work: _Extent, rows: Any) -> list[Ref]:
         arrays = zip(gmems, self.problem.first_heads, strict=True)
@@ -231,10 +234,22 @@ class _Block:
         problem = self.problem
         batch, kv_head = divide(tile.stream, problem.kv_heads)
         first_key = tile.rank * TILE_KV
-        mask = Mask.of(problem, self.lengths_gmem, batch)
-        first_tile = divide(mask.first_to_see(first_key), self.tile_q)[0]
-        count = jnp.maximum(math.ceil(problem.queries / self.tile_q) - first_tile, 0)
-        return _Extent(batch, kv_head, first_key, mask, count * problem.group)
+        tiling = _tiling(problem)
+        mask, group = Mask.of(tiling, self.tables, batch, kv_head), problem.group
+        where = batch, kv_head, first_key
+        if not problem.plain:
+            count, masked, tile_of = mask.walk(first_key)
+            counts = count * group, (count - masked) * group
+            return _Extent(*where, mask, *counts, lambda back: tile_of(count - 1 - back))
+        # The fused kernel's sums rely on this order, and it has no registers for a general walk.
+        size, end = tiling.tile_columns, tiling.tiles[1]
+        last_key = first_key + (self.consumer.index + 1) * ROWS - 1
+        first_queries = mask.band.start(first_key), mask.band.start(last_key) + size - 1
+        steps, clear = (jnp.maximum(end - divide(x, size)[0], 0) * group for x in first_queries)
+        mask = mask.with_band(cuts_columns=False)  # Queries past the end are zeros.
+        return _Extent(
+            *where, mask, steps, clear if problem.causal else steps, lambda back: end - 1 - back
+        )
 
 
 def _per_column(vector_smem: Ref, like: jax.Array) -> jax.Array:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.attention.config import AttentionConfig
+from pallas_kernels.ops.attention.masks import Tiling
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.scheduler import TileScheduler
-from pallas_kernels.ops.attention.sm90 import masks
 from pallas_kernels.sm90 import ROWS, rows_tile
 from pallas_kernels.tuning.ranking import config_of, refuse_any
 
@@ -24,18 +24,13 @@ def lacking(problem: Problem) -> str | None:
         f"heads of {problem.head_size}": problem.head_size not in (64, 128),
         "a bias": problem.biased,
         "a dense mask": problem.masked,
-        "this": problem.window
-        or problem.padded_keys
-        or problem.padded_queries
-        or problem.segmented,
+        "segment_ids with kv_length": problem.segmented and problem.cached,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """When decoding, the query heads that share keys become the rows of one head."""
-
     problem: Problem
     card: Card
     tile_q: int
@@ -59,17 +54,11 @@ class Plan:
     def cluster(self) -> int:
         return 2 if self.multicast else 1
 
-    @property
-    def rows_per_query(self) -> int:
-        return self.problem.group if self.problem.decoding else 1
-
-    @property
-    def rows(self) -> int:
-        return self.problem.queries * self.rows_per_query
-
-    @property
-    def heads(self) -> int:
-        return self.problem.heads // self.rows_per_query
+    @functools.cached_property
+    def tiling(self) -> Tiling:
+        """The blocks of a cluster walk over the same keys."""
+        rows, problem = self.tile_q * self.cluster, self.problem
+        return Tiling(problem, rows, self.tile_kv, rows_per_query=problem.rows_per_query)
 
     @property
     def out_dtype(self) -> str:
@@ -77,25 +66,25 @@ class Plan:
 
     @property
     def masks_first_step(self) -> bool:
-        return self.splits > 1 or masks.reaches_edges(self.problem, self.tile_kv)
+        return self.splits > 1 or self.tiling.has_edges or not self.problem.plain
 
     @property
     def masks_later_steps(self) -> bool:
-        """Whether the diagonal can cross more than one key tile in a tile's rows."""
+        """Whether a tile's rows can have more than one key tile that needs the mask."""
         problem = self.problem
+        if problem.window or problem.listed:
+            return True
         aligned = not problem.cached and self.tile_kv % (self.tile_q * self.cluster) == 0
         return problem.causal and problem.queries > 1 and not aligned
 
     @functools.cached_property
     def scheduler(self) -> TileScheduler:
-        problem = self.problem
-        tile_q = self.tile_q * self.cluster
-        steps = masks.steps_by_rank(problem, self.rows, tile_q, self.tile_kv)
+        problem, steps = self.problem, self.tiling.steps_by_rank
         if problem.decoding:
-            steps = (math.ceil(steps[0] / self.splits),) * len(steps)
+            steps = (math.ceil(max(steps) / self.splits),) * len(steps)
         return TileScheduler(
             card=self.card,
-            streams=problem.batch * self.heads * self.splits,
+            streams=problem.batch * problem.folded_heads * self.splits,
             steps=steps,
             stream_bytes=problem.kv_bytes_per_head,
             cluster=self.cluster,
@@ -134,6 +123,8 @@ class Plan:
         lengths_tile = rows_tile(problem.queries) and rows_tile(problem.keys)
         if self.fused_backward and (problem.cached or not lengths_tile):
             yield "fused_backward needs lengths that are multiples of 8, and no kv_length"
+        if self.fused_backward and not problem.plain:
+            yield "fused_backward takes no window, sequence lengths or segment_ids"
         if self.pingpong and self.consumers == 1:
             yield f"pingpong needs two warpgroups, and tile_q={self.tile_q} is one"
         registers = (3 * self.tile_kv + 2 * problem.head_size) // 4

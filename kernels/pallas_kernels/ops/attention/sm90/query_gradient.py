@@ -5,7 +5,6 @@ It also writes `delta`, each row's sum of `out * out_grad`, which the second ker
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import Ref, divide
 from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.attention import registers
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.ops.attention import mask_tables, registers
+from pallas_kernels.ops.attention.masks import Mask, Tables, Tiling, Walk
+from pallas_kernels.ops.attention.problem import Operands, Problem
 from pallas_kernels.ops.attention.scheduler import TileScheduler, WorkTile
-from pallas_kernels.ops.attention.sm90 import masks, tiles
-from pallas_kernels.ops.attention.sm90.masks import Mask
+from pallas_kernels.ops.attention.sm90 import tiles
 from pallas_kernels.ops.attention.sm90.tiles import Consumer, Tile
 from pallas_kernels.ops.attention.softmax import LOG2_E
 from pallas_kernels.sm90 import ROWS, Pipeline, wgmma
@@ -31,19 +30,21 @@ TILE = CONSUMERS * ROWS  # Of queries and of keys, so that the output can travel
 STAGES = {64: (2, 4), 128: (1, 2)}  # Of queries and of keys: what fits, by head size.
 
 
-def launch(problem: Problem, card: Card, scale: float, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Takes q, k, v, lengths, out, lse and out_grad. Returns q's gradient and `delta`.
+def launch(
+    problem: Problem, card: Card, scale: float, operands: Operands, others: Sequence[Any]
+) -> Sequence[Any]:
+    """`others` are out, lse and out_grad. Returns q's gradient and `delta`.
 
-    If the problem is packed, a last input is a ref, which takes the place of the first result.
+    If the problem is packed, a last one is a ref, which takes the place of the first result.
     """
-    q, lse = inputs[0], inputs[5]
+    q, lse, tiling = operands.q, others[1], Tiling(problem, TILE, TILE)
     stages = tiles.buffers(problem, card.arch, problem.queries)
     query_stages, key_stages = STAGES[problem.head_size]
     stream = Pipeline.of([stages(key_stages, TILE)], CONSUMERS)
     scheduler = TileScheduler(
         card=card,
         streams=problem.batch * problem.heads,
-        steps=masks.steps_by_rank(problem, problem.queries, TILE, TILE),
+        steps=tiling.steps_by_rank,
         stream_bytes=problem.kv_bytes_per_head,
     )
     return tiles.launch(
@@ -51,7 +52,7 @@ def launch(problem: Problem, card: Card, scale: float, inputs: Sequence[Any]) ->
         functools.partial(_Block, problem, scale),
         scheduler=scheduler,
         consumers=CONSUMERS,
-        inputs=inputs,
+        inputs=[*operands[:3], mask_tables.tables(tiling, operands.masks), *others],
         outputs=[
             jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ([lse] if problem.packed else [q, lse])
         ],
@@ -69,7 +70,7 @@ class _Extent(NamedTuple):
     head: jax.Array
     first_row: jax.Array
     mask: Mask
-    steps: jax.Array
+    walk: Walk
     out_item: jax.Array  # Where the output is among the values, which follow it.
 
 
@@ -81,7 +82,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    lengths_gmem: Ref | None
+    tables: Tables
     out_gmem: Ref
     lse_gmem: Ref
     out_grad_gmem: Ref
@@ -100,13 +101,13 @@ class _Block:
         self.values.produce(work.out_item, self.out_gmem.at[own])
         self.queries.produce(tile.tiles_done, self.q_gmem.at[own], self.out_grad_gmem.at[own])
 
-        @pl.loop(jnp.int32(0), work.steps)
+        @pl.loop(jnp.int32(0), work.walk.steps)
         def _(step: jax.Array) -> None:
-            rows = (work.batch, pl.ds(step * TILE, TILE))
+            rows = (work.batch, pl.ds(work.walk.tile(step) * TILE, TILE))
             self.keys.produce(tile.steps_done + step, self.k_gmem.at[*rows, k_head])
             self.values.produce(work.out_item + 1 + step, self.v_gmem.at[*rows, v_head])
 
-        return work.steps
+        return work.walk.steps
 
     def consume(self, tile: WorkTile) -> jax.Array:
         problem, work = self.problem, self._extent(tile)
@@ -126,7 +127,7 @@ class _Block:
             self.consumer.start(grads_acc, out_grad_smem, *self.values.read(value))
             scores = wgmma.result(scores_acc, still_running=len(q_smem))
             if masked:
-                scores = work.mask.apply(scores, first_row, step * TILE)
+                scores = work.mask.apply(scores, first_row, work.walk.tile(step))
             weights = jnp.exp2(scores * (self.scale * LOG2_E) - registers.along_rows(lse, scores))
             weights = lax.optimization_barrier(weights)
             grads = wgmma.result(grads_acc)
@@ -143,25 +144,26 @@ class _Block:
                 plgpu.wgmma_wait(0)
                 self.keys.release(tile.steps_done + step)
 
-            unmasked = jnp.minimum(work.mask.tiles_unmasked(first_row, TILE), work.steps)
-            pl.loop(jnp.int32(0), unmasked)(functools.partial(advance, False))
-            if masks.reaches_edges(problem, TILE):
-                pl.loop(unmasked, work.steps)(functools.partial(advance, True))
+            start = jnp.int32(0)
+            if work.mask.band.tiling.has_edges:
+                pl.loop(start, work.walk.masked)(functools.partial(advance, True))
+                start = work.walk.masked
+            pl.loop(start, work.walk.steps)(functools.partial(advance, False))
             self.queries.release(tile.tiles_done)
             return wgmma.result(acc)
 
         q_grad = wgmma.with_accumulators(accumulate, problem.head_size) * self.scale
         window = self.q_grad_gmem.at[work.batch, pl.ds(first_row, ROWS), work.head]
         self.consumer.store([q_grad], [self.q_grad_smem], [window])
-        return work.steps
+        return work.walk.steps
 
     def _extent(self, tile: WorkTile) -> _Extent:
         problem = self.problem
         batch, head = divide(tile.stream, problem.heads)
-        first_row = (math.ceil(problem.queries / TILE) - 1 - tile.rank) * TILE
-        mask = Mask.of(problem, self.lengths_gmem, batch)
-        steps = mask.tiles_touched(jnp.minimum(first_row + TILE, problem.queries) - 1, TILE)
-        return _Extent(batch, head, first_row, mask, steps, tile.steps_done + tile.tiles_done)
+        tiling = Tiling(problem, TILE, TILE)
+        mask, first_row = Mask.of(tiling, self.tables, batch, head), tiling.first_row(tile.rank)
+        walk = mask.walk(first_row)
+        return _Extent(batch, head, first_row, mask, walk, tile.steps_done + tile.tiles_done)
 
     def _delta(self, item: jax.Array, out_grad_smem: Tile) -> jax.Array:
         self.values.wait(item)
