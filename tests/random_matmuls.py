@@ -5,6 +5,7 @@ import dataclasses
 import random
 
 import jax
+import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.core import FLOATS
@@ -12,6 +13,13 @@ from pallas_kernels.hardware import cards
 from pallas_kernels.ops.matmul.dispatch import MATMUL
 from pallas_kernels.ops.matmul.problem import Problem
 from support import normal, wide
+
+
+def tiered(count, quick, slow):
+    """Seeds to parametrize over: some by default, some more in CI, and the others weekly."""
+    weekly = [pytest.mark.slow, pytest.mark.weekly]
+    marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
+    return [pytest.param(seed, marks=marks.get(seed, weekly)) for seed in range(count)]
 
 
 def _problem(rng, seed):
@@ -55,7 +63,7 @@ def mma_sync_fields(rng):
         "stages": rng.randint(2, 5),
         "tile_m": warps_m * rng.choice([16, 32, 64, 128]),
         "tile_n": warps_n * rng.choice([16, 32, 64]),
-        "tile_k": rng.choice([16, 32, 64, 128]),
+        "tile_k": rng.choice([16, 32, 64, 64, 128, 128, 256]),
         "warps_m": warps_m,
         "warps_n": warps_n,
         "split_k": rng.choice([1, 1, 1, 2, 3]),
@@ -78,9 +86,15 @@ def draw_mma_sync(seed):
     if problem.weights == "dense" and not problem.transpose_b and rng.random() < 0.6:
         fusion = {"column_sums": rng.choice(FLOATS)}
     problem = dataclasses.replace(problem, **fusion)
+    return mma_sync_plan(rng, problem, card)
+
+
+def mma_sync_plan(rng, problem, card):
+    """Under any config that fits. Most load by TMA where the card and the problem allow."""
+    tma = rng.choice([None, None, None, False])
     while True:
         with contextlib.suppress(pk.ConfigError):
-            return MATMUL.plan(problem, card, pk.MatmulConfig(**mma_sync_fields(rng)))
+            return MATMUL.plan(problem, card, pk.MatmulConfig(**mma_sync_fields(rng), tma=tma))
 
 
 def operands(problem, seed):

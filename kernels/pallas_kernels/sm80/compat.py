@@ -1,6 +1,8 @@
 """Code for one thread inside a Pallas kernel, on JAX's unstable parts."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -13,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, scf, vector
 
-type Kind = Literal["b16", "b32", "b64", "f32"]
+type Kind = Literal["b1", "b16", "b32", "b64", "f32"]
 type Integer = Register | int
 type Predicate = Register | bool
 
@@ -72,6 +74,37 @@ class Register:
         return Register(arith.bitcast(_type("f32"), self.value))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class GlobalArray(Register):
+    """The address of a ref in global memory."""
+
+    memref: Any
+    context: Any  # Mosaic's, for the launch.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.memref.type.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return mosaic_utils.bytewidth(self.memref.type.element_type)
+
+    def index(self, batch: Register) -> Integer:
+        """Along the first axis. An array with one matrix serves the whole batch."""
+        return batch if self.shape[0] > 1 else 0
+
+    def matrix(self, batch: Register) -> Register:
+        stride = math.prod(self.shape[1:]) * self.itemsize
+        return self + batch.wide() * stride if self.shape[0] > 1 else self
+
+    def descriptor(self, box: tuple[int, ...], swizzle: int | None) -> Register:
+        """For TMA. The ref must be the whole of one of the kernel's arguments."""
+        return Register(self.context._get_tma_desc(self.memref, (), None, box, swizzle, None))
+
+
+minimum = _binary(arith.minui)
+
+
 def constant(value: float, kind: Kind = "b32") -> Register:
     return Register(mosaic.c(value, _type(kind)))
 
@@ -117,9 +150,10 @@ def _like[T](tree: T, values: Any) -> T:
     return jax.tree.unflatten(jax.tree.structure(tree), map(Register, values))
 
 
-def loop[T](count: int, body: Callable[[Register, T], T], carry: T) -> T:
+def loop[T](count: Integer, body: Callable[[Register, T], T], carry: T) -> T:
     """`lax.fori_loop` from 0, on a pytree of registers."""
-    op = scf.ForOp(*(constant(x).value for x in (0, count, 1)), _values(carry))
+    end = constant(count) if isinstance(count, int) else count
+    op = scf.ForOp(constant(0).value, end.value, constant(1).value, _values(carry))
     with ir.InsertionPoint(op.body):
         index = Register(op.induction_variable)
         scf.YieldOp(_values(body(index, _like(carry, op.inner_iter_args))))
@@ -160,10 +194,12 @@ def per_thread(
             return plgpu.RefType(write=False) if read_only else plgpu.RefType()
         return _layout(leaf.size) if leaf.ndim else _SCALAR
 
-    def unwrapped(x: Any) -> Any:
+    def unwrapped(context: Any, x: Any) -> Any:
         if not isinstance(x, mosaic.FragmentedArray):
-            kind: Kind = "b32" if mosaic_utils.is_smem_ref(x) else "b64"
-            return Register(llvm.ptrtoint(_type(kind), mosaic_utils.memref_ptr(x)))
+            pointer = mosaic_utils.memref_ptr(x)
+            if mosaic_utils.is_smem_ref(x):
+                return Register(llvm.ptrtoint(_type("b32"), pointer))
+            return GlobalArray(llvm.ptrtoint(_type("b64"), pointer), x, context)
         if not x.shape:
             return Register(x.registers.item())
         return [Register(vector.extract(one, [], [0])) for one in x.registers.flat]
@@ -179,7 +215,8 @@ def per_thread(
     types = [plgpu.ShapeDtypeStruct((size,), jnp.float32, _layout(size)) for size in sizes]
 
     @plgpu.inline_mgpu(arg_types=tuple(map(type_of, leaves)), return_type=types)
-    def inline(_: object, *values: Any) -> list[Any]:
-        return [wrapped(x) for x in body(*jax.tree.unflatten(tree, map(unwrapped, values))) or ()]
+    def inline(context: Any, *values: Any) -> list[Any]:
+        registers = jax.tree.unflatten(tree, map(functools.partial(unwrapped, context), values))
+        return [wrapped(x) for x in body(*registers) or ()]
 
     return inline(*leaves)

@@ -1,13 +1,15 @@
 """The PTX instructions of the `mma.sync` kernels. An `offset` is added to the address for free."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pallas_kernels.core import ITEMSIZE
-from pallas_kernels.sm80.compat import Predicate, Register, constant, ptx
+from pallas_kernels.hardware.arch import WARP
+from pallas_kernels.sm80.compat import Predicate, Register, ptx, thread, when
 
 CHUNK = 16  # The bytes that one `cp.async` copies, and that one row of an `ldmatrix` has.
 MMA_M, MMA_N, MMA_K_BYTES = 16, 8, 32
-_MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8"}
+PTX_TYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def _list(first: int, count: int) -> str:
@@ -19,13 +21,18 @@ def mma_k(dtype: str) -> int:
 
 
 def mma(
-    dtype: str, a: Sequence[Register], b: Sequence[Register], acc: Sequence[Register]
+    dtype: str,
+    a: Sequence[Register],
+    b: Sequence[Register],
+    acc: Sequence[Register],
+    b_dtype: str | None = None,
 ) -> list[Register]:
     """A warp's (16, 8) `acc + a @ b`. float32 operands lose their low 13 bits."""
-    kind = _MMA_TYPES[dtype]
-    opcode = f"mma.sync.aligned.m16n8k{mma_k(dtype)}.row.col.f32.{kind}.{kind}.f32"
+    total, types = "s32" if dtype == "int8" else "f32", (dtype, b_dtype or dtype)
+    kinds = ".".join([total, *(PTX_TYPES[x] for x in types), total])
     operands = f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)}"
-    return ptx(f"{opcode} {operands};", *a, *b, *acc, results=["f32"] * 4)
+    text = f"mma.sync.aligned.m16n8k{mma_k(dtype)}.row.col.{kinds} {operands};"
+    return ptx(text, *a, *b, *acc, results=["b32" if dtype == "int8" else "f32"] * 4)
 
 
 def load_matrices(address: Register, offset: int, transposed: bool) -> list[Register]:
@@ -104,7 +111,7 @@ def _unpacked(word: Register, dtype: str) -> list[Register]:
 
 def packed(low: Register, high: Register, dtype: str) -> Register:
     """Two float32 values, rounded to a 16-bit type."""
-    text = f"cvt.rn.{_MMA_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
     return ptx(text, low, high, results=["b32"], ordered=False)[0]
 
 
@@ -121,24 +128,60 @@ def store_floats(
         store_words("global", address, 0, [packed(*pair, dtype) for pair in pairs], inside)
 
 
-def low_bytes_as_floats(word: Register, dtype: str) -> Register:
-    """The int8 values in bytes 0 and 2, exactly, as a pair of 16-bit floats.
+def load_shared_twice(address: Register, offset: int, stored: str, dtype: str) -> Register:
+    """One value of the type `stored`, in both halves of a pair of `dtype`."""
+    if stored == "float32":
+        value = load_words("shared", address, offset, 1)[0].as_float()
+        return packed(value, value, dtype)
+    (word,) = ptx(f"ld.shared.u16 $0, [$1+{offset}];", address, results=["b32"])
+    if stored == dtype:
+        return word * 0x10001
+    value = _unpacked(word, stored)[0]
+    return packed(value, value, dtype)
 
-    Each is spliced into the mantissa of a power of two, since conversions run at a lower rate.
-    """
 
-    def pair(opcode: str, *operands: Register, rest: str = "") -> Register:
-        names = ", ".join(f"${index}" for index in range(1 + len(operands)))
-        return ptx(f"{opcode} {names}{rest};", *operands, results=["b32"], ordered=False)[0]
+def float_op(name: str, *operands: Register) -> Register:
+    names = ", ".join(f"${index}" for index in range(1 + len(operands)))
+    return ptx(f"{name}.rn.f32 {names};", *operands, results=["f32"], ordered=False)[0]
 
-    def twice(half: int) -> Register:
-        return constant(half * 0x10001 - (half >> 15 << 32))
 
-    def spliced(mask: int, base: int) -> Register:
-        return pair("lop3.b32", word, twice(mask), twice(base), rest=", 0x6a")  # a & b ^ c
+def to_float(integer: Register) -> Register:
+    return ptx("cvt.rn.f32.s32 $0, $1;", integer, results=["f32"], ordered=False)[0]
 
-    if dtype == "float16":  # 0x6400 is 1024 with a unit last place; flipping the sign adds 128.
-        return pair("sub.f16x2", spliced(0xFF, 0x6480), twice(0x6480))
-    # 0x4300 is 128 with a unit last place. The sign bit lands in the exponent and makes 256.
-    # Before Hopper, the only bfloat16 arithmetic is `fma`; 0xBF80 is -1.
-    return pair("fma.rn.bf16x2", spliced(0x80, 0x4300), twice(0xBF80), spliced(0x7F, 0x4300))
+
+def in_one_thread(condition: Predicate, body: Callable[[], None]) -> None:
+    """Of the block. ptxas then knows that the operands of a TMA copy are uniform."""
+
+    def elect(_: None) -> None:
+        (elected,) = ptx("elect.sync _|$0, 0xffffffff;", results=["b1"])
+        when(elected, lambda _: body(), None)
+
+    shuffle = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+    (warp,) = ptx(shuffle, thread() // WARP, results=["b32"], ordered=False)
+    when(warp.equals(0) & condition, elect, None)
+
+
+def init_mbarrier(address: Register) -> None:
+    ptx("mbarrier.init.shared::cta.b64 [$0], 1;", address)
+
+
+def expect_bytes(barrier: Register, count: int) -> None:
+    ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier)
+
+
+def await_mbarrier(barrier: Register, parity: Register) -> None:
+    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+    ptx(f"{{ .reg .pred done; again: {attempt} @!done bra again; }}", barrier, parity)
+
+
+def fence_async_proxy() -> None:
+    ptx("fence.proxy.async.shared::cta;")
+
+
+def copy_box(
+    target: Register, descriptor: Register, place: Sequence[Register], barrier: Register
+) -> None:
+    """Starts a TMA load. `place` has the outermost axis first."""
+    opcode = f"cp.async.bulk.tensor.{len(place)}d.shared::cta.global.mbarrier::complete_tx::bytes"
+    text = f"{opcode} [$0], [$1, {_list(3, len(place))}], [$2];"
+    ptx(text, target, descriptor, barrier, *reversed(place))

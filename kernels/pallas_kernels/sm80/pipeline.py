@@ -1,65 +1,66 @@
-"""The multi-stage main loop: `cp.async` runs stages ahead, and `ldmatrix` one `mma` ahead."""
+"""The multi-stage main loop: copies run stages ahead, and `ldmatrix` one `mma` ahead."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from pallas_kernels.sm80 import compat, instructions
-from pallas_kernels.sm80.compat import Predicate, Register
+from pallas_kernels.sm80 import compat
+from pallas_kernels.sm80.compat import Integer, Register
+from pallas_kernels.sm80.loaders import Loader
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """All warps both load and multiply, and meet at one barrier in each step.
+    """All warps multiply, and meet at one barrier in each step.
 
     Attributes:
-      start: The address of the first of `stages` slots, each of `stage_bytes`. At least 2.
+      loader: Owns the slots, at least 2, and fills them.
       slices: How many parts of a stage are read into registers in turn. At least 2.
-      copies: `(slot, step, live)` to this thread's copies for that step's stage, not yet issued.
-      fetch: `(slot, slice, last)` to a slice's fragments. `last` are those of the slice before, or
-        None for slice 0.
-      multiply: `(slice, fragments, sums)` to the new sums.
-      inspect: `(slot, sums)` to the new sums, once for each whole stage.
+      fetch: `(slot's address, slice, last)` to a slice's fragments. `last` are those of the slice
+        before, or None for slice 0.
+      multiply: `(step, slice, fragments, sums)` to the new sums.
+      inspect: `(slot's address, sums)` to the new sums, once for each whole stage.
     """
 
-    start: Register
-    stages: int
-    stage_bytes: int
+    loader: Loader
     slices: int
-    copies: Callable[[Register, Register, Predicate], Sequence[Callable[[], None]]]
     fetch: Callable[[Register, int, Any], Any]
-    multiply: Callable[[int, Any, Any], Any]
+    multiply: Callable[[Register, int, Any, Any], Any]
     inspect: Callable[[Register, Any], Any] = lambda slot, sums: sums
 
-    def run[T](self, steps: int, sums: T) -> T:
+    def run[T](self, steps: Integer, sums: T) -> T:
         """When this returns, the block is done with the slots."""
-        ahead, last_slot = self.stages - 1, (self.stages - 1) * self.stage_bytes
+        loader, start, zero = self.loader, self.loader.start, compat.constant(0)
+        ahead, last_slot = loader.stages - 1, (loader.stages - 1) * loader.stage_bytes
 
         def fill(step: Register, _: None) -> None:
-            live = ahead <= steps or step < steps
-            for copy in self.copies(self.start + step * self.stage_bytes, step, live):
+            live = (isinstance(steps, int) and ahead <= steps) or step < steps
+            for copy in loader.copies(step * loader.stage_bytes, step, live):
                 copy()
-            instructions.commit_copies()
+            loader.commit()
 
         def one_step(step: Register, carry: Any) -> Any:
-            # Every warp read the last of the slot before this one ahead of the last barrier.
-            reading, writing, fragments, sums = carry
-            copies = self.copies(self.start + writing, step + ahead, step < steps - ahead)
-            sums = self.inspect(self.start + reading, sums)
+            # Every warp finished reading the slot `writing` before the last barrier.
+            reading, writing, parity, fragments, sums = carry
+            copies = loader.copies(writing, step + ahead, step < steps - ahead)
+            sums = self.inspect(start + reading, sums)
             for index in range(self.slices - 1):
-                following = self.fetch(self.start + reading, index + 1, fragments)
+                following = self.fetch(start + reading, index + 1, fragments)
                 for copy in copies[index :: self.slices - 1]:
                     copy()
-                sums, fragments = self.multiply(index, fragments, sums), following
-            instructions.commit_copies()
-            instructions.await_copies(ahead - 1)
-            after = compat.select(reading < last_slot, reading + self.stage_bytes, 0)
-            following = self.fetch(self.start + after, 0, None)
-            return after, reading, following, self.multiply(self.slices - 1, fragments, sums)
+                sums, fragments = self.multiply(step, index, fragments, sums), following
+            loader.commit()
+            after = compat.select(reading < last_slot, reading + loader.stage_bytes, 0)
+            parity = compat.select(reading < last_slot, parity, parity ^ 1)
+            loader.wait(after, parity, step < steps - 1)
+            following = self.fetch(start + after, 0, None)
+            sums = self.multiply(step, self.slices - 1, fragments, sums)
+            return after, reading, parity, following, sums
 
+        loader.open()
         compat.loop(ahead, fill, None)
-        instructions.await_copies(ahead - 1)
-        first = compat.constant(0), compat.constant(last_slot), self.fetch(self.start, 0, None)
+        loader.wait(zero, zero, steps > 0)
+        first = zero, compat.constant(last_slot), zero, self.fetch(start, 0, None)
         *_, sums = compat.loop(steps, one_step, (*first, sums))
-        instructions.await_copies(0)  # Those past the end write zeros.
+        loader.close()
         return sums

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.hardware.arch import WARP
 from pallas_kernels.sm80 import compat, instructions
-from pallas_kernels.sm80.compat import Predicate, Register
+from pallas_kernels.sm80.compat import Integer, Predicate, Register
 from pallas_kernels.sm80.instructions import CHUNK
 
 LINE = 128  # The bytes that shared memory's banks span.
@@ -24,7 +24,7 @@ class Matrix:
 
     address: Register
     stride: int
-    rows: int | None
+    rows: Integer | None
     columns: int | None
 
     def position(self, column: Register) -> Register:
@@ -46,12 +46,15 @@ class Tile:
 
     Attributes:
       by_words: It is read down its columns, a 32-bit word at a time, and not by `ldmatrix`.
+      in_strips: It is stored in strips of one line's width, since TMA swizzles nothing wider.
     """
 
     rows: int
     columns: int
     dtype: str
     by_words: bool = False
+    in_strips: bool = False
+    swizzled: bool = True
 
     @property
     def row_bytes(self) -> int:
@@ -61,10 +64,16 @@ class Tile:
     def bytes(self) -> int:
         return self.rows * self.row_bytes
 
+    @property
+    def strip_bytes(self) -> int:
+        return min(self.row_bytes, LINE) if self.in_strips else self.row_bytes
+
     def offset[T: (int, Register)](self, row: T, column: T) -> T:
-        turn = row // max(1, LINE // self.row_bytes) * (2 * CHUNK if self.by_words else CHUNK)
-        plain = row * self.row_bytes + column * ITEMSIZE[self.dtype]
-        return plain ^ (turn & _SWIZZLED & (self.row_bytes - 1))
+        width, byte = self.strip_bytes, column * ITEMSIZE[self.dtype]
+        if width < self.row_bytes:
+            byte = byte // width * (self.rows * width) + byte % width
+        turn = row // max(1, LINE // width) * (2 * CHUNK if self.by_words else CHUNK)
+        return (row * width + byte) ^ (turn & (_SWIZZLED * self.swizzled) & (width - 1))
 
     def moved(self, own: Register, rows: int, columns: int) -> tuple[Register, int]:
         """An offset, moved by rows and columns that share no bit with its own: as a sum."""

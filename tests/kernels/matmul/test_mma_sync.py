@@ -20,21 +20,12 @@ from pallas_kernels.ops.matmul.config import label
 from pallas_kernels.ops.matmul.dispatch import MATMUL
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.reduction import reference
-from random_matmuls import draw_mma_sync, operands
+from random_matmuls import draw_mma_sync, operands, tiered
 from support import assert_close, normal, spec, wide
 
 A100 = CARDS["a100"]
 BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
 WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
-
-
-def tiered(count, quick, slow):
-    """Seeds: every `quick`-th by default, every `slow`-th in CI, and the others weekly."""
-
-    def marks(seed):
-        return () if seed % quick == 0 else pytest.mark.slow if seed % slow == 0 else WEEKLY
-
-    return [pytest.param(seed, marks=marks(seed)) for seed in range(count)]
 
 
 def check(plan, seed):
@@ -57,7 +48,7 @@ def check(plan, seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", tiered(48, quick=9, slow=5))
+@pytest.mark.parametrize("seed", tiered(48, quick=(0, 9, 22), slow=(5, 15, 18, 20, 35, 45)))
 def test_random_problems_and_configs(seed):
     check(draw_mma_sync(seed), seed)
 
@@ -97,7 +88,7 @@ def test_random_calls_on_every_generation(family, card):
 def test_no_bank_has_a_conflict(problem):
     least_k = 64 if problem.weights == "packed" else 32
     config = pk.MatmulConfig(tile_m=128, tile_n=128, tile_k=least_k, split_k=1)
-    assert check(MATMUL.plan(problem, A100, config), 0).counters["bank_conflicts"] == 0
+    assert check(MATMUL.plan(problem, A100, config), 0).tally.totals["bank_conflicts"] == 0
 
 
 @pytest.mark.compiles

@@ -51,9 +51,9 @@ class ConvConfig:
 
 
 def as_matmul_config(config: ConvConfig) -> matmul.MatmulConfig:
-    """Of the `mma.sync` kernel."""
+    """Of the `mma.sync` kernel, whose `cp.async` gathers the windows."""
     fields = {name: getattr(config, name) for name in SM80_FIELDS}
-    return matmul.MatmulConfig(kernel="sm80", **fields)
+    return matmul.MatmulConfig(kernel="sm80", tma=False, **fields)
 
 
 def label(problem: Problem, config: ConvConfig) -> str:

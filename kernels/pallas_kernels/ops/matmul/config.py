@@ -32,6 +32,7 @@ class MatmulConfig:
         By default the card's own.
       warps_m: Under `mma.sync`, the warps that share a tile's rows.
       warps_n: Those that share its columns. A block has 4 or 8 warps.
+      tma: Under `mma.sync`, load by TMA and not by `cp.async`. By default, wherever it can.
     """
 
     stages: int | None = None
@@ -47,9 +48,10 @@ class MatmulConfig:
     kernel: Family | None = None
     warps_m: int | None = None
     warps_n: int | None = None
+    tma: bool | None = None
 
     def __post_init__(self) -> None:
-        flags = dict.fromkeys(("pingpong", "swap", "cluster_k"), (True, False))
+        flags = dict.fromkeys(("pingpong", "swap", "cluster_k", "tma"), (True, False))
         validate(self, **flags, multicast=("none", "a", "b"), kernel=FAMILIES)
 
 
@@ -58,6 +60,7 @@ def label(config: MatmulConfig) -> str:
         config.kernel,
         f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",
         f"w{config.warps_m}x{config.warps_n}" if config.warps_m else "",
+        "tma" if config.tma else "",
         "pp" if config.pingpong else "",
         f"k/{config.split_k}" if config.split_k != 1 else "",
         "ck" if config.cluster_k else "",

@@ -32,7 +32,7 @@ MATMUL = Table(
     config_type=MatmulConfig,
     label=lambda problem, config: label(config),
     kernels={
-        "sm80": with_fields("sm80", sm80.KERNEL, *_TILES, "warps_m", "warps_n"),
+        "sm80": with_fields("sm80", sm80.KERNEL, *_TILES, "warps_m", "warps_n", "tma"),
         "sm90": with_fields(
             "sm90", sm90.KERNEL, *_TILES, "pingpong", "swap", "multicast", "cluster_k"
         ),

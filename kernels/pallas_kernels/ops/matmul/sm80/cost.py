@@ -5,6 +5,7 @@ It ranks configs. Its constants come from published figures and were not fitted 
 
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.hardware.arch import WARP
+from pallas_kernels.ops.matmul.formats.eight_bit import FP8
 from pallas_kernels.ops.matmul.sm80.plan import Plan
 from pallas_kernels.ops.matmul.sm90.cost import (
     ACTIVATION_INSTRUCTIONS,
@@ -17,6 +18,7 @@ from pallas_kernels.sm80.instructions import CHUNK, MMA_M, MMA_N
 from pallas_kernels.sm80.tiles import LINE
 from pallas_kernels.tuning.tunable import Prediction
 
+PRECISION = {"float32": "tf32", "int8": "int8", **dict.fromkeys(FP8, "fp8")}
 SCHEDULERS = 4
 LOAD_BYTES_PER_CYCLE = 64  # From L2 into one SM.
 STEP_INSTRUCTIONS = 20  # The barrier, the slots and the pointers.
@@ -27,9 +29,9 @@ HALF_LINE_COST = 1.15  # Of a row that is less than a cache line, to L2 and to H
 
 
 def predict(plan: Plan) -> Prediction:
-    problem, (a, b) = plan.problem, plan.sides
+    problem, (a, b, *_) = plan.problem, plan.sides
     copies = [problem.batch * a.bytes] * (a.padded and not problem.prologue)
-    copies += [problem.batch * b.bytes] * plan.weights.copied(problem)
+    copies += [problem.batch * b.bytes] * plan.weights.copied
     if problem.column_sums and not plan.sums_columns:
         copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
     return predict_tiles(plan, problem.bytes, copies)
@@ -47,7 +49,7 @@ def predict_tiles(plan: Plan, hbm_bytes: int, copies: list[int]) -> Prediction:
     limits = {name: ends + steps * step for name, step in _step_seconds(plan, together).items()}
     stored = problem.out_bytes // ITEMSIZE[problem.out_dtype] * ITEMSIZE[plan.out_dtype]
     stored *= plan.split_k
-    a_cost, b_cost = (HALF_LINE_COST if x.row_bytes < LINE else 1 for x in plan.tiles)
+    a_cost, b_cost = (HALF_LINE_COST if x.row_bytes < LINE else 1 for x in plan.tiles[:2])
     tiles_m, tiles_n = plan.tile_counts
     loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
     limits["L2"] = (loaded + problem.source_bytes + stored) / (card.l2_gbps * 1e9)
@@ -65,9 +67,9 @@ def predict_tiles(plan: Plan, hbm_bytes: int, copies: list[int]) -> Prediction:
 
 def _step_seconds(plan: Plan, together: int) -> dict[str, float]:
     """What one stage costs one SM, by resource, when it holds `together` blocks."""
-    card, (a_tile, b_tile) = plan.card, plan.tiles
+    card, (a_tile, b_tile, *_) = plan.card, plan.tiles
     cycle = 1 / card.sustained_hertz
-    rate = card.sustained_tflops * 1e12 / card.sms * 2 / ITEMSIZE[plan.problem.dtype]
+    rate = card.sustained_tflops * 1e12 / card.sms * card.rate(PRECISION.get(plan.problem.dtype))
     multiplying = 2 * plan.tile_m * plan.tile_n * plan.tile_k / rate
     reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m)
     loads = sum(x.bytes * times / (WARP * (4 if x.by_words else CHUNK)) for x, times in reads)
@@ -75,7 +77,10 @@ def _step_seconds(plan: Plan, together: int) -> dict[str, float]:
     converted = plan.warps * plan.slices * plan.warp_n // 4
     # Logic instructions issue at half rate. Each copy also needs its address.
     issued = mmas + loads + 2 * converted * plan.weights.instructions_per_register
-    issued += 2 * plan.stage_bytes / (WARP * CHUNK) + plan.warps * STEP_INSTRUCTIONS
+    issued += 0 if plan.tma else 2 * plan.stage_bytes / (WARP * CHUNK)
+    issued += plan.warps * STEP_INSTRUCTIONS
+    if plan.promotion:
+        issued += 2 * plan.tile_m * plan.tile_n / WARP * plan.tile_k / plan.promotion
     smem_bytes = plan.stage_bytes + sum(tile.bytes * times for tile, times in reads)
     idle = cycle * BARRIER_CYCLES / together
     # A stage's copies are issued during a step, and awaited `stages - 2` steps after its end.

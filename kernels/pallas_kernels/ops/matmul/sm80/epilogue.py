@@ -15,16 +15,16 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core import ITEMSIZE, Ref
 from pallas_kernels.hardware.arch import WARP
 from pallas_kernels.ops.matmul import activations
-from pallas_kernels.ops.matmul.sm80.mainloop import Work, warp_corner
 from pallas_kernels.ops.matmul.sm80.plan import Plan
+from pallas_kernels.ops.matmul.sm80.work import Work, warp_corner
 from pallas_kernels.sm80 import compat, instructions
-from pallas_kernels.sm80.compat import Predicate, Register
+from pallas_kernels.sm80.compat import GlobalArray, Predicate, Register
 from pallas_kernels.sm80.instructions import MMA_M
 
 
 def run(
     plan: Plan,
-    work: Any,
+    work: Work,
     sums: jax.Array,
     buffer: Ref,
     vectors: Sequence[Ref | None],
@@ -115,16 +115,17 @@ class _Band:
         row += self.work.m + warp_row + self.index * MMA_M
         column += self.work.n + warp_column
         own = first + (row.wide() * stride + column.wide()) * ITEMSIZE[dtype]
+        m_end = problem.m if self.work.m_end is None else self.work.m_end
+        whole = self.work.m_end is None and problem.m % plan.tile_m == 0
         for below, right in self._runs:
-            in_rows = not stride or not problem.m % plan.tile_m or row < problem.m - below
+            in_rows = not stride or whole or row < m_end - below
             in_columns = not problem.n % plan.tile_n or column < problem.n - right
             yield own + (below * stride + right) * ITEMSIZE[dtype], in_rows & in_columns
 
-    def load(self, address: Register, ref: Ref) -> list[Register]:
+    def load(self, array: GlobalArray, ref: Ref) -> list[Register]:
         """From a (batch, m, n) or a (batch, n) array. A run outside gets its first values."""
         dtype, stride = ref.dtype.name, self.plan.problem.n if ref.ndim == 3 else 0
-        if ref.shape[0] > 1:
-            address += self.work.batch.wide() * (math.prod(ref.shape[1:]) * ITEMSIZE[dtype])
+        address = array.matrix(self.work.batch)
         found: dict[tuple[int, int], list[Register]] = {}
         runs = [(below if stride else 0, right) for below, right in self._runs]
         for run, (place, inside) in zip(runs, self._places(address, stride, dtype), strict=True):
@@ -133,11 +134,11 @@ class _Band:
                 found[run] = instructions.load_floats(safe, dtype, self.width)
         return [value for run in runs for value in found[run]]
 
-    def store(self, outs: Sequence[Register], results: Sequence[list[Register]]) -> None:
+    def store(self, outs: Sequence[GlobalArray], results: Sequence[list[Register]]) -> None:
         plan, problem, width = self.plan, self.plan.problem, self.width
-        matrix = (self.work.batch * plan.split_k + self.work.part).wide()
+        batch = self.work.batch if outs[0].shape[0] > plan.split_k else 0
         for out, values in zip(outs, results, strict=True):
-            first = out + matrix * (problem.m * problem.n * ITEMSIZE[plan.out_dtype])
+            first = out.matrix(batch * plan.split_k + self.work.part)
             for run, (place, inside) in enumerate(self._places(first, problem.n, plan.out_dtype)):
                 part = values[run * width : (run + 1) * width]
                 instructions.store_floats(place, plan.out_dtype, part, inside)

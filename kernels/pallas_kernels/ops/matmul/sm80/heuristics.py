@@ -57,10 +57,14 @@ def _loads_ahead(plan: Plan) -> bool:
 def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
     """Each tile, with the layouts of 4 and of 8 warps that read the least shared memory."""
     line = 128 // ITEMSIZE[problem.dtype]
+    depths = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
+    if problem.thin and problem.format.in_registers and problem.k > 2 * line:
+        depths.append(4 * line)  # Narrow weights make small stages.
     fields = {
         "tile_m": _useful(problem.m, 64 if given.tile_n or given.warps_m else 16, given.warps_m),
         "tile_n": _useful(problem.n, 128, given.warps_n),
-        "tile_k": (line // 2, line, 2 * line) if problem.k > line else (line // 2, line),
+        "tile_k": depths,
+        "tma": [not next(faults.tma_faults(problem, card), None)],
     }
     for tile in combinations(given, fields):
         layouts = combinations(given, {"warps_m": WARPS, "warps_n": WARPS})
@@ -102,15 +106,14 @@ def _schedules(tile: Plan, given: MatmulConfig) -> Iterator[Plan]:
     if next(faults.tile_faults(tile), None):
         yield tile
         return
-    card, (a, b) = tile.card, tile.tiles
+    card, (a, b, *_) = tile.card, tile.tiles
     parts = (max(1, int(per_sm * card.sms / tile.blocks)) for per_sm in (0, 0.5, 1, 2, 3, 4))
     wanted = sorted({math.ceil(tile.k_tiles / math.ceil(tile.k_tiles / x)) for x in parts})
     for split_k in options(given, "split_k", *wanted):
         steps, counts = math.ceil(tile.k_tiles / split_k), set()
         for together in (1, 2):
-            room = card.arch.smem_bytes // together - SMEM_ALIGNMENT * (
-                1 + bool(tile.problem.prologue)
-            )
+            others = SMEM_ALIGNMENT * (1 + (tile.tma or bool(tile.problem.prologue)))
+            room = card.arch.smem_bytes // together - others
             counts.add(max(2, min(room // tile.stage_bytes, MOST_STAGES, steps + 1)))
         # One wave's operands are then about equal in bytes.
         panel = 2 ** round(math.log2(max(1, card.sms * b.bytes / a.bytes)) / 2)
@@ -138,6 +141,8 @@ def _neighbours(plan: Plan) -> list[dict[str, int]]:
         changes.append({"warps_m": plan.warps_m // 2, "warps_n": plan.warps_n * 2})
     if plan.warps_n > 1:
         changes.append({"warps_m": plan.warps_m * 2, "warps_n": plan.warps_n // 2})
+    if plan.card.arch.tma:
+        changes.append({"tma": not plan.tma})
     if plan.waves > 1:
         changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
     return changes

@@ -5,7 +5,7 @@ Another op that can be cut into the same tiles brings its own `Views` of the ope
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,17 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import GRID, Ref, launch
 from pallas_kernels.ops.matmul import activations, prologue
-from pallas_kernels.ops.matmul.operand import pad_to
-from pallas_kernels.ops.matmul.sm80 import epilogue
-from pallas_kernels.ops.matmul.sm80.mainloop import MainLoop, Work
+from pallas_kernels.ops.matmul.sm80 import block
+from pallas_kernels.ops.matmul.sm80.mainloop import Views
 from pallas_kernels.ops.matmul.sm80.plan import Plan
+from pallas_kernels.ops.matmul.sm80.work import Work
 from pallas_kernels.sm80 import compat, instructions
-from pallas_kernels.sm80.compat import Register
-from pallas_kernels.sm80.tiles import Matrix
 
 MOST_CHAINED = 16
-# From a and b as the plan's plain matrices to what the kernel reads in their place.
-type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
@@ -35,16 +31,17 @@ def execute(
     plan: Plan,
     a: jax.Array,
     b: jax.Array,
-    scales: jax.Array | None,
+    scales: Any,
     bias: jax.Array | None,
     source: jax.Array | None = None,
     *prologue_vectors: jax.Array,
 ) -> Any:
     """Returns (batch, m, n), and any second result. Every input has a batch axis, perhaps of 1."""
     problem = plan.problem
-    a = a if problem.prologue else pad_to(a, plan.sides[0].shape)
-    operands = [a, plan.weights.arrange(b, problem), *prologue_vectors]
-    results, sums = multiply(plan, "pallas_matmul", operands, (scales, bias), source)
+    operands, scales = block.arranged(plan, a, b, scales)
+    results, sums = multiply(
+        plan, "pallas_matmul", operands, (scales, bias), source, prologue_vectors=prologue_vectors
+    )
     if problem.column_sums:
         total = b.sum(axis=1, dtype=jnp.float32) if sums is None else sums
         shape = problem.batch, problem.n
@@ -58,18 +55,19 @@ def multiply(
     operands: Sequence[jax.Array],
     vectors: Sequence[jax.Array | None],
     source: jax.Array | None,
-    views: Views = lambda a, b: (a, b),
+    views: Views | None = None,
+    prologue_vectors: Sequence[jax.Array] = (),
 ) -> tuple[list[jax.Array], jax.Array | None]:
     """The finished (batch, m, n) matrices, and any column sums. `vectors` are scales and bias."""
     problem, parts = plan.problem, plan.problem.batch * plan.split_k
     matrix = jax.ShapeDtypeStruct((parts, problem.m, problem.n), plan.out_dtype)
     sums = jax.ShapeDtypeStruct((parts, problem.n), _sums_dtype(plan))
-    own_rows = jax.ShapeDtypeStruct((plan.blocks, problem.k), problem.dtype)
+    own_rows = jax.ShapeDtypeStruct((plan.blocks, 1, problem.k), problem.dtype)
     matrices, column_sums, _ = launch.launch(
         functools.partial(_body, plan, views),
         list(operands),
+        list(prologue_vectors),
         *((list(vectors), source) if plan.finishes else ([None, None], None)),
-        card=plan.card,
         name=name,
         out_type=[
             [matrix] * (1 + (problem.saves_linear and plan.finishes)),
@@ -77,14 +75,11 @@ def multiply(
             own_rows if problem.prologue else None,
         ],
         clusters=plan.blocks,
-        warpgroups=plan.warps // 4,
         scratch=[
-            plgpu.SMEM((plan.buffer_bytes // 4,), "int32"),
+            block.buffer_type(plan),
             plgpu.SMEM((4,), "float32") if problem.prologue else None,
         ],
-        approx_math=True,
-        unsafe_no_auto_barriers=True,
-        reduction_scratch_bytes=0,
+        **block.launch_options(plan),
     )
     if plan.finishes:
         return list(matrices), column_sums
@@ -107,8 +102,9 @@ def _sums_dtype(plan: Plan) -> str:
 
 def _body(
     plan: Plan,
-    views: Views,
+    views: Views | None,
     operands: Sequence[Ref],
+    prologue_vectors: Sequence[Ref],
     vectors: Sequence[Ref | None],
     source: Ref | None,
     outs: Sequence[Ref],
@@ -117,34 +113,16 @@ def _body(
     buffer: Ref,
     warp_sums: Ref | None,
 ) -> None:
-    problem, (a, b, *prologue_vectors) = plan.problem, operands
-    tile = plan.scheduler.work_tile(jnp.int32(0))
-    work: Any = Work._make([tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n])
-    indices = [tile.batch if x.shape[0] > 1 else jnp.int32(0) for x in (a, b)]
+    tile, problem = plan.scheduler.work_tile(jnp.int32(0)), plan.problem
+    work = Work(tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n)
     if own_rows is not None:  # Each block writes its own copy of a's row, and loads it as usual.
+        work = work._replace(a_batch=lax.axis_index(GRID))
 
         @pl.when(lax.axis_index(launch.WARPGROUP) == 0)
-        def _(x: Ref = a) -> None:
-            row = own_rows.at[lax.axis_index(GRID)]
+        def _(x: Ref = operands[0]) -> None:
+            row = own_rows.at[work.a_batch, 0]
             prologue.compute_row(problem, plan.card, x, prologue_vectors, row, warp_sums)
 
         compat.per_thread(instructions.block_barrier)
-        a, indices[0] = own_rows, lax.axis_index(GRID)
-
-    def summed(
-        work: Work, arrays: Any, indices: Any, buffer: Register, sums_out: Register | None
-    ) -> list[list[Register]]:
-        (m, n, k), places = plan.covered, zip(arrays, indices, plan.sides, strict=True)
-        left, right = (array + index.wide() * side.bytes for array, index, side in places)
-        plain = plan.sides[0].matrix(left, m, k), plan.weights.matrix(problem, right, n, k)
-        loop = MainLoop(plan, work, views(*plain))
-        sums = loop.run(buffer)
-        if sums_out is not None:
-            loop.store_columns(sums, sums_out, _sums_dtype(plan))
-        return [jax.tree.leaves(sums.tiles)]
-
-    count = plan.accumulator_registers
-    (sums,) = compat.per_thread(
-        summed, work, (a, b), indices, buffer, sums_out, results=[count], writes=[buffer, sums_out]
-    )
-    epilogue.run(plan, work, sums, buffer, vectors, source, outs)
+        operands = [own_rows, *operands[1:]]
+    block.compute_tile(plan, work, operands, vectors, source, outs, buffer, sums_out, views)

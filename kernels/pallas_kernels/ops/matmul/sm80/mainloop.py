@@ -1,92 +1,138 @@
 """One thread's part in summing a block's tile. Its warps lie side by side in two dimensions."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.hardware.arch import WARP
+from pallas_kernels.ops.matmul.sm80.accumulators import Accumulator, Scaled, Tiles
 from pallas_kernels.ops.matmul.sm80.plan import Plan
-from pallas_kernels.sm80 import compat, instructions
-from pallas_kernels.sm80.compat import Predicate, Register
+from pallas_kernels.ops.matmul.sm80.sides import Side
+from pallas_kernels.ops.matmul.sm80.work import Work, warp_corner
+from pallas_kernels.sm80 import compat, instructions, pairs
+from pallas_kernels.sm80.compat import GlobalArray, Register
 from pallas_kernels.sm80.instructions import MMA_M, MMA_N
+from pallas_kernels.sm80.loaders import Corner, Loader, Source, TmaLoader
 from pallas_kernels.sm80.pipeline import Pipeline
 from pallas_kernels.sm80.tiles import Fragments, Matrix
 
-_TWO_ONES = {"bfloat16": 0x3F803F80, "float16": 0x3C003C00}
-
-
-class Work(NamedTuple):
-    """A block's matrix, its part of k, and its tile's first row and column."""
-
-    batch: Register
-    part: Register
-    m: Register
-    n: Register
+# From a and b as the plan's plain matrices to what `cp.async` reads in their place.
+type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 
 
 class Sums(NamedTuple):
-    tiles: list[list[list[Register]]]  # By 16 rows and 8 columns, an `mma`'s four values.
+    tiles: Any  # The accumulator's state, and at the end its `Tiles`.
     columns: list[list[Register]]  # Of b, for each 16 columns that the warp sums.
 
 
-def warp_corner(plan: Plan) -> tuple[Register, Register]:
-    """Where this warp's part lies in the block's tile."""
-    warp = compat.thread() // WARP
-    return warp % plan.warps_m * plan.warp_m, warp // plan.warps_m % plan.warps_n * plan.warp_n
+class Slice(NamedTuple):
+    """A warp's operands for one `mma` along k, as they were loaded."""
+
+    a: list[list[Register]]
+    b: list[Register]
+    scales: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class MainLoop:
+    """`arrays` are those of the plan's sides, and then any scales of both operands."""
+
     plan: Plan
     work: Work
-    matrices: tuple[Matrix, Matrix]
+    arrays: Sequence[GlobalArray]
+    views: Views | None = None
 
     def run(self, buffer: Register) -> Sums:
-        plan, zeros = self.plan, [compat.constant(0.0, "f32")] * 4
-        tiles = [[zeros] * (plan.warp_n // MMA_N)] * (plan.warp_m // MMA_M)
+        plan, steps = self.plan, self.plan.steps
+        if self.work.k_range:
+            first, end = self.work.k_range
+            steps = (end - first + (plan.tile_k - 1)) // plan.tile_k
+        slots: Any = {"start": buffer, "stages": plan.stages, "stage_bytes": plan.stage_bytes}
+        slots |= {"threads": plan.threads, "sources": list(self._sources())}
+        barriers = buffer + plan.slots_bytes
         pipeline = Pipeline(
-            start=buffer,
-            stages=plan.stages,
-            stage_bytes=plan.stage_bytes,
+            loader=TmaLoader(**slots, barriers=barriers) if plan.tma else Loader(**slots),
             slices=plan.slices,
-            copies=self._copies,
             fetch=self._fetch,
             multiply=self._multiply,
             inspect=self._add_columns,
         )
-        return pipeline.run(plan.steps, Sums(tiles, [zeros] * self._strips))
+        columns = [[compat.constant(0.0, "f32")] * 4] * self._strips
+        sums = pipeline.run(steps, Sums(self._accumulator.start(), columns))
+        return sums._replace(tiles=self._accumulator.finish(sums.tiles))
 
-    def _copies(self, slot: Register, step: Register, live: Predicate) -> list[Callable[[], None]]:
-        plan, work, copies = self.plan, self.work, []
-        k = (work.part * plan.steps + step) * plan.tile_k
-        operands = zip(plan.sides, plan.tiles, self.matrices, (work.m, work.n), strict=True)
-        for side, tile, matrix, outer in operands:
-            copies += tile.copies(plan.threads, slot, matrix, side.words(outer, k), live)
-            slot += tile.bytes
-        return copies
+    @property
+    def _accumulator(self) -> Accumulator:
+        scales = self.arrays[len(self.plan.sides) :]
+        return Scaled(self.plan, self.work, scales) if scales else Accumulator(self.plan)
 
-    def _fetch(self, slot: Register, index: int, last: Any) -> tuple[Any, Any]:
+    def _k(self, step: Register) -> Register:
+        if self.work.k_range:
+            return self.work.k_range[0] + step * self.plan.tile_k
+        return (self.work.part * self.plan.steps + step) * self.plan.tile_k
+
+    def _sources(self) -> Iterator[Source]:
+        def corner(side: Side, outer: Register, step: Register) -> Corner:
+            return side.words(outer, self._k(step))
+
+        plan, work = self.plan, self.work
+        for nth, matrix in enumerate(self._matrices()):
+            array, place = self.arrays[nth], (plan.sides[nth], work.n if nth else work.m)
+            batch = array.index(work.batch_of(nth))
+            yield Source(plan.tiles[nth], matrix, array, batch, functools.partial(corner, *place))
+
+    def _matrices(self) -> Sequence[Matrix]:
+        plan, work, (m, n, k) = self.plan, self.work, self.plan.covered
+        matrices = [
+            side.matrix(self.arrays[nth].matrix(work.batch_of(nth)), n if nth else m, k)
+            for nth, side in enumerate(plan.sides)
+        ]
+        if work.m_end is not None:
+            assert plan.sides[0].k_major
+            matrices[0] = dataclasses.replace(matrices[0], rows=work.m_end)
+        if work.k_range:
+            assert not (plan.tma or plan.split_k > 1 or any(x.k_major for x in plan.sides))
+            matrices = [dataclasses.replace(x, rows=work.k_range[1]) for x in matrices]
+        return self.views(*matrices) if self.views else matrices
+
+    def _fetch(self, slot: Register, index: int, last: Any) -> Slice:
         plan, (first_m, first_n) = self.plan, warp_corner(self.plan)
-        (a_side, b_side), (a_tile, b_tile) = plan.sides, plan.tiles
-        a_k, b_k = plan.weights.place(index, plan.problem.dtype)
+        (a_side, b_side), (a_tile, b_tile) = plan.sides[:2], plan.tiles[:2]
+        a_k, b_k = plan.weights.place(index)
         a = Fragments(a_tile, a_side.k_major, first_m, left=True)
         rows = [a.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
+        read = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
+        scales = plan.weights.scales(index, read, last and last.scales)
         if b_k is None:
-            return rows, last[1]
+            return Slice(rows, last.b, scales)
         b = Fragments(b_tile, b_side.k_major, first_n // b_side.per_word[0], left=False)
         columns = range(0, plan.warp_n // b_side.per_word[0], 2 * MMA_N)
-        return rows, [x for column in columns for x in b.load(slot + a_tile.bytes, column, b_k)]
+        words = [x for column in columns for x in b.load(slot + a_tile.bytes, column, b_k)]
+        return Slice(rows, words, scales)
 
-    def _multiply(self, index: int, fragments: Any, sums: Sums) -> Sums:
-        (a, loaded), dtype = fragments, self.plan.problem.dtype
-        b, tiles = self.plan.weights.operands(index, loaded, dtype), [[*x] for x in sums.tiles]
-        for column in range(len(b) // 2):
-            # Back and forth, so that each `mma` reuses an operand of the one before.
-            for row in range(len(a))[:: -1 if column % 2 else 1]:
-                pair = b[2 * column : 2 * column + 2]
-                tiles[row][column] = instructions.mma(dtype, a[row], pair, tiles[row][column])
-        return sums._replace(tiles=tiles)
+    def _read_scales(self, start: Register, row: int) -> list[Register]:
+        """A thread's fragments of b lie in one of each 8 columns."""
+        plan, tile = self.plan, self.plan.tiles[2]
+        column = warp_corner(plan)[1] + compat.thread() % WARP // 4
+        own, types = start + column * ITEMSIZE[tile.dtype], (tile.dtype, plan.problem.dtype)
+        offsets = (tile.offset(row, first) for first in range(0, plan.warp_n, MMA_N))
+        return [instructions.load_shared_twice(own, offset, *types) for offset in offsets]
+
+    def _multiply(self, step: Register, index: int, loaded: Slice, sums: Sums) -> Sums:
+        weights, a, dtype = self.plan.weights, loaded.a, self.plan.problem.dtype
+
+        def mmas(old: Tiles) -> Tiles:
+            b, tiles = weights.operands(index, loaded.b, loaded.scales), [[*x] for x in old]
+            for j in range(len(b) // 2):
+                # Back and forth, so that each `mma` reuses an operand of the one before.
+                for i in range(len(a))[:: -1 if j % 2 else 1]:
+                    right = b[2 * j : 2 * j + 2]
+                    tiles[i][j] = instructions.mma(dtype, a[i], right, tiles[i][j], weights.dtype)
+            return tiles
+
+        return sums._replace(tiles=self._accumulator.add(self._k(step), index, mmas, sums.tiles))
 
     @property
     def _strips(self) -> int:
@@ -107,7 +153,7 @@ class MainLoop:
         if not plan.sums_columns:
             return sums
         b = Fragments(plan.tiles[1], plan.sides[1].k_major, self._first_strip, left=True)
-        ones = [compat.constant(_TWO_ONES[dtype])] * 2
+        ones = [pairs.of(1, dtype)] * 2
 
         def added(strip: int, total: list[Register]) -> list[Register]:
             for k in range(0, plan.tile_k, instructions.mma_k(dtype)):

@@ -4,15 +4,20 @@ import dataclasses
 import functools
 import math
 
+import jax
+
 from pallas_kernels.core import ITEMSIZE, round_up
 from pallas_kernels.hardware.arch import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, WARP
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.operand import pad_to
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.scheduler import TileScheduler
-from pallas_kernels.ops.matmul.sm80.weights import WEIGHTS, Dense, Side
+from pallas_kernels.ops.matmul.sm80.sides import Side
+from pallas_kernels.ops.matmul.sm80.weights import READERS, Dense
 from pallas_kernels.sm80.instructions import MMA_M, mma_k
-from pallas_kernels.sm80.tiles import Tile
+from pallas_kernels.sm80.loaders import MBARRIER_BYTES
+from pallas_kernels.sm80.tiles import LINE, Tile
 from pallas_kernels.tuning.ranking import config_of
 
 MOST_REGISTERS = 255
@@ -33,6 +38,7 @@ class Plan:
     warps_n: int
     split_k: int
     panel: int
+    tma: bool
     kernel: str = "sm80"
 
     @property
@@ -52,20 +58,31 @@ class Plan:
             panel=self.panel,
         )
 
-    @property
+    @functools.cached_property
     def weights(self) -> Dense:
-        return WEIGHTS[self.problem.weights]
+        return READERS[type(self.problem.format)](self.problem)
 
     @functools.cached_property
-    def sides(self) -> tuple[Side, Side]:
+    def sides(self) -> tuple[Side, ...]:
+        """What a stage holds: a, b, and any scales of b's groups."""
         problem = self.problem
         a = Side(problem.m, problem.k, problem.dtype, not problem.transpose_a)
-        return a, self.weights.side(problem)
+        return a, *self.weights.sides
 
     @functools.cached_property
-    def tiles(self) -> tuple[Tile, Tile]:
-        a, b = self.sides
-        return a.tile(self.tile_m, self.tile_k), b.tile(self.tile_n, self.tile_k)
+    def tiles(self) -> tuple[Tile, ...]:
+        outers = (self.tile_m, self.tile_n, self.tile_n)
+        sides = zip(self.sides, outers, strict=False)
+        return tuple(side.tile(outer, self.tile_k, self.tma) for side, outer in sides)
+
+    def arrange_a(self, a: jax.Array) -> jax.Array:
+        return a if self.problem.prologue else pad_to(a, self.sides[0].shape)
+
+    @property
+    def promotion(self) -> int | None:
+        """The values along k after which `mma`'s sums move to a second set of registers."""
+        most = self.problem.format.promotion(self.problem)
+        return most and min(most, self.tile_k)
 
     @property
     def warps(self) -> int:
@@ -96,7 +113,8 @@ class Plan:
     def registers(self) -> int:
         """An estimate, for occupancy: the sums and two sets of fragments."""
         fragments = (self.warp_m + self.warp_n) // 2
-        return min(MOST_REGISTERS, self.accumulator_registers + fragments + OTHER_REGISTERS)
+        sums = self.accumulator_registers * (2 if self.promotion else 1)
+        return min(MOST_REGISTERS, sums + fragments + OTHER_REGISTERS)
 
     @functools.cached_property
     def blocks_per_sm(self) -> int:
@@ -153,7 +171,8 @@ class Plan:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(tile.bytes for tile in self.tiles)
+        """TMA's swizzle follows the address, and repeats after 8 lines."""
+        return round_up(sum(tile.bytes for tile in self.tiles), 8 * LINE if self.tma else LINE)
 
     @property
     def staging_row_bytes(self) -> int:
@@ -161,10 +180,14 @@ class Plan:
         return 4 * (self.warp_n + (16 if self.weights.paired else 8))
 
     @property
-    def buffer_bytes(self) -> int:
+    def slots_bytes(self) -> int:
         """The stages. After the main loop, each warp stages 16 rows of its sums there."""
-        staging = self.warps * MMA_M * self.staging_row_bytes
-        return round_up(max(self.stages * self.stage_bytes, staging), SMEM_ALIGNMENT)
+        return max(self.stages * self.stage_bytes, self.warps * MMA_M * self.staging_row_bytes)
+
+    @property
+    def buffer_bytes(self) -> int:
+        barriers = self.stages * MBARRIER_BYTES if self.tma else 0
+        return round_up(self.slots_bytes + barriers, SMEM_ALIGNMENT)
 
     @property
     def smem_bytes(self) -> int:

@@ -1,93 +1,87 @@
-"""How the kernel reads each format of b: its tile, its place in memory, and its fragments."""
+"""How the kernel reads each format of b: its tiles, its place in memory, and its fragments.
+
+A new format is a class here and a line in `READERS`. The main loop does not change.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
 from pallas_kernels.core import ITEMSIZE, round_up
+from pallas_kernels.ops.matmul.formats import dense, eight_bit, fp8, int4, int8, packed
 from pallas_kernels.ops.matmul.formats.packed import GROUP, PANEL
 from pallas_kernels.ops.matmul.operand import pad_to
 from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.sm80.sides import GroupScales, Panels, Side
+from pallas_kernels.sm80 import pairs
 from pallas_kernels.sm80.compat import Register
-from pallas_kernels.sm80.instructions import CHUNK, low_bytes_as_floats, mma_k
-from pallas_kernels.sm80.tiles import Matrix, Tile
+from pallas_kernels.sm80.instructions import mma_k
+
+# From a row of the staged scales to this thread's value there, for each 8 columns, as a pair.
+type ScaleReader = Callable[[int], list[Register]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
-    """An operand as a matrix of words. "outer" is m, or n.
-
-    Attributes:
-      per_word: How many values a word holds along the outer axis, and along k.
-    """
-
-    outer: int
-    k: int
-    dtype: str
-    k_major: bool
-    per_word: tuple[int, int] = (1, 1)
-
-    def words[T: (int, Register)](self, outer: T, k: T) -> tuple[T, T]:
-        """A place or a size, as a row and a column."""
-        along_outer, along_k = outer // self.per_word[0], k // self.per_word[1]
-        return (along_outer, along_k) if self.k_major else (along_k, along_outer)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """With rows of whole chunks."""
-        rows, columns = self.words(round_up(self.outer, self.per_word[0]), self.k)
-        return rows, round_up(columns, CHUNK // ITEMSIZE[self.dtype])
-
-    @property
-    def bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * ITEMSIZE[self.dtype]
-
-    @property
-    def padded(self) -> bool:
-        length = self.k if self.k_major else self.outer
-        return self.shape[1] * self.per_word[self.k_major] != length
-
-    def tile(self, outer: int, k: int) -> Tile:
-        rows, columns = self.words(outer, k)
-        by_words = self.dtype == "float32" and not self.k_major
-        return Tile(rows=rows, columns=columns, dtype=self.dtype, by_words=by_words)
-
-    def matrix(self, address: Register, covered_outer: int, covered_k: int) -> Matrix:
-        """Only an edge that the tiles overhang is checked."""
-        sizes = zip(self.shape, self.words(covered_outer, covered_k), strict=True)
-        rows, columns = (size if size < covered else None for size, covered in sizes)
-        return Matrix(address=address, stride=self.shape[1], rows=rows, columns=columns)
-
-
 class Dense:
+    problem: Problem
+
     least_warp_n = 16
     paired = False  # Whether `mma`s come in pairs, for the even and the odd of 16 columns.
-    instructions_per_register = 0.0  # To convert a fragment.
 
-    def side(self, problem: Problem) -> Side:
-        return Side(problem.n, problem.k, problem.dtype, problem.transpose_b)
+    @property
+    def instructions_per_register(self) -> float:
+        """To convert a fragment."""
+        return 0
 
-    def copied(self, problem: Problem) -> bool:
+    @property
+    def dtype(self) -> str:
+        """As `mma` takes the values."""
+        return self.problem.dtype
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        """b, and any scales that pass through the pipeline after it."""
+        return (Side(self.problem.n, self.problem.k, self.dtype, self.problem.transpose_b),)
+
+    @property
+    def copied(self) -> bool:
         """Whether XLA must pad or transpose b first."""
-        return self.side(problem).padded
+        return self.sides[0].padded or self.sides[0].k_major != self.problem.transpose_b
 
-    def arrange(self, b: jax.Array, problem: Problem) -> jax.Array:
-        return pad_to(b, self.side(problem).shape)
+    @property
+    def least_tile_k(self) -> int:
+        return 2 * mma_k(self.dtype)
 
-    def matrix(self, problem: Problem, address: Register, *covered: int) -> Matrix:
-        return self.side(problem).matrix(address, *covered)
+    def arrange(self, b: jax.Array) -> jax.Array:
+        side = self.sides[0]
+        rows, words = side.shape
+        ordered = b if side.k_major == self.problem.transpose_b else b.mT
+        return pad_to(ordered, (rows, words * side.per_word[0]))
 
-    def least_tile_k(self, dtype: str) -> int:
-        return 2 * mma_k(dtype)
-
-    def place(self, index: int, dtype: str) -> tuple[int, int | None]:
+    def place(self, index: int) -> tuple[int, int | None]:
         """Where a stage's slice lies along k: in a, and in b's tile unless the last one has it."""
-        return index * mma_k(dtype), index * mma_k(dtype)
+        return index * mma_k(self.dtype), index * mma_k(self.dtype)
 
-    def operands(self, index: int, loaded: Sequence[Register], dtype: str) -> Sequence[Register]:
-        """A slice's registers as `mma` takes them: a pair for each 8 columns."""
+    def scales(self, index: int, read: ScaleReader, last: Any) -> Any:
+        """What `operands` needs of the staged scales. `last` is what the slice before got."""
+
+    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
+        """A slice's registers as `mma` takes them: two for each 8 columns."""
         return loaded
+
+
+class EightBit(Dense):
+    """`ldmatrix` cannot transpose bytes, so b must have k contiguous."""
+
+    @property
+    def dtype(self) -> str:
+        return str(self.problem.format.dtype)
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return (Side(self.problem.n, self.problem.k, self.dtype, k_major=True),)
 
 
 class Int8(Dense):
@@ -95,60 +89,111 @@ class Int8(Dense):
 
     least_warp_n = 32
     paired = True
-    instructions_per_register = 3.5
 
-    def side(self, problem: Problem) -> Side:
-        return Side(problem.n, problem.k, "uint16", False, per_word=(2, 1))
+    @property
+    def instructions_per_register(self) -> float:
+        return 3.5
 
-    def copied(self, problem: Problem) -> bool:
-        return problem.transpose_b or super().copied(problem)
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return (Side(self.problem.n, self.problem.k, "uint16", False, per_word=(2, 1)),)
 
-    def arrange(self, b: jax.Array, problem: Problem) -> jax.Array:
-        k, words = self.side(problem).shape
-        return pad_to(b.mT if problem.transpose_b else b, (k, 2 * words))
-
-    def operands(self, index: int, loaded: Sequence[Register], dtype: str) -> Sequence[Register]:
-        pairs = zip(loaded[::2], loaded[1::2], strict=True)
-        words = (word >> shift for pair in pairs for shift in (0, 8) for word in pair)
-        return [low_bytes_as_floats(word, dtype) for word in words]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Panels(Matrix):
-    """(panels, `height`, PANEL) words, with the panels side by side."""
-
-    height: int
-
-    def position(self, column: Register) -> Register:
-        return (column // PANEL).wide() * (self.height * PANEL) + (column % PANEL).wide()
+    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
+        halves = zip(loaded[::2], loaded[1::2], strict=True)
+        words = (word >> shift for both in halves for shift in (0, 8) for word in both)
+        return [pairs.from_int8(word, self.dtype) for word in words]
 
 
 class Packed(Dense):
-    """A word holds one column at two values of k, half a group apart: a load gives two slices."""
+    """A word holds one column at several values of k, so one load serves as many slices."""
 
-    instructions_per_register = 3.5
+    conversion = 3.5  # The instructions of `convert`.
 
-    def side(self, problem: Problem) -> Side:
-        n, k = round_up(problem.n, PANEL), round_up(problem.k, GROUP)
-        return Side(n, k, "uint16", False, per_word=(1, 2))
+    def convert(self, words: Register, nth: int) -> Register:
+        """The nth value of each of the two words, plus the format's excess."""
+        return pairs.from_int8(words >> 8 * nth, self.dtype)
 
-    def arrange(self, b: jax.Array, problem: Problem) -> jax.Array:
-        return b
+    @property
+    def format(self) -> packed.Packed:
+        assert isinstance(format := self.problem.format, packed.Packed)
+        return format
 
-    def matrix(self, problem: Problem, address: Register, *covered: int) -> Matrix:
-        plain = vars(super().matrix(problem, address, *covered)) | {"stride": PANEL}
-        return _Panels(**plain, height=self.side(problem).shape[0])
+    @property
+    def instructions_per_register(self) -> float:
+        return self.conversion + bool(self.format.excess(self.dtype)) + bool(self.format.group_size)
 
-    def least_tile_k(self, dtype: str) -> int:
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        format, n, k = self.format, round_up(self.problem.n, PANEL), self.problem.k
+        words = Panels(n, round_up(k, GROUP), "uint16", False, per_word=(1, format.per_word))
+        if not format.group_size:
+            return (words,)
+        rows = 1 + format.zeros
+        return words, GroupScales(n, k, format.scale_dtype, False, (1, format.group_size), rows)
+
+    @property
+    def copied(self) -> bool:
+        return False
+
+    @property
+    def least_tile_k(self) -> int:
         return GROUP
 
-    def place(self, index: int, dtype: str) -> tuple[int, int | None]:
-        row, high = index // 2 * mma_k(dtype), index % 2
-        group, within = divmod(row, GROUP // 2)
-        return group * GROUP + high * GROUP // 2 + within, None if high else row
+    def arrange(self, b: jax.Array) -> jax.Array:
+        return b
 
-    def operands(self, index: int, loaded: Sequence[Register], dtype: str) -> Sequence[Register]:
-        return [low_bytes_as_floats(word >> 8 * (index % 2), dtype) for word in loaded]
+    def place(self, index: int) -> tuple[int, int | None]:
+        (load, nth), rows = divmod(index, self.format.per_word), GROUP // self.format.per_word
+        group, within = divmod(row := load * mma_k(self.dtype), rows)
+        return group * GROUP + nth * rows + within, None if nth else row
+
+    def scales(self, index: int, read: ScaleReader, last: Any) -> Any:
+        """The scales, and what to add to the converted values first if there are zero points."""
+        format = self.format
+        if not format.group_size:
+            return None
+        group, before = (self.place(x)[0] // format.group_size for x in (index, index - 1))
+        if index and group == before:
+            return last
+        if not format.zeros:
+            return read(group), None
+        excess, minus_one = (pairs.of(x, self.dtype) for x in (-format.excess(self.dtype), -1))
+        shifts = [pairs.fma(zero, minus_one, excess, self.dtype) for zero in read(2 * group + 1)]
+        return read(2 * group), shifts
+
+    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
+        (factors, shifts), dtype, values = scales or (None, None), self.dtype, []
+        excess = self.format.excess(dtype)
+        for at, words in enumerate(loaded):
+            value = self.convert(words, index % self.format.per_word)
+            if shifts or excess:
+                shift = shifts[at // 2] if shifts else pairs.of(-excess, dtype)
+                value = pairs.add(value, shift, dtype)
+            values.append(pairs.multiply(value, factors[at // 2], dtype) if factors else value)
+        return values
 
 
-WEIGHTS = {"dense": Dense(), "int8": Int8(), "packed": Packed()}  # By the names of the formats.
+class Fp8(Packed):
+    """Only Ada and later cards can convert e4m3, so its fields are moved as `fp8.Fp8` explains."""
+
+    conversion = 4.5
+
+    def convert(self, words: Register, nth: int) -> Register:
+        return pairs.from_e4m3(words if nth else words << 8, self.dtype)
+
+
+class Int4(Packed):
+    conversion = 1.75
+
+    def convert(self, words: Register, nth: int) -> Register:
+        return pairs.spliced(words >> 4 * nth, 0xF, int4.BASES[self.dtype][0])
+
+
+READERS: dict[type, type[Dense]] = {
+    dense.Dense: Dense,
+    eight_bit.EightBit: EightBit,
+    int8.Int8: Int8,
+    packed.Packed: Packed,
+    fp8.Fp8: Fp8,
+    int4.Int4: Int4,
+}
