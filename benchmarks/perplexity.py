@@ -1,6 +1,6 @@
 """What lower precision does to each language model: `python benchmarks/perplexity.py`.
 
-It runs XLA's ops. Pallas rows multiply by the same int8 values and scales.
+It runs XLA's ops. Pallas rows multiply by the same quantised values and scales.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from pallas_bench.suites.common.language import centred
 from pallas_models.lm import gpt2, llama, text, weights
-from pallas_models.ops import XLA
+from pallas_models.ops import XLA, Ops
 
 # Written for this script by a language model, so it was in no model's training data.
 TEXT = """\
@@ -29,14 +29,16 @@ She told this story whenever someone was too sure of a number. Measure twice, sh
 measure the ruler. The engineer sent her a card each year until he died, and the light still \
 passes over the harbour once every ten seconds, as the charts say it should.
 """
+PRECISIONS = ("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("bfloat16", "int4")
 
 
-def logits(found: weights.Weights, tokens: jax.Array, dtype: str, int8: bool) -> Any:
+def logits(found: weights.Weights, tokens: jax.Array, dtype: str, weight_type: str | None) -> Any:
+    quantizer = Ops(weight_type=weight_type) if weight_type else None
     arrays = found.load(dtype)
-    arrays = found.quantize(arrays, XLA) if int8 else arrays
+    arrays = found.quantize(arrays, quantizer) if quantizer else arrays
 
     def forward(arrays: weights.Arrays) -> jax.Array:
-        model = found.outline(dtype, XLA if int8 else None).merge(arrays)
+        model = found.outline(dtype, quantizer).merge(arrays)
         return centred(model.vocabulary.logits(model(tokens[None], XLA)[0][0], XLA))
 
     return jax.jit(forward)(arrays)
@@ -47,12 +49,12 @@ def main() -> None:
     for family in (gpt2.FAMILY, llama.FAMILY):
         found = weights.find(family, None)
         tokens, exact = jnp.array(text.codec(found).encode(TEXT)), None
-        for dtype, int8 in (("float32", False), ("bfloat16", False), ("bfloat16", True)):
-            got = logits(found, tokens[:-1], dtype, int8)
+        for dtype, weight_type in PRECISIONS:
+            got = logits(found, tokens[:-1], dtype, weight_type)
             exact = got if exact is None else exact
             perplexity = jnp.exp(XLA.cross_entropy(got, tokens[1:]).mean())
             error = jnp.linalg.norm(got - exact) / jnp.linalg.norm(exact)
-            precision = dtype + " with int8 weights" * int8
+            precision = f"{dtype} with {weight_type} weights" if weight_type else dtype
             print(f"{found.name} | {len(tokens)} | {precision} | {perplexity:.2f} | {error:.3f}")
 
 

@@ -58,6 +58,8 @@ class Impl:
         "curves", a dict of lists with a value for each step.
       parts: Functions of the same arguments as `fn`, such as its first stage. They are timed in
         the same rounds, as `extra["<name>_ms"]`.
+      compiler_options: XLA's flags for this row alone, as `jax.jit` takes them. If XLA then fails
+        to compile it, the row is unsupported.
     """
 
     name: str
@@ -79,6 +81,7 @@ class Impl:
     bytes: int | None = None
     describe: Callable[..., Mapping[str, Any]] | None = None
     parts: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_name("an Impl", self.name)
@@ -94,6 +97,11 @@ class Impl:
             raise TypeError(f"Impl {self.name!r}: configs must be dataclasses, as instances")
         if self.kind is None:
             object.__setattr__(self, "kind", "pallas" if self.name.startswith("pallas") else "xla")
+        if self.compiler_options and (self.kind != "xla" or self.name == BASELINE or self.parts):
+            raise ValueError(
+                f"Impl {self.name!r}: compiler_options are for an XLA row without parts, "
+                "beside the baseline"
+            )
 
 
 @dataclasses.dataclass(frozen=True)

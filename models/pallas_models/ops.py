@@ -1,6 +1,7 @@
 """Whose operations a model runs on: XLA's or ours. Both sum in float32."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import jax
@@ -16,20 +17,13 @@ from pallas_kernels.ops.conv import reference as conv
 from pallas_kernels.ops.matmul import prologue
 from pallas_kernels.ops.matmul import reference as matmul
 from pallas_kernels.ops.matmul.api import Layer, matmul_after, mlp
+from pallas_kernels.ops.matmul.formats.packed import GROUP_SIZES
 from pallas_kernels.ops.reduction import norms
 from pallas_kernels.ops.reduction import reference as reduction
+from pallas_models.quantized import XlaWeights
 
 type Pair = tuple[jax.Array, jax.Array]
 type Rows = jax.Array | prologue.Deferred  # What `Ops.matmul` takes.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Int8Weights:
-    """For XLA, what `pk.QuantizedWeights` holds: the same values as (n, k), and their scales."""
-
-    values: jax.Array
-    scales: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,18 +36,24 @@ class Ops:
     pallas: bool = False
     implementation: Literal["xla", "cudnn"] = "xla"  # Of attention, if it is not ours.
     decoding: bool = False  # If so, nothing is differentiated, and a matmul may take a prologue.
+    weight_type: str = "int8"  # What `quantize` makes.
 
     def quantize(self, w: jax.Array) -> Any:
-        packed = pk.quantize(w)
-        return packed if self.pallas else Int8Weights(packed.values.T, packed.scales)
+        """int4 gets zero points, and the largest groups that divide k."""
+        if self.weight_type == "int4":
+            size = max(GROUP_SIZES[0], math.gcd(len(w), GROUP_SIZES[-1]))
+            packed = pk.quantize(w, dtype="int4", group_size=size, zeros=True)
+        else:
+            packed = pk.quantize(w)
+        return packed if self.pallas else XlaWeights.of(packed, self.weight_type)
 
     def matmul(self, x: Rows, w: Any, transpose_b: bool = False, **options: Any) -> jax.Array:
         if isinstance(x, prologue.Deferred):
             return matmul_after(x, w, transpose_b, **options)
         if self.pallas:
             return pk.matmul(x, w, transpose_b, **options)
-        if isinstance(w, Int8Weights):
-            return matmul.matmul(x, w.values, True, scales=w.scales, **options)
+        if isinstance(w, XlaWeights):
+            return w.matmul(x, **options)
         return matmul.matmul(x, w, transpose_b, **options)
 
     def layer_norm(self, *operands: jax.Array, epsilon: float) -> jax.Array:

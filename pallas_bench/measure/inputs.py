@@ -14,7 +14,7 @@ from pallas_bench.case import Case, tree_bytes
 
 # Larger arrays repeat this many draws. It is prime, so that no two rows or tiles line up.
 DRAWS = 1_048_573
-INT8_SPREAD = 32
+SPREADS = {"int8": 32, "int4": 3}  # The standard deviations of integers.
 MAX_SETS = 256
 MAX_SET_BYTES = 2**31
 
@@ -42,8 +42,9 @@ def spoil_free_memory(outputs: Any) -> None:
 def normal(rng: np.random.Generator, spec: jax.ShapeDtypeStruct) -> jax.Array:
     size = math.prod(spec.shape)
     draws = rng.standard_normal(min(size, DRAWS), np.float32)
-    if spec.dtype == jnp.int8:
-        draws = np.clip(np.rint(draws * INT8_SPREAD), -128, 127)
+    if spread := SPREADS.get(spec.dtype.name):
+        limits = jnp.iinfo(spec.dtype)
+        draws = np.clip(np.rint(draws * spread), limits.min, limits.max)
     elif not jnp.issubdtype(spec.dtype, jnp.floating):
         raise TypeError(f"an input of type {spec.dtype} needs the Case's make_inputs")
     return jax.device_put(np.resize(draws.astype(spec.dtype), spec.shape))

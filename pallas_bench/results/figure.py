@@ -17,6 +17,7 @@ COLOURS = {"xla": "#0072B2", "pallas": "#D55E00", "jax_pallas": "#CC79A7"}
 COLOURS |= dict.fromkeys(("xla_bf16", "xla_int8", "xla_winograd"), "#56B4E9")
 COLOURS |= dict.fromkeys(("pallas_int8", "pallas_winograd", "pallas_auto"), "#E69F00")
 COLOURS |= dict.fromkeys(("cudnn", "xla_cudnn", "numpy"), "#009E73")
+COLOURS |= {"xla_int4": "#332288", "xla_ragged_dot": "#56B4E9", "pallas_int4": "#882255"}
 COLOURS |= {"unjitted": "#999999", "torch": "#555555"}
 STYLE: Any = {
     "text.parse_math": False,

@@ -21,7 +21,9 @@ ROW_LEGEND = (
     "threads that share a row x the columns that they hold in registers. "
     "res: the row stays in shared memory. cluster: blocks that share a row, or their column sums."
 )
-MATMULS = dict.fromkeys(("MatmulConfig", "ConvConfig", "PeerConfig"), MATMUL_LEGEND)
+MATMULS = dict.fromkeys(
+    ("MatmulConfig", "ConvConfig", "PeerConfig", "GroupedPeerConfig"), MATMUL_LEGEND
+)
 ROWS = {"RowConfig": ROW_LEGEND}
 
 
@@ -54,6 +56,12 @@ SUITES = {
         always_from_flags=True,
         plot_alias="matmul",  # As mmperf names it.
         plots="sweep_plots",
+    ),
+    "quantized": Suite(
+        "int4, FP8 and int8 matmuls at real models' layers", legends=MATMULS, plots="matmul_plots"
+    ),
+    "moe": Suite(
+        "grouped matmuls at real models' expert layers", legends=MATMULS, plots="matmul_plots"
     ),
     "reduction": Suite(
         "sums, softmax, norms and cross entropy, forward and backward, across widths",

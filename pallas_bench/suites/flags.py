@@ -15,6 +15,7 @@ DTYPES = {
     "tf32": "float32",
     "bf16_i8": "int8",
 }
+DTYPES |= {x: x for x in ("bf16_i4", "bf16_i4_zeros", "bf16_f8", "f8_f8", "f8_f8_blocks", "i8_i8")}
 
 
 def _dtypes(listed: Any) -> tuple[str, ...]:

@@ -12,10 +12,11 @@ from pallas_bench.case import Case, Impl, impl_named
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.execute.selection import Pick, Selected
 from pallas_bench.suites import Source, attention, reduction
-from pallas_bench.suites.common import conv_case, fused_matmul_case
+from pallas_bench.suites.common import conv_case, fused_matmul_case, grouped_case
 from pallas_kernels.core.dispatch import recording_problems
 from pallas_kernels.ops.attention.problem import Problem as Attention
 from pallas_kernels.ops.conv.problem import Problem as Convolution
+from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.ops.matmul.problem import Problem as Matmul
 
 
@@ -62,6 +63,8 @@ def _case_for(problem: Any) -> Case | None:
     match problem:
         case Matmul():
             return fused_matmul_case.case("matmul", problem)
+        case GroupedProblem():
+            return grouped_case.case("ragged_dot", problem)
         case Convolution():
             return conv_case.conv_case(problem)
         case Attention():

@@ -12,6 +12,7 @@ from pallas_bench.codegen import compiler, requirements
 from pallas_bench.emulator.context import Emulation, knows
 from pallas_bench.emulator.counters import Tally
 from pallas_bench.emulator.hazards import NotEmulated
+from pallas_bench.errors import Unsupported
 from pallas_bench.measure import accuracy, device, inputs
 from pallas_bench.results.rows import DOUBT
 from pallas_bench.worker import binding, counting, rates
@@ -57,7 +58,14 @@ def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     traced = jax.jit(fn, donate_argnums=range(job.impl.carry)).trace(*args)
     if job.impl.kind == "pallas":
         requirements.check(traced.jaxpr, job.variant.card)
-    return traced.lower().compile()
+    lowered = traced.lower()
+    if not (options := dict(job.impl.compiler_options)):
+        return lowered.compile()
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise Unsupported(f"XLA cannot compile it with {', '.join(options)}: {cause}") from None
 
 
 def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[Any, float, Any]:

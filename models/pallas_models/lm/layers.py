@@ -138,8 +138,10 @@ class LanguageModel(nnx.Module):
 
 
 def quantize(model: Any, ops: Ops) -> None:
-    """Makes every matrix int8, in place. The embedding stays: a token reads one row of it."""
+    """Quantises every matrix, in place. The embedding stays: a token reads one row of it."""
     model.vocabulary.head = model.vocabulary.output_layer()  # No longer tied.
-    for _, node in list(nnx.iter_graph(model)):
+    # An error in the head goes straight into the logits, so it keeps 8 bits.
+    model.vocabulary.head.quantize(dataclasses.replace(ops, weight_type="int8"))
+    for _, node in list(nnx.iter_graph(model.blocks)):
         if isinstance(node, Linear):
             node.quantize(ops)

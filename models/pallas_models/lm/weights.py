@@ -115,8 +115,8 @@ class Weights:
                 f"the weights in {self.folder} have {extra[0]}, which its config lacks"
             )
 
-    def outline(self, dtype: str, int8_for: Ops | None = None) -> Outline:
-        return _outline(self.family, self.config, dtype, int8_for)
+    def outline(self, dtype: str, quantized_for: Ops | None = None) -> Outline:
+        return _outline(self.family, self.config, dtype, quantized_for)
 
     def quantize(self, arrays: Arrays, ops: Ops) -> Arrays:
         model = self.outline(arrays[0].dtype.name).merge(arrays)
@@ -171,7 +171,7 @@ def _normal(seed: int, spread: float, mean: float, shape: tuple[int, ...], dtype
 
 
 @functools.cache
-def _outline(family: Family, config: Any, dtype: str, int8_for: Ops | None) -> Outline:
+def _outline(family: Family, config: Any, dtype: str, quantized_for: Ops | None) -> Outline:
     graphs = []
 
     def zeros(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
@@ -179,8 +179,8 @@ def _outline(family: Family, config: Any, dtype: str, int8_for: Ops | None) -> O
 
     def build() -> Any:
         model = family.model(config, zeros)
-        if int8_for:
-            layers.quantize(model, int8_for)
+        if quantized_for:
+            layers.quantize(model, quantized_for)
         graph, state = nnx.split(model)
         graphs.append(graph)
         return state

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_bench.case import Case, Impl
-from pallas_bench.errors import UsageError
+from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.options import Options
 from pallas_bench.suites import FLAGS, flag
 from pallas_bench.suites.common import language
 from pallas_bench.suites.common.matmul_case import INTERPRETS_REGISTER_OPERANDS
+from pallas_kernels.core import BITS
+from pallas_kernels.ops.matmul.formats.packed import GROUP_SIZES
 from pallas_models.lm import generation, text
 from pallas_models.lm.weights import Arrays, Weights
 from pallas_models.ops import PALLAS, XLA, Ops
@@ -29,7 +31,7 @@ class Generated:
 
     logits: jax.Array
     tokens: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    int8: bool = dataclasses.field(metadata={"static": True})
+    weight_type: str | None = dataclasses.field(metadata={"static": True})
 
 
 def case(weights: Weights, options: Options) -> Case:
@@ -62,52 +64,59 @@ def _case(
 ) -> Case:
     config = weights.config
 
-    def impl(name: str, ops: Ops, int8: bool = False, **fields: Any) -> Impl:
+    def impl(name: str, ops: Ops, weight_type: str | None = None, **fields: Any) -> Impl:
+        ops = dataclasses.replace(ops, weight_type=weight_type) if weight_type else ops
         scan = generation.python_scan if fields.get("kind") == "host" else jax.lax.scan
 
         def generate(arrays: Arrays, prompt: jax.Array, count: int) -> Any:
-            model = language.model(weights, arrays, dtype, ops, int8)
+            model = language.model(weights, arrays, dtype, ops, bool(weight_type))
             sampling = flag(options, "temperature"), options.seed
             return generation.generate(model, prompt, ops, count, *sampling, scan=scan)
 
         def quantize(arrays: Arrays, prompt: jax.Array) -> tuple[Arrays, jax.Array]:
+            widths = config.width, config.hidden, config.heads * config.head_size
+            if weight_type == "int4" and (odd := [x for x in widths if x % GROUP_SIZES[0]]):
+                raise Unsupported(f"int4 needs widths in multiples of 32, not {odd[0]}")
             return weights.quantize(arrays, ops), prompt
 
         def finish(output: Any, *_: Any) -> Generated:
-            return Generated(language.centred(output[1][:, 0]), tokens_of(output), int8)
+            return Generated(language.centred(output[1][:, 0]), tokens_of(output), weight_type)
 
         return Impl(
             name,
             functools.partial(generate, count=count),
-            prepare=quantize if int8 else None,
+            prepare=quantize if weight_type else None,
             finish=finish,
             describe=lambda output, *_: {"text": codec.decode(tokens_of(output))},
             parts={"first_token": functools.partial(generate, count=1)},
             interpret=INTERPRETS_REGISTER_OPERANDS if ops.pallas else True,
-            bytes=traffic(1) if int8 else None,
+            bytes=traffic(BITS[weight_type] / 8, 1) if weight_type else None,
             **fields,
         )
 
     def tokens_of(output: Any) -> tuple[int, ...]:
         return tuple(np.asarray(output[0])[:, 0].tolist())
 
-    def traffic(weight_bytes: int) -> int:
+    def traffic(block_bytes: float, head_bytes: int) -> int:
         """Each token reads every matrix, and the cache so far."""
         positions = count * len(prompt) + count * (count - 1) // 2
         cache = 2 * config.layers * config.kv_heads * config.head_size * positions
-        return count * language.matrix_weights(config) * weight_bytes + cache * itemsize
+        blocks, head = config.layers * config.block_weights, config.vocabulary * config.width
+        return count * int(blocks * block_bytes + head * head_bytes) + cache * itemsize
 
     def expected(result: Generated, arrays: Arrays, _: jax.Array) -> jax.Array:
         tokens = np.array([[*prompt, *result.tokens[:-1]]], np.int32)
-        return language.plain_logits(weights, count, result.int8, arrays, tokens)[0]
+        return language.plain_logits(weights, count, result.weight_type, arrays, tokens)[0]
 
     itemsize = jnp.dtype(dtype).itemsize
     impls = [
         impl("unjitted", XLA, kind="host"),
         impl("xla", XLA),
-        impl("xla_int8", XLA, int8=True),
+        impl("xla_int8", XLA, "int8"),
+        impl("xla_int4", XLA, "int4"),
         impl("pallas", PALLAS),
-        impl("pallas_int8", PALLAS, int8=True),
+        impl("pallas_int8", PALLAS, "int8"),
+        impl("pallas_int4", PALLAS, "int4"),
     ]
     return Case(
         "decode",
@@ -115,7 +124,7 @@ def _case(
         impls,
         expected=expected,
         flops=language.forward_flops(config, len(prompt) + count - 1, count),
-        bytes=traffic(itemsize),
+        bytes=traffic(itemsize, itemsize),
         counts={"tokens": count},
         tolerance=language.tolerance(weights, dtype),
         make_inputs=lambda _: [

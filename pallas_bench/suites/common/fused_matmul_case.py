@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from pallas_bench.case import Case, Impl
-from pallas_bench.suites.common import matmul_case
+from pallas_bench.suites.common import matmul_case, quantized_case, weights
+from pallas_bench.suites.common.weights import Weights
 from pallas_kernels.hardware import targets
 from pallas_kernels.ops.matmul import formats
 from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels.ops.matmul.formats import eight_bit
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.reduction import reference as rows
 
@@ -35,18 +37,16 @@ def case(name: str, problem: Problem) -> Case:
     _, widths, vectors = _prologue(p)
     inputs = [
         spec((p.batch, p.k, p.m) if p.transpose_a else (p.batch, p.m, widths * p.k), p.dtype),
-        spec(
-            (p.batch, p.n, p.k) if p.transpose_b else (p.batch, p.k, p.n), p.format.dtype or p.dtype
-        ),
-        spec((p.batch, p.n), "float32") if p.format.scaled else None,
-        spec((p.batch, p.n), p.dtype) if p.bias else None,
+        weights.specs(p, p.batch),
+        tuple(quantized_case.scale_specs(p, p.batch)) if p.format.scales_both else None,
+        spec((p.batch, p.n), p.out_dtype if p.format.scales_both else p.dtype) if p.bias else None,
         spec((p.batch, p.m, p.n), p.source_dtype) if p.source_dtype else None,
         *[spec((p.k,), p.dtype)] * vectors,
     ]
     ours = Impl(
         "pallas",
         functools.partial(_ours, p),
-        prepare=_pack if p.format.scaled else None,
+        prepare=_pack,
         tunable=MATMUL.tunable(p),
         interpret=matmul_case.INTERPRETS_REGISTER_OPERANDS if p.format.in_registers else True,
     )
@@ -69,8 +69,10 @@ def _prologue(problem: Problem) -> tuple[Any, int, int]:
     return PROLOGUES[problem.prologue.name if problem.prologue else None]
 
 
-def _pack(a: jax.Array, b: jax.Array, scales: jax.Array, *rest: Any) -> tuple[Any, ...]:
-    packed = pk.quantize(b, scales)
+def _pack(a: jax.Array, w: Weights, both_scales: Any, *rest: Any) -> tuple[Any, ...]:
+    if w.scales is None:
+        return a, w.values, both_scales, *rest
+    packed = w.for_pallas()
     return a, *formats.of(packed).arrays(packed), *rest
 
 
@@ -79,11 +81,15 @@ def _ours(problem: Problem, *operands: Any, config: pk.MatmulConfig) -> Any:
 
 
 def _reference(
-    p: Problem, a: Any, b: Any, scales: Any, bias: Any, source: Any, *vectors: Any
+    p: Problem, a: Any, w: Weights, both_scales: Any, bias: Any, source: Any, *vectors: Any
 ) -> Any:
     a = _prologue(p)[0](a.mT if p.transpose_a else a, *vectors)
-    linear = a @ (b.mT if p.transpose_b else b).astype(a.dtype)
-    linear = linear if scales is None else linear * scales[:, None]
+    if both_scales:
+        a, b = eight_bit.scaled(a, both_scales[0]), w.values if p.transpose_b else w.values.mT
+        linear = a @ eight_bit.scaled(b, both_scales[1]).mT
+    else:
+        b = w.dequantize(a.dtype)
+        linear = a @ (b.mT if p.transpose_b else b)
     linear = linear if bias is None else linear + bias[:, None]
     out = getattr(jax.nn, p.activation)(linear) if p.activation else linear
     if p.derivative:

@@ -41,9 +41,9 @@ def require_support(weights: Weights, ops: Ops) -> None:
         raise Unsupported(f"our attention takes heads of 64 or 128, not {size}")
 
 
-def model(weights: Weights, arrays: Arrays, dtype: str, ops: Ops, int8: bool = False) -> Any:
+def model(weights: Weights, arrays: Arrays, dtype: str, ops: Ops, quantized: bool = False) -> Any:
     require_support(weights, ops)
-    return weights.outline(dtype, ops if int8 else None).merge(arrays)
+    return weights.outline(dtype, ops if quantized else None).merge(arrays)
 
 
 def shape(weights: Weights, dtype: str, tokens: str) -> str:
@@ -72,11 +72,13 @@ def centred(logits: jax.Array) -> jax.Array:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def plain_logits(weights: Weights, last: int, int8: bool, arrays: Arrays, tokens: Any) -> Any:
+def plain_logits(
+    weights: Weights, last: int, weight_type: str | None, arrays: Arrays, tokens: Any
+) -> Any:
     """The oracle: float32, no cache, and none of our kernels."""
     plain = weights.outline("float32").merge([array.astype(jnp.float32) for array in arrays])
-    if int8:
-        layers.quantize(plain, XLA)
+    if weight_type:
+        layers.quantize(plain, Ops(weight_type=weight_type))
     return centred(plain.vocabulary.logits(plain(tokens, XLA)[0][:, -last:], XLA))
 
 
@@ -114,7 +116,7 @@ def _prefill(weights: Weights, options: Options, length: int, dtype: str) -> Cas
         f"prefill_{weights.size}",
         [weights.outline(dtype).specs, jax.ShapeDtypeStruct((1, length), "int32")],
         impls(build, finish=lambda output, *_: centred(output[0])),
-        expected=lambda _, *given: plain_logits(weights, 1, False, *given)[:, 0],
+        expected=lambda _, *given: plain_logits(weights, 1, None, *given)[:, 0],
         flops=forward_flops(weights.config, length, 1),
         counts={"tokens": length},
         tolerance=tolerance(weights, dtype),

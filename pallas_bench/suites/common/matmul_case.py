@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,16 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_bench.case import Case, Impl
-from pallas_bench.measure.inputs import INT8_SPREAD
 from pallas_bench.options import Options
-from pallas_bench.suites.common import jax_matmuls, torch_rows
+from pallas_bench.suites.common import jax_matmuls, torch_rows, weights
 from pallas_kernels.ops.matmul import reference
 from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels.ops.matmul.formats import eight_bit
 from pallas_kernels.ops.matmul.problem import Problem
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-PRECISION: dict[str, Any] = {**SHORT_NAMES, "float32": "tf32"}
+PRECISION: dict[str, Any] = {**SHORT_NAMES, "float32": "tf32", "int8": "int8"}
+PRECISION |= dict.fromkeys(eight_bit.FP8, "fp8")
 # For `Impl.interpret`: True, or why not.
 INTERPRETS_REGISTER_OPERANDS: bool | str = jax.__version_info__ >= (0, 12) or (
     "JAX 0.11 cannot interpret wgmma with an operand in registers"
@@ -38,13 +38,8 @@ def matmul_case(
     """With `named_config`, the `pallas` row keeps to it and `pallas_auto` chooses for itself."""
     batch = (problem.batch,) if problem.batch > 1 else ()
     m, n, k = problem.m, problem.n, problem.k
-    b_shape = (n, k) if problem.transpose_b else (k, n)
-    inputs = [
-        jax.ShapeDtypeStruct((*batch, m, k), problem.dtype),
-        jax.ShapeDtypeStruct((*batch, *b_shape), problem.format.dtype or problem.dtype),
-    ]
-    if problem.format.scaled:
-        inputs.append(jax.ShapeDtypeStruct((n,), "float32"))
+    a = jax.ShapeDtypeStruct((*batch, m, k), problem.dtype)
+    inputs = [a, *jax.tree.leaves(weights.specs(problem, *batch))]
     small = matmul_case(name, stand_in, options, named_config=named_config) if stand_in else None
     return Case(
         name,
@@ -54,7 +49,7 @@ def matmul_case(
         flops=problem.flops,
         bytes=problem.bytes,
         tolerance=tolerance(problem),
-        scale=math.sqrt(k) * (INT8_SPREAD if problem.format.dtype else 1),
+        scale=weights.result_scale(problem),
         precision=PRECISION[problem.dtype],
         stand_in=small,
         shape="x".join(map(str, (*batch, m, n, k))),
@@ -62,14 +57,21 @@ def matmul_case(
 
 
 def tolerance(problem: Problem) -> float:
-    """Tensor cores truncate: the running sum at each step, and float32 operands to 10 bits."""
+    """Tensor cores truncate: the running sum at each step, and float32 operands to 10 bits.
+
+    A weight is rounded to the activations' type when its group's scale is applied.
+    """
     summing = 2**-23 * (16 + problem.k / 8)
     truncating = 2**-9 if problem.dtype == "float32" else 0
-    return summing + truncating + float(jnp.finfo(problem.out_dtype).eps) / 2
+    if problem.dtype in eight_bit.FP8:  # Hopper keeps about 14 bits until the sums are promoted.
+        truncating = 2**-9
+    rounded = [problem.out_dtype, *([problem.dtype] if weights.group_size(problem) else [])]
+    return summing + truncating + sum(float(jnp.finfo(dtype).eps) / 2 for dtype in rounded)
 
 
 def _multiply(transpose_b: bool, out_dtype: Any, a: Any, b: Any, scales: Any = None) -> jax.Array:
-    return reference.matmul(a, b, transpose_b, out_dtype, scales=scales)
+    by_column = None if scales is None else scales[..., None, :]
+    return reference.matmul(a, b, transpose_b, out_dtype, scales=by_column)
 
 
 @functools.cache  # Cases that share these functions share a CPU's measurement of them.
@@ -86,7 +88,7 @@ def _xla(problem: Problem) -> list[Impl]:
     if not problem.format.dtype:
         note = "float32 runs as tf32 on a GPU, and in full on a CPU"
         return [Impl("xla", multiply, note=note if problem.dtype == "float32" else None)]
-    note = "packed cases give it the same int8 values, as (n, k), and scales"
+    note = "packed cases give it the same values, as (n, k), and scales"
     xla = Impl("xla", multiply, prepare=arrange, note=note) if packed else Impl("xla", multiply)
     note = "weights converted to bf16 beforehand, untimed"
     return [xla, Impl("xla_bf16", multiply, prepare=convert, note=note)]
@@ -123,7 +125,7 @@ def _peers(problem: Problem) -> list[Impl]:
 
     def with_numpy(a: np.ndarray, b: np.ndarray, *scales: np.ndarray) -> np.ndarray:
         out = a @ (b.mT if problem.transpose_b else b)
-        return out * scales[0] if scales else out
+        return out * scales[0][..., None, :] if scales else out
 
     def with_torch(torch: Any, a: Any, b: Any, *scales: Any) -> Any:
         b = b.mT if problem.transpose_b else b
@@ -133,7 +135,7 @@ def _peers(problem: Problem) -> list[Impl]:
             out = a @ b.to(a.dtype)
         else:
             out = torch.mm(a, b.to(a.dtype), out_dtype=torch.float32)
-        return out.mul_(scales[0]) if scales else out
+        return out.mul_(scales[0][..., None, :]) if scales else out
 
     note = "float32 throughout; converting the operands is untimed"
     return [

@@ -27,6 +27,15 @@ def matmul(
         preferred_element_type=out_dtype if scales is None else at_least_float32(a).dtype,
     )
     out = out if scales is None else out * scales
+    return epilogue(out, bias, activation, residual).astype(out_dtype)
+
+
+def epilogue(
+    out: jax.Array,
+    bias: jax.Array | None = None,
+    activation: str | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
     out = out if bias is None else out + bias
     out = getattr(jax.nn, activation)(out) if activation else out
-    return (out if residual is None else out + residual).astype(out_dtype)
+    return out if residual is None else out + residual

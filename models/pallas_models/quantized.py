@@ -1,0 +1,56 @@
+"""Quantised weights as XLA multiplies by them best, for the baselines of our kernels."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from pallas_kernels.ops.matmul import reference
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class XlaWeights:
+    """What `pk.QuantizedWeights` holds, with the values as (..., n, k)."""
+
+    values: jax.Array
+    scales: jax.Array  # (..., n), or (..., groups, n)
+    zeros: jax.Array | None = None
+
+    @classmethod
+    def of(cls, packed: pk.QuantizedWeights, dtype: str) -> "XlaWeights":
+        return cls(packed.values.astype(dtype).mT, packed.scales, packed.zeros)
+
+    @property
+    def grouped(self) -> bool:
+        return self.scales.ndim == self.values.ndim
+
+    def dequantize(self, dtype: jax.typing.DTypeLike) -> jax.Array:
+        """As (..., n, k)."""
+        scales = self.scales.mT if self.grouped else self.scales[..., None]
+        values = self.values.astype(dtype).reshape(*scales.shape, -1)
+        if self.zeros is not None:
+            values -= self.zeros.mT[..., None].astype(dtype)
+        return (values * scales[..., None]).astype(dtype).reshape(self.values.shape)
+
+    def matmul(self, x: jax.Array, out_dtype: Any = None, **epilogue: Any) -> jax.Array:
+        """`x` times one matrix, with the options of `pk.matmul`."""
+        if not self.grouped:
+            return reference.matmul(x, self.values, True, out_dtype, scales=self.scales, **epilogue)
+        (groups, n), rows = self.scales.shape, math.prod(x.shape[:-1])
+        # XLA cannot apply a group's scale inside its matmul. It must write out either the
+        # weights in 16 bits or each group's float32 sums, so this takes the smaller.
+        if 4 * rows * groups >= 2 * x.shape[-1]:
+            return reference.matmul(x, self.dequantize(x.dtype), True, out_dtype, **epilogue)
+        parts, values = x.reshape(rows, groups, -1), self.values.reshape(n, groups, -1)
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        sums = jnp.einsum(
+            "mgk,ngk->gmn", parts, values.astype(x.dtype), preferred_element_type=wide
+        )
+        if self.zeros is not None:
+            sums -= parts.sum(axis=-1, dtype=wide).T[..., None] * self.zeros[:, None].astype(wide)
+        total = (sums * self.scales[:, None]).sum(axis=0).reshape(*x.shape[:-1], n)
+        return reference.epilogue(total, **epilogue).astype(out_dtype or x.dtype)
