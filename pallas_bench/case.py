@@ -129,7 +129,7 @@ class Case:
         calls, and "wall_sync" after each.
       stand_in: A smaller case with at least this one's Pallas `Impl`s and baseline, for the
         emulator to check with this one's configs. A case that is small itself needs none.
-      on_cpu: A smaller case that a CPU times in place of this one.
+      on_cpu: A smaller case that a CPU times in place of this one. It may be the stand-in.
       data_parallel: The name of a case whose work this one does on every visible device at once.
         `flops` and `counts` are one device's. It has rows only where there are several devices.
       slowest_call: A device that would need more seconds than this for one call skips the case.
@@ -191,8 +191,9 @@ class Case:
         needed = [i.name for i in self.impls if i.kind == "pallas" or i.name == BASELINE]
         if self.stand_in and set(needed) - {impl.name for impl in self.stand_in.impls}:
             return f"its stand_in must have the same Impls: {needed}"
-        if self.stand_in and self.on_cpu and self.stand_in.shape == self.on_cpu.shape:
-            return f"its stand_in and on_cpu need different shapes, not both {self.on_cpu.shape}"
+        small, on_cpu = self.stand_in, self.on_cpu
+        if small and on_cpu and small is not on_cpu and small.shape == on_cpu.shape:
+            return f"its stand_in and on_cpu need different shapes, not both {on_cpu.shape}"
         return None
 
 

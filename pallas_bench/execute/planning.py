@@ -204,7 +204,7 @@ class Planner:
             return [self.variant(one, pick, small) for pick in native if pick.impl.name in there]
 
         if self.device.platform == "cpu" and (small := named_after(one.case, one.case.on_cpu)):
-            timed = [on(small)]
+            timed = [[] if one.case.on_cpu is one.case.stand_in else on(small)]
             agenda.order += [variant.row.key for variant in timed[0]]
         if (absent or self.device.platform == "cpu") and (small := stand_in_of(one.case)):
             timed.append(on(small))

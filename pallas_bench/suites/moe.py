@@ -42,4 +42,4 @@ def _case(prefix: str, layer: str, problem: GroupedProblem) -> Case:
         for sized in (problem, dataclasses.replace(problem, matmul=matmul, groups=4))
     )
     small = dataclasses.replace(small, title=f"{prefix} {small.shape}")
-    return dataclasses.replace(full, stand_in=small, title=f"{prefix} {full.shape}")
+    return dataclasses.replace(full, stand_in=small, on_cpu=small, title=f"{prefix} {full.shape}")

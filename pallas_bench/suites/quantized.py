@@ -33,4 +33,5 @@ def cases(options: Options) -> Iterator[Case]:
                 for one in (problem, quantized_case.stand_in(problem))
             )
             small = dataclasses.replace(small, title=f"{type_name} {small.shape}")
-            yield dataclasses.replace(full, stand_in=small, title=f"{type_name} {full.shape}")
+            title = f"{type_name} {full.shape}"
+            yield dataclasses.replace(full, stand_in=small, on_cpu=small, title=title)

@@ -64,6 +64,6 @@ def test_the_tf32_tolerance_allows_truncation_but_not_bf16_or_a_lost_step():
 def test_inputs_are_seeded_normal_and_have_no_repeated_rows():
     case = pb.Case("c", [spec((1024, 4096), "float32"), spec((64, 64), "int8")], CASE.impls)
     x, w = inputs.make(case, 1)
-    assert abs(x.std() - 1) < 0.01 and abs(wide(w).std() - inputs.INT8_SPREAD) < 2
+    assert abs(x.std() - 1) < 0.01 and abs(wide(w).std() - inputs.SPREADS["int8"]) < 2
     assert len(np.unique(x[:, :4], axis=0)) == 1024
     assert (x == inputs.make(case, 1)[0]).all() and (x != inputs.make(case, 2)[0]).any()

@@ -55,10 +55,6 @@ def tolerance(weights: Weights, dtype: str) -> float:
     return 1e-3 if dtype == "float32" else 0.15 if weights.folder else 0.06
 
 
-def matrix_weights(config: Any) -> int:
-    return config.layers * config.block_weights + config.vocabulary * config.width
-
-
 def forward_flops(config: Any, length: int, predictions: int) -> int:
     """Of one sequence. Attention counts only the pairs that a causal mask keeps."""
     attention = 2 * config.heads * config.head_size * length * (length + 1)
