@@ -133,7 +133,8 @@ def _prepared(
     batch, m, n, k = _dimensions(a.shape, b_shape, transpose_b)
     if eight_bits:
         scales, blocks = eight_bit.checked_scales(given_scales, a.shape, b_shape, transpose_b)
-        weights = eight_bit.EightBit(right.dtype.name, blocks)
+        by_column = scales[1].shape[-2] == n > 1 and scales[1].shape[-1] > 1
+        weights = eight_bit.EightBit(right.dtype.name, blocks, by_column)
     elif given_scales is not None:
         raise TypeError("scales are for two 8-bit operands; give those of weights to quantize")
     bias, residual = (None if x is None else jnp.asarray(x) for x in (bias, residual))

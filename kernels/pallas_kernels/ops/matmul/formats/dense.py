@@ -33,6 +33,7 @@ class Dense:
     scales_rank = 1
     scales_both = False  # Whether the scales are a pair, for a and for b.
     scale_block: int | None = None  # The rows or columns that may then share a scale.
+    by_column = False  # Whether each column of b has its own scale in each such block of k.
     dequantizes = False  # Whether gradients are those of the `dequantized` operands' matmul.
     transposable = True
     # Converted in registers, so it must be `wgmma`'s left operand, and the plan swapped.

@@ -25,22 +25,26 @@ type Scales = tuple[jax.Array, jax.Array]
 
 
 class EightBit(Dense):
-    """`dtype` is b's. With `blocks`, scales may change along k, or only every 128 rows."""
+    """`dtype` is b's. With `blocks`, scales may change along k, or only every 128 rows.
+
+    With `by_column` too, each of b's columns has its own scale in each block of k.
+    """
 
     dtype: str
     dequantizes = scales_both = True
     scales_rank = 2
 
-    def __init__(self, dtype: str, blocks: bool) -> None:
-        self.dtype, self.blocks = dtype, blocks
-        self.name = f"{dtype}/{'blocks' if blocks else 'scaled'}"
+    def __init__(self, dtype: str, blocks: bool, by_column: bool = False) -> None:
+        self.dtype, self.blocks, self.by_column = dtype, blocks, by_column
+        self.name = f"{dtype}/{'blocks' if blocks else 'scaled'}" + "/columns" * by_column
         self.activations = FP8 if dtype in FP8 else (dtype,)
         self.accumulator = "float32" if dtype in FP8 else "int32"
         self.scale_block = BLOCK if blocks else None
 
     @classmethod
     def variants(cls) -> Iterator[Dense]:
-        return itertools.starmap(cls, itertools.product(TYPES, (False, True)))
+        forms = (False, False), (True, False), (True, True)
+        return (cls(dtype, *form) for dtype, form in itertools.product(TYPES, forms))
 
     def matches(self, weights: Any) -> bool:
         return False  # The activations' type chooses this format.
@@ -57,8 +61,8 @@ class EightBit(Dense):
         return True
 
     def scale_bytes(self, problem: "Problem") -> int:
-        m, n, k = problem.m, math.ceil(problem.n / BLOCK), math.ceil(problem.k / BLOCK)
-        return 4 * (m + n) * k if self.blocks else 0
+        n = problem.n if self.by_column else math.ceil(problem.n / BLOCK)
+        return 4 * (problem.m + n) * math.ceil(problem.k / BLOCK) if self.blocks else 0
 
     def dequantized(
         self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Scales

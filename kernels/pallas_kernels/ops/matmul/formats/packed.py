@@ -238,11 +238,3 @@ class QuantizedWeights:
             values -= zeros[..., None, :].astype(jnp.float32)
         values *= self.scales[..., None, :].astype(jnp.float32)
         return values.reshape(*values.shape[: len(self.shape) - 2], self._k, self._n).astype(dtype)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "quantize":
-        raise AttributeError(name)
-    from pallas_kernels.ops.matmul.quantize import quantize
-
-    return quantize

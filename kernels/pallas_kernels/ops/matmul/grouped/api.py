@@ -51,7 +51,7 @@ def ragged_dot(
     if formats.of(rhs).paired:  # Plain int8.
         rhs = quantize(jnp.asarray(rhs))
     weights, (groups, k, n), m = formats.of(rhs), shape, len(x)
-    sizes = checked_sizes(group_sizes, groups, m)
+    sizes = _checked_sizes(group_sizes, groups, m)
     x, (w, scales), sizes = varying_alike((x, weights.arrays(rhs), sizes))
     out_dtype = checked_types(x, w, weights, preferred_element_type, "ragged_dot")
     config = RAGGED_DOT.checked(config)
@@ -59,14 +59,20 @@ def ragged_dot(
         return varying_alike(jnp.zeros((m, n), out_dtype), like=x)
     matmul = Problem(m, n, k, x.dtype.name, out_dtype, weights.name)
     if targets.on_xla():
-        floats = weights.dequantized(matmul, x, w, scales)
-        sizes = jnp.clip(sizes, 0, m)
-        return lax.ragged_dot(*floats, sizes, preferred_element_type=jnp.float32).astype(out_dtype)
+        return _by_xla(*weights.dequantized(matmul, x, w, scales), sizes).astype(out_dtype)
     call = Call(GroupedProblem(matmul, groups), targets.current(), config)
     return grouped_matmul(call, x, w, scales, sizes)
 
 
-def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
+def _by_xla(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+    # `vmap` takes it only if every operand is mapped, so each is made to depend on the others.
+    operands = x, w, jnp.clip(sizes, 0, len(x))
+    zero = sum(one.ravel()[:0].sum().astype(jnp.int32) for one in operands)
+    x, w, sizes = (one + jnp.asarray(zero, one.dtype) for one in operands)
+    return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32)
+
+
+def _checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     sizes: Any = jnp.asarray(given) if traced else np.asarray(given)
     if sizes.shape != (groups,):
@@ -82,6 +88,3 @@ def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:  # It could wrap around.
         sizes = sizes.clip(0, rows)
     return jnp.asarray(sizes.astype(jnp.int32))
-
-
-_checked_sizes = checked_sizes

@@ -24,7 +24,7 @@ MOST_STAGES = 8
 TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
 ACTIVATION_TIE = 1.1  # Ping-pong's smaller tiles are bound by L2, whose rate is only a lower bound.
 # With more, what is left of a thread's 232 can be too little, and ptxas spills or serialises.
-MOST_ACCUMULATOR_REGISTERS = 128
+MOST_ACCUMULATOR_REGISTERS, MOST_PROMOTING = 128, 192
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,7 +119,8 @@ def finish(given: MatmulConfig, draft: Plan) -> Plan:
 
 
 def _fits_registers(plan: Plan) -> bool:
-    return plan.accumulator_registers <= MOST_ACCUMULATOR_REGISTERS and plan.partial_registers <= 64
+    sums = plan.accumulator_registers
+    return sums <= MOST_ACCUMULATOR_REGISTERS and sums + plan.partial_registers <= MOST_PROMOTING
 
 
 def _has_busy_partner(plan: Plan) -> bool:

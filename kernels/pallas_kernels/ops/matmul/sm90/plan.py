@@ -90,8 +90,14 @@ class Plan:
 
     @property
     def partial_registers(self) -> int:
-        """For the sums that are not yet promoted."""
-        return ROWS * self.columns // 128 if self.promotion else 0
+        """For the sums that are not yet promoted, and for each block's scales with their address."""
+        format = self.problem.format
+        if not self.promotion:
+            return 0
+        scales = 2 * self.consumer_rows // ROWS if format.scale_block else 0
+        if format.scale_block if self.swap else format.by_column:
+            scales += self.columns // 4
+        return ROWS * self.columns // 128 + 3 * scales
 
     @property
     def paired(self) -> bool:
