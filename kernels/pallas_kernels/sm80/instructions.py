@@ -185,3 +185,10 @@ def copy_box(
     opcode = f"cp.async.bulk.tensor.{len(place)}d.shared::cta.global.mbarrier::complete_tx::bytes"
     text = f"{opcode} [$0], [$1, {_list(3, len(place))}], [$2];"
     ptx(text, target, descriptor, barrier, *reversed(place))
+
+
+def low_bytes_as_floats(word: Register, dtype: str) -> Register:
+    """The earlier name of `pairs.from_int8`, which the tcgen05 kernel still imports."""
+    from pallas_kernels.sm80 import pairs
+
+    return pairs.from_int8(word, dtype)

@@ -26,7 +26,8 @@ class MatmulConfig:
         need it, since only `wgmma`'s left operand may come from registers.
       split_k: Parts that k is cut into. They are added in a fixed order.
       cluster_k: A cluster's blocks take the parts, if any, and add them. Or a second launch does.
-      multicast: The operand whose tile two neighbouring blocks load once and share.
+      multicast: The operand whose tile two neighbouring blocks load once and share. Under
+        `tcgen05`, "a" makes the two multiply as a pair (2-CTA).
       panel: Tile rows that the grid covers before it moves along n, to stay within L2.
       kernel: "sm80" is `mma.sync`, which every card has; "sm90" is `wgmma`; "sm100" is `tcgen05`.
         By default the card's own.

@@ -9,6 +9,7 @@ from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.config import MatmulConfig, label
 from pallas_kernels.ops.matmul.sm80 import heuristics as sm80
 from pallas_kernels.ops.matmul.sm90 import heuristics as sm90
+from pallas_kernels.ops.matmul.sm100 import heuristics as sm100
 from pallas_kernels.tuning.tunable import Config, ConfigError, fields_of
 
 
@@ -36,5 +37,6 @@ MATMUL = Table(
         "sm90": with_fields(
             "sm90", sm90.KERNEL, *_TILES, "pingpong", "swap", "multicast", "cluster_k"
         ),
+        "sm100": with_fields("sm100", sm100.KERNEL, *_TILES, "multicast"),
     },
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.core import ITEMSIZE, round_up
+from pallas_kernels.core import round_up
 from pallas_kernels.ops.matmul.formats import dense, eight_bit, fp8, int4, int8, packed
 from pallas_kernels.ops.matmul.formats.packed import GROUP, PANEL
 from pallas_kernels.ops.matmul.operand import pad_to
@@ -115,7 +115,8 @@ class Packed(Dense):
 
     @property
     def format(self) -> packed.Packed:
-        assert isinstance(format := self.problem.format, packed.Packed)
+        format = self.problem.format
+        assert isinstance(format, packed.Packed)
         return format
 
     @property
