@@ -8,7 +8,8 @@ from pallas_bench import compat
 from pallas_bench.errors import Unsupported
 from pallas_kernels.hardware.cards import CARDS, Card
 
-_KERNELS = ("pallas_call", "mpmd_map", "mosaic_gpu_p")
+# The last is one of our ops under an Auto mesh, whose kernels appear only when it is lowered.
+_KERNELS = ("pallas_call", "mpmd_map", "mosaic_gpu_p", "pallas_partitioned")
 # By the start of a primitive's name: what it is, and the major capabilities that have it.
 _INSTRUCTIONS = {
     "wgmma": ("wgmma", "a Hopper GPU", range(9, 10)),

@@ -57,6 +57,8 @@ def check(job: Job) -> tuple[Callable[..., Any], float]:
 def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     traced = jax.jit(fn, donate_argnums=range(job.impl.carry)).trace(*args)
     if job.impl.kind == "pallas":
+        if not requirements.holds_kernel(traced.jaxpr):  # As under `pk.target("xla")`.
+            raise binding.NoKernel
         requirements.check(traced.jaxpr, job.variant.card)
     lowered = traced.lower()
     if not (options := dict(job.impl.compiler_options)):

@@ -40,7 +40,12 @@ LAYERS = {
         "__init__",
     ],
     "kernels/pallas_kernels/ops": ["attention reduction", "matmul", "conv", "__init__"],
-    "models/pallas_models": ["io ops", "flop_count lm diffusion cifar onnx", "__init__"],
+    "models/pallas_models": [
+        "io quantized",
+        "ops",
+        "flop_count lm diffusion cifar onnx",
+        "__init__",
+    ],
     "pallas_bench": [
         "errors case compat",
         "options results measure codegen",

@@ -18,6 +18,8 @@ def now():
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_a_public_name_takes_what_it_took(now, name):
     before, after = RELEASED["signatures"][name], now["signatures"][name]
+    required = {name for name, _, default in before if default is None}  # They may gain a default.
+    after = [[name, kind, None if name in required else default] for name, kind, default in after]
     assert [one for one in after if one in before] == before
     positional = [one for one in before if one[1].startswith("POSITIONAL")]
     assert after[: len(positional)] == positional

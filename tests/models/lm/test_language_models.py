@@ -135,20 +135,24 @@ def test_pallas_and_xla_agree_on_the_loss_and_every_gradient(family):
 
 @pytest.mark.slow
 @interprets_register_operands
-@pytest.mark.parametrize(("family", "int8"), [(gpt2.FAMILY, True), (llama.FAMILY, False)])
-def test_pallas_and_xla_agree_on_decoded_logits(family, int8):
+@pytest.mark.parametrize(
+    ("family", "weight_type"), [(gpt2.FAMILY, "int8"), (llama.FAMILY, None), (llama.FAMILY, "int4")]
+)
+def test_pallas_and_xla_agree_on_decoded_logits(family, weight_type):
     found, arrays = tiny(family, 1)
     arrays, prompt = [array.astype("bfloat16") for array in arrays], tokens(1, 1, 11)
 
     def two_steps(ops):
+        ops = dataclasses.replace(ops, weight_type=weight_type)
+
         def run(held):
-            model = found.outline("bfloat16", ops if int8 else None).merge(held)
+            model = found.outline("bfloat16", ops if weight_type else None).merge(held)
             first, cache = generation.prefill(model, prompt[:, :-1], ops)
             cache = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 118), (0, 0), (0, 0)]), cache)
             hidden, _ = model(prompt[:, -1:], ops, cache, jnp.int32(10))
             return jnp.stack([first, model.vocabulary.logits(hidden[:, 0], ops)])
 
-        return jax.jit(run)(found.quantize(arrays, ops) if int8 else arrays)
+        return jax.jit(run)(found.quantize(arrays, ops) if weight_type else arrays)
 
     assert error(interpret(two_steps, PALLAS), two_steps(XLA)) < 0.03
 
