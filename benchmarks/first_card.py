@@ -32,6 +32,7 @@ STEPS = {
         Job("clocks", 2, runs.both_clocks),
         Job("attention", 4, runs.headlines_of("attention")),
         Job("reduction", 5, runs.headlines_of("reduction")),
+        Job("quantized", 5, runs.headlines_of("quantized", "moe")),
         Job("matmul", 10, runs.headlines_of("matmul")),  # Last, to get all the time that is left.
         Job("worst", 0, runs.name_the_worst),
     ],

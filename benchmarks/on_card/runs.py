@@ -13,7 +13,8 @@ from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES, Headline
 from pallas_kernels.tuning import cache, lookup
 
-KERNELS = {one.case: one for one in HEADLINES if one.suite in ("matmul", "attention", "reduction")}
+KERNEL_SUITES = "matmul", "attention", "reduction", "quantized", "moe"
+KERNELS = {one.case: one for one in HEADLINES if one.suite in KERNEL_SUITES}
 MODELS = [one for one in HEADLINES if one.case not in KERNELS]
 # More problems would leave each too little time to try anything but its default.
 TUNED = [one for one in KERNELS.values() if one.suite != "reduction"][:6]
@@ -67,9 +68,9 @@ def both_clocks(turn: Turn) -> Result:
     return Result(status == 0 and ("FAILED" in line) == turn.rehearsal, line)
 
 
-def headlines_of(suite: str) -> Callable[[Turn], Result]:
+def headlines_of(*suites: str) -> Callable[[Turn], Result]:
     def job(turn: Turn) -> Result:
-        chosen = [one for one in KERNELS.values() if one.suite == suite]
+        chosen = [one for one in KERNELS.values() if one.suite in suites]
         flags = [*choosing(chosen[:1]), "--impls=xla"] if turn.rehearsal else choosing(chosen)
         run, result = _harness(turn, flags, min(CASE_SECONDS, turn.left / 2))
         return _adding(result, _figures(run, chosen))

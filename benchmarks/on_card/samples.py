@@ -49,6 +49,26 @@ def _cross_entropy(logits: jax.Array) -> jax.Array:
     return pk.cross_entropy(logits, np.arange(len(logits), dtype="int32") * 7)
 
 
+def _quantized(**options: Any) -> Sample:
+    def fn(x: jax.Array, w: jax.Array) -> jax.Array:
+        return pk.matmul(x, pk.quantize(w, **options), config=_ALONE)
+
+    return Sample(fn, _specs((16, 1024), (1024, 384)))
+
+
+def _block_scaled(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array) -> jax.Array:
+    return pk.matmul(a, b, transpose_b=True, scales=(of_a, of_b))
+
+
+def _grouped(x: jax.Array, w: jax.Array) -> jax.Array:
+    return pk.ragged_dot(x, w, np.array([70, 0, 125], "int32"))
+
+
+def _masked(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    segments = np.repeat(np.array([[0, 1]], "int32"), 100, axis=1)
+    return _CAUSAL(q, k, v, local_window_size=(70, 0), segment_ids=segments)
+
+
 _ALONE = pk.MatmulConfig(multicast="none")  # So that a fault in multicast shows in one sample.
 _INT8 = [*_specs((64, 640)), *_specs((640, 384), dtype="int8")]
 _HEADS = _specs((1, 200, 2, 64), (1, 200, 1, 64), (1, 200, 1, 64))
@@ -69,12 +89,26 @@ SAMPLES = {
         lambda a, b, bias: pk.matmul(a, b, config=_ALONE, bias=bias, activation="gelu"),
         _specs((131, 203), (203, 267), (267,)),
     ),
+    "matmul_int4": _quantized(dtype="int4", zeros=True),
+    "matmul_fp8_weights": _quantized(dtype="float8_e4m3fn"),
+    "matmul_fp8_blocks": Sample(
+        _block_scaled,
+        _specs((128, 512), (256, 512), dtype="float8_e4m3fn")
+        + _specs((128, 4), (2, 4), dtype="float32"),
+    ),
+    "matmul_mma_sync": Sample(
+        functools.partial(pk.matmul, config=pk.MatmulConfig(kernel="sm80", tma=False)),
+        _specs((140, 320), (320, 200)),
+    ),
+    "ragged_dot": Sample(_with_gradients(_grouped), _specs((200, 128), (3, 128, 128))),
     "attention": Sample(_CAUSAL, _specs(*[(1, 384, 2, 128)] * 3)),
     "attention_decode": Sample(
         functools.partial(_CAUSAL, kv_length=300, config=pk.AttentionConfig(splits=2)),
         _specs((2, 1, 4, 64), (2, 512, 2, 64), (2, 512, 2, 64)),
     ),
     "attention_backward": Sample(_with_gradients(_CAUSAL), _HEADS),
+    "attention_masked": Sample(_masked, _HEADS),
+    "attention_mma_sync": Sample(_with_gradients(_CAUSAL), _specs(*[(1, 100, 1, 80)] * 3)),
     "conv": Sample(pk.conv2d, _IMAGES),
     "conv_backward": Sample(_with_gradients(pk.conv2d), _IMAGES),
     "sum": Sample(pk.sum, _specs((2**16 + 3,), dtype="float32")),
