@@ -1,6 +1,7 @@
 """What a grouped matmul computes. The sizes of its groups are known only at run time."""
 
 import dataclasses
+import math
 
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.ops.matmul.problem import Problem
@@ -29,6 +30,20 @@ class GroupedProblem:
     def busy_groups(self) -> float:
         """How many have a row, if each row picks one at random."""
         return self.groups * (1 - (1 - 1 / self.groups) ** self.matmul.m)
+
+    @property
+    def typical(self) -> Problem:
+        """What tiles are chosen for: a group of twice the average, since groups are uneven.
+
+        The gradient has a matmul for each group, whose k is an average one's rows and half a stage.
+        """
+        one = self.matmul
+        if not self.weight_gradient:
+            return dataclasses.replace(one, m=min(one.m, math.ceil(2 * one.m / self.busy_groups)))
+        rows = math.ceil(one.m / self.groups) + 64 // ITEMSIZE[one.dtype]
+        return Problem(
+            one.k, one.n, rows, one.dtype, one.out_dtype, transpose_a=True, batch=self.groups
+        )
 
     @property
     def flops(self) -> int:

@@ -72,7 +72,11 @@ def locate(sizes: Ref, rows: int, index: Any, tile_m: int | None) -> tuple[Group
             first, last = _prefix_sums(count, tiles_before, 2**31 - 1)
             own = (index - first).within(count)
             values = zip((number, start, stop, first), found, strict=True)
-            return _of_last_lane(stop), _of_last_lane(last), [compat.select(own, *x) for x in values]
+            return (
+                _of_last_lane(stop),
+                _of_last_lane(last),
+                [compat.select(own, *x) for x in values],
+            )
 
         zero = compat.constant(0)
         *_, found = compat.loop(math.ceil((groups + 1) / WARP), scan, (zero, zero, [zero] * 4))

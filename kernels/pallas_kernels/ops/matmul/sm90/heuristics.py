@@ -120,6 +120,8 @@ def finish(given: MatmulConfig, draft: Plan) -> Plan:
 
 def _fits_registers(plan: Plan) -> bool:
     sums = plan.accumulator_registers
+    if plan.problem.format.scales_both and plan.columns > 192:  # Each column has a scale too.
+        return False
     return sums <= MOST_ACCUMULATOR_REGISTERS and sums + plan.partial_registers <= MOST_PROMOTING
 
 

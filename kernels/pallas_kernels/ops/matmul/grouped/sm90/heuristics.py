@@ -38,7 +38,9 @@ def _ranked(problem: GroupedProblem, card: Card, given: MatmulConfig) -> list[Pl
     ranked = rank(drafts, finish, _seconds, dense.PREFERENCES)
     tied = (tiles for tiles in ranked if _seconds(tiles) <= TIE * _seconds(ranked[0]))
     thin = problem.matmul.m <= THIN * problem.busy_groups
-    best = max(tied, key=lambda tiles: (tiles.overhang <= OVERHANG, 0 if thin else dense.sharing(tiles)))
+    best = max(
+        tied, key=lambda tiles: (tiles.overhang <= OVERHANG, 0 if thin else dense.sharing(tiles))
+    )
     return [Plan(tiles) for tiles in (best, *(x for x in ranked if x is not best))]
 
 
@@ -48,10 +50,9 @@ def _seconds(tiles: Tiles) -> float:
 
 def _drafts(grouped: GroupedProblem, card: Card, given: MatmulConfig) -> Iterator[Tiles]:
     gradient = grouped.weight_gradient
-    problem = GradientTiles.problem_of(grouped) if gradient else grouped.matmul
+    problem = grouped.typical if gradient else grouped.matmul
     line = 128 // ITEMSIZE[problem.dtype]
-    # Twice the average, since groups are uneven.
-    m = problem.m if gradient else min(problem.m, math.ceil(2 * problem.m / grouped.busy_groups))
+    m = grouped.typical.m
     thin = not gradient and m <= 2 * THIN
     swaps = (True,) if problem.format.in_registers else (False, True) if thin else (False,)
     tile_ks = (line,) if gradient else (line, 2 * line, 4 * line) if thin else (line, 2 * line)

@@ -10,7 +10,6 @@ from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.ops.matmul.grouped.scheduler import most_row_tiles
 from pallas_kernels.ops.matmul.operand import Operand, matrix
-from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm90 import plan as dense
 from pallas_kernels.ops.matmul.sm90.heuristics import MOST_STAGES
 
@@ -86,15 +85,7 @@ class RowTiles(Tiles):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientTiles(Tiles):
-    """`problem` has a matmul for each group, whose k is the rows that an average one covers."""
-
-    @staticmethod
-    def problem_of(grouped: GroupedProblem) -> Problem:
-        one = grouped.matmul
-        rows = math.ceil(one.m / grouped.groups) + 64 // ITEMSIZE[one.dtype]
-        return Problem(
-            one.k, one.n, rows, one.dtype, one.out_dtype, transpose_a=True, batch=grouped.groups
-        )
+    """`problem` is the typical one."""
 
     @property
     def smem_bytes(self) -> int:

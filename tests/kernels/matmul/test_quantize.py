@@ -1,0 +1,105 @@
+"""What `quantize` keeps and rounds, and how it and `matmul` refuse bad scales."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from random_quantized import E4M3, EightBits, Weights, exact_scales, spread
+from support import assert_close, interpret, interprets_register_operands, normal, wide
+
+FLOATS, NIBBLES = np.ones((128, 8), "float32"), np.ones((128, 8), "uint8")
+
+
+@pytest.mark.parametrize(
+    "weights", [Weights("int4", 32, True, "float16"), Weights("int4"), Weights(E4M3, 32)], ids=str
+)
+def test_quantised_values_are_kept_exactly(weights):
+    packed, values = weights.draw(0, (2, 96, 70))
+    assert packed.shape == values.shape and packed.group_size == weights.group_size
+    np.testing.assert_array_equal(jax.jit(lambda w: w.dequantize())(packed), values)
+
+
+def test_the_group_size_follows_from_a_checkpoints_scales():
+    values, scales = np.full((256, 8), 15, "uint8"), exact_scales(0, (4, 8))
+    packed = pk.quantize(values, scales, dtype="int4", zeros=8)
+    assert packed.group_size == 64
+    np.testing.assert_array_equal(packed.dequantize(), 7 * spread(wide(scales), (256, 8), 64))
+
+
+def test_fp8_weights_take_blocks_of_128_by_128():
+    values, scales = normal(0, (256, 200), E4M3), exact_scales(1, (2, 2))
+    want = wide(values) * spread(wide(scales), (256, 200), 128)
+    np.testing.assert_array_equal(pk.quantize(values, scales).dequantize(), want)
+
+
+@pytest.mark.parametrize(("size", "zeros"), [(32, True), (128, None)])
+def test_int4_rounds_to_within_half_a_step(size, zeros):
+    w = normal(0, (256, 40), "float32") + 3 * bool(zeros)
+    packed = pk.quantize(w, dtype="int4", group_size=size, zeros=zeros)
+    steps, groups = wide(packed.scales), wide(w).reshape(-1, size, 40)
+    assert (abs(packed.dequantize() - w) <= 0.501 * spread(steps, w.shape, size)).all()
+    span = groups.max(1) - groups.min(1).clip(max=0) if zeros else 2 * abs(groups).max(1)
+    np.testing.assert_allclose(steps, span / 15, rtol=0.01)
+
+
+def test_a_group_of_zeros_stays_zero_and_one_with_a_nan_is_nan():
+    w = jnp.zeros((64, 2)).at[40, 1].set(jnp.nan)
+    want = jnp.zeros((64, 2)).at[32:, 1].set(jnp.nan)
+    for dtype in ("int4", E4M3):
+        np.testing.assert_array_equal(pk.quantize(w, dtype=dtype, group_size=32).dequantize(), want)
+
+
+@pytest.mark.parametrize(
+    ("w", "options", "message"),
+    [
+        (FLOATS[:96], {}, "group_size=128 does not divide k=96"),
+        (FLOATS, {"group_size": 48}, "group_size must be 32, 64 or 128, not 48"),
+        (FLOATS, {"dtype": "int2"}, "dtype must be one of int8, float8_e4m3fn, int4, not int2"),
+        (FLOATS, {"dtype": "int8", "zeros": True}, 'zeros go with dtype="int4"'),
+        (FLOATS, {"scales": FLOATS[0]}, "scales go with weights that are int4 already"),
+        (NIBBLES, {"scales": FLOATS[0]}, "unsigned int4 values need zeros"),
+        (NIBBLES * 16, {"zeros": 8}, "must be unpacked.* these span 16 to 16"),
+        (NIBBLES, {"zeros": 0.5}, "zeros must be whole numbers"),
+        (NIBBLES, {"scales": FLOATS[:2], "zeros": NIBBLES[:4]}, "zeros must have the scales' sh"),
+        (NIBBLES, {"scales": FLOATS[:3], "zeros": 8}, r"scales must have shape \(8,\).*\(3, 8\)"),
+        (NIBBLES, {"scales": FLOATS[:2], "zeros": 8, "group_size": 32}, r"shape \(4, 8\), one"),
+    ],
+)
+def test_bad_weights_are_refused(w, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pk.quantize(w, **{"dtype": "int4"} | options)
+
+
+@pytest.mark.parametrize(
+    ("types", "scales", "message"),
+    [
+        (
+            (E4M3, E4M3),
+            (np.ones(5), 1.0),
+            r"scales of a must have shape \(\).*\(4, 2\).*not \(5,\)",
+        ),
+        ((E4M3, E4M3), (1.0, np.ones((3, 8))), r"scales of b must have shape .*\(2, 8\).*\(2, 1\)"),
+        ((E4M3, E4M3), 1.0, "scales must be a pair"),
+        ((E4M3, E4M3), (np.ones(4, "int32"), 1.0), "scales of a must be floats"),
+        ((E4M3, "int8"), None, "cannot multiply float8_e4m3fn by int8"),
+        (("bfloat16", E4M3), None, "cannot multiply bfloat16 by float8_e4m3fn"),
+        (("bfloat16", "bfloat16"), (1.0, 1.0), "scales are for two 8-bit operands"),
+    ],
+)
+def test_bad_scales_and_types_are_refused(types, scales, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pk.matmul(np.ones((4, 256), types[0]), np.ones((256, 8), types[1]), scales=scales)
+
+
+@pytest.mark.slow
+@interprets_register_operands
+def test_the_interpreter_runs_these_formats_too():
+    x = normal(0, (5, 128))
+    for weights in (Weights("int4", 32, True, "bfloat16"), Weights(E4M3)):
+        w, values = weights.draw(1, (128, 72))
+        assert_close(interpret(pk.matmul, x, w), wide(x) @ values)
+    operands, scales, want = EightBits(E4M3, E4M3, "1x128", "128x128").draw(0, 5, 136, 256)
+    got = interpret(lambda *xs: pk.matmul(*xs, transpose_b=True, scales=scales), *operands)
+    assert_close(got, want)

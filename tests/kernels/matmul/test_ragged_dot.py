@@ -1,0 +1,170 @@
+"""`ragged_dot` against float64, as compiled for each generation."""
+
+import dataclasses
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.core import Call
+from pallas_kernels.hardware import targets
+from pallas_kernels.ops.matmul.grouped import autodiff
+from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
+from random_quantized import (
+    Weights,
+    draw_config,
+    draw_size,
+    draw_sizes,
+    draw_weights,
+    emulated,
+    grouped,
+    problem_of,
+    tiered,
+)
+from support import assert_close, interpret, normal, wide
+
+X, W, GRAD = normal(0, (200, 72)), normal(1, (5, 72, 136)), normal(2, (200, 136))
+MOST = 2**31 - 1
+SIZES = [
+    [131, 0, 1, 7, 61],
+    [0, 0, 0, 0, 0],
+    [0, 0, 0, 0, 200],
+    [3, 0, 70, 0, 0],  # Rows are left over.
+    [150, 0, 150, 9, 1],  # They sum past the rows,
+    [9, MOST, MOST, MOST, 5],  # and past int32.
+    [-4, 60, -MOST, 100, 3],
+]
+ELSEWHERE = ["a100", "a10", "rtx4090", "rtx5090", "b200"]
+
+
+def with_gradients(x, w, sizes, grad):
+    out, pull_back = jax.vjp(lambda x, w: pk.ragged_dot(x, w, sizes), x, w)
+    return out, *pull_back(grad)
+
+
+def check_with_gradients(fn, sizes, x=X, w=W, grad=GRAD):
+    wanted = grouped(x, w, sizes), *grouped(x, w, sizes, grad)
+    for got, want in zip(fn(x, w, jnp.array(sizes), grad), wanted, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("card", tiered(["h100", "a100"], [0], [1]))
+def test_one_program_takes_any_sizes_and_keeps_a_nan_in_its_group(card):
+    fn = jax.jit(with_gradients)
+    with emulated(card, sms=2) as emulation:
+        for emulation.seed, sizes in enumerate(SIZES):
+            check_with_gradients(fn, sizes)
+        x, grad = (y.at[131].set(jnp.nan) for y in (X, GRAD))
+        check_with_gradients(fn, SIZES[0], x, W.at[1].set(jnp.nan), grad)
+        x, grad = (y.at[73:].set(jnp.nan) for y in (X, GRAD))
+        check_with_gradients(fn, SIZES[3], x, W.at[3:].set(jnp.nan), grad)
+    assert emulation.launches == 3 * (len(SIZES) + 2)
+
+
+def test_xla_gives_the_same():
+    with pk.target("xla"):
+        fn = jax.jit(with_gradients)
+        for sizes in SIZES:
+            check_with_gradients(fn, sizes)
+        w, values = Weights("int4", 32, True).draw(0, (5, 64, 8))
+        assert_close(pk.ragged_dot(X[:, :64], w, SIZES[0]), grouped(X[:, :64], values, SIZES[0]))
+
+
+@pytest.mark.slow
+def test_the_interpreter_gives_the_same():
+    check_with_gradients(functools.partial(interpret, with_gradients), [131, 0, 1, 7, 30])
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("seed", tiered(range(72), [2, 3], [0, 1, 4, 5]))
+def test_random_sizes_formats_and_configs(seed):
+    """Seeds take turns: Hopper or another card; floats, quantised weights or their gradient."""
+    rng, kind = random.Random(seed), seed // 2 % 3
+    card = rng.choice(ELSEWHERE) if seed % 2 else "h100"
+    m, n, k = draw_size(rng), draw_size(rng), draw_size(rng)
+    sizes = draw_sizes(rng, m, groups := rng.choice([1, 2, 3, 5, 32, 70][: 4 if kind == 2 else 6]))
+    dtype = rng.choice(["bfloat16", "float16", "float32"][: 2 if kind == 1 else 3])
+    if kind == 1:
+        weights = draw_weights(rng)
+        w, values = weights.draw(seed, (groups, k := k + -k % (weights.group_size or 1), n))
+    else:
+        w = values = normal(seed, (groups, k, n), dtype)
+    x, out = normal(seed + 1, (m, k), dtype), rng.choice(["bfloat16", "float16", "float32"])
+    fn = functools.partial(pk.ragged_dot, preferred_element_type=out)
+    problem = dataclasses.replace(problem_of(fn, x, w, sizes), weight_gradient=kind == 2)
+    config = draw_config(rng, RAGGED_DOT, problem, card)
+    with emulated(card, seed, sms=rng.choice([None, 4])):
+        if kind == 2:
+            grad, call = normal(seed + 2, (m, n), dtype), Call(problem, targets.current(), config)
+            got = autodiff.grouped_matmul(call, x, grad, None, jnp.array(sizes))
+            want = grouped(x, values, sizes, grad)[1]
+        else:
+            got, want = fn(x, w, sizes, config=config), grouped(x, values, sizes)
+        assert_close(got, want, 2**-9 * (dtype == "float32") + 2e-5 + float(jnp.finfo(out).eps))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("card", tiered(["h100", "a100"], slow=[0]))
+def test_decoding_reads_only_the_experts_that_have_a_token(card):
+    sizes = np.bincount([0, 31, 32, 32, 100, 127], minlength=128)
+    x, (w, values) = normal(0, (6, 512)), Weights("int4", 128).draw(1, (128, 512, 128))
+    with emulated(card) as emulation:
+        assert_close(pk.ragged_dot(x, w, sizes), grouped(x, values, sizes))
+    one = sum(leaf.nbytes for leaf in jax.tree.leaves(w)) / 128
+    assert 5 * one < emulation.tally.totals["global_bytes"] < 16 * one
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.weekly
+def test_vmap_second_derivatives_and_the_gradient_through_quantised_weights():
+    x, w, sizes = X[:40, :64], W[:3, :64, :64], jnp.array([[9, 0, 31], [1, 20, 4]])
+    packed = pk.quantize(w, dtype="int4", group_size=32)
+
+    def loss(x, w):
+        return jnp.square(pk.ragged_dot(x, w, sizes[0]).astype("float32") / 8).sum()
+
+    def results():
+        penalty = jax.grad(lambda x: jnp.square(jax.grad(loss, 1)(x, w).astype("float32")).sum())
+        mapped = jax.vmap(lambda sizes: pk.ragged_dot(x, w, sizes))
+        return mapped(sizes), penalty(x), jax.grad(loss)(x, packed)
+
+    with pk.target("xla"):
+        wanted = results()
+    with emulated():
+        for got, want in zip(results(), wanted, strict=True):
+            assert_close(got, wide(want), 2**-5)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 8, 8), (4, 0, 8, 8), (4, 3, 0, 8), (4, 3, 8, 0)], ids=str)
+def test_an_empty_axis_gives_zeros(shape):
+    m, groups, k, n = shape
+    got = pk.ragged_dot(
+        np.ones((m, k), "float16"), np.ones((groups, k, n), "float16"), [1] * groups
+    )
+    np.testing.assert_array_equal(got, np.zeros((m, n), "float16"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"group_sizes": [5, 0, -2, 0, 0]}, "must not be negative, but group 2 has -2"),
+        ({"group_sizes": jnp.array([-1, 0, 0, 0, 0])}, "must not be negative, but group 0 has -1"),
+        ({"group_sizes": [200]}, r"group_sizes must have shape \(5,\).* not \(1,\)"),
+        ({"group_sizes": np.ones(5)}, "group_sizes must be integers"),
+        ({"rhs": W[0]}, r"rhs as \(groups, k, n\), not \(200, 72\) and \(72, 136\)"),
+        ({"rhs": W.astype("float16")}, "ragged_dot cannot multiply bfloat16 by float16"),
+        ({"lhs": X.astype("int8"), "rhs": W.astype("int8")}, "cannot multiply int8 by int8"),
+        ({"preferred_element_type": "int32"}, "preferred_element_type must be one of"),
+        ({"config": pk.MatmulConfig(split_k=2)}, "ragged_dot does not split k"),
+    ],
+)
+def test_bad_arguments_are_refused_while_tracing(changes, message):
+    given = {"lhs": X, "rhs": W, "group_sizes": SIZES[0]} | changes
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.jit(lambda: pk.ragged_dot(**given))()
