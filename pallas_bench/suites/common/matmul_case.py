@@ -139,7 +139,8 @@ def _peers(problem: Problem) -> list[Impl]:
 
     note = "float32 throughout; converting the operands is untimed"
     return [
-        jax_matmuls.impl(problem),
+        # JAX's mixed-type kernel takes no FP8.
+        *([] if problem.format.dtype in eight_bit.FP8 else [jax_matmuls.impl(problem)]),
         Impl("numpy", with_numpy, kind="host", prepare=to_float32, platform="cpu", note=note),
         *([torch_rows.impl(with_torch)] if torch_rows.installed() else []),
     ]
