@@ -74,11 +74,9 @@ class EightBit(Dense):
         b = b if problem.transpose_b else b.mT
         if self.blocks or problem.k >= INT32_TERMS:
             return scaled(a, scales[0]) @ scaled(b, scales[1]).mT
-        total = jax.lax.dot_general(
-            *(jnp.broadcast_to(x, (problem.batch, *x.shape[1:])) for x in (a, b)),
-            (((2,), (2,)), ((0,), (0,))),
-            preferred_element_type=self.accumulator,
-        )
+        a, b = (jnp.broadcast_to(x, (problem.batch, *x.shape[1:])) for x in (a, b))
+        dimensions = ((2,), (2,)), ((0,), (0,))
+        total = jax.lax.dot_general(a, b, dimensions, preferred_element_type=self.accumulator)
         return total.astype(jnp.float32) * scales[0] * scales[1].mT
 
 

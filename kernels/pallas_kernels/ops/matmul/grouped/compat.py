@@ -23,7 +23,7 @@ def per_warp(
 ) -> list[jax.Array]:
     """Runs `body(read, scalar)` in each thread. All threads must return the same int32 values."""
     read_only = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
-    types = [plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR)] * results
+    types = [plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)] * results
 
     @plgpu.inline_mgpu(arg_types=(read_only, _SCALAR), return_type=types)
     def inline(_: object, array: Any, given: Any) -> list[Any]:

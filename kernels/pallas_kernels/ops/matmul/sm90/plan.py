@@ -90,7 +90,7 @@ class Plan:
 
     @property
     def partial_registers(self) -> int:
-        """For the sums that are not yet promoted, and for each block's scales with their address."""
+        """For the sums that are not yet promoted, and for a block's scales and their addresses."""
         format = self.problem.format
         if not self.promotion:
             return 0

@@ -93,7 +93,7 @@ class Scales:
             if (ref.shape[1] == 1) != (block is None):
                 continue
             axis = side ^ plan.swap
-            shared = self._load(side, 0, plan.columns, block) if axis else None
+            shared: Any = self._load(side, 0, plan.columns, block) if axis else None
             for index in range(count):
                 own = shared if axis else self._load(side, index * ROWS, ROWS, block)
                 factors[index].append((own, axis))

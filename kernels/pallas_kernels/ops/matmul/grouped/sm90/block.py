@@ -80,7 +80,7 @@ class GroupedBlock(Block):
             last_index, _ = divide(last_item - cluster + plan.clusters - 1, plan.clusters)
 
             @pl.loop(first_index, last_index)
-            def _(index: jax.Array) -> None:
+            def _each(index: jax.Array) -> None:
                 corner = self._corner(group, cluster + index * plan.clusters - first_item)
                 earlier = before + (index - first_index) * steps
                 visit(index, GroupTile(number, 0, *corner, group, earlier))

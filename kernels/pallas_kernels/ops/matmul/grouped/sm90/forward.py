@@ -72,8 +72,8 @@ class RowBlock(GroupedBlock):
             consume()
 
     def _epilogue(self, work: GroupTile) -> "ClippedEpilogue":
-        whole = super()._epilogue(work._replace(m=0))
-        fields = vars(whole) | {"m_start": work.m + whole.m_start}
+        whole = super()._epilogue(work._replace(m=jnp.int32(0)))
+        fields: Any = vars(whole) | {"m_start": work.m + whole.m_start}
         return ClippedEpilogue(**fields, stop=work.group.stop)
 
     def _finish(self, rows: jax.Array) -> None:
