@@ -168,3 +168,18 @@ def test_bad_arguments_are_refused_while_tracing(changes, message):
     given = {"lhs": X, "rhs": W, "group_sizes": SIZES[0]} | changes
     with pytest.raises((TypeError, ValueError), match=message):
         jax.jit(lambda: pk.ragged_dot(**given))()
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_a_consumer_that_sits_out_a_tile_misses_no_phase_under_any_schedule():
+    config = pk.MatmulConfig(tile_m=128, tile_n=64, tile_k=64, stages=2, multicast="a")
+    fn = jax.jit(
+        functools.partial(
+            pk.ragged_dot, config=dataclasses.replace(config, pingpong=False, swap=False)
+        )
+    )
+    x, w, sizes = normal(0, (90, 384)), normal(1, (3, 384, 128)), jnp.array([9, 11, 70])
+    with emulated(sms=2) as emulation:
+        for emulation.seed in range(6):
+            assert_close(fn(x, w, sizes), grouped(x, w, sizes))

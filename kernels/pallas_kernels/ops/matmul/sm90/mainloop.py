@@ -103,7 +103,15 @@ class Mainloop:
 
     def skip(self, index: jax.Array) -> None:
         """Releases each stage of a tile unread."""
-        self.consume_serially(index, lambda step, slot, total, release: release(), None)
+
+        def pass_on(step: jax.Array, slot: jax.Array, total: None, release: Any) -> None:
+            # In a cluster, one thread releases for all four warps. With no `wgmma` to hold them
+            # together, a late one would miss the stage's phase.
+            if self.pipeline.multicast:
+                plgpu.commit_smem()
+            release()
+
+        self.consume_serially(index, pass_on, None)
 
     def _release(self, slot: jax.Array) -> None:
         if self.register_reads:
