@@ -28,7 +28,7 @@ from pallas_kernels.ops.attention.problem import Problem
 
 UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged.
 BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
-
+DOCUMENT = 1024  # The mean length of a packed sequence's documents.
 
 PROBLEMS = {
     "forward": [
@@ -39,6 +39,8 @@ PROBLEMS = {
         Problem(4, 4096, 4096, 16, 16, 64, dtype="float16"),
         Problem(4, 3001, 3001, 16, 16, 128, causal=True),
         Problem(16, 4096, 77, 10, 10, 64, dtype="float16"),  # An image attends to its caption.
+        Problem(2, 8192, 8192, 16, 16, 128, causal=True, window=(1023, 0)),
+        Problem(2, 8192, 8192, 16, 16, 128, causal=True, segmented=True),
     ],
     "backward": [
         Problem(16, 1024, 1024, 12, 12, 64, causal=True),
@@ -81,6 +83,8 @@ def _checked(problem: Problem) -> Problem:
 def case(kind: str, problem: Problem) -> Case:
     name = "_".join([kind, PRECISION[problem.dtype], _shape(problem)])
     name += "_causal" if problem.causal and not problem.cached else ""
+    name += f"_window{sum(problem.window) + 1}" if problem.window else ""
+    name += "_packed" if problem.segmented else ""
     problem = dataclasses.replace(problem, gradients=kind == "backward")
     return dataclasses.replace(_case(name, problem), stand_in=_case(name, _stand_in(problem)))
 
@@ -93,9 +97,31 @@ def _stand_in(problem: Problem) -> Problem:
     """Several tiles each way, and as ragged as the original."""
     queries, keys = (min(n, 384 - -n % 128) for n in (problem.queries, problem.keys))
     heads = problem.group if problem.decoding else min(problem.group, 2)
+    window = problem.window and (min(problem.window[0], keys // 3 - 1), problem.window[1])
     return dataclasses.replace(
-        problem, batch=1, queries=queries, keys=keys, heads=heads, kv_heads=1
+        problem, batch=1, queries=queries, keys=keys, heads=heads, kv_heads=1, window=window
     )
+
+
+def _segment_ids(problem: Problem) -> np.ndarray:
+    """Documents of uneven lengths. They are the same for every seed, as the FLOPs must be."""
+    cuts = max(2, problem.keys // DOCUMENT - 1)
+    starts = np.random.default_rng(0).integers(1, problem.keys, (problem.batch, 1, cuts))
+    return (np.arange(problem.keys)[:, None] >= starts).sum(axis=2, dtype=np.int32)
+
+
+def _pairs(problem: Problem, keys: int) -> int:
+    """How many pairs of a query and a key count, for one head over the whole batch."""
+    if problem.cached:
+        return problem.batch * problem.queries * keys
+    position, (left, right) = np.arange(problem.queries), problem.reach
+    start = np.zeros((problem.batch, 1), int) if left is None else np.maximum(position - left, 0)
+    stop = keys if right is None else np.minimum(position + right + 1, keys)
+    if problem.segmented:
+        ids = _segment_ids(problem)
+        start = np.maximum(start, [row.searchsorted(row, "left") for row in ids])
+        stop = np.minimum(stop, [row.searchsorted(row, "right") for row in ids])
+    return int(np.broadcast_to(stop - start, (problem.batch, problem.queries)).clip(0).sum())
 
 
 def _specs(problem: Problem) -> list[Any]:
@@ -111,18 +137,28 @@ def _case(name: str, problem: Problem) -> Case:
     arrays = [q, kv, kv, q] if backward else [q, kv, kv]
     keys = max(1, problem.keys - UNFILLED) if problem.cached else problem.keys
 
+    # The one other argument, if any, is a cache's length or the segment ids.
+    others = [np.int32(keys)] if problem.cached else []
+    others += [_segment_ids(problem)] if problem.segmented else []
+
     def make_inputs(seed: int) -> list[Any]:
         rng = np.random.default_rng(seed)
-        return [*(inputs.normal(rng, spec) for spec in arrays), np.int32(keys)]
+        return [*(inputs.normal(rng, spec) for spec in arrays), *others]
 
     def wrapped(attend: Callable[..., jax.Array], **fixed: Any) -> Callable[..., Any]:
-        fn = functools.partial(attend, problem.causal, **fixed)
+        fn = functools.partial(attend, problem, **fixed)
         return functools.partial(_gradients, fn) if backward else fn
+
+    def peer(impl: Impl) -> Impl:
+        if not problem.segmented:
+            return impl
+        note = "its public function takes no segment ids, so it gets a dense mask, made untimed"
+        return dataclasses.replace(impl, prepare=_with_dense_mask, note=note)
 
     note = "backward rows include the forward pass" if backward else None
     impls = [
         Impl("xla", wrapped(_jax_nn, implementation="xla")),
-        Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="cuda"),
+        peer(Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="cuda")),
         Impl(
             "pallas",
             wrapped(_ours),
@@ -136,25 +172,20 @@ def _case(name: str, problem: Problem) -> Case:
         fn = wrapped(_jax_pallas)
         impls.append(Impl(PEER, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note))
     if tokamax_rows.installed() and not problem.cached:
-        impls.append(tokamax_rows.impl(wrapped(tokamax_rows.attention)))
+        impls.append(peer(tokamax_rows.impl(wrapped(_tokamax))))
 
-    triangular = problem.causal and not problem.cached
-    diagonal = min(problem.queries, keys)
-    pairs = problem.queries * keys
-    if triangular:
-        pairs = diagonal * (diagonal + 1) // 2 + (problem.queries - diagonal) * keys
-    flops = 4 * problem.batch * problem.heads * problem.head_size * pairs
+    flops = 4 * problem.heads * problem.head_size * _pairs(problem, keys)
     least_bytes = 2 * tree_bytes(q) + 2 * tree_bytes(kv) * keys // problem.keys
     return Case(
         name,
-        [*arrays, jax.ShapeDtypeStruct((), "int32")] if problem.cached else arrays,
+        [*arrays, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in others)],
         impls,
         reference=wrapped(_reference),
         flops=int(flops * BACKWARD_PRODUCTS) if backward else flops,
         bytes=2 * least_bytes if backward else least_bytes,
         # The weights are rounded to 16 bits, and so are their gradients.
         tolerance=float(jnp.finfo(problem.dtype).eps) * (2 if backward else 1),
-        make_inputs=make_inputs if problem.cached else None,
+        make_inputs=make_inputs if others else None,
         precision=PRECISION[problem.dtype],
         slowest_call=0.05,  # On a CPU, the softmax takes far longer than the products.
         shape=_shape(problem),
@@ -167,34 +198,55 @@ def _gradients(attend: Callable[..., jax.Array], *arrays: jax.Array, **config: A
     return out, *pull_back(out_grad)
 
 
-def _ours(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **config: Any) -> jax.Array:
-    return pk.attention(q, k, v, causal, kv_length=length, **config)
+def _ours(problem: Problem, q: Any, k: Any, v: Any, other: Any = None, **config: Any) -> jax.Array:
+    options = {"kv_length" if problem.cached else "segment_ids": other} | config
+    return pk.attention(q, k, v, problem.causal, local_window_size=problem.window, **options)
 
 
-def _jax_nn(causal: bool, q: Any, k: Any, v: Any, length: Any = None, **how: Any) -> jax.Array:
-    if length is None:
-        return reference.attention(q, k, v, is_causal=causal, **how)
-    lengths = jnp.full(len(q), length)  # The one query is the last position, and sees them all.
-    return reference.attention(q, k, v, key_value_seq_lengths=lengths, **how)
+def _jax_nn(problem: Problem, q: Any, k: Any, v: Any, other: Any = None, **how: Any) -> jax.Array:
+    return reference.attention(q, k, v, **_jax_options(problem, other), **how)
+
+
+def _tokamax(problem: Problem, q: Any, k: Any, v: Any, other: Any = None) -> jax.Array:
+    return tokamax_rows.attention(q, k, v, **_jax_options(problem, other))
+
+
+def _jax_options(problem: Problem, other: Any) -> dict[str, Any]:
+    if problem.cached:  # The one query is the last position, and sees them all.
+        return {"key_value_seq_lengths": jnp.full(problem.batch, other)}
+    # XLA keeps the ids, since it can compare them inside its softmax.
+    mask = other if other is None or other.dtype == bool else _same_segment(other)
+    return {"is_causal": problem.causal, "local_window_size": problem.window, "mask": mask}
+
+
+def _same_segment(ids: jax.Array) -> jax.Array:
+    return ids[:, None, :, None] == ids[:, None, None, :]
+
+
+def _with_dense_mask(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    return *arrays[:-1], _same_segment(arrays[-1])
 
 
 def _scale_q(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
     return q * q.shape[-1] ** -0.5, k, v
 
 
-def _jax_pallas(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _jax_pallas(problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     require_hopper(targets.current())
-    theirs = shipped("attention_mgpu")
+    theirs, causal = shipped("attention_mgpu"), problem.causal
     config = theirs.TuningConfig(block_q=64, block_kv=128, max_concurrent_steps=2, causal=causal)
     return theirs.attention(q, k, v, config)
 
 
-def _reference(causal: bool, q: Any, k: Any, v: Any, length: Any = None) -> jax.Array:
+def _reference(problem: Problem, q: Any, k: Any, v: Any, other: Any = None) -> jax.Array:
     """One head at a time, so that its scores fit in memory at any size."""
     group = q.shape[2] // k.shape[2]
     query, key = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
-    visible = (key <= query + (0 if length is None else length - len(query))) | (not causal)
-    visible &= length is None or key < length
+    visible = key < other if problem.cached else (key <= query) | (not problem.causal)
+    if problem.window:
+        visible &= (query - problem.window[0] <= key) & (key <= query + problem.window[1])
+    if problem.segmented:
+        visible &= _same_segment(other)[:, 0]
 
     @jax.checkpoint
     def one_head(head: jax.Array) -> jax.Array:

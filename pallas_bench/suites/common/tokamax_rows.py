@@ -31,10 +31,10 @@ def impl(fn: Callable[..., Any]) -> Impl:
     return Impl(TOKAMAX, call, kind="pallas", interpret=False, note=note)
 
 
-def attention(causal: bool, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
     import tokamax
 
-    return tokamax.dot_product_attention(q, k, v, is_causal=causal, implementation="mosaic")
+    return tokamax.dot_product_attention(q, k, v, implementation="mosaic", **options)
 
 
 def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:

@@ -177,7 +177,7 @@ class Band:
             room = self.stop(row) - column
             scores = _keep(lambda start: room > start, scores)
         if before is not None:
-            early = self.start(row) - column
+            early = self._position(row) - before - column
             scores = _keep(lambda start: early <= start, scores)
         return scores
 

@@ -87,20 +87,12 @@ class TileScheduler:
     def for_each_tile(self, successors: Ref | None, body: Callable[[WorkTile], jax.Array]) -> None:
         """Calls `body` on this block's tiles. It returns how many steps it took."""
 
-        def following(position: jax.Array) -> jax.Array:
-            return position + self.clusters if successors is None else successors[position]
-
         def advance(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             position, tiles_done, steps_done = state
-            # Read now, so that the load's latency is over by the end of the tile. The fused backward
-            # kernel, which has a lag, has no register to keep it in.
-            early = None if self.lag else following(position)
+            # Read now, so that the load's latency is over by the end of the tile.
+            following = position + self.clusters if successors is None else successors[position]
             steps = body(WorkTile(*self.locate(position), tiles_done, steps_done))
-            return (
-                following(position) if early is None else early,
-                tiles_done + 1,
-                steps_done + steps,
-            )
+            return following, tiles_done + 1, steps_done + steps
 
         start: tuple[jax.Array, ...] = (lax.axis_index(GRID), jnp.int32(0), jnp.int32(0))
         lax.while_loop(lambda state: state[0] < self.tiles, advance, start)

@@ -10,7 +10,7 @@ from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.registers import ROWS
 from pallas_kernels.ops.attention.sm80 import execute
-from pallas_kernels.ops.attention.sm80.plan import HOPPER_FIELDS, TILE_KV, TILE_Q, Plan
+from pallas_kernels.ops.attention.sm80.plan import HOPPER_FIELDS, SAFE_TILE_REGISTERS, TILE_KV, TILE_Q, Plan
 from pallas_kernels.ops.attention.sm80.tiles import THREADS
 from pallas_kernels.tuning.ranking import combinations, rank
 
@@ -34,7 +34,9 @@ def _ranked(problem: Problem, card: Card, given: AttentionConfig) -> list[Plan]:
         **dict.fromkeys(HOPPER_FIELDS, (False,)),
     }
     drafts = (Plan(problem=problem, card=card, **chosen) for chosen in combinations(given, fields))
-    return rank(drafts, Plan.checked, _cycles)
+    # Only a card can tell whether a larger tile repays its spills, so those are for the tuner.
+    plans = rank(drafts, Plan.checked, _cycles)
+    return sorted(plans, key=lambda plan: plan.tile_registers > SAFE_TILE_REGISTERS)
 
 
 def _cycles(plan: Plan) -> float:
@@ -62,4 +64,9 @@ def _cycles(plan: Plan) -> float:
     return longest + decoding.merge_cycles(plan.splits)
 
 
-KERNEL = Kernel(ranked=_ranked, execute=execute.attend, backward=execute.differentiate)
+KERNEL = Kernel(
+    ranked=_ranked,
+    execute=execute.attend,
+    backward=execute.differentiate,
+    search_order=lambda plans: [plans[0], *sorted(plans[1:], key=_cycles)],
+)

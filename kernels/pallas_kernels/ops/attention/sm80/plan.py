@@ -16,7 +16,10 @@ from pallas_kernels.tuning.ranking import config_of, refuse_any
 TILE_Q, TILE_KV = (128, 64), (128, 64, 32)
 QUERY_STAGES = 2  # A step of the key gradients needs q and out_grad from its start to its end.
 HOPPER_FIELDS = ("pingpong", "multicast", "fused_backward")
-MOST_TILE_REGISTERS = 192  # Of 255. The rest hold addresses and the operands of `mma`.
+# Of 255. The rest hold addresses and the operands of `mma`. Above the first limit, ptxas may spill
+# a few in the forward kernel.
+SAFE_TILE_REGISTERS, MOST_TILE_REGISTERS = 176, 208
+BACKWARD_TILE_REGISTERS = 192
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +60,7 @@ class Plan:
         return next(
             columns
             for columns in (64, 32, 16)
-            if sums + columns * (3 + self.problem.biased) // 2 <= MOST_TILE_REGISTERS
+            if sums + columns * (3 + self.problem.biased) // 2 <= BACKWARD_TILE_REGISTERS
             and self._bytes(2 * ROWS + 2 * stages * columns) <= most
         )
 

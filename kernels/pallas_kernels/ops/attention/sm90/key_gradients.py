@@ -192,7 +192,10 @@ class _Block:
                 unmasked = jnp.where(first_key + ROWS > problem.keys, 0, unmasked)
             pl.loop(jnp.int32(0), unmasked)(functools.partial(advance, False))
             if problem.causal or overhangs or not problem.plain:
-                pl.loop(unmasked, work.steps)(functools.partial(advance, True))
+                # Worked out afresh, since the fused loop above has no register to keep it in.
+                again = tile._replace(rank=registers.varying(tile.rank, unmasked))
+                stop = self._extent(again).steps if fused else work.steps
+                pl.loop(unmasked, stop)(functools.partial(advance, True))
             if fused:
                 self._signal_before(tile, work.steps)
             self.keys.release(tile.tiles_done)
