@@ -19,9 +19,12 @@ from jax import P, lax
 
 import pallas_bench as pb
 import pallas_kernels as pk
+from pallas_bench.codegen import compiler
+from pallas_kernels.hardware.cards import H100
 from support import assert_close, normal, wide
 
 DEVICES = 4
+MOVES = re.compile(r" (?:all-gather|all-to-all|collective-permute)(?:-start)?\(.*")
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 
 
@@ -253,8 +256,35 @@ def _stays_sharded(op, types):
         program = jax.jit(with_gradients(op.ours)).lower(*arrays).compile()
         got = jax.block_until_ready(program(*arrays))
     _compare(got, op.plain, op.arrays())
-    assert not re.findall(r"all-gather|all-to-all|collective-permute", program.as_text())
+    assert not (moved := MOVES.findall(program.as_text())), moved
     assert got[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, op.result), got[0].ndim)
+
+
+def _outside_set_mesh(op):
+    """Only the arrays know of the Auto mesh."""
+    _, arrays = _placed(op, (AUTO, AUTO))
+    _compare(jax.jit(with_gradients(op.ours))(*arrays), op.plain, op.arrays())
+
+
+def _in_shardings(op):
+    """Only `jit` knows of it."""
+    shardings = [x.sharding for x in _placed(op, (AUTO, AUTO))[1]]
+    got = jax.jit(with_gradients(op.ours), in_shardings=shardings)(*op.arrays())
+    _compare(got, op.plain, op.arrays())
+
+
+def _partly_manual(op):
+    mesh, arrays = _placed(op, (AUTO, AUTO), specs=[P()] * len(op.specs))
+    mapped = jax.shard_map(op.ours, mesh=mesh, in_specs=P(), out_specs=P(), axis_names={"x"})
+    with jax.set_mesh(mesh):
+        got = jax.block_until_ready(jax.jit(with_gradients(mapped))(*arrays))
+    _compare(got, op.plain, op.arrays())
+
+
+def _compiles_for_cards(op, types):
+    program = compiler.compile_for(H100, with_gradients(op.ours), *_placed(op, types)[1])
+    assert program.kernels and "num_partitions=4" in program.hlo
+    assert not (moved := MOVES.findall(program.hlo)), moved
 
 
 def _shard_map(op):
@@ -265,12 +295,18 @@ def _shard_map(op):
         specs = tuple(P("x") if "x" in spec else P() for spec in specs)
     mesh, arrays = _placed(op, None, specs=specs)
     mapped = jax.shard_map(op.ours, mesh=mesh, in_specs=specs, out_specs=result)
-    _compare(jax.jit(with_gradients(mapped))(*arrays), op.plain, op.arrays())
+    for fixed in (lambda fn: fn), _with_the_first_fixed:
+        _compare(jax.jit(with_gradients(fixed(mapped)))(*arrays), fixed(op.plain), op.arrays())
+
+
+def _with_the_first_fixed(fn):
+    """Then only replicated weights have gradients, and a misplaced `psum` is not hidden."""
+    return lambda first, *others: fn(lax.stop_gradient(first), *others)
 
 
 def _vmap_over_a_sharded_axis(op, types):
     first, *others = op.arrays()
-    arrays, axes = [jnp.stack([first, first / 2]), *others], (0, *[None] * len(others))
+    arrays, axes = [jnp.stack([first, first[::-1]]), *others], (0, *[None] * len(others))
     mesh, placed = _placed(op, types, arrays, [P("y"), *[P()] * len(others)])
     with jax.set_mesh(mesh):
         got = jax.block_until_ready(jax.jit(with_gradients(jax.vmap(op.ours, axes)))(*placed))
@@ -304,6 +340,9 @@ SETTINGS = {
     "explicit": functools.partial(_stays_sharded, types=(EXPLICIT, EXPLICIT)),
     "auto": functools.partial(_stays_sharded, types=(AUTO, AUTO)),
     "mixed": functools.partial(_stays_sharded, types=(EXPLICIT, AUTO)),
+    "outside_set_mesh": _outside_set_mesh,
+    "in_shardings": _in_shardings,
+    "partly_manual": _partly_manual,
     "vmap_explicit": functools.partial(_vmap_over_a_sharded_axis, types=(EXPLICIT, EXPLICIT)),
     "vmap_auto": functools.partial(_vmap_over_a_sharded_axis, types=(AUTO, AUTO)),
     "checkpoint": functools.partial(_under, transform=jax.checkpoint),
@@ -311,11 +350,17 @@ SETTINGS = {
     "strict": functools.partial(_under, setting=_strict),
     "empty_vmap": _empty_vmap,
 }
+ON_CARDS = {
+    "explicit": functools.partial(_compiles_for_cards, types=(EXPLICIT, EXPLICIT)),
+    "auto": functools.partial(_compiles_for_cards, types=(AUTO, AUTO)),
+}
 
 
 def attempt(target, op, setting):
-    """What went wrong, or None."""
+    """What went wrong, or None. The target "cards" only compiles, for four H100s."""
     try:
+        if target == "cards":
+            return ON_CARDS[setting](OPS[op])
         with pk.target(target) if target in ("xla", "interpreter") else pb.emulate(target):
             SETTINGS[setting](OPS[op])
     except Exception:

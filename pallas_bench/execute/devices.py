@@ -5,6 +5,7 @@ import pathlib
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import environment
 from pallas_bench.execute.cluster import ClusterPool
+from pallas_bench.execute.data_parallel import SharedPool
 from pallas_bench.execute.worker import Pool, Stop, Worker, WorkerFailure
 from pallas_bench.measure import device as facts
 from pallas_bench.measure.device import Device
@@ -35,11 +36,13 @@ def open_pool(
             device = (first := worker(on_cpu=False)).device()
             if device.capability and device.peers != (0,):
                 first.close()  # It has every card open.
-                return Pool([worker(False, environment.card_name(i)) for i in device.peers]), device
+                names = [environment.card_name(index) for index in device.peers]
+                each = [worker(False, name) for name in names]
+                return SharedPool(each, worker(False, ",".join(names))), device
             as_launched = environment.expects_cpu() and not options.time_interpreted
             usable = options.device == "auto" and (device.platform != "cpu" or as_launched)
             if device.platform == "gpu" or usable:
-                return Pool([first]), device
+                return SharedPool([first], first), device
             first.close()
             cause = "" if device.platform == "cpu" else f" (only {device.kind})"
         except WorkerFailure as failure:
@@ -53,6 +56,6 @@ def open_pool(
                 f"runs on the CPU. Unless you meant that, {INSTALL_CUDA}."
             )
     try:
-        return Pool([first := worker(on_cpu=True)]), first.device()
+        return SharedPool([first := worker(on_cpu=True)], first), first.device()
     except WorkerFailure as failure:
         raise UsageError(f"JAX could not start: {failure.message}") from None

@@ -1,4 +1,4 @@
-"""GPT-2: decoding, prefill and a training step."""
+"""GPT-2: decoding, prefill, and a training step on one device and on all."""
 
 import dataclasses
 import functools
@@ -28,32 +28,45 @@ def cases(options: Options) -> Iterator[Case]:
     batch = min(16, max(1, SCORE_MATRICES // (config.layers * config.heads)))
     # Pretraining starts from noise. Trained logits lie near -100, too coarse in bfloat16 to judge.
     fresh = dataclasses.replace(weights, folder=None)
-    yield dataclasses.replace(
-        _train(fresh, options, batch, min(language.LENGTH, config.context)),
-        stand_in=_train(weights.tiny, options, 1, language.TINY_LENGTH),
-    )
+    for parallel in (False, True):
+        yield dataclasses.replace(
+            _train(fresh, options, batch, min(language.LENGTH, config.context), parallel),
+            stand_in=_train(weights.tiny, options, 1, language.TINY_LENGTH, parallel),
+        )
 
 
-def _train(weights: Weights, options: Options, batch: int, length: int) -> Case:
+def _train(weights: Weights, options: Options, batch: int, length: int, parallel: bool) -> Case:
+    """If it is `parallel`, each device has a batch of this size."""
+    take_step = training.parallel_step if parallel else training.step
+
+    def every(tokens: jax.Array) -> jax.Array:
+        """No two devices get the same tokens, so the check would notice a missing sum."""
+        shifts = range(jax.local_device_count() if parallel else 1)
+        return jnp.concatenate([(tokens + i) % weights.config.vocabulary for i in shifts])
+
+    def prepare(arrays: Arrays, tokens: jax.Array) -> Any:
+        state = training.start(arrays)
+        return training.spread(state, every(tokens)) if parallel else (state, tokens)
+
     def build(ops: Ops) -> Callable[..., Any]:
         def step(state: training.State, tokens: jax.Array) -> Any:
             language.require_support(weights, ops)
-            return training.step(state, tokens, weights.outline(language.HALF), ops)
+            return take_step(state, tokens, weights.outline(language.HALF), ops)
 
         return step
 
-    shape = (batch, length + 1)
+    shape, name = (batch, length + 1), f"train_{weights.size}"
     return Case(
-        f"train_{weights.size}",
+        f"data_parallel_{weights.size}" if parallel else name,
         [weights.outline("float32").specs, jax.ShapeDtypeStruct(shape, "int32")],
         language.impls(
             build,
-            prepare=lambda arrays, tokens: (training.start(arrays), tokens),
+            prepare=prepare,
             finish=lambda output, *_: (output[1], training.first_gradients(output[0])),
             describe=lambda output, *_: {"loss": output[1]},
             carry=1,
         ),
-        expected=lambda _, *given: _loss_and_gradients(weights, *given),
+        expected=lambda _, arrays, tokens: _loss_and_gradients(weights, arrays, every(tokens)),
         flops=3 * batch * language.forward_flops(weights.config, length, length),
         counts={"tokens": batch * length},
         tolerance=GRADIENT_TOLERANCE,
@@ -63,6 +76,7 @@ def _train(weights: Weights, options: Options, batch: int, length: int) -> Case:
         ],
         precision="bf16",
         clock="wall",
+        data_parallel=name if parallel else "",
         shape=language.shape(weights, language.HALF, f"{batch}x{length}"),
         extra={"weights": "random"},
     )

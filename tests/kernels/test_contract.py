@@ -1,6 +1,7 @@
 """Holds every public op to the settings in `contract`, in a process that has four host devices."""
 
 import inspect
+import itertools
 import json
 import pickle
 import subprocess
@@ -9,11 +10,12 @@ import sys
 import pytest
 
 import pallas_kernels as pk
-from contract import OPS, SETTINGS
-from support import OLD_JAX, ROOT, environment
+from contract import ON_CARDS, OPS, SETTINGS
+from support import ROOT, environment
 
 QUICK = {
     ("xla", "matmul_contraction", "explicit"),
+    ("xla", "ragged_dot_experts", "explicit"),
     ("interpreter", "rms_norm", "auto"),
     ("interpreter", "softmax", "checkpoint"),
 }
@@ -22,16 +24,21 @@ SLOW = {
     ("h100", "elementwise", "shard_map"),
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),
+    ("cards", "layer_norm", "auto"),
 }
+# The interpreter is slow, and what is special to it is the same for every op.
+CASES = [
+    *itertools.product(["xla", "h100"], OPS, SETTINGS),
+    *itertools.product(["interpreter"], ["rms_norm", "softmax", "elementwise"], SETTINGS),
+    *itertools.product(["interpreter", "a100"], ["matmul"], ["shard_map", "auto", "x64"]),
+    *itertools.product(["cards"], OPS, ON_CARDS),
+]
 
 
 def _case(*case):
-    target, op, _ = case
-    marks = [pytest.mark.compiles] if target == "h100" else []
+    marks = [] if case[0] in ("xla", "interpreter") else [pytest.mark.compiles]
     marks += [] if case in QUICK else [pytest.mark.slow]
     marks += [] if case in QUICK | SLOW else [pytest.mark.weekly]
-    if OLD_JAX and target == "interpreter" and ("attention" in op or op == "quantize"):
-        marks.append(pytest.mark.skip(reason="JAX 0.11 cannot interpret this wgmma"))
     return pytest.param(*case, marks=marks)
 
 
@@ -50,10 +57,7 @@ def failure_of():
         process.kill()
 
 
-@pytest.mark.parametrize(
-    ("target", "op", "setting"),
-    [_case(t, op, s) for t in ("xla", "interpreter", "h100") for op in OPS for s in SETTINGS],
-)
+@pytest.mark.parametrize(("target", "op", "setting"), [_case(*case) for case in CASES])
 def test_an_op_agrees_with_its_reference(failure_of, target, op, setting):
     if failure := failure_of(target, op, setting):
         pytest.fail(failure, pytrace=False)

@@ -78,8 +78,12 @@ def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> j
     sizes = grouped._checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(0, len(lhs))
     if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
         sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
-    ends, rows = sizes.cumsum(dtype=jnp.int32), jnp.arange(len(lhs), dtype=jnp.int32)
-    return _ragged_in_parts(lhs, rhs, jnp.stack([ends - sizes, ends], axis=1), rows, **options)
+    ends = sizes.cumsum(dtype=jnp.int32)
+    bounds = jnp.stack([ends - sizes, ends], axis=1)
+    if mesh.auto_axes:  # Else XLA would split the sizes by groups too, and gather them to add up.
+        bounds = lax.with_sharding_constraint(bounds, jax.NamedSharding(mesh, jax.P()))
+    rows = jnp.arange(len(lhs), dtype=jnp.int32)
+    return _ragged_in_parts(lhs, rhs, bounds, rows, **options)
 
 
 def _ragged_part(
