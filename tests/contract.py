@@ -282,9 +282,17 @@ def _partly_manual(op):
 
 
 def _compiles_for_cards(op, types):
-    program = compiler.compile_for(H100, with_gradients(op.ours), *_placed(op, types)[1])
-    assert program.kernels and "num_partitions=4" in program.hlo
-    assert not (moved := MOVES.findall(program.hlo)), moved
+    devices = np.reshape(compiler._devices(H100, DEVICES), (2, 2))
+    mesh = jax.sharding.Mesh(devices, ("x", "y"), types)
+    operands = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+        for x, spec in zip(op.arrays(), op.specs, strict=True)
+    ]
+    with compiler.tracing_for(H100), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(with_gradients(op.ours)).trace(*operands)
+        hlo = traced.lower(lowering_platforms=("cuda",)).compile().as_text()
+    assert 'custom_call_target="mosaic_gpu' in hlo and "num_partitions=4" in hlo
+    assert not (moved := MOVES.findall(hlo)), moved
 
 
 def _shard_map(op):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pallas_kernels.hardware.arch import WARP
 from pallas_kernels.sm80 import compat
 from pallas_kernels.sm80.compat import Register, constant, ptx
-from pallas_kernels.sm80.instructions import block_barrier, warp_barrier
+from pallas_kernels.sm80.instructions import _list, block_barrier, warp_barrier
 
 LANES, COLUMNS = 128, 512  # Of tensor memory, in 32-bit words.
 MMA_K_BYTES = 32
@@ -24,10 +24,6 @@ _TYPES = {
 }
 
 
-def _list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
-
-
 def warp_index() -> Register:
     """Through a shuffle, which tells ptxas that every lane has the same one."""
     text = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
@@ -36,8 +32,7 @@ def warp_index() -> Register:
 
 def in_one_lane(body: Callable[[], object]) -> None:
     """Under `elect.sync`, ptxas keeps the body's values in uniform registers."""
-    text = "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }"
-    only_if(ptx(text, results=["b32"])[0].differs(0), body)
+    only_if(ptx("elect.sync _|$0, 0xffffffff;", results=["b1"])[0], body)
     warp_barrier()
 
 
@@ -68,11 +63,6 @@ def init_barrier(barrier: Register, arrivals: int) -> None:
     ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
 
 
-def wait(barrier: Register, parity: Register) -> None:
-    attempt = "mbarrier.try_wait.parity.shared::cta.b64 P1, [$0], $1, 10000000;"
-    ptx(f"{{\n.reg .pred P1;\nAGAIN:\n{attempt}\n@!P1 bra.uni AGAIN;\n}}", barrier, parity)
-
-
 def in_leader(address: Register, blocks: int) -> Register:
     """The same place in the shared memory of a pair's first block."""
     if blocks == 1:
@@ -86,10 +76,6 @@ def arrive_as_warp(barrier: Register, blocks: int) -> None:
     warp_barrier()
     text = f"@$1 mbarrier.arrive.shared::{'cta' if blocks == 1 else 'cluster'}.b64 _, [$0];"
     ptx(text, barrier, (compat.thread() % WARP).equals(0))
-
-
-def expect_bytes(barrier: Register, count: int) -> None:
-    ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier)
 
 
 def load_box(

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from pallas_kernels.sm80.compat import Integer, Register, select
-from pallas_kernels.sm100 import instructions
+from pallas_kernels.sm80.instructions import await_mbarrier
 
 BARRIER_BYTES = 8
 
@@ -33,8 +33,8 @@ class Cursor:
         return self.slot * stride + first
 
     def await_this_lap(self, barriers: Register) -> None:
-        instructions.wait(self.place(barriers), self.parity)
+        await_mbarrier(self.place(barriers), self.parity)
 
     def await_last_lap(self, barriers: Register) -> None:
         """Returns at once in the first lap."""
-        instructions.wait(self.place(barriers), self.parity ^ 1)
+        await_mbarrier(self.place(barriers), self.parity ^ 1)

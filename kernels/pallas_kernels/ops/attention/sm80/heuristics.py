@@ -10,7 +10,13 @@ from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.problem import Problem
 from pallas_kernels.ops.attention.registers import ROWS
 from pallas_kernels.ops.attention.sm80 import execute
-from pallas_kernels.ops.attention.sm80.plan import HOPPER_FIELDS, SAFE_TILE_REGISTERS, TILE_KV, TILE_Q, Plan
+from pallas_kernels.ops.attention.sm80.plan import (
+    HOPPER_FIELDS,
+    SAFE_TILE_REGISTERS,
+    TILE_KV,
+    TILE_Q,
+    Plan,
+)
 from pallas_kernels.ops.attention.sm80.tiles import THREADS
 from pallas_kernels.tuning.ranking import combinations, rank
 

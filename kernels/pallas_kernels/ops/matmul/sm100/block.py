@@ -14,10 +14,9 @@ from pallas_kernels.ops.matmul.formats.int8 import GROUP
 from pallas_kernels.ops.matmul.sm100 import tiles, weights
 from pallas_kernels.ops.matmul.sm100.plan import CONVERTERS, Plan
 from pallas_kernels.sm80 import compat
-from pallas_kernels.sm80.compat import Register, ptx
-from pallas_kernels.sm80.instructions import load_words
+from pallas_kernels.sm80.compat import GlobalArray, Register, ptx
+from pallas_kernels.sm80.instructions import expect_bytes, fence_async_proxy, load_words, to_float
 from pallas_kernels.sm100 import instructions
-from pallas_kernels.sm100.compat import TensorMap
 from pallas_kernels.sm100.instructions import LANES, MMA_K_BYTES, only_if
 from pallas_kernels.sm100.pipeline import BARRIER_BYTES, Cursor
 
@@ -82,8 +81,8 @@ class Block:
             lambda: instructions.deallocate(self.tmem, plan.tmem_columns, plan.blocks),
         )
 
-    def load(self, index: Register, work: Any, maps: Sequence[TensorMap], matrices: Any) -> None:
-        """`index` counts the block's work tiles. `matrices` has each operand's batch index."""
+    def load(self, index: Register, work: Any, arrays: Sequence[GlobalArray]) -> None:
+        """`index` counts the block's work tiles."""
         plan = self.plan
         outers = [work.m * plan.blocks + self.rank, work.n, work.n]
         for_mma = range(1 if plan.converts else 2)
@@ -91,17 +90,18 @@ class Block:
         full = instructions.in_leader(self.full, plan.blocks)
 
         def expect(barrier: Register, which: range, blocks: int) -> None:
-            count = blocks * sum(plan.operands[i].tile_bytes for i in which)
-            instructions.expect_bytes(barrier, count)
+            expect_bytes(barrier, blocks * sum(plan.operands[i].tile_bytes for i in which))
 
         def step(k: Register, cursor: Cursor) -> Cursor:
             def copy(which: range, barrier: Register, blocks: int) -> None:
                 for i in which:
                     operand, stage = plan.operands[i], self._stage(cursor, i)
                     corners = tiles.corners(operand, outers[i], work.part * plan.steps + k)
+                    source = arrays[i].descriptor((1, *tiles.box(operand)), operand.swizzle or None)
+                    batch = work.batch * int(arrays[i].shape[0] > 1)
                     for nth, corner in enumerate(corners):
-                        target, at = stage + nth * tiles.box_bytes(operand), [matrices[i], *corner]
-                        instructions.load_box(target, maps[i].address, at, barrier, blocks)
+                        target = stage + nth * tiles.box_bytes(operand)
+                        instructions.load_box(target, source, [batch, *corner], barrier, blocks)
 
             cursor.await_last_lap(self.empty)
             if plan.converts:
@@ -118,7 +118,6 @@ class Block:
         plan, tmem, turn = self.plan, self.tmem, Cursor.at(index, self.plan.accumulators)
         (a, b, *_), acc = plan.operands, turn.place(tmem, plan.accumulator_columns)
         itemsize, smem = ITEMSIZE[a.dtype], tiles.encoded(self.smem)
-        b_dtype = plan.problem.format.dtype or a.dtype
 
         def step(k: Register, cursors: list[Cursor]) -> list[Cursor]:
             cursor = cursors[0]
@@ -137,7 +136,7 @@ class Block:
                         else tiles.descriptor(b, b_stage, group * LANES, start),
                         tiles.descriptor(a, a_stage, 0, start),
                         start > 0 or k.differs(0),
-                        types=(a.dtype if plan.converts else b_dtype, a.dtype),
+                        types=(a.dtype if plan.converts else b.dtype, a.dtype),
                         k_major=(plan.converts or tiles.is_k_major(b), tiles.is_k_major(a)),
                         columns=plan.tile_m,
                         blocks=plan.blocks,
@@ -170,7 +169,7 @@ class Block:
                     last_reader.await_last_lap(self.empty)
                     instructions.fence("after")
                 instructions.store_fragments(self._converted(tmem, slot, group, k), words)
-            ptx("fence.proxy.async.shared::cta;")  # TMA will overwrite what was just read.
+            fence_async_proxy()  # TMA will overwrite what was just read.
             instructions.await_stores()
             instructions.arrive_as_warp(cursor.place(full), plan.blocks)
             return [one.advanced() for one in cursors]
@@ -193,7 +192,7 @@ class Block:
         words = instructions.load_lane(address, plan.subtile_m)
         if plan.problem.format.accumulator == "float32":
             return [word.as_float() for word in words]
-        return [ptx("cvt.rn.f32.s32 $0, $1;", x, results=["f32"], ordered=False)[0] for x in words]
+        return [to_float(word) for word in words]
 
     def release_sums(self, index: Register) -> None:
         plan = self.plan

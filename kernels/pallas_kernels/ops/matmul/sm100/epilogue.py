@@ -22,7 +22,7 @@ from pallas_kernels.ops.matmul.sm100 import weights
 from pallas_kernels.ops.matmul.sm100.block import Block
 from pallas_kernels.ops.matmul.sm100.plan import Plan
 from pallas_kernels.sm80 import compat
-from pallas_kernels.sm80.compat import Register, ptx, select
+from pallas_kernels.sm80.compat import Register, minimum, ptx
 from pallas_kernels.sm80.instructions import load_floats, store_floats
 from pallas_kernels.sm100.instructions import LANES, only_if
 
@@ -108,7 +108,7 @@ class _Subtile:
         (batch, rows, columns), itemsize = ref.shape, ITEMSIZE[ref.dtype.name]
         if batch > 1:
             address += self.work.batch.wide() * (rows * columns * itemsize)
-        address += _at_most(self._column, columns - 1).wide() * itemsize
+        address += minimum(self._column, columns - 1).wide() * itemsize
         return address, columns * itemsize
 
     def load(self, address: Register, ref: Ref) -> list[Register]:
@@ -118,7 +118,7 @@ class _Subtile:
         first, last = top + self.row.wide() * stride, plan.problem.m - 1
         places: Iterator[Register] = (first + i * stride for i in range(plan.subtile_m))
         if plan.problem.m % plan.subtile_m:
-            rows = (_at_most(self.row + i, last) for i in range(plan.subtile_m))
+            rows = (minimum(self.row + i, last) for i in range(plan.subtile_m))
             places = (top + row.wide() * stride for row in rows)
         return [load_floats(place, dtype, 1)[0] for place in places]
 
@@ -126,7 +126,7 @@ class _Subtile:
         """Starts the whole tile's source on its way to L2. Each lane takes other rows."""
         (top, stride), plan = self._top(address, ref), self.plan
         for start in range(0, min(plan.tile_m, plan.problem.m), WARP):
-            row = _at_most(self.row + start + compat.thread() % WARP, plan.problem.m - 1)
+            row = minimum(self.row + start + compat.thread() % WARP, plan.problem.m - 1)
             ptx("prefetch.global.L2 [$0];", top + row.wide() * stride)
 
     def store(self, outs: Sequence[Register], results: Sequence[list[Register]]) -> None:
@@ -147,7 +147,3 @@ class _Subtile:
         if sure < min(plan.subtile_m, m):
             whole = self.row < m - sure
             only_if(inside & whole, lambda: store_rows(sure, plan.subtile_m))
-
-
-def _at_most(value: Register, most: int) -> Register:
-    return select(value < most, value, most)

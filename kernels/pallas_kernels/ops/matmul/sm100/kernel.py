@@ -12,12 +12,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import CLUSTER, Ref, launch
-from pallas_kernels.ops.matmul.sm100 import epilogue, tiles
+from pallas_kernels.ops.matmul.sm100 import epilogue
 from pallas_kernels.ops.matmul.sm100.block import LOAD_WARP, MMA_WARP, Block
 from pallas_kernels.ops.matmul.sm100.epilogue import Inputs
 from pallas_kernels.ops.matmul.sm100.plan import Plan
 from pallas_kernels.sm80.compat import Register, per_thread
-from pallas_kernels.sm100.compat import tensor_map
 from pallas_kernels.sm100.instructions import only_if, warp_index
 
 
@@ -89,10 +88,6 @@ def _body(
     """The first warpgroup loads and multiplies. Then come the epilogue's, and any converters."""
     in_block, scheduler = functools.partial(_in_block, plan, smem), plan.scheduler
     warpgroup = lax.axis_index(launch.WARPGROUP)
-    maps = [
-        tensor_map(ref, (1, *tiles.box(operand)), operand.swizzle or None)
-        for ref, operand in zip(operands, plan.operands, strict=True)
-    ]
 
     def issue(block: Block, index: Register, *given: Any) -> None:
         warp = warp_index()
@@ -100,9 +95,7 @@ def _body(
         only_if(warp.equals(MMA_WARP), lambda: block.multiply(index))
 
     def load_and_multiply(index: jax.Array) -> None:
-        work = scheduler.work_tile(index)
-        matrices = [work.batch if ref.shape[0] > 1 else jnp.int32(0) for ref in operands]
-        in_block(issue, index, work, maps, matrices)
+        in_block(issue, index, scheduler.work_tile(index), operands)
 
     def finish(index: jax.Array) -> None:
         epilogue.run(plan, in_block, index, scheduler.work_tile(index), warpgroup - 1, inputs, outs)

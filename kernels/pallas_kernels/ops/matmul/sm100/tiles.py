@@ -8,8 +8,7 @@ import math
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.ops.matmul.operand import Operand
 from pallas_kernels.ops.matmul.sm100.plan import LINE
-from pallas_kernels.sm80.compat import Register, constant
-from pallas_kernels.sm100.compat import joined
+from pallas_kernels.sm80.compat import Register, constant, ptx
 
 # A descriptor's upper half: 1,024 bytes between groups of 8 lines, its version, and the swizzle.
 _DESCRIPTOR_HIGH = (8 * LINE >> 4) | 1 << 14 | 2 << 29
@@ -45,4 +44,6 @@ def descriptor(operand: Operand, stage: Register, outer: int, k: int) -> Registe
     boxes, within = divmod(column, operand.line)
     offset = boxes * box_bytes(operand) + row * LINE + within * ITEMSIZE[operand.dtype]
     leading = 16 if is_k_major(operand) else box_bytes(operand)  # K-major, it is not used.
-    return joined(stage + (offset >> 4 | (leading >> 4) << 16), constant(_DESCRIPTOR_HIGH))
+    low = stage + (offset >> 4 | (leading >> 4) << 16)
+    text = f"mov.b64 $0, {{$1, {_DESCRIPTOR_HIGH}}};"
+    return ptx(text, low, results=["b64"], ordered=False)[0]

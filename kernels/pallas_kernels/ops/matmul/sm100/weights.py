@@ -7,26 +7,17 @@ two neighbours along k, and registers alternate between the upper and the lower 
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.hardware.arch import WARP
 from pallas_kernels.ops.matmul.formats import fp8, int4
 from pallas_kernels.ops.matmul.formats.packed import GROUP, PANEL, Packed
 from pallas_kernels.ops.matmul.sm100 import tiles
 from pallas_kernels.ops.matmul.sm100.plan import LINE, Plan
-from pallas_kernels.sm80 import compat
-from pallas_kernels.sm80.compat import Register, constant, ptx
-from pallas_kernels.sm80.instructions import (
-    CHUNK,
-    load_matrices,
-    load_words,
-    low_bytes_as_floats,
-    packed,
-)
+from pallas_kernels.sm80 import compat, pairs
+from pallas_kernels.sm80.compat import Register
+from pallas_kernels.sm80.instructions import CHUNK, load_matrices, load_shared_twice
 
 WARP_COLUMNS = 16
-_HALVES = {"bfloat16": "bf16", "float16": "f16"}
 
 
 def column_of(plan: Plan, lane: Register) -> Register:
@@ -43,26 +34,30 @@ def fragments(plan: Plan, stage: Sequence[Register], column: Register, k: int) -
     if not isinstance(form, Packed):
         box = stage[0] + column // LINE * tiles.box_bytes(plan.operands[1])
         words = _load(box, lane, column % LINE // CHUNK, range(k, k + GROUP, WARP))
-        return [low_bytes_as_floats(word >> shift, dtype) for word in words for shift in (0, 8)]
+        return [pairs.from_int8(word >> shift, dtype) for word in words for shift in (0, 8)]
     panel = stage[0] + column // PANEL * (plan.tile_k // form.per_word * LINE)
     depth, first = GROUP // form.per_word, k // form.per_word
     row, chunk = lane % 8 + lane // 16 * 8, column % PANEL // 8 + lane // 8 % 2
     words = _load(panel, row, chunk, range(first, first + depth, 16))
 
+    minus_excess = pairs.of(-form.excess(dtype), dtype)
+
     @functools.cache
-    def per_column(row: int, lower: int, plus: int = 0) -> Register:
-        place = row * plan.tile_n + column + lane // 4 + 8 * lower
-        value = _load_float(stage[1] + place * ITEMSIZE[form.scale_dtype], form.scale_dtype)
-        both = packed(value, value, dtype)
-        return _pairs("add", dtype, both, _twice(plus, dtype)) if plus else both
+    def per_column(row: int, lower: int) -> Register:
+        size = ITEMSIZE[form.scale_dtype]
+        own, offset = stage[1] + (column + lane // 4) * size, (row * plan.tile_n + 8 * lower) * size
+        return load_shared_twice(own, offset, form.scale_dtype, dtype)
+
+    @functools.cache
+    def minus_zero(row: int, lower: int) -> Register:
+        return pairs.fma(per_column(row + 1, lower), pairs.of(-1, dtype), minus_excess, dtype)
 
     def value(nth: int, index: int) -> Register:
-        x, excess = _converted(form, words[index], nth, dtype), form.excess(dtype)
+        x, lower = _converted(form, words[index], nth, dtype), index % 2
         row = (k + nth * depth) // (form.group_size or GROUP) * (1 + form.zeros)
-        if excess or form.zeros:
-            zero = per_column(row + 1, index % 2, excess) if form.zeros else _twice(excess, dtype)
-            x = _pairs("sub", dtype, x, zero)
-        return _pairs("mul", dtype, x, per_column(row, index % 2)) if form.group_size else x
+        if form.excess(dtype) or form.zeros:
+            x = pairs.add(x, minus_zero(row, lower) if form.zeros else minus_excess, dtype)
+        return pairs.multiply(x, per_column(row, lower), dtype) if form.group_size else x
 
     return [value(nth, index) for nth in range(form.per_word) for index in range(len(words))]
 
@@ -74,31 +69,9 @@ def _load(box: Register, row: Register, chunk: Register, starts: range) -> list[
 
 
 def _converted(form: Packed, word: Register, nth: int, dtype: str) -> Register:
-    """The `nth` value of both halves of a register, as the format's own `converter` makes it."""
+    """The `nth` value of both halves of a register, plus the format's excess."""
     if isinstance(form, int4.Int4):
-        operands = word >> 4 * nth, constant(0x000F000F), constant(int4.BASES[dtype][0] * 0x10001)
-        text = "lop3.b32 $0, $1, $2, $3, 0xea;"  # a & b | c
-        return ptx(text, *operands, results=["b32"], ordered=False)[0]
+        return pairs.spliced(word >> 4 * nth, 0xF, int4.BASES[dtype][0])
     if isinstance(form, fp8.Fp8):
-        wide, high = jnp.finfo(dtype), word if nth else word << 8
-        gap, rebias = wide.nexp - fp8.EXPONENT_BITS, 2.0 ** (wide.maxexp - 1 - fp8.EXPONENT_BIAS)
-        moved = high & ~0x7FFF7FFF | high >> gap & (0x7F00 >> gap) * 0x10001
-        return _pairs("mul", dtype, moved, _twice(rebias, dtype))
-    return low_bytes_as_floats(word >> 8 * nth, dtype)
-
-
-def _pairs(operation: str, dtype: str, x: Register, y: Register) -> Register:
-    text = f"{operation}.rn.{_HALVES[dtype]}x2 $0, $1, $2;"
-    return ptx(text, x, y, results=["b32"], ordered=False)[0]
-
-
-def _twice(value: float, dtype: str) -> Register:
-    """A positive constant in both halves of a register."""
-    return constant(int(jnp.dtype(dtype).type(value).view("uint16")) * 0x10001)
-
-
-def _load_float(address: Register, dtype: str) -> Register:
-    if dtype == "float32":
-        return load_words("shared", address, 0, 1)[0].as_float()
-    half = ptx("ld.shared.b16 $0, [$1];", address, results=["b16"])[0]
-    return ptx(f"cvt.f32.{_HALVES[dtype]} $0, $1;", half, results=["f32"], ordered=False)[0]
+        return pairs.from_e4m3(word if nth else word << 8, dtype)
+    return pairs.from_int8(word >> 8 * nth, dtype)

@@ -25,6 +25,7 @@ STEP_INSTRUCTIONS = 20  # The barrier, the slots and the pointers.
 BARRIER_CYCLES = 40  # For which the tensor cores idle, unless another block has work.
 EPILOGUE_INSTRUCTIONS = 3  # For each value, to stage, round and store it.
 UNHIDDEN_SHARE = 0.05  # The same warps do everything, so limits overlap less than on Hopper.
+L2_SHARE = 0.1  # Of its time, besides. Traffic draws power, and lengthens the queues.
 HALF_LINE_COST = 1.15  # Of a row that is less than a cache line, to L2 and to HBM.
 
 
@@ -55,7 +56,7 @@ def predict_tiles(plan: Plan, hbm_bytes: int, copies: list[int]) -> Prediction:
     limits["L2"] = (loaded + problem.source_bytes + stored) / (card.l2_gbps * 1e9)
     limits["HBM"] = hbm_bytes * (b_cost if problem.thin else 1) / (card.sustained_gbps * 1e9)
     bound = max(limits.values())
-    unhidden = UNHIDDEN_SHARE * (sum(limits.values()) - bound)
+    unhidden = UNHIDDEN_SHARE * (sum(limits.values()) - bound) + L2_SHARE * limits["L2"]
     limits["launches"] = LAUNCH + sum(LAUNCH + 2 * x / (card.sustained_gbps * 1e9) for x in copies)
     if not plan.finishes:
         gbps = card.l2_gbps if stored < card.l2_bytes / 2 else card.sustained_gbps

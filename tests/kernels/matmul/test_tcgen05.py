@@ -1,0 +1,238 @@
+"""The matmul on `tcgen05`, as compiled for a B200."""
+
+import contextlib
+import dataclasses
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_bench as pb
+import pallas_kernels as pk
+from pallas_bench.case import impl_named
+from pallas_bench.codegen import launches
+from pallas_bench.codegen.compiler import compile_for
+from pallas_bench.emulator.context import Emulation, emulating
+from pallas_bench.options import Options
+from pallas_bench.suites import Source, load
+from pallas_bench.suites.common import jax_matmuls
+from pallas_kernels.core import FLOATS
+from pallas_kernels.core.dispatch import recording_problems
+from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.ops.matmul import activations, formats, prologue
+from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels.ops.matmul.formats import eight_bit
+from pallas_kernels.ops.matmul.problem import Problem
+from support import assert_close, normal, spec, wide
+
+B200 = CARDS["b200"]
+TWO_SMS = dataclasses.replace(B200, sms=2)  # So that a block takes several tiles.
+BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
+CASES = load(Source("matmul"), Options(mode="inspect", card="b200"))
+WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
+FAMILIES = ("dense", "int8", "float32", "packed", "int4", "dense", "8-bit", "fp8")
+SEEDS = 128
+
+
+def draw_problem(rng, family):
+    def size():
+        return rng.choice([1, 8, 16, 64]) * rng.randint(1, 5) + rng.choice([0, 0, 1, 200, 256])
+
+    dtype, weights, k = rng.choice(["bfloat16", "float16"]), family, size()
+    if family == "float32":
+        dtype, weights = family, "dense"
+    elif family == "8-bit":
+        form = eight_bit.EightBit(rng.choice(eight_bit.TYPES), blocks=False)
+        dtype, weights = rng.choice(form.activations), form.name
+    elif family in ("packed", "int4", "fp8"):
+        forms = [x for x in formats.FORMATS.values() if getattr(x, "family", None) == family]
+        form = forms[0] if family != "int4" and rng.random() < 0.5 else rng.choice(forms[1:])
+        weights, k = form.name, form.group_size * rng.randint(1, 5) if form.group_size else k
+    transpose_b = formats.FORMATS[weights].transposable and rng.random() < 0.5
+    fusions = [
+        {},
+        {"activation": rng.choice(["gelu", "silu", "relu"]), "residual": rng.choice(FLOATS)},
+        {"activation": "gelu", "saves_linear": True},
+        {"derivative": rng.choice(["gelu", "silu", "relu"])},
+        {"column_sums": "float32"} if weights == "dense" and not transpose_b else {},
+    ]
+    return Problem(
+        *(size(), size(), k, dtype, rng.choice(FLOATS), weights),
+        transpose_a=weights == "dense" and rng.random() < 0.4,
+        transpose_b=transpose_b,
+        bias=rng.random() < 0.5,
+        batch=rng.choice([1, 1, 1, 2]),
+        **rng.choice(fusions),
+    )
+
+
+def draw(seed):
+    """Any eight seeds in a row cover every kind of operand."""
+    problem = draw_problem(rng := random.Random(seed), FAMILIES[seed % len(FAMILIES)])
+    while True:
+        config = pk.MatmulConfig(
+            stages=rng.randint(1, 6),
+            tile_m=rng.choice([16, 32, 48, 64, 96, 128, 192, 256]),
+            tile_n=rng.choice([128, 128, 256]),
+            tile_k=rng.choice([32, 64, 64, 128, 256]),
+            split_k=rng.choice([1, 1, 1, 2, 3]),
+            multicast=rng.choice(["none", "a"]),
+            panel=rng.randint(1, 3),
+        )
+        with contextlib.suppress(pk.ConfigError):
+            return MATMUL.plan(problem, TWO_SMS, config)
+
+
+def operands(problem, seed):
+    """a, b and their scales as the kernel takes them, and their product in float64."""
+    p, form = problem, problem.format
+    a, scales = normal(seed, (p.batch, p.m, p.k), p.dtype), None
+    if isinstance(form, formats.Packed):
+        weights = normal(seed + 1, (p.batch, p.k, p.n), "float32")
+        packed = pk.quantize(
+            weights, dtype=form.dtype, group_size=form.group_size, zeros=form.zeros
+        )
+        b, scales = packed._words, packed._scales.astype(form.scale_dtype)
+        right = dataclasses.replace(packed, _scales=scales).dequantize()
+    else:
+        b = right = normal(seed + 1, (p.batch, p.k, p.n), form.dtype or p.dtype)
+    product = wide(a) @ wide(right)
+    if form.scales_both:
+        rows = (p.m if seed & 8 else 1), (p.n if seed & 16 else 1)
+        scales = tuple(normal(seed + 2, (p.batch, count, 1), "float32") / 64 for count in rows)
+        product *= wide(scales[0]) * wide(scales[1]).mT
+    return (a.mT if p.transpose_a else a, b.mT if p.transpose_b else b, scales), product
+
+
+def check(plan, seed):
+    p = plan.problem
+    args, linear = operands(p, seed)
+    bias = normal(seed + 3, (p.batch, p.n), "bfloat16") if p.bias else None
+    source = normal(seed + 4, linear.shape, p.source_dtype) if p.source_dtype else None
+    linear = linear + wide(bias)[:, None] if p.bias else linear
+    want = wide(getattr(jax.nn, p.activation)(linear)) if p.activation else linear
+    if p.derivative:
+        want = wide(activations.pulled_back(p.derivative, source, jnp.asarray(linear)))
+    wanted = [want + wide(source) if p.residual else want, *[linear] * p.saves_linear]
+    wanted += [wide(args[1]).sum(axis=1)] if p.column_sums else []
+    with emulating(emulation := Emulation(plan.card, seed)):
+        got = jax.block_until_ready(MATMUL.run(plan, *args, bias, source))
+    # tf32 truncates, and weights with a scale for each group are rounded to a's type.
+    rounding = 2**-9 if p.dtype == "float32" else 2e-5
+    rounding = float(jnp.finfo(p.dtype).eps) if len(plan.operands) > 2 else rounding
+    for result, want in zip(jax.tree.leaves(got), wanted, strict=True):
+        tolerance = rounding + float(jnp.finfo(result.dtype).eps)
+        assert_close(result, want, tolerance, least_scale=np.abs(linear).max())
+    return emulation
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=() if seed < 2 else pytest.mark.slow if seed < 8 else WEEKLY)
+        for seed in range(SEEDS)
+    ],
+)
+def test_random_problems_and_configs(seed):
+    check(draw(seed), seed)
+
+
+def test_the_seeds_reach_every_path():
+    plans = [draw(seed) for seed in range(SEEDS)]
+    assert {plan.kernel for plan in plans} == {"sm100"}
+    kinds = {(x.converts, x.blocks, x.groups, x.accumulators) for x in plans}
+    assert len(kinds) == 16
+    for name in ("transpose_a", "bias", "residual", "derivative", "saves_linear", "column_sums"):
+        assert {bool(getattr(plan.problem, name)) for plan in plans} == {True, False}, name
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_gradients_run_on_tcgen05():
+    a, b, bias = normal(0, (72, 136)) / 8, normal(1, (136, 200)), normal(2, (200,))
+
+    def gradients(*args):
+        def loss(a, b, bias):
+            return (pk.matmul(a, b, bias=bias, activation="gelu", out_dtype="float32") ** 2).sum()
+
+        return jax.grad(loss, (0, 1, 2))(*args)
+
+    with pk.target("xla"):
+        wanted = gradients(*(x.astype("float32") for x in (a, b, bias)))
+    with pb.emulate("b200"), recording_problems() as problems:
+        got = jax.block_until_ready(jax.jit(gradients)(a, b, bias))
+    assert len(problems) >= 3 and {MATMUL.plan(x, B200).kernel for x in problems} == {"sm100"}
+    for result, want in zip(got, wanted, strict=True):
+        assert_close(result, wide(want), 2**-6)
+
+
+def compiled(case, name):
+    impl = impl_named(case, name)
+    args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
+    config = impl.tunable.complete(B200, impl.config)
+    return compile_for(B200, functools.partial(impl.fn, config=config), *args)
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.weekly
+@pytest.mark.parametrize("name", CASES)
+def test_the_suite_compiles_to_tcgen05_with_no_spill_and_no_copy(name):
+    ours = [x.name for x in CASES[name].impls if x.name in ("pallas", "pallas_auto")]
+    for program in (compiled(CASES[name], impl) for impl in ours):
+        (kernel,) = program.kernels
+        assert kernel.assembled_for == "sm_100" and kernel.count("UTCHMMA")
+        assert not kernel.spill_bytes and not kernel.count("HMMA")
+        assert kernel.geometry.smem_bytes <= B200.arch.dynamic_smem_bytes
+        assert not any(op in program.hlo for op in (" copy(", " pad(", " transpose(", " dot("))
+        assert launches.count(program.hlo).launches <= 1 + ("m=64," in name or "f32" in name)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("pair", [True, pytest.param(False, marks=WEEKLY)])
+def test_our_loops_are_no_longer_than_jaxs_at_equal_tiles(pair):
+    x = spec((4096, 4096))
+    config = pk.MatmulConfig(
+        stages=4, tile_m=256, tile_n=128, tile_k=64, multicast="a" if pair else "none"
+    )
+    peer = jax_matmuls.impl(BF16(4096, 4096, 4096)).fn
+    (ours,), (theirs,) = (
+        compile_for(B200, functools.partial(fn, config=fields), x, x).kernels
+        for fn, fields in ((pk.matmul, config), (peer, jax_matmuls.PeerConfig(128, 256, 4, pair)))
+    )
+    assert 0 < ours.instructions_per_mflop <= theirs.instructions_per_mflop
+    assert ours.loader_instructions <= theirs.loader_instructions
+    assert not ours.spill_bytes
+
+
+def test_large_matmuls_use_pairs_and_overlap_their_epilogues():
+    for weights in ("dense", "packed"):
+        plan = MATMUL.plan(BF16(8192, 8192, 8192, weights=weights), B200)
+        assert (plan.kernel, plan.blocks, plan.accumulators) == ("sm100", 2, 2)
+
+
+def test_a_prologue_goes_to_the_mma_sync_kernel():
+    assert MATMUL.plan(BF16(1, 512, 512, prologue=prologue.SWIGLU), B200).kernel == "sm80"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"pingpong": True}, "the sm100 kernel, which runs this on b200, has no pingpong"),
+        ({"warps_m": 2}, "has no warps_m"),
+        ({"multicast": "b"}, "has no multicast='b'"),
+        ({"tile_n": 64}, "tile_n=64 must be a multiple of 128"),
+        ({"tile_m": 48, "multicast": "a"}, "tile_m=48 must be a multiple of 32"),
+        ({"tile_m": 512}, "tile_m=512 must be a multiple of 16 up to 256"),
+        ({"tile_m": 256, "tile_n": 256}, "576 columns of tensor memory"),
+        ({"tile_m": 256, "stages": 12}, "bytes of shared memory"),
+        ({"split_k": 9}, "split_k=9 leaves a part empty"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused_by_name(fields, message):
+    with pytest.raises(pk.ConfigError, match=message):
+        MATMUL.plan(BF16(512, 512, 512, weights="packed"), B200, pk.MatmulConfig(**fields))
