@@ -53,7 +53,7 @@ def _free(ndim: int, *named: Sequence[int]) -> list[int]:
 def _as_matmul(lhs: jax.Array, rhs: jax.Array, numbers: Any, out_dtype: Any) -> jax.Array:
     # JAX judges the shapes, so its errors are ours.
     types: Any = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
-    shape = jax.eval_shape(lambda *xs: lax.dot_general(*xs, numbers), *types).shape
+    shape = jax.eval_shape(lambda x, y: lax.dot_general(x, y, numbers), *types).shape
     (left_k, right_k), (left_batch, right_batch) = numbers
 
     def grouped(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
@@ -77,8 +77,8 @@ def _rule(lhs: Any, rhs: Any, numbers: Any, **_: Any) -> Rule:
     return Rule(operands, tuple(result), _summed)
 
 
-def _summed(over: tuple[str, ...], **given: Any) -> jax.Array:
-    return lax.psum(_as_matmul(**given | {"out_dtype": jnp.float32}), over)
+def _summed(over: tuple[str, ...], out_dtype: Any, **given: Any) -> jax.Array:
+    return lax.psum(_as_matmul(**given, out_dtype=jnp.float32), over)
 
 
 _contract = public(_as_matmul, _rule, ["lhs", "rhs"])

@@ -138,7 +138,7 @@ def _case(name: str, problem: Problem) -> Case:
     keys = max(1, problem.keys - UNFILLED) if problem.cached else problem.keys
 
     # The one other argument, if any, is a cache's length or the segment ids.
-    others = [np.int32(keys)] if problem.cached else []
+    others: list[Any] = [np.int32(keys)] if problem.cached else []
     others += [_segment_ids(problem)] if problem.segmented else []
 
     def make_inputs(seed: int) -> list[Any]:

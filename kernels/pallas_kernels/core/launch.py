@@ -93,7 +93,7 @@ def _isolated(kernel: Callable[..., Any], interpreted: bool, operands: Any) -> A
     places = [i for i, x in enumerate(leaves) if _is_ref(x)]
 
     def on_values(*values: jax.Array) -> Any:
-        given = [jax.new_ref(x) if i in places else x for i, x in enumerate(values)]
+        given: list[Any] = [jax.new_ref(x) if i in places else x for i, x in enumerate(values)]
         return kernel(*jax.tree.unflatten(tree, given)), [jax.freeze(given[i]) for i in places]
 
     values = [x[...] if i in places else x for i, x in enumerate(leaves)]

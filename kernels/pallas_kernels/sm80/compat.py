@@ -153,7 +153,8 @@ def _like[T](tree: T, values: Any) -> T:
 def loop[T](count: Integer, body: Callable[[Register, T], T], carry: T) -> T:
     """`lax.fori_loop` from 0, on a pytree of registers."""
     end = constant(count) if isinstance(count, int) else count
-    op = scf.ForOp(constant(0).value, end.value, constant(1).value, _values(carry))
+    bounds = constant(0).value, end.value, constant(1).value
+    op: Any = scf.ForOp(*bounds, _values(carry))  # type: ignore[call-arg]
     with ir.InsertionPoint(op.body):
         index = Register(op.induction_variable)
         scf.YieldOp(_values(body(index, _like(carry, op.inner_iter_args))))
@@ -164,7 +165,8 @@ def when[T](condition: Predicate, body: Callable[[T], T], carry: T) -> T:
     """`body(carry)` where the condition holds, and `carry` elsewhere."""
     if isinstance(condition, bool):
         return body(carry) if condition else carry
-    op = scf.IfOp(condition.value, [value.type for value in _values(carry)], has_else=True)
+    types = [value.type for value in _values(carry)]
+    op: Any = scf.IfOp(condition.value, types, has_else=True)  # type: ignore[call-arg]
     with ir.InsertionPoint(op.then_block):
         scf.YieldOp(_values(body(carry)))
     with ir.InsertionPoint(op.else_block):
@@ -212,7 +214,7 @@ def per_thread(
         return mosaic.FragmentedArray(_registers=held, _layout=layout, _is_signed=None)
 
     sizes = [_THREADS * count for count in results]
-    types = [plgpu.ShapeDtypeStruct((size,), jnp.float32, _layout(size)) for size in sizes]
+    types = [plgpu.ShapeDtypeStruct((size,), jnp.dtype("float32"), _layout(size)) for size in sizes]
 
     @plgpu.inline_mgpu(arg_types=tuple(map(type_of, leaves)), return_type=types)
     def inline(context: Any, *values: Any) -> list[Any]:

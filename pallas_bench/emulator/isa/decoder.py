@@ -28,7 +28,8 @@ _HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "s16": np.int16, "u16"
 PACKED = {f"{name}x2": dtype for name, dtype in (_HALVES | {"f32": np.float32}).items()}
 INTEGERS = SIGNED | UNSIGNED
 _OTHERS = {"tf32": np.float32, "pred": bool, "b128": "V16"}
-TYPES = {name: np.dtype(dtype) for name, dtype in (INTEGERS | FLOATS | PACKED | _OTHERS).items()}
+_ALL: dict[str, Any] = INTEGERS | FLOATS | PACKED | _OTHERS
+TYPES = {name: np.dtype(dtype) for name, dtype in _ALL.items()}
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.invert,

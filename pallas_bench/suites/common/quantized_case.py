@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -59,6 +60,7 @@ def case(name: str, problem: Problem, options: Options) -> Case:
         return matmul_case.matmul_case(name, problem, options)
     batch = (problem.batch,) if problem.batch > 1 else ()
     a = jax.ShapeDtypeStruct((*batch, problem.m, problem.k), problem.dtype)
+    exact: Callable[..., Any]
     if problem.format.scales_both:
         inputs = [a, weights.specs(problem, *batch).values, *scale_specs(problem, *batch)]
         impls, exact = _eight_bit_impls(problem), _scaled_operands
@@ -102,7 +104,7 @@ def _group_impls(problem: Problem) -> list[Impl]:
             prepare=lambda a, w: (a, w.for_xla()),
             note="it scales the weights, or with few rows each group's sums: whichever is smaller",
         ),
-        _in_bfloat16(lambda a, w: (a, w.dequantize(a.dtype).mT)),
+        _in_bfloat16(lambda a, w: (a, w.dequantize(a.dtype).mT), "weights"),
         Impl(
             "pallas",
             pk.matmul,
@@ -128,10 +130,10 @@ def _tokamax() -> Impl:
     return dataclasses.replace(grouped, prepare=one_group)
 
 
-def _in_bfloat16(prepare: Any, **fields: Any) -> Impl:
+def _in_bfloat16(prepare: Any, what: str, tolerance: float | None = None) -> Impl:
     multiply = functools.partial(reference.matmul, transpose_b=True)
-    note = "weights converted to bf16 beforehand, untimed"
-    return Impl("xla_bf16", multiply, prepare=prepare, **{"note": note} | fields)
+    note = f"{what} converted to bf16 beforehand, untimed"
+    return Impl("xla_bf16", multiply, prepare=prepare, tolerance=tolerance, note=note)
 
 
 def _scaled_operands(a: Any, b: Any, of_a: Any, of_b: Any) -> Any:
@@ -145,7 +147,8 @@ def _eight_bit_impls(problem: Problem) -> list[Impl]:
 
     def by_xla(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array) -> jax.Array:
         if problem.format.scale_block:
-            return reference.matmul(*convert(a, b, of_a, of_b), True)  # type: ignore[call-arg]
+            a, b = convert(a, b, of_a, of_b)
+            return reference.matmul(a, b, True)
         kind = problem.format.accumulator
         sums = jnp.einsum("...mk,...nk->...mn", a, b, preferred_element_type=kind)
         return (sums * of_a * of_b.mT).astype(problem.out_dtype)
@@ -160,6 +163,6 @@ def _eight_bit_impls(problem: Problem) -> list[Impl]:
         xla = Impl("xla", by_xla, tolerance=rounding, note=note)
     return [
         xla,
-        _in_bfloat16(convert, tolerance=rounding, note="both operands converted to bf16, untimed"),
+        _in_bfloat16(convert, "both operands", rounding),
         Impl("pallas", ours, tunable=MATMUL.tunable(problem)),
     ]

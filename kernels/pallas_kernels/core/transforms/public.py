@@ -120,7 +120,7 @@ class _Call:
             with compat.lenient_promotion():
                 if over and (combined := self.rule(**arguments).combined):
                     return combined(over, **arguments)
-                bound = inspect.BoundArguments(inspect.signature(self.op), arguments)  # type: ignore[arg-type]
+                bound = inspect.BoundArguments(inspect.signature(self.op), arguments)
                 return self.op(*bound.args, **bound.kwargs)
 
         return (_with_lenient_gradient(run) if self.shields_gradient else run)(*leaves)

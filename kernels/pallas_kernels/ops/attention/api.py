@@ -106,7 +106,7 @@ def attention(
             q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) for x in (q, k, v))
         call = Call(problem, targets.current(), config)
         out, lse = attend(call, scale, return_residual, *varying_alike(((q, k, v), bias, masks)))
-        out, lse = out[..., :head_size], _natural(lse, queries) if return_residual else None
+        out, lse = out[..., :head_size], _natural(lse, queries) if return_residual else lse
     if not return_residual:
         return out.reshape(shape)
     return out.reshape(shape), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])

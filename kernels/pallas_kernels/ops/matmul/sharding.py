@@ -24,8 +24,8 @@ def _rule(a: Any, b: Any, transpose_b: bool, scales: Any, **_: Any) -> Rule:
             own, kept = _scale_axes(given.shape, x.shape, axes)
             whole |= kept
             of_scales.append(own)
-    operands = {"a": of_a, "b": of_b, "bias": columns, "residual": result, "scales": of_scales}
-    return Rule(operands, result, _summed, whole)
+    operands = {"a": of_a, "b": of_b, "bias": columns, "residual": result}
+    return Rule({**operands, "scales": of_scales}, result, _summed, whole)
 
 
 def whole_if_quantized(weights: Any) -> frozenset[str]:
@@ -51,7 +51,8 @@ def _scale_axes(
 
 
 def _summed(over: tuple[str, ...], bias: Any, activation: Any, residual: Any, **given: Any) -> Any:
-    part = api.matmul(**given | {"out_dtype": jnp.float32})
+    given["out_dtype"] = jnp.float32
+    part = api.matmul(**given)
     if bias is not None and given["b"].ndim == 1:  # The result has no columns.
         bias = bias[0]
     return finished(over, part, bias, activation, residual)
@@ -75,7 +76,7 @@ def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> j
     lhs, rhs = jnp.asarray(lhs), rhs if whole_if_quantized(rhs) else jnp.asarray(rhs)
     if lhs.ndim != 2 or len(rhs.shape) != 3:
         return grouped.ragged_dot(lhs, rhs, group_sizes, **options)  # It says what is wrong.
-    sizes = grouped._checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(0, len(lhs))
+    sizes = grouped.checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(0, len(lhs))
     if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
         sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
     ends = sizes.cumsum(dtype=jnp.int32)

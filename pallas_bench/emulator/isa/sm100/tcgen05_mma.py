@@ -98,7 +98,7 @@ def _accumulate(
     for start, part in zip(range(lane, LANES, 32), parts, strict=False):
         lanes = range(start, start + len(part))
         words = block.parts[TensorMemory].use(lanes, column, part.shape[1], access, "writes")
-        d = words.view(form.result)[:, :: 4 // np.dtype(form.result).itemsize]
+        d: np.ndarray = words.view(form.result)[:, :: 4 // np.dtype(form.result).itemsize]
         if not add:
             words[...] = 0
         mma.accumulate(d, part, form.saturate)

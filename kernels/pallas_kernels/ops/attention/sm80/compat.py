@@ -40,7 +40,7 @@ def per_thread(
             return plgpu.RefType(write=False) if read_only else plgpu.RefType()
         return LAYOUT if arg.ndim else plgpu.Layout.WG_SPLAT(())
 
-    returned = result and plgpu.ShapeDtypeStruct(result, jnp.float32, LAYOUT)
+    returned = result and plgpu.ShapeDtypeStruct(result, jnp.dtype("float32"), LAYOUT)
 
     @plgpu.inline_mgpu(arg_types=tuple(map(type_of, args)), return_type=returned)
     def inline(_: object, *values: Any) -> Any:

@@ -1,6 +1,7 @@
 """The matrices that a convolution multiplies, as views of its arrays."""
 
 import dataclasses
+from typing import Any
 
 from pallas_kernels.ops.conv.problem import Problem
 from pallas_kernels.ops.conv.sm80.plan import window_channels
@@ -33,8 +34,8 @@ class _Windows(Matrix):
         # A thread keeps its pixels, so a mask for each is made once, before the main loop.
         taps = compat.constant(0)
         for index in range(problem.taps):
-            down, right = (at - problem.size // 2 for at in divmod(index, problem.size))
-            inside = (y + down).within(problem.height) & (x + right).within(problem.width)
+            dy, dx = (at - problem.size // 2 for at in divmod(index, problem.size))
+            inside = (y + dy).within(problem.height) & (x + dx).within(problem.width)
             taps |= compat.select(inside, compat.constant(1 << index), 0)
         taps = compat.select(self.rows is None or pixel < self.rows, taps, 0)
         bit = compat.select(self.columns is None or column < self.columns, 1 << tap % 32, 0)
@@ -55,6 +56,6 @@ class _Flipped(Matrix):
 def views(problem: Problem, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
     if problem.size == 1:
         return a, b
-    gathered = {"stride": window_channels(problem), "problem": problem}
+    gathered: dict[str, Any] = {"stride": window_channels(problem), "problem": problem}
     flips = problem.computes == "input_grad"
     return _Windows(**vars(a) | gathered), _Flipped(**vars(b) | gathered) if flips else b

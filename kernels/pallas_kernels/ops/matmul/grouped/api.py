@@ -51,7 +51,7 @@ def ragged_dot(
     if formats.of(rhs).paired:  # Plain int8.
         rhs = quantize(jnp.asarray(rhs))
     weights, (groups, k, n), m = formats.of(rhs), shape, len(x)
-    sizes = _checked_sizes(group_sizes, groups, m)
+    sizes = checked_sizes(group_sizes, groups, m)
     x, (w, scales), sizes = varying_alike((x, weights.arrays(rhs), sizes))
     out_dtype = checked_types(x, w, weights, preferred_element_type, "ragged_dot")
     config = RAGGED_DOT.checked(config)
@@ -72,7 +72,7 @@ def _by_xla(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32)
 
 
-def _checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
+def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     sizes: Any = jnp.asarray(given) if traced else np.asarray(given)
     if sizes.shape != (groups,):

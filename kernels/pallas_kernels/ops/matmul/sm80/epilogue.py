@@ -5,6 +5,7 @@ that neighbouring threads read the source and write the result in neighbouring w
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -87,7 +88,7 @@ class _Band:
         adjacent = (0, 4, 1, 5) if plan.weights.paired else (0, 1)
         target = staging + thread % WARP // 4 * stride + thread % 4 * (4 * len(adjacent))
 
-        def stage(band: list[Register]) -> None:
+        def stage(band: list[Register], _: None) -> None:
             for first in range(0, count, 2 * len(adjacent)):
                 for lower in range(2):
                     words = [band[first + 2 * lower + place].bits() for place in adjacent]
@@ -97,7 +98,7 @@ class _Band:
         chosen = compat.opaque(1 << self.index)  # Or LLVM makes a jump table of the tests below.
         for index in range(len(sums) // count):
             band = sums[index * count : (index + 1) * count]
-            compat.when((chosen & (1 << index)).differs(0), lambda _, x=band: stage(x), None)
+            compat.when((chosen & (1 << index)).differs(0), functools.partial(stage, band), None)
         instructions.warp_barrier()
         row, column = self._own
         own, words = staging + row * stride + 4 * column, []

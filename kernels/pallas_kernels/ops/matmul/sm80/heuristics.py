@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from pallas_kernels.core import ITEMSIZE, Kernel
 from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
@@ -60,7 +61,7 @@ def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
     depths = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
     if problem.thin and problem.format.in_registers and problem.k > 2 * line:
         depths.append(4 * line)  # Narrow weights make small stages.
-    fields = {
+    fields: dict[str, Sequence[Any]] = {
         "tile_m": _useful(problem.m, 64 if given.tile_n or given.warps_m else 16, given.warps_m),
         "tile_n": _useful(problem.n, 128, given.warps_n),
         "tile_k": depths,
@@ -68,7 +69,7 @@ def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
     }
     for tile in combinations(given, fields):
         layouts = combinations(given, {"warps_m": WARPS, "warps_n": WARPS})
-        fixed = {"stages": 2, "split_k": 1, "panel": 1} | tile
+        fixed: dict[str, Any] = {"stages": 2, "split_k": 1, "panel": 1} | tile
         drafts = [
             Plan(problem=problem, card=card, **fixed, **layout)
             for layout in layouts

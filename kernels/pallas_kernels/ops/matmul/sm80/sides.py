@@ -74,8 +74,8 @@ class Panels(Side):
     """Packed weights: (panels, rows, PANEL) words, read as if the panels lay side by side."""
 
     def matrix(self, address: Register, covered_outer: int, covered_k: int) -> Matrix:
-        plain = vars(super().matrix(address, covered_outer, covered_k)) | {"stride": PANEL}
-        return _SideBySide(**plain, height=self.shape[0])
+        plain = dataclasses.replace(super().matrix(address, covered_outer, covered_k), stride=PANEL)
+        return _SideBySide(**vars(plain), height=self.shape[0])
 
 
 @dataclasses.dataclass(frozen=True)
