@@ -57,8 +57,10 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not item.config.option.emulate:
         if not wants_card(item.config):
             pytest.skip("on-card test: select it with -m gpu")
-        if not device.probe().hopper:
-            pytest.fail("-m gpu needs a Hopper card, and JAX found none", pytrace=False)
+        if not (here := device.probe()).card:
+            pytest.fail("-m gpu needs a card from Ampere on, and JAX found none", pytrace=False)
+        if not (here.hopper or item.get_closest_marker("any_card")):
+            pytest.skip("it is written for a Hopper")
     if item.get_closest_marker("compiles") and not compiler.available():
         if os.environ.get("CI") and os.uname().sysname == "Linux":
             pytest.fail(compiler.INSTALL_HINT, pytrace=False)

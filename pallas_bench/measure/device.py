@@ -37,7 +37,7 @@ class Device:
 
     @property
     def hopper(self) -> cards.Card | None:
-        """The card, if it is one that the on-card tests are written for."""
+        """The card, if it is one that most on-card tests are written for."""
         return self.card if self.card and self.card.arch.family == "sm90" else None
 
 

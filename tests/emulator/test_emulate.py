@@ -285,7 +285,7 @@ def test_a_sample_gives_up_on_blocks_that_wait_for_each_other():
     ("arguments", "error", "words"),
     [
         ({"card": "interpreter"}, ValueError, "choose from h100"),
-        ({"card": "a100"}, ValueError, "no card 'a100'"),
+        ({"card": "t4"}, ValueError, "no card 't4'"),
         ({"seed": "1"}, TypeError, "seed must be an integer"),
         ({"warn": ["deadlock"]}, ValueError, "race, fence, unwritten"),
     ],

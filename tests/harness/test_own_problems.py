@@ -126,7 +126,7 @@ def test_a_rows_command_selects_it_again(shapes):
     [
         ("--suite=reduction --shapes=8x8x8", "'8x8x8' is not ROWSxWIDTH$"),
         ("--suite=attention --shapes=squares", "is not BxTxSxNxKxH$"),
-        ("--suite=attention --shapes=1x8x8x4x4x80", "head sizes 64 and 128, not 80"),
+        ("--suite=attention --shapes=1x8x8x4x4x264", "head sizes of 1 to 256, not 264"),
         ("--suite=attention --shapes=1x8x8x4x3x64", "4 heads must be a multiple of k's 3"),
         ("--suite=attention --shapes=1x8x8x4x4x64 --dtypes=f32", "needs bf16 or f16"),
         ("--suite=attention --dtypes=f16", "only with --shapes"),

@@ -65,7 +65,7 @@ def test_imports_keep_to_the_layers(folder):
     layer = {part: index for index, line in enumerate(LAYERS[folder]) for part in line.split()}
     prefix = ".".join(folder.split("/")[1:] or [folder]) + "."
     parts = [p for p in (ROOT / folder).iterdir() if p.suffix == ".py" or any(p.glob("*.py"))]
-    assert {part.stem for part in parts} <= set(layer)
+    assert {part.stem for part in parts} == set(layer)
     for part in parts:
         for file, name in imports(part):
             other = name.removeprefix(prefix).partition(".")[0]
@@ -110,10 +110,13 @@ def test_choosing_cases_opens_no_device():
 
 
 @interprets_register_operands
-@pytest.mark.parametrize("page", ["matmul.md", "reductions.md", "attention.md", "conv.md"])
+@pytest.mark.parametrize(
+    "page", ["matmul", "reductions", "attention", "conv", "quantized", "training", "generations"]
+)
 @pytest.mark.slow
+@pytest.mark.weekly
 def test_the_first_example_of_a_kernel_page_runs(page):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)[1]
     names = {}
     exec(code, names)
     assert names["pk"].__name__ == "pallas_kernels"
@@ -137,8 +140,14 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
     text = path.read_text("utf-8")
     for command in re.findall(r"(?:pallas_bench\.main|pallas-bench) (--[^`\n]*)", text):
         assert flags.parse(shlex.split(command, comments=True)).options
-    links = re.findall(r"\]\((?!https:)([^)#]+)", text)
-    assert [link for link in links if not (path.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = path.parent / file if file else path
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("name", list(flags.define()))

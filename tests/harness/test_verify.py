@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from pallas_bench.codegen import compiler
+from pallas_bench.codegen import compiler, requirements
 from pallas_bench.emulator.isa.common import floats
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import device
@@ -70,12 +70,13 @@ def test_a_machine_that_cannot_compile_uses_the_interpreter(monkeypatch):
     assert (row.status, row.checked_on, row.warnings) == ("ok", "interpreter", [])
 
 
-def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in():
+def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in(monkeypatch):
     card = dataclasses.replace(device.probe(), card=cards.H100)
     plan, case = agenda(card, mode="verify", benchmark_filter="sound")
     (on_card,), (emulated,) = plan.on_device, plan.on_host
     assert (on_card.on_stand_in, emulated.on_stand_in) == (False, True)
     # This CPU stands in for the card, with XLA's function as the kernel.
+    monkeypatch.setattr(requirements, "holds_kernel", lambda jaxpr: True)
     xla, ours = case.impls
     faked = dataclasses.replace(ours, fn=lambda x, config: xla.fn(x))
     (row,) = serve.perform(on_card, dataclasses.replace(case, impls=[xla, faked]), print)

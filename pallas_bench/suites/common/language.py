@@ -14,7 +14,8 @@ from pallas_bench.errors import Unsupported
 from pallas_bench.options import Options
 from pallas_bench.suites import flag, weights_for
 from pallas_bench.suites.common.matmul_case import INTERPRETS_REGISTER_OPERANDS, SHORT_NAMES
-from pallas_kernels.ops.attention.api import HEAD_SIZES
+from pallas_kernels.ops.attention.arguments import LARGEST_HEAD
+from pallas_kernels.ops.attention.cache import HEAD_MULTIPLE
 from pallas_models.lm import generation, layers
 from pallas_models.lm import weights as weights_module
 from pallas_models.lm.weights import Arrays, Family, Weights
@@ -37,8 +38,10 @@ def load(weights: Weights, dtype: str, seed: int) -> Arrays:
 
 
 def require_support(weights: Weights, ops: Ops) -> None:
-    if ops.pallas and (size := weights.config.head_size) not in HEAD_SIZES:
-        raise Unsupported(f"our attention takes heads of 64 or 128, not {size}")
+    size = weights.config.head_size
+    if ops.pallas and (size % HEAD_MULTIPLE or size > LARGEST_HEAD):
+        wanted = f"a multiple of {HEAD_MULTIPLE} up to {LARGEST_HEAD}"
+        raise Unsupported(f"our kernels need a model's head size to be {wanted}, not {size}")
 
 
 def model(weights: Weights, arrays: Arrays, dtype: str, ops: Ops, quantized: bool = False) -> Any:

@@ -25,4 +25,4 @@ def test_int8_columns_are_interleaved_with_no_conflict(problem):
     args, want = operands(problem, 0)
     with emulating(emulation := Emulation(H100)):
         assert_close(execute(plan, *args), want)
-    assert emulation.counters["bank_conflicts"] == 0
+    assert emulation.tally.totals["bank_conflicts"] == 0

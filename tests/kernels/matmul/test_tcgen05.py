@@ -204,6 +204,7 @@ def test_our_loops_are_no_longer_than_jaxs_at_equal_tiles(pair):
         compile_for(B200, functools.partial(fn, config=fields), x, x).kernels
         for fn, fields in ((pk.matmul, config), (peer, jax_matmuls.PeerConfig(128, 256, 4, pair)))
     )
+    print(pair, [one.instructions_per_mflop for one in (ours, theirs)])
     assert 0 < ours.instructions_per_mflop <= theirs.instructions_per_mflop
     assert ours.loader_instructions <= theirs.loader_instructions
     assert not ours.spill_bytes

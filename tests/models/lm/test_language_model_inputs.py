@@ -176,6 +176,7 @@ def test_a_decode_row_has_its_text_and_rates(tmp_path):
 
 
 def test_a_head_size_that_our_attention_lacks_costs_only_the_pallas_rows(tmp_path):
-    case = cases(write_llama(tmp_path))["prefill"]
-    with pytest.raises(Unsupported, match="heads of 64 or 128, not 16"):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8}
+    case = cases(write_llama(tmp_path, **heads))["prefill"]
+    with pytest.raises(Unsupported, match="a multiple of 16 up to 256, not 8"):
         jax.eval_shape(impl_named(case, "pallas").fn, *case.inputs)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_bench as pb
 from pallas_models.io.errors import DownloadError
 from pallas_models.lm import generation, gpt2, llama, text, training, weights
 from pallas_models.ops import PALLAS, XLA
@@ -189,3 +190,23 @@ def test_padding_takes_no_share_of_the_loss():
 def test_a_named_size_has_the_published_number_of_parameters(family, size, parameters):
     specs = weights.find(family, f"random:{size}").outline("bfloat16").specs
     assert sum(spec.size for spec in specs) == parameters
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.weekly
+@pytest.mark.parametrize("card", ["h100", "a100"])
+def test_a_checkpoint_with_heads_of_16_decodes_on_our_kernels(tmp_path, card):
+    found = weights.find(llama.FAMILY, str(write_llama(tmp_path)))
+    prompt = tokens(1, 1, 21) % 260
+
+    def next_logits(ops, arrays):
+        model = found.outline("bfloat16").merge(arrays)
+        _, cache = generation.prefill(model, prompt[:, :-1], ops)
+        cache = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 108), (0, 0), (0, 0)]), cache)
+        hidden, _ = model(prompt[:, -1:], dataclasses.replace(ops, decoding=True), cache, 20)
+        return model.vocabulary.logits(hidden[:, 0], ops)[:, :260]
+
+    run, arrays = jax.jit(next_logits, static_argnums=0), found.load("bfloat16")
+    with pb.emulate(card):
+        assert error(run(PALLAS, arrays), run(XLA, arrays)) < 0.05

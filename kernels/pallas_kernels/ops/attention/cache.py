@@ -15,6 +15,7 @@ from pallas_kernels.hardware.cards import Card
 type Pair = tuple[jax.Array, jax.Array]
 
 LAYOUT = plgpu.Layout.WGMMA.reduce(0)  # It takes any multiple of 8 values.
+HEAD_MULTIPLE = 16  # RoPE takes a head in halves.
 
 
 def append(

@@ -122,12 +122,12 @@ class Block:
             index = first + nth * stride
             self._consume(index, self.scheduler.work_tile(index))
 
-        self._even_out_turns(count)
+        self._even_out_turns(own * CONSUMERS < count)
 
-    def _even_out_turns(self, count: jax.Array) -> None:
+    def _even_out_turns(self, one_short: jax.Array) -> None:
         if self.order:
 
-            @pl.when((self.warpgroup == 1) & (count & 1 == 1))
+            @pl.when(one_short)
             def _empty_turn() -> None:  # Both consumers must take as many.
                 with self._turn():
                     pass

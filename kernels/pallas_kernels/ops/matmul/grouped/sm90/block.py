@@ -61,7 +61,7 @@ class GroupedBlock(Block):
 
         def consumer() -> None:
             rows, count = self._each_tile(consume)
-            self._even_out_turns(count)
+            self._even_out_turns((self.warpgroup == 1) & ((count & 1) == 1))
             self._finish(rows)
 
         return producer, consumer
