@@ -1,5 +1,6 @@
 """What every op's heuristic shares: checking a config's fields, and ranking the candidates."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,6 +46,17 @@ def rank[Plan](
         served = {group(plan) for plan in plans if preferred(plan)}
         plans = [plan for plan in plans if group(plan) not in served or preferred(plan)]
     return sorted(plans, key=cost)
+
+
+def interleaved[Plan](plans: Sequence[Plan], family: Callable[[Plan], Any]) -> list[Plan]:
+    """For the tuner: the best of each family comes before the second best of any."""
+    seen: collections.Counter[Any] = collections.Counter()
+
+    def rank_in_family(plan: Plan) -> int:
+        seen[family(plan)] += 1
+        return seen[family(plan)]
+
+    return sorted(plans, key=rank_in_family)
 
 
 def options(config: Config, name: str, *values: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from pallas_kernels.ops.conv.sm80.plan import Plan, as_matmul
 from pallas_kernels.ops.matmul.sm80 import cost
 from pallas_kernels.ops.matmul.sm80 import heuristics as matmul
 from pallas_kernels.sm80.instructions import CHUNK
+from pallas_kernels.tuning.ranking import interleaved
 from pallas_kernels.tuning.tunable import Prediction
 
 
@@ -40,5 +41,5 @@ KERNEL = Kernel(
     ranked=_ranked,
     execute=execute,
     predict=_predict,
-    search_order=lambda plans: matmul.by_family(plans, lambda plan: plan.tiles),
+    search_order=lambda plans: interleaved(plans, lambda plan: matmul.family(plan.tiles)),
 )

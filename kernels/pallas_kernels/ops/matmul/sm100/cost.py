@@ -43,10 +43,8 @@ def predict(plan: Plan) -> Prediction:
     others += [stored + problem.out_bytes] * (not plan.finishes)
     limits["launches"] = hopper.LAUNCH * (1 + len(others)) + sum(others) / hbm_rate
     limits["launches"] += hopper.CLUSTER_SYNC * (plan.blocks > 1)
-    slots = plan.waves * card.sms * plan.steps
-    slot_use = problem.flops / (slots * 2 * plan.tile_m * plan.tile_n * plan.tile_k)
     seconds = bound + unhidden + limits["launches"]
-    return Prediction(seconds, max(limits, key=limits.__getitem__), slot_use)
+    return Prediction(seconds, max(limits, key=limits.__getitem__), plan.slot_use)
 
 
 def _step_seconds(plan: Plan) -> dict[str, float]:

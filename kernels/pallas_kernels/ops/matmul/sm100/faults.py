@@ -52,8 +52,6 @@ def stage_faults(plan: Plan) -> Iterator[str]:
     if (plan.split_k - 1) * plan.steps >= plan.k_tiles:
         has = f"{plan.k_tiles} tiles that k={plan.problem.k} has at tile_k={plan.tile_k}"
         yield f"split_k={plan.split_k} leaves a part empty, with the {has}"
-    if plan.smem_bytes > (most := plan.card.arch.dynamic_smem_bytes):
-        tiles = f"stages={plan.stages} of {plan.tile_m}x{plan.tile_n}x{plan.tile_k} tiles"
-        yield f"{tiles} need {plan.smem_bytes:,} bytes of shared memory; a block has {most:,}"
+    yield from plan.smem_faults()
     if plan.stages > MAX_STAGES:
         yield f"stages={plan.stages} is over the limit of {MAX_STAGES}"

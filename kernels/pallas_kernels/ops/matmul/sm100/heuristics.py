@@ -1,10 +1,9 @@
 """The search space of the `tcgen05` matmul, ranked by its cost model."""
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pallas_kernels.core import Kernel
 from pallas_kernels.hardware.cards import Card
@@ -15,7 +14,7 @@ from pallas_kernels.ops.matmul.sm100 import cost, faults
 from pallas_kernels.ops.matmul.sm100.kernel import execute
 from pallas_kernels.ops.matmul.sm100.plan import BARRIERS_BYTES, Plan
 from pallas_kernels.sm100.instructions import LANES
-from pallas_kernels.tuning.ranking import combinations, rank, refuse_any
+from pallas_kernels.tuning.ranking import combinations, interleaved, rank, refuse_any
 
 TILE_MS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 MOST_STAGES = 12
@@ -60,15 +59,8 @@ def _has_busy_partner(plan: Plan) -> bool:
     return plan.blocks == 1 or plan.problem.n > plan.tile_n
 
 
-def _by_family(plans: Sequence[Plan]) -> list[Plan]:
-    """The best config of each tile comes before the second best of any."""
-    seen: collections.Counter[tuple[int, ...]] = collections.Counter()
-
-    def rank_in_family(plan: Plan) -> int:
-        seen[family := (plan.tile_m, plan.tile_n, plan.blocks, plan.split_k)] += 1
-        return seen[family]
-
-    return sorted(plans, key=rank_in_family)
+def _family(plan: Plan) -> tuple[int, ...]:
+    return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
 
 
 def _neighbours(plan: Plan) -> list[dict[str, int]]:
@@ -83,6 +75,6 @@ KERNEL = Kernel(
     execute=execute,
     predict=cost.predict,
     takes=lambda problem, card: not next(faults.problem_faults(problem), None),
-    search_order=_by_family,
+    search_order=lambda plans: interleaved(plans, _family),
     neighbours=_neighbours,
 )

@@ -1,7 +1,6 @@
 """Launches the kernel, with the copies that it needs before it and the sum after it."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import CLUSTER, Ref, launch
+from pallas_kernels.ops.matmul.plan import sum_parts
 from pallas_kernels.ops.matmul.sm100 import epilogue
 from pallas_kernels.ops.matmul.sm100.block import LOAD_WARP, MMA_WARP, Block
 from pallas_kernels.ops.matmul.sm100.epilogue import Inputs
@@ -63,9 +63,7 @@ def execute(
         reduction_scratch_bytes=0,
     )
     if not plan.finishes:
-        parts = jnp.unstack(results[0].reshape(problem.batch, -1, *shape[1:]), axis=1)
-        # A chain of additions fixes the order, which a reduction leaves to the compiler.
-        total = functools.reduce(operator.add, parts)
+        total = sum_parts(results[0].reshape(problem.batch, -1, *shape[1:]))
         results = jax.tree.map(lambda x: x[..., : problem.n], inputs).finish(plan, total)
     results = [x.astype(problem.out_dtype) for x in results]
     if problem.column_sums:

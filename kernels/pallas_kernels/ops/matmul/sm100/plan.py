@@ -6,13 +6,11 @@ import itertools
 import math
 
 from pallas_kernels.core import ITEMSIZE
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.operand import Operand, matrix
+from pallas_kernels.ops.matmul.plan import TiledPlan
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.scheduler import TileScheduler
 from pallas_kernels.sm100.instructions import COLUMNS, LANES
-from pallas_kernels.tuning.ranking import config_of
 
 LINE = 128  # The bytes of a row in shared memory, which is also the swizzle's span.
 BARRIERS_BYTES = 1024
@@ -21,23 +19,11 @@ MOST_WEIGHT_SLOTS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(TiledPlan):
     """A problem with this kernel's fields of `MatmulConfig` decided, on a card."""
 
-    problem: Problem
-    card: Card
-    stages: int
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    split_k: int
     multicast: str
-    panel: int
     kernel: str = "sm100"
-
-    @property
-    def config(self) -> MatmulConfig:
-        return config_of(self, MatmulConfig)
 
     @property
     def scheduler(self) -> TileScheduler:
@@ -86,14 +72,6 @@ class Plan:
         return math.ceil(m / self.tile_m), math.ceil(n / (self.tile_n * self.blocks))
 
     @property
-    def k_tiles(self) -> int:
-        return math.ceil(self.problem.k / self.tile_k)
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.k_tiles / self.split_k)
-
-    @property
     def items(self) -> int:
         """Work tiles that the clusters share out."""
         return self.problem.batch * self.split_k * math.prod(self.cluster_tiles)
@@ -105,15 +83,6 @@ class Plan:
     @property
     def waves(self) -> int:
         return math.ceil(self.items / self.clusters)
-
-    @property
-    def finishes(self) -> bool:
-        """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
-        return self.split_k == 1
-
-    @property
-    def out_dtype(self) -> str:
-        return self.problem.out_dtype if self.finishes else "float32"
 
     @property
     def accumulator_columns(self) -> int:

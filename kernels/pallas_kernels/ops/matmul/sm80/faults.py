@@ -71,9 +71,7 @@ def tile_faults(plan: Plan) -> Iterator[str]:
 def stage_faults(plan: Plan) -> Iterator[str]:
     if plan.stages < 2:
         yield f"stages={plan.stages} must be at least 2 for the sm80 kernel"
-    if plan.smem_bytes > (most := plan.card.arch.dynamic_smem_bytes):
-        tiles = f"stages={plan.stages} of {plan.tile_m}x{plan.tile_n}x{plan.tile_k} tiles"
-        yield f"{tiles} need {plan.smem_bytes:,} bytes of shared memory; a block has {most:,}"
+    yield from plan.smem_faults()
     if plan.split_k > plan.problem.k:
         yield f"split_k={plan.split_k} is more than k={plan.problem.k}"
     if plan.blocks > MOST_BLOCKS:

@@ -1,6 +1,5 @@
 """The search space of the `mma.sync` matmul, ranked by its cost model."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -15,7 +14,7 @@ from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm80 import cost, faults
 from pallas_kernels.ops.matmul.sm80.kernel import execute
 from pallas_kernels.ops.matmul.sm80.plan import Plan
-from pallas_kernels.tuning.ranking import combinations, options, rank, refuse_any
+from pallas_kernels.tuning.ranking import combinations, interleaved, options, rank, refuse_any
 
 TILES = (16, 32, 64, 128, 256)
 WARPS = (1, 2, 4, 8)
@@ -124,16 +123,8 @@ def _schedules(tile: Plan, given: MatmulConfig) -> Iterator[Plan]:
             )
 
 
-def by_family[T](plans: Sequence[T], tiles: Callable[[T], Plan]) -> list[T]:
-    """The best config of each tile comes before the second best of any."""
-    seen: collections.Counter[tuple[int, ...]] = collections.Counter()
-
-    def rank_in_family(plan: T) -> int:
-        one = tiles(plan)
-        seen[family := (one.tile_m, one.tile_n, one.warps, one.split_k)] += 1
-        return seen[family]
-
-    return sorted(plans, key=rank_in_family)
+def family(plan: Plan) -> tuple[int, ...]:
+    return plan.tile_m, plan.tile_n, plan.warps, plan.split_k
 
 
 def _neighbours(plan: Plan) -> list[dict[str, int]]:
@@ -153,6 +144,6 @@ KERNEL = Kernel(
     ranked=_ranked,
     execute=execute,
     predict=cost.predict,
-    search_order=lambda plans: by_family(plans, lambda plan: plan),
+    search_order=lambda plans: interleaved(plans, family),
     neighbours=_neighbours,
 )

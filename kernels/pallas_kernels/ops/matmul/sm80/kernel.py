@@ -4,7 +4,6 @@ Another op that can be cut into the same tiles brings its own `Views` of the ope
 """
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import GRID, Ref, launch
 from pallas_kernels.ops.matmul import activations, prologue
+from pallas_kernels.ops.matmul.plan import sum_parts
 from pallas_kernels.ops.matmul.sm80 import block
 from pallas_kernels.ops.matmul.sm80.mainloop import Views
 from pallas_kernels.ops.matmul.sm80.plan import Plan
 from pallas_kernels.ops.matmul.sm80.work import Work
 from pallas_kernels.sm80 import compat, instructions
-
-MOST_CHAINED = 16
 
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
@@ -85,11 +83,7 @@ def multiply(
         return list(matrices), column_sums
 
     def total(stored: jax.Array) -> jax.Array:
-        by_part = stored.reshape(problem.batch, plan.split_k, *stored.shape[1:])
-        if plan.split_k > MOST_CHAINED:
-            return by_part.sum(axis=1)
-        # A chain of additions fixes the order, which a reduction leaves to the compiler.
-        return functools.reduce(operator.add, jnp.unstack(by_part, axis=1))
+        return sum_parts(stored.reshape(problem.batch, plan.split_k, *stored.shape[1:]))
 
     scales, bias = (None if x is None else x[:, None, : problem.n] for x in vectors)
     finished = activations.finish(problem, total(matrices[0]), scales, bias, source)

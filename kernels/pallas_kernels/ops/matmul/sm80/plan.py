@@ -8,42 +8,27 @@ import jax
 
 from pallas_kernels.core import ITEMSIZE, round_up
 from pallas_kernels.hardware.arch import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, WARP
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.operand import pad_to
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.ops.matmul.plan import TiledPlan
 from pallas_kernels.ops.matmul.scheduler import TileScheduler
 from pallas_kernels.ops.matmul.sm80.sides import Side
 from pallas_kernels.ops.matmul.sm80.weights import READERS, Dense
 from pallas_kernels.sm80.instructions import MMA_M, mma_k
 from pallas_kernels.sm80.loaders import MBARRIER_BYTES
 from pallas_kernels.sm80.tiles import LINE, Tile
-from pallas_kernels.tuning.ranking import config_of
 
 MOST_REGISTERS = 255
 OTHER_REGISTERS = 48  # Addresses, indices and the epilogue's values.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(TiledPlan):
     """A problem with this kernel's fields of `MatmulConfig` decided, on a card."""
 
-    problem: Problem
-    card: Card
-    stages: int
-    tile_m: int
-    tile_n: int
-    tile_k: int
     warps_m: int
     warps_n: int
-    split_k: int
-    panel: int
     tma: bool
     kernel: str = "sm80"
-
-    @property
-    def config(self) -> MatmulConfig:
-        return config_of(self, MatmulConfig)
 
     @property
     def scheduler(self) -> TileScheduler:
@@ -132,14 +117,6 @@ class Plan:
         return tiles_m * self.tile_m, tiles_n * self.tile_n, self.split_k * self.steps * self.tile_k
 
     @property
-    def k_tiles(self) -> int:
-        return math.ceil(self.problem.k / self.tile_k)
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.k_tiles / self.split_k)
-
-    @property
     def blocks(self) -> int:
         return self.problem.batch * self.split_k * math.prod(self.tile_counts)
 
@@ -147,21 +124,6 @@ class Plan:
     def waves(self) -> int:
         """The most blocks that one SM gets."""
         return math.ceil(self.blocks / self.card.sms)
-
-    @property
-    def slot_use(self) -> float:
-        """The share of SM time slots that hold real work, after ragged edges and the last wave."""
-        slots = self.waves * self.card.sms * self.steps
-        return self.problem.flops / (slots * 2 * self.tile_m * self.tile_n * self.tile_k)
-
-    @property
-    def finishes(self) -> bool:
-        """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
-        return self.split_k == 1
-
-    @property
-    def out_dtype(self) -> str:
-        return self.problem.out_dtype if self.finishes else "float32"
 
     @property
     def sums_columns(self) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from pallas_kernels.core import round_up
 from pallas_kernels.ops.matmul import activations
 from pallas_kernels.ops.matmul.operand import pad_to
+from pallas_kernels.ops.matmul.plan import sum_parts
 from pallas_kernels.ops.matmul.sm90 import kernel, promotion
 from pallas_kernels.ops.matmul.sm90.plan import Plan
 
@@ -48,20 +48,15 @@ def execute(
         (parts,), sums = kernel.launch(plan, operands, [None, None], None)
         scales, bias = (None if v is None else v[:, None, : problem.n] for v in (scales, bias))
         finished = activations.finish(
-            problem, _total(parts[..., : problem.n]), scales, bias, source
+            problem, sum_parts(parts[..., : problem.n]), scales, bias, source
         )
         results = [matrix.astype(problem.out_dtype) for matrix in finished]
     if problem.column_sums:
-        total = b.sum(axis=1, dtype=jnp.float32) if sums is None else _total(sums)
+        total = b.sum(axis=1, dtype=jnp.float32) if sums is None else sum_parts(sums)
         results.append(
             jnp.broadcast_to(total, (problem.batch, problem.n)).astype(problem.column_sums)
         )
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _total(parts: jax.Array) -> jax.Array:
-    """A chain of additions fixes the order, which a reduction leaves to the compiler."""
-    return functools.reduce(operator.add, jnp.unstack(parts, axis=1))
 
 
 def readable(plan: Plan, vector: jax.Array) -> jax.Array:

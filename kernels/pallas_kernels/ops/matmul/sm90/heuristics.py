@@ -1,12 +1,10 @@
 """The matmul's search space, ranked by the cost model. Its first config is the heuristic."""
 
-import collections
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from pallas_kernels.core import ITEMSIZE, Kernel
 from pallas_kernels.hardware.cards import Card
@@ -15,7 +13,7 @@ from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm90 import cost, faults
 from pallas_kernels.ops.matmul.sm90.execute import execute
 from pallas_kernels.ops.matmul.sm90.plan import Plan
-from pallas_kernels.tuning.ranking import combinations, options, rank, refuse_any
+from pallas_kernels.tuning.ranking import combinations, interleaved, options, rank, refuse_any
 
 ROWS = (64, 128, 256)
 COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
@@ -55,16 +53,8 @@ def _seconds(plan: Plan) -> float:
     return cost.predict(plan).seconds
 
 
-def _by_family(plans: Sequence[Plan]) -> list[Plan]:
-    """The best config of each schedule comes before the second best of any."""
-    seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
-
-    def rank_in_family(plan: Plan) -> int:
-        family = (plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k)
-        seen[family] += 1
-        return seen[family]
-
-    return sorted(plans, key=rank_in_family)
+def _family(plan: Plan) -> tuple[int, ...]:
+    return plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k
 
 
 def _drafts(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
@@ -150,6 +140,6 @@ KERNEL = Kernel(
     ranked=_ranked,
     execute=execute,
     predict=cost.predict,
-    search_order=_by_family,
+    search_order=lambda plans: interleaved(plans, _family),
     neighbours=_neighbours,
 )

@@ -9,14 +9,12 @@ import math
 
 from pallas_kernels.core import ITEMSIZE, round_up
 from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.operand import Operand, matrix
+from pallas_kernels.ops.matmul.plan import TiledPlan
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.scheduler import TileScheduler
 from pallas_kernels.ops.matmul.sm90.mainloop import CONSUMERS
 from pallas_kernels.sm90 import ROWS, rows_tile
-from pallas_kernels.tuning.ranking import config_of
 
 SUBTILE_BYTES = 8192  # Four of these fit beside four 48 KiB stages.
 SMALL_INBOX_BYTES = 16 * 1024
@@ -25,25 +23,13 @@ STRIP = 8  # The fewest columns that an accumulator can have.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(TiledPlan):
     """A problem with every field of `MatmulConfig` decided, on a card."""
 
-    problem: Problem
-    card: Card
-    stages: int
-    tile_m: int
-    tile_n: int
-    tile_k: int
     pingpong: bool
     swap: bool
-    split_k: int
     multicast: str
-    panel: int
     cluster_k: bool = False
-
-    @property
-    def config(self) -> MatmulConfig:
-        return config_of(self, MatmulConfig)
 
     @property
     def scheduler(self) -> TileScheduler:
@@ -158,14 +144,6 @@ class Plan:
         return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.tile_n
 
     @property
-    def k_tiles(self) -> int:
-        return math.ceil(self.problem.k / self.tile_k)
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.k_tiles / self.split_k)
-
-    @property
     def items(self) -> int:
         """Work tiles that the clusters share out."""
         return self.problem.batch * self.stored_parts * math.prod(self.cluster_tiles)
@@ -184,17 +162,6 @@ class Plan:
     def busy_sms(self) -> float:
         """The share of the SMs that have a block, averaged over the waves."""
         return self.items * self.cluster_size / (self.waves * self.card.sms)
-
-    @property
-    def slot_use(self) -> float:
-        """The share of SM time slots that hold real work, after ragged edges and the last wave."""
-        slots = self.waves * self.card.sms * self.steps
-        return self.problem.flops / (slots * 2 * self.tile_m * self.tile_n * self.tile_k)
-
-    @property
-    def out_dtype(self) -> str:
-        """The type that the kernel stores: partial sums stay in float32."""
-        return self.problem.out_dtype if self.finishes else "float32"
 
     @property
     def out_columns(self) -> int:

@@ -12,6 +12,7 @@ from pallas_kernels.ops.matmul.grouped.sm80.kernel import execute
 from pallas_kernels.ops.matmul.grouped.sm80.plan import Plan
 from pallas_kernels.ops.matmul.sm80 import cost
 from pallas_kernels.ops.matmul.sm80 import heuristics as dense
+from pallas_kernels.tuning.ranking import interleaved
 from pallas_kernels.tuning.tunable import ConfigError, Prediction
 
 FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "panel", "warps_m", "warps_n", "tma")
@@ -42,7 +43,7 @@ def _predict(plan: Plan) -> Prediction:
 
 
 def _by_family(plans: Sequence[Plan]) -> list[Plan]:
-    return dense.by_family(plans, lambda plan: plan.typical)
+    return interleaved(plans, lambda plan: dense.family(plan.typical))
 
 
 KERNEL = Kernel(ranked=_ranked, execute=execute, predict=_predict, search_order=_by_family)
