@@ -23,7 +23,7 @@ class Arch:
       inline_ptx: Kernels may hold instructions that Pallas does not know.
       ref_layouts: Refs have a layout in memory, so they can be reshaped and viewed as tiles.
       accumulator_stores: An accumulator can be written, and not only added to.
-      mma_opcode: In SASS, the tensor cores' instruction. The next two are the bulk copies'.
+      load_opcode: In SASS, the asynchronous load. `store_opcode` is a result's store.
     """
 
     capability: tuple[int, int]
@@ -39,7 +39,6 @@ class Arch:
     inline_ptx: bool = True
     ref_layouts: bool = True
     accumulator_stores: bool = True
-    mma_opcode: str = "HMMA"
     load_opcode: str = "LDGSTS"
     store_opcode: str = "STG"
 
@@ -77,11 +76,10 @@ SM90 = Arch(
     dependent_launch=True,
     tma=True,
     fp8=True,
-    mma_opcode="HGMMA",
     load_opcode="UTMALDG",
     store_opcode="UTMASTG",
 )
-SM100 = dataclasses.replace(SM90, capability=(10, 0), family="sm100", mma_opcode="UTCHMMA")
+SM100 = dataclasses.replace(SM90, capability=(10, 0), family="sm100")
 SM120 = dataclasses.replace(
     SM89, capability=(12, 0), dependent_launch=True, tma=True, load_opcode="UTMALDG"
 )

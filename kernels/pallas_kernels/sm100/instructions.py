@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pallas_kernels.hardware.arch import WARP
 from pallas_kernels.sm80 import compat
 from pallas_kernels.sm80.compat import Register, constant, ptx
-from pallas_kernels.sm80.instructions import _list, block_barrier, warp_barrier
+from pallas_kernels.sm80.instructions import block_barrier, braced, warp_barrier
 
 LANES, COLUMNS = 128, 512  # Of tensor memory, in 32-bit words.
 MMA_K_BYTES = 32
@@ -84,7 +84,7 @@ def load_box(
     """A TMA load. With two blocks, its bytes may be counted on the other one's barrier."""
     opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.tile"
     opcode += ".mbarrier::complete_tx::bytes" + ".cta_group::2" * (blocks == 2)
-    text = f"{opcode} [$0], [$1, {_list(3, len(corner))}], [$2];"
+    text = f"{opcode} [$0], [$1, {braced(3, len(corner))}], [$2];"
     ptx(text, target, source, barrier, *reversed(corner))
 
 
@@ -135,14 +135,14 @@ def commit(barrier: Register, blocks: int) -> None:
 
 def load_lane(address: Register, count: int) -> list[Register]:
     """Consecutive columns of the thread's own lane. A warp can reach only its quarter of them."""
-    load = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {_list(0, count)}, [${count}];"
+    load = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {braced(0, count)}, [${count}];"
     return ptx(f"{load}\ntcgen05.wait::ld.sync.aligned;", address, results=["b32"] * count)
 
 
 def store_fragments(address: Register, words: Sequence[Register]) -> None:
     """Fills 16 lanes from 8 by 8 matrices as `ldmatrix` gives them: upper, lower, upper, ..."""
     opcode = f"tcgen05.st.sync.aligned.16x128b.x{len(words) // 2}.b32"
-    ptx(f"{opcode} [$0], {_list(1, len(words))};", address, *words)
+    ptx(f"{opcode} [$0], {braced(1, len(words))};", address, *words)
 
 
 def await_stores() -> None:

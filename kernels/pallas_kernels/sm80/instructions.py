@@ -12,7 +12,8 @@ PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s
 PTX_TYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
-def _list(first: int, count: int) -> str:
+def braced(first: int, count: int) -> str:
+    """Consecutive operands, as a vector."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
 
 
@@ -30,7 +31,7 @@ def mma(
     """A warp's (16, 8) `acc + a @ b`. float32 operands lose their low 13 bits."""
     total, types = "s32" if dtype == "int8" else "f32", (dtype, b_dtype or dtype)
     kinds = ".".join([total, *(PTX_TYPES[x] for x in types), total])
-    operands = f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)}"
+    operands = f"{braced(0, 4)}, {braced(4, 4)}, {braced(8, 2)}, {braced(10, 4)}"
     text = f"mma.sync.aligned.m16n8k{mma_k(dtype)}.row.col.{kinds} {operands};"
     return ptx(text, *a, *b, *acc, results=["b32" if dtype == "int8" else "f32"] * 4)
 
@@ -38,7 +39,7 @@ def mma(
 def load_matrices(address: Register, offset: int, transposed: bool) -> list[Register]:
     """Four 8 by 8 matrices of 16-bit words. Lanes 8i to 8i + 7 point to the rows of the i-th."""
     opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
-    return ptx(f"{opcode} {_list(0, 4)}, [$4+{offset}];", address, results=["b32"] * 4)
+    return ptx(f"{opcode} {braced(0, 4)}, [$4+{offset}];", address, results=["b32"] * 4)
 
 
 def copy_async(target: Register, offset: int, source: Register, inside: Predicate) -> None:
@@ -73,14 +74,14 @@ def _vector(count: int) -> str:
 
 
 def load_words(space: str, address: Register, offset: int, count: int) -> list[Register]:
-    text = f"ld.{space}{_vector(count)}.b32 {_list(0, count)}, [${count}+{offset}];"
+    text = f"ld.{space}{_vector(count)}.b32 {braced(0, count)}, [${count}+{offset}];"
     return ptx(text, address, results=["b32"] * count)
 
 
 def store_words(
     space: str, address: Register, offset: int, words: Sequence[Register], inside: Predicate = True
 ) -> None:
-    text = f"st.{space}{_vector(len(words))}.b32 [$0+{offset}], {_list(1, len(words))};"
+    text = f"st.{space}{_vector(len(words))}.b32 [$0+{offset}], {braced(1, len(words))};"
     _guarded(inside, text, address, *words)
 
 
@@ -183,12 +184,5 @@ def copy_box(
 ) -> None:
     """Starts a TMA load. `place` has the outermost axis first."""
     opcode = f"cp.async.bulk.tensor.{len(place)}d.shared::cta.global.mbarrier::complete_tx::bytes"
-    text = f"{opcode} [$0], [$1, {_list(3, len(place))}], [$2];"
+    text = f"{opcode} [$0], [$1, {braced(3, len(place))}], [$2];"
     ptx(text, target, descriptor, barrier, *reversed(place))
-
-
-def low_bytes_as_floats(word: Register, dtype: str) -> Register:
-    """The earlier name of `pairs.from_int8`, which the tcgen05 kernel still imports."""
-    from pallas_kernels.sm80 import pairs
-
-    return pairs.from_int8(word, dtype)
