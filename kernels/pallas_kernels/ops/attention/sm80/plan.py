@@ -19,7 +19,9 @@ HOPPER_FIELDS = ("pingpong", "multicast", "fused_backward")
 # Of 255. The rest hold addresses and the operands of `mma`. Above the first limit, ptxas may spill
 # a few in the forward kernel.
 SAFE_TILE_REGISTERS, MOST_TILE_REGISTERS = 176, 208
-BACKWARD_TILE_REGISTERS = 192
+DECODING_REGISTERS = 16  # For the folded heads' positions, and a split's bounds.
+# The most that a backward kernel's tiles may take, by its columns.
+BACKWARD_TILE_REGISTERS = {64: 168, 32: 192, 16: 192}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,8 +61,8 @@ class Plan:
         most = self.card.arch.dynamic_smem_bytes
         return next(
             columns
-            for columns in (64, 32, 16)
-            if sums + columns * (3 + self.problem.biased) // 2 <= BACKWARD_TILE_REGISTERS
+            for columns, registers in BACKWARD_TILE_REGISTERS.items()
+            if sums + columns * (3 + self.problem.biased) // 2 <= registers
             and self._bytes(2 * ROWS + 2 * stages * columns) <= most
         )
 
@@ -77,7 +79,7 @@ class Plan:
         problem = self.problem
         loaded = problem.biased + problem.listed / 2
         columns = problem.mma_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.has_edges
-        return int(self.tile_q * columns / THREADS)
+        return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
 
     def checked(self) -> "Plan":
         refuse_any(self._faults(), self.tile_registers + self.smem_bytes)
