@@ -36,10 +36,13 @@ class _Clean(Emulation):
 
 
 @contextlib.contextmanager
-def emulated(card="h100", seed=0, sms=None):
-    """Also requires kernels with no spill. With few `sms`, each block takes several tiles."""
+def emulated(card="h100", seed=0, sms=None, any_config=False):
+    """With few `sms`, each block takes several tiles.
+
+    A default config may not spill. `any_config` of the search space may: the tuner drops those.
+    """
     card = dataclasses.replace(CARDS[card], sms=sms or CARDS[card].sms)
-    with emulating(emulation := _Clean(card, seed)):
+    with emulating(emulation := (Emulation if any_config else _Clean)(card, seed)):
         yield emulation
 
 

@@ -32,7 +32,7 @@ def test_two_runs_of_a_matmul_case(tmp_path):
     assert not re.search(
         "cuda|Traceback|\x1b", run.stderr + (run.folder / "log.txt").read_text(), re.I
     )
-    assert max(map(len, run.stdout.split("Saved in")[0].splitlines())) <= 100
+    assert max(map(len, run.stdout.split("Every row:")[0].splitlines())) <= 100
     assert re.fullmatch(r"\d{4}-\d\d-\d\d\.sha_\w+\.timestamp_\d+", run.folder.name)
     files = {"results.json", "results.csv", "medians.json", "summary.md", "log.txt", "matmul.png"}
     assert {path.name for path in run.folder.iterdir()} == files | {"matmul.measured.png"}
@@ -100,7 +100,7 @@ def test_config_runs_every_combination(tmp_path):
     exec(
         "import pallas_kernels as pk\n" + re.search(r"config = .*?\n\)", run.stdout, re.S)[0], names
     )
-    assert vars(names["config"]) == run.rows[0]["config"]
+    assert names["config"] == names["pk"].MatmulConfig(**run.rows[0]["config"])
 
 
 @pytest.mark.compiles

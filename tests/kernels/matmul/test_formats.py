@@ -106,7 +106,7 @@ def test_random_formats_shapes_epilogues_and_configs(seed):
             want = want + wide(options[name])
     fn = functools.partial(pk.matmul, **options)
     config = draw_config(rng, MATMUL, problem_of(fn, a, b), "h100")
-    with emulated(seed=seed):
+    with emulated(seed=seed, any_config=True):
         assert_close(fn(a, b, config=config), want)
     with pk.target("xla"):
         assert_close(fn(a, b), want)

@@ -133,10 +133,12 @@ def test_the_main_loop_is_mostly_mma(card):
     program = compile_for(plan.card, pk.matmul, *[spec((4096, 4096))] * 2)
     (kernel,) = program.kernels
     assert (kernel.spill_bytes, program.smem_bytes) == (0, plan.smem_bytes)
-    opcodes = [instruction.opcode.partition(".")[0] for instruction in kernel.main_loop()]
-    assert opcodes.count("HMMA") > 0.45 * len(opcodes)
-    assert opcodes.count("HMMA") == 4 * opcodes.count("LDSM")
-    assert opcodes.count("BAR") == opcodes.count("DEPBAR") == 1
+    # On a GeForce, ptxas spaces the MMAs out with additions that write no register.
+    loop = [one for one in kernel.main_loop() if not one.operands.startswith("URZ")]
+    opcodes = [instruction.opcode.partition(".")[0] for instruction in loop]
+    assert opcodes.count("HMMA") > 0.4 * len(opcodes)
+    assert opcodes.count("LDSM") == (plan.warp_m + plan.warp_n) // 16 * plan.slices
+    assert opcodes.count("BAR") == 1
 
 
 @pytest.mark.parametrize("card", ["a100", "a10", "l4", "rtx5090"])

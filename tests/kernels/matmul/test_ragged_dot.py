@@ -98,7 +98,7 @@ def test_random_sizes_formats_and_configs(seed):
     fn = functools.partial(pk.ragged_dot, preferred_element_type=out)
     problem = dataclasses.replace(problem_of(fn, x, w, sizes), weight_gradient=kind == 2)
     config = draw_config(rng, RAGGED_DOT, problem, card)
-    with emulated(card, seed, sms=rng.choice([None, 4])):
+    with emulated(card, seed, sms=rng.choice([None, 4]), any_config=True):
         if kind == 2:
             grad, call = normal(seed + 2, (m, n), dtype), Call(problem, targets.current(), config)
             got = autodiff.grouped_matmul(call, x, grad, None, jnp.array(sizes))
