@@ -123,11 +123,13 @@ def _problems(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     yield from map(_short, found[:MAX_PROBLEMS])
     if len(found) > MAX_PROBLEMS:
         yield f"And {len(found) - MAX_PROBLEMS:,} more."
-    warned = sum(bool(row.warnings) for row in run.rows if not row.same_as)
+    warned = [row for row in run.rows if row.warnings and not row.same_as]
     if not found and ours and all(kernel.row.code and kernel.right for kernel in ours):
         yield "No machine code spills or serialises wgmma."
     if warned:
-        yield f"{_count(warned, 'row')} {'has' if warned == 1 else 'have'} a warning."
+        first = max(warned, key=lambda row: row.ours)  # The brief table may not show it.
+        others = f" ({len(warned):,} rows have one)" if len(warned) > 1 else ""
+        yield _short(f"Warning{others}: {_named(first)}: {first.warnings[0]}")
 
 
 def _short(text: str) -> str:

@@ -14,13 +14,32 @@ from pallas_bench.suites import flags, user_cases
 from pallas_bench.suites.common import shape_lists
 from pallas_models.io.errors import DownloadError, InputError
 
-MATMUL_LEGEND = (
-    "tile m x n x k, s stages, pp ping-pong, k/ split-K, ck added in a cluster, mc- multicast."
-)
-ROW_LEGEND = (
-    "threads that share a row x the columns that they hold in registers. "
-    "res: the row stays in shared memory. cluster: blocks that share a row, or their column sums."
-)
+# What each part of a config's label means, by a pattern that finds it.
+type Legend = Mapping[str, str]
+KERNELS = {"sm80": "sm80 the mma.sync kernel", "sm100": "sm100 the tcgen05 kernel"}
+MATMUL_LEGEND = KERNELS | {
+    r"\d+x\d+x\d+": "tile m x n x k",
+    r" s\d": "s stages",
+    r" w\d": "w warps along m x n",
+    " tma": "tma loads by TMA",
+    " pp": "pp ping-pong",
+    " k/": "k/ split-K",
+    " ck": "ck added in a cluster",
+    " mc-": "mc- multicast",
+}
+ATTENTION_LEGEND = KERNELS | {
+    r"\d+x\d+": "tile queries x keys",
+    r" s\d": "s stages",
+    " pp": "pp ping-pong",
+    " mc": "mc multicast",
+    " kv/": "kv/ parts of the keys",
+    " fb": "fb fused backward",
+}
+ROW_LEGEND = {
+    " thr": "threads that share a row x the columns that they hold in registers",
+    " res": "res the row stays in shared memory",
+    " cluster": "cluster blocks that share a row or their column sums",
+}
 MATMULS = dict.fromkeys(
     ("MatmulConfig", "ConvConfig", "PeerConfig", "GroupedPeerConfig"), MATMUL_LEGEND
 )
@@ -33,7 +52,7 @@ class Suite:
 
     about: str
     flags: Mapping[str, Flag] = dataclasses.field(default_factory=dict)
-    legends: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By `config_type`.
+    legends: Mapping[str, Legend] = dataclasses.field(default_factory=dict)  # By `config_type`.
     source_flag: str = "weights"  # If it is given, `--suite=all` may not leave the suite out.
     case_flags: Sequence[str] = ()  # These choose its cases; the first takes one case's shape.
     always_from_flags: bool = False  # Even by default, it makes its cases from those flags.
@@ -74,6 +93,7 @@ SUITES = {
     "attention": Suite(
         "flash attention, forward, backward and over a cache, beside cuDNN",
         flags.SHAPES | flags.TYPES,
+        {"AttentionConfig": ATTENTION_LEGEND},
         case_flags=("shapes",),
         only_with_shapes=("dtypes",),
     ),
@@ -91,7 +111,7 @@ SUITES = {
 }
 FLAGS = {name: flag for suite in SUITES.values() for name, flag in suite.flags.items()}
 # A user's case may borrow a suite's kernel, and then needs its legend too.
-LEGENDS = {kind: text for suite in SUITES.values() for kind, text in suite.legends.items()}
+LEGENDS = {kind: one for suite in SUITES.values() for kind, one in suite.legends.items()}
 
 
 def declaration(suite: str, run_flags: Mapping[str, Any]) -> Suite:

@@ -91,6 +91,24 @@ def test_a_kernel_that_failed_or_was_not_checked_is_not_called_right():
     assert not any("Speedup" in line or "No machine code" in line for line in said)
 
 
+def test_the_answer_names_a_kernels_warning_before_any_other():
+    run = made_up(H100)
+    xla, ours = run.rows[0], next(row for row in run.rows if row.ours)
+    xla.warn("it had not settled")
+    assert answer.lines(run)[-1] == f"Warning: xla on {xla.case}: it had not settled"
+    ours.warn("throttled")
+    assert answer.lines(run)[-1] == f"Warning (2 rows have one): pallas on {ours.case}: throttled"
+
+
+def test_the_legend_explains_only_the_parts_of_a_config_that_are_shown():
+    run = made_up(None)
+    for row in run.rows:
+        row.config_type, row.config_label = "MatmulConfig", "sm80 64x128x64 s3 w1x4"
+    (table,) = tables.brief(run)
+    meanings = "sm80 the mma.sync kernel, tile m x n x k, s stages, w warps along m x n."
+    assert table.legend["config"] == meanings
+
+
 def test_a_t4_gets_its_times_and_one_line_about_the_kernels():
     run = made_up(None)
     run.context |= {"platform": "gpu", "device": "Tesla T4"}
