@@ -251,7 +251,8 @@ def named_after(case: Case, small: Case | None) -> Case | None:
     """A stand-in or a CPU's size, under the name that its rows have."""
     if not small:
         return None
-    own = small.name if small.name != case.name else f"{small.shape}, for {case.name}"
+    says_its_shape = small.name != case.name and str(small.shape) in small.name
+    own = small.name if says_its_shape else f"{small.shape}, for {case.name}"
     return dataclasses.replace(small, name=f"{case.name}@{small.shape}", title=small.title or own)
 
 

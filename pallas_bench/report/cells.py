@@ -88,8 +88,12 @@ def code(row: Row) -> list[str]:
 
 
 def without_skipped(rows: Sequence[Row]) -> tuple[Sequence[Row], list[str]]:
+    shown = [row for row in rows if row.status != "skipped"] or rows
+    return shown, skipped(rows, shown)
+
+
+def skipped(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
     """Rows skipped for one reason take one footnote, not a line each."""
-    if not (shown := [row for row in rows if row.status != "skipped"]):
-        return rows, []
-    counts = collections.Counter(row.message for row in rows if row.status == "skipped")
-    return shown, [f"{count} of {len(rows)} rows skipped: {why}." for why, count in counts.items()]
+    keys = {row.key for row in shown}
+    counts = collections.Counter(row.message for row in rows if row.key not in keys)
+    return [f"{count} of {len(rows)} rows skipped: {why}." for why, count in counts.items()]

@@ -93,8 +93,11 @@ def _measured(run: Run, rows: Iterable[Row]) -> list[Row]:
 def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
     """Each full-size row, with what was found on its stand-in."""
     by_key = {kernel.row.key: kernel for kernel in unrun}
-    shown, skips = cells.without_skipped([k.row for k in unrun if not k.stand_in])
-    shown = [k.row for k in unrun if k.stand_in or any(k.row is row for row in shown)]
+    # One that was not compiled still gets a line if its stand-in ran.
+    alone = {k.row.key for k in unrun if not k.stand_in or k.stand_in.status == "skipped"}
+    kept = [k.row for k in unrun if k.row.key not in alone or k.row.status != "skipped"]
+    shown = kept or [k.row for k in unrun]
+    skips = cells.skipped([k.row for k in unrun], shown)
 
     def line(row: Row) -> Line:
         kernel = by_key[row.key]

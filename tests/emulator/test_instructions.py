@@ -50,6 +50,12 @@ CASES = {
     f"max.f32 d, {NAN}, 0f00000000, {ONE}": 0x3F800000,
     "and.b32 t, lane, 1; mov.b32 d, 0; T: .branchtargets A, B; brx.idx t, T;"
     "A: add.u32 d, d, 2; B: add.u32 d, d, 1": 3 - 2 * (LANE % 2),
+    f"mov.b16 h, 0x4040; sub.rn.f32.bf16 d, h, {ONE}": 0x40000000,
+    f"mov.b16 h, 0x3C01; fma.rn.f32.f16 d, h, h, {ONE}": 0x40002004,
+    f"cvt.rn.f32.u32 t, lane; redux.sync.max.f32 d, t, -1; add.f32 d, d, {ONE}": 0x42000000,
+    f"setp.eq.u32 p, lane, 3; selp.f32 t, {NAN}, {ONE}, p; redux.sync.min.f32 d, t, -1": 0x3F800000,
+    f"setp.eq.u32 p, lane, 3; selp.f32 t, {NAN}, {ONE}, p; redux.sync.max.NaN.f32 t, t, -1;"
+    "testp.notanumber.f32 q, t; selp.b32 d, 1, 0, q": 1,
     "min.relu.s32 d, -4, 3": 0,
     "shl.b32 d, 1, 32": 0,
     "shr.s32 d, -8, 40": -1,

@@ -97,7 +97,7 @@ from pallas_bench.suites import Source, load
 from pallas_kernels.hardware.cards import H100
 from support import options_with
 
-case = load(Source("gpt2"), options_with(weights=("random",)))["data_parallel_gpt2"]
+case = load(Source("gpt2"), options_with(weights=(("gpt2", "random"),)))["data_parallel_gpt2"]
 """
 EMULATED = """
 case = case.stand_in

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from pallas_bench.case import named_after
+from pallas_bench.cli import flags
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import clocks, device
 from pallas_bench.options import Options
 from pallas_bench.report import answer, charts, publish, summary, tables
 from pallas_bench.results import store
-from pallas_bench.suites import Source
+from pallas_bench.suites import Source, load
 from pallas_bench.worker import profiling, rates
 from pallas_kernels.hardware.cards import H100
 
@@ -157,3 +159,10 @@ def test_the_profile_adds_up_each_kernels_launches():
     run = made_up(H100)
     run.rows[0].profile = {"kernels": [gemm, add]}
     assert "gemm           1  3.00 ms    60%   168  132,1,1" in summary.as_plain_text(run)
+
+
+def test_a_models_smaller_cases_are_labelled_with_their_own_shapes():
+    cases = load(Source("gpt2"), flags.parse(["--suite=gpt2", "--weights=random"]).options).values()
+    smaller = [named_after(case, x) for case in cases for x in (case.stand_in, case.on_cpu) if x]
+    assert len({small.title for small in smaller}) == len({small.name for small in smaller}) > 4
+    assert all(small.shape in small.title for small in smaller)

@@ -126,18 +126,22 @@ def test_vmap_second_derivatives_and_the_gradient_through_quantised_weights():
     x, w, sizes = X[:40, :64], W[:3, :64, :64], jnp.array([[9, 0, 31], [1, 20, 4]])
     packed = pk.quantize(w, dtype="int4", group_size=32)
 
-    def loss(x, w):
-        return jnp.square(pk.ragged_dot(x, w, sizes[0]).astype("float32") / 8).sum()
+    def dense(x, w, sizes):
+        """`lax.ragged_dot` has no second derivative."""
+        w = w.dequantize() if isinstance(w, pk.QuantizedWeights) else w
+        group = jnp.searchsorted(sizes.cumsum(), jnp.arange(len(x)), side="right")
+        return jnp.einsum("mk,mg,gkn->mn", x, jax.nn.one_hot(group, len(w)), w)
 
-    def results():
+    def results(dot):
+        def loss(x, w):
+            return jnp.square(dot(x, w, sizes[0]).astype("float32") / 8).sum()
+
         penalty = jax.grad(lambda x: jnp.square(jax.grad(loss, 1)(x, w).astype("float32")).sum())
-        mapped = jax.vmap(lambda sizes: pk.ragged_dot(x, w, sizes))
+        mapped = jax.vmap(lambda sizes: dot(x, w, sizes))
         return mapped(sizes), penalty(x), jax.grad(loss)(x, packed)
 
-    with pk.target("xla"):
-        wanted = results()
     with emulated():
-        for got, want in zip(results(), wanted, strict=True):
+        for got, want in zip(results(pk.ragged_dot), results(dense), strict=True):
             assert_close(got, wide(want), 2**-5)
 
 

@@ -41,12 +41,12 @@ _ARITHMETIC: dict[str, tuple[int, Any]] = {
 _ROUNDED_BY_NUMPY = ("add", "sub", "mul", "div", "rcp", "sqrt")
 
 
-def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, count: int) -> Compute:
+def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, *sources: str) -> Compute:
     if op.take("ftz"):
         fn = rounding.flushing(fn, TYPES[kind])
     if op.take("sat"):
         fn = rounding.saturating(fn)
-    return op.lanewise(fn, kind, *[kind] * count)
+    return op.lanewise(fn, kind, *sources)
 
 
 @RULES.of(*_ARITHMETIC)
@@ -56,21 +56,24 @@ def _arithmetic(op: Decoder) -> Compute | None:
     count, exact = _ARITHMETIC[op.mnemonic]
     op.skip("approx", "full")
     mode, dtype = op.take(*rounding.MODES) or "rn", TYPES[kind]
-    if mode == "rn" and op.mnemonic in _ROUNDED_BY_NUMPY:
-        return _finish(op, exact, kind, count)
+    # Blackwell's mixed precision: every operand but the last is a 16-bit float.
+    mixed = kind == "f32" and op.mnemonic in ("add", "sub", "fma") and op.take("f16", "bf16")
+    sources = [*[mixed or kind] * (count - 1), kind]
+    if mode == "rn" and op.mnemonic in _ROUNDED_BY_NUMPY and not mixed:
+        return _finish(op, exact, kind, *sources)
     wide = np.longdouble if kind == "f64" else np.float64
 
     def round_once(*operands: np.ndarray) -> np.ndarray:
         return rounding.rounded(exact(*[x.astype(wide) for x in operands]), dtype, mode)
 
-    return _finish(op, round_once, kind, count)
+    return _finish(op, round_once, kind, *sources)
 
 
 @RULES.of("neg", "abs")
 def _sign(op: Decoder) -> Compute | None:
     if not (kind := op.take(*KINDS)):
         return None
-    return _finish(op, np.negative if op.mnemonic == "neg" else np.abs, kind, 1)
+    return _finish(op, np.negative if op.mnemonic == "neg" else np.abs, kind, kind)
 
 
 @RULES.of("min", "max")
@@ -81,8 +84,8 @@ def _extreme(op: Decoder) -> Compute | None:
     keeping, ignoring = (np.minimum, np.fmin) if op.mnemonic == "min" else (np.maximum, np.fmax)
     pick = keeping if op.take("NaN") else ignoring
     if len(op.operands) == 3:
-        return _finish(op, pick, kind, 2)
-    return _finish(op, lambda *operands: functools.reduce(pick, operands), kind, 3)
+        return _finish(op, pick, kind, kind, kind)
+    return _finish(op, lambda *operands: functools.reduce(pick, operands), kind, *[kind] * 3)
 
 
 @RULES.of("copysign")

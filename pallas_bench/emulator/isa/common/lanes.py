@@ -99,7 +99,10 @@ def _reduce(op: Decoder) -> Effect:
         "or": np.bitwise_or,
         "xor": np.bitwise_xor,
     }
-    ufunc, kind = ufuncs[op.need(*ufuncs)], op.need("u32", "s32", "b32")
+    kind = op.need("u32", "s32", "b32", "f32")
+    if kind == "f32" and not op.take("NaN"):
+        ufuncs = {"min": np.fmin, "max": np.fmax}
+    ufunc = ufuncs[op.need(*ufuncs)]
     _need_whole_warp(op)
     write, read = op.writer(op.operands[0], kind), op.reader(op.operands[1], kind)
 
