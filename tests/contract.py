@@ -21,6 +21,7 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware.targets import on_xla
 from support import assert_close, normal, wide
 
 DEVICES = 4
@@ -256,7 +257,9 @@ def _stays_sharded(op, types):
         program = jax.jit(with_gradients(op.ours)).lower(*arrays).compile()
         got = jax.block_until_ready(program(*arrays))
     _compare(got, op.plain, op.arrays())
-    assert not (moved := MOVES.findall(program.as_text())), moved
+    # XLA's own `ragged_dot` gathers the four groups' sizes.
+    lines = (x for x in program.as_text().splitlines() if not (on_xla() and "= s32[4]{" in x))
+    assert not (moved := MOVES.findall("\n".join(lines))), moved
     assert got[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, op.result), got[0].ndim)
 
 

@@ -79,14 +79,10 @@ def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> j
     sizes = grouped.checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(0, len(lhs))
     if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
         sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
-
-    def whole(x: jax.Array) -> jax.Array:
-        """Else XLA would split the sizes by groups too, and gather them to add up."""
-        everywhere = jax.NamedSharding(mesh, jax.P())
-        return lax.with_sharding_constraint(x, everywhere) if mesh.auto_axes else x
-
-    ends = (sizes := whole(sizes)).cumsum(dtype=jnp.int32)
-    bounds = whole(jnp.stack([ends - sizes, ends], axis=1))
+    ends = sizes.cumsum(dtype=jnp.int32)
+    bounds = jnp.stack([ends - sizes, ends], axis=1)
+    if mesh.auto_axes:  # Else XLA would split the sizes by groups too, and gather them to add up.
+        bounds = lax.with_sharding_constraint(bounds, jax.NamedSharding(mesh, jax.P()))
     rows = jnp.arange(len(lhs), dtype=jnp.int32)
     return _ragged_in_parts(lhs, rhs, bounds, rows, **options)
 
