@@ -23,6 +23,7 @@ from jax._src.pallas.triton import pallas_call_registration as triton_registrati
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic
 from jax.experimental.mosaic.gpu import dialect as mosaic_dialect
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 from jaxlib.mlir import ir
 
@@ -67,9 +68,15 @@ def compile_only_devices(target_config: str, count: int) -> list[Any]:
     return topology.devices
 
 
-def default_device(device: Any) -> contextlib.AbstractContextManager[Any]:
-    """Mosaic reads the generation off the default device, and takes a CPU for a Hopper."""
-    return mock.patch("jax.extend.backend.get_default_device", lambda: device)
+@contextlib.contextmanager
+def default_device(device: Any) -> Iterator[None]:
+    """Mosaic reads the generation off the mesh or else this device, and takes a CPU for Hopper."""
+    capability = tuple(map(int, device.compute_capability.split(".")))
+    with (
+        mock.patch("jax.extend.backend.get_default_device", lambda: device),
+        mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ permissions:
 jobs:
   compile:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 120
     env:
       BENCH_FLAGS: ${{ vars.BENCH_FLAGS }}
     steps:

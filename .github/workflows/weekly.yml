@@ -22,7 +22,7 @@ jobs:
 
   all:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7

@@ -20,7 +20,8 @@ QUICK = {
     ("interpreter", "softmax", "checkpoint"),
 }
 SLOW = {
-    ("h100", "matmul", "shard_map"),
+    ("a100", "matmul", "shard_map"),
+    ("xla", "attention", "strict"),
     ("h100", "elementwise", "shard_map"),
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),
@@ -30,7 +31,7 @@ SLOW = {
 CASES = [
     *itertools.product(["xla", "h100"], OPS, SETTINGS),
     *itertools.product(["interpreter"], ["rms_norm", "softmax", "elementwise"], SETTINGS),
-    *itertools.product(["interpreter", "a100"], ["matmul"], ["shard_map", "auto", "x64"]),
+    *itertools.product(["interpreter", "a100", "b200"], ["matmul"], ["shard_map", "auto", "x64"]),
     *itertools.product(["cards"], OPS, ON_CARDS),
 ]
 

@@ -55,10 +55,13 @@ def attend(
     if bias is not None:
         bias = bias.astype(jnp.float32)
         seen &= bias > -jnp.inf
-    # JAX's own mixes types, and multiplies the scale in as a float64 under x64.
-    with jax.numpy_dtype_promotion("standard"):
-        out, lse = attention(q, k, v, bias=bias, mask=seen, scale=scale, return_residual=True)
-    return jnp.where(seen.any(axis=3).mT[..., None], out, 0), lse
+    # Written out, since the gradient of JAX's own cannot be lowered under strict promotion.
+    k, v = (jnp.repeat(x, problem.group, axis=2) for x in (k, v))
+    scores = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=jnp.float32) * scale
+    scores = jnp.where(seen, scores if bias is None else scores + bias, NO_KEYS)
+    weights, lse = jax.nn.softmax(scores).astype(q.dtype), jax.nn.logsumexp(scores, axis=3).mT
+    out = jnp.einsum("bnts,bsnh->btnh", weights, v, preferred_element_type=jnp.float32)
+    return jnp.where(seen.any(axis=3).mT[..., None], out, 0).astype(q.dtype), lse
 
 
 def visible(problem: Problem, masks: Masks) -> jax.Array:
