@@ -7,7 +7,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_bench.case import impl_named
-from pallas_bench.codegen import compiler
+from pallas_bench.codegen import compiler, launches
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
@@ -54,3 +54,14 @@ def test_tokamax_rows_compile_to_its_mosaic_kernels(suite, name):
     pytest.importorskip("tokamax")
     case = load(Source(suite), Options())[name]
     assert compiler.compile_for(H100, impl_named(case, "tokamax").fn, *case.inputs).kernels
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bf16", "bf16_i4", "bf16_input_gradient"])
+def test_tokamaxs_grouped_row_is_not_charged_for_a_copy_of_the_weights(kind):
+    pytest.importorskip("tokamax")
+    case = load(Source("moe"), Options())[f"{kind}_deepseek_v3_down_m=8192"]
+    impl = impl_named(case, "tokamax")
+    program = compiler.compile_for(H100, impl.fn, *jax.eval_shape(impl.prepare, *case.inputs))
+    assert program.kernels and launches.count(program.hlo).xla_bytes < 2**20

@@ -48,12 +48,14 @@ def run(
     consumers: int,
     registers: tuple[int, int] | None,
     scratch: Sequence[Any],
+    producer_warp: bool = False,
     **geometry: Any,
 ) -> Any:
     """Runs the roles that `make_roles(warpgroup, *operands, *outputs, *scratch)` gives, on refs.
 
     It opens and closes the pipelines and order barriers among `scratch`. `registers` are those
-    per thread in the producer and in a consumer, set by `setmaxnreg`. The rest is as for `launch`.
+    per thread in the producer and in a consumer, set by `setmaxnreg`. With `producer_warp`, the
+    producer is one warp and not four, so it may use only scalars. The rest is as for `launch`.
     """
 
     def body(*refs: Any) -> None:
@@ -62,12 +64,18 @@ def run(
         pipelines = [ref for ref in refs if isinstance(ref, Pipeline)]
         orders = [ref for ref in refs if isinstance(ref, OrderBarrier)]
 
-        def producer() -> None:
-            if registers:
-                plgpu.set_max_registers(registers[0], action="decrease")
+        def produce_and_close() -> None:
             produce()
             for pipeline in pipelines:
                 pipeline.close()
+
+        def producer() -> None:
+            if registers:
+                plgpu.set_max_registers(registers[0], action="decrease")
+            if producer_warp:
+                plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce_and_close))
+            else:
+                produce_and_close()
 
         def consumer() -> None:
             if registers:

@@ -18,25 +18,33 @@ def impl(numbers: jax.lax.RaggedDotDimensionNumbers | None = None) -> Impl:
     return dataclasses.replace(row, prepare=functools.partial(_prepare, numbers))
 
 
-def _k_major(numbers: Any) -> bool:
-    """Its kernels read weights as (groups, n, k), so they get them so, untimed."""
-    return numbers is None or list(numbers.dot_dimension_numbers[0][1]) == [1]
+def _takes_weights(numbers: Any) -> bool:
+    """The weights' gradient takes two arrays of rows instead."""
+    return numbers is None or bool(numbers.rhs_group_dimensions)
 
 
 def _prepare(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> tuple[Any, ...]:
+    """Its kernels read plain weights as (groups, k, n), and quantised ones as (groups, n, k).
+
+    They get them so, untimed, or else XLA would transpose them in every call.
+    """
     if w.zeros is not None:
         raise Unsupported("tokamax's kernel takes no zero points")
-    return x, w._replace(values=w.values.mT) if _k_major(numbers) else w, sizes
+    if w.values.dtype.name.startswith("float8"):
+        raise Unsupported("tokamax's kernel cannot convert FP8 weights to bf16")
+    k_last = numbers is not None and list(numbers.dot_dimension_numbers[0][1]) == [2]
+    transposes = k_last != (w.scales is not None)
+    return x, w._replace(values=w.values.mT) if transposes else w, sizes
 
 
 def _multiply(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> jax.Array:
     import qwix
     import tokamax
 
-    if not _k_major(numbers):
+    if not _takes_weights(numbers):
         return tokamax.ragged_dot_general(x, w.values, sizes, numbers, implementation="mosaic")
-    right = w.values.mT
+    right = w.values
     if w.scales is not None:
         scales = w.scales if w.scales.ndim == 3 else w.scales[:, None]
-        right = qwix.QArray(right, scales.astype(x.dtype))
+        right = qwix.QArray(right.mT, scales.astype(x.dtype))
     return tokamax.ragged_dot(x, right, sizes, implementation="mosaic")

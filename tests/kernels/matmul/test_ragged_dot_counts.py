@@ -68,19 +68,19 @@ def test_tensor_cores_do_within_a_tenth_of_the_useful_work(gradient, flops):
 
 
 def kernels_at(tile_m, tile_n, tile_k, peer, **fields):
-    """Ours and the peer's, with these tiles."""
+    """Ours and the peer's, with these tiles. Four stages give the peers their shortest loops."""
     blocks = {"block_m": tile_m, "block_n": tile_n, "block_k": tile_k}
     if peer == "jax":
         module = importlib.import_module("jax.experimental.pallas.ops.gpu.ragged_dot_mgpu")
         theirs = functools.partial(
-            module.ragged_dot, **blocks, max_concurrent_steps=3, grid_block_n=4
+            module.ragged_dot, **blocks, max_concurrent_steps=4, grid_block_n=4
         )
     else:
         module = pytest.importorskip("tokamax._src.ops.ragged_dot.pallas_mosaic_gpu")
         theirs = module.PallasMosaicGpuRaggedDot(
-            config=module.Config(**blocks, num_stages=3, split_k=1)
+            config=module.Config(**blocks, num_stages=4, split_k=1)
         )
-    config = pk.MatmulConfig(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, **fields)
+    config = pk.MatmulConfig(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, stages=4, **fields)
     return (
         functools.partial(pk.ragged_dot, config=config),
         lambda x, w, sizes: theirs(x, w, group_sizes=sizes),
@@ -91,7 +91,8 @@ def kernels_at(tile_m, tile_n, tile_k, peer, **fields):
 @pytest.mark.parametrize("peer", ["jax", "tokamax"])
 @pytest.mark.parametrize("tiles", tiered([(128, 128, 64), (64, 128, 64), (64, 64, 128)], slow=[0]))
 def test_one_launch_and_a_loop_no_longer_than_a_peers_at_equal_tiles(tiles, peer):
-    ours, theirs = kernels_at(*tiles, peer)
+    """As in theirs, one warpgroup takes a whole tile."""
+    ours, theirs = kernels_at(*tiles, peer, pingpong=True)
     program = compile_clean(ours, *FULL_SIZE)
     with compat.core_count(H100.sms):
         other = compiler.compile_for(H100, theirs, *FULL_SIZE)
@@ -105,7 +106,7 @@ def test_one_launch_and_a_loop_no_longer_than_a_peers_at_equal_tiles(tiles, peer
 @pytest.mark.slow
 @pytest.mark.weekly
 @pytest.mark.parametrize("peer", ["jax", "tokamax"])
-def test_the_emulators_counts_are_within_a_percent_of_a_peers_or_less_at_equal_tiles(peer, flops):
+def test_the_emulators_counts_are_no_more_than_a_peers_at_equal_tiles(peer, flops):
     """As in theirs, one warpgroup takes a whole tile. tokamax's XLA launches are not counted."""
     sizes = jnp.array([431, 0, 593])
     x, w, counts = normal(0, (1024, 2048)), normal(1, (3, 2048, 128)), []
@@ -117,4 +118,4 @@ def test_the_emulators_counts_are_within_a_percent_of_a_peers_or_less_at_equal_t
         counts.append(emulation.tally.totals | {"flops": sum(flops)})
     print(f"ours and {peer}'s: {counts}")
     for name in ("instructions", "global_bytes", "bank_conflicts", "flops"):
-        assert counts[0][name] <= 1.01 * counts[1][name], name
+        assert counts[0][name] <= counts[1][name], name

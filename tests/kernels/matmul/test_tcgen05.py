@@ -210,6 +210,17 @@ def test_our_loops_are_no_longer_than_jaxs_at_equal_tiles(pair):
     assert not ours.spill_bytes
 
 
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_stages_of_an_odd_size_leave_room_for_mosaics_alignment():
+    plan = MATMUL.plan(BF16(4096, 6144, 4096, weights="int4/128/bfloat16/zeros"), B200)
+    quantize = functools.partial(pk.quantize, dtype="int4", zeros=True)
+    weights = jax.eval_shape(quantize, spec((4096, 6144)))
+    program = compile_for(B200, pk.matmul, spec((4096, 4096)), weights, sass=False)
+    assert plan.stage_bytes % 1024
+    assert program.smem_bytes == plan.smem_bytes <= B200.arch.dynamic_smem_bytes
+
+
 def test_large_matmuls_use_pairs_and_overlap_their_epilogues():
     for weights in ("dense", "packed"):
         plan = MATMUL.plan(BF16(8192, 8192, 8192, weights=weights), B200)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.core import Kernel
+from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.problem import Problem
@@ -45,7 +46,8 @@ def _drafts(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]
 def _finish(given: MatmulConfig, draft: Plan) -> Plan:
     """As many stages as fit, and a panel that makes one wave's operands about equal in bytes."""
     refuse_any(faults.tile_faults(draft), 1, draft.blocks, -draft.tile_m % 64, draft.tile_k)
-    fitting = (draft.card.arch.dynamic_smem_bytes - BARRIERS_BYTES) // draft.stage_bytes
+    room = draft.card.arch.dynamic_smem_bytes // SMEM_ALIGNMENT * SMEM_ALIGNMENT
+    fitting = (room - BARRIERS_BYTES) // draft.stage_bytes
     stages = max(1, min(fitting, MOST_STAGES, draft.waves * draft.steps))
     a, b, *_ = draft.operands
     ratio = draft.card.sms * b.tile_bytes / (a.tile_bytes * draft.blocks)

@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 
-from pallas_kernels.core import ITEMSIZE
+from pallas_kernels.core import ITEMSIZE, round_up
+from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
 from pallas_kernels.ops.matmul.operand import Operand, matrix
 from pallas_kernels.ops.matmul.plan import TiledPlan
 from pallas_kernels.ops.matmul.problem import Problem
@@ -129,7 +130,7 @@ class Plan(TiledPlan):
 
     @property
     def smem_bytes(self) -> int:
-        return BARRIERS_BYTES + self.stages * self.stage_bytes
+        return round_up(BARRIERS_BYTES + self.stages * self.stage_bytes, SMEM_ALIGNMENT)
 
 
 def a_k_major(problem: Problem) -> bool:

@@ -10,6 +10,7 @@ from pallas_kernels.core import ITEMSIZE, Kernel
 from pallas_kernels.hardware.arch import SMEM_ALIGNMENT
 from pallas_kernels.hardware.cards import Card
 from pallas_kernels.ops.matmul.config import MatmulConfig
+from pallas_kernels.ops.matmul.formats.eight_bit import FP8
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.ops.matmul.sm80 import cost, faults
 from pallas_kernels.ops.matmul.sm80.kernel import execute
@@ -34,7 +35,8 @@ def ranked_by(
 ) -> list[Plan]:
     refuse_any(faults.problem_faults(problem, card))
     drafts = (x for tile in _tiles(problem, card, given) for x in _schedules(tile, given))
-    return list(dict.fromkeys(rank(drafts, _checked, seconds, [_fills_every_part, _loads_ahead])))
+    preferences = [_fills_every_part, _loads_ahead, _has_room_to_widen]
+    return list(dict.fromkeys(rank(drafts, _checked, seconds, preferences)))
 
 
 def _checked(plan: Plan) -> Plan:
@@ -52,6 +54,12 @@ def _fills_every_part(plan: Plan) -> bool:
 def _loads_ahead(plan: Plan) -> bool:
     """With two stages, a step waits for the copies that it has just issued."""
     return plan.stages > min(2, plan.steps)
+
+
+def _has_room_to_widen(plan: Plan) -> bool:
+    """On a B200, ptxas widens `mma.sync`'s FP8 operands to 16 bits, in further registers."""
+    widens = plan.card.arch.family == "sm100" and plan.problem.dtype in FP8
+    return not widens or (plan.accumulator_registers <= 32 and plan.tile_k <= 128)
 
 
 def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:

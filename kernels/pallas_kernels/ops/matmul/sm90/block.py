@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +86,8 @@ class Block:
     order: OrderBarrier | None
     prologue_scratch: prologue.Scratch | None
     own_scratch: Any
+
+    producer_warp: ClassVar[bool] = False  # As for `warp_specialized.run`.
 
     def roles(self) -> Roles:
         count = self.scheduler.count()

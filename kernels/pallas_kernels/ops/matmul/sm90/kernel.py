@@ -91,6 +91,7 @@ def run(
         clusters=scheduler.clusters,
         cluster=plan.cluster_size,
         consumers=CONSUMERS,
+        producer_warp=block.producer_warp and plan.card.arch.inline_ptx,
         registers=REGISTERS,
         prefetch=flow.prefetch,
         scratch=[

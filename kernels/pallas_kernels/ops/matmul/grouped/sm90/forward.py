@@ -54,6 +54,7 @@ def _load_stage(plan: RowTiles, gmems: Any, stage: Any, work: Any, k: Any, barri
 @dataclasses.dataclass(frozen=True)
 class RowBlock(GroupedBlock):
     plan: RowTiles
+    producer_warp = True  # Four warps would each walk through the groups.
 
     def _items(self, group: Group) -> jax.Array:
         return group.row_tiles(self.plan.tile_m) * self.plan.cluster_tiles[1]
