@@ -168,6 +168,7 @@ SMALL_SPILLS = {("rtx5090", 128, "packed"): 16, ("rtx5090", 256, "dense"): 16}
             for i, card in enumerate(GENERATIONS)
             for j, size in enumerate(HEADS)
         ]
+        + [("b200", 128, "causal")]
     ),
 )
 def test_default_configs_fit_and_do_not_spill(card, head_size, kind):

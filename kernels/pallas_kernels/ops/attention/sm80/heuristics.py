@@ -12,7 +12,6 @@ from pallas_kernels.ops.attention.registers import ROWS
 from pallas_kernels.ops.attention.sm80 import execute
 from pallas_kernels.ops.attention.sm80.plan import (
     HOPPER_FIELDS,
-    SAFE_TILE_REGISTERS,
     TILE_KV,
     TILE_Q,
     Plan,
@@ -42,7 +41,7 @@ def _ranked(problem: Problem, card: Card, given: AttentionConfig) -> list[Plan]:
     drafts = (Plan(problem=problem, card=card, **chosen) for chosen in combinations(given, fields))
     # Only a card can tell whether a larger tile repays its spills, so those are for the tuner.
     plans = rank(drafts, Plan.checked, _cycles)
-    return sorted(plans, key=lambda plan: plan.tile_registers > SAFE_TILE_REGISTERS)
+    return sorted(plans, key=lambda plan: plan.may_spill)
 
 
 def _cycles(plan: Plan) -> float:

@@ -81,6 +81,11 @@ class Plan:
         columns = problem.mma_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.has_edges
         return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
 
+    @property
+    def may_spill(self) -> bool:
+        """ptxas takes more registers beside the tiles on a B200."""
+        return self.tile_registers > SAFE_TILE_REGISTERS - 16 * (self.card.arch.family == "sm100")
+
     def checked(self) -> "Plan":
         refuse_any(self._faults(), self.tile_registers + self.smem_bytes)
         return self
