@@ -12,7 +12,7 @@ from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
 from pallas_bench.suites.common.matmul_case import matmul_case
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware.cards import CARDS, H100
 from pallas_kernels.ops.matmul.problem import Problem
 from support import interprets_register_operands
 
@@ -65,3 +65,11 @@ def test_tokamaxs_grouped_row_is_not_charged_for_a_copy_of_the_weights(kind):
     impl = impl_named(case, "tokamax")
     program = compiler.compile_for(H100, impl.fn, *jax.eval_shape(impl.prepare, *case.inputs))
     assert program.kernels and launches.count(program.hlo).xla_bytes < 2**20
+
+
+@pytest.mark.parametrize(("card", "count"), [("h100", 11), ("b200", 3), ("a100", 0)])
+def test_our_kernel_takes_jaxs_tiles_only_where_jax_has_a_kernel(card, count):
+    cases = load(Source("matmul"), Options(mode="inspect", card=card)).values()
+    found = [impl for case in cases for impl in case.impls if impl.name == "pallas_as_jax"]
+    assert len(found) == count
+    assert all(impl.tunable.complete(CARDS[card], impl.config) for impl in found)

@@ -56,7 +56,7 @@ def impl(problem: Problem) -> Impl:
     )
 
 
-def equal_config(problem: Problem, card: cards.Card = cards.H100) -> dict[str, Any] | None:
+def equal_config(problem: Problem, card: cards.Card) -> dict[str, Any] | None:
     """Our kernel's fields at the peer's default tile and stages, if the peer takes the problem."""
     with contextlib.suppress(Unsupported):
         config = configs(problem, card)[0]

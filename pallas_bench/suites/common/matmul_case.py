@@ -112,10 +112,16 @@ def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | 
     if named_config:
         auto = dataclasses.replace(ours, name="pallas_auto", note="our own choice of config")
         impls = [dataclasses.replace(ours, config=named_config), auto]
-    if options.mode == "inspect" and (equal := jax_matmuls.equal_config(problem)):
+    compares = options.mode == "inspect" and _has_jax_peer(problem)
+    if compares and (equal := jax_matmuls.equal_config(problem, options.target(None))):
         note = "our kernel at the tile and stages of jax_pallas, to compare their code"
         impls.append(dataclasses.replace(ours, name="pallas_as_jax", config=equal, note=note))
     return impls
+
+
+def _has_jax_peer(problem: Problem) -> bool:
+    """JAX's mixed-type kernel takes no FP8."""
+    return problem.format.dtype not in eight_bit.FP8
 
 
 @functools.cache
@@ -139,8 +145,7 @@ def _peers(problem: Problem) -> list[Impl]:
 
     note = "float32 throughout; converting the operands is untimed"
     return [
-        # JAX's mixed-type kernel takes no FP8.
-        *([] if problem.format.dtype in eight_bit.FP8 else [jax_matmuls.impl(problem)]),
+        *([jax_matmuls.impl(problem)] if _has_jax_peer(problem) else []),
         Impl("numpy", with_numpy, kind="host", prepare=to_float32, platform="cpu", note=note),
         *([torch_rows.impl(with_torch)] if torch_rows.installed() else []),
     ]
