@@ -139,7 +139,7 @@ def _bandwidth_by_width(title: str, rows: Sequence[Row], card: Any, figure: Figu
     figure.supylabel("GB/s")
     styles = {style for lines in panels.values() for _, style in lines}
     meanings = {
-        "o-": "Lines: 1 GiB inputs.",
+        "o-": "Lines: full size.",
         "s": "Squares: 1024x1024.",
         "o:": "Dotted: stand-ins.",
     }
