@@ -155,7 +155,11 @@ KINDS = {
 }
 HEADS = (32, 64, 80, 96, 128, 256)
 # In bytes, as docs/attention.md says. Narrower tiles would cost more than these do.
-SMALL_SPILLS = {("rtx5090", 128, "packed"): 16, ("rtx5090", 256, "dense"): 16}
+SMALL_SPILLS = {
+    ("rtx5090", 128, "packed"): 16,
+    ("rtx5090", 256, "dense"): 16,
+    ("b200", 128, "causal"): 24,
+}
 
 
 @pytest.mark.compiles

@@ -41,7 +41,7 @@ def _ranked(problem: Problem, card: Card, given: AttentionConfig) -> list[Plan]:
     drafts = (Plan(problem=problem, card=card, **chosen) for chosen in combinations(given, fields))
     # Only a card can tell whether a larger tile repays its spills, so those are for the tuner.
     plans = rank(drafts, Plan.checked, _cycles)
-    return sorted(plans, key=lambda plan: plan.may_spill)
+    return sorted(plans, key=lambda plan: plan.excess_registers)
 
 
 def _cycles(plan: Plan) -> float:

@@ -82,9 +82,10 @@ class Plan:
         return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
 
     @property
-    def may_spill(self) -> bool:
-        """ptxas takes more registers beside the tiles on a B200."""
-        return self.tile_registers > SAFE_TILE_REGISTERS - 16 * (self.card.arch.family == "sm100")
+    def excess_registers(self) -> int:
+        """Over what is safe from spills. On a B200, ptxas takes more beside the tiles."""
+        safe = SAFE_TILE_REGISTERS - 16 * (self.card.arch.family == "sm100")
+        return max(0, self.tile_registers - safe)
 
     def checked(self) -> "Plan":
         refuse_any(self._faults(), self.tile_registers + self.smem_bytes)
