@@ -15,8 +15,6 @@ from pallas_kernels.ops.matmul.config import MatmulConfig
 from pallas_kernels.ops.matmul.problem import Problem
 from pallas_kernels.tuning.ranking import config_of
 
-MOST_CHAINED = 16
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TiledPlan(abc.ABC):
@@ -76,7 +74,5 @@ class TiledPlan(abc.ABC):
 
 def sum_parts(parts: jax.Array) -> jax.Array:
     """Adds up the parts of a split k, which lie along axis 1."""
-    if parts.shape[1] > MOST_CHAINED:
-        return parts.sum(axis=1)
     # A chain of additions fixes the order, which a reduction leaves to the compiler.
     return functools.reduce(operator.add, jnp.unstack(parts, axis=1))

@@ -22,6 +22,8 @@ from pallas_kernels.ops.matmul.sm80.plan import Plan
 from pallas_kernels.ops.matmul.sm80.work import Work
 from pallas_kernels.sm80 import compat, instructions
 
+MOST_CHAINED = 16
+
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
 @functools.partial(jax.jit, static_argnums=0)
@@ -83,7 +85,8 @@ def multiply(
         return list(matrices), column_sums
 
     def total(stored: jax.Array) -> jax.Array:
-        return sum_parts(stored.reshape(problem.batch, plan.split_k, *stored.shape[1:]))
+        by_part = stored.reshape(problem.batch, plan.split_k, *stored.shape[1:])
+        return by_part.sum(axis=1) if plan.split_k > MOST_CHAINED else sum_parts(by_part)
 
     scales, bias = (None if x is None else x[:, None, : problem.n] for x in vectors)
     finished = activations.finish(problem, total(matrices[0]), scales, bias, source)
