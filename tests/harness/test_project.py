@@ -114,7 +114,6 @@ def test_choosing_cases_opens_no_device():
     "page", ["matmul", "reductions", "attention", "conv", "quantized", "training", "generations"]
 )
 @pytest.mark.slow
-@pytest.mark.weekly
 def test_the_first_example_of_a_kernel_page_runs(page):
     code = re.search(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)[1]
     names = {}

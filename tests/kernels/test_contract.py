@@ -20,6 +20,7 @@ QUICK = {
     ("interpreter", "softmax", "checkpoint"),
 }
 SLOW = {
+    ("h100", "matmul", "shard_map"),
     ("a100", "matmul", "shard_map"),
     ("xla", "attention", "strict"),
     ("h100", "elementwise", "shard_map"),

@@ -139,6 +139,10 @@ def test_the_main_loop_is_mostly_mma(card):
     assert opcodes.count("HMMA") > 0.4 * len(opcodes)
     assert opcodes.count("LDSM") == (plan.warp_m + plan.warp_n) // 16 * plan.slices
     assert opcodes.count("BAR") == 1
+    if not plan.tma:
+        assert opcodes.count("HMMA") > 0.45 * len(kernel.main_loop())
+        assert opcodes.count("HMMA") == 4 * opcodes.count("LDSM")
+        assert opcodes.count("DEPBAR") == 1
 
 
 @pytest.mark.parametrize("card", ["a100", "a10", "l4", "rtx5090"])

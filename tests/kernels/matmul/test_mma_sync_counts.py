@@ -16,11 +16,11 @@ pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 A100 = CARDS["a100"]
 
 
-def tokamax_matmul(tile_m, tile_n, tile_k):
+def tokamax_matmul(tile_m, tile_n, tile_k, stages=3):
     """It has no dense matmul, so this is its grouped one, with one group."""
     module = pytest.importorskip("tokamax._src.ops.ragged_dot.pallas_mosaic_gpu")
     tiles = {"block_m": tile_m, "block_n": tile_n, "block_k": tile_k}
-    config = module.Config(**tiles, num_stages=3, split_k=1, persistent=False)
+    config = module.Config(**tiles, num_stages=stages, split_k=1, persistent=False)
     op = module.PallasMosaicGpuRaggedDot(config=config)
     return lambda a, b: op(a, b[None], group_sizes=jnp.array([len(a)]))
 
@@ -30,13 +30,14 @@ def tokamax_attention(q, k, v):
 
 
 @pytest.mark.parametrize("tiles", [(128, 128, 32), (128, 128, 64), (64, 128, 64), (64, 256, 32)])
-def test_our_main_loop_is_no_longer_at_equal_tiles(tiles):
-    config = pk.MatmulConfig(stages=3, tile_m=tiles[0], tile_n=tiles[1], tile_k=tiles[2])
+@pytest.mark.parametrize("stages", [3, 4])
+def test_our_main_loop_is_no_longer_at_equal_tiles(tiles, stages):
+    config = pk.MatmulConfig(stages=stages, tile_m=tiles[0], tile_n=tiles[1], tile_k=tiles[2])
     (theirs,), (ours,) = (
         compile_for(A100, fn, *[spec((4096, 4096))] * 2).kernels
-        for fn in (tokamax_matmul(*tiles), functools.partial(pk.matmul, config=config))
+        for fn in (tokamax_matmul(*tiles, stages), functools.partial(pk.matmul, config=config))
     )
-    print(tiles, [(x.instructions_per_mflop, x.spill_bytes) for x in (ours, theirs)])
+    print(tiles, stages, [(x.instructions_per_mflop, x.spill_bytes) for x in (ours, theirs)])
     assert 0 < ours.instructions_per_mflop <= theirs.instructions_per_mflop
     assert not ours.spill_bytes
 
