@@ -20,8 +20,8 @@ from pallas_bench.cli import command_line
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.errors import Exit, Unsupported, UsageError
 from pallas_bench.options import Options
-from pallas_bench.results import store
 from pallas_bench.suites.common import tokamax_rows
+from pallas_kernels.files import write_atomically
 from pallas_kernels.hardware.cards import H100
 from pallas_models.lm import gpt2, llama, weights
 from pallas_models.ops import PALLAS, XLA, Ops
@@ -153,7 +153,7 @@ def main(arguments: Sequence[str]) -> int:
     if not TABLE.search(text := page.read_text(encoding="utf-8")):
         raise UsageError(f"{page} has no table that starts with 'Compiled for H100'")
     written = table(list(lines()))
-    store.write_atomically(page, TABLE.sub(lambda _: written, text))
+    write_atomically(page, TABLE.sub(lambda _: written, text))
     print(f"Updated {page}")
     return Exit.OK
 

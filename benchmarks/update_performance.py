@@ -15,6 +15,7 @@ from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import extras, table
 from pallas_bench.results import numbers, store, verdicts
 from pallas_bench.suites.headlines import HEADLINES
+from pallas_kernels.files import write_atomically
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
 UNITS = {"tflops": "TFLOP/s", "gbps": "GB/s"}
@@ -95,7 +96,7 @@ def main(arguments: Sequence[str]) -> int:
     page = pathlib.Path(values.page)
     text = page.read_text(encoding="utf-8")
     text = inspected(text, compiled) if compiled else text
-    store.write_atomically(page, updated(text, timed) if timed else text)
+    write_atomically(page, updated(text, timed) if timed else text)
     print(f"Updated {page}")
     return Exit.OK
 

@@ -5,12 +5,13 @@ It is also the pytest plugin that keeps it: `-p on_card.ledger --ledger=FILE --l
 
 import collections
 import dataclasses
-import fcntl
 import json
 import pathlib
 import time
 
 import pytest
+
+from pallas_kernels import files
 
 WAITING, RUNNING, TIMED_OUT = "not run", "running", "timed out"
 MOST_TIMEOUTS = 2  # Of one test function. Its other cases would most likely hang too.
@@ -50,8 +51,7 @@ class Ledger:
 
     def take(self, tests: list[str], lane: str) -> str | None:
         """The next test for this lane. The first lane to ask lists them all."""
-        with open(self.path, "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with files.lock(self.path):
             if not self.read():
                 self.write(*(Entry(test, WAITING) for test in interleaved(tests)))
             if test := next(iter(self.waiting()), None):

@@ -11,6 +11,7 @@ from pallas_bench.report import summary
 from pallas_bench.results import numbers, store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES, Headline
+from pallas_kernels.files import write_atomically
 from pallas_kernels.tuning import cache, lookup
 
 KERNEL_SUITES = "matmul", "attention", "reduction", "quantized", "moe"
@@ -97,7 +98,7 @@ def tune(turn: Turn) -> Result:
     if turn.rehearsal or not (new and run.context.get("card")):
         ok = result.ok and turn.rehearsal
         return Result(ok, f"the shipped table is unchanged; {result.line}")
-    store.write_atomically(lookup.TABLE, table.read_text("utf-8"))
+    write_atomically(lookup.TABLE, table.read_text("utf-8"))
     return Result(result.ok, f"{len(new)} of {len(TUNED)} problems are in the table; {result.line}")
 
 

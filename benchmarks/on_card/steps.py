@@ -20,6 +20,7 @@ from on_card import processes
 from pallas_bench.errors import Exit, UsageError
 from pallas_bench.measure import device
 from pallas_bench.results import store
+from pallas_kernels.files import write_atomically
 from pallas_kernels.tuning import cache
 
 LINE_LENGTH = 700
@@ -190,7 +191,7 @@ def _save(
         if excess <= 0 or not _drop_largest(folder, excess, record):
             break
     partial.replace(archive)
-    store.write_atomically(out / f"{stem}.txt", summary)
+    write_atomically(out / f"{stem}.txt", summary)
     return summary
 
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import fcntl
 import functools
 import itertools
 import logging
@@ -23,6 +22,7 @@ from pallas_bench.measure.device import Device
 from pallas_bench.options import Options
 from pallas_bench.results import Row
 from pallas_bench.worker.tasks import Task
+from pallas_kernels import files
 
 CONNECT_SECONDS = 10
 WAIT_FOR_WORKERS_SECONDS = 120
@@ -144,10 +144,10 @@ def _free_seat(run: str, options: Options) -> Iterator[Worker]:
         if environment.allows_card(options, index)
     }
     for uuid, card in itertools.cycle((cards or {"cpu": None}).items()):
-        name = f"pallas_bench-{os.getuid()}-{uuid}.lock"
-        with open(os.path.join(tempfile.gettempdir(), name), "a") as lock:
+        path = pathlib.Path(tempfile.gettempdir(), f"pallas_bench-{os.getuid()}-{uuid}.lock")
+        with contextlib.ExitStack() as stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(files.lock(path, wait=False))
             except BlockingIOError:
                 time.sleep(0.05)
                 continue

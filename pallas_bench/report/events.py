@@ -1,7 +1,6 @@
 """TensorBoard event files, written without TensorFlow."""
 
 import datetime
-import fcntl
 import io
 import math
 import pathlib
@@ -18,7 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pallas_bench.report import charts, extras, summary, table, tables
 from pallas_bench.results import Row, Run, file_name
-from pallas_bench.results.store import write_atomically
+from pallas_kernels.files import lock, write_atomically
 
 INTERPRETER = "interpreter (not a GPU time)"
 # One run name a line. A run's step is its line number.
@@ -82,8 +81,7 @@ def _curves(row: Row) -> Iterator[tuple[int, Any]]:
 def _claim_step(root: pathlib.Path, run: Run) -> tuple[int, bool]:
     root.mkdir(parents=True, exist_ok=True)
     name = " ".join(str(run.context.get(key)) for key in ("run", "date", "device"))
-    with open(root / INDEX, "a+b") as index:
-        fcntl.flock(index, fcntl.LOCK_EX)
+    with lock(root / INDEX), open(root / INDEX, "a+b") as index:
         index.seek(0)
         *names, torn = index.read().split(b"\n")
         if name.encode() in names:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pallas_bench import suites
 from pallas_bench.errors import cause_of
 from pallas_bench.report import events, gates, google_benchmark, plots, summary
-from pallas_bench.results.store import Run, write_atomically
+from pallas_bench.results.store import Run
 from pallas_bench.suites import outputs
+from pallas_kernels.files import write_atomically
 
 
 def publish(run: Run, folder: pathlib.Path, findings: Sequence[gates.Finding] = ()) -> list[str]:

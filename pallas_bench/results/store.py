@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import itertools
 import json
@@ -11,7 +10,6 @@ import pathlib
 import re
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.results import rows as rows_module
 from pallas_bench.results.plain import has_type, strict_json
 from pallas_bench.results.rows import Key, Row
+from pallas_kernels import files
 
 FORMAT = 1
 RESULTS = "results.json"
@@ -139,17 +138,14 @@ def folder_of(path: str | os.PathLike[str]) -> pathlib.Path:
 @contextlib.contextmanager
 def in_use(folder: pathlib.Path) -> Iterator[None]:
     """Keeps a second process from resuming a run that is still going."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(files.lock(folder, wait=False))
         except BlockingIOError:
             raise UsageError(f"{folder} is still being written by another run") from None
         except OSError:  # Some network file systems cannot lock a folder.
             pass
         yield
-    finally:
-        os.close(handle)
 
 
 def file_name(text: str) -> str:
@@ -159,19 +155,6 @@ def file_name(text: str) -> str:
         return text
     digest = hashlib.sha256(text.encode()).hexdigest()[:8]
     return f"{safe.encode()[:100].decode(errors='ignore')}-{digest}"
-
-
-def write_atomically(path: pathlib.Path, content: str | bytes) -> None:
-    if isinstance(content, str):
-        content = content.encode(errors="backslashreplace")
-    # Not named after the file, or TensorBoard could take it for events.
-    temporary = path.with_name(f".partial-{uuid.uuid4().hex}")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    except OSError as error:
-        temporary.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 class Recorder:
@@ -219,7 +202,7 @@ class Recorder:
         context = _to_json(strict_json(self.context))
         text = f'{{"format": {FORMAT},\n"context": {context},\n"rows": [\n{rows}\n]}}\n'
         try:
-            write_atomically(self.folder / RESULTS, text)
+            files.write_atomically(self.folder / RESULTS, text)
             (self.folder / JOURNAL).unlink(missing_ok=True)
             self.failure = None
         except OSError as error:

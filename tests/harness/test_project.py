@@ -30,7 +30,7 @@ def test_the_kernel_library_imports_only_jax_and_numpy():
 # Each part may import those on earlier lines, and none on its own line.
 LAYERS = {
     "kernels/pallas_kernels": [
-        "hardware",
+        "files hardware",
         "tuning",
         "core",
         "sm80 sm90",

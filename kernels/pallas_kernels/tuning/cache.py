@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import json
 import os
@@ -12,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from pallas_kernels import files
 
 FORMAT = 1
 ENVIRONMENT_VARIABLE = "PALLAS_KERNELS_TUNING_CACHE"
@@ -107,8 +108,7 @@ def store(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
     path = path.resolve()  # Writers that reach one file by different links share a lock.
     path.parent.mkdir(parents=True, exist_ok=True)
     moved_to = None
-    with open(f"{path}.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with files.lock(pathlib.Path(f"{path}.lock")):
         _parse.cache_clear()  # Timestamps can be too coarse to show another writer's change.
         try:
             entries = {old.key: old for old in read(path)}
@@ -120,7 +120,6 @@ def store(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
             entries, moved_to = {}, path.rename(f"{path}.damaged-{time.time_ns()}")
         entries[entry.key] = entry
         listed = [dataclasses.asdict(entries[key]) for key in sorted(entries)]
-        temporary = pathlib.Path(f"{path}.tmp")
-        temporary.write_text(json.dumps({"format": FORMAT, "entries": listed}, indent=1) + "\n")
-        temporary.replace(path)
+        document = {"format": FORMAT, "entries": listed}
+        files.write_atomically(path, json.dumps(document, indent=1) + "\n")
     return moved_to

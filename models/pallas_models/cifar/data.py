@@ -8,13 +8,13 @@ import pathlib
 import pickle
 import re
 import tarfile
-import tempfile
 import urllib.request
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pallas_kernels.files import write_atomically
 from pallas_models.cifar.network import CLASSES
 from pallas_models.io.errors import DownloadError, InputError
 
@@ -73,14 +73,12 @@ def download() -> pathlib.Path:
         if path.is_file() and _digest(path) == SHA256:
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = pathlib.Path(folder, path.name)
-            with urllib.request.urlopen(URL, timeout=30) as response, partial.open("wb") as file:
-                while file.tell() <= MAX_ARCHIVE_BYTES and (chunk := response.read(2**20)):
-                    file.write(chunk)
-            if (digest := _digest(partial)) != SHA256:
-                raise ValueError(f"its SHA-256 is {digest}, not {SHA256}")
-            return partial.replace(path)
+        with urllib.request.urlopen(URL, timeout=30) as response:
+            archive = response.read(MAX_ARCHIVE_BYTES)
+        if (digest := hashlib.sha256(archive).hexdigest()) != SHA256:
+            raise ValueError(f"its SHA-256 is {digest}, not {SHA256}")
+        write_atomically(path, archive)
+        return path
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DownloadError(
             f"downloading {URL} to {path.parent} failed ({getattr(error, 'reason', error)}); "
