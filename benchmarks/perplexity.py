@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_bench.suites.common.language import centred
+from pallas_bench.suites.language.models import centred
 from pallas_models.lm import gpt2, llama, text, weights
 from pallas_models.ops import XLA, Ops
 

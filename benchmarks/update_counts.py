@@ -20,7 +20,7 @@ from pallas_bench.cli import command_line
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.errors import Exit, Unsupported, UsageError
 from pallas_bench.options import Options
-from pallas_bench.suites.common import tokamax_rows
+from pallas_bench.suites.peers import tokamax
 from pallas_kernels.files import write_atomically
 from pallas_kernels.hardware.cards import H100
 from pallas_models.lm import gpt2, llama, weights
@@ -147,7 +147,7 @@ def main(arguments: Sequence[str]) -> int:
     flags.DEFINE_string("page", str(PAGE), "The file to rewrite.", flag_values=values)
     if stray := command_line.parse(values, arguments, __doc__):
         raise UsageError(f"unexpected argument {stray[0]!r}")
-    if not (compiler.available() and tokamax_rows.installed()):
+    if not (compiler.available() and tokamax.installed()):
         raise UsageError('the table needs two extras: pip install ".[inspect,tokamax]"')
     page = pathlib.Path(values.page)
     if not TABLE.search(text := page.read_text(encoding="utf-8")):

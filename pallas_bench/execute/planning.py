@@ -31,7 +31,7 @@ from pallas_bench.results import Key, Row
 from pallas_bench.results.plain import strict_json
 from pallas_bench.results.rows import NOT_CHECKED, PEER, TOKAMAX
 from pallas_bench.suites import FLAGS, SUITES, LeftOut, Source, headlines, own_shapes
-from pallas_bench.suites.common.shape_lists import FORMS
+from pallas_bench.suites.shapes import FORMS
 from pallas_bench.worker.tasks import Task, Variant
 from pallas_kernels.hardware import cards
 from pallas_kernels.tuning.tunable import identity_of

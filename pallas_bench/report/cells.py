@@ -1,13 +1,12 @@
 """What the tables of a run share: a row's line, its machine code's cells, and the legend."""
 
 import collections
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pallas_bench.report import extras
+from pallas_bench.report.config_legend import config_legend
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, by_case
-from pallas_bench.suites import LEGENDS
 
 MAX_REMARK = 2000
 CODE_COLUMNS = (">regs", ">KiB", ">spill", "wgmma")
@@ -40,20 +39,8 @@ def table(
 
     groups = [(_heading(group), lines(group)) for group in by_case(rows).values()]
     said = dict.fromkeys(f"{row.impl_name}: {row.note}." for row in rows if row.note and notes)
-    meanings = {**LEGEND, "config": _config_legend(rows), **(legend or {})}
+    meanings = {**LEGEND, "config": config_legend(rows), **(legend or {})}
     return Table(title, ["impl", *columns], groups, [*filter(None, footnotes), *said], meanings)
-
-
-def _config_legend(rows: Sequence[Row]) -> str:
-    """Only of what the rows' labels hold."""
-    labels = {(row.config_type, row.config_label or "") for row in rows}
-    used = dict.fromkeys(
-        meaning
-        for kind, parts in LEGENDS.items()
-        for pattern, meaning in parts.items()
-        if any(own == kind and re.search(pattern, label) for own, label in labels)
-    )
-    return ", ".join(used) + "." if used else ""
 
 
 def _heading(group: Sequence[Row]) -> str:

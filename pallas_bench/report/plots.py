@@ -14,7 +14,6 @@ from pallas_bench.case import BASELINE
 from pallas_bench.report import config_sweep, extras, kernel_plot, kernels
 from pallas_bench.results import Row, Run, by_case, file_name, numbers
 from pallas_bench.results.figure import fill, finish, log_axis, render
-from pallas_bench.suites import outputs
 
 MAX_BARS = 240
 MAX_HEATMAPS = 16
@@ -44,11 +43,11 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
         compiled = [kernel for kernel in kernels.among(rows) if kernel.row.code]
         drawings: dict[str, Draw] = {"": functools.partial(_nothing, suite)}
         if timed:
-            declared = suites.declaration(suite, run.flags).plots
+            declared = suites.declaration(suite, run.flags)
             plain = _panel_for_each_case if any(map(_own_rate, timed)) else _rates
             drawings = {"": functools.partial(plain, title, timed)}
             if declared:
-                drawings |= getattr(outputs, declared)(title, timed, run.context.get("card"))
+                drawings |= declared.plots(title, timed, run.context.get("card"))
         if compiled and not any(kernel.timed or kernel.row.trial for kernel in compiled):
             if timed:
                 drawings[".measured"] = drawings[""]

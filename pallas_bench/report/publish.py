@@ -8,7 +8,6 @@ from pallas_bench import suites
 from pallas_bench.errors import cause_of
 from pallas_bench.report import events, gates, google_benchmark, plots, summary
 from pallas_bench.results.store import Run
-from pallas_bench.suites import outputs
 from pallas_kernels.files import write_atomically
 
 
@@ -34,9 +33,9 @@ def publish(run: Run, folder: pathlib.Path, findings: Sequence[gates.Finding] = 
     with writing("medians.json") as path:
         write_atomically(path, google_benchmark.as_json(run, google_benchmark.medians(run)))
     for suite, rows in run.by_suite().items():
-        if files := suites.declaration(suite, run.flags).files:
+        if declared := suites.declaration(suite, run.flags):
             with writing(f"the files of {suite}"):
-                for name, text in getattr(outputs, files)(rows).items():
+                for name, text in declared.files(rows).items():
                     write_atomically(folder / name, text)
     images = {}
     for name, draw in plots.plots(run).items():

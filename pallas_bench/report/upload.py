@@ -39,8 +39,9 @@ def upload(run: Run, folder: pathlib.Path, url: str) -> None:
             plot = f"{store.file_name(suite)}.png"
             if any(row.time_ms and not row.trial for row in rows) and (folder / plot).exists():
                 stable[plot] = plot
-                if alias := suites.declaration(suite, run.flags).plot_alias:
-                    stable.setdefault(f"{alias}.png", plot)
+                declared = suites.declaration(suite, run.flags)
+                if declared and declared.plot_alias:
+                    stable.setdefault(f"{declared.plot_alias}.png", plot)
         copies += [(folder / source, f"{device}/{name}") for name, source in stable.items()]
     try:
         for path, name in copies:

@@ -4,119 +4,159 @@ import dataclasses
 import functools
 import importlib
 import pickle
-from collections.abc import Mapping, Sequence
-from typing import Any
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pallas_bench.case import BASELINE, Case, Impl
 from pallas_bench.errors import Unavailable, UsageError
 from pallas_bench.options import Flag, Options
-from pallas_bench.suites import flags, user_cases
-from pallas_bench.suites.common import shape_lists
+from pallas_bench.results import Row
+from pallas_bench.suites import flags, shapes, user_cases
 from pallas_models.io.errors import DownloadError, InputError
 
-# What each part of a config's label means, by a pattern that finds it.
-type Legend = Mapping[str, str]
-KERNELS = {"sm80": "sm80 the mma.sync kernel", "sm100": "sm100 the tcgen05 kernel"}
-MATMUL_LEGEND = KERNELS | {
-    r"\d+x\d+x\d+": "tile m x n x k",
-    r" s\d": "s stages",
-    r" w\d": "w warps along m x n",
-    " tma": "tma loads by TMA",
-    " pp": "pp ping-pong",
-    " k/": "k/ split-K",
-    " ck": "ck added in a cluster",
-    " mc-": "mc- multicast",
-}
-ATTENTION_LEGEND = KERNELS | {
-    r"\d+x\d+": "tile queries x keys",
-    r" s\d": "s stages",
-    " pp": "pp ping-pong",
-    " mc": "mc multicast",
-    " kv/": "kv/ parts of the keys",
-    " fb": "fb fused backward",
-}
-ROW_LEGEND = {
-    " thr": "threads that share a row x the columns that they hold in registers",
-    " res": "res the row stays in shared memory",
-    " cluster": "cluster blocks that share a row or their column sums",
-}
-MATMULS = dict.fromkeys(
-    ("MatmulConfig", "ConvConfig", "PeerConfig", "GroupedPeerConfig"), MATMUL_LEGEND
-)
-ROWS = {"RowConfig": ROW_LEGEND}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# A function that draws on a matplotlib figure.
+type Drawing = Callable[["Figure"], None]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Suite:
-    """What is known of a suite without importing it, which may take seconds."""
+    """What the harness knows about a suite without importing it, which can take seconds.
+
+    The three module names are relative to this package. Plots and files have modules apart from
+    the cases, so that a worker never imports matplotlib.
+
+    Attributes:
+      about: The suite's line in `--help`.
+      cases_module: Defines `cases(options)`, which returns or yields the suite's `Case`s.
+      plots_module: Defines `plots(title, rows, card)`. Without it, the suite gets a bar chart.
+      files_module: Defines `files(rows)`, for files of the suite's own in the run folder.
+      flags: The flags that the suite takes, beyond those in `Options`.
+      source_flag: The flag that names the suite's weights or data. If the user gives it and they
+        cannot be loaded, the run fails. Otherwise `--suite=all` goes on without the suite.
+      case_flags: The flags that choose the suite's cases. The command that repeats one row passes
+        that case's shape to the first of them.
+      always_from_flags: The suite has no fixed cases, so that command always passes the shape.
+      only_with_shapes: Flags that have no effect on the suite unless `--shapes` is given.
+      plot_alias: A second name under which `--upload` copies the suite's plot.
+    """
 
     about: str
+    cases_module: str
+    plots_module: str | None = None
+    files_module: str | None = None
     flags: Mapping[str, Flag] = dataclasses.field(default_factory=dict)
-    legends: Mapping[str, Legend] = dataclasses.field(default_factory=dict)  # By `config_type`.
-    source_flag: str = "weights"  # If it is given, `--suite=all` may not leave the suite out.
-    case_flags: Sequence[str] = ()  # These choose its cases; the first takes one case's shape.
-    always_from_flags: bool = False  # Even by default, it makes its cases from those flags.
-    only_with_shapes: Sequence[str] = ()  # Flags that do not bear on its own cases.
-    plot_alias: str | None = None  # Another name that uploads give its plot.
-    # Functions in `outputs.py`, which workers never import.
-    plots: str | None = None
-    files: str | None = None
+    source_flag: str = "weights"
+    case_flags: Sequence[str] = ()
+    always_from_flags: bool = False
+    only_with_shapes: Sequence[str] = ()
+    plot_alias: str | None = None
+
+    def cases(self, options: Options) -> list[Case]:
+        return list(_import(self.cases_module).cases(options))
+
+    def plots(
+        self, title: str, rows: Sequence[Row], card: Mapping[str, Any] | None
+    ) -> dict[str, Drawing]:
+        """Returns the suite's own plots of its timed rows, by the suffix of each file's name.
+
+        The suffix "" replaces the default bar chart. `card` is the run's stored description of it.
+        """
+        return _import(self.plots_module).plots(title, rows, card) if self.plots_module else {}
+
+    def files(self, rows: Sequence[Row]) -> dict[str, str]:
+        """Returns the text of each of the suite's own files, by name."""
+        return _import(self.files_module).files(rows) if self.files_module else {}
+
+
+def _import(module: str) -> types.ModuleType:
+    return importlib.import_module(f"{__name__}.{module}")
 
 
 SUITES = {
     "matmul": Suite(
-        "dense, tf32 and bf16 x int8 matmuls at fixed sizes", legends=MATMULS, plots="matmul_plots"
+        about="dense, tf32 and bf16 x int8 matmuls at fixed sizes",
+        cases_module="matmul.suite",
+        plots_module="matmul.plots",
     ),
     "sweep": Suite(
-        "matmuls over a list of shapes, as mmperf does",
-        flags.SHAPES | flags.SIZES_FILE | flags.TYPES,
-        MATMULS,
+        about="matmuls over a list of shapes, as mmperf does",
+        cases_module="sweep.suite",
+        plots_module="sweep.plots",
+        flags=flags.SHAPES | flags.SIZES_FILE | flags.TYPES,
         case_flags=("shapes", "sizes_file"),
         always_from_flags=True,
-        plot_alias="matmul",  # As mmperf names it.
-        plots="sweep_plots",
+        plot_alias="matmul",  # mmperf uploads its plot under this name.
     ),
     "quantized": Suite(
-        "int4, FP8 and int8 matmuls at real models' layers", legends=MATMULS, plots="matmul_plots"
+        about="int4, FP8 and int8 matmuls at real models' layers",
+        cases_module="quantized.suite",
+        plots_module="matmul.plots",
     ),
     "moe": Suite(
-        "grouped matmuls at real models' expert layers", legends=MATMULS, plots="matmul_plots"
+        about="grouped matmuls at real models' expert layers",
+        cases_module="moe.suite",
+        plots_module="matmul.plots",
     ),
     "reduction": Suite(
-        "sums, softmax, norms and cross entropy, forward and backward, across widths",
-        flags.SHAPES | flags.TYPES,
-        ROWS,
+        about="sums, softmax, norms and cross entropy, forward and backward, across widths",
+        cases_module="reduction.suite",
+        plots_module="reduction.plots",
+        flags=flags.SHAPES | flags.TYPES,
         case_flags=("shapes",),
-        plots="reduction_plots",
     ),
-    "ops": Suite("dispatch rates, and common operations beside PyTorch", legends=MATMULS | ROWS),
+    "ops": Suite(
+        about="dispatch rates, and common operations beside PyTorch",
+        cases_module="ops",
+    ),
     "attention": Suite(
-        "flash attention, forward, backward and over a cache, beside cuDNN",
-        flags.SHAPES | flags.TYPES,
-        {"AttentionConfig": ATTENTION_LEGEND},
+        about="flash attention, forward, backward and over a cache, beside cuDNN",
+        cases_module="attention",
+        flags=flags.SHAPES | flags.TYPES,
         case_flags=("shapes",),
         only_with_shapes=("dtypes",),
     ),
-    "gpt2": Suite("GPT-2: decoding, prefill and a training step", flags.DECODING),
-    "llama": Suite("Llama: decoding and prefill", flags.DECODING),
+    "gpt2": Suite(
+        about="GPT-2: decoding, prefill and a training step",
+        cases_module="language.gpt2",
+        flags=flags.DECODING,
+    ),
+    "llama": Suite(
+        about="Llama: decoding and prefill",
+        cases_module="language.llama",
+        flags=flags.DECODING,
+    ),
     "cifar": Suite(
-        "CIFAR-10 training, with direct and Winograd convolutions", flags.TRAINING, MATMULS, "data"
+        about="CIFAR-10 training, with direct and Winograd convolutions",
+        cases_module="cifar.suite",
+        flags=flags.TRAINING,
+        source_flag="data",
     ),
     "diffusion": Suite(
-        "Stable Diffusion 1.x: a UNet step and a whole image", flags.MODEL | flags.STEPS
+        about="Stable Diffusion 1.x: a UNet step and a whole image",
+        cases_module="diffusion",
+        flags=flags.MODEL | flags.STEPS,
     ),
     "onnx": Suite(
-        "ONNX models in JAX, beside ONNX Runtime", flags.ONNX, {}, "onnx_models", files="onnx_files"
+        about="ONNX models in JAX, beside ONNX Runtime",
+        cases_module="onnx.suite",
+        files_module="onnx.files",
+        flags=flags.ONNX,
+        source_flag="onnx_models",
     ),
 }
 FLAGS = {name: flag for suite in SUITES.values() for name, flag in suite.flags.items()}
-# A user's case may borrow a suite's kernel, and then needs its legend too.
-LEGENDS = {kind: one for suite in SUITES.values() for kind, one in suite.legends.items()}
 
 
-def declaration(suite: str, run_flags: Mapping[str, Any]) -> Suite:
-    """A user's file may have a suite's name, and declares nothing."""
-    return SUITES[suite] if suite in SUITES and suite in run_flags.get("suite", ()) else Suite("")
+def declaration(suite: str, run_flags: Mapping[str, Any]) -> Suite | None:
+    """Returns the built-in suite that a stored run ran under this name, if it ran one.
+
+    A user's file of cases can have the name of a built-in suite, so the name alone does not tell.
+    """
+    return SUITES.get(suite) if suite in run_flags.get("suite", ()) else None
 
 
 def takers(name: str) -> list[str]:
@@ -130,7 +170,7 @@ def flag(options: Options, name: str) -> Any:
 
 def own_shapes(options: Options, suite: str) -> list[tuple[int, ...]]:
     """Those of `--shapes` that have this suite's form."""
-    length = shape_lists.FORMS[suite].length
+    length = shapes.FORMS[suite].length
     return [shape for shape in dict.fromkeys(flag(options, "shapes")) if len(shape) == length]
 
 
@@ -156,7 +196,7 @@ def parse_flags(values: Any, chosen: Sequence[str]) -> tuple[tuple[str, Any], ..
     ):
         raise UsageError("--dtypes applies to --suite=attention only with --shapes")
     given["weights"] = flags.parse_weights(text, chosen, takers("weights")) if text else ()
-    shape_lists.resolve(given, chosen)
+    shapes.resolve(given, chosen)
     return tuple(given.items())
 
 
@@ -202,7 +242,7 @@ def load(source: Source, options: Options) -> dict[str, Case]:
 
 def _built_in(suite: str, options: Options) -> list[Case]:
     try:
-        return list(importlib.import_module(f"{__name__}.{suite}").cases(options))
+        return SUITES[suite].cases(options)
     except (Unavailable, DownloadError) as error:
         name = SUITES[suite].source_flag
         named = weights_for(options, suite) if name == "weights" else flag(options, name)

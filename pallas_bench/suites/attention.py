@@ -18,9 +18,10 @@ from pallas_bench.measure import inputs
 from pallas_bench.options import Options
 from pallas_bench.results.rows import PEER
 from pallas_bench.suites import flag, own_shapes
-from pallas_bench.suites.common import tokamax_rows
-from pallas_bench.suites.common.jax_matmuls import require_hopper, shipped
-from pallas_bench.suites.common.matmul_case import INTERPRETS_REGISTER_OPERANDS, PRECISION
+from pallas_bench.suites.dtypes import PRECISION
+from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
+from pallas_bench.suites.peers import tokamax
+from pallas_bench.suites.peers.jax_kernels import require_hopper, shipped
 from pallas_kernels.hardware import targets
 from pallas_kernels.ops.attention import arguments, reference
 from pallas_kernels.ops.attention.dispatch import ATTENTION
@@ -171,8 +172,8 @@ def _case(name: str, problem: Problem) -> Case:
         note = "JAX's Hopper kernel at one fixed config; scaling q for it is untimed"
         fn = wrapped(_jax_pallas)
         impls.append(Impl(PEER, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note))
-    if tokamax_rows.installed() and not problem.cached:
-        impls.append(peer(tokamax_rows.impl(wrapped(_tokamax))))
+    if tokamax.installed() and not problem.cached:
+        impls.append(peer(tokamax.impl(wrapped(_tokamax))))
 
     flops = 4 * problem.heads * problem.head_size * _pairs(problem, keys)
     least_bytes = 2 * tree_bytes(q) + 2 * tree_bytes(kv) * keys // problem.keys
@@ -208,7 +209,7 @@ def _jax_nn(problem: Problem, q: Any, k: Any, v: Any, other: Any = None, **how: 
 
 
 def _tokamax(problem: Problem, q: Any, k: Any, v: Any, other: Any = None) -> jax.Array:
-    return tokamax_rows.attention(q, k, v, **_jax_options(problem, other))
+    return tokamax.attention(q, k, v, **_jax_options(problem, other))
 
 
 def _jax_options(problem: Problem, other: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pallas_bench.case import Case, Impl, tree_bytes
 from pallas_bench.errors import UsageError
 from pallas_bench.options import Options
 from pallas_bench.suites import flag, weights_for
-from pallas_bench.suites.common.matmul_case import INTERPRETS_REGISTER_OPERANDS
+from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_models import flop_count
 from pallas_models.diffusion import clip, stable_diffusion
 from pallas_models.diffusion import weights as diffusion_weights

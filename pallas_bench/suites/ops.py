@@ -13,9 +13,9 @@ from jax import lax
 import pallas_kernels as pk
 from pallas_bench.case import Case, Impl, tree_bytes
 from pallas_bench.options import Options
-from pallas_bench.suites.common import torch_rows
-from pallas_bench.suites.common.matmul_case import matmul_case
-from pallas_bench.suites.common.row_operations import pallas_impl, sum_tolerance
+from pallas_bench.suites.matmul.case import matmul_case
+from pallas_bench.suites.peers import pytorch
+from pallas_bench.suites.reduction.operations import pallas_impl, sum_tolerance
 from pallas_kernels.ops.matmul.problem import Problem as MatmulProblem
 from pallas_kernels.ops.reduction import reductions
 from pallas_kernels.ops.reduction.elementwise import operation
@@ -86,7 +86,7 @@ def _case(
     return Case(
         f"{name}_{rows}x{width}",
         inputs,
-        [Impl("xla", fn), *ours, torch_rows.impl(with_torch)],
+        [Impl("xla", fn), *ours, pytorch.impl(with_torch)],
         bytes=tree_bytes([inputs, jax.eval_shape(fn, *inputs)]),
         tolerance=sum_tolerance("float32"),
         scale=math.sqrt(width) if "sum" in name else 0,
@@ -130,7 +130,7 @@ def _matmul(name: str, options: Options, **sizes: Any) -> Case:
     def build(problem: MatmulProblem) -> Case:
         case = matmul_case(name, problem, options)
         impls = [impl for impl in case.impls if impl.name in ("xla", "pallas")]
-        impls.append(torch_rows.impl(lambda torch, a, b: a @ (b.T if problem.transpose_b else b)))
+        impls.append(pytorch.impl(lambda torch, a, b: a @ (b.T if problem.transpose_b else b)))
         return dataclasses.replace(case, impls=impls, clock="wall_sync", slowest_call=SLOWEST_CALL)
 
     problem = MatmulProblem(dtype="float32", out_dtype="float32", **sizes)
@@ -148,9 +148,7 @@ def _convolution(size: int, batch: int = 32, channels: int = 64, side: int = 32)
         [x, kernel],
         [
             Impl("xla", lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME")),
-            torch_rows.impl(
-                lambda torch, x, w: torch.nn.functional.conv2d(x, w, padding=size // 2)
-            ),
+            pytorch.impl(lambda torch, x, w: torch.nn.functional.conv2d(x, w, padding=size // 2)),
         ],
         flops=2 * x.size * channels * size * size,
         bytes=tree_bytes([x, x, kernel]),

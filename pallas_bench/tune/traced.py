@@ -9,7 +9,7 @@ from pallas_bench.case import Case, Impl, impl_named
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.execute.selection import Pick, Selected
 from pallas_bench.suites import Source
-from pallas_bench.suites.common import kernel_cases
+from pallas_bench.suites.model_kernels.cases import case_for, problems_of
 
 
 def with_kernels_of_models(selected: Sequence[Selected]) -> list[Selected]:
@@ -29,13 +29,13 @@ def _kernel_cases(one: Selected) -> Iterator[Case]:
         pick.impl for pick in one.picks if pick.impl.kind == "pallas" and not pick.impl.missing
     ]
     for problem in dict.fromkeys(x for impl in impls for x in _problems(one.case, impl)):
-        if case := kernel_cases.case_for(problem):
+        if case := case_for(problem):
             yield case
 
 
 def _problems(case: Case, impl: Impl) -> list[Any]:
     try:
-        return kernel_cases.problems_of(case, impl)
+        return problems_of(case, impl)
     except Unsupported:
         return []
     except Exception as error:

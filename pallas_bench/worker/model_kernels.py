@@ -14,16 +14,16 @@ from pallas_bench.worker.tasks import Variant
 
 def check(job: binding.Job) -> None:
     # It imports the suites of every op, which other tasks can do without.
-    from pallas_bench.suites.common import kernel_cases
+    from pallas_bench.suites.model_kernels.cases import case_for, problems_of
 
     if job.impl.missing:
         raise binding.Skipped(job.impl.missing)
-    row, problems = job.row, kernel_cases.problems_of(job.case, job.impl)
+    row, problems = job.row, problems_of(job.case, job.impl)
     if not problems:
         raise binding.Skipped("none of its kernels chooses its config by size")
     row.checked_on = row.device = "emulator"
     for problem in problems:
-        case = kernel_cases.case_for(problem, job.variant.card)
+        case = case_for(problem, job.variant.card)
         if not case:
             row.warn(f"{DOUBT} about {problem.key}, for which no suite has a case")
             continue

@@ -17,7 +17,7 @@ from planting import FIRST, LAST, drop, edit, operand, outcome, record, skip_wai
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
-from pallas_bench.suites.common.jax_matmuls import shipped
+from pallas_bench.suites.peers.jax_kernels import shipped
 from pallas_kernels.hardware.cards import CARDS
 from pallas_kernels.sm90.smem import tiled
 from support import assert_close, normal, spec, wide

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pallas_bench as pb
 from pallas_bench.measure import accuracy, inputs, lines
 from pallas_bench.options import Options
-from pallas_bench.suites.common.matmul_case import matmul_case
+from pallas_bench.suites.matmul.case import matmul_case
 from pallas_kernels.ops.matmul.problem import Problem
 from support import assert_close, normal, spec, wide
 

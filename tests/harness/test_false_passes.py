@@ -22,7 +22,8 @@ from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.report import answer, kernels
 from pallas_bench.results import Row, Run, completeness, rows
-from pallas_bench.suites.common import quantized_case, stand_ins
+from pallas_bench.suites.matmul import stand_ins
+from pallas_bench.suites.quantized.case import problem_of
 from pallas_bench.worker import serve
 from pallas_kernels.hardware.cards import CARDS, H100
 from pallas_kernels.ops.matmul.dispatch import MATMUL
@@ -247,7 +248,7 @@ def test_every_kernel_that_a_run_selects_is_emulated(arguments):
 @pytest.mark.parametrize("card", ["h100", "a100", "b200"])
 @pytest.mark.parametrize("shape", [(64, 16, 65536), (768, 100, 2**20), (4001, 50257, 4002)])
 def test_a_stand_in_takes_the_full_sizes_config_and_keeps_its_edges(card, shape):
-    problem = quantized_case.problem_of("f16", *shape)
+    problem = problem_of("f16", *shape)
     small = stand_ins.matmul(problem, CARDS[card])
     config = MATMUL.tunable(problem).complete(CARDS[card], {})
     assert MATMUL.plan(small, CARDS[card], config).config.split_k == config.split_k

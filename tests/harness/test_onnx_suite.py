@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pallas_bench.errors import Unavailable
 from pallas_bench.options import Options
 from pallas_bench.results.rows import Row
-from pallas_bench.suites import onnx as suite
-from pallas_bench.suites import outputs
+from pallas_bench.suites.onnx import suite
+from pallas_bench.suites.onnx.files import files as onnx_files
 from pallas_models.io.errors import InputError
 from support import bench
 
@@ -187,6 +187,6 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 
 def test_the_csv_keeps_a_model_name_as_text():
     row = Row(suite="onnx", case="a", impl="xla", time_ms=2.0, extra={"model": '=1,"2"'})
-    lines = list(csv.reader(io.StringIO(outputs.onnx_files([row])["onnx_inference_speed.csv"])))
+    lines = list(csv.reader(io.StringIO(onnx_files([row])["onnx_inference_speed.csv"])))
     assert lines == [["model", "shape", "xla_ms"], ['\'=1,"2"', "", "2.0"]]
-    assert outputs.onnx_files([Row(suite="onnx", case="onnx", impl="xla")]) == {}
+    assert onnx_files([Row(suite="onnx", case="onnx", impl="xla")]) == {}

@@ -14,8 +14,9 @@ from pallas_bench.cli import flags
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import accuracy, inputs
-from pallas_bench.suites import Source, reduction
-from pallas_bench.suites.common import fused_matmul_case
+from pallas_bench.suites import Source
+from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
+from pallas_bench.suites.reduction import suite as reduction
 from pallas_bench.tune import traced
 from pallas_kernels.hardware.cards import H100
 from pallas_kernels.ops.matmul import prologue
@@ -91,7 +92,7 @@ def test_a_training_step_gives_each_of_its_kernels_once():
 )
 def test_a_fused_kernel_passes_its_cases_check(problem):
     is_matmul = isinstance(problem, Problem)
-    case = fused_matmul_case.case("c", problem) if is_matmul else reduction.case_for(problem)
+    case = fused_matmul_case("c", problem) if is_matmul else reduction.case_for(problem)
     impl, given = impl_named(case, "pallas"), inputs.make(case, 0)
     with pb.emulate():
         args = impl.prepare(*given) if impl.prepare else given

@@ -11,7 +11,7 @@ from pallas_bench.codegen import compiler, launches
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
-from pallas_bench.suites.common.matmul_case import matmul_case
+from pallas_bench.suites.matmul.case import matmul_case
 from pallas_kernels.hardware.cards import CARDS, H100
 from pallas_kernels.ops.matmul.problem import Problem
 from support import interprets_register_operands

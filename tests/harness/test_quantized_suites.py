@@ -14,8 +14,13 @@ from pallas_bench.errors import UsageError
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.results import Row
-from pallas_bench.suites import flags, moe, quantized, sweep
-from pallas_bench.suites.common import fused_matmul_case, grouped_case, quantized_case
+from pallas_bench.suites import flags
+from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
+from pallas_bench.suites.moe import suite as moe
+from pallas_bench.suites.moe.case import grouped_case
+from pallas_bench.suites.quantized import suite as quantized
+from pallas_bench.suites.quantized.case import TYPES, problem_of, quantized_case
+from pallas_bench.suites.sweep import suite as sweep
 from pallas_bench.worker import rates
 from pallas_kernels.hardware.cards import H100
 from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
@@ -35,14 +40,14 @@ def problem_of_row(case, name):
 
 
 def dense(type_name, m, batch=1):
-    problem = quantized_case.problem_of(type_name, m, 192, 256, batch)
-    return quantized_case.case(type_name, problem, Options())
+    problem = problem_of(type_name, m, 192, 256, batch)
+    return quantized_case(type_name, problem, Options())
 
 
 def grouped(type_name, gradient=None):
-    matmul = quantized_case.problem_of(type_name, 40, 64, 256)
+    matmul = problem_of(type_name, 40, 64, 256)
     matmul = dataclasses.replace(matmul, transpose_b=gradient == "input")
-    return grouped_case.case("moe", GroupedProblem(matmul, 24, gradient == "weight"))
+    return grouped_case("moe", GroupedProblem(matmul, 24, gradient == "weight"))
 
 
 @pytest.mark.parametrize("type_name", NEW_TYPES)
@@ -85,7 +90,7 @@ def test_a_kernel_that_ignores_zero_points_is_wrong():
     ],
 )
 def test_a_floor_is_that_of_the_type(type_name, m, floor_us):
-    case = quantized_case.case("x", quantized_case.problem_of(type_name, m, 8192, 8192), Options())
+    case = quantized_case("x", problem_of(type_name, m, 8192, 8192), Options())
     row = Row(suite="s", case="c", impl="pallas", flops=case.flops, bytes=case.bytes)
     row.precision = case.precision
     assert rates.floor_ms(row, H100) * 1e3 == pytest.approx(floor_us)
@@ -96,7 +101,7 @@ def swept(**given):
 
 
 def test_sweep_takes_every_type_and_refuses_a_k_that_groups_do_not_divide():
-    assert set(quantized_case.TYPES) == set(flags.DTYPES) - {"tf32"}
+    assert set(TYPES) == set(flags.DTYPES) - {"tf32"}
     names = [case.name for case in swept(shapes=((1, 8, 64, 128),), dtypes=NEW_TYPES)]
     assert names == [f"{name}_8x64x128" for name in NEW_TYPES]
     with pytest.raises(UsageError, match="groups of 128, which do not divide k=100"):
@@ -122,6 +127,6 @@ def test_options_that_xla_refuses_make_a_row_unsupported(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["bf16_i4_zeros", "f8_f8_blocks"])
 def test_the_tuner_has_a_case_for_a_models_quantised_matmul(type_name):
-    problem = dataclasses.replace(quantized_case.problem_of(type_name, 8, 128, 256), bias=True)
+    problem = dataclasses.replace(problem_of(type_name, 8, 128, 256), bias=True)
     with pb.emulate("h100"):
-        assert problem_of_row(fused_matmul_case.case("matmul", problem), "pallas") is None
+        assert problem_of_row(fused_matmul_case("matmul", problem), "pallas") is None

@@ -107,6 +107,8 @@ def test_the_legend_explains_only_the_parts_of_a_config_that_are_shown():
     run = made_up(None)
     for row in run.rows:
         row.config_type, row.config_label = "MatmulConfig", "sm80 64x128x64 s3 w1x4"
+        row.config = {"kernel": "sm80", "tile_m": 64, "tile_n": 128, "tile_k": 64, "stages": 3}
+        row.config |= {"warps_m": 1, "warps_n": 4, "tma": False, "split_k": 1, "multicast": "none"}
     (table,) = tables.brief(run)
     meanings = "sm80 the mma.sync kernel, tile m x n x k, s stages, w warps along m x n."
     assert table.legend["config"] == meanings

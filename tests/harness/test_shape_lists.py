@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_bench.errors import UsageError
-from pallas_bench.suites.common.shape_lists import parse_shape, read_sizes_file
+from pallas_bench.suites.shapes import parse_shape, read_sizes_file
 
 SHAPES = [(1, 18, 32, 96), (12, 128, 32, 128)]
 

@@ -18,7 +18,7 @@ from pallas_bench.codegen.compiler import compile_for
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
-from pallas_bench.suites.common import jax_matmuls
+from pallas_bench.suites.matmul import jax_peer
 from pallas_kernels.core import FLOATS
 from pallas_kernels.core.dispatch import recording_problems
 from pallas_kernels.hardware.cards import CARDS
@@ -199,10 +199,10 @@ def test_our_loops_are_no_longer_than_jaxs_at_equal_tiles(pair):
     config = pk.MatmulConfig(
         stages=4, tile_m=256, tile_n=128, tile_k=64, multicast="a" if pair else "none"
     )
-    peer = jax_matmuls.impl(BF16(4096, 4096, 4096)).fn
+    peer = jax_peer.impl(BF16(4096, 4096, 4096)).fn
     (ours,), (theirs,) = (
         compile_for(B200, functools.partial(fn, config=fields), x, x).kernels
-        for fn, fields in ((pk.matmul, config), (peer, jax_matmuls.PeerConfig(128, 256, 4, pair)))
+        for fn, fields in ((pk.matmul, config), (peer, jax_peer.PeerConfig(128, 256, 4, pair)))
     )
     print(pair, [one.instructions_per_mflop for one in (ours, theirs)])
     assert 0 < ours.instructions_per_mflop <= theirs.instructions_per_mflop

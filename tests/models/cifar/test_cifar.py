@@ -13,7 +13,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Source, load
-from pallas_bench.suites.common import cifar_cases
+from pallas_bench.suites.cifar.training import accuracy_case, steps_case
 from pallas_models.cifar import data, training
 from pallas_models.cifar import network as cifar
 from pallas_models.cifar.convolutions import CONVOLUTIONS, xla_direct
@@ -47,10 +47,10 @@ def stripes(seed, count):
 @pytest.mark.slow
 @pytest.mark.weekly
 def test_a_whole_run_learns_and_reports_its_test_accuracy(monkeypatch):
-    monkeypatch.setattr(cifar_cases, "NARROW", TINY)
+    monkeypatch.setattr("pallas_bench.suites.cifar.training.NARROW", TINY)
     train, test = stripes(0, 400), stripes(1, 90)
     wrongly_labelled = test._replace(labels=np.where(np.arange(90) < 18, 9, test.labels))
-    case = cifar_cases.accuracy_case(2, data.Dataset(train, wrongly_labelled), 600).on_cpu
+    case = accuracy_case(2, data.Dataset(train, wrongly_labelled), 600).on_cpu
     verdict, described = run_and_judge(case, impl_named(case, "xla"))
     assert verdict.problem is None
     assert 0.75 <= described["accuracy"] <= 0.8
@@ -74,7 +74,7 @@ def test_the_check_fails_a_convolution_whose_gradient_is_a_tenth_off(monkeypatch
         lambda pull_back, grad: tuple(f * x for f, x in zip(factors, pull_back(grad), strict=True)),
     )
     monkeypatch.setitem(CONVOLUTIONS, "pallas", faulty)
-    case = cifar_cases.steps_case("bfloat16", 512, 1, None).stand_in
+    case = steps_case("bfloat16", 512, 1, None).stand_in
     problem = run_and_judge(case, impl_named(case, "pallas"))[0].problem
     assert problem is None if factors == (1, 1) else "_grad']" in problem
 

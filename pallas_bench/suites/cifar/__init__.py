@@ -1,0 +1,1 @@
+"""The `cifar` suite: training a small convolutional network on CIFAR-10."""

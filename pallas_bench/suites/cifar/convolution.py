@@ -1,0 +1,97 @@
+"""A `Case` for one pass of a convolution, with our kernel and XLA's, which is cuDNN on a GPU."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from pallas_bench.case import Case, Impl
+from pallas_bench.suites.dtypes import PRECISION
+from pallas_bench.suites.matmul.case import matmul_tolerance
+from pallas_kernels.core import Call
+from pallas_kernels.hardware import targets
+from pallas_kernels.ops.conv.autodiff import run_pass
+from pallas_kernels.ops.conv.config import ConvConfig
+from pallas_kernels.ops.conv.dispatch import CONV
+from pallas_kernels.ops.conv.layout import Layout
+from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from pallas_kernels.ops.conv.sm90 import plan
+from pallas_models.cifar.convolutions import CONVOLUTIONS
+from pallas_models.ops import XLA
+
+STAND_IN_SPLIT = 2
+WINOGRAD_TOLERANCE = 2**-6
+
+
+def conv_case(problem: Problem) -> Case:
+    name = f"conv_{problem.computes}_{PRECISION[problem.dtype]}_{_shape(problem)}"
+    small = _stand_in(problem)
+    note = f"a stand-in cuts its sum into {STAND_IN_SPLIT} parts at most"
+    ours = Impl("pallas", functools.partial(_with_pallas, problem), tunable=CONV.tunable(problem))
+    interpreted = Impl("pallas", functools.partial(_with_fewer_parts, small), note=note)
+    return dataclasses.replace(
+        _case(name, problem, ours),
+        stand_in=_case(name, small, interpreted),
+        slowest_call=0.02,  # Keeps a CPU to the stand-in.
+    )
+
+
+def _case(name: str, problem: Problem, ours: Impl) -> Case:
+    shapes = [problem.shapes[operand] for operand in OPERANDS[problem.computes]]
+    winograds = [
+        Impl(way, CONVOLUTIONS[way], platform="gpu", tolerance=WINOGRAD_TOLERANCE)
+        for way in ("xla_winograd", "pallas_winograd")
+        if problem.computes == "forward"
+    ]
+    inputs: list[Any] = [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in shapes]
+    if problem.bias or problem.residual:
+        out = problem.shapes["forward"]
+        inputs.append(jax.ShapeDtypeStruct(out[-1:], problem.dtype) if problem.bias else None)
+        inputs.append(problem.residual and jax.ShapeDtypeStruct(out, problem.residual))
+    return Case(
+        name,
+        inputs,
+        [Impl("xla", functools.partial(_with_xla, problem)), ours, *winograds],
+        flops=problem.flops,
+        bytes=problem.bytes,
+        tolerance=matmul_tolerance(plan.as_matmul(Layout(problem, "images"))),
+        precision=PRECISION[problem.dtype],
+        shape=_shape(problem),
+    )
+
+
+def _shape(problem: Problem) -> str:
+    return "x".join(map(str, (*problem.shapes["input_grad"], problem.out_channels)))
+
+
+def _with_xla(
+    problem: Problem, images: jax.Array, other: jax.Array, bias: Any = None, residual: Any = None
+) -> jax.Array:
+    """The pass as JAX derives it from `lax.conv_general_dilated`."""
+    wanted = jax.ShapeDtypeStruct(problem.shapes[problem.computes], images.dtype)
+    if problem.computes == "input_grad":
+        return jax.linear_transpose(lambda x: XLA.conv2d(x, other), wanted)(images)[0]
+    if problem.computes == "kernel_grad":
+        return jax.linear_transpose(lambda kernel: XLA.conv2d(images, kernel), wanted)(other)[0]
+    return XLA.conv2d(images, other, bias=bias, activation=problem.activation, residual=residual)
+
+
+def _with_pallas(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
+    return run_pass(Call(problem, targets.current(), config), *operands)
+
+
+def _with_fewer_parts(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
+    """Parts enough for 132 SMs would keep a check without a card busy for minutes."""
+    fewer = dataclasses.replace(config, split_k=min(config.split_k or 1, STAND_IN_SPLIT))
+    return _with_pallas(problem, *operands, config=fewer)
+
+
+def _stand_in(problem: Problem) -> Problem:
+    """Small, yet the stages wrap around, and taps fall both inside and outside the image."""
+    if problem.computes == "kernel_grad":
+        return dataclasses.replace(problem, batch=8, height=3, width=3, in_channels=24)
+    ins, outs = min(problem.in_channels, 64), min(problem.out_channels, 64)
+    return dataclasses.replace(
+        problem, batch=8, height=1, width=2, in_channels=ins, out_channels=outs
+    )

@@ -1,0 +1,1 @@
+"""The `gpt2` and `llama` suites, which share their decoding and prefill cases."""

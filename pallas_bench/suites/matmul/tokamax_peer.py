@@ -1,0 +1,50 @@
+"""The row for tokamax's grouped matmul. It is imported only to run."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from pallas_bench.case import Impl
+from pallas_bench.errors import Unsupported
+from pallas_bench.suites.matmul.weights import Weights
+from pallas_bench.suites.peers import tokamax
+
+
+def impl(numbers: jax.lax.RaggedDotDimensionNumbers | None = None) -> Impl:
+    """It takes rows, `Weights` and the groups' sizes."""
+    row = tokamax.impl(functools.partial(_multiply, numbers))
+    return dataclasses.replace(row, prepare=functools.partial(_prepare, numbers))
+
+
+def _takes_weights(numbers: Any) -> bool:
+    """The weights' gradient takes two arrays of rows instead."""
+    return numbers is None or bool(numbers.rhs_group_dimensions)
+
+
+def _prepare(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> tuple[Any, ...]:
+    """Its kernels read plain weights as (groups, k, n), and quantised ones as (groups, n, k).
+
+    They get them so, untimed, or else XLA would transpose them in every call.
+    """
+    if w.zeros is not None:
+        raise Unsupported("tokamax's kernel takes no zero points")
+    if w.values.dtype.name.startswith("float8"):
+        raise Unsupported("tokamax's kernel cannot convert FP8 weights to bf16")
+    k_last = numbers is not None and list(numbers.dot_dimension_numbers[0][1]) == [2]
+    transposes = k_last != (w.scales is not None)
+    return x, w._replace(values=w.values.mT) if transposes else w, sizes
+
+
+def _multiply(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> jax.Array:
+    import qwix
+    import tokamax
+
+    if not _takes_weights(numbers):
+        return tokamax.ragged_dot_general(x, w.values, sizes, numbers, implementation="mosaic")
+    right = w.values
+    if w.scales is not None:
+        scales = w.scales if w.scales.ndim == 3 else w.scales[:, None]
+        right = qwix.QArray(right.mT, scales.astype(x.dtype))
+    return tokamax.ragged_dot(x, right, sizes, implementation="mosaic")

@@ -1,0 +1,56 @@
+"""Finds the kernel problems that a model traces, and makes a case of each."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+import pallas_kernels as pk
+from pallas_bench.case import Case, Impl, impl_named
+from pallas_bench.suites import attention
+from pallas_bench.suites.cifar.convolution import conv_case
+from pallas_bench.suites.matmul import stand_ins
+from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
+from pallas_bench.suites.moe.case import grouped_case
+from pallas_bench.suites.reduction import suite as reduction
+from pallas_kernels.core.dispatch import recording_problems
+from pallas_kernels.hardware.cards import Card
+from pallas_kernels.ops.attention.problem import Problem as Attention
+from pallas_kernels.ops.conv.problem import Problem as Convolution
+from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.ops.matmul.problem import Problem as Matmul
+
+
+def problems_of(case: Case, impl: Impl) -> list[Any]:
+    """No problem depends on the card, so any card that has every kernel will do."""
+    with pk.target("h100"), recording_problems() as problems:
+        args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
+        jax.eval_shape(lambda *xs: impl.fn(*xs), *args)  # A new function is never cached.
+    return list(dict.fromkeys(problems))
+
+
+def case_for(problem: Any, card: Card | None = None) -> Case | None:
+    """A case whose `pallas` row solves this problem, named after it. None if no suite has one.
+
+    A matmul's stand-in depends on its config, so a matmul gets one only if `card` is given.
+    """
+    if not (case := _unnamed_case(problem, card)):
+        return None
+    tunable = impl_named(case, "pallas").tunable
+    assert tunable
+    return dataclasses.replace(case, name=f"{tunable.kernel}_{tunable.problem}")
+
+
+def _unnamed_case(problem: Any, card: Card | None) -> Case | None:
+    match problem:
+        case Matmul():
+            small = fused_matmul_case("matmul", stand_ins.matmul(problem, card)) if card else None
+            return dataclasses.replace(fused_matmul_case("matmul", problem), stand_in=small)
+        case GroupedProblem():
+            return grouped_case("ragged_dot", problem)
+        case Convolution():
+            return conv_case(problem)
+        case Attention():
+            kind = "backward" if problem.gradients else "forward"
+            return attention.case(kind, dataclasses.replace(problem, packed=False))
+    return reduction.case_for(problem)

@@ -1,0 +1,1 @@
+"""The `moe` suite: the grouped matmuls of mixture-of-experts layers."""

@@ -1,0 +1,146 @@
+"""A `Case` for `ragged_dot` or one of its gradients, with XLA's ways to do it and the peers."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import pallas_kernels as pk
+from pallas_bench.case import Case, Impl
+from pallas_bench.suites.dtypes import PRECISION
+from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
+from pallas_bench.suites.matmul import tokamax_peer, weights
+from pallas_bench.suites.matmul.case import matmul_tolerance
+from pallas_bench.suites.matmul.weights import Weights
+from pallas_bench.suites.moe import jax_peer
+from pallas_bench.suites.peers import tokamax
+from pallas_kernels.core import round_up
+from pallas_kernels.hardware import targets
+from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
+from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+
+CONCENTRATION = 16  # Of the experts' shares, which then scatter by a quarter of their mean.
+CUDNN_PATH = {"xla_gpu_experimental_use_ragged_dot_fusion": True}
+
+
+def group_sizes(problem: GroupedProblem) -> np.ndarray:
+    """Uneven, as a router leaves them, and the same in every run."""
+    rng = np.random.default_rng(0)
+    shares = rng.dirichlet([CONCENTRATION] * problem.groups)
+    return rng.multinomial(problem.matmul.m, shares).astype(np.int32)
+
+
+def grouped_case(name: str, problem: GroupedProblem) -> Case:
+    one, sizes, spec = problem.matmul, group_sizes(problem), jax.ShapeDtypeStruct
+    right = weights.specs(one, problem.groups)
+    if problem.weight_gradient:  # The gradient of the result takes the weights' place.
+        right = Weights(spec((one.m, one.n), one.dtype))
+    terms = int(sizes.max()) if problem.weight_gradient else one.k
+    return Case(
+        name,
+        [spec((one.m, one.k), one.dtype), right, sizes],
+        [*_xla(problem, int(sizes.max())), _ours(problem), *_peers(problem)],
+        reference=functools.partial(_group_by_group, problem, sizes.tolist()),
+        flops=problem.flops,
+        bytes=problem.bytes(np.count_nonzero(sizes).item()),
+        tolerance=matmul_tolerance(dataclasses.replace(one, k=terms)),
+        precision=PRECISION[one.dtype],
+        shape=f"{one.m}x{one.n}x{one.k}/{problem.groups}",
+        extra={"largest_group": int(sizes.max()), "empty_groups": int((sizes == 0).sum())},
+    )
+
+
+def _group_by_group(problem: GroupedProblem, sizes: list[int], x: Any, w: Weights, _: Any) -> Any:
+    spans = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    if problem.weight_gradient:
+        return jnp.stack([x[span].T @ w.values[span] for span in spans])
+
+    def matrix(group: int) -> jax.Array:
+        own = jax.tree.map(lambda y: y[group], w).dequantize(x.dtype)
+        return own.T if problem.matmul.transpose_b else own
+
+    return jnp.concatenate([x[span] @ matrix(i) for i, span in enumerate(spans) if sizes[i]])
+
+
+def _padded(x: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
+    """As (groups, capacity, width), with zeros after each group's rows."""
+    slots, starts = jnp.arange(capacity), jnp.cumsum(sizes) - sizes
+    rows = jnp.where(slots < sizes[:, None], starts[:, None] + slots, len(x))
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+def _batched(problem: GroupedProblem, capacity: int, x: jax.Array, w: Any, sizes: Any) -> Any:
+    one, rows = problem.matmul, _padded(x, sizes, capacity)
+    if problem.weight_gradient:
+        return (rows.mT @ _padded(w, sizes, capacity)).astype(one.out_dtype)
+    if isinstance(w, jax.Array):
+        w = (w.mT if one.transpose_b else w).astype(x.dtype)
+        out = jnp.matmul(rows, w, preferred_element_type=one.out_dtype)
+    else:
+        out = jax.vmap(lambda a, b: b.matmul(a, one.out_dtype))(rows, w)
+    ends, index = jnp.cumsum(sizes), jnp.arange(len(x))
+    group = jnp.searchsorted(ends, index, side="right", method="compare_all")
+    return out[group, index - (ends - sizes)[group]]
+
+
+def _ragged_numbers(problem: GroupedProblem) -> lax.RaggedDotDimensionNumbers:
+    if problem.weight_gradient:
+        return lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+    k_axis = 2 if problem.matmul.transpose_b else 1
+    return lax.RaggedDotDimensionNumbers((([1], [k_axis]), ([], [])), [0], [0])
+
+
+def _xla(problem: GroupedProblem, largest_group: int) -> list[Impl]:
+    def arrange(x: jax.Array, w: Weights, sizes: jax.Array) -> tuple[Any, ...]:
+        return x, w.values if w.scales is None else w.for_xla(), sizes
+
+    def ragged(x: jax.Array, w: Weights, sizes: jax.Array) -> jax.Array:
+        numbers, out_dtype = _ragged_numbers(problem), problem.matmul.out_dtype
+        return lax.ragged_dot_general(x, w.dequantize(x.dtype), sizes, numbers, None, out_dtype)
+
+    return [
+        Impl(
+            "xla",
+            functools.partial(_batched, problem, round_up(largest_group, 8)),
+            prepare=arrange,
+            note="a batched matmul of groups padded to the largest, whose size only it is told",
+        ),
+        Impl("xla_ragged_dot", ragged, platform="gpu", note="lax.ragged_dot, as XLA compiles it"),
+        Impl(
+            "xla_cudnn",
+            ragged,
+            platform="cuda",
+            compiler_options=CUDNN_PATH,
+            note="the same with XLA's experimental cuDNN path, which needs cuDNN 9.22 to act",
+        ),
+    ]
+
+
+def _ours(problem: GroupedProblem) -> Impl:
+    one = problem.matmul
+
+    def gradient(x: jax.Array, y: jax.Array, sizes: jax.Array, config: pk.MatmulConfig) -> Any:
+        plan = RAGGED_DOT.plan(problem, targets.current(), config)
+        return RAGGED_DOT.run(plan, x, y, None, sizes)
+
+    forward = functools.partial(pk.ragged_dot, preferred_element_type=one.out_dtype)
+    return Impl(
+        "pallas",
+        gradient if problem.weight_gradient or one.transpose_b else forward,
+        prepare=lambda x, w, sizes: (x, w.for_pallas(), sizes),
+        tunable=RAGGED_DOT.tunable(problem),
+        interpret=INTERPRETS_REGISTER_OPERANDS if one.format.in_registers else True,
+        note="packing the weights is untimed" if one.format.in_registers else None,
+    )
+
+
+def _peers(problem: GroupedProblem) -> list[Impl]:
+    impls = [] if problem.matmul.format.in_registers else [jax_peer.impl(problem)]
+    if tokamax.installed():
+        impls.append(tokamax_peer.impl(_ragged_numbers(problem)))
+    return impls

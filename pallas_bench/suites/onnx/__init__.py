@@ -1,0 +1,1 @@
+"""The `onnx` suite: ONNX models in JAX and in ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""The `quantized` suite: int4, FP8 and int8 matmuls."""

@@ -1,0 +1,1 @@
+"""The `reduction` suite: the memory-bound ops."""

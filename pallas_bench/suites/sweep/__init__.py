@@ -1,0 +1,1 @@
+"""The `sweep` suite: matmuls over lists of shapes."""
