@@ -32,7 +32,7 @@ def profile(turn: Turn) -> Result:
     ]
     status = turn.run(command, log, seconds=max(turn.left - IMPORT_SECONDS, turn.left / 2))
     if not report.exists():
-        return Result(turn.rehearsal, f"{title}: no report; {processes.ending(status, log)}")
+        return Result(turn.rehearsal, f"{title}: no report; {processes.why_it_ended(status, log)}")
     table = turn.folder / "details.csv"
     reading = [ncu, "--import", str(report), "--page", "details"]
     turn.run([*reading, "--csv", "--log-file", str(table)], log)

@@ -44,7 +44,7 @@ def run(turn: Turn, chosen: Sequence[str] | None = None, limit: float = TEST_SEC
         while True:
             before = [entry for entry in book.read().values() if entry.lane == name]
             status = turn.run(command, log, VARIABLES, stalled=stalled)
-            why = processes.ending(status, log)
+            why = processes.why_it_ended(status, log)
             if entry := book.running(name):
                 stopped = ledger.TIMED_OUT if turn.left else "cut short"
                 state = stopped if status is None else "crashed"

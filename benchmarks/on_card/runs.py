@@ -47,7 +47,7 @@ def machine(turn: Turn) -> Result:
     log, facts = turn.folder / "log.txt", turn.folder / "machine.txt"
     status = turn.run([sys.executable, "-m", "on_card.child", "machine", str(facts)], log)
     if not facts.exists():
-        return Result(False, processes.ending(status, log))
+        return Result(False, processes.why_it_ended(status, log))
     return Result(status == 0 or turn.rehearsal, facts.read_text("utf-8").partition("\n")[0])
 
 
@@ -64,7 +64,7 @@ def both_clocks(turn: Turn) -> Result:
     command = [sys.executable, "-m", "on_card.both_clocks", str(found)]
     status = turn.run([*command, "rehearse"] if turn.rehearsal else command, log)
     if not found.exists():
-        return Result(False, processes.ending(status, log))
+        return Result(False, processes.why_it_ended(status, log))
     line = found.read_text("utf-8")
     return Result(status == 0 and ("FAILED" in line) == turn.rehearsal, line)
 
@@ -132,7 +132,7 @@ def _harness(
     ]
     status = turn.run(command, log, {"COLUMNS": "200"})
     if not (turn.folder / "latest" / store.RESULTS).exists():
-        return store.Run({}, []), Result(False, processes.ending(status, log))
+        return store.Run({}, []), Result(False, processes.why_it_ended(status, log))
     run = store.load(turn.folder / "latest")
     parts = [summary.tally(run)] if run.rows else []
     if unfinished := [row for row in run.rows if row.unfinished and not row.time_ms]:
@@ -140,7 +140,7 @@ def _harness(
     if failed := [row for row in run.rows if row.failed]:
         parts.append(f"{failed[0].case} {failed[0].impl}: {(failed[0].message or '')[:100]}")
     elif status != 0:
-        parts.append(processes.ending(status, log))
+        parts.append(processes.why_it_ended(status, log))
     return run, Result(status == 0 and not unfinished, "; ".join(parts))
 
 

@@ -60,7 +60,7 @@ def sanitizer_finding(status: int | None, log: pathlib.Path) -> Finding:
     if faults := [found[0].lstrip("= ") for found in summaries if int(found[1])]:
         return Finding(False, "faulty", faults[0])
     if status != 0 or not summaries:
-        return Finding(False, "unchecked", processes.ending(status, log))
+        return Finding(False, "unchecked", processes.why_it_ended(status, log))
     return Finding(True, "clean")
 
 
@@ -73,7 +73,7 @@ def emulator_against_card(turn: Turn) -> Result:
             log, file = (turn.folder / f"{name}.{side}.{end}" for end in ("txt", "npz"))
             command = [*_sample(name, where), str(file)]
             if (status := turn.run(command, log, variables, seconds=SAMPLE_SECONDS)) != 0:
-                return Finding(False, f"failed on the {side}", processes.ending(status, log))
+                return Finding(False, f"failed on the {side}", processes.why_it_ended(status, log))
             files.append(file)
         if (finding := compare(*files)).word == "identical":
             for file in files:

@@ -9,11 +9,9 @@ import os
 import pathlib
 import queue
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Self
 
 from pallas_bench.execute.environment import Launch
+from pallas_bench.execute.supervisor import SupervisedProcess
 from pallas_bench.measure.device import Device
 from pallas_bench.results import Row
 from pallas_bench.worker import measuring
@@ -33,10 +32,6 @@ PROFILER_SECONDS = 60  # To start or stop a trace. Longer than this is a hang.
 MOST_PROFILER_FAULTS = 2  # In a row. After that, the worker times on the wall clock.
 STOPPING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SIGNAL_SECONDS = 5  # How long after a worker this process may get the same signal.
-# Waits for the end of its input, which comes however this process dies. Then it removes the
-# worker's temporary folder and kills its own process group. A worker could not do that itself from
-# inside a C call.
-WATCHDOG = ["/bin/sh", "-c", 'read line; rm -rf "$0"; kill -KILL 0']
 # The last words of LLVM, of a failed check in XLA or Mosaic, and of a C++ assertion.
 COMPILER_ABORT = re.compile(r"LLVM ERROR: .*|(?<=\] )Check failed: .*|Assertion `.*' failed")
 
@@ -92,14 +87,12 @@ class Stop:
 class Worker:
     def __init__(self, launch: Launch, log: pathlib.Path, stop: Stop) -> None:
         self._launch, self.log, self.stop = launch, log, stop
-        self._process: subprocess.Popen[bytes] | None = None
-        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._process: SupervisedProcess | None = None
         self._connection: Connection | None = None
         self._device: Device | None = None
         self._tasks_done = self._log_start = 0
         self._traced = False
         self._profiler_faults = 0
-        self._scratch: str | None = None
         self.expected: Device | None = None  # If set, a process on any other device is refused.
 
     def device(self) -> Device:
@@ -164,16 +157,11 @@ class Worker:
         return on_a_card and task.action == "measure" and measuring.wants_device_clock(task)
 
     def close(self) -> None:
-        if self._process and self._watchdog and self._connection:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._watchdog.pid, signal.SIGKILL)
-            self._watchdog.communicate()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # A hung driver call outlives it.
-                self._process.wait(30)
+        if self._process:
+            self._process.stop()
+        if self._connection:
             self._connection.close()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-        self._process = self._connection = self._device = self._scratch = None
+        self._process = self._connection = self._device = None
 
     def _attempt(self, task: Task, attempt: Attempt) -> list[Row]:
         if reason := self.stop.reason:
@@ -224,23 +212,16 @@ class Worker:
             )
 
     def _spawn(self) -> None:
-        # A worker ends by being killed, so it cannot remove its own temporary files.
-        self._scratch = tempfile.mkdtemp(prefix="pallas_bench_")
-        # A group of their own also keeps Ctrl-C from them, which is for the parent to handle.
-        watchdog = [*WATCHDOG, self._scratch]
-        self._watchdog = subprocess.Popen(watchdog, stdin=subprocess.PIPE, process_group=0)
         self._connection, theirs = multiprocessing.Pipe()
         command = [sys.executable, "-m", "pallas_bench.worker.serve", str(theirs.fileno())]
-        with theirs, open(self.log, "ab") as log:
-            self._log_start, self._tasks_done, self._traced = log.tell(), 0, False
-            self._process = subprocess.Popen(
+        self.log.touch()
+        self._log_start, self._tasks_done, self._traced = self.log.stat().st_size, 0, False
+        with theirs:
+            self._process = SupervisedProcess(
                 [*command, *self._launch.jax_flags],
-                env=os.environ | self._launch.variables | {"TMPDIR": self._scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                self.log,
+                self._launch.variables,
                 pass_fds=[theirs.fileno()],
-                process_group=self._watchdog.pid,
             )
         if self._launch.cores:
             with contextlib.suppress(OSError):
