@@ -59,7 +59,7 @@ def discard_output() -> None:
 
 
 def expand_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
-    """As absl does, but a BOM, UTF-16, indentation, a comment or quotes are no obstacle."""
+    """As absl does, but a BOM, indentation, a comment or quotes are no obstacle."""
     expanded, remaining = [], iter(arguments)
     for argument in remaining:
         name, has_value, path = argument.partition("=")
@@ -71,8 +71,6 @@ def expand_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
         text = read_text(path if has_value else next(remaining, ""), "--flagfile")
         lines = (line.strip() for line in text.splitlines())
         listed = [_flag_in(line) for line in lines if line and not line.startswith(("#", "//"))]
-        if any("\0" in line for line in listed):
-            raise UsageError("--flagfile names a file that is not text")
         expanded += expand_flagfiles(listed, depth + 1)
     return expanded
 

@@ -196,7 +196,9 @@ def parse_flags(values: Any, chosen: Sequence[str]) -> tuple[tuple[str, Any], ..
     ):
         raise UsageError("--dtypes applies to --suite=attention only with --shapes")
     given["weights"] = flags.parse_weights(text, chosen, takers("weights")) if text else ()
-    shapes.resolve(given, chosen)
+    given["shapes"], given["shape_lists"] = shapes.parse_flags(
+        given["shapes"], given["sizes_file"], chosen
+    )
     return tuple(given.items())
 
 

@@ -65,6 +65,16 @@ def test_a_config_is_read_only_up_to_the_limit(tmp_path):
         checkpoints.read_json(tmp_path / "config.json")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf8_gets_one_message(tmp_path, encoding):
+    (path := tmp_path / "file").write_bytes("# café".encode(encoding))
+    for flag in ("flagfile", "cases"):
+        with pytest.raises(UsageError, match=f"--{flag} .*file is not UTF-8 text; save it as"):
+            main.main([f"--{flag}={path}"])
+    with pytest.raises(InputError, match="file is not UTF-8 text; save it as"):
+        checkpoints.read_json(path)
+
+
 def test_no_control_character_reaches_a_terminal(capsys):
     texts = dict.fromkeys(("suite", "title", "note", "message", "shape", "repeat"), ESCAPES)
     rows = [

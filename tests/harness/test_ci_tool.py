@@ -59,9 +59,8 @@ def test_inspect_fails_on_a_spill(tmp_path):
         ("CASES = [1]", "holds a int"),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_error_in_the_file_shows_the_users_line(tmp_path, text, words, encoding):
-    (tmp_path / "mine.py").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+def test_an_error_in_the_file_shows_the_users_line(tmp_path, text, words):
+    (tmp_path / "mine.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     with pytest.raises(UsageError, match=words):
         main.main([f"--cases={tmp_path / 'mine.py'}"])
 

@@ -196,7 +196,7 @@ def test_a_card_that_jax_cannot_use_gets_the_install_command(tmp_path, monkeypat
     assert re.search("NVIDIA CARD THAT JAX IS NOT USING.*--extra cuda", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_flagfile_lists_the_cases_of_jaxs_benchmark(tmp_path, capsys, encoding):
     file = tmp_path / "flags"
     text = "# ours\r\n\r\n  --suite=MatMul \r\n--benchmark_filter=stages\r\n--benchmark_list_tests"

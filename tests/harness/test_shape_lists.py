@@ -10,9 +10,7 @@ from pallas_bench.suites.shapes import parse_shape, read_sizes_file
 SHAPES = [(1, 18, 32, 96), (12, 128, 32, 128)]
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them_read_the_same(tmp_path, encoding, newline):
     lines = ["# café", "", " 18 X 32\t× 96  # first", '"12x128x32x128",,', "18x32x96", "1x18x32x96"]
@@ -25,14 +23,18 @@ def test_files_as_people_save_them_read_the_same(tmp_path, encoding, newline):
     [
         (b"1x1x1\r\n\r\n2x2\r\n", "line 3: '2x2' is not MxNxK"),
         (b"1x0x1", "line 1: '1x0x1' has a size outside"),
-        (b"1x1,024x1", "line 1"),
+        (b"1x1,024x1", "line 1: '1x1,024x1' mixes separators"),
+        (b"1x1.5x1", "mixes separators"),
+        (b"4kx4kx512", "line 1"),
+        ("12x34x56".encode("utf-16"), "is not UTF-8 text"),
+        ("12x3".encode("utf-16-le"), "is not UTF-8 text"),
         (b"1x-1x1", "line 1"),
         (b"# nothing\n", "lists no shapes"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "line 1"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "is not UTF-8 text"),
         (b"#" * (2**20 + 1), "limit of 1 MiB"),
         (b"".join(b"1x1x%d\n" % k for k in range(1, 10_002)), "the limit is 10,000"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(tmp_path, content, words):
     (tmp_path / "sizes").write_bytes(content)
@@ -40,7 +42,7 @@ def test_a_bad_file_is_named(tmp_path, content, words):
         read_sizes_file(str(tmp_path / "sizes"))
 
 
-@given(st.tuples(*[st.integers(1, 2**31 - 1)] * 4), st.sampled_from(["x", "X", " × ", " x"]))
+@given(st.tuples(*[st.integers(1, 2**31 - 1)] * 4), st.sampled_from([*"xX,;\t ", " × "]))
 def test_a_written_shape_reads_back(shape, separator):
     assert parse_shape(separator.join(map(str, shape))) == shape
 

@@ -130,12 +130,8 @@ def _read_vocabulary(folder: pathlib.Path) -> tuple[Any, Any]:
     if (folder / "tokenizer.json").exists():  # All that transformers 5 saves.
         model = read_json(folder / "tokenizer.json").get("model")
         return (model.get("vocab"), model.get("merges")) if isinstance(model, dict) else (None, [])
-    vocabulary, path = read_json(folder / "vocab.json"), folder / "merges.txt"
-    data = files.read_bytes(path)
-    try:
-        lines = data.decode(json.detect_encoding(data)).splitlines()
-    except UnicodeError as error:
-        raise InputError(f"cannot read {path}: {error}") from None
+    vocabulary = read_json(folder / "vocab.json")
+    lines = files.read_text(folder / "merges.txt").splitlines()
     merges = [" ".join(line.split()) for line in lines if not line.startswith("#version")]
     return vocabulary, [merge for merge in merges if merge]
 

@@ -16,9 +16,9 @@ FLOAT_TYPES = {"F64": jnp.float64, "F32": jnp.float32, "F16": jnp.float16, "BF16
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:
-    data = files.read_bytes(path)
+    text = files.read_text(path)
     try:
-        document = json.loads(data)  # Given bytes, it detects a BOM and UTF-16.
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(document, dict):

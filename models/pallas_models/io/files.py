@@ -8,7 +8,7 @@ MAX_MIB = 64
 
 
 def read_bytes(path: pathlib.Path) -> bytes:
-    """A pipe or a device has no size to ask for, so the read itself is limited."""
+    """Limits the read itself, since a pipe or a device has no size to check beforehand."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_MIB * 2**20 + 1)
@@ -17,3 +17,11 @@ def read_bytes(path: pathlib.Path) -> bytes:
     if len(data) > MAX_MIB * 2**20:
         raise InputError(f"{path} is larger than the limit of {MAX_MIB} MiB")
     return data
+
+
+def read_text(path: pathlib.Path) -> str:
+    """Returns the text of a UTF-8 file, which may start with a BOM."""
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None

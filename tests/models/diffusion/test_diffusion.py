@@ -111,10 +111,9 @@ def test_a_prompt_that_would_be_cut_is_refused(pipeline):
         clip.tokenizer(FOLDER / "tokenizer", pipeline.text_encoder)("cat " * 76)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(folder, pipeline, encoding):
+def test_files_saved_on_windows_read_the_same(folder, pipeline):
     for path in [*folder.glob("*/*.json"), *folder.glob("*/*.txt")]:
-        path.write_bytes(f"{path.read_text()}\n\n".replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(f"{path.read_text()}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
     assert diffusion_weights.read_pipeline(folder) == pipeline
     assert ids_in(folder, pipeline) == FACTS["ids"]
 
