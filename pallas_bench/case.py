@@ -14,6 +14,7 @@ import numpy as np
 from pallas_kernels.tuning.tunable import Tunable, fields_of
 
 BASELINE = "xla"
+JAX_PALLAS, TOKAMAX = "jax_pallas", "tokamax"  # The names of the suites' `Peer`s.
 # The emulator and the interpreter each get through this much in a few seconds.
 SMALL_FLOPS, SMALL_BYTES = 2**28, 2**22
 _INPUTS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -48,7 +49,6 @@ class Impl:
         `pallas_kernels` offers. Its type is private.
       config: Fields of the config to fix.
       platform: Run only on this: "cpu", "gpu", or "cuda" for NVIDIA's alone.
-      portable: Has no effect: a kernel runs on any card that has its instructions.
       interpret: False skips the check on machines with no card, and lets the run pass with the
         kernel unchecked. `--mode=verify` still checks it at full size. A string says why JAX's
         interpreter cannot run the kernel; the emulator still does.
@@ -76,7 +76,6 @@ class Impl:
     tunable: Tunable | None = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     platform: str | None = None
-    portable: bool = False
     interpret: bool | str = True
     missing: str | None = None
     note: str | None = None
@@ -105,6 +104,10 @@ class Impl:
                 f"Impl {self.name!r}: compiler_options are for an XLA row without parts, "
                 "beside the baseline"
             )
+
+
+class Peer(Impl):
+    """Someone else's Pallas kernel in a built-in suite. It is shown, but no gate judges it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +140,9 @@ class Case:
         `flops` and `counts` are one device's. It has rows only where there are several devices.
       slowest_call: A device that would need more seconds than this for one call skips the case.
       shape: The size, for people to read. By default, the inputs' shapes.
-      title: A short name for charts. A last part in brackets is for the kernel's config, and is
-        left out beside a CPU's times.
+      title: A short name for charts.
+      cpu_title: The title beside a CPU's times. Set it if `title` names a kernel's config, which
+        has no effect on a CPU.
       extra: Copied into each row.
     """
 
@@ -163,6 +167,7 @@ class Case:
     slowest_call: float = 1.0
     shape: str = ""
     title: str = ""
+    cpu_title: str = ""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:

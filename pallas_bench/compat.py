@@ -34,6 +34,11 @@ type Substitute = Callable[
 ]
 
 
+def is_race(error: BaseException) -> bool:
+    """Whether JAX's interpreter found a data race. JAX has no exception class for one."""
+    return "RACE DETECTED" in str(error)
+
+
 @contextlib.contextmanager
 def raising_on_races() -> Iterator[None]:
     """JAX 0.11 only sets a flag on a race, and drops it when the next kernel starts."""

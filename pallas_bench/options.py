@@ -4,6 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import io
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -156,6 +157,15 @@ class Options:
     def target(self, real: Card | None) -> Card:
         """The card that Pallas rows are for, on a machine that has this one or none."""
         return real or CARDS.get(self.card, H100)
+
+    def overrides_for(self, config_type: type) -> list[dict[str, Any]]:
+        """Returns each combination of `--config`'s values, if this class has all of its fields."""
+        values = dict(self.config)
+        fields = {field.name for field in dataclasses.fields(config_type)}
+        if not values or not values.keys() <= fields:
+            return []
+        combinations = itertools.product(*values.values())
+        return [dict(zip(values, combination, strict=True)) for combination in combinations]
 
     def as_dict(self) -> dict[str, Any]:
         own = dict(vars(self))

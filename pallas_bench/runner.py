@@ -15,13 +15,14 @@ from pallas_bench.execute.session import Session, local_session, open_session
 from pallas_bench.options import Options, Request
 from pallas_bench.report import gates, google_benchmark, kernels, summary, tables, upload
 from pallas_bench.report.progress import Progress
-from pallas_bench.report.publish import publish
+from pallas_bench.report.publish import Unwritten, publish
 from pallas_bench.report.table import Table
 from pallas_bench.results import Run, completeness, speedup_gate, store, verdicts
 from pallas_bench.results.verdicts import Standing
 from pallas_bench.tune import search, traced
 
-CONFIRMATIONS = 2
+CONFIRMATIONS = 2  # How many times a row that looks slower is measured again.
+MAX_NAMED_FILES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Outcome:
     folder: pathlib.Path | None  # None if nothing was saved.
     findings: Sequence[gates.Finding]
     status: Exit
-    unwritten: Sequence[str] = ()
+    unwritten: Sequence[Unwritten] = ()
 
     @property
     def tables(self) -> list[Table]:
@@ -60,7 +61,7 @@ def execute(selected: Sequence[Selected], request: Request) -> Outcome:
         finally:  # A comparison that is refused leaves the run itself whole.
             recorder.save()
             failure = recorder.failure
-            unwritten = [f"{store.RESULTS} ({cause_of(failure)})"] if failure else []
+            unwritten = [Unwritten(store.RESULTS, cause_of(failure))] if failure else []
             unwritten += publish(run := recorder.run, recorder.folder, findings)
         interrupted = session.stop.interrupted.is_set()
         status = Exit.INTERRUPTED if interrupted else _status(run, options, findings)
@@ -81,8 +82,10 @@ def deliver(outcome: Outcome, request: Request) -> None:
     problems = []
     if outcome.unwritten:
         first, *others = outcome.unwritten
-        names = ", ".join(name.partition(" (")[0] for name in others[:8])
-        problems.append(f"could not write {first}" + (f", nor {names}" if others else ""))
+        problem = f"could not write {first.name} ({first.cause})"
+        if others:
+            problem += f", nor {', '.join(other.name for other in others[:MAX_NAMED_FILES])}"
+        problems.append(problem)
     try:
         if request.benchmark_out:
             form, brief = request.benchmark_out_format, request.benchmark_report_aggregates_only

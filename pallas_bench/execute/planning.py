@@ -15,6 +15,7 @@ from pallas_bench.case import (
     BASELINE,
     Case,
     Impl,
+    Peer,
     impl_named,
     inputs_hash,
     is_small,
@@ -29,7 +30,6 @@ from pallas_bench.measure.device import Device
 from pallas_bench.options import Options, as_list_flag
 from pallas_bench.results import Key, Row
 from pallas_bench.results.plain import strict_json
-from pallas_bench.results.rows import NOT_CHECKED, PEER, TOKAMAX
 from pallas_bench.suites import FLAGS, SUITES, LeftOut, Source, headlines, own_shapes
 from pallas_bench.suites.shapes import FORMS
 from pallas_bench.worker.tasks import Task, Variant
@@ -39,7 +39,7 @@ from pallas_kernels.tuning.tunable import identity_of
 VARIANTS_PER_HOST_TASK = 4
 CPU_SECONDS = 6
 # Fields of a `Case` that neither its rows' times nor their checks depend on.
-NO_BEARING_ON_A_ROW = ("name", "title", "impls", "stand_in", "on_cpu")
+NO_BEARING_ON_A_ROW = ("name", "title", "cpu_title", "impls", "stand_in", "on_cpu")
 
 
 @dataclasses.dataclass
@@ -103,7 +103,7 @@ class Planner:
     ) -> Variant:
         case, named = small or one.case, pick.name != pick.impl.name
         impl = impl_named(case, pick.impl.name)
-        peer = one.source.built_in and impl.name in (PEER, TOKAMAX)
+        peer = one.source.built_in and isinstance(pick.impl, Peer)
         row = Row(
             suite=one.source.suite,
             case=case.name,
@@ -118,6 +118,7 @@ class Planner:
             interpreted=interpreted,
             shape=case.shape,
             title=case.title or None,
+            cpu_title=case.cpu_title or None,
             inputs_hash=inputs_hash(case),
             precision=case.precision,
             flops=case.flops or None,
@@ -335,13 +336,16 @@ def combine(measured: Row | None, compiled: Row | None) -> Row:
         if compiled.failed or compiled.status == "unsupported":
             return measured if measured.failed else compiled
         if measured.status in ("unsupported", "skipped") and compiled.code:
-            return dataclasses.replace(compiled, message=f"{NOT_CHECKED}{measured.message}")
+            row = dataclasses.replace(compiled)
+            row.mark_unchecked(measured.message)
+            return row
     if (compiled.code or {}).get("overwritten_registers") and not measured.failed:
         return compiled  # It is a race, although the calls that were checked came out right.
-    # A timing stands, even if its code could not be read.
-    failed = [f"could not read its code: {compiled.message}"] if compiled.failed else []
-    warnings = dict.fromkeys([*measured.warnings, *compiled.warnings, *failed])
-    return dataclasses.replace(measured, code=compiled.code, warnings=list(warnings))
+    row = dataclasses.replace(measured, code=compiled.code)
+    row.take_warnings(compiled)
+    if compiled.failed:  # A timing stands, even if its code could not be read.
+        row.warn(f"could not read its code: {compiled.message}")
+    return row
 
 
 def _repeat_command(source: Source, case: Case, pick: Pick, options: Options) -> str | None:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import pathlib
 import re
 from collections.abc import Callable, Sequence
@@ -89,13 +88,13 @@ def matches(pattern: str, name: str) -> bool:
 
 def _picks(case: Case, options: Options) -> list[Pick]:
     impls = [impl for impl in case.impls if not options.impls or impl.name in options.impls]
-    wanted = {name for name, _ in options.config}
-    swept = next((impl for impl in impls if wanted and wanted <= set(_fields(impl))), None)
+    swept = next(
+        (x for x in impls if x.tunable and options.overrides_for(x.tunable.config_type)), None
+    )
     if not (swept and swept.tunable):
         return [Pick(impl.name, impl, {}) for impl in impls]
     picks = [Pick(impl.name, impl, {}) for impl in impls if impl.kind != "pallas"]
-    for values in itertools.product(*dict(options.config).values()):
-        config = dict(zip(dict(options.config), values, strict=True))
+    for config in options.overrides_for(swept.tunable.config_type):
         try:
             # A value of the wrong type is the user's slip; one that doesn't fit gets its row.
             with contextlib.suppress(TypeError):  # The config has other fields that need values.

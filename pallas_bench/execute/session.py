@@ -28,7 +28,7 @@ from pallas_bench.results import Key, Row, store, verdicts
 from pallas_bench.worker.tasks import Task
 
 H100_MEMORY_BYTES = 80 * 2**30
-OWN_TO_A_COPY = ("case", "stands_in_for", "title", "repeat")
+OWN_TO_A_COPY = ("case", "stands_in_for", "title", "cpu_title", "repeat")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,6 @@ from pallas_bench.case import BASELINE
 from pallas_bench.report import extras, kernels
 from pallas_bench.report.kernels import Kernel
 from pallas_bench.results import Row, Run, numbers, verdicts
-from pallas_bench.results.rows import DOUBT
 
 MAX_PROBLEMS, MAX_PROBLEM_TEXT = 5, 400
 
@@ -54,11 +53,11 @@ def _kernels_right(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
 def _how(run: Run, kernel: Kernel) -> str:
     check = kernel.check
     assert check
-    if _on_card(check):
+    if check.checked_on == "card":
         return f"checked on {check.device or run.device}"
     size = " on a small stand-in" if check.stands_in_for else ""
     if check.counted_on and check.counted_on != kernel.row.shape:
-        size = " on a sample of blocks" if "sample" in check.counted_on else " on a small stand-in"
+        size = " on a sample of blocks" if check.sampled else " on a small stand-in"
     if "kernels" in (check.coverage or {}):
         size = " as a small stand-in, and kernel by kernel under the full size's configs"
     elif check is kernel.row and kernel.stand_in and kernel.stand_in.status == "ok":
@@ -68,14 +67,9 @@ def _how(run: Run, kernel: Kernel) -> str:
     return f"run in JAX's interpreter{size}"
 
 
-def _on_card(row: Row) -> bool:
-    """Rows of the first release have no `checked_on`."""
-    return row.checked_on == "card" or (row.status == "ok" and not row.interpreted)
-
-
 def _rows_right(run: Run) -> Iterator[str]:
     ran = [row for row in run.rows if (row.status == "ok" or row.failed) and not row.same_as]
-    doubted = [row for row in ran if any(text.startswith(DOUBT) for text in row.warnings)]
+    doubted = [row for row in ran if row.doubts]
     right = sum(not row.failed for row in ran) - len(doubted)
     yield f"{_right(right, len(ran), 'row')}, on {run.device}." if ran else "No row was run."
 
@@ -84,7 +78,7 @@ def _speed(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     timed = [kernel.row for kernel in ours if kernel.timed]
     if not ours:
         timed = [r for r in run.rows if verdicts.timed(r) and r.impl != BASELINE and not r.same_as]
-    elif not any(kernel.check and _on_card(kernel.check) for kernel in ours):
+    elif not any(kernel.check and kernel.check.checked_on == "card" for kernel in ours):
         yield _why_untimed(run)
     if rated := sorted((row for row in timed if row.speedup), key=lambda row: row.speedup or 0):
         mean = numbers.ratio(kernels.geometric_mean(row.speedup for row in rated))

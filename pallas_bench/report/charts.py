@@ -44,10 +44,12 @@ def _title(row: Row) -> str:
 def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
     timed = [row for row in rows if verdicts.timed(row) and not row.same_as]
     on_cpu = " on a CPU" if any(row.timed_on_cpu for row in timed) else ""
-    place = "4" if on_cpu and kernels.ours(rows) else "1"  # Kernels come first.
+    # In a suite of kernels, a CPU's times come last and are left out of the summary.
+    secondary = bool(on_cpu and kernels.ours(rows))
+    group = f"{4 if secondary else 1} {suite}, measured{on_cpu}"
     for impl, own in grouped(timed, lambda row: row.impl).items():
         line = f"{device}/{file_name(impl)}"
-        if place == "1":
+        if not secondary:
             mean = kernels.geometric_mean(row.speedup for row in own)
             yield Point(line, f"{SUMMARY}/{suite}: Speedup over XLA{on_cpu}", mean)
             shares = (row.floor_ms / row.time_ms for row in own if row.floor_ms and row.time_ms)
@@ -55,7 +57,6 @@ def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
                 line, f"{SUMMARY}/{suite}: fraction of roofline", kernels.geometric_mean(shares)
             )
         for row in own:
-            group = f"{place} {suite}, measured{on_cpu}"
             if row.tflops and (row.precision or not row.gbps):
                 yield Point(line, f"{group}: TFLOP∕s/{_title(row)}", row.tflops)
             else:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 import pallas_kernels
-from pallas_bench.results import Row, Run, by_case, numbers
+from pallas_bench.results import Key, Row, Run, by_case, numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Sweep:
 def sweeps(run: Run) -> Iterator[Sweep]:
     if not run.flags.get("config"):
         return
-    wrong = {(r.suite, r.stands_in_for, r.impl): r for r in run.rows if r.failed}
+    wrong = {row.full_size_key: row for row in run.rows if row.stands_in_for and row.failed}
     swept = [r for r in run.rows if r.kind == "pallas" and r.overrides and not r.stands_in_for]
     for rows in by_case(_with_failure(row, wrong) for row in swept).values():
         yield Sweep(rows, measured=any(row.time_ms and not row.interpreted for row in rows))
 
 
-def _with_failure(row: Row, wrong: dict[tuple[str, str | None, str], Row]) -> Row:
+def _with_failure(row: Row, wrong: dict[Key, Row]) -> Row:
     """A combination whose stand-in failed cannot win."""
     failure = wrong.get(row.key)
     return row.ended(failure.status, failure.message or "") if failure else row

@@ -51,7 +51,7 @@ def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes], again: bo
             folders.setdefault(root / line, []).append((step, scalar_pb(tag, value)))
     for folder, summaries in folders.items():
         # TensorBoard reads files in the order of their names, and a step that comes out of order
-        # hides the later ones. The first release's names have a time here, and so sort first.
+        # hides the later ones. The word sorts after the digits of files that are named by time.
         _save(folder / f"events.out.tfevents.step{step:09}", _wall_time(run), summaries)
     _unwritten(root, step).unlink(missing_ok=True)
     return step

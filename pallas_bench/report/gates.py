@@ -42,7 +42,7 @@ class Finding:
 
     @property
     def _gaps(self) -> Table:
-        lines = ((key, Line([key[2]], why, "yellow")) for key, why in self.unjudged)
+        lines = ((key, Line([key.impl], why, "yellow")) for key, why in self.unjudged)
         return Table("Not judged, or not in full", ["impl"], _by_case(lines))
 
     def console_lines(self) -> Iterator[rich.text.Text | str]:
@@ -106,7 +106,7 @@ def comparison_finding(comparison: Comparison, old: Run, new: Run) -> Finding:
 
 
 def _count_lines(verdict: Verdict) -> Iterator[Line]:
-    start, style = [verdict.key[2], verdict.word], STYLES.get(verdict.word, "")
+    start, style = [verdict.key.impl, verdict.word], STYLES.get(verdict.word, "")
     if not verdict.changes:
         yield Line(start)
     for name, old, new in verdict.changes or ():
@@ -117,7 +117,7 @@ def _count_lines(verdict: Verdict) -> Iterator[Line]:
 
 def _line(verdict: Verdict) -> Line:
     cells = [
-        verdict.key[2],
+        verdict.key.impl,
         verdict.word,
         numbers.duration(verdict.old_ms),
         numbers.duration(verdict.new_ms),

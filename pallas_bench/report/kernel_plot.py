@@ -52,7 +52,7 @@ def draw(title: str, kernels: Sequence[Kernel], figure: Figure) -> None:
     for axes, (name, of) in zip(grid, panels.items(), strict=True):
         values = {key: value for key, kernel in by_key.items() if (value := of(kernel))}
         for key, value in values.items():
-            axes.barh(places[key], value, 0.9, color=colour(key[2]))
+            axes.barh(places[key], value, 0.9, color=colour(key.impl))
             axes.text(value, places[key], f" {numbers.count(value)}", va="center", fontsize=7)
         if max(values.values()) > max(LINEAR_RANGE * min(values.values()), 1e3):
             axes.set_xscale("log")

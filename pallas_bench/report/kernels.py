@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from pallas_bench.case import BASELINE
 from pallas_bench.results import Row, by_case, verdicts
-from pallas_bench.results.rows import DOUBT, NOT_CHECKED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,16 +15,19 @@ class Kernel:
     rivals: Sequence[Row]  # The other full-size rows of its case.
 
     @property
+    def _rows(self) -> list[Row]:
+        return [self.row, self.stand_in] if self.stand_in else [self.row]
+
+    @property
     def check(self) -> Row | None:
         """The row that ran and was judged."""
-        rows = filter(None, [self.row, self.stand_in])
         # Under `--mode=inspect` a row stays "compiled", and has a `rel_error` if it was judged.
-        return next((r for r in rows if r.status == "ok" or r.rel_error is not None), None)
+        return next((r for r in self._rows if r.status == "ok" or r.rel_error is not None), None)
 
     @property
     def error(self) -> float | None:
-        """The largest that either row's check found."""
-        errors = (row.rel_error for row in (self.row, self.stand_in) if row)
+        """The largest relative error that the check of either row found."""
+        errors = (row.rel_error for row in self._rows)
         return max((error for error in errors if error is not None), default=None)
 
     @property
@@ -38,23 +40,23 @@ class Kernel:
 
     @property
     def warnings(self) -> list[str]:
-        theirs = self.stand_in.warnings if self.stand_in else []
-        return list(dict.fromkeys([*self.row.warnings, *theirs]))
+        return list(dict.fromkeys(text for row in self._rows for text in row.warnings))
+
+    @property
+    def doubts(self) -> list[str]:
+        return [text for row in self._rows for text in row.doubts]
 
     @property
     def right(self) -> bool:
-        """Whether it passed a check that could have failed, and can run at full size."""
+        """Whether the kernel passed a check that could have failed, and can run at full size."""
         if self.row.status == "unsupported":
             return False
-        doubted = any(text.startswith(DOUBT) for text in self.warnings)
-        return bool(self.check and not self.failure and not doubted)
+        return bool(self.check and not self.failure and not self.doubts)
 
     @property
     def why_unchecked(self) -> str:
-        said = (row.message for row in (self.row, self.stand_in) if row and row.message)
-        doubts = (text for text in self.warnings if text.startswith(DOUBT))
-        why = next(doubts, None) or next(said, None) or "it was only compiled"
-        return why.removeprefix(NOT_CHECKED)
+        reasons = [*self.doubts, *(row.why_unchecked or row.message for row in self._rows)]
+        return next(filter(None, reasons), "it was only compiled")
 
     @property
     def counters(self) -> dict[str, int]:
@@ -83,13 +85,14 @@ def among(rows: Iterable[Row]) -> list[Kernel]:
     """Peers' too. A stand-in whose full-size row never arrived stands for itself."""
     rows = [row for row in rows if row.trial in (None, "winner")]
     pallas = [row for row in rows if row.kind == "pallas"]
-    small = {(r.suite, r.stands_in_for, r.impl): r for r in pallas if r.stands_in_for}
+    stand_ins = {row.full_size_key: row for row in pallas if row.stands_in_for}
     cases, arrived = by_case(rows), {row.key for row in rows}
-    return [
-        Kernel(row, small.get(row.key), [r for r in cases[row.suite, row.case] if r is not row])
-        for row in pallas
-        if (row.suite, row.stands_in_for, row.impl) not in arrived
-    ]
+    found = []
+    for row in pallas:
+        if not (row.stands_in_for and row.full_size_key in arrived):
+            rivals = [other for other in cases[row.suite, row.case] if other is not row]
+            found.append(Kernel(row, stand_ins.get(row.key), rivals))
+    return found
 
 
 def ours(rows: Iterable[Row]) -> list[Kernel]:

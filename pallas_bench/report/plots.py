@@ -160,9 +160,9 @@ def _heatmaps(run: Run, sweeps: Sequence[config_sweep.Sweep], figure: Figure) ->
             if y in ys and x in xs:
                 cell, ms = (ys.index(y), xs.index(x)), sweep.ms(row)
                 shares[cell] = best / ms if best and ms else np.nan
-                text = numbers.duration(ms) or row.code_fault or row.status
+                status = "refused" if row.status == "unsupported" else row.status
+                text = numbers.duration(ms) or row.code_fault or status
                 weight = "bold" if row is sweep.winner else None
-                text = text.replace("unsupported", "refused")
                 axes.text(cell[1], cell[0], text, ha="center", va="center", weight=weight)
         axes.imshow(shares, cmap="YlGn", vmin=0.3, vmax=1.35, aspect="auto")
         axes.set_xticks(range(len(xs)), [f"{across}={x}" for x in xs])

@@ -3,6 +3,7 @@
 import contextlib
 import pathlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from pallas_bench import suites
 from pallas_bench.errors import cause_of
@@ -11,19 +12,25 @@ from pallas_bench.results.store import Run
 from pallas_kernels.files import write_atomically
 
 
-def publish(run: Run, folder: pathlib.Path, findings: Sequence[gates.Finding] = ()) -> list[str]:
-    """Fills the run folder, and adds the run to the TensorBoard of the logdir around it.
+class Unwritten(NamedTuple):
+    """A report that could not be written."""
 
-    Returns what could not be written, each as "name (cause)".
-    """
-    failures: list[str] = []
+    name: str
+    cause: str
+
+
+def publish(
+    run: Run, folder: pathlib.Path, findings: Sequence[gates.Finding] = ()
+) -> list[Unwritten]:
+    """Fills the run folder, and adds the run to the TensorBoard of the logdir around it."""
+    failures: list[Unwritten] = []
 
     @contextlib.contextmanager
     def writing(name: str) -> Iterator[pathlib.Path]:
         try:
             yield folder / name
         except Exception as error:
-            failures.append(f"{name} ({cause_of(error)})")
+            failures.append(Unwritten(name, cause_of(error)))
 
     with writing("summary.md") as path:
         context = f"### Context\n\n{summary.context_markdown(run)}"

@@ -8,7 +8,6 @@ from pallas_bench.report import cells, extras, inspection, kernels
 from pallas_bench.report.kernels import Kernel
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, Run, by_case, numbers, verdicts
-from pallas_bench.results.rows import NOT_CHECKED
 
 INTERPRETED = "interpreted: the time of a simulation, which says nothing about a GPU"
 STAND_IN = "case@shape: a smaller stand-in for that case."
@@ -106,7 +105,7 @@ def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
             return cells.line(kernel.failure or row)
         error = numbers.error(kernel.error)
         why = None if kernel.check or row.peer else kernel.why_unchecked
-        if kernel.check and (row.message or "").startswith(NOT_CHECKED):
+        if kernel.check and row.why_unchecked:
             why = f"the full size was {row.message}"
         return cells.line(
             dataclasses.replace(row, message=None),

@@ -28,7 +28,7 @@ def of_run(run: Run) -> dict[Key, Counts]:
     rows = [row for row in run.rows if row.ours and not row.trial]
     # A stand-in was run whole, so its counters replace those of a sample of the full size.
     counted = sorted((row for row in rows if row.counters), key=lambda row: bool(row.stands_in_for))
-    emulated = {(row.suite, row.stands_in_for or row.case, row.impl): row for row in counted}
+    emulated = {row.full_size_key: row for row in counted}
     found = {}
     for row in rows:
         if row.code and not (row.stands_in_for or row.failed or row.unfinished):

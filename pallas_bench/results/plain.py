@@ -32,6 +32,9 @@ def strict_json(value: Any) -> Any:
 
 
 def has_type(value: Any, hint: Any) -> bool:
+    """Whether a value that was read from JSON fits a type annotation. Any number fits `int`."""
+    if isinstance(hint, typing.TypeAliasType):
+        return has_type(value, hint.__value__)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(has_type(value, one) for one in arguments)

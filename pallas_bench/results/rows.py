@@ -2,40 +2,51 @@
 
 import dataclasses
 import math
-import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pallas_bench.results.plain import has_type
 
+type Status = Literal["ok", "compiled", "skipped", "unsupported", "wrong", "error", "timeout"]
+type Action = Literal["measure", "verify", "compile", "profile"]
+type Clock = Literal["cupti", "wall", "wall_sync"]
+type CacheState = Literal["cold", "warm"]
+
 FAILED = ("wrong", "error", "timeout")
-PEER, TOKAMAX = "jax_pallas", "tokamax"  # Other people's Pallas kernels.
-DOUBT = "the check proves nothing"  # Starts a warning.
-NOT_CHECKED = "not checked: "  # Starts the message of a row that was only compiled.
 GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.
 
-type Key = tuple[str, str, str]
+
+class Key(NamedTuple):
+    """What identifies a row within a run, and matches it with the same row of another run."""
+
+    suite: str
+    case: str
+    impl: str
 
 
 @dataclasses.dataclass(kw_only=True)
 class Outcome:
+    """Which row this is, and how it ended."""
+
     suite: str
     case: str
     impl: str
-    status: str = "ok"
+    status: Status = "ok"
     message: str | None = None
-    kind: str | None = None
+    kind: Literal["xla", "pallas", "host"] | None = None
     stands_in_for: str | None = None
-    interpreted: bool = False
-    checked_on: str | None = None
+    interpreted: bool = False  # It ran without a card, in the emulator or in JAX's interpreter.
+    checked_on: Literal["card", "emulator", "interpreter"] | None = None
     coverage: dict[str, int] | None = None
     must_check: bool = False  # A user's own kernel. The run fails unless its values are judged.
-    peer: bool = False  # Someone else's kernel: shown beside ours, but no gate's concern.
+    peer: bool = False  # Someone else's kernel. It is shown beside ours, but no gate judges it.
 
 
 @dataclasses.dataclass(kw_only=True)
 class Work:
+    """What one call computes."""
+
     shape: str | None = None
     title: str | None = None
     inputs_hash: str | None = None
@@ -46,6 +57,8 @@ class Work:
 
 @dataclasses.dataclass(kw_only=True)
 class Choice:
+    """The kernel's config. Until a worker completes it, it holds only the fields that are fixed."""
+
     config: dict[str, Any] | None = None
     config_source: str | None = None
     config_label: str | None = None
@@ -54,9 +67,11 @@ class Choice:
 
 @dataclasses.dataclass(kw_only=True)
 class Measurement:
+    """What was found by calling the implementation."""
+
     rel_error: float | None = None
-    clock: str | None = None
-    cache: str | None = None
+    clock: Clock | None = None
+    cache: CacheState | None = None
     launches: int | None = None
     time_ms: float | None = None
     samples_ms: list[float] | None = None
@@ -73,6 +88,8 @@ class Measurement:
 
 @dataclasses.dataclass(kw_only=True)
 class Analysis:
+    """What the compiler, the emulator and the cost model say. None of it is a measured time."""
+
     code: dict[str, Any] | None = None
     counters: dict[str, int] | None = None
     counted_on: str | None = None
@@ -80,11 +97,13 @@ class Analysis:
     costliest: list[dict[str, Any]] | None = None
     floor_ms: float | None = None
     prediction: dict[str, Any] | None = None
-    trial: str | None = None
+    trial: Literal["candidate", "finalist", "winner"] | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
 class Place:
+    """Where the row ran."""
+
     host: str | None = None
     device: str | None = None
     gpu_id: str | None = None
@@ -93,9 +112,11 @@ class Place:
 
 @dataclasses.dataclass(kw_only=True)
 class Remarks:
+    """What a reader should know besides the figures."""
+
     note: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
-    pending: list[str] = dataclasses.field(default_factory=list)
+    pending: list[Action] = dataclasses.field(default_factory=list)
     traceback: str | None = None
     repeat: str | None = None
     curves: dict[str, list[float | None]] | None = None
@@ -105,11 +126,22 @@ class Remarks:
 
 @dataclasses.dataclass(kw_only=True)
 class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
-    """docs/results.md describes each field. None means that it does not apply."""
+    """One line of a run's results. docs/results.md describes each field.
 
+    A field that does not apply is None. `message`, `warnings`, `title` and `device` are text for
+    people to read, so code that needs one of their facts reads it from a field of its own.
+    """
+
+    # New fields go at the end, so that the columns of results.csv keep their places.
     absence: Literal["stopped", "left_out"] | None = None  # The run ended, or lacked this suite.
     variant_of: str | None = None  # The `Impl`'s own name, if `impl` also spells out `overrides`.
     overrides: dict[str, Any] | None = None
+    platform: str | None = None  # JAX's name for the kind of device that timed it, such as "cpu".
+    cpu_title: str | None = None  # As in `Case`.
+    sampled: bool = False  # `counters` are scaled up from a sample of the launch's blocks.
+    why_unchecked: str | None = None  # Why a kernel that compiled was not checked at this size.
+    # Those of `warnings` which say that passing the check proves nothing.
+    doubts: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def impl_name(self) -> str:
@@ -117,7 +149,12 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
 
     @property
     def key(self) -> Key:
-        return self.suite, self.case, self.impl
+        return Key(self.suite, self.case, self.impl)
+
+    @property
+    def full_size_key(self) -> Key:
+        """The key of the row that this one stands in for, or else its own key."""
+        return Key(self.suite, self.stands_in_for or self.case, self.impl)
 
     @property
     def failed(self) -> bool:
@@ -125,7 +162,7 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
 
     @property
     def unfinished(self) -> bool:
-        """Whether the run ended before it got to this row, or to all of it."""
+        """Whether the run ended before all the work for this row was done."""
         return bool(self.pending) or self.absence == "stopped"
 
     @property
@@ -134,63 +171,85 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
 
     @property
     def ours(self) -> bool:
-        """A kernel under test: the user's or this project's."""
+        """Whether this is a kernel under test: the user's or this project's, and not a peer."""
         return self.kind == "pallas" and not self.peer
 
     @property
     def timed_on_cpu(self) -> bool:
-        return bool(self.time_ms) and str(self.device).startswith("CPU")
+        return bool(self.time_ms) and self.platform == "cpu"
 
     @property
     def label(self) -> str:
-        """The work that ran. No kernel's config bears on a CPU's time."""
-        if self.title and self.timed_on_cpu:
-            return self.title.partition(" (")[0]
+        """The name of the row's case in charts."""
+        if self.cpu_title and self.timed_on_cpu:
+            return self.cpu_title
         return self.title or self.case
 
     @property
     def code_fault(self) -> str | None:
-        """What is wrong with the machine code, if anything."""
+        """What makes the machine code slow, if anything does."""
         code = self.code or {}
         if spilled := code.get("spill_bytes"):
             return f"spills {spilled} bytes"
         return "its wgmma is serialised" if code.get("serialized") else None
 
     def warn(self, message: str) -> None:
+        # Copies of a row share their lists, so a list is replaced and never changed in place.
         if message not in self.warnings:
             self.warnings = [*self.warnings, message]
 
-    def ended(self, status: str, message: str, traceback: str | None = None) -> "Row":
-        return dataclasses.replace(self, status=status, message=message, traceback=traceback)
+    def doubt(self, message: str) -> None:
+        """Adds a warning that keeps the row from being called right."""
+        self.warn(message)
+        if message not in self.doubts:
+            self.doubts = [*self.doubts, message]
+
+    def clear_doubts(self) -> None:
+        self.warnings = [text for text in self.warnings if text not in self.doubts]
+        self.doubts = []
+
+    def take_warnings(self, other: "Row", suffix: str = "") -> None:
+        """Copies the warnings of another row. Those that are doubts stay doubts."""
+        for text in other.warnings:
+            if text in other.doubts:
+                self.doubt(text + suffix)
+            else:
+                self.warn(text + suffix)
+
+    def mark_unchecked(self, reason: str | None) -> None:
+        """Records why a kernel that compiled could not be checked at this size."""
+        self.why_unchecked, self.message = reason, f"not checked: {reason}"
+
+    def ended(self, status: Status, message: str, traceback: str | None = None) -> "Row":
+        """Returns a copy of the row with another outcome."""
+        return dataclasses.replace(
+            self, status=status, message=message, traceback=traceback, why_unchecked=None
+        )
 
     def stopped(self, reason: str) -> "Row":
+        """Returns a copy that says that the run ended before it reached this row."""
         return dataclasses.replace(self.ended("skipped", f"not run: {reason}"), absence="stopped")
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Row))
 _TYPES = typing.get_type_hints(Row)
-_WORDS = ("card", "arch", "limit", "occupancy_limit")  # In `code` and `prediction`.
+# The keys of `code` and `prediction` that hold text. All their other keys hold numbers.
+_TEXT_KEYS = ("card", "arch", "limit", "occupancy_limit")
 
 
 def from_json(stored: Mapping[str, Any]) -> Row:
-    """Raises `ValueError` for a row that a gate could misjudge, or a report not show."""
+    """Raises `ValueError` for a row that a gate could misjudge, or that a report could not show."""
     row = Row(**{name: stored[name] for name in FIELDS if stored.get(name) is not None})
-    if "absence" not in stored:  # The first release kept these in the message and the name.
-        kinds: dict[str, Any] = {"not run": "stopped", "left out": "left_out"}
-        row.absence = kinds.get(str(row.message).partition(": ")[0])
-        if found := re.fullmatch(r"(.+?)\[(\w+=.*)\]", str(row.impl)):
-            row.variant_of, row.overrides = found[1], dict(re.findall(r"(\w+)=([^,]*)", found[2]))
-    if "peer" not in stored:  # Earlier releases knew a peer by its name.
-        row.peer = row.impl_name in (PEER, TOKAMAX)
+    key = tuple(row.key)
     for name, hint in _TYPES.items():
         if not has_type(getattr(row, name), hint):
-            raise ValueError(f"the row {row.key} has a value of the wrong type for {name!r}")
-    times = [*(row.samples_ms or ()), *(() if row.time_ms is None else [row.time_ms])]
+            raise ValueError(f"the row {key} has a value of the wrong type for {name!r}")
     for name, value in ((row.code or {}) | (row.prediction or {})).items():
-        if not has_type(value, str if name in _WORDS else float | None):
-            raise ValueError(f"the row {row.key} has a value of the wrong type for {name!r}")
+        if not has_type(value, str if name in _TEXT_KEYS else float | None):
+            raise ValueError(f"the row {key} has a value of the wrong type for {name!r}")
+    times = [ms for ms in (row.time_ms, *(row.samples_ms or ())) if ms is not None]
     if not all(0 < ms < math.inf for ms in times):
-        raise ValueError(f"the row {row.key} has a time that is not a positive number")
+        raise ValueError(f"the row {key} has a time that is not a positive number")
     return row
 
 
@@ -202,4 +261,5 @@ def grouped[K](rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row
 
 
 def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Groups rows by their suite and case."""
     return grouped(rows, lambda row: (row.suite, row.case))

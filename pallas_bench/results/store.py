@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pallas_bench.errors import UsageError
+from pallas_bench.results import migration
 from pallas_bench.results import rows as rows_module
 from pallas_bench.results.plain import has_type, strict_json
 from pallas_bench.results.rows import Key, Row
@@ -57,8 +58,8 @@ class Run:
 
     @property
     def target(self) -> str:
-        """The card that its kernels were for. The first release's were all for an H100."""
-        return self.context.get("target") or self.flags.get("card", "h100")
+        """The name of the card that the run's kernels were compiled for."""
+        return self.context.get("target", "an unknown card")
 
     def by_suite(self) -> dict[str, list[Row]]:
         return rows_module.grouped(self.rows, lambda row: row.suite)
@@ -229,13 +230,16 @@ def load(path: str | os.PathLike[str]) -> Run:
         document = json.loads(data)  # Given bytes, it detects a BOM and UTF-16.
         if (found := document["format"]) != FORMAT:
             raise UsageError(f"{file} has format {found!r}; this release reads format {FORMAT}")
-        stored = document["rows"] + [json.loads(line) for line in journal]
-        rows = {row.key: row for row in map(rows_module.from_json, stored)}
-        run = Run(dict(document["context"]), list(rows.values()))
-        for name, value in (*run.context.items(), *run.flags.items()):
+        context = dict(document["context"])
+        for name, value in (*context.items(), *context.get("flags", {}).items()):
             if not has_type(value, CONTEXT_TYPES.get(name, Any)):
                 raise ValueError(f"its context has a value of the wrong type for {name!r}")
-        return run
+        rows: dict[Key, Row] = {}
+        for stored in document["rows"] + [json.loads(line) for line in journal]:
+            row = rows_module.from_json(stored)
+            migration.upgrade_row(row, stored.keys(), context)
+            rows[row.key] = row  # A line of the journal replaces an earlier form of its row.
+        return Run(migration.upgrade_context(context), list(rows.values()))
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -29,8 +29,8 @@ class Standing(enum.StrEnum):
 
 
 def standing(run: Run) -> str | None:
-    """None if it had no gate to pass. Earlier releases did not store what became of one."""
-    return run.context.get("gate", Standing.FAILED if run.flags.get("baseline") else None)
+    """Returns the stored `Standing` of a run, or None if it had no gate to pass."""
+    return run.context.get("gate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,11 +233,12 @@ def _untested(
 
 
 def _with_shared_causes(verdicts: Sequence[Verdict], threshold: float) -> list[Verdict]:
-    baselines = {v.key[:2]: v.ratio for v in verdicts if v.key[2] == BASELINE}
+    """Adds a remark to each slower row whose XLA baseline slowed by about as much."""
+    ratios = {verdict.key: verdict.ratio for verdict in verdicts}
 
     def explain(verdict: Verdict) -> Verdict:
-        theirs = baselines.get(verdict.key[:2]) or 1
-        if verdict.word != "slower" or verdict.key[2] == BASELINE or theirs <= 1 + threshold:
+        theirs = ratios.get(verdict.key._replace(impl=BASELINE)) or 1
+        if verdict.word != "slower" or verdict.key.impl == BASELINE or theirs <= 1 + threshold:
             return verdict
         if not 0.5 <= math.log(theirs) / math.log(verdict.ratio or 1) <= 2:
             return verdict

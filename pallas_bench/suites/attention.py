@@ -12,11 +12,10 @@ import numpy as np
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_bench.case import Case, Impl, tree_bytes
+from pallas_bench.case import JAX_PALLAS, Case, Impl, Peer, tree_bytes
 from pallas_bench.errors import UsageError
 from pallas_bench.measure import inputs
 from pallas_bench.options import Options
-from pallas_bench.results.rows import PEER
 from pallas_bench.suites import flag, own_shapes
 from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
@@ -171,7 +170,9 @@ def _case(name: str, problem: Problem) -> Case:
     if problem.dtype == "float16" and problem.keys % 128 == 0 and not backward:
         note = "JAX's Hopper kernel at one fixed config; scaling q for it is untimed"
         fn = wrapped(_jax_pallas)
-        impls.append(Impl(PEER, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note))
+        impls.append(
+            Peer(JAX_PALLAS, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note)
+        )
     if tokamax.installed() and not problem.cached:
         impls.append(peer(tokamax.impl(wrapped(_tokamax))))
 

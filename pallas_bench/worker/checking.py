@@ -14,10 +14,10 @@ from pallas_bench.emulator.counters import Tally
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.errors import Unsupported
 from pallas_bench.measure import accuracy, device, inputs
-from pallas_bench.results.rows import DOUBT
 from pallas_bench.worker import binding, counting, rates
 from pallas_bench.worker.binding import Job
 
+PROVES_NOTHING = "the check proves nothing"
 NO_REFERENCE = "there is no baseline= or reference= to compare with"
 
 
@@ -54,9 +54,9 @@ class Oracle:
             row.status, row.message = "wrong", when + verdict.problem
         elif not verdict.doubt:  # One check that could have failed is enough.
             job.proved = True
-            row.warnings = [text for text in row.warnings if not text.startswith(DOUBT)]
+            row.clear_doubts()
         elif not job.proved:
-            row.warn(f"{DOUBT}: {verdict.doubt}")
+            row.doubt(f"{PROVES_NOTHING}: {verdict.doubt}")
 
     def proves_nothing(self, case: Case) -> bool:
         return bool(accuracy.judge(case, self._reference(), self._reference()).doubt)

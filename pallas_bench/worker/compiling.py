@@ -9,7 +9,6 @@ from pallas_bench.codegen import compiler, launches, machine_code
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import check_sizes
 from pallas_bench.results import Row, store
-from pallas_bench.results.rows import NOT_CHECKED
 from pallas_bench.worker import binding, measuring, verifying
 from pallas_kernels.hardware.cards import Card
 
@@ -70,17 +69,18 @@ def _emulate(row: Row, small: binding.Job) -> None:
         measuring.measure([small])
     found = small.row
     if not row.counters:
-        row.counters, row.counted_on = found.counters, found.counted_on
+        row.counters, row.counted_on, row.sampled = found.counters, found.counted_on, found.sampled
         row.least_bytes, row.costliest = found.least_bytes, found.costliest
-    for warning in found.warnings:
-        row.warn(warning)
+    row.take_warnings(found)
     if found.failed:
         row.status, row.message = found.status, f"on {found.shape}, {found.message}"
+        row.why_unchecked = None
     elif not row.checked_on and found.status == "ok":
         row.checked_on, row.coverage = found.checked_on, found.coverage
-        row.rel_error, row.message = found.rel_error, None
+        row.rel_error = found.rel_error
+        row.message = row.why_unchecked = None
     elif not row.checked_on:
-        row.message = f"{NOT_CHECKED}{found.message}"
+        row.mark_unchecked(found.message)
 
 
 def _save(run_folder: pathlib.Path, row: Row, program: compiler.Program) -> None:

@@ -14,7 +14,7 @@ COSTS = ("instructions", "excess_sectors", "bank_conflicts")
 
 
 def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False) -> None:
-    row.counters = tally.totals or None
+    row.counters, row.sampled = tally.totals or None, sampled
     row.counted_on = f"a sample of {case.shape}" if sampled else case.shape
     row.least_bytes = row.bytes or tree_bytes((case.inputs, output))
     costs = {site: sum(map(counts.__getitem__, COSTS)) for site, counts in tally.by_site.items()}

@@ -29,7 +29,8 @@ def measure(jobs: list[Job], tell: Tell = tell_nobody) -> None:
     passed: dict[Job, sampling.Series] = {}
     for job in jobs:
         row, interpreted = job.row, job.variant.interpreted
-        row.device = None if interpreted else here.kind
+        if not interpreted:
+            row.device, row.platform = here.kind, here.platform
         row.gpu_id = cuda.own_uuid() if here.capability else None
         with job.running():
             _require_fit(job, here)

@@ -7,7 +7,6 @@ import dataclasses
 
 from pallas_bench.case import Case, stand_in_of
 from pallas_bench.results import Row
-from pallas_bench.results.rows import DOUBT
 from pallas_bench.worker import binding, checking
 from pallas_bench.worker.tasks import Variant
 
@@ -25,16 +24,17 @@ def check(job: binding.Job) -> None:
     for problem in problems:
         case = case_for(problem, job.variant.card)
         if not case:
-            row.warn(f"{DOUBT} about {problem.key}, for which no suite has a case")
+            row.doubt(
+                f"{checking.PROVES_NOTHING} about {problem.key}, for which no suite has a case"
+            )
             continue
         found = _check_one(job, case)
         if found.failed:
             row.status, row.message = found.status, f"{case.name} on {found.shape}: {found.message}"
             return
         if found.status != "ok":
-            row.warn(f"{DOUBT} about {case.name}: {found.message}")
-        for warning in found.warnings:
-            row.warn(f"{warning} ({case.name})")
+            row.doubt(f"{checking.PROVES_NOTHING} about {case.name}: {found.message}")
+        row.take_warnings(found, suffix=f" ({case.name})")
     row.coverage = {"kernels": len(problems)}
 
 

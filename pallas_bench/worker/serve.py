@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from pallas_bench import suites
+from pallas_bench import compat, suites
 from pallas_bench.case import Case
 from pallas_bench.measure import device
 from pallas_bench.results import Row
@@ -92,9 +92,9 @@ def _with_tuning_warnings(row: Row, caught: list[warnings.WarningMessage]) -> Ro
 
 def _one_line(error: BaseException) -> str:
     """Errors from the interpreter arrive wrapped in tracebacks, with the cause at the end."""
-    text = str(error)
-    if "RACE DETECTED" in text:
+    if compat.is_race(error):
         return "the interpreter found a data race"
+    text = str(error)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not lines:  # As from a bare `assert`. The code that raised is all that there is to say.
         frame = traceback.extract_tb(error.__traceback__)[-1]

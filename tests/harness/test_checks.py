@@ -111,8 +111,9 @@ def test_64_bit_outputs_are_held_to_64_bits():
     ],
 )
 def test_a_reference_that_proves_nothing_is_flagged(fn, words):
-    doubts = [w for w in rows(fn, fn)[1].warnings if "proves nothing" in w]
-    assert [words in doubt for doubt in doubts] == ([True] if words else [])
+    row = rows(fn, fn)[1]
+    assert [words in doubt for doubt in row.doubts] == ([True] if words else [])
+    assert set(row.doubts) <= set(row.warnings)
 
 
 @pytest.mark.parametrize("value", [40.0, np.nan, 3.001])

@@ -58,7 +58,7 @@ def test_a_change_of_compiler_is_named():
 
 def test_counts_for_another_card_are_refused():
     other = run()
-    other.context["flags"] = {"card": "a100"}
+    other.context["target"] = "a100"
     with pytest.raises(UsageError, match="different cards"):
         gate(run(), other)
 

@@ -21,7 +21,7 @@ from pallas_bench.execute import planning, selection
 from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.report import answer, kernels
-from pallas_bench.results import Row, Run, completeness, rows
+from pallas_bench.results import Row, Run, completeness
 from pallas_bench.suites.matmul import stand_ins
 from pallas_bench.suites.quantized.case import problem_of
 from pallas_bench.worker import serve
@@ -171,11 +171,6 @@ def test_a_name_waives_nothing(name):
 
     status, kernel, _ = run(case(racy, (2,), lambda x: x[1], name=name))
     assert status == 2 and kernel.row.message.startswith("race")
-
-
-def test_stored_rows_keep_their_peers():
-    stored = {"suite": "matmul", "case": "c", "impl": "jax_pallas", "kind": "pallas"}
-    assert rows.from_json(stored).peer and not rows.from_json(stored | {"peer": False}).peer
 
 
 def test_a_config_that_does_not_fit_is_excused_only_beside_one_that_was_checked():

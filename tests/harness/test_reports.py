@@ -43,11 +43,13 @@ def made_up(card, seed=0):
             row.checked_on, row.rel_error, row.counters = "emulator", 1e-7, {"instructions": 9999}
         elif card or row.kind != "pallas":
             row.status, row.device, row.clock, row.rel_error = "ok", kind, "cupti", 1e-7
+            row.platform = "gpu" if card else "cpu"
+            row.checked_on = "card" if row.kind == "pallas" else None
             row.time_ms = floor * (1.5 if row.impl == "xla" else rng.uniform(1.05, 1.4))
             row.speedup, row.tflops = 1.5 * floor / row.time_ms, row.flops / row.time_ms / 1e9
             row.speedup_ci = None if row.impl == "xla" else [0.99 * row.speedup, 1.01 * row.speedup]
     context = {"run": str(seed), "device": kind, "mode": "bench", "flags": {"suite": ["matmul"]}}
-    context |= {"card": dataclasses.asdict(card) if card else None}
+    context |= {"card": dataclasses.asdict(card) if card else None, "target": "h100"}
     return store.Run(context, list(rows.values()))
 
 
@@ -87,7 +89,7 @@ def test_a_kernel_that_failed_or_was_not_checked_is_not_called_right():
     first.status, first.message, first.counters = "wrong", "relative error 1", None
     second.status, second.message, second.counters = "unsupported", "too few tiles", None
     first.rel_error, second.rel_error = 1.0, None
-    third.warn("the check proves nothing: zeros would pass")
+    third.doubt("the check proves nothing: zeros would pass")
     said = answer.lines(run)
     assert said[0].startswith("18 of 21") and "1 not checked: too few tiles." in said
     assert f"Wrong: pallas on {first.stands_in_for}: on 256x384x576, relative error 1" in said

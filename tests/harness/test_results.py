@@ -3,7 +3,6 @@
 import csv
 import html
 import io
-import json
 import re
 
 import pytest
@@ -17,7 +16,6 @@ from pallas_bench.report import publish, summary, table
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_kernels.hardware.arch import SM90
-from support import ROOT
 
 NAMES = [
     "=1+1",
@@ -80,15 +78,6 @@ def test_a_killed_run_keeps_every_row(tmp_path):
     assert store.load(tmp_path).rows == recorder.run.rows
 
 
-@pytest.mark.parametrize("name", ["results_1.json", "results_1_models.json"])
-def test_a_format_1_run_opens_whole(name):
-    path = ROOT / "tests/formats" / name
-    run = store.load(path)
-    stored = json.loads(path.read_text())["rows"]
-    assert all(old.items() <= vars(row).items() for old, row in zip(stored, run.rows, strict=True))
-    assert "Not run on a GPU" in summary.markdown(run)
-
-
 @pytest.mark.parametrize(
     ("text", "words"),
     [("", "not a pallas_bench"), ("{}", "has no 'format'"), ('{"format": 2}', "has format 2")],
@@ -103,16 +92,3 @@ def test_a_damaged_run_is_named(tmp_path, text, words):
 def test_an_unreadable_dump_is_an_error_and_never_zero(figure):
     with pytest.raises(machine_code.DumpError):
         getattr(machine_code.MachineCode("k", "", "ptxas info : changed", "", "", SM90), figure)
-
-
-def test_the_first_release_kept_a_rows_state_in_its_message_and_name(tmp_path):
-    rows = [
-        {"impl": "pallas[stages=2,multicast=b]", "message": "not run: the run was interrupted"},
-        {"impl": "xla", "message": "left out: no network"},
-    ]
-    rows = [row | {"suite": "s", "case": "c", "status": "skipped"} for row in rows]
-    (tmp_path / store.RESULTS).write_text(json.dumps({"format": 1, "context": {}, "rows": rows}))
-    stopped, left_out = store.load(tmp_path).rows
-    assert (stopped.unfinished, stopped.left_out, stopped.impl_name) == (True, False, "pallas")
-    assert stopped.overrides == {"stages": "2", "multicast": "b"}
-    assert (left_out.unfinished, left_out.left_out, left_out.overrides) == (False, True, None)

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 
 from pallas_bench import compat
-from pallas_bench.case import Impl
+from pallas_bench.case import JAX_PALLAS, Impl, Peer
 from pallas_bench.errors import Unsupported
-from pallas_bench.results.rows import PEER
 from pallas_bench.suites.peers.jax_kernels import shipped
 from pallas_kernels.core import ITEMSIZE
 from pallas_kernels.hardware import cards, targets
@@ -43,8 +42,8 @@ class PeerConfig:
 
 def impl(problem: Problem) -> Impl:
     listed = functools.partial(configs, problem)
-    tunable = Tunable(PEER, problem.key, jax.__version__, PeerConfig, listed, label=_label)
-    peer = functools.partial(Impl, PEER, kind="pallas", tunable=tunable, interpret=False)
+    tunable = Tunable(JAX_PALLAS, problem.key, jax.__version__, PeerConfig, listed, label=_label)
+    peer = functools.partial(Peer, JAX_PALLAS, kind="pallas", tunable=tunable, interpret=False)
     note = "JAX's own kernel, at the fitting config that our cost model (or tuning) favours"
     if not problem.format.in_registers:
         return peer(_dense, note=note)

@@ -24,6 +24,7 @@ def cases(options: Options) -> Iterator[Case]:
         return dataclasses.replace(
             full,
             title=f"{prefix} {full.shape}" + (f" (tile {tile})" if tile else ""),
+            cpu_title=f"{prefix} {full.shape}" if tile else "",
             stand_in=dataclasses.replace(full.stand_in, title=f"{prefix} {full.stand_in.shape}"),
         )
 

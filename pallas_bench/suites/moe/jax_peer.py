@@ -6,9 +6,8 @@ import itertools
 
 import jax
 
-from pallas_bench.case import Impl
+from pallas_bench.case import JAX_PALLAS, Impl, Peer
 from pallas_bench.errors import Unsupported
-from pallas_bench.results.rows import PEER
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.peers.jax_kernels import require_hopper, shipped
 from pallas_kernels.hardware.cards import Card
@@ -30,11 +29,16 @@ class GroupedPeerConfig:
 def impl(problem: GroupedProblem) -> Impl:
     listed = functools.partial(_configs, problem)
     tunable = Tunable(
-        f"{PEER}/ragged_dot", problem.key, jax.__version__, GroupedPeerConfig, listed, label=_label
+        f"{JAX_PALLAS}/ragged_dot",
+        problem.key,
+        jax.__version__,
+        GroupedPeerConfig,
+        listed,
+        label=_label,
     )
     note = "JAX's grouped Hopper kernel, at a tile that suits the groups, unless it is tuned"
     multiply = functools.partial(_multiply, problem)
-    return Impl(PEER, multiply, kind="pallas", tunable=tunable, interpret=False, note=note)
+    return Peer(JAX_PALLAS, multiply, kind="pallas", tunable=tunable, interpret=False, note=note)
 
 
 def _configs(problem: GroupedProblem, card: Card) -> list[GroupedPeerConfig]:

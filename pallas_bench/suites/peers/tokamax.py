@@ -8,9 +8,8 @@ from typing import Any
 import jax
 
 from pallas_bench import compat
-from pallas_bench.case import Impl
+from pallas_bench.case import TOKAMAX, Impl, Peer
 from pallas_bench.errors import Unsupported
-from pallas_bench.results.rows import TOKAMAX
 from pallas_kernels.hardware import targets
 
 
@@ -28,7 +27,7 @@ def impl(fn: Callable[..., Any]) -> Impl:
             raise Unsupported(f"tokamax does not take this: {error}") from None
 
     note = "tokamax's Mosaic GPU kernel, at the config that it chooses"
-    return Impl(TOKAMAX, call, kind="pallas", interpret=False, note=note)
+    return Peer(TOKAMAX, call, kind="pallas", interpret=False, note=note)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:

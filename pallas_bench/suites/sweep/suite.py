@@ -1,9 +1,7 @@
 """Matmuls over a list of shapes, in place of mmperf."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import pallas_kernels as pk
 from pallas_bench.case import Case, is_small
@@ -27,18 +25,11 @@ def cases(options: Options) -> Iterator[Case]:
             problem = problem_of(prefix, m, n, k, batch)
             case = quantized_case(prefix, problem, options)
             if not (is_small(case) or options.benchmark_list_tests or options.mode == "tune"):
-                small = stand_ins.matmul(problem, options.target(None), _swept(options))
+                overrides = options.overrides_for(pk.MatmulConfig) or [{}]
+                small = stand_ins.matmul(problem, options.target(None), overrides)
                 stand_in = _kernels_only(quantized_case(prefix, small, options), case)
                 case = dataclasses.replace(case, stand_in=stand_in)
             yield dataclasses.replace(case, name=f"{prefix}_{case.shape}")
-
-
-def _swept(options: Options) -> list[dict[str, Any]]:
-    """The fields that `--config` fixes, for each row of our kernel."""
-    swept = dict(options.config)
-    if not swept.keys() <= {field.name for field in dataclasses.fields(pk.MatmulConfig)}:
-        return [{}]
-    return [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
 
 
 def _kernels_only(small: Case, full: Case) -> Case:

@@ -1,0 +1,75 @@
+"""Stored runs that lack some of today's keys open whole, and are reported as they were."""
+
+import json
+
+import pytest
+
+from pallas_bench.report import answer, kernels, summary
+from pallas_bench.results import store, verdicts
+from support import ROOT
+
+FORMATS = ROOT / "tests/formats"
+
+
+def load(tmp_path, *rows, **context):
+    rows = [{"suite": "s", "case": "c", "impl": "pallas", "kind": "pallas"} | row for row in rows]
+    document = {"format": 1, "context": context, "rows": rows}
+    (tmp_path / store.RESULTS).write_text(json.dumps(document))
+    return store.load(tmp_path)
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("results_1*.json")), ids=lambda x: x.name)
+def test_a_stored_run_opens_whole_and_survives_being_saved_again(path, tmp_path):
+    run, stored = store.load(path), json.loads(path.read_text())
+    assert stored["context"].items() <= run.context.items()
+    for old, row in zip(stored["rows"], run.rows, strict=True):
+        assert old.items() <= vars(row).items()
+    assert "Not run on a GPU" in summary.markdown(run)
+    assert all(row.timed_on_cpu for row in run.rows if verdicts.timed(row))
+    store.Recorder(tmp_path, run.context, run.rows)
+    assert store.load(tmp_path) == run
+
+
+@pytest.mark.parametrize(
+    ("name", "sampled"), [("results_1_emulated.json", 2), ("results_1_must_check.json", 1)]
+)
+def test_doubts_samples_and_titles_are_read_from_their_text(name, sampled):
+    run = store.load(FORMATS / name)
+    first = answer.lines(run)[0]
+    assert first.startswith("3 of 4 Pallas kernels are right")
+    assert f"{sampled} compiled for H100 and run in the PTX emulator on a sample of" in first
+    labels = {row.impl: row.label for row in run.rows if row.case == "titled"}
+    assert labels == {"xla": "double", "pallas": "double (one row a block)"}
+
+
+def test_a_rows_state_is_read_from_its_message_and_name(tmp_path):
+    stopped, left_out, unchecked = load(
+        tmp_path,
+        {"impl": "pallas[stages=2,multicast=b]", "message": "not run: the run was interrupted"},
+        {"impl": "xla", "status": "skipped", "message": "left out: no network"},
+        {"status": "compiled", "message": "not checked: too few tiles"},
+    ).rows
+    assert (stopped.unfinished, stopped.left_out, stopped.impl_name) == (True, False, "pallas")
+    assert stopped.overrides == {"stages": "2", "multicast": "b"}
+    assert (left_out.unfinished, left_out.left_out, left_out.overrides) == (False, True, None)
+    assert kernels.ours([unchecked])[0].why_unchecked == "too few tiles"
+
+
+def test_a_kernel_with_a_time_on_a_gpu_was_checked_there(tmp_path):
+    run = load(tmp_path, {"time_ms": 1.0, "device": "H100"}, platform="gpu")
+    assert answer.lines(run)[0] == "1 of 1 Pallas kernel is right: checked on H100."
+    assert run.rows[0].platform == "gpu"
+
+
+def test_a_stored_key_wins_over_the_text(tmp_path):
+    assert load(tmp_path, {"impl": "jax_pallas"}).rows[0].peer
+    texts = {"impl": "jax_pallas", "device": "CPU", "warnings": ["the check proves nothing"]}
+    (row,) = load(tmp_path, texts | {"peer": False, "platform": "gpu", "doubts": []}).rows
+    assert (row.peer, row.platform, row.doubts) == (False, "gpu", [])
+
+
+def test_a_context_gains_its_target_and_the_standing_of_its_gate(tmp_path):
+    ungated = load(tmp_path)
+    assert (ungated.target, verdicts.standing(ungated)) == ("h100", None)
+    gated = load(tmp_path, flags={"card": "a100", "baseline": "runs/latest"})
+    assert (gated.target, verdicts.standing(gated)) == ("a100", verdicts.Standing.FAILED)
