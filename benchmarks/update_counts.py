@@ -74,7 +74,7 @@ def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> co
 
 
 def _rows_of(suite: str, name: str, **given: Any) -> dict[str, Work]:
-    case = suites.load(suites.Source(suite), Options(suite_flags=tuple(given.items())))[name]
+    case = suites.load(suites.Origin(suite), Options(suite_flags=tuple(given.items())))[name]
 
     def work(impl: Any) -> compiler.Program:
         args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs

@@ -19,7 +19,7 @@ from pallas_bench.measure import device
 from pallas_bench.options import as_list_flag
 from pallas_bench.report import answer, table
 from pallas_bench.results.rows import Row
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import checking
 
 SUITE = "notebook"
@@ -62,7 +62,7 @@ def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: 
         if strays := [case for case in listed if not isinstance(case, Case)]:
             raise TypeError(f"run takes Cases, not {type(strays[0]).__name__}")
         # One source a case, so that a task carries no more than it needs.
-        sources = [Source(SUITE, pickled=cloudpickle.dumps([case])) for case in listed]
+        sources = [Origin(SUITE, pickled=cloudpickle.dumps([case])) for case in listed]
     request = command_flags.parse(arguments, needs_cases=not sources)
     with command_flags.working_directory(request):
         sources = [*selection.sources(request.options), *sources]
@@ -108,7 +108,7 @@ def bench(
     case = dataclasses.replace(case, impls=[own, *others], bytes=least)
     picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
     outcome = runner.execute_here(
-        selection.Selected(Source(SUITE, pickled=b""), case, picks), request
+        selection.Selected(Origin(SUITE, pickled=b""), case, picks), request
     )
     return Results(outcome)
 

@@ -45,7 +45,7 @@ def compiled(case: Case, name: str) -> tuple[Any, list[Any]]:
 
 
 def main(file: str, rehearse: bool) -> None:
-    case = suites.load(suites.Source("matmul"), Options())[CASE]
+    case = suites.load(suites.Origin("matmul"), Options())[CASE]
     case, names = (case.stand_in or case, ["xla"]) if rehearse else (case, ["xla", "pallas"])
     rows = {name: compiled(case, name) for name in names}
     found: dict[str, list[str]] = {name: [] for name in rows}

@@ -54,7 +54,7 @@ def sample(name: str, where: str, file: str | None = None) -> None:
 def row(name: str, where: str) -> None:
     """Calls a headline's kernel once, with the config that the harness would give it."""
     headline = next(one for one in HEADLINES if one.case == name)
-    case = suites.load(suites.Source(headline.suite), Options())[name]
+    case = suites.load(suites.Origin(headline.suite), Options())[name]
     if where != "card" and case.stand_in:
         case = case.stand_in
     impl = impl_named(case, headline.impl)

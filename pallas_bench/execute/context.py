@@ -14,7 +14,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.execute import fingerprints
 from pallas_bench.measure.device import Device
 from pallas_bench.options import Options
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 
 UNSTORED = ("arguments", "repeat_flags", "resume")
 CUDA = ("jax-cuda13-plugin", "jax-cuda12-plugin")
@@ -24,7 +24,7 @@ LIBRARIES = (
 )
 
 
-def describe(device: Device, options: Options, sources: Sequence[Source]) -> dict[str, Any]:
+def describe(device: Device, options: Options, sources: Sequence[Origin]) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("pallas-bench", "jax", "jaxlib", *CUDA, *LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -34,7 +34,7 @@ IGNORED_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASS|^JAX_.*(PLATFORM|CACHE)", 
 
 
 def take(
-    sources: Sequence[suites.Source], options: Options, versioned: Collection[str]
+    sources: Sequence[suites.Origin], options: Options, versioned: Collection[str]
 ) -> dict[str, str]:
     """A hash for each thing, by its name in a message. `versioned` packages need none."""
     found = {f"the package {name}": _hash_files(_files_of(name)) for name in OUR_PACKAGES}
@@ -51,7 +51,7 @@ def take(
     return found
 
 
-def _of_user_code(sources: Sequence[suites.Source], known: set[str]) -> dict[str, str]:
+def _of_user_code(sources: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:
     found = {"the notebook's cases": _hash(*(source.pickled for source in sources))}
     to_search = []
     for source in (source for source in sources if source.file):

@@ -30,7 +30,7 @@ from pallas_bench.measure.device import Device
 from pallas_bench.options import Options, as_list_flag
 from pallas_bench.results import Key, Row
 from pallas_bench.results.plain import strict_json
-from pallas_bench.suites import FLAGS, SUITES, LeftOut, Source, headlines, own_shapes
+from pallas_bench.suites import FLAGS, SUITES, LeftOut, Origin, headlines, own_shapes
 from pallas_bench.suites.shapes import FORMS
 from pallas_bench.worker.tasks import Task, Variant
 from pallas_kernels.hardware import cards
@@ -348,7 +348,7 @@ def combine(measured: Row | None, compiled: Row | None) -> Row:
     return row
 
 
-def _repeat_command(source: Source, case: Case, pick: Pick, options: Options) -> str | None:
+def _repeat_command(source: Origin, case: Case, pick: Pick, options: Options) -> str | None:
     if not source.flag:
         return None
     impls = {pick.impl.name} | ({BASELINE} & {impl.name for impl in case.impls})

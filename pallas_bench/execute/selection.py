@@ -28,7 +28,7 @@ class Pick:
 
 @dataclasses.dataclass(frozen=True)
 class Selected:
-    source: suites.Source
+    source: suites.Origin
     case: Case
     picks: list[Pick]
 
@@ -37,11 +37,11 @@ def variant_name(impl_name: str, config: dict[str, Any]) -> str:
     return f"{impl_name}[{','.join(f'{name}={value}' for name, value in config.items())}]"
 
 
-def sources(options: Options) -> list[suites.Source]:
+def sources(options: Options) -> list[suites.Origin]:
     """A user's file is a suite with the file's name."""
-    found = [suites.Source(name) for name in options.suite]
+    found = [suites.Origin(name) for name in options.suite]
     found += [
-        suites.Source(pathlib.Path(file).stem, file, read_text(file, "--cases"))
+        suites.Origin(pathlib.Path(file).stem, file, read_text(file, "--cases"))
         for file in options.cases
     ]
     names = [source.suite for source in found]
@@ -50,7 +50,7 @@ def sources(options: Options) -> list[suites.Source]:
     return found
 
 
-def select(sources: Sequence[suites.Source], options: Options) -> list[Selected]:
+def select(sources: Sequence[suites.Origin], options: Options) -> list[Selected]:
     everything = [(s, case) for s in sources for case in suites.load(s, options).values()]
     if len({(s.suite, case.name) for s, case in everything}) < len(everything):
         names = collections.Counter(case.name for _, case in everything)

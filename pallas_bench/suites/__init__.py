@@ -203,7 +203,7 @@ def parse_flags(values: Any, chosen: Sequence[str]) -> tuple[tuple[str, Any], ..
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Origin:
     """Where a worker finds a case again: a built-in suite, a user's file, or pickled cases."""
 
     suite: str
@@ -228,17 +228,17 @@ class LeftOut(Case):
 
 
 @functools.lru_cache(maxsize=32)
-def load(source: Source, options: Options) -> dict[str, Case]:
-    if source.pickled:
-        cases = pickle.loads(source.pickled)
-    elif source.file:
-        cases = user_cases.load(source.file, source.text)
+def load(origin: Origin, options: Options) -> dict[str, Case]:
+    if origin.pickled:
+        cases = pickle.loads(origin.pickled)
+    elif origin.file:
+        cases = user_cases.load(origin.file, origin.text)
     else:
-        cases = _built_in(source.suite, options)
+        cases = _built_in(origin.suite, options)
     named: dict[str, Case] = {}
     for case in cases:
         if named.setdefault(case.name, case) is not case:
-            raise UsageError(f"{source.file or source.suite} has two cases named {case.name!r}")
+            raise UsageError(f"{origin.file or origin.suite} has two cases named {case.name!r}")
     return named
 
 

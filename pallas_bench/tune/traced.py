@@ -8,7 +8,7 @@ import cloudpickle
 from pallas_bench.case import Case, Impl, impl_named
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_bench.execute.selection import Pick, Selected
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.suites.model_kernels.cases import case_for, problems_of
 
 
@@ -18,7 +18,7 @@ def with_kernels_of_models(selected: Sequence[Selected]) -> list[Selected]:
     found: dict[str, Selected] = {}
     for one in (one for one in selected if one not in own):
         for case in _kernel_cases(one):
-            source = Source(one.source.suite, pickled=cloudpickle.dumps([case]))
+            source = Origin(one.source.suite, pickled=cloudpickle.dumps([case]))
             pick = Pick("pallas", impl_named(case, "pallas"), {})
             found.setdefault(case.name, Selected(source, case, [pick]))
     return [*own, *found.values()]

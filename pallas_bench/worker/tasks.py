@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pallas_bench.options import Options
 from pallas_bench.results import Row
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_kernels.hardware.cards import Card
 
 
@@ -29,7 +29,7 @@ class Variant:
 @dataclasses.dataclass(frozen=True)
 class Task:
     action: Literal["measure", "verify", "compile", "profile"]
-    source: Source
+    source: Origin
     case: str
     variants: tuple[Variant, ...]
     options: Options

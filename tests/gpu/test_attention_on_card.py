@@ -10,13 +10,13 @@ import pytest
 from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware import targets
 from pallas_kernels.ops.attention.problem import Problem
 from random_attention import assert_all_close, call, draw, expected, operands
 
 pytestmark = pytest.mark.gpu
-CASES = load(Source("attention"), Options())
+CASES = load(Origin("attention"), Options())
 
 
 @pytest.mark.parametrize("config_index", [0, 1, 5])

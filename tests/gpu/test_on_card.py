@@ -13,7 +13,7 @@ import random_rows
 from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, clocks, inputs
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware import targets
 from pallas_kernels.ops.matmul.dispatch import MATMUL
 from pallas_kernels.ops.matmul.sm90.execute import execute
@@ -21,7 +21,7 @@ from random_matmuls import draw, operands
 from support import assert_close, normal, wide
 
 pytestmark = pytest.mark.gpu
-CASES = load(Source("matmul"), Options())
+CASES = load(Origin("matmul"), Options())
 
 
 def prepared(full, case, config_index=None, seed=0):

@@ -13,7 +13,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.execute import planning, selection, session
 from pallas_bench.measure import device
 from pallas_bench.options import Options
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
 from pallas_kernels.hardware.cards import CARDS, H100, card_of
 from support import bench, spec
@@ -24,7 +24,7 @@ F16 = "f16_matmul_m=4096,n=4096,k=4096"
 
 def agenda(card, folder=pathlib.Path(), **flags):
     options = Options(benchmark_filter=f"^({SOFTMAX}|{F16})$", impls=("pallas",), **flags)
-    selected = selection.select([Source("matmul"), Source("reduction")], options)
+    selected = selection.select([Origin("matmul"), Origin("reduction")], options)
     here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
     return planning.Planner(here, options, folder).agenda(selected), selected
 

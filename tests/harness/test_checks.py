@@ -12,7 +12,7 @@ import pallas_bench as pb
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import accuracy, clocks, device, sampling
 from pallas_bench.options import Options
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
 from support import spec
 
@@ -29,7 +29,7 @@ def rows(mine, xla=double, kind="xla", x=X, **fields):
     picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
     options = Options(benchmark_repetitions=2, max_time=0.01, cache="warm")
     planner = planning.Planner(device.probe(), options, pathlib.Path())
-    (task,) = planner.agenda([selection.Selected(Source("s"), case, picks)]).on_device
+    (task,) = planner.agenda([selection.Selected(Origin("s"), case, picks)]).on_device
     return serve.perform(task, case, lambda name: None)
 
 

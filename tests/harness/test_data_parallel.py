@@ -15,7 +15,7 @@ from pallas_bench.execute.worker import Worker
 from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.results import Row
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
 from pallas_kernels.hardware import cards
 from support import bench, environment, spec
@@ -66,7 +66,7 @@ def test_inspecting_opens_the_device_only_to_learn_its_card(two_cards, tmp_path,
 def test_a_pallas_row_never_runs_under_the_xla_target(h100):
     impl = pb.Impl("pallas", pk.softmax)
     case = pb.Case("c", [spec((8, 8), "float32")], [impl], reference=jax.nn.softmax)
-    one = selection.Selected(Source("test"), case, [selection.Pick("pallas", impl, {})])
+    one = selection.Selected(Origin("test"), case, [selection.Pick("pallas", impl, {})])
     (task,) = planning.Planner(h100, Options(), pathlib.Path()).agenda([one]).on_device
     with pk.target("xla"):
         (row,) = serve.perform(task, case, lambda name: None)
@@ -93,11 +93,11 @@ import re, jax, pallas_bench as pb
 from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler
 from pallas_bench.measure import accuracy, inputs
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware.cards import H100
 from support import options_with
 
-case = load(Source("gpt2"), options_with(weights=(("gpt2", "random"),)))["data_parallel_gpt2"]
+case = load(Origin("gpt2"), options_with(weights=(("gpt2", "random"),)))["data_parallel_gpt2"]
 """
 EMULATED = """
 case = case.stand_in

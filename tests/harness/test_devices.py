@@ -15,7 +15,7 @@ from pallas_bench.execute import cluster, devices, environment, planning, select
 from pallas_bench.execute.worker import Stop, Worker
 from pallas_bench.measure import cuda, device
 from pallas_bench.options import Options
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import measuring
 from support import PLANTED
 
@@ -24,7 +24,7 @@ AMD = device.Device(platform="gpu", kind="MI300X", memory_bytes=2**37, cache_byt
 
 def agenda(here, suite, **flags):
     options = Options(**flags)
-    sources = [Source(suite)] if suite else selection.sources(options)
+    sources = [Origin(suite)] if suite else selection.sources(options)
     return planning.Planner(here, options, pathlib.Path()).agenda(
         selection.select(sources, options)
     )

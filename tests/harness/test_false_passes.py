@@ -56,7 +56,7 @@ def case(fn, shape, xla=lambda x: 2 * x, small=None, name="pallas", **fields):
 
 def selected(case, source=None):
     picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
-    return selection.Selected(source or suites.Source("mine", pickled=b""), case, picks)
+    return selection.Selected(source or suites.Origin("mine", pickled=b""), case, picks)
 
 
 def run(case, mode="bench"):
@@ -259,7 +259,7 @@ def test_a_models_kernels_are_checked_under_the_full_sizes_configs(monkeypatch, 
         return pb.Case("model", [spec((8, 128)), spec((128, size))], impls, counts={"tokens": 8})
 
     full = dataclasses.replace(model(50257), stand_in=model(64))
-    tasks = agenda([selected(full, suites.Source("gpt2"))]).on_host
+    tasks = agenda([selected(full, suites.Origin("gpt2"))]).on_host
     (task,) = (task for task in tasks if task.variants[0].by_kernel)
     chosen = MATMUL.tunable(Problem(8, 50257, 128, "bfloat16", "bfloat16")).complete(H100, {})
     sound = type(MATMUL).run

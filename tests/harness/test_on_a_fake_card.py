@@ -23,7 +23,7 @@ from pallas_bench.report import summary
 from pallas_bench.report.progress import Progress
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.tune import search
 from pallas_bench.worker import rates, serve
 from pallas_kernels import tuning_cache
@@ -50,7 +50,7 @@ def launching(cupti, name, *kernel_ms, early_ms=0, seen=None):
 
 def chosen(case):
     picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
-    return selection.Selected(Source("test"), case, picks)
+    return selection.Selected(Origin("test"), case, picks)
 
 
 def measure(card, *impls, options=OPTIONS, tell=lambda *message: None, **fields):
@@ -241,7 +241,7 @@ def test_the_speedup_interval_covers_the_truth_about_as_often_as_it_says():
 @pytest.mark.compiles
 def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
     options = Options(benchmark_filter="^f16")
-    selected = selection.select([Source("matmul")], options)
+    selected = selection.select([Origin("matmul")], options)
 
     def plan(device):
         agenda = planning.Planner(device, options, pathlib.Path()).agenda(selected)
@@ -265,7 +265,7 @@ def test_an_ampere_card_times_the_portable_kernels(h100):
     a100 = cards.CARDS["a100"]
     device = dataclasses.replace(h100, card=a100, capability=8.0)
     options = Options(benchmark_filter="^softmax_bf16_1024x1024$")
-    selected = selection.select([Source("reduction")], options)
+    selected = selection.select([Origin("reduction")], options)
     (task,) = planning.Planner(device, options, pathlib.Path()).agenda(selected).on_device
     assert [(v.impl, v.interpreted) for v in task.variants] == [("xla", False), ("pallas", False)]
     assert task.variants[1].card == a100

@@ -14,7 +14,7 @@ from pallas_bench.cli import flags
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import accuracy, inputs
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
 from pallas_bench.suites.reduction import suite as reduction
 from pallas_bench.tune import traced
@@ -39,7 +39,7 @@ def names(*arguments):
 
 def kernels_of(fn, *specs):
     case = pb.Case("model", specs, [pb.Impl("pallas", fn)], reference=fn)
-    chosen = selection.Selected(Source("mine"), case, [selection.Pick("pallas", case.impls[0], {})])
+    chosen = selection.Selected(Origin("mine"), case, [selection.Pick("pallas", case.impls[0], {})])
     return traced.with_kernels_of_models([chosen])
 
 

@@ -10,7 +10,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_bench.suites.matmul.case import matmul_case
 from pallas_kernels.hardware.cards import CARDS, H100
 from pallas_kernels.ops.matmul.problem import Problem
@@ -40,7 +40,7 @@ def test_jaxs_kernels_as_we_call_them(weights):
 
 def test_pytorch_rows():
     pytest.importorskip("torch")
-    cases = [*load(Source("ops"), Options()).values(), *load(Source("matmul"), Options()).values()]
+    cases = [*load(Origin("ops"), Options()).values(), *load(Origin("matmul"), Options()).values()]
     small = [case.stand_in or case for case in cases if "torch" in [i.name for i in case.impls]]
     assert [judged(case, "torch").problem for case in small] == [None] * len(small)
 
@@ -52,7 +52,7 @@ def test_pytorch_rows():
 )
 def test_tokamax_rows_compile_to_its_mosaic_kernels(suite, name):
     pytest.importorskip("tokamax")
-    case = load(Source(suite), Options())[name]
+    case = load(Origin(suite), Options())[name]
     assert compiler.compile_for(H100, impl_named(case, "tokamax").fn, *case.inputs).kernels
 
 
@@ -61,7 +61,7 @@ def test_tokamax_rows_compile_to_its_mosaic_kernels(suite, name):
 @pytest.mark.parametrize("kind", ["bf16", "bf16_i4", "bf16_input_gradient"])
 def test_tokamaxs_grouped_row_is_not_charged_for_a_copy_of_the_weights(kind):
     pytest.importorskip("tokamax")
-    case = load(Source("moe"), Options())[f"{kind}_deepseek_v3_down_m=8192"]
+    case = load(Origin("moe"), Options())[f"{kind}_deepseek_v3_down_m=8192"]
     impl = impl_named(case, "tokamax")
     program = compiler.compile_for(H100, impl.fn, *jax.eval_shape(impl.prepare, *case.inputs))
     assert program.kernels and launches.count(program.hlo).xla_bytes < 2**20
@@ -69,7 +69,7 @@ def test_tokamaxs_grouped_row_is_not_charged_for_a_copy_of_the_weights(kind):
 
 @pytest.mark.parametrize(("card", "count"), [("h100", 11), ("b200", 3), ("a100", 0)])
 def test_our_kernel_takes_jaxs_tiles_only_where_jax_has_a_kernel(card, count):
-    cases = load(Source("matmul"), Options(mode="inspect", card=card)).values()
+    cases = load(Origin("matmul"), Options(mode="inspect", card=card)).values()
     found = [impl for case in cases for impl in case.impls if impl.name == "pallas_as_jax"]
     assert len(found) == count
     assert all(impl.tunable.complete(CARDS[card], impl.config) for impl in found)

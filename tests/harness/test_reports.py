@@ -14,7 +14,7 @@ from pallas_bench.measure import clocks, device
 from pallas_bench.options import Options
 from pallas_bench.report import answer, charts, publish, summary, tables
 from pallas_bench.results import store
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_bench.worker import profiling, rates
 from pallas_kernels.hardware.cards import H100
 
@@ -25,7 +25,7 @@ CODE |= {"smem_bytes": 2**17, "occupancy": 0.1875}
 def agenda(card):
     options = Options(suite=("matmul",))
     here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
-    selected = selection.select([Source("matmul")], options)
+    selected = selection.select([Origin("matmul")], options)
     return planning.Planner(here, options, pathlib.Path()).agenda(selected)
 
 
@@ -167,7 +167,7 @@ def test_the_profile_adds_up_each_kernels_launches():
 
 
 def test_a_models_smaller_cases_are_labelled_with_their_own_shapes():
-    cases = load(Source("gpt2"), flags.parse(["--suite=gpt2", "--weights=random"]).options).values()
+    cases = load(Origin("gpt2"), flags.parse(["--suite=gpt2", "--weights=random"]).options).values()
     smaller = [named_after(case, x) for case in cases for x in (case.stand_in, case.on_cpu) if x]
     assert len({small.title for small in smaller}) == len({small.name for small in smaller}) > 4
     assert all(small.shape in small.title for small in smaller)

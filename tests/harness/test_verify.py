@@ -11,7 +11,7 @@ from pallas_bench.emulator.isa.common import floats
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import device
 from pallas_bench.options import Options
-from pallas_bench.suites import Source
+from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
 from pallas_kernels.hardware import cards
 from support import PLANTED, bench
@@ -86,7 +86,7 @@ def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in(monkeypatch):
 
 def test_every_matmul_row_is_planned_at_full_size():
     options = Options(mode="verify")
-    selected = selection.select([Source("matmul")], options)
+    selected = selection.select([Origin("matmul")], options)
     plan = planning.Planner(device.probe(), options, pathlib.Path()).agenda(selected)
     full = {(task.case, task.variants[0].impl) for task in plan.on_host if not task.on_stand_in}
     assert full == {

@@ -14,7 +14,7 @@ import pallas_kernels as pk
 from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware.cards import H100, scaled
 from pallas_kernels.ops.attention.dispatch import ATTENTION
 from pallas_kernels.ops.attention.problem import Problem
@@ -105,7 +105,7 @@ def test_the_oracle_means_what_jax_nn_means(queries, keys):
 
 
 def test_the_suite_tells_a_missing_mask_from_rounding():
-    case = load(Source("attention"), Options())[
+    case = load(Origin("attention"), Options())[
         "forward_bf16_16x1024x1024x12x12x64_causal"
     ].stand_in
     given = inputs.make(case, 0)

@@ -8,13 +8,13 @@ import pallas_kernels as pk
 from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware.cards import H100
 from pallas_kernels.ops.matmul.dispatch import MATMUL
 from pallas_kernels.ops.matmul.problem import Problem
 from support import compile_row, spec
 
-CASES = load(Source("matmul"), Options(mode="inspect"))
+CASES = load(Origin("matmul"), Options(mode="inspect"))
 
 
 @pytest.mark.compiles

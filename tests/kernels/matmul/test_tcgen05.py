@@ -17,7 +17,7 @@ from pallas_bench.codegen import launches
 from pallas_bench.codegen.compiler import compile_for
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_bench.suites.matmul import jax_peer
 from pallas_kernels.core import FLOATS
 from pallas_kernels.core.dispatch import recording_problems
@@ -31,7 +31,7 @@ from support import assert_close, normal, spec, wide
 B200 = CARDS["b200"]
 TWO_SMS = dataclasses.replace(B200, sms=2)  # So that a block takes several tiles.
 BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
-CASES = load(Source("matmul"), Options(mode="inspect", card="b200"))
+CASES = load(Origin("matmul"), Options(mode="inspect", card="b200"))
 WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
 FAMILIES = ("dense", "int8", "float32", "packed", "int4", "dense", "8-bit", "fp8")
 SEEDS = 128

@@ -4,14 +4,14 @@ import pytest
 
 from pallas_bench.case import impl_named, tree_bytes
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware.cards import H100
 from support import compile_row
 
 CASES = {
     name: case
     for suite in ("reduction", "ops")
-    for name, case in load(Source(suite), Options()).items()
+    for name, case in load(Origin(suite), Options()).items()
     if "pallas" in [impl.name for impl in case.impls]
 }
 # What must stay on chip for a bf16 row to be read once: its inputs, and float32 column sums.

@@ -10,7 +10,7 @@ import pallas_kernels as pk
 from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware.cards import CARDS
 from random_rows import OPERATIONS, check, draw
 from support import normal
@@ -18,7 +18,7 @@ from support import normal
 pytestmark = [pytest.mark.slow, pytest.mark.compiles]
 
 OTHERS = ("a100", "l4", "rtx5090", "b200")
-CASES = load(Source("reduction"), Options())
+CASES = load(Origin("reduction"), Options())
 
 
 def _weekly(cases, but):

@@ -12,7 +12,7 @@ from flax import nnx
 from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
-from pallas_bench.suites import Source, load
+from pallas_bench.suites import Origin, load
 from pallas_bench.suites.cifar.training import accuracy_case, steps_case
 from pallas_models.cifar import data, training
 from pallas_models.cifar import network as cifar
@@ -20,7 +20,7 @@ from pallas_models.cifar.convolutions import CONVOLUTIONS, xla_direct
 from random_convs import plain, value_and_gradients
 from support import assert_close, compile_clean, interpret, normal, options_with, wide
 
-CASES = load(Source("cifar"), Options(mode="inspect"))
+CASES = load(Origin("cifar"), Options(mode="inspect"))
 HALF = CASES["train_bf16_batch=512,steps=10"]
 TINY = cifar.Config(widths=(32,), side=6)
 
@@ -130,7 +130,7 @@ def test_winograd_passes_a_layers_check():
 
 def test_listing_the_cases_reads_no_data():
     options = options_with(data="absent", epochs=3, steps=2, benchmark_list_tests=True)
-    names = set(load(Source("cifar"), options))
+    names = set(load(Origin("cifar"), options))
     assert {"time_to_accuracy_epochs=3", "train_f32_batch=512,steps=2"} <= names
 
 

@@ -26,7 +26,7 @@ FREE = ("parameter", "get-tuple-element", "bitcast", "tuple", "while")
 
 def hlo_of(suite, case, name):
     options = options_with(weights=((suite, "random"),))
-    (chosen,) = (c for c in suites.load(suites.Source(suite), options).values() if case in c.name)
+    (chosen,) = (c for c in suites.load(suites.Origin(suite), options).values() if case in c.name)
     impl = impl_named(chosen, name)
     args = jax.eval_shape(impl.prepare, *chosen.inputs) if impl.prepare else chosen.inputs
     return compile_clean(impl.fn, *args).hlo

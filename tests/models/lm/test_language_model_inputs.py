@@ -21,7 +21,7 @@ SHARD = "model-00002-of-00002.safetensors"
 
 def cases(folder, *arguments):
     options = flags.parse(["--suite=llama", f"--weights={folder}", *arguments]).options
-    found = suites.load(suites.Source("llama"), options)
+    found = suites.load(suites.Origin("llama"), options)
     return {name.partition("_")[0]: case for name, case in found.items()}
 
 
