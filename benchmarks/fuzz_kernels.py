@@ -20,7 +20,7 @@ os.environ["PALLAS_KERNELS_TUNING_CACHE"] = "off"
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 
 import random_calls
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 
 FAMILIES = flags.DEFINE_list(
     "families", "matmul,rows,conv,matmul,rows,attention", "Seeds take turns over these."
@@ -36,7 +36,7 @@ def attempt(family: str, seed: int, card: str) -> tuple[int, str | None]:
     """The launches that a call made, or what went wrong."""
     drawn: list[str] = []
     try:
-        return random_calls.check(family, seed, drawn.append, cards.CARDS[card]), None
+        return random_calls.check(family, seed, drawn.append, hardware.CARDS[card]), None
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
         return (
@@ -49,8 +49,8 @@ def main(argv: Sequence[str]) -> int:
     names = FAMILIES.value
     if argv[1:] or not names or not set(names) <= set(random_calls.FAMILIES):
         raise app.UsageError(f"give only flags, and --families from {list(random_calls.FAMILIES)}")
-    if not CARDS.value or not set(CARDS.value) <= set(cards.CARDS):
-        raise app.UsageError(f"give --cards from {list(cards.CARDS)}")
+    if not CARDS.value or not set(CARDS.value) <= set(hardware.CARDS):
+        raise app.UsageError(f"give --cards from {list(hardware.CARDS)}")
     seeds = range(FIRST.value, FIRST.value + COUNT.value)
     families = [names[seed % len(names)] for seed in seeds]
     chosen = [CARDS.value[seed // len(names) % len(CARDS.value)] for seed in seeds]

@@ -22,7 +22,7 @@ from pallas_bench.errors import Exit, Unsupported, UsageError
 from pallas_bench.options import Options
 from pallas_bench.suites.peers import tokamax
 from pallas_kernels.files import write_atomically
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from pallas_models.lm import gpt2, llama, weights
 from pallas_models.ops import PALLAS, XLA, Ops
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from pallas_kernels.tuning.tunable import Tunable, fields_of
+from pallas_kernels.tuning import Tunable, fields_of
 
 BASELINE = "xla"
 JAX_PALLAS, TOKAMAX = "jax_pallas", "tokamax"  # The names of the suites' `Peer`s.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pallas_bench.errors import UsageError
-from pallas_kernels.hardware.cards import CARDS, H100, Card
+from pallas_kernels.hardware import CARDS, H100, Card
 
 MAX_COMBINATIONS = 1000
 

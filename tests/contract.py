@@ -20,8 +20,7 @@ from jax import P, lax
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.hardware.targets import on_xla
+from pallas_kernels.hardware import H100, on_xla
 from support import assert_close, normal, wide
 
 DEVICES = 4

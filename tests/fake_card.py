@@ -19,14 +19,14 @@ from pallas_bench import suites
 from pallas_bench.case import tree_bytes
 from pallas_bench.emulator import context
 from pallas_bench.measure import clocks, cuda, device
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 
 H100 = device.Device(
     platform="gpu",
     kind="fake H100",
     memory_bytes=80 * 2**30,
     cache_bytes=2**16,
-    card=cards.H100,
+    card=hardware.H100,
     capability=9.0,
 )
 
@@ -66,7 +66,7 @@ class Cupti:
             self.traced_functions.append(fn)
         elif self.fault == "late crash" and self.traces and fn not in self.traced_functions:
             signal.raise_signal(signal.SIGSEGV)
-        self.launch(0.002 + byte_count / (cards.H100.sustained_gbps * 1e6))
+        self.launch(0.002 + byte_count / (hardware.H100.sustained_gbps * 1e6))
 
     def launch(self, ms, early_ms=0):
         if self.tracing and self.fault == "cut short" and len(self.events) == 3:

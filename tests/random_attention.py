@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.hardware import H100
 from support import assert_close, wide
 
 FLAGS = ("causal", "cached", "padded_keys", "padded_queries", "segmented", "masked", "biased")

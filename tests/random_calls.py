@@ -17,14 +17,14 @@ import random_attention
 import random_convs
 import random_rows
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware import cards, targets
-from pallas_kernels.ops.attention import problem as flash_problem
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.conv import autodiff as conv_passes
-from pallas_kernels.ops.conv import problem as conv_problem
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.matmul import problem as gemm_problem
-from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels import hardware, op
+from pallas_kernels.attention import problem as attention_problem
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.conv import autodiff
+from pallas_kernels.conv import problem as conv_problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.matmul import problem as matmul_problem
+from pallas_kernels.matmul.search import MATMUL
 from support import assert_close, normal, rounding_of, wide
 
 FLOATS = ["bfloat16", "float16", "float32"]
@@ -41,7 +41,7 @@ def size(rng, most):
 
 def any_config(rng, tunable):
     """The default for the card, or one that the tuner might try."""
-    offered = tunable.search_space(targets.current())
+    offered = tunable.search_space(hardware.current_card())
     return None if rng.random() < 0.4 else rng.choice(offered)
 
 
@@ -67,7 +67,7 @@ def matmul(rng, seed):
     residual = normal(
         seed + 4, (*np.broadcast_shapes(a_batch, b_batch), m, n), residual_dtype or dtype
     )
-    problem = gemm_problem.Problem(
+    problem = matmul_problem.Problem(
         batch=batch if b_batch else 1,
         m=m if b_batch else m * batch,
         n=n,
@@ -129,9 +129,9 @@ def conv(rng, seed):
     shift = rng.choice([0, 0, 4])
     yield f"{problem.key} {shift=} {config}"
     given, answers = random_convs.arrays(problem, seed, shift)
-    call = conv_passes.Call(problem, targets.current(), config)
+    call = op.Call(problem, hardware.current_card(), config)
     operands = (given[name] for name in conv_problem.OPERANDS[problem.computes])
-    got = jax.jit(functools.partial(conv_passes.run_pass, call))(*operands)
+    got = jax.jit(functools.partial(autodiff.run_pass, call))(*operands)
     grad, x, kernel = map(wide, given.values())
     passes = functools.partial(random_convs.value_and_gradients, random_convs.plain)
     error = rounding_of(passes, x, kernel, grad)(list(answers).index(problem.computes))
@@ -140,7 +140,7 @@ def conv(rng, seed):
 
 def attention(rng, seed):
     decoding, kv_heads = rng.random() < 0.4, rng.choice([1, 1, 2])
-    problem = flash_problem.Problem(
+    problem = attention_problem.Problem(
         batch=rng.choice([1, 1, 2]),
         queries=rng.randint(1, 16) if decoding else size(rng, 260),
         keys=size(rng, 700 if decoding else 260),
@@ -152,7 +152,7 @@ def attention(rng, seed):
         cached=rng.random() < 0.4,
     )
     config, gradients = any_config(rng, ATTENTION.tunable(problem)), rng.random() < 0.25
-    hopper = targets.current().arch.family == "sm90"
+    hopper = hardware.current_card().arch.family == "sm90"
     if gradients and not problem.cached and rng.random() < 0.6 and hopper:
         whole = {name: 8 * math.ceil(getattr(problem, name) / 8) for name in ("queries", "keys")}
         problem, config = (
@@ -208,7 +208,7 @@ FAMILIES = {"matmul": matmul, "conv": conv, "attention": attention, "rows": rows
 OTHER_CARDS = ("a100", "a10", "l4", "b200", "rtx5090")
 
 
-def check(family, seed, announce=print, card=cards.H100):
+def check(family, seed, announce=print, card=hardware.H100):
     """Raises if the call is wrong or has a hazard. Returns how many kernels it launched.
 
     A family yields what it has drawn before it runs it, so that a failure says what failed.

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_kernels import ConfigError
-from pallas_kernels.hardware import cards, targets
-from pallas_kernels.ops.conv.config import TILINGS, ConvConfig
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from pallas_kernels import hardware
+from pallas_kernels.conv.problem import OPERANDS, TILINGS, ConvConfig, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.tuning import ConfigError
 from random_matmuls import mma_sync_fields
 from support import normal, wide
 
@@ -39,7 +38,7 @@ def arrays(problem, seed=0, shift=0):
     return given, dict(zip(OPERANDS, map(wide, answers), strict=True))
 
 
-def draw(seed, card=targets.INTERPRETER):
+def draw(seed, card=hardware.INTERPRETER):
     """Any twelve seeds in a row cover each pass with each tiling, in 16 bits and in 32."""
     rng = random.Random(seed)
     tiling = TILINGS[seed // 3 % 2]
@@ -67,7 +66,7 @@ def draw(seed, card=targets.INTERPRETER):
             multicast=rng.choice([False, True]),
         )
         try:
-            plan = CONV.plan(problem, targets.INTERPRETER, config)
+            plan = CONV.plan(problem, hardware.INTERPRETER, config)
         except ConfigError:
             continue
         if plan.tiles.accumulator_registers <= 128 and plan.tiles.items * plan.tiles.steps <= 60:
@@ -77,7 +76,7 @@ def draw(seed, card=targets.INTERPRETER):
 def draw_mma_sync(seed):
     """A plan of the sm80 kernel. Any 18 seeds in a row cover each pass on each generation."""
     rng = random.Random(seed)
-    card = cards.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 3 % 6]]
+    card = hardware.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 3 % 6]]
     problem = Problem(
         batch=rng.choice([1, 2, 5]),
         height=rng.choice([1, 2, 5, 8]),

@@ -8,10 +8,10 @@ import jax
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.core import FLOATS
-from pallas_kernels.hardware import cards
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels import hardware
+from pallas_kernels.dtypes import FLOATS
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from support import normal, wide
 
 
@@ -46,8 +46,8 @@ def _problem(rng, seed):
 def draw(seed):
     problem = _problem(rng := random.Random(seed), seed)
     plans = [
-        MATMUL.plan(problem, cards.H100, c)
-        for c in MATMUL.tunable(problem).search_space(cards.H100)
+        MATMUL.plan(problem, hardware.H100, c)
+        for c in MATMUL.tunable(problem).search_space(hardware.H100)
     ]
     quick = [plan for plan in plans if plan.items * plan.steps <= 40] or plans[:1]
     plan = rng.choice([plan for plan in quick if (plan.split_k > 1) == (seed % 5 == 0)] or quick)
@@ -73,7 +73,7 @@ def mma_sync_fields(rng):
 def draw_mma_sync(seed):
     """A plan of the sm80 kernel. Any 24 seeds in a row cover each format on each generation."""
     rng = random.Random(seed)
-    card = cards.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 4 % 6]]
+    card = hardware.CARDS[["a100", "a10", "l4", "h100", "b200", "rtx5090"][seed // 4 % 6]]
     problem = _problem(rng, seed)
     fusion = rng.choice(
         [

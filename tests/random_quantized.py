@@ -12,8 +12,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.core.dispatch import recording_problems
-from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.op import recording_problems
 from support import normal, wide
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

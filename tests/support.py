@@ -19,7 +19,7 @@ from pallas_bench.codegen import compiler
 from pallas_bench.measure import lines, rounding
 from pallas_bench.options import Options
 from pallas_bench.worker.binding import interpreting
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 
 ROOT = pathlib.Path(__file__).parents[1]
 PLANTED = ROOT / "tests" / "planted"

@@ -25,8 +25,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import device, inputs, tolerances
 from pallas_bench.options import Options
 from pallas_bench.suites.headlines import HEADLINES
-from pallas_kernels.hardware import targets
-from pallas_kernels.tuning import lookup
+from pallas_kernels import hardware, tuning
 
 NO_CARD = "error: JAX found no Hopper card"
 
@@ -60,7 +59,7 @@ def row(name: str, where: str) -> None:
     impl = impl_named(case, headline.impl)
     assert impl.tunable
     with _running_on(where):
-        config, source = lookup.choose(impl.tunable, targets.current(), impl.config)
+        config, source = tuning.choose(impl.tunable, hardware.current_card(), impl.config)
         print(config, source)
         call = jax.jit(functools.partial(impl.fn, config=config))
         given = inputs.make(case, 0)

@@ -11,8 +11,8 @@ from pallas_bench.report import summary
 from pallas_bench.results import numbers, store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES, Headline
+from pallas_kernels import tuning
 from pallas_kernels.files import write_atomically
-from pallas_kernels.tuning import cache, lookup
 
 KERNEL_SUITES = "matmul", "attention", "reduction", "quantized", "moe"
 KERNELS = {one.case: one for one in HEADLINES if one.suite in KERNEL_SUITES}
@@ -90,15 +90,15 @@ def models(turn: Turn) -> Result:
 def tune(turn: Turn) -> Result:
     """Tunes a copy of the shipped table, which replaces it only after a run on a card."""
     table = turn.folder / "table.json"
-    shutil.copyfile(lookup.TABLE, table)
+    shutil.copyfile(tuning.TABLE, table)
     chosen = [*TINY, "--impls=pallas", "--tune_candidates=1"] if turn.rehearsal else TUNING
     flags = [*chosen, "--mode=tune", f"--tuning_cache={table}", "--max_time=0.2"]
     run, result = _harness(turn, flags)
-    new = set(map(repr, cache.read(table))) - set(map(repr, cache.read(lookup.TABLE)))
+    new = set(map(repr, tuning.read_cache(table))) - set(map(repr, tuning.read_cache(tuning.TABLE)))
     if turn.rehearsal or not (new and run.context.get("card")):
         ok = result.ok and turn.rehearsal
         return Result(ok, f"the shipped table is unchanged; {result.line}")
-    write_atomically(lookup.TABLE, table.read_text("utf-8"))
+    write_atomically(tuning.TABLE, table.read_text("utf-8"))
     return Result(result.ok, f"{len(new)} of {len(TUNED)} problems are in the table; {result.line}")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_bench.measure import inputs
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Sample:
         """The same program on the same inputs, whichever card or emulator runs it."""
         rng = np.random.default_rng(0)
         arrays = [inputs.normal(rng, spec) for spec in self.specs]
-        with pk.target(dataclasses.replace(cards.H100, sms=self.sms)):
+        with pk.target(dataclasses.replace(hardware.H100, sms=self.sms)):
             return [np.asarray(x) for x in jax.tree.leaves(jax.jit(self.fn)(*arrays))]
 
 
@@ -117,7 +117,7 @@ SAMPLES = {
     "softmax_resident": Sample(pk.softmax, _specs((3, 50257))),
     "cross_entropy": Sample(_with_gradients(_cross_entropy), _specs((8, 5003))),
     "layer_norm_cluster": Sample(
-        _with_gradients(pk.layer_norm), _specs((64, 1024), (1024,), (1024,)), cards.H100.sms
+        _with_gradients(pk.layer_norm), _specs((64, 1024), (1024,), (1024,)), hardware.H100.sms
     ),
     "rms_norm": Sample(_with_gradients(pk.rms_norm), _specs((35, 512), (512,))),
     "elementwise": Sample(

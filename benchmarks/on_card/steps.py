@@ -20,8 +20,8 @@ from on_card import processes
 from pallas_bench.errors import Exit, UsageError
 from pallas_bench.measure import device
 from pallas_bench.results import store
+from pallas_kernels import tuning
 from pallas_kernels.files import write_atomically
-from pallas_kernels.tuning import cache
 
 LINE_LENGTH = 700
 ARCHIVE_BYTES = 15 * 2**20  # Rented machines often limit what may be copied off them.
@@ -69,7 +69,7 @@ class Turn:
         common = {
             "HF_HUB_OFFLINE": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            cache.ENVIRONMENT_VARIABLE: cache.OFF,  # Measure what ships.
+            tuning.ENVIRONMENT_VARIABLE: tuning.OFF,  # Measure what ships.
             **(ON_CPU if self.rehearsal else compilation_cache()),
         }
         limit = time.monotonic() + seconds

@@ -3,20 +3,20 @@
 Only the names in `__all__` are public. Submodules may change in any release.
 """
 
-from pallas_kernels.core.compat import quiet_an_unused_cuda_plugin
+from pallas_kernels import ptxas as _ptxas
+from pallas_kernels._jax import quiet_an_unused_cuda_plugin
+from pallas_kernels.attention.problem import AttentionConfig
+from pallas_kernels.attention.sharding import attention
+from pallas_kernels.conv.problem import ConvConfig
+from pallas_kernels.conv.sharding import conv2d
 from pallas_kernels.flax import dot_general, flax_attention
-from pallas_kernels.hardware import ptxas as _ptxas
-from pallas_kernels.hardware.targets import target
-from pallas_kernels.ops.attention.config import AttentionConfig
-from pallas_kernels.ops.attention.sharding import attention
-from pallas_kernels.ops.conv.config import ConvConfig
-from pallas_kernels.ops.conv.sharding import conv2d
-from pallas_kernels.ops.matmul.config import MatmulConfig
-from pallas_kernels.ops.matmul.formats.packed import QuantizedWeights
-from pallas_kernels.ops.matmul.quantize import quantize
-from pallas_kernels.ops.matmul.sharding import matmul, ragged_dot
-from pallas_kernels.ops.reduction.config import RowConfig
-from pallas_kernels.ops.reduction.sharding import (
+from pallas_kernels.hardware import target
+from pallas_kernels.matmul.formats import QuantizedWeights
+from pallas_kernels.matmul.problem import MatmulConfig
+from pallas_kernels.matmul.quantize import quantize
+from pallas_kernels.matmul.sharding import matmul, ragged_dot
+from pallas_kernels.reduction.geometry import RowConfig
+from pallas_kernels.reduction.sharding import (
     cross_entropy,
     elementwise,
     layer_norm,
@@ -25,8 +25,7 @@ from pallas_kernels.ops.reduction.sharding import (
     softmax,
     sum,
 )
-from pallas_kernels.tuning.cache import tuning_cache
-from pallas_kernels.tuning.tunable import ConfigError
+from pallas_kernels.tuning import ConfigError, tuning_cache
 
 __all__ = [
     "AttentionConfig",

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.core.precision import using_precision
-from pallas_kernels.core.transforms import Rule, numbered, public
-from pallas_kernels.ops.attention.sharding import attention
-from pallas_kernels.ops.matmul.api import matmul
+from pallas_kernels.attention.sharding import attention
+from pallas_kernels.dtypes import using_precision
+from pallas_kernels.matmul.api import matmul
+from pallas_kernels.op import public
+from pallas_kernels.sharding import Rule, numbered
 
 type Pair = tuple[Sequence[int], Sequence[int]]
 

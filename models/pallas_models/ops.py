@@ -9,17 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.attention import cache as kv_cache
-from pallas_kernels.ops.attention import reference as attention
-from pallas_kernels.ops.attention.api import causal_self_attention
-from pallas_kernels.ops.conv import reference as conv
-from pallas_kernels.ops.matmul import prologue
-from pallas_kernels.ops.matmul import reference as matmul
-from pallas_kernels.ops.matmul.api import Layer, matmul_after, mlp
-from pallas_kernels.ops.matmul.formats.packed import GROUP_SIZES
-from pallas_kernels.ops.reduction import norms
-from pallas_kernels.ops.reduction import reference as reduction
+from pallas_kernels import hardware
+from pallas_kernels.attention import decoding
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.attention.api import causal_self_attention
+from pallas_kernels.conv.problem import reference as conv2d_reference
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul import reference as matmul_reference
+from pallas_kernels.matmul.api import Layer, matmul_after, mlp
+from pallas_kernels.matmul.formats import GROUP_SIZES
+from pallas_kernels.reduction import api, reference
 from pallas_models.quantized import XlaWeights
 
 type Pair = tuple[jax.Array, jax.Array]
@@ -54,24 +53,26 @@ class Ops:
             return pk.matmul(x, w, transpose_b, **options)
         if isinstance(w, XlaWeights):
             return w.matmul(x, **options)
-        return matmul.matmul(x, w, transpose_b, **options)
+        return matmul_reference.matmul(x, w, transpose_b, **options)
 
     def layer_norm(self, *operands: jax.Array, epsilon: float) -> jax.Array:
-        return (pk if self.pallas else reduction).layer_norm(*operands, epsilon=epsilon)
+        return (pk if self.pallas else reference).layer_norm(*operands, epsilon=epsilon)
 
     def rms_norm(self, *operands: jax.Array, epsilon: float) -> jax.Array:
-        return (pk if self.pallas else reduction).rms_norm(*operands, epsilon=epsilon)
+        return (pk if self.pallas else reference).rms_norm(*operands, epsilon=epsilon)
 
     def attention(self, *operands: Any, **options: Any) -> jax.Array:
         if self.pallas:
             return pk.attention(*operands, **options)
-        return attention.attention(*operands, implementation=self.implementation, **options)
+        return attention_reference.attention(
+            *operands, implementation=self.implementation, **options
+        )
 
     def cross_entropy(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return (pk if self.pallas else reduction).cross_entropy(logits, labels)
+        return (pk if self.pallas else reference).cross_entropy(logits, labels)
 
     def conv2d(self, x: jax.Array, kernel: jax.Array, **epilogue: Any) -> jax.Array:
-        return (pk if self.pallas else conv).conv2d(x, kernel, **epilogue)
+        return (pk.conv2d if self.pallas else conv2d_reference)(x, kernel, **epilogue)
 
     def norm_with_skip(
         self, x: jax.Array, *vectors: jax.Array, epsilon: float
@@ -80,7 +81,7 @@ class Ops:
         if self._defers(deferred := prologue.norm(x, *vectors, epsilon=epsilon)):
             return deferred, x
         if self.pallas:
-            return norms.with_skip(x, *vectors, epsilon=epsilon)
+            return api.with_skip(x, *vectors, epsilon=epsilon)
         norm = self.layer_norm if len(vectors) == 2 else self.rms_norm
         return norm(x, *vectors, epsilon=epsilon), x
 
@@ -107,7 +108,7 @@ class Ops:
         """
         length = None if cache is None else jnp.asarray(start + qkv.shape[1], jnp.int32)
         if self.pallas and cache is not None:
-            q, cache = kv_cache.append(qkv, cache, start, rotation)
+            q, cache = decoding.append(qkv, cache, start, rotation)
             return pk.attention(q, *cache, True, kv_length=length), cache
         q, k, v = jnp.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
         if rotation:
@@ -122,7 +123,7 @@ class Ops:
         return self.attention(q, k, v, True, kv_length=length), (k, v)
 
     def _defers(self, deferred: prologue.Deferred) -> bool:
-        return self.pallas and self.decoding and deferred.fusible and not targets.on_xla()
+        return self.pallas and self.decoding and deferred.fusible and not hardware.on_xla()
 
 
 def _rotate(x: jax.Array, rotation: Pair) -> jax.Array:

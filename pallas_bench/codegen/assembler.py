@@ -8,7 +8,7 @@ import shutil
 
 from pallas_bench import compat
 from pallas_bench.errors import UsageError
-from pallas_kernels.hardware import ptxas
+from pallas_kernels import ptxas
 
 
 def tool(name: str) -> str | None:

@@ -22,9 +22,8 @@ import pallas_kernels as pk
 from pallas_bench import compat
 from pallas_bench.codegen import assembler, requirements, triton
 from pallas_bench.codegen.machine_code import DumpError, MachineCode, split_dump
-from pallas_kernels.hardware import ptxas
-from pallas_kernels.hardware.arch import SYSTEM_SMEM_BYTES
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels import ptxas
+from pallas_kernels.hardware import SYSTEM_SMEM_BYTES, Card
 
 INSTALL_HINT = 'compiling without a card needs Linux and the extra: pip install ".[inspect]"'
 

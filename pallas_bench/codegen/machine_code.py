@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from pallas_bench.codegen import wgmma_registers
 from pallas_bench.codegen.wgmma_registers import Instruction
-from pallas_kernels.hardware.arch import SM90, WARP, Arch
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import SM90, WARP, Arch, Card
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _LABEL = re.compile(r"\.L_x_\d+")

@@ -6,7 +6,7 @@ import jax
 
 from pallas_bench import compat
 from pallas_bench.errors import Unsupported
-from pallas_kernels.hardware.cards import CARDS, Card
+from pallas_kernels.hardware import CARDS, Card
 
 # The last is one of our ops under an Auto mesh, whose kernels appear only when it is lowered.
 _KERNELS = ("pallas_call", "mpmd_map", "mosaic_gpu_p", "pallas_partitioned")

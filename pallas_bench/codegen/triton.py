@@ -7,7 +7,7 @@ from typing import Any
 
 from pallas_bench.codegen import assembler
 from pallas_bench.codegen.machine_code import DumpError, Geometry, MachineCode
-from pallas_kernels.hardware.arch import Arch
+from pallas_kernels.hardware import Arch
 
 CALL_TARGET = "__gpu$xla.gpu.triton"
 # XLA's list of launches, as JAX 0.12 words it and as 0.11 does.

@@ -21,14 +21,14 @@ from pallas_bench.emulator.grid import Grid
 from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.errors import Unsupported
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 
 
 @dataclasses.dataclass
 class Emulation:
     """How launches are run. It is read at each launch, so a new seed compiles nothing again."""
 
-    card: cards.Card
+    card: hardware.Card
     seed: int = 0
     waivers: Waivers = dataclasses.field(default_factory=Waivers)
     launches: int = 0  # So far.
@@ -70,7 +70,7 @@ _open: list[Emulation] = []
 _launching = threading.Lock()  # Several host devices call back side by side.
 
 
-def knows(card: cards.Card) -> bool:
+def knows(card: hardware.Card) -> bool:
     """Whether the emulator has the instructions of this card's generation."""
     return any(target.removesuffix("a") == card.arch.name for target in isa.GENERATIONS)
 
@@ -94,7 +94,7 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
         or it uses uninitialised memory.
       Unsupported: A kernel uses an instruction that the emulator does not know.
     """
-    known = [name for name, one in cards.CARDS.items() if knows(one)]
+    known = [name for name, one in hardware.CARDS.items() if knows(one)]
     if str(card).lower() not in known:
         raise ValueError(f"the emulator has no card {card!r}; choose from {', '.join(known)}")
     if not isinstance(seed, int | np.integer):
@@ -102,7 +102,7 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
     checks = [warn] if isinstance(warn, str) else list(warn)
     if not set(checks) <= set(WAIVABLE):
         raise ValueError(f"warn takes any of {', '.join(WAIVABLE)}, not {warn!r}")
-    emulation = Emulation(cards.CARDS[card.lower()], int(seed), Waivers(checks))
+    emulation = Emulation(hardware.CARDS[card.lower()], int(seed), Waivers(checks))
     with emulating(emulation):
         yield
     for hazard in emulation.waivers.found.values():

@@ -18,7 +18,7 @@ from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.memory import POISON, Memory
 from pallas_bench.emulator.ordering import Agent
 from pallas_bench.emulator.uninitialised import Uninitialised
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import Card
 
 MIN_SAMPLE = 3  # The first cluster, the last, and another.
 ACCESS_WORK, WARP_WORK = 16, 64  # What a load or store, and starting a warp, cost to emulate.

@@ -7,8 +7,7 @@ from typing import Any
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.tensor_map import TensorMap
-from pallas_kernels.hardware.arch import SM_REGISTERS
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import SM_REGISTERS, Card
 
 type Dim3 = tuple[int, ...]  # (x, y, z)
 

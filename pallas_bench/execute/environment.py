@@ -8,7 +8,7 @@ import sys
 
 from pallas_bench.measure import device
 from pallas_bench.options import Options
-from pallas_kernels.tuning import cache
+from pallas_kernels import tuning
 
 # A warpgroup that waits in the interpreter holds one of XLA's threads. With one thread a core,
 # a small machine can run out and deadlock.
@@ -97,5 +97,5 @@ def _common(options: Options) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
     }
     if options.tuning_cache:
-        variables[cache.ENVIRONMENT_VARIABLE] = options.tuning_cache
+        variables[tuning.ENVIRONMENT_VARIABLE] = options.tuning_cache
     return variables

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pallas_bench import suites
 from pallas_bench.options import Options
-from pallas_kernels.tuning import cache
+from pallas_kernels import tuning
 
 OUR_PACKAGES = ("pallas_bench", "pallas_kernels", "pallas_models")
 CODE_SUFFIXES = (".py", ".so")
@@ -42,7 +42,7 @@ def take(
         if value:
             found[f"--{name}"] = _hash(repr(value), _hash_files(_model_files(name, value)))
     if options.mode != "tune":  # Tuning writes to the cache itself.
-        chosen = options.tuning_cache or cache.current_path() or cache.OFF
+        chosen = options.tuning_cache or tuning.cache_path() or tuning.OFF
         found["the tuning cache"] = _hash_files([pathlib.Path(os.path.expanduser(chosen))])
     of_jax = [x for x in os.environ if x.startswith("JAX_") and not IGNORED_VARIABLE.search(x)]
     found["a JAX_* variable"] = _hash(*(f"{name}={os.environ[name]}" for name in sorted(of_jax)))

@@ -33,8 +33,8 @@ from pallas_bench.results.plain import strict_json
 from pallas_bench.suites import FLAGS, SUITES, LeftOut, Origin, headlines, own_shapes
 from pallas_bench.suites.shapes import FORMS
 from pallas_bench.worker.tasks import Task, Variant
-from pallas_kernels.hardware import cards
-from pallas_kernels.tuning.tunable import identity_of
+from pallas_kernels import hardware
+from pallas_kernels.tuning import identity_of
 
 VARIANTS_PER_HOST_TASK = 4
 CPU_SECONDS = 6
@@ -91,7 +91,7 @@ class Planner:
     timed_before: Collection[Key] = ()
 
     @property
-    def card(self) -> cards.Card:
+    def card(self) -> hardware.Card:
         """The card that rows are compiled for, and their configs chosen for."""
         return self.options.target(self.device.card)
 
@@ -304,7 +304,7 @@ def _every_config(picks: Sequence[Pick]) -> Iterator[Pick]:
             yield pick
 
 
-def interpreter_gap(impl: Impl, card: cards.Card) -> str | None:
+def interpreter_gap(impl: Impl, card: hardware.Card) -> str | None:
     """Why the interpreter cannot run a kernel that cannot be emulated either."""
     emulated = compiler.available() and context.knows(card)
     return impl.interpret if isinstance(impl.interpret, str) and not emulated else None

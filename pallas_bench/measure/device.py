@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_bench.measure import nvml
-from pallas_kernels.hardware import cards, ptxas
+from pallas_kernels import hardware, ptxas
 
 # About the largest L2 of any GPU that JAX supports, so rotating for this size is cold on all.
 UNKNOWN_GPU_CACHE_BYTES = 128 * 2**20
@@ -30,7 +30,7 @@ class Device:
     kind: str
     memory_bytes: int
     cache_bytes: int
-    card: cards.Card | None = None  # Set for NVIDIA's from Ampere on.
+    card: hardware.Card | None = None  # Set for NVIDIA's from Ampere on.
     capability: float | None = None  # NVIDIA's compute capability.
     driver: str | None = None
     ptxas: str | None = None  # The version that assembles Mosaic's kernels in that process.
@@ -38,7 +38,7 @@ class Device:
     peers: tuple[int, ...] = (0,)
 
     @property
-    def hopper(self) -> cards.Card | None:
+    def hopper(self) -> hardware.Card | None:
         """The card, if it is one that most on-card tests are written for."""
         return self.card if self.card and self.card.arch.family == "sm90" else None
 
@@ -65,7 +65,7 @@ def probe() -> Device:
     devices, device = jax.local_devices(), largest()
     if device.platform == "cpu":
         return dataclasses.replace(host(), peers=tuple(range(len(devices))))
-    card, found = cards.card_of(device), str(getattr(device, "compute_capability", ""))
+    card, found = hardware.card_of(device), str(getattr(device, "compute_capability", ""))
     return Device(
         platform=device.platform,
         kind=device.device_kind,

@@ -21,10 +21,10 @@ from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_bench.suites.peers import tokamax
 from pallas_bench.suites.peers.jax_kernels import require_hopper, shipped
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.attention import arguments, reference
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels import hardware
+from pallas_kernels.attention import api, reference
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.search import ATTENTION
 
 UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged.
 BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
@@ -59,7 +59,7 @@ def cases(options: Options) -> Iterator[Case]:
     if not (shapes := own_shapes(options, "attention")):
         yield from (case(kind, problem) for kind in PROBLEMS for problem in PROBLEMS[kind])
         return
-    if not (dtypes := [dtype for dtype in flag(options, "dtypes") if dtype in arguments.DTYPES]):
+    if not (dtypes := [dtype for dtype in flag(options, "dtypes") if dtype in api.DTYPES]):
         raise UsageError("--suite=attention needs bf16 or f16 among --dtypes")
     for dtype, shape in itertools.product(dtypes, shapes):
         problem = _checked(Problem(*shape, dtype=dtype))
@@ -74,7 +74,7 @@ def cases(options: Options) -> Iterator[Case]:
 def _checked(problem: Problem) -> Problem:
     q, kv = _specs(problem)
     try:
-        arguments.check_operands(q, kv, kv)
+        api.check_operands(q, kv, kv)
     except ValueError as error:
         raise UsageError(f"--shapes={_shape(problem)}: {error}") from None
     return problem
@@ -234,7 +234,7 @@ def _scale_q(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _jax_pallas(problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    require_hopper(targets.current())
+    require_hopper(hardware.current_card())
     theirs, causal = shipped("attention_mgpu"), problem.causal
     config = theirs.TuningConfig(block_q=64, block_kv=128, max_concurrent_steps=2, causal=causal)
     return theirs.attention(q, k, v, config)

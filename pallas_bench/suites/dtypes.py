@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pallas_kernels.ops.matmul.formats import eight_bit
+from pallas_kernels.matmul import formats
 
 # A float type's spelling in the names of cases.
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
@@ -13,5 +13,5 @@ PRECISION: dict[str, Literal["bf16", "f16", "tf32", "fp8", "int8"]] = {
     "float16": "f16",
     "float32": "tf32",
     "int8": "int8",
-    **dict.fromkeys(eight_bit.FP8, "fp8"),
+    **dict.fromkeys(formats.FP8, "fp8"),
 }

@@ -16,10 +16,10 @@ from pallas_bench.options import Options
 from pallas_bench.suites.matmul.case import matmul_case
 from pallas_bench.suites.peers import pytorch
 from pallas_bench.suites.reduction.operations import pallas_impl, sum_tolerance
-from pallas_kernels.ops.matmul.problem import Problem as MatmulProblem
-from pallas_kernels.ops.reduction import reductions
-from pallas_kernels.ops.reduction.elementwise import operation
-from pallas_kernels.ops.reduction.geometry import THREADS, Problem
+from pallas_kernels.matmul.problem import Problem as MatmulProblem
+from pallas_kernels.reduction import api
+from pallas_kernels.reduction.api import operation
+from pallas_kernels.reduction.geometry import THREADS, Problem
 
 SIZE = 4096
 STAND_IN_ROWS = 5
@@ -117,7 +117,7 @@ def _in_place(name: str, rows: int, width: int) -> Case:
 
 def _reduction(name: str, kind: str, axis: int | None, rows: int, width: int) -> Case:
     shape = (1, rows * width) if axis is None else (rows, width)
-    problem = Problem(reductions.ALONG_ROWS[kind], *shape, "float32")
+    problem = Problem(api.ALONG_ROWS[kind], *shape, "float32")
     xla, ours = (functools.partial(getattr(module, kind), axis=axis) for module in (jnp, pk))
 
     def with_torch(torch: Any, x: Any) -> Any:

@@ -15,10 +15,9 @@ from pallas_bench.execute.session import Session
 from pallas_bench.results import Row
 from pallas_bench.worker.rates import DISPATCH_MS
 from pallas_bench.worker.tasks import Variant
-from pallas_kernels import ConfigError, tuning_cache
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.tuning import cache, lookup
-from pallas_kernels.tuning.tunable import Config, Tunable, fields_of, identity_of
+from pallas_kernels import tuning
+from pallas_kernels.hardware import Card
+from pallas_kernels.tuning import Config, ConfigError, Tunable, fields_of, identity_of, tuning_cache
 
 CANDIDATES, REHEARSAL_CANDIDATES = 24, 2
 FINALISTS = 3
@@ -224,14 +223,14 @@ class Search:
             return "a rehearsal without a card: nothing is stored"
         flag = self.session.planner.options.tuning_cache
         with tuning_cache(flag) if flag else contextlib.nullcontext():
-            path = cache.current_path()
+            path = tuning.cache_path()
         if not path:
             return "not stored: the tuning cache is off"
-        entry = lookup.entry_for(self.tunable, self.card, config, row.time_ms or 0)
+        entry = tuning.entry_for(self.tunable, self.card, config, row.time_ms or 0)
         try:
-            if moved := cache.store(path, entry):
+            if moved := tuning.store_entries(path, entry):
                 row.warnings = [*row.warnings, f"the cache was damaged, and is kept as {moved}"]
-        except (OSError, cache.CacheError) as error:
+        except (OSError, tuning.CacheError) as error:
             row.status = "error"
             return f"could not store the winner: {error}"
         return f"stored in {path}"

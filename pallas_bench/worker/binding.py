@@ -20,9 +20,9 @@ from pallas_bench.errors import Unsupported
 from pallas_bench.measure import inputs
 from pallas_bench.worker import rates
 from pallas_bench.worker.tasks import Task, Variant
-from pallas_kernels.core.launch import INTERPRET
-from pallas_kernels.tuning import lookup
-from pallas_kernels.tuning.tunable import fields_of
+from pallas_kernels import tuning
+from pallas_kernels.launch import INTERPRET
+from pallas_kernels.tuning import fields_of
 
 # A stand-in keeps the card's config but gets few SMs, so that each block takes several tiles.
 STAND_IN_SMS = 2
@@ -87,7 +87,7 @@ def bind(job: Job) -> Callable[..., Any]:
         return impl.fn
     given = {**full.config, **variant.config}
     row.config, row.config_source = given or None, "given" if given else None
-    config, row.config_source = lookup.choose(tunable, variant.card, given)
+    config, row.config_source = tuning.choose(tunable, variant.card, given)
     row.config, row.config_type = fields_of(config), type(config).__name__
     row.config_label = tunable.label(config)
     if tunable.predict and not row.stands_in_for:

@@ -10,7 +10,7 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import check_sizes
 from pallas_bench.results import Row, store
 from pallas_bench.worker import binding, measuring, verifying
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import Card
 
 NO_SASS = "nvdisasm was not found, so the SASS was not scanned for overwritten wgmma registers"
 

@@ -14,7 +14,7 @@ from pallas_bench.case import BASELINE, Case
 from pallas_bench.measure import device, nvml, sampling
 from pallas_bench.results import Row
 from pallas_bench.results.plain import strict_json
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import Card
 
 LAUNCH_MS = 0.005
 DISPATCH_MS = 0.1  # Below this, a pipelined call may be waiting for Python.

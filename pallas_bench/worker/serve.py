@@ -22,7 +22,7 @@ from pallas_bench.suites import user_cases
 from pallas_bench.worker import compiling, measuring, profiling, verifying
 from pallas_bench.worker.binding import Job
 from pallas_bench.worker.tasks import Task
-from pallas_kernels.tuning.lookup import TuningWarning
+from pallas_kernels.tuning import TuningWarning
 
 MAX_TRACE = 2**15
 ONE_BY_ONE = {"verify": verifying.verify, "compile": compiling.compile_row}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pallas_bench.options import Options
 from pallas_bench.results import Row
 from pallas_bench.suites import Origin
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import Card
 
 
 @dataclasses.dataclass(frozen=True)

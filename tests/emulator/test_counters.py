@@ -7,7 +7,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_bench.emulator import counters
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import normal
 
 LANES = np.arange(32)

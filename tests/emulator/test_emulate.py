@@ -18,7 +18,7 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.emulator.context import emulating
 from pallas_bench.emulator.sampling import Sampling
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import assert_close, environment, normal, spec, wide
 
 pytestmark = pytest.mark.compiles

@@ -18,8 +18,8 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_bench.suites.peers.jax_kernels import shipped
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.sm90.smem import tiled
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.hopper.smem import tiled
 from support import assert_close, normal, spec, wide
 
 pytestmark = pytest.mark.compiles

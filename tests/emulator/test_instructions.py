@@ -7,7 +7,7 @@ import pytest
 import pallas_bench as pb
 from pallas_bench.emulator.context import Emulation
 from pallas_bench.emulator.kernel import Kernel
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 
 HOST = """define void @k(ptr %0, ptr %1) {
   %2 = alloca ptr, i64 1

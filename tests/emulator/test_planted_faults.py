@@ -10,12 +10,12 @@ from planting import FIRST, LAST, drop, edit, operand, outcome, record, skip_wai
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.emulator.context import Emulation
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 from random_rows import GRADIENT_SCHEDULES, scheduled
 from support import normal
 
 pytestmark = pytest.mark.compiles
-CARD = dataclasses.replace(cards.H100, sms=2)  # Each block takes several tiles.
+CARD = dataclasses.replace(hardware.H100, sms=2)  # Each block takes several tiles.
 
 
 def matmul(b_dtype, **fields):

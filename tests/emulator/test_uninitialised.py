@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import pallas_bench as pb
 from pallas_bench.emulator.context import emulating
 from pallas_bench.emulator.sampling import Sampling
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import spec
 
 pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("ignore:The Pallas Triton backend")]

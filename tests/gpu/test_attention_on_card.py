@@ -11,8 +11,8 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels import hardware
+from pallas_kernels.attention.problem import Problem
 from random_attention import assert_all_close, call, draw, expected, operands
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,9 @@ CASES = load(Origin("attention"), Options())
 @pytest.mark.parametrize("name", CASES)
 def test_full_size_results_are_right_and_repeat_bit_for_bit(name, config_index, emulated, repeats):
     case = CASES[name].stand_in if emulated else CASES[name]
-    config = impl_named(CASES[name], "pallas").tunable.search_space(targets.current())[config_index]
+    config = impl_named(CASES[name], "pallas").tunable.search_space(hardware.current_card())[
+        config_index
+    ]
     impl = impl_named(case, "pallas")
     given = inputs.make(case, config_index)
     run = jax.jit(functools.partial(impl.fn, config=config))

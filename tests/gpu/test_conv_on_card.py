@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.conv.api import conv2d, problem_of
-from pallas_kernels.ops.conv.problem import OPERANDS
-from pallas_kernels.ops.conv.sm90.execute import execute
+from pallas_kernels import hardware
+from pallas_kernels.conv.api import conv2d, problem_of
+from pallas_kernels.conv.problem import OPERANDS
+from pallas_kernels.conv.wgmma import execute
 from random_convs import arrays, draw, value_and_gradients
 from support import assert_close, normal, spec, wide
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(96))
 def test_random_problems(seed):
     # Four SMs give each block several tiles, as a large problem would.
-    plan = draw(seed, dataclasses.replace(targets.current(), sms=4))
+    plan = draw(seed, dataclasses.replace(hardware.current_card(), sms=4))
     given, answers = arrays(plan.problem, seed)
     got = execute(plan, *(given[x] for x in OPERANDS[plan.problem.computes]))
     assert_close(got, answers[plan.problem.computes], 2**-7)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.ops.matmul import api, prologue, reference
-from pallas_kernels.ops.reduction.reference import rms_norm
+from pallas_kernels.matmul import api, prologue, reference
+from pallas_kernels.reduction.reference import rms_norm
 from support import assert_close, normal, wide
 
 pytestmark = pytest.mark.gpu

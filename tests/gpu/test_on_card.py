@@ -14,9 +14,9 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, clocks, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.sm90.execute import execute
+from pallas_kernels import hardware
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.matmul.wgmma import execute
 from random_matmuls import draw, operands
 from support import assert_close, normal, wide
 
@@ -26,7 +26,7 @@ CASES = load(Origin("matmul"), Options())
 
 def prepared(full, case, config_index=None, seed=0):
     """`case` under a config of `full`."""
-    impl, card = impl_named(full, "pallas"), targets.current()
+    impl, card = impl_named(full, "pallas"), hardware.current_card()
     config = impl.tunable.complete(card, impl.config)
     if config_index is not None:
         config = impl.tunable.search_space(card)[config_index]
@@ -51,7 +51,7 @@ def test_random_problems(seed):
     problem, config = draw(seed)
     args, want = operands(problem, seed)
     # Four SMs give each block several tiles, as a large problem would.
-    plan = MATMUL.plan(problem, dataclasses.replace(targets.current(), sms=4), config)
+    plan = MATMUL.plan(problem, dataclasses.replace(hardware.current_card(), sms=4), config)
     assert_close(execute(plan, *args), want, 2**-7)
 
 

@@ -11,7 +11,7 @@ import pallas_bench as pb
 from pallas_bench.measure import accuracy, inputs, lines
 from pallas_bench.options import Options
 from pallas_bench.suites.matmul.case import matmul_case
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.matmul.problem import Problem
 from support import assert_close, normal, spec, wide
 
 CASE = pb.Case("c", [spec((4,))], [pb.Impl("xla", jnp.negative)], tolerance=4e-3)

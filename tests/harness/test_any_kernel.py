@@ -20,9 +20,9 @@ from pallas_bench.execute.worker import Stop, Worker, WorkerFailure
 from pallas_bench.measure import inputs
 from pallas_bench.options import Options
 from pallas_bench.worker import serve
-from pallas_kernels.core.compat import store_with_conflicts
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.tuning.tunable import identity_of
+from pallas_kernels._jax.mosaic import store_with_conflicts
+from pallas_kernels.hardware import H100
+from pallas_kernels.tuning import identity_of
 from support import normal, spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend")

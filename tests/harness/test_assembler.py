@@ -15,8 +15,8 @@ from pallas_bench.errors import UsageError
 from pallas_bench.execute import context
 from pallas_bench.measure import device
 from pallas_bench.options import Options
-from pallas_kernels.hardware import compat, ptxas
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels import _jax, ptxas
+from pallas_kernels.hardware import H100
 from support import spec
 
 pytestmark = pytest.mark.compiles
@@ -56,7 +56,7 @@ def toolkit(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv(ptxas._LAUNCHED)
-    monkeypatch.setattr(compat, "mosaic_has_lowered_a_kernel", lambda: False)
+    monkeypatch.setattr(_jax, "mosaic_has_lowered_a_kernel", lambda: False)
     forget()
     yield lambda version: plant(tmp_path, version)
     forget()
@@ -97,7 +97,7 @@ def test_an_old_ptxas_is_refused_where_there_is_no_wheel(toolkit, monkeypatch, v
 
 
 def test_an_old_ptxas_that_mosaic_took_before_the_import_is_refused(toolkit, monkeypatch):
-    monkeypatch.setattr(compat, "mosaic_has_lowered_a_kernel", lambda: True)
+    monkeypatch.setattr(_jax, "mosaic_has_lowered_a_kernel", lambda: True)
     toolkit("12.8.93")
     with pytest.raises(ptxas.PtxasError, match=r"12\.8\.93.*import pallas_kernels before"):
         ptxas.require_supported()

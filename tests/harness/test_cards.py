@@ -15,7 +15,7 @@ from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
-from pallas_kernels.hardware.cards import CARDS, H100, card_of
+from pallas_kernels.hardware import CARDS, H100, card_of
 from support import bench, spec
 
 SOFTMAX = "softmax_bf16_1024x1024"

@@ -12,7 +12,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.report import gates
 from pallas_bench.results import store, verdicts
 from pallas_bench.results.rows import Row
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import ROOT, bench, spec
 
 CODE = {"launches": 2, "xla_launches": 1, "xla_bytes": 1000, "spill_bytes": 0, "serialized": False}

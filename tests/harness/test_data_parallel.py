@@ -17,7 +17,7 @@ from pallas_bench.options import Options
 from pallas_bench.results import Row
 from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 from support import bench, environment, spec
 
 TWO_CARDS = device.Device(
@@ -25,7 +25,7 @@ TWO_CARDS = device.Device(
     kind="fake H100",
     memory_bytes=2**36,
     cache_bytes=2**16,
-    card=cards.H100,
+    card=hardware.H100,
     capability=9.0,
     peers=(0, 2),
 )
@@ -56,7 +56,7 @@ def test_a_data_parallel_task_runs_last_on_every_card(two_cards, tmp_path):
     assert (every.case, every.note, every.extra) == ("all", "0,2", {"scaling": 0.8})
 
 
-@pytest.mark.parametrize(("card", "found"), [("auto", cards.H100), ("a100", None)])
+@pytest.mark.parametrize(("card", "found"), [("auto", hardware.H100), ("a100", None)])
 def test_inspecting_opens_the_device_only_to_learn_its_card(two_cards, tmp_path, card, found):
     pool, opened = devices.open_pool(Options(mode="inspect", card=card), tmp_path / "log", None)
     pool.close()

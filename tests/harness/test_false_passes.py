@@ -25,9 +25,9 @@ from pallas_bench.results import Row, Run, completeness
 from pallas_bench.suites.matmul import stand_ins
 from pallas_bench.suites.quantized.case import problem_of
 from pallas_bench.worker import serve
-from pallas_kernels.hardware.cards import CARDS, H100
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.hardware import CARDS, H100
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from support import normal, spec
 
 compiles = pytest.mark.compiles

@@ -23,7 +23,7 @@ from pallas_bench.execute import selection
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES
-from pallas_kernels.tuning import cache, lookup
+from pallas_kernels import tuning
 from support import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -232,8 +232,8 @@ def test_the_flags_for_a_card_choose_the_headline_cases():
 @pytest.mark.parametrize("card", [{"name": "h100"}, None])
 def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(turn, tmp_path, monkeypatch, card):
     (shipped := tmp_path / "shipped.json").write_text("")
-    monkeypatch.setattr(lookup, "TABLE", shipped)
-    entry = cache.Entry(card="h100", kernel="matmul", problem="p", config={}, jax="0", source="s")
+    monkeypatch.setattr(tuning, "TABLE", shipped)
+    entry = tuning.Entry(card="h100", kernel="matmul", problem="p", config={}, jax="0", source="s")
     fast, slow = runs.TUNED[:2]
 
     def harness(command, *_):
@@ -244,16 +244,16 @@ def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(turn, tmp_path, 
         ]
         store.Recorder(turn.folder / "latest", {"card": card}, rows)
         if "--mode=tune" in command:
-            cache.store(turn.folder / "table.json", entry)
+            tuning.store_entries(turn.folder / "table.json", entry)
         return 0
 
     monkeypatch.setattr(steps.processes, "run", harness)
     assert ("3.00 ms" in runs.headlines_of("matmul")(turn).line) == bool(card)
     assert runs.worst(turn) == (card and (slow, 3.0))
     runs.tune(dataclasses.replace(turn, rehearsal=True))
-    assert not cache.read(shipped)
+    assert not tuning.read_cache(shipped)
     assert runs.tune(turn).ok == bool(card)
-    assert cache.read(shipped) == (entry,) * bool(card)
+    assert tuning.read_cache(shipped) == (entry,) * bool(card)
 
 
 def test_a_short_job_still_gives_each_phase_a_minute_and_caches_compiles(turn, monkeypatch):
@@ -314,7 +314,7 @@ def test_the_rehearsal(tmp_path, step, kept, said):
     for name, text in (("compute-sanitizer", FAKE_SANITIZER), ("ncu", FAKE_NCU)):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
-    table = lookup.TABLE.read_bytes()
+    table = tuning.TABLE.read_bytes()
     done = subprocess.run(
         [sys.executable, first_card.__file__, step, "--rehearse", "--out=out"],
         cwd=tmp_path,
@@ -329,7 +329,7 @@ def test_the_rehearsal(tmp_path, step, kept, said):
     assert said in done.stdout
     assert not re.search(r"\d (µs|us|ms)\b", done.stdout)
     assert any(re.fullmatch(kept, name) for name in files)
-    assert lookup.TABLE.read_bytes() == table
+    assert tuning.TABLE.read_bytes() == table
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pallas_bench.measure.device import Device
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import ROOT
 
 PAGE = (ROOT / "docs/performance.md").read_text("utf-8")

@@ -26,9 +26,8 @@ from pallas_bench.results.rows import Row
 from pallas_bench.suites import Origin
 from pallas_bench.tune import search
 from pallas_bench.worker import rates, serve
-from pallas_kernels import tuning_cache
-from pallas_kernels.hardware import cards
-from pallas_kernels.tuning import cache, lookup
+from pallas_kernels import hardware, tuning
+from pallas_kernels.tuning import tuning_cache
 from support import spec
 
 X = spec((64, 64), "float32")
@@ -166,7 +165,7 @@ def test_the_wall_clock_never_starts_the_profiler(h100, cupti):
 @pytest.mark.parametrize(("tflops", "flagged"), [(240, False), (280, True)])
 def test_a_geforce_may_beat_its_rating_by_as_much_as_it_boosts(tflops, flagged):
     row = Row(suite="s", case="c", impl="xla", flops=tflops * 10**9, precision="bf16")
-    rates.fill(row, sampling.Series(None, print, [1.0], [1.0]), cards.CARDS["rtx5090"])
+    rates.fill(row, sampling.Series(None, print, [1.0], [1.0]), hardware.CARDS["rtx5090"])
     assert any("measuring fault" in warning for warning in row.warnings) == flagged
 
 
@@ -262,7 +261,7 @@ def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
 
 
 def test_an_ampere_card_times_the_portable_kernels(h100):
-    a100 = cards.CARDS["a100"]
+    a100 = hardware.CARDS["a100"]
     device = dataclasses.replace(h100, card=a100, capability=8.0)
     options = Options(benchmark_filter="^softmax_bf16_1024x1024$")
     selected = selection.select([Origin("reduction")], options)
@@ -329,11 +328,11 @@ def test_the_tuner_survives_bad_candidates_and_stores_the_wall_clock_winner(h100
 
     statuses = [row.status for row in recorder.run.rows]
     assert statuses == ["ok", "unsupported", "error", "timeout", "wrong", "ok", "ok", "ok"]
-    assert [(entry.card, entry.config) for entry in cache.read(path)] == [
+    assert [(entry.card, entry.config) for entry in tuning.read_cache(path)] == [
         ("h100", {"setting": "best"})
     ]
     with tuning_cache(path):
-        assert lookup.choose(case.impls[0].tunable, h100.card, {}) == (Knob("best"), "cache")
+        assert tuning.choose(case.impls[0].tunable, h100.card, {}) == (Knob("best"), "cache")
     assert "setting='best'" in summary.markdown(recorder.run)
 
 

@@ -18,11 +18,11 @@ from pallas_bench.suites import Origin
 from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
 from pallas_bench.suites.reduction import suite as reduction
 from pallas_bench.tune import traced
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul import prologue
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.reduction import geometry, norms
-from pallas_kernels.tuning import cache, lookup
+from pallas_kernels import tuning
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.reduction import api, geometry
 from support import spec
 
 BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
@@ -55,7 +55,9 @@ def test_a_winner_for_a_traced_problem_is_what_the_model_then_runs(tmp_path):
     ]
     (case,) = pickle.loads(found[1].source.pickled)  # As a worker gets it.
     tunable = impl_named(case, "pallas").tunable
-    cache.store(tmp_path / "c", lookup.entry_for(tunable, H100, tunable.search_space(H100)[-1], 1))
+    tuning.store_entries(
+        tmp_path / "c", tuning.entry_for(tunable, H100, tunable.search_space(H100)[-1], 1)
+    )
     programs = []
     for path in ("off", tmp_path / "c"):
         with pk.target("h100"), pk.tuning_cache(path):
@@ -86,7 +88,7 @@ def test_a_training_step_gives_each_of_its_kernels_once():
         BF16(64, 128, 128, transpose_b=True, derivative="gelu"),
         BF16(128, 64, 128, transpose_a=True, column_sums="bfloat16"),
         BF16(1, 128, 256, weights="packed", residual="bfloat16", prologue=prologue.SWIGLU),
-        geometry.Problem(norms.backward_op(True), 16, 256, "bfloat16", matrices=3),
+        geometry.Problem(api.backward_op(True), 16, 256, "bfloat16", matrices=3),
     ],
     ids=lambda problem: problem.key,
 )

@@ -12,8 +12,8 @@ from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
 from pallas_bench.suites.matmul.case import matmul_case
-from pallas_kernels.hardware.cards import CARDS, H100
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.hardware import CARDS, H100
+from pallas_kernels.matmul.problem import Problem
 from support import interprets_register_operands
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pallas_bench.cli import flags
-from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.hardware import CARDS
 from support import ROOT, interprets_register_operands
 
 
@@ -29,17 +29,6 @@ def test_the_kernel_library_imports_only_jax_and_numpy():
 
 # Each part may import those on earlier lines, and none on its own line.
 LAYERS = {
-    "kernels/pallas_kernels": [
-        "files hardware",
-        "tuning",
-        "core",
-        "sm80 sm90",
-        "sm100",
-        "ops",
-        "flax",
-        "__init__",
-    ],
-    "kernels/pallas_kernels/ops": ["attention reduction", "matmul", "conv", "__init__"],
     "models/pallas_models": [
         "io quantized",
         "ops",

@@ -22,8 +22,8 @@ from pallas_bench.suites.quantized import suite as quantized
 from pallas_bench.suites.quantized.case import TYPES, problem_of, quantized_case
 from pallas_bench.suites.sweep import suite as sweep
 from pallas_bench.worker import rates
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
 
 NEW_TYPES = list(quantized.LAYERS)
 

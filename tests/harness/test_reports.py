@@ -16,7 +16,7 @@ from pallas_bench.report import answer, charts, publish, summary, tables
 from pallas_bench.results import store
 from pallas_bench.suites import Origin, load
 from pallas_bench.worker import profiling, rates
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 
 CODE = {"card": "h100", "registers": 168, "spill_bytes": 0, "serialized": False, "launches": 1}
 CODE |= {"smem_bytes": 2**17, "occupancy": 0.1875}

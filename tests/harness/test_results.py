@@ -15,7 +15,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.report import publish, summary, table
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
-from pallas_kernels.hardware.arch import SM90
+from pallas_kernels.hardware import SM90
 
 NAMES = [
     "=1+1",

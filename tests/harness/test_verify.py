@@ -13,7 +13,7 @@ from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
-from pallas_kernels.hardware import cards
+from pallas_kernels import hardware
 from support import PLANTED, bench
 
 FILE = str(PLANTED / "verify_cases.py")
@@ -71,7 +71,7 @@ def test_a_machine_that_cannot_compile_uses_the_interpreter(monkeypatch):
 
 
 def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in(monkeypatch):
-    card = dataclasses.replace(device.probe(), card=cards.H100)
+    card = dataclasses.replace(device.probe(), card=hardware.H100)
     plan, case = agenda(card, mode="verify", benchmark_filter="sound")
     (on_card,), (emulated,) = plan.on_device, plan.on_host
     assert (on_card.on_stand_in, emulated.on_stand_in) == (False, True)

@@ -10,8 +10,8 @@ from jax.extend.core import jaxprs_in_params
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.core import mapped
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels import launch
+from pallas_kernels.attention.problem import Problem
 from random_attention import assert_all_close, call, expected, operands
 from support import assert_close, normal, spec, wide
 
@@ -91,7 +91,7 @@ def test_a_mapped_axis_launches_as_a_batch_does(fn, shape):
 @pytest.mark.compiles
 def test_items_that_spill_into_z_are_each_computed_once(monkeypatch):
     """Fifteen items on a grid of 4 by 4, where each operand is mapped by another set of `vmap`s."""
-    monkeypatch.setattr(mapped, "MOST_BLOCKS_Y_Z", 4)
+    monkeypatch.setattr(launch, "MOST_BLOCKS_Y_Z", 4)
     x, scale, bias = normal(0, (3, 5, 136)), normal(1, (3, 136)), normal(2, (5, 136))
     fn = jax.vmap(jax.vmap(pk.layer_norm, (0, None, 0)), (0, 0, None))
     assert [grid[:2] for grid in grids("a100", fn, x, scale, bias)] == [(4, 4)]

@@ -10,7 +10,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_bench.codegen import assembler, compiler, triton
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import environment, spec
 
 GLOBAL_ACCESS = re.compile(r"\b(LDG|LDGSTS|LD|STG|ST|ATOMG?|REDG?|UTMALDG|UTMASTG|UBLKCP)\b")

@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_kernels.ops.conv.winograd import winograd
+from pallas_kernels.conv.winograd import winograd
 from pallas_models.cifar.network import Convolution
 from pallas_models.ops import PALLAS, XLA
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from pallas_kernels.core import at_least_float32
-from pallas_kernels.ops.attention.api import HEAD_SIZES
+from pallas_kernels.attention.api import HEAD_SIZES
+from pallas_kernels.dtypes import at_least_float32
 from pallas_models.ops import XLA, Ops
 
 DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may have any float type.

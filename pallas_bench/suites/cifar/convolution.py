@@ -9,14 +9,12 @@ import jax
 from pallas_bench.case import Case, Impl
 from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.matmul.case import matmul_tolerance
-from pallas_kernels.core import Call
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.conv.autodiff import run_pass
-from pallas_kernels.ops.conv.config import ConvConfig
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.layout import Layout
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
-from pallas_kernels.ops.conv.sm90 import plan
+from pallas_kernels import hardware
+from pallas_kernels.conv import wgmma
+from pallas_kernels.conv.autodiff import run_pass
+from pallas_kernels.conv.problem import OPERANDS, ConvConfig, Layout, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.op import Call
 from pallas_models.cifar.convolutions import CONVOLUTIONS
 from pallas_models.ops import XLA
 
@@ -55,7 +53,7 @@ def _case(name: str, problem: Problem, ours: Impl) -> Case:
         [Impl("xla", functools.partial(_with_xla, problem)), ours, *winograds],
         flops=problem.flops,
         bytes=problem.bytes,
-        tolerance=matmul_tolerance(plan.as_matmul(Layout(problem, "images"))),
+        tolerance=matmul_tolerance(wgmma.plan_as_matmul(Layout(problem, "images"))),
         precision=PRECISION[problem.dtype],
         shape=_shape(problem),
     )
@@ -78,7 +76,7 @@ def _with_xla(
 
 
 def _with_pallas(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
-    return run_pass(Call(problem, targets.current(), config), *operands)
+    return run_pass(Call(problem, hardware.current_card(), config), *operands)
 
 
 def _with_fewer_parts(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:

@@ -8,7 +8,7 @@ from pallas_bench.options import Options
 from pallas_bench.suites import flag
 from pallas_bench.suites.cifar.convolution import conv_case
 from pallas_bench.suites.cifar.training import HALF, accuracy_case, steps_case
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from pallas_kernels.conv.problem import OPERANDS, Problem
 from pallas_models.cifar import data as cifar_data
 from pallas_models.cifar import network
 

@@ -14,8 +14,8 @@ from pallas_bench.options import Options
 from pallas_bench.suites import FLAGS, flag
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_bench.suites.language import models
-from pallas_kernels.core import BITS
-from pallas_kernels.ops.matmul.formats.packed import GROUP_SIZES
+from pallas_kernels.dtypes import BITS
+from pallas_kernels.matmul.formats import GROUP_SIZES
 from pallas_models.lm import generation, text
 from pallas_models.lm.weights import Arrays, Weights
 from pallas_models.ops import PALLAS, XLA, Ops

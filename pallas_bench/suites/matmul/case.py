@@ -16,10 +16,9 @@ from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_bench.suites.matmul import jax_peer, weights
 from pallas_bench.suites.peers import pytorch
-from pallas_kernels.ops.matmul import reference
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.formats import eight_bit
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.matmul import formats, reference
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 
 
 def matmul_case(
@@ -58,7 +57,7 @@ def matmul_tolerance(problem: Problem) -> float:
     """
     summing = 2**-23 * (16 + problem.k / 8)
     multiplying = 2**-10 if problem.dtype == "float32" else 0
-    if problem.dtype in eight_bit.FP8:  # Hopper keeps about 14 bits until the sums are promoted.
+    if problem.dtype in formats.FP8:  # Hopper keeps about 14 bits until the sums are promoted.
         multiplying = 2**-9
     rounded = [problem.out_dtype, *([problem.dtype] if weights.group_size(problem) else [])]
     return summing + multiplying + sum(float(jnp.finfo(dtype).eps) / 2 for dtype in rounded)
@@ -116,7 +115,7 @@ def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | 
 
 def _has_jax_peer(problem: Problem) -> bool:
     """JAX's mixed-type kernel takes no FP8."""
-    return problem.format.dtype not in eight_bit.FP8
+    return problem.format.dtype not in formats.FP8
 
 
 @functools.cache

@@ -13,14 +13,13 @@ from pallas_bench import compat
 from pallas_bench.case import JAX_PALLAS, Impl, Peer
 from pallas_bench.errors import Unsupported
 from pallas_bench.suites.peers.jax_kernels import shipped
-from pallas_kernels.core import ITEMSIZE
-from pallas_kernels.hardware import cards, targets
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.matmul.sm90 import cost
-from pallas_kernels.ops.matmul.sm90.plan import Plan
-from pallas_kernels.ops.matmul.sm100 import cost as blackwell_cost
-from pallas_kernels.ops.matmul.sm100.plan import Plan as BlackwellPlan
-from pallas_kernels.tuning.tunable import Tunable
+from pallas_kernels import hardware
+from pallas_kernels.dtypes import ITEMSIZE
+from pallas_kernels.matmul import search
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tcgen05_plan import Plan as BlackwellPlan
+from pallas_kernels.matmul.wgmma_plan import Plan
+from pallas_kernels.tuning import Tunable
 
 TILE_K = 64
 STAGING_BYTES = 2**15
@@ -55,7 +54,7 @@ def impl(problem: Problem) -> Impl:
     )
 
 
-def equal_config(problem: Problem, card: cards.Card) -> dict[str, Any] | None:
+def equal_config(problem: Problem, card: hardware.Card) -> dict[str, Any] | None:
     """Our kernel's fields at the peer's default tile and stages, if the peer takes the problem."""
     with contextlib.suppress(Unsupported):
         config = configs(problem, card)[0]
@@ -66,7 +65,7 @@ def equal_config(problem: Problem, card: cards.Card) -> dict[str, Any] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
+def configs(problem: Problem, card: hardware.Card) -> list[PeerConfig]:
     if card.arch.family not in ("sm90", "sm100"):
         needs = "a Hopper or a data-centre Blackwell GPU"
         raise Unsupported(f"JAX's kernel needs {needs}, and {card.name} is {card.arch.name}")
@@ -87,10 +86,10 @@ def configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
             fitting.append(PeerConfig(tile_m, tile_n, stages, multicast))
     if not fitting:
         raise Unsupported("JAX's kernel needs m and k in multiples of 64, and n of 128")
-    return sorted(fitting, key=lambda c: cost.predict(_plan(problem, card, c)).seconds)
+    return sorted(fitting, key=lambda c: search.wgmma_predict(_plan(problem, card, c)).seconds)
 
 
-def _plan(problem: Problem, card: cards.Card, config: PeerConfig) -> Plan:
+def _plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> Plan:
     swap = problem.format.in_registers
     rows = config.tile_n if swap else config.tile_m
     pingpong = rows < (256 if problem.format.paired else 128)
@@ -98,11 +97,11 @@ def _plan(problem: Problem, card: cards.Card, config: PeerConfig) -> Plan:
     return Plan(problem=problem, card=card, pingpong=pingpong, swap=swap, tile_k=TILE_K, **fields)
 
 
-def _is_blackwell(card: cards.Card) -> bool:
+def _is_blackwell(card: hardware.Card) -> bool:
     return card.arch.family == "sm100"
 
 
-def _blackwell_configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
+def _blackwell_configs(problem: Problem, card: hardware.Card) -> list[PeerConfig]:
     halves = problem.weights == "dense" and ITEMSIZE[problem.dtype] == 2
     if not halves or problem.out_dtype != problem.dtype or problem.transpose_b:
         raise Unsupported(
@@ -117,11 +116,11 @@ def _blackwell_configs(problem: Problem, card: cards.Card) -> list[PeerConfig]:
     if not fitting:
         raise Unsupported("JAX's Blackwell kernel needs m and n in multiples of 128, and k of 64")
     return sorted(
-        fitting, key=lambda c: blackwell_cost.predict(_blackwell_plan(problem, card, c)).seconds
+        fitting, key=lambda c: search.tcgen05_predict(_blackwell_plan(problem, card, c)).seconds
     )
 
 
-def _blackwell_plan(problem: Problem, card: cards.Card, config: PeerConfig) -> BlackwellPlan:
+def _blackwell_plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> BlackwellPlan:
     """Ours multiplies the transposes, so the same MMAs give it the transposed tile."""
     fields: Any = vars(config) | {"tile_m": config.tile_n, "tile_n": config.tile_m}
     fields["multicast"] = "a" if config.multicast else "none"
@@ -134,7 +133,7 @@ def _label(config: PeerConfig) -> str:
 
 
 def _dense(a: jax.Array, b: jax.Array, config: PeerConfig) -> jax.Array:
-    if _is_blackwell(targets.current()):
+    if _is_blackwell(hardware.current_card()):
         return _on_blackwell(a, b, config)
     module = shipped("hopper_matmul_mgpu")
     with _sized_for_the_target():
@@ -186,7 +185,7 @@ def _mixed(weights: jax.Array, tokens: jax.Array, out_dtype: str, config: PeerCo
 
 def _sized_for_the_target() -> contextlib.AbstractContextManager[Any]:
     """Both kernels read the SM count off the default device, which may be a CPU."""
-    card = targets.current()
+    card = hardware.current_card()
     capability = "{}.{}".format(*card.arch.capability)
     device = types.SimpleNamespace(core_count=card.sms, compute_capability=capability)
     return compat.default_device(device)

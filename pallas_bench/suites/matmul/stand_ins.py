@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pallas_kernels as pk
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.tuning import lookup
+from pallas_kernels import tuning
+from pallas_kernels.hardware import Card
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 
 TILE = 128
 MIN_K_TILES = 9  # Enough for the stages to wrap around.
@@ -25,7 +25,7 @@ def matmul(problem: Problem, card: Card, given: Iterable[Mapping[str, Any]] = ({
     configs = []
     for fields in given:
         with contextlib.suppress(ValueError):  # The full-size row says why it has no config.
-            configs.append(lookup.choose(MATMUL.tunable(problem), card, fields)[0])
+            configs.append(tuning.choose(MATMUL.tunable(problem), card, fields)[0])
     for k in range(_shrunk(problem.k, MIN_K_TILES), problem.k, TILE):
         small = dataclasses.replace(full_depth, k=k)
         if all(_takes(small, card, config) for config in configs):

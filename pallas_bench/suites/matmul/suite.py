@@ -7,8 +7,8 @@ from typing import Any
 from pallas_bench.case import Case
 from pallas_bench.options import Options
 from pallas_bench.suites.matmul.case import matmul_case
-from pallas_kernels.core import ITEMSIZE
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.dtypes import ITEMSIZE
+from pallas_kernels.matmul.problem import Problem
 
 MIXED_SHAPES = [(m, n, 6144) for m in (7040, 64) for n in (12160, 5760)]
 

@@ -7,7 +7,7 @@ import jax
 
 import pallas_kernels as pk
 from pallas_bench.measure.inputs import SPREADS
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.matmul.problem import Problem
 from pallas_models.quantized import XlaWeights
 
 

@@ -13,12 +13,12 @@ from pallas_bench.suites.matmul import stand_ins
 from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
 from pallas_bench.suites.moe.case import grouped_case
 from pallas_bench.suites.reduction import suite as reduction
-from pallas_kernels.core.dispatch import recording_problems
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.attention.problem import Problem as Attention
-from pallas_kernels.ops.conv.problem import Problem as Convolution
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
-from pallas_kernels.ops.matmul.problem import Problem as Matmul
+from pallas_kernels.attention.problem import Problem as Attention
+from pallas_kernels.conv.problem import Problem as Convolution
+from pallas_kernels.hardware import Card
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.op import recording_problems
 
 
 def problems_of(case: Case, impl: Impl) -> list[Any]:
@@ -43,7 +43,7 @@ def case_for(problem: Any, card: Card | None = None) -> Case | None:
 
 def _unnamed_case(problem: Any, card: Card | None) -> Case | None:
     match problem:
-        case Matmul():
+        case Problem():
             small = fused_matmul_case("matmul", stand_ins.matmul(problem, card)) if card else None
             return dataclasses.replace(fused_matmul_case("matmul", problem), stand_in=small)
         case GroupedProblem():

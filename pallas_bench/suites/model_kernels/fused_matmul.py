@@ -14,12 +14,11 @@ from pallas_bench.suites.matmul import weights
 from pallas_bench.suites.matmul.case import matmul_tolerance
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.quantized.case import scale_specs
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul import formats
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.formats import eight_bit
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.reduction import reference as rows
+from pallas_kernels import hardware
+from pallas_kernels.matmul import formats
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.reduction import reference
 
 
 def _swiglu(x: jax.Array) -> jax.Array:
@@ -31,8 +30,8 @@ def _swiglu(x: jax.Array) -> jax.Array:
 PROLOGUES: dict[str | None, tuple[Any, int, int]] = {
     None: (lambda x: x, 1, 0),
     "swiglu": (_swiglu, 2, 0),
-    "layer_norm": (functools.partial(rows.layer_norm, epsilon=1e-6), 1, 2),
-    "rms_norm": (functools.partial(rows.rms_norm, epsilon=1e-6), 1, 1),
+    "layer_norm": (functools.partial(reference.layer_norm, epsilon=1e-6), 1, 2),
+    "rms_norm": (functools.partial(reference.rms_norm, epsilon=1e-6), 1, 1),
 }
 
 
@@ -81,7 +80,7 @@ def _pack(a: jax.Array, w: Weights, both_scales: Any, *rest: Any) -> tuple[Any, 
 
 
 def _ours(problem: Problem, *operands: Any, config: pk.MatmulConfig) -> Any:
-    return MATMUL.run(MATMUL.plan(problem, targets.current(), config), *operands)
+    return MATMUL.run(MATMUL.plan(problem, hardware.current_card(), config), *operands)
 
 
 def _reference(
@@ -89,8 +88,8 @@ def _reference(
 ) -> Any:
     a = _prologue(p)[0](a.mT if p.transpose_a else a, *vectors)
     if both_scales:
-        a, b = eight_bit.scaled(a, both_scales[0]), w.values if p.transpose_b else w.values.mT
-        linear = a @ eight_bit.scaled(b, both_scales[1]).mT
+        a, b = formats.scaled(a, both_scales[0]), w.values if p.transpose_b else w.values.mT
+        linear = a @ formats.scaled(b, both_scales[1]).mT
     else:
         b = w.dequantize(a.dtype)
         linear = a @ (b.mT if p.transpose_b else b)

@@ -19,10 +19,10 @@ from pallas_bench.suites.matmul.case import matmul_tolerance
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.moe import jax_peer
 from pallas_bench.suites.peers import tokamax
-from pallas_kernels.core import round_up
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels import hardware
+from pallas_kernels.indexing import round_up
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.grouped.search import RAGGED_DOT
 
 CONCENTRATION = 16  # Of the experts' shares, which then scatter by a quarter of their mean.
 CUDNN_PATH = {"xla_gpu_experimental_use_ragged_dot_fusion": True}
@@ -125,7 +125,7 @@ def _ours(problem: GroupedProblem) -> Impl:
     one = problem.matmul
 
     def gradient(x: jax.Array, y: jax.Array, sizes: jax.Array, config: pk.MatmulConfig) -> Any:
-        plan = RAGGED_DOT.plan(problem, targets.current(), config)
+        plan = RAGGED_DOT.plan(problem, hardware.current_card(), config)
         return RAGGED_DOT.run(plan, x, y, None, sizes)
 
     forward = functools.partial(pk.ragged_dot, preferred_element_type=one.out_dtype)

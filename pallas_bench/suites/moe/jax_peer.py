@@ -10,9 +10,9 @@ from pallas_bench.case import JAX_PALLAS, Impl, Peer
 from pallas_bench.errors import Unsupported
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.peers.jax_kernels import require_hopper, shipped
-from pallas_kernels.hardware.cards import Card
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
-from pallas_kernels.tuning.tunable import Tunable
+from pallas_kernels.hardware import Card
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.tuning import Tunable
 
 MAX_ACCUMULATORS = 192 * 128  # One warpgroup holds them all.
 

@@ -7,7 +7,7 @@ from pallas_bench.case import Case
 from pallas_bench.options import Options
 from pallas_bench.suites.moe.case import grouped_case
 from pallas_bench.suites.quantized.case import problem_of
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
 
 # Each layer's (experts, n, k), and its rows in decoding and in prefill: tokens times the experts
 # that each one picks. A card holds 16 of DeepSeek-V3's 256 experts.

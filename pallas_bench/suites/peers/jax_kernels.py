@@ -4,7 +4,7 @@ import importlib
 import types
 
 from pallas_bench.errors import Unsupported
-from pallas_kernels.hardware.cards import Card
+from pallas_kernels.hardware import Card
 
 
 def shipped(name: str) -> types.ModuleType:

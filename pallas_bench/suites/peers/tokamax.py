@@ -10,7 +10,7 @@ import jax
 from pallas_bench import compat
 from pallas_bench.case import TOKAMAX, Impl, Peer
 from pallas_bench.errors import Unsupported
-from pallas_kernels.hardware import targets
+from pallas_kernels import hardware
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def installed() -> bool:
 def impl(fn: Callable[..., Any]) -> Impl:
     def call(*args: Any) -> Any:
         try:
-            with compat.core_count(targets.current().sms):
+            with compat.core_count(hardware.current_card().sms):
                 return fn(*args)
         except NotImplementedError as error:
             raise Unsupported(f"tokamax does not take this: {error}") from None

@@ -19,10 +19,10 @@ from pallas_bench.suites.matmul import tokamax_peer, weights
 from pallas_bench.suites.matmul.case import matmul_case, matmul_tolerance
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.peers import tokamax
-from pallas_kernels.ops.matmul import reference
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.formats import FORMATS, eight_bit
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.matmul import formats, reference
+from pallas_kernels.matmul.formats import FORMATS
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 
 FP8 = "float8_e4m3fn"
 # By the name of its cases: the activations' type, and the weights' format.
@@ -44,7 +44,7 @@ def problem_of(type_name: str, m: int, n: int, k: int, batch: int = 1) -> Proble
     if k % (size := k_multiple(type_name)):
         raise UsageError(f"{type_name} has groups of {size}, which do not divide k={k}")
     dtype, form = TYPES[type_name]
-    narrow = dtype in eight_bit.TYPES
+    narrow = dtype in formats.TYPES
     out_dtype = "bfloat16" if narrow else dtype
     return Problem(m, n, k, dtype, out_dtype, form, transpose_b=narrow, batch=batch)
 
@@ -141,13 +141,13 @@ def _in_bfloat16(prepare: Any, what: str, tolerance: float | None = None) -> Imp
 
 
 def _scaled_operands(a: Any, b: Any, of_a: Any, of_b: Any) -> Any:
-    return eight_bit.scaled(a, of_a) @ eight_bit.scaled(b, of_b).mT
+    return formats.scaled(a, of_a) @ formats.scaled(b, of_b).mT
 
 
 def _eight_bit_impls(problem: Problem) -> list[Impl]:
     def convert(a: jax.Array, b: jax.Array, *scales: jax.Array) -> tuple[jax.Array, ...]:
         pairs = zip((a, b), scales, strict=True)
-        return tuple(eight_bit.scaled(*pair).astype(jnp.bfloat16) for pair in pairs)
+        return tuple(formats.scaled(*pair).astype(jnp.bfloat16) for pair in pairs)
 
     def by_xla(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array) -> jax.Array:
         if problem.format.scale_block:
@@ -158,7 +158,7 @@ def _eight_bit_impls(problem: Problem) -> list[Impl]:
         return (sums * of_a * of_b.mT).astype(problem.out_dtype)
 
     def ours(a: jax.Array, b: jax.Array, *scales: Any, config: pk.MatmulConfig) -> jax.Array:
-        pair: Any = scales[0], eight_bit.InOperandOrder(scales[1])  # Its shape may be (1, n).
+        pair: Any = scales[0], formats.InOperandOrder(scales[1])  # Its shape may be (1, n).
         return pk.matmul(a, b, True, config=config, scales=pair)
 
     rounding = matmul_tolerance(problem) + float(jnp.finfo(jnp.bfloat16).eps)

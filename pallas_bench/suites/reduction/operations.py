@@ -15,11 +15,11 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_bench.case import Impl
-from pallas_kernels.core import at_least_float32
-from pallas_kernels.ops.reduction import arguments, norms, reductions, reference, softmax
-from pallas_kernels.ops.reduction.dispatch import REDUCTION
-from pallas_kernels.ops.reduction.geometry import Problem
-from pallas_kernels.ops.reduction.operation import RowOp
+from pallas_kernels.dtypes import at_least_float32
+from pallas_kernels.reduction import api, reference
+from pallas_kernels.reduction.geometry import Problem
+from pallas_kernels.reduction.operation import RowOp
+from pallas_kernels.reduction.search import REDUCTION
 
 Array = jax.Array
 
@@ -38,7 +38,7 @@ class Operation:
 
 def _reduction(kind: str, axis: int | None) -> Operation:
     xla = functools.partial(reference.reduce, kind, axis=axis)
-    op = (reductions.DOWN_COLUMNS if axis == 0 else reductions.ALONG_ROWS)[kind]
+    op = (api.DOWN_COLUMNS if axis == 0 else api.ALONG_ROWS)[kind]
     return Operation(op, "m", functools.partial(getattr(pk, kind), axis=axis), xla)
 
 
@@ -73,7 +73,7 @@ def _norm_statistics(x: Array, centred: bool) -> list[Array]:
     """Flax's one-pass variance, which lets XLA read the row once for both moments."""
     x = at_least_float32(x)
     mean = x.mean(axis=1) if centred else 0
-    inverse = lax.rsqrt((x * x).mean(axis=1) - mean * mean + norms.EPSILON)
+    inverse = lax.rsqrt((x * x).mean(axis=1) - mean * mean + reference.EPSILON)
     return [mean, jnp.zeros_like(inverse), inverse] if centred else [inverse]  # type: ignore[list-item]
 
 
@@ -103,7 +103,7 @@ def _norm_backward(residuals: Any, grad: Array) -> Any:
 
 def _backward(op: RowOp, inputs: str, ours: Any, xla: Any, forward: Any, saved: Any) -> Operation:
     def call(*args: Any, config: pk.RowConfig) -> Any:
-        return ours(arguments.call(config), *args)
+        return ours(api.make_call(config), *args)
 
     return Operation(op, inputs, call, xla, _gradient_of(forward), jax.jit(saved))
 
@@ -114,30 +114,28 @@ OPERATIONS = {
     "row_sum": _reduction("sum", -1),
     "row_max": _reduction("max", -1),
     "column_sum": _reduction("sum", 0),
-    "softmax": Operation(softmax.SOFTMAX, "m", pk.softmax, reference.softmax),
+    "softmax": Operation(api.SOFTMAX, "m", pk.softmax, reference.softmax),
     "softmax_backward": _backward(
-        softmax.SOFTMAX_BACKWARD,
+        api.SOFTMAX_BACKWARD,
         "mm",
-        softmax.softmax_backward,
+        api.softmax_backward,
         _softmax_backward,
         reference.softmax,
         lambda x, grad: (reference.softmax(x), grad),
     ),
-    "layer_norm": Operation(norms.forward_op(True, norms.EPSILON), "mvv", pk.layer_norm, _norm),
+    "layer_norm": Operation(api.forward_op(True, reference.EPSILON), "mvv", pk.layer_norm, _norm),
     "layer_norm_backward": _backward(
-        norms.backward_op(True), "mvvm", norms.backward, _norm_backward, _norm, _norm_residuals
+        api.backward_op(True), "mvvm", api.backward, _norm_backward, _norm, _norm_residuals
     ),
-    "rms_norm": Operation(norms.forward_op(False, norms.EPSILON), "mv", pk.rms_norm, _norm),
+    "rms_norm": Operation(api.forward_op(False, reference.EPSILON), "mv", pk.rms_norm, _norm),
     "rms_norm_backward": _backward(
-        norms.backward_op(False), "mvm", norms.backward, _norm_backward, _norm, _norm_residuals
+        api.backward_op(False), "mvm", api.backward, _norm_backward, _norm, _norm_residuals
     ),
-    "cross_entropy": Operation(
-        softmax.CROSS_ENTROPY, "ml", pk.cross_entropy, reference.cross_entropy
-    ),
+    "cross_entropy": Operation(api.CROSS_ENTROPY, "ml", pk.cross_entropy, reference.cross_entropy),
     "cross_entropy_backward": _backward(
-        softmax.CROSS_ENTROPY_BACKWARD,
+        api.CROSS_ENTROPY_BACKWARD,
         "mlr",
-        softmax.cross_entropy_backward,
+        api.cross_entropy_backward,
         _cross_entropy_backward,
         reference.cross_entropy,
         _cross_entropy_residuals,

@@ -22,7 +22,7 @@ from pallas_bench.suites.reduction.operations import (
     pallas_impl,
     sum_tolerance,
 )
-from pallas_kernels.ops.reduction.geometry import MAX_ELEMENTS, Problem
+from pallas_kernels.reduction.geometry import MAX_ELEMENTS, Problem
 
 WIDTHS = (1024, 4096, 16384, 50257, 262144)
 FLATTENING = ("sum", "max")

@@ -15,10 +15,10 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware.cards import H100, scaled
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
-from pallas_kernels.ops.attention.scheduler import TILE_OVERHEAD, TileScheduler
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.scheduler import TILE_OVERHEAD, TileScheduler
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.hardware import H100, scaled
 from random_attention import assert_all_close, call, draw, expected, operands
 from support import OLD_JAX, assert_close, interpret, spec
 

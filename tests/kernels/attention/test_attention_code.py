@@ -5,8 +5,8 @@ import re
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.ops.attention.problem import Problem
-from pallas_kernels.ops.attention.sm90.tiles import REGISTERS
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.wgmma_tiles import REGISTERS
 from random_attention import call, draw
 from support import compile_clean, spec
 

@@ -8,10 +8,10 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.attention.api import causal_self_attention
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.attention.api import causal_self_attention
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.hardware import H100
 from random_attention import assert_all_close, call, expected, operands
 from support import compile_clean, spec
 

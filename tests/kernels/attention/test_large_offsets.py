@@ -7,7 +7,7 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.attention.problem import Problem
 from random_attention import assert_all_close, call, expected, operands
 from support import wide
 

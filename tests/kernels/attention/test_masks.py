@@ -12,9 +12,9 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware.cards import CARDS, H100
-from pallas_kernels.ops.attention.dispatch import ATTENTION
-from pallas_kernels.ops.attention.problem import Problem
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.hardware import CARDS, H100
 from random_attention import (
     arrays_for,
     assert_all_close,

@@ -8,11 +8,11 @@ import pytest
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import launches
-from pallas_kernels.core import Call
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.attention import cache
-from pallas_kernels.ops.attention.autodiff import attend
-from pallas_kernels.ops.attention.problem import Masks, Problem
+from pallas_kernels.attention import decoding
+from pallas_kernels.attention.autodiff import attend
+from pallas_kernels.attention.problem import Masks, Problem
+from pallas_kernels.hardware import H100
+from pallas_kernels.op import Call
 from random_attention import assert_all_close, call, expected, operands
 from support import assert_close, compile_clean, normal, spec, wide
 
@@ -70,7 +70,7 @@ def test_appending_changes_only_the_new_positions(start, written, rotates):
     angles = wide(normal(3, (2, 1, 32))) * rotates
     rotation = (jnp.float32(np.cos(angles)), jnp.float32(np.sin(angles))) if rotates else None
     with pb.emulate():
-        q, new = jax.block_until_ready(cache.append(qkv, old, start, rotation))
+        q, new = jax.block_until_ready(decoding.append(qkv, old, start, rotation))
     turned = (wide(qkv[..., :32]) + 1j * wide(qkv[..., 32:])) * np.exp(1j * angles)
     turned = np.concatenate([turned.real, turned.imag], axis=-1)
     assert_close(q, turned[:, :, :3])

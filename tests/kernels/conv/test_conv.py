@@ -11,13 +11,12 @@ import pytest
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.conv.api import conv2d, problem_of
-from pallas_kernels.ops.conv.config import ConvConfig
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
-from pallas_kernels.ops.conv.sm90.execute import execute
-from pallas_kernels.tuning import cache, lookup
+from pallas_kernels import tuning
+from pallas_kernels.conv.api import conv2d, problem_of
+from pallas_kernels.conv.problem import OPERANDS, ConvConfig, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.conv.wgmma import execute
+from pallas_kernels.hardware import H100
 from random_convs import arrays, draw, plain, value_and_gradients
 from support import assert_close, interpret, normal, spec, wide
 
@@ -126,8 +125,8 @@ def test_a_tuned_config_is_used_for_its_own_pass_only(tmp_path):
     problem = problem_of(spec((512, 7, 7, 64)), spec((3, 3, 64, 64)))
     tunable = CONV.tunable(problem)
     tuned = tunable.search_space(H100)[-1]
-    cache.store(tmp_path / "tuning.json", lookup.entry_for(tunable, H100, tuned, 1.0))
+    tuning.store_entries(tmp_path / "tuning.json", tuning.entry_for(tunable, H100, tuned, 1.0))
     gradient = CONV.tunable(dataclasses.replace(problem, computes="input_grad"))
     with pk.tuning_cache(tmp_path / "tuning.json"):
-        assert lookup.choose(tunable, H100, {}) == (tuned, "cache")
-        assert lookup.choose(gradient, H100, {})[1] == "heuristic"
+        assert tuning.choose(tunable, H100, {}) == (tuned, "cache")
+        assert tuning.choose(gradient, H100, {})[1] == "heuristic"

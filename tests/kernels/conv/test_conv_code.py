@@ -5,13 +5,12 @@ import functools
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.conv.api import conv2d, problem_of
-from pallas_kernels.ops.conv.config import ConvConfig
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.problem import OPERANDS
-from pallas_kernels.ops.conv.sm90.execute import execute
-from pallas_kernels.ops.matmul.sm90 import epilogue
+from pallas_kernels.conv.api import conv2d, problem_of
+from pallas_kernels.conv.problem import OPERANDS, ConvConfig
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.conv.wgmma import execute
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul import wgmma
 from random_convs import draw
 from support import compile_clean, spec
 
@@ -58,5 +57,5 @@ def test_a_piece_past_a_one_tile_output_is_not_stored_through_a_tiled_view(tile_
         H100,
         ConvConfig(tile_n=tile_n, split_k=1, tiling="images"),
     )
-    transforms = epilogue.staging_type(plan.tiles).transforms
+    transforms = wgmma.staging_type(plan.tiles).transforms
     assert any(isinstance(transform, plgpu.TilingTransform) for transform in transforms) == tiled

@@ -8,7 +8,7 @@ import pytest
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import launches
-from pallas_kernels.ops.conv import reference
+from pallas_kernels.conv import problem
 from support import assert_close, compile_clean, interpret, normal, spec, wide
 
 
@@ -29,7 +29,7 @@ def test_compiled(batch, outputs, tiling):
     args = arrays(batch, outputs)
     with pb.emulate():
         got = fused(pk.conv2d, *args, config=pk.ConvConfig(tiling=tiling, split_k=1))
-        assert_close(got, wide(fused(reference.conv2d, *(x.astype("float32") for x in args))))
+        assert_close(got, wide(fused(problem.reference, *(x.astype("float32") for x in args))))
 
 
 @pytest.mark.slow
@@ -43,7 +43,7 @@ def test_gradients_under_vmap():
 
     args = x[:, None], kernel, bias, residual[:, None]
     got = interpret(jax.jit(functools.partial(results, pk.conv2d)), *args)
-    want = results(reference.conv2d, *(x.astype("float32") for x in args))
+    want = results(problem.reference, *(x.astype("float32") for x in args))
     for ours, expected in zip(got, want, strict=True):
         assert_close(ours, wide(expected), 2**-6)
 

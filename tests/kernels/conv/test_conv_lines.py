@@ -7,10 +7,10 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware import targets
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from pallas_kernels import hardware
+from pallas_kernels.conv.problem import OPERANDS, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.hardware import H100
 from random_convs import arrays
 from support import assert_close, interpret
 
@@ -39,7 +39,7 @@ def test_compiled(problem, config):
 
 
 def test_interpreted():
-    interpret(run, Problem(8, 1, 3, 8, 32, 3, "bfloat16"), targets.INTERPRETER, LINES(tile_m=64))
+    interpret(run, Problem(8, 1, 3, 8, 32, 3, "bfloat16"), hardware.INTERPRETER, LINES(tile_m=64))
 
 
 def test_it_loads_less_and_is_refused_by_name_where_it_cannot_work():

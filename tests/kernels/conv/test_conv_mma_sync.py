@@ -9,10 +9,10 @@ import pallas_bench as pb
 import pallas_kernels as pk
 import random_convs
 from pallas_bench.codegen.compiler import compile_for
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.conv import reference
-from pallas_kernels.ops.conv.dispatch import CONV
-from pallas_kernels.ops.conv.problem import OPERANDS, Problem
+from pallas_kernels.conv import problem
+from pallas_kernels.conv.problem import OPERANDS, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.hardware import CARDS
 from support import assert_close, normal, spec, wide
 
 WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
@@ -52,7 +52,7 @@ def test_the_epilogue_and_its_gradients(target):
         out, pull_back = jax.vjp(layer, *args)
         return layer(*args), *pull_back(out)
 
-    want = results(reference.conv2d, *(x.astype("float32") for x in args))
+    want = results(problem.reference, *(x.astype("float32") for x in args))
     with pk.target(target) if target == "xla" else pb.emulate(target):
         ours = jax.jit(functools.partial(results, pk.conv2d))
         assert ("pallas_conv2d" in str(ours.trace(*args).jaxpr)) == (target != "xla")

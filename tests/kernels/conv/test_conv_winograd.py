@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_kernels.ops.conv.api import problem_of
-from pallas_kernels.ops.conv.winograd import winograd
+from pallas_kernels.conv.api import problem_of
+from pallas_kernels.conv.winograd import winograd
 from random_convs import arrays, plain, value_and_gradients
 from support import assert_close, interpret, spec, wide
 

@@ -6,11 +6,10 @@ import itertools
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.matmul import formats
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.formats import eight_bit
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.matmul import formats
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from random_quantized import EightBits, Weights, emulated, problem_of, tiered
 from support import assert_close, normal, wide
 
@@ -47,7 +46,7 @@ def test_every_format_on_every_generation(case):
         return pk.matmul(a, b, out_dtype="float32", **options)
 
     assert problem_of(multiply, a, b).weights == name
-    refused = a.dtype.name in eight_bit.FP8 and not CARDS[card].arch.fp8
+    refused = a.dtype.name in formats.FP8 and not CARDS[card].arch.fp8
     refusal = pytest.raises(pk.ConfigError, match="FP8 by FP8 needs sm_89")
     with emulated(card), refusal if refused else contextlib.nullcontext():
         assert_close(multiply(a, b), want)

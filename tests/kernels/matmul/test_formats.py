@@ -12,8 +12,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_bench.codegen import launches
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.dispatch import MATMUL
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.search import MATMUL
 from random_quantized import (
     E4M3,
     E5M2,

@@ -12,11 +12,11 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import launches
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul import activations, api, reference
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.matmul.sm90.execute import execute
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul import api, epilogue, reference
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.matmul.wgmma import execute
 from random_matmuls import operands
 from support import assert_close, compile_clean, interpret, normal, spec, wide
 
@@ -83,11 +83,11 @@ def test_a_bad_residual_is_named_and_an_empty_k_still_adds_one():
     np.testing.assert_array_equal(pk.matmul(a, b, residual=jnp.ones((4, 8))), np.ones((4, 8)))
 
 
-@pytest.mark.parametrize("name", activations.ACTIVATIONS)
+@pytest.mark.parametrize("name", epilogue.ACTIVATIONS)
 def test_each_derivative_is_jaxs(name):
     x = jnp.concatenate([jnp.linspace(-12, 12, 97), jnp.array([-6e4, 6e4])])
     problem = BF16(1, 1, 1, derivative=name)
-    (got,) = activations.finish(problem, jnp.full_like(x, 2), None, None, x)
+    (got,) = epilogue.finish(problem, jnp.full_like(x, 2), None, None, x)
     np.testing.assert_allclose(got, 2 * jax.vmap(jax.grad(getattr(jax.nn, name)))(x), atol=2e-5)
 
 

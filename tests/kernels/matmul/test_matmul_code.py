@@ -9,9 +9,9 @@ from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from support import compile_row, spec
 
 CASES = load(Origin("matmul"), Options(mode="inspect"))

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.hardware import cards, targets
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.sm90.execute import execute
+from pallas_kernels import hardware
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.matmul.wgmma import execute
 from random_matmuls import draw, operands
 from support import OLD_JAX, assert_close, compile_clean, interpret
 
@@ -19,7 +19,7 @@ def test_interpreted(seed):
     if OLD_JAX and problem.weights != "dense":
         pytest.skip("JAX 0.11 cannot interpret this wgmma")
     args, want = operands(problem, seed)
-    plan = MATMUL.plan(problem, targets.INTERPRETER, config)
+    plan = MATMUL.plan(problem, hardware.INTERPRETER, config)
     got = interpret(execute, plan, *args)
     assert got.dtype == problem.out_dtype
     assert_close(got, want)
@@ -29,7 +29,7 @@ def test_interpreted(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_compiled(seed):
     problem, config = draw(seed)
-    plan = MATMUL.plan(problem, cards.H100, config)
+    plan = MATMUL.plan(problem, hardware.H100, config)
     args, _ = operands(problem, seed)
     program = compile_clean(lambda *xs: execute(plan, *xs), *args)
     assert program.smem_bytes == plan.smem_bytes

@@ -13,13 +13,12 @@ import pallas_kernels as pk
 import random_calls
 from pallas_bench.codegen.compiler import compile_for
 from pallas_bench.emulator.context import Emulation, emulating
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.matmul import activations, prologue
-from pallas_kernels.ops.matmul.api import matmul_after
-from pallas_kernels.ops.matmul.config import label
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.reduction import reference
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.matmul import epilogue, prologue
+from pallas_kernels.matmul.api import matmul_after
+from pallas_kernels.matmul.problem import Problem, label
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.reduction import reference
 from random_matmuls import draw_mma_sync, operands, tiered
 from support import assert_close, normal, spec, wide
 
@@ -35,7 +34,7 @@ def check(plan, seed):
     source = normal(9, linear.shape, problem.source_dtype) if problem.source_dtype else None
     want = wide(getattr(jax.nn, problem.activation)(linear)) if problem.activation else linear
     if problem.derivative:
-        want = wide(activations.pulled_back(problem.derivative, source, jnp.asarray(linear)))
+        want = wide(epilogue.pulled_back(problem.derivative, source, jnp.asarray(linear)))
     wanted = [want + wide(source) if problem.residual else want]
     wanted += [linear] * problem.saves_linear
     wanted += [wide(args[1]).sum(axis=1)] if problem.column_sums else []

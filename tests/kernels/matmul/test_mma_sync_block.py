@@ -7,12 +7,13 @@ from jax import lax
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.core import GRID, launch
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.matmul.sm80 import block
-from pallas_kernels.ops.matmul.sm80.work import Work
+from pallas_kernels import launch
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.launch import GRID
+from pallas_kernels.matmul import mma_sync
+from pallas_kernels.matmul.mma_sync import Work
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from support import assert_close, normal, wide
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
@@ -27,17 +28,17 @@ def by_groups(card, problem, a, b, shape, work, **fields):
     def body(operands, bounds, out, buffer):
         group, zero = lax.axis_index(GRID), jnp.int32(0)
         own = work(Work(group, zero, zero, zero), bounds[group], bounds[group + 1])
-        block.compute_tile(plan, own, operands, (None, None), None, [out], buffer)
+        mma_sync.compute_tile(plan, own, operands, (None, None), None, [out], buffer)
 
     with pb.emulate(card):
         return wide(
             launch.launch(
-                *(body, block.arranged(plan, a, b, None)[0], jnp.array(BOUNDS)),
+                *(body, mma_sync.arranged(plan, a, b, None)[0], jnp.array(BOUNDS)),
                 name="by_groups",
                 out_type=jax.ShapeDtypeStruct(shape, "float32"),
                 clusters=len(GROUPS),
-                scratch=[block.buffer_type(plan)],
-                **block.launch_options(plan),
+                scratch=[mma_sync.buffer_type(plan)],
+                **mma_sync.launch_options(plan),
             )
         )
 

@@ -9,7 +9,7 @@ import pytest
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen.compiler import compile_for
-from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.hardware import CARDS
 from support import assert_close, normal, spec, wide
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]

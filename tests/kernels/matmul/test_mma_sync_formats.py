@@ -12,10 +12,10 @@ import pytest
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen.compiler import compile_for
-from pallas_kernels.core import FLOATS
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.dtypes import FLOATS
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from random_matmuls import mma_sync_plan, tiered
 from support import assert_close, normal, spec, wide
 

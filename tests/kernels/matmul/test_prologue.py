@@ -6,9 +6,9 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.ops.matmul import prologue
-from pallas_kernels.ops.matmul.api import matmul_after
-from pallas_kernels.ops.reduction import reference
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul.api import matmul_after
+from pallas_kernels.reduction import reference
 from support import assert_close, normal, spec, wide
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.core import Call
-from pallas_kernels.hardware import targets
-from pallas_kernels.ops.matmul.grouped import autodiff
-from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
+from pallas_kernels import hardware
+from pallas_kernels.matmul.grouped import api
+from pallas_kernels.matmul.grouped.search import RAGGED_DOT
+from pallas_kernels.op import Call
 from random_quantized import (
     Weights,
     draw_config,
@@ -108,8 +108,11 @@ def test_random_sizes_formats_and_configs(seed):
     config = draw_config(rng, RAGGED_DOT, problem, card)
     with emulated(card, seed, sms=rng.choice([None, 4]), any_config=True):
         if kind == 2:
-            grad, call = normal(seed + 2, (m, n), dtype), Call(problem, targets.current(), config)
-            got = autodiff.grouped_matmul(call, x, grad, None, jnp.array(sizes))
+            grad, call = (
+                normal(seed + 2, (m, n), dtype),
+                Call(problem, hardware.current_card(), config),
+            )
+            got = api.grouped_matmul(call, x, grad, None, jnp.array(sizes))
             want = grouped(x, values, sizes, grad)[1]
         else:
             got, want = fn(x, w, sizes, config=config), grouped(x, values, sizes)

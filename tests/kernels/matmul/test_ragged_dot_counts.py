@@ -14,12 +14,12 @@ from pallas_bench import compat
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.emulator import uninitialised
 from pallas_bench.emulator.isa.common import mma
-from pallas_kernels.core import Call
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.grouped.autodiff import grouped_matmul
-from pallas_kernels.ops.matmul.grouped.dispatch import RAGGED_DOT
-from pallas_kernels.ops.matmul.grouped.problem import GroupedProblem
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.grouped.api import grouped_matmul
+from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.grouped.search import RAGGED_DOT
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.op import Call
 from random_quantized import emulated, grouped, tiered
 from support import assert_close, compile_clean, normal, spec
 

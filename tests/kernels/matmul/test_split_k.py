@@ -10,10 +10,10 @@ import pytest
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import launches
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.ops.matmul.sm90.execute import execute
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.matmul.wgmma import execute
 from random_matmuls import operands
 from support import assert_close, compile_clean, interpret, normal, spec, wide
 

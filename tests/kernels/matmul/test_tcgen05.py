@@ -19,13 +19,12 @@ from pallas_bench.emulator.context import Emulation, emulating
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
 from pallas_bench.suites.matmul import jax_peer
-from pallas_kernels.core import FLOATS
-from pallas_kernels.core.dispatch import recording_problems
-from pallas_kernels.hardware.cards import CARDS
-from pallas_kernels.ops.matmul import activations, formats, prologue
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.formats import eight_bit
-from pallas_kernels.ops.matmul.problem import Problem
+from pallas_kernels.dtypes import FLOATS
+from pallas_kernels.hardware import CARDS
+from pallas_kernels.matmul import epilogue, formats, prologue
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.op import recording_problems
 from support import assert_close, normal, spec, wide
 
 B200 = CARDS["b200"]
@@ -45,7 +44,7 @@ def draw_problem(rng, family):
     if family == "float32":
         dtype, weights = family, "dense"
     elif family == "8-bit":
-        form = eight_bit.EightBit(rng.choice(eight_bit.TYPES), blocks=False)
+        form = formats.EightBit(rng.choice(formats.TYPES), blocks=False)
         dtype, weights = rng.choice(form.activations), form.name
     elif family in ("packed", "int4", "fp8"):
         forms = [x for x in formats.FORMATS.values() if getattr(x, "family", None) == family]
@@ -115,7 +114,7 @@ def check(plan, seed):
     linear = linear + wide(bias)[:, None] if p.bias else linear
     want = wide(getattr(jax.nn, p.activation)(linear)) if p.activation else linear
     if p.derivative:
-        want = wide(activations.pulled_back(p.derivative, source, jnp.asarray(linear)))
+        want = wide(epilogue.pulled_back(p.derivative, source, jnp.asarray(linear)))
     wanted = [want + wide(source) if p.residual else want, *[linear] * p.saves_linear]
     wanted += [wide(args[1]).sum(axis=1)] if p.column_sums else []
     with emulating(emulation := Emulation(plan.card, seed)):

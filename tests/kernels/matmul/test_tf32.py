@@ -12,8 +12,9 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_bench.codegen import assembler
-from pallas_kernels.ops.matmul import compat, prologue
-from pallas_kernels.ops.matmul.api import matmul_after
+from pallas_kernels._jax import mosaic
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul.api import matmul_after
 from random_quantized import emulated, tiered
 from support import spec
 
@@ -112,7 +113,7 @@ def test_the_descriptors_tf32_bit_is_the_one_that_ptxas_sets(arch, tmp_path):
         subprocess.run([assembler.tool("ptxas"), f"-arch={arch}", source, "-o", cubin], check=True)
         sass = subprocess.check_output([nvdisasm, "-c", cubin], text=True)
         accesses = re.findall(r"(LDG|STG)\.E .*\.64\+(0x\w+)\]", sass)
-        assert accesses == [("LDG", hex(compat.TYPE_WORD)), ("STG", hex(compat.TYPE_WORD))]
+        assert accesses == [("LDG", hex(mosaic.TYPE_WORD)), ("STG", hex(mosaic.TYPE_WORD))]
         moves = re.findall(r"IMAD\.MOV\.U32 (R\d+), RZ, RZ, (0x\w+)", sass)
         masks = {register: int(value, 16) for register, value in moves}
         for register, low in re.findall(r"HFMA2\S* (R\d+), -RZ, RZ, 0, (\S+)", sass):
@@ -123,7 +124,7 @@ def test_the_descriptors_tf32_bit_is_the_one_that_ptxas_sets(arch, tmp_path):
         return before
 
     f32 = word_after(7, 0)
-    assert f32 and word_after(11, f32) == f32 | compat.TF32_BIT != f32
+    assert f32 and word_after(11, f32) == f32 | mosaic.TF32_BIT != f32
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -10,7 +10,7 @@ from jax import lax
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.ops.reduction import primitives
+from pallas_kernels.reduction import primitives
 from support import assert_close, normal, wide
 
 

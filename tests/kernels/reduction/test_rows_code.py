@@ -5,7 +5,7 @@ import pytest
 from pallas_bench.case import impl_named, tree_bytes
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import compile_row
 
 CASES = {

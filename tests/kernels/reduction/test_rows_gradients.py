@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
-from pallas_kernels.hardware.arch import Arch
-from pallas_kernels.hardware.cards import H100, scaled
-from pallas_kernels.ops.reduction import cluster, norms
-from pallas_kernels.ops.reduction.dispatch import REDUCTION
-from pallas_kernels.ops.reduction.geometry import Problem
+from pallas_kernels.hardware import H100, Arch, scaled
+from pallas_kernels.reduction import api, kernel
+from pallas_kernels.reduction.geometry import Problem
+from pallas_kernels.reduction.search import REDUCTION
 from random_rows import GRADIENT_SCHEDULES, check, scheduled
 from support import compile_clean, interpret
 
@@ -34,7 +33,7 @@ def test_compiled(schedule):
 
 
 def test_the_interpreter_sees_a_missing_cluster_barrier(monkeypatch):
-    monkeypatch.setattr(cluster, "meet", lambda *_: None)
+    monkeypatch.setattr(kernel, "meet", lambda *_: None)
     fn, args = scheduled("rms_norm", 2, 128, "float32", pk.RowConfig(cluster=2))
     with pytest.raises(Exception, match=r"(?i)\brace"):
         interpret(fn, *args)
@@ -51,9 +50,7 @@ def test_vmap_over_clusters():
 
 def geometries(centred, rows, width, dtype="bfloat16", card=H100):
     """The search space, of which the first is the default."""
-    problem = Problem(
-        op=norms.backward_op(centred), rows=rows, width=width, dtype=dtype, matrices=2
-    )
+    problem = Problem(op=api.backward_op(centred), rows=rows, width=width, dtype=dtype, matrices=2)
     tunable = REDUCTION.tunable(problem)
     configs = tunable.search_space(card)
     assert configs[0] == tunable.complete(card, {})

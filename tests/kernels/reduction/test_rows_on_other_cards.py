@@ -11,7 +11,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware.cards import CARDS
+from pallas_kernels.hardware import CARDS
 from random_rows import OPERATIONS, check, draw
 from support import normal
 

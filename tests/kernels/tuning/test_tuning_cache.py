@@ -10,17 +10,16 @@ import jax
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.hardware import cards
-from pallas_kernels.hardware.cards import H100
-from pallas_kernels.ops.matmul.dispatch import MATMUL
-from pallas_kernels.ops.matmul.problem import Problem
-from pallas_kernels.tuning import cache, lookup
-from pallas_kernels.tuning.source import source_hash
+from pallas_kernels import hardware, tuning
+from pallas_kernels.code_hash import source_hash
+from pallas_kernels.hardware import H100
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
 from support import ROOT, spec
 
 TUNABLE = MATMUL.tunable(Problem(m=1024, n=1024, k=1024, dtype="bfloat16", out_dtype="bfloat16"))
 TUNED = TUNABLE.complete(H100, {"stages": 3, "tile_m": 256, "panel": 3})
-ENTRY = lookup.entry_for(TUNABLE, H100, TUNED, 0.01)
+ENTRY = tuning.entry_for(TUNABLE, H100, TUNED, 0.01)
 
 
 @pytest.fixture
@@ -30,18 +29,18 @@ def path(tmp_path):
 
 
 def test_the_order_is_given_then_cache_then_table_then_heuristic(path, monkeypatch):
-    assert lookup.choose(TUNABLE, H100, {})[1] == "heuristic"
-    monkeypatch.setattr(lookup, "TABLE", path.with_name("table.json"))
-    cache.store(lookup.TABLE, dataclasses.replace(ENTRY, jax="0.1", source="older"))
-    assert lookup.choose(TUNABLE, H100, {}) == (TUNED, "table")
-    cache.store(path, ENTRY)
-    assert lookup.choose(TUNABLE, H100, {}) == (TUNED, "cache")
-    assert lookup.choose(TUNABLE, H100, {"stages": 2})[1] == "given"
-    assert lookup.choose(TUNABLE, cards.CARDS["h200"], {})[1] == "heuristic"
+    assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
+    monkeypatch.setattr(tuning, "TABLE", path.with_name("table.json"))
+    tuning.store_entries(tuning.TABLE, dataclasses.replace(ENTRY, jax="0.1", source="older"))
+    assert tuning.choose(TUNABLE, H100, {}) == (TUNED, "table")
+    tuning.store_entries(path, ENTRY)
+    assert tuning.choose(TUNABLE, H100, {}) == (TUNED, "cache")
+    assert tuning.choose(TUNABLE, H100, {"stages": 2})[1] == "given"
+    assert tuning.choose(TUNABLE, hardware.CARDS["h200"], {})[1] == "heuristic"
 
 
 def test_matmul_reads_the_cache_by_itself(path):
-    cache.store(path, ENTRY)
+    tuning.store_entries(path, ENTRY)
 
     def traced(**keywords):
         with pk.target("h100"):
@@ -62,32 +61,32 @@ def test_matmul_reads_the_cache_by_itself(path):
     ],
 )
 def test_an_unusable_entry_warns_and_falls_back(path, change, words):
-    cache.store(path, dataclasses.replace(ENTRY, **change))
-    with pytest.warns(lookup.TuningWarning, match=words):
-        assert lookup.choose(TUNABLE, H100, {})[1] == "heuristic"
+    tuning.store_entries(path, dataclasses.replace(ENTRY, **change))
+    with pytest.warns(tuning.TuningWarning, match=words):
+        assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"format": 1, "entries": [{"card": 1}]}', "\0\1"])
 def test_a_damaged_cache_warns_and_is_kept_when_replaced(path, text):
     path.write_text(text)
-    with pytest.warns(lookup.TuningWarning, match="damaged"):
-        assert lookup.choose(TUNABLE, H100, {})[1] == "heuristic"
-    assert cache.store(path, ENTRY).read_text() == text
-    assert cache.read(path) == (ENTRY,)
+    with pytest.warns(tuning.TuningWarning, match="damaged"):
+        assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
+    assert tuning.store_entries(path, ENTRY).read_text() == text
+    assert tuning.read_cache(path) == (ENTRY,)
 
 
 def test_a_cache_from_a_later_release_is_left_alone(path):
     path.write_text('{"format": 2}')
-    with pytest.raises(cache.NewerCacheError):
-        cache.store(path, ENTRY)
+    with pytest.raises(tuning.NewerCacheError):
+        tuning.store_entries(path, ENTRY)
     assert path.read_text() == '{"format": 2}'
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_cache_saved_by_an_editor_reads_the_same(path, encoding):
-    cache.store(path, ENTRY)
+    tuning.store_entries(path, ENTRY)
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert cache.read(path) == (ENTRY,)
+    assert tuning.read_cache(path) == (ENTRY,)
 
 
 @pytest.mark.slow
@@ -104,11 +103,11 @@ def test_concurrent_writers_lose_nothing(path):
         writer.stdout.readline()
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         threads.map(lambda writer: writer.communicate(b"\n"), writers)
-    assert len(cache.read(path)) == 120
+    assert len(tuning.read_cache(path)) == 120
 
 
 def test_a_format_1_cache_stays_readable():
-    (entry,) = cache.read(ROOT / "tests/formats/tuning_cache_1.json")
+    (entry,) = tuning.read_cache(ROOT / "tests/formats/tuning_cache_1.json")
     assert entry.problem == TUNABLE.problem
     config = TUNABLE.complete(H100, entry.config)
     assert config == pk.MatmulConfig(**entry.config, cluster_k=False)
@@ -116,8 +115,8 @@ def test_a_format_1_cache_stays_readable():
 
 
 def test_the_shipped_table_is_valid_and_names_only_real_cards():
-    assert json.loads(lookup.TABLE.read_text())["format"] == cache.FORMAT
-    assert {entry.card for entry in cache.read(lookup.TABLE)} <= set(cards.CARDS)
+    assert json.loads(tuning.TABLE.read_text())["format"] == tuning.FORMAT
+    assert {entry.card for entry in tuning.read_cache(tuning.TABLE)} <= set(hardware.CARDS)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +134,7 @@ def test_the_shipped_table_is_valid_and_names_only_real_cards():
     ],
 )
 def test_cards_are_recognised(kind, capability, sms, name):
-    card = cards.card_of(
+    card = hardware.card_of(
         types.SimpleNamespace(
             platform="gpu", device_kind=kind, compute_capability=capability, core_count=sms
         )
@@ -176,5 +175,5 @@ def test_the_source_hash_covers_subfolders_and_imports_but_no_comment(
 
 
 def test_a_file_with_no_end_is_refused():
-    with pytest.raises(cache.CacheError, match="limit of 64 MiB"):
-        cache.read(pathlib.Path("/dev/zero"))
+    with pytest.raises(tuning.CacheError, match="limit of 64 MiB"):
+        tuning.read_cache(pathlib.Path("/dev/zero"))

@@ -1,0 +1,93 @@
+"""`attention` in XLA's own operations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention.problem import Masks, Problem
+from pallas_kernels.dtypes import at_least_float32
+
+NO_KEYS = -0.7 * float(np.finfo(np.float32).max)  # JAX's log-sum-exp of a row that is all masked.
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    is_causal: bool = False,
+    *,
+    kv_length: jax.Array | None = None,
+    **options: Any,
+) -> Any:
+    """The baseline: `jax.nn.dot_product_attention` with `options`, and nothing else to time."""
+    if kv_length is not None:
+        back = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
+        # If it is causal, the queries are the last positions.
+        seen = jnp.reshape(kv_length, (-1, 1, 1, 1)) - back * int(is_causal)
+        options["mask"] = jnp.arange(k.shape[1], dtype=jnp.int32) < seen
+    operands = [q, k, v]
+    # JAX 0.11 cannot run it in float16 on a CPU.
+    if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
+        operands = [*map(at_least_float32, operands)]
+    causal = is_causal and kv_length is None
+    results = jax.nn.dot_product_attention(*operands, is_causal=causal, **options)
+    return jax.tree.map(lambda x: x.astype(q.dtype), results)
+
+
+def attend(
+    problem: Problem,
+    scale: float,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array | None,
+    masks: Masks,
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the log-sum-exp, with the kernels' meaning in every corner.
+
+    Unlike in JAX, a query that sees no key gives zeros, and a cache's unused part may hold NaN.
+    """
+    seen = visible(problem, masks)
+    if problem.cached:
+        k, v = (zeros_past(masks.key_lengths, x) for x in (k, v))
+    if bias is not None:
+        bias = bias.astype(jnp.float32)
+        seen &= bias > -jnp.inf
+    # Written out, since the gradient of JAX's own cannot be lowered under strict promotion.
+    k, v = (jnp.repeat(x, problem.group, axis=2) for x in (k, v))
+    scores = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=jnp.float32) * scale
+    # A bias may lie below any finite stand-in for a hidden score.
+    hidden = jnp.where(seen.any(axis=3, keepdims=True), -jnp.inf, NO_KEYS).astype(scores.dtype)
+    scores = jnp.where(seen, scores if bias is None else scores + bias, hidden)
+    weights, lse = jax.nn.softmax(scores).astype(q.dtype), jax.nn.logsumexp(scores, axis=3).mT
+    out = jnp.einsum("bnts,bsnh->btnh", weights, v, preferred_element_type=jnp.float32)
+    return jnp.where(seen.any(axis=3).mT[..., None], out, 0).astype(q.dtype), lse
+
+
+def visible(problem: Problem, masks: Masks) -> jax.Array:
+    """Whether each query sees each key. It broadcasts to (B, N, T, S)."""
+    query = jnp.arange(problem.queries, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    key = jnp.arange(problem.keys, dtype=jnp.int32).reshape(1, 1, 1, -1)
+    seen = jnp.ones((1, 1, 1, 1), bool) if masks.dense is None else masks.dense
+    if masks.query_lengths is not None:
+        seen &= query < masks.query_lengths[:, None, None, None]
+    if masks.key_lengths is not None:
+        lengths = masks.key_lengths.clip(0, problem.keys)[:, None, None, None]
+        seen &= key < lengths
+        query += lengths - problem.queries if problem.cached else 0
+    if masks.segments is not None:
+        seen &= masks.segments[0][:, None, :, None] == masks.segments[1][:, None, None, :]
+    left, right = problem.reach
+    if left is not None:
+        seen &= key >= query - left
+    if right is not None:
+        seen &= key <= query + right
+    return seen
+
+
+def zeros_past(lengths: Any, x: jax.Array) -> jax.Array:
+    """Of (B, S, K, H), keeps each sequence's first positions."""
+    counted = jnp.arange(x.shape[1], dtype=jnp.int32) < lengths[:, None]
+    return jnp.where(counted[..., None, None], x, 0)

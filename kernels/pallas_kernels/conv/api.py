@@ -1,0 +1,88 @@
+"""`conv2d`: checks its arguments and gives them `lax.conv_general_dilated`'s meaning."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import hardware
+from pallas_kernels.conv import problem as conv_problem
+from pallas_kernels.conv.autodiff import run_pass
+from pallas_kernels.conv.problem import ConvConfig, Problem
+from pallas_kernels.conv.search import CONV
+from pallas_kernels.dtypes import FLOATS, check_precision
+from pallas_kernels.launch import varying_alike
+from pallas_kernels.matmul import epilogue
+from pallas_kernels.matmul.api import bias_as_row, residual_type
+from pallas_kernels.op import Call
+
+SIZES = (1, 3)
+
+
+def conv2d(
+    x: jax.typing.ArrayLike,
+    kernel: jax.typing.ArrayLike,
+    *,
+    config: ConvConfig | None = None,
+    bias: jax.typing.ArrayLike | None = None,
+    activation: str | epilogue.Activation | None = None,
+    residual: jax.typing.ArrayLike | None = None,
+) -> jax.Array:
+    """A convolution with stride 1 and SAME padding on tensor cores, summed in float32.
+
+    As in `lax.conv_general_dilated`, the kernel is not flipped. It works under `jit`, `vmap`
+    and `grad`.
+
+    Args:
+      x: (batch, height, width, in_channels) in bfloat16, float16 or float32. float32 is
+        rounded to tf32.
+      kernel: (1, 1, in_channels, out_channels) or (3, 3, in_channels, out_channels), in x's type.
+      config: Fields to fix for this pass; the gradients choose their own. By default a tuned
+        config if there is one, else the cost model's.
+      bias: (out_channels,). The result is `activation(convolution + bias) + residual`.
+      activation: As for `matmul`.
+      residual: Floats in the result's shape.
+
+    Raises:
+      ConfigError: No config with the given fields can work for these operands.
+      ValueError: The operands are float32, and `jax.default_matmul_precision` asks more than tf32.
+    """
+    x, kernel = jnp.asarray(x), jnp.asarray(kernel)
+    problem = problem_of(x, kernel)
+    check_precision("conv2d", x.dtype)
+    config, shape = CONV.checked(config), problem.shapes["forward"]
+    bias = None if bias is None else bias_as_row(jnp.asarray(bias), shape[-1])[0]
+    residual = None if residual is None else jnp.asarray(residual)
+    problem = dataclasses.replace(
+        problem,
+        bias=bias is not None,
+        activation=epilogue.name_of(activation),
+        residual=None if residual is None else residual_type(residual, shape),
+    )
+    if not problem.flops:
+        return epilogue.apply(
+            jnp.zeros(shape, "float32"), bias, problem.activation, residual
+        ).astype(x.dtype)
+    if hardware.on_xla():
+        return conv_problem.reference(
+            x, kernel, bias=bias, activation=problem.activation, residual=residual
+        )
+    return run_pass(
+        Call(problem, hardware.current_card(), config), *varying_alike((x, kernel, bias, residual))
+    )
+
+
+def problem_of(x: jax.Array, kernel: jax.Array, sizes: tuple[int, ...] = SIZES) -> Problem:
+    """Raises where the operands are not those of a convolution that we compute."""
+    if x.dtype.name not in FLOATS or kernel.dtype != x.dtype:
+        raise TypeError(
+            f"cannot convolve {x.dtype} with {kernel.dtype}: the operands must share one of "
+            f"{', '.join(FLOATS)}"
+        )
+    if x.ndim != 4:
+        raise ValueError(f"x must be (batch, height, width, channels), not {x.shape}")
+    batch, height, width, channels = x.shape
+    if kernel.shape[:-1] not in [(size, size, channels) for size in sizes]:
+        shapes = " or ".join(f"({size}, {size}, {channels}, out_channels)" for size in sizes)
+        raise ValueError(f"for x of shape {x.shape}, kernel must be {shapes}, not {kernel.shape}")
+    return Problem(batch, height, width, channels, kernel.shape[3], len(kernel), x.dtype.name)

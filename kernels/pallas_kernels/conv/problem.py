@@ -1,0 +1,269 @@
+"""What one pass of a convolution computes: everything that its config may depend on."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.dtypes import ITEMSIZE
+from pallas_kernels.hopper import smem
+from pallas_kernels.indexing import divide, round_up
+from pallas_kernels.matmul import problem as matmul_problem
+from pallas_kernels.search import validate
+
+# What one pass of a convolution computes: everything that its config may depend on.
+
+
+LINE_TILE_K = 32  # With the "lines" tiling, deeper stages would leave room for only two.
+
+# Each pass makes one of a convolution's three arrays from the other two.
+type Pass = Literal["forward", "input_grad", "kernel_grad"]
+OPERANDS: dict[Pass, tuple[Pass, Pass]] = {
+    "forward": ("input_grad", "kernel_grad"),
+    "input_grad": ("forward", "kernel_grad"),
+    "kernel_grad": ("input_grad", "forward"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A pass over (batch, height, width) pixels with a `size` by `size` window.
+
+    The last three fields are a forward pass's epilogue, as the matmul has them.
+    """
+
+    batch: int
+    height: int
+    width: int
+    in_channels: int
+    out_channels: int
+    size: int
+    dtype: str
+    computes: Pass = "forward"
+    bias: bool = False
+    activation: str | None = None
+    residual: str | None = None
+
+    @property
+    def key(self) -> str:
+        """The problem's name in tuning caches. Stored files depend on this spelling."""
+        image = f"{self.batch}x{self.height}x{self.width}x{self.in_channels}"
+        parts = [image, f"{self.size}x{self.size}x{self.out_channels}", self.dtype, self.computes]
+        fused = [
+            "bias" if self.bias else None,
+            self.activation,
+            self.residual and f"residual={self.residual}",
+        ]
+        return ",".join(filter(None, [*parts, *fused]))
+
+    @property
+    def taps(self) -> int:
+        return self.size**2
+
+    @property
+    def shapes(self) -> dict[Pass, tuple[int, ...]]:
+        """The shape of what each pass makes: the output's, the input's and the kernel's."""
+        pixels = (self.batch, self.height, self.width)
+        return {
+            "forward": (*pixels, self.out_channels),
+            "input_grad": (*pixels, self.in_channels),
+            "kernel_grad": (self.size, self.size, self.in_channels, self.out_channels),
+        }
+
+    @property
+    def flops(self) -> int:
+        """Taps that fall outside the image count, as is usual."""
+        return 2 * math.prod(self.shapes["forward"]) * self.taps * self.in_channels
+
+    @property
+    def bytes(self) -> int:
+        added = math.prod(self.shapes["forward"]) * ITEMSIZE[self.residual] if self.residual else 0
+        return sum(map(math.prod, self.shapes.values())) * ITEMSIZE[self.dtype] + added
+
+
+def tile_k(problem: Problem, tiling: str | None = None) -> int:
+    """One swizzle line: the narrowest that holds the summed channels, or else the widest."""
+    if tiling == "lines":
+        return LINE_TILE_K
+    itemsize = ITEMSIZE[problem.dtype]
+    if problem.computes == "kernel_grad":
+        return smem.SWIZZLES[0] // itemsize
+    summed, _ = summed_and_produced(problem)
+    fitting = [line for line in smem.SWIZZLES if line >= summed * itemsize]
+    return min(fitting, default=smem.SWIZZLES[0]) // itemsize
+
+
+def summed_and_produced(problem: Problem) -> tuple[int, int]:
+    """The channels that the pass sums over, and those that it makes."""
+    channels = problem.in_channels, problem.out_channels
+    return channels if problem.computes == "forward" else channels[::-1]
+
+
+# The choices that decide how fast a convolution runs, but not what it computes.
+
+
+TILINGS = ("images", "pixels", "lines")
+TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")  # As the matmul has them.
+SM80_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "warps_m", "warps_n")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvConfig:
+    """A convolution's schedule. The cost model fills in every field that is left as None.
+
+    Attributes:
+      tiling: What a tile's rows are. "images": one pixel of consecutive images, which needs no
+        copy and a large batch. "pixels": consecutive pixels of a copy with a border of zeros.
+        "lines": as "images", but with neighbouring pixels side by side, which share their loads.
+      stages: Operand tiles that shared memory holds at once.
+      tile_m: Images or pixels that one block computes at a time.
+      tile_n: Output channels that one block computes at a time; with "lines", of all its pixels.
+      pingpong: The two compute warpgroups take alternate tiles, and not half of each.
+      split_k: Parts that the sum is cut into. A second launch adds them.
+      multicast: Two neighbouring blocks load their tile of the weights once and share it.
+      kernel: "sm90" is `wgmma`, and alone has `tiling`, `pingpong` and `multicast`. "sm80" is
+        `mma.sync`, which every card has, and alone has the fields below.
+      tile_k: Summed values in one stage.
+      warps_m: The warps that share a tile's rows.
+      warps_n: Those that share its columns. A block has 4 or 8 warps.
+    """
+
+    tiling: Literal["images", "pixels", "lines"] | None = None
+    stages: int | None = None
+    tile_m: int | None = None
+    tile_n: int | None = None
+    pingpong: bool | None = None
+    split_k: int | None = None
+    multicast: bool | None = None
+    kernel: matmul_problem.Family | None = None
+    tile_k: int | None = None
+    warps_m: int | None = None
+    warps_n: int | None = None
+
+    def __post_init__(self) -> None:
+        flag = (True, False)
+        validate(
+            self, tiling=TILINGS, pingpong=flag, multicast=flag, kernel=matmul_problem.FAMILIES
+        )
+
+
+def as_matmul_config(config: ConvConfig) -> matmul_problem.MatmulConfig:
+    """Of the `mma.sync` kernel, whose `cp.async` gathers the windows."""
+    fields = {name: getattr(config, name) for name in SM80_FIELDS}
+    return matmul_problem.MatmulConfig(kernel="sm80", tma=False, **fields)
+
+
+def label(problem: Problem, config: ConvConfig) -> str:
+    if config.kernel == "sm80":
+        return matmul_problem.label(as_matmul_config(config))
+    fields = {name: getattr(config, name) for name in TILE_FIELDS}
+    shared: Any = "b" if config.multicast else "none"
+    tiles = matmul_problem.MatmulConfig(
+        tile_k=tile_k(problem, config.tiling), multicast=shared, **fields
+    )
+    return f"{matmul_problem.label(tiles)} {config.tiling}"
+
+
+# Images as (rows, planes, channels), arranged so that a tap of the window only moves a tile.
+#
+# With "images" or "lines" a row is an image and a plane is a pixel, which is NHWC as it stands.
+# With "pixels" there is one plane, and the rows are the pixels of images with one line of zeros
+# above them and one to their left; the lines below and to the right are their neighbours'.
+
+
+TF32_ALIGNMENT = 4  # A window along the contiguous axis starts at a multiple of 16 bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    problem: Problem
+    tiling: str
+
+    @property
+    def rows_contiguous(self) -> bool:
+        """tf32 sums along the contiguous axis only, and the kernel's gradient sums over rows."""
+        return self.problem.computes == "kernel_grad" and self.problem.dtype == "float32"
+
+    @property
+    def border(self) -> int:
+        return self.problem.size // 2 if self.tiling == "pixels" else 0
+
+    @property
+    def planes(self) -> int:
+        return self.problem.height * self.problem.width if self.tiling != "pixels" else 1
+
+    @property
+    def rows(self) -> int:
+        problem = self.problem
+        if self.tiling != "pixels":
+            return problem.batch
+        images = self._pixel_stride if self._interleaved else problem.batch
+        return images * (problem.height + self.border) * (problem.width + self.border)
+
+    @property
+    def _interleaved(self) -> bool:
+        """Whether the images alternate pixel by pixel, to keep every tap's shift aligned."""
+        return self.rows_contiguous and self.border > 0
+
+    @property
+    def _pixel_stride(self) -> int:
+        return round_up(self.problem.batch, TF32_ALIGNMENT) if self._interleaved else 1
+
+    def arrange(self, images: jax.Array, shifted: bool) -> jax.Array:
+        """`shifted` images are read through `source`; the others line up with the output."""
+        edge = (self.border, 0) if shifted else (0, self.border)
+        more_images = self._pixel_stride - len(images) if self._interleaved else 0
+        images = jnp.pad(images, [(0, more_images), edge, edge, (0, 0)])
+        if self._interleaved:
+            images = images.transpose(1, 2, 0, 3)
+        return images.reshape(self.rows, self.planes, -1)
+
+    def restore(self, out: jax.Array) -> jax.Array:
+        batch, height, width = self.problem.batch, self.problem.height, self.problem.width
+        return out.reshape(batch, height + self.border, width + self.border, -1)[:, :height, :width]
+
+    def source(
+        self, row: jax.Array, plane: jax.Array, tap: jax.Array
+    ) -> tuple[jax.Array, jax.Array | int]:
+        """The (row, plane) that `tap` reads for the output at (`row`, `plane`)."""
+        problem = self.problem
+        if problem.size == 1:
+            # A tile may overhang into taps that do not exist. Their shift would be misaligned.
+            return row, plane
+        down, right = divide(tap, problem.size)
+        if self.tiling == "pixels":
+            return row + (down * (problem.width + self.border) + right) * self._pixel_stride, 0
+        y, x = divide(plane, problem.width)
+        return self.pixel(row, y + down - problem.size // 2, x + right - problem.size // 2)
+
+    def pixel(self, row: jax.Array, y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The (row, plane) of a pixel of the image in `row`, or of zeros if it lies outside."""
+        problem = self.problem
+        inside = (y >= 0) & (y < problem.height) & (x >= 0) & (x < problem.width)
+        # TMA makes zeros of rows past the end, without reading anything.
+        past_the_end = jnp.int32(round_up(self.rows, TF32_ALIGNMENT))
+        return (
+            lax.select(inside, row, past_the_end),
+            lax.select(inside, y * problem.width + x, jnp.int32(0)),
+        )
+
+
+# `conv2d` in XLA's own operations.
+
+
+def reference(
+    x: jax.Array,
+    kernel: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    activation: str | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    out = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+    out = out if bias is None else out + bias
+    out = getattr(jax.nn, activation)(out) if activation else out
+    return (out if residual is None else out + residual).astype(x.dtype)

@@ -1,1 +1,0 @@
-"""GPU generations, cards, and the target that kernels are traced for."""

@@ -1,0 +1,1 @@
+"""What Hopper kernels share."""

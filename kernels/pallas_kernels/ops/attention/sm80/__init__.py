@@ -1,1 +1,0 @@
-"""Flash attention on `mma.sync`, for any generation and all of the arguments."""

@@ -1,1 +1,0 @@
-"""Attention on Hopper."""

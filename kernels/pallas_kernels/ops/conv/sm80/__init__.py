@@ -1,1 +1,0 @@
-"""The convolution on the `mma.sync` matmul, whose `cp.async` gathers each window in place."""

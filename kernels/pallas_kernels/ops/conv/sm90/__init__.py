@@ -1,1 +1,0 @@
-"""Conv on Hopper."""

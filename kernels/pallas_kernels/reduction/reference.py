@@ -1,0 +1,39 @@
+"""The memory-bound operations in XLA's own operations. All sum in at least float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.dtypes import at_least_float32
+
+EPSILON = 1e-6  # As in Flax.
+
+type Axes = int | tuple[int, ...] | None
+
+
+def reduce(kind: str, x: jax.Array, axis: Axes = None, keepdims: bool = False) -> jax.Array:
+    """`kind` is "sum" or "max"."""
+    return getattr(jnp, kind)(at_least_float32(x), axis=axis, keepdims=keepdims).astype(x.dtype)
+
+
+def softmax(x: jax.Array, axis: Axes = -1) -> jax.Array:
+    return jax.nn.softmax(at_least_float32(x), axis).astype(x.dtype)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
+    return jax.nn.logsumexp(at_least_float32(logits), axis=-1) - chosen
+
+
+def layer_norm(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, *, epsilon: float = EPSILON
+) -> jax.Array:
+    wide = at_least_float32(x)
+    centred = wide - wide.mean(axis=-1, keepdims=True)
+    return (rms_norm(centred, scale, epsilon=epsilon) + bias).astype(x.dtype)
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, *, epsilon: float = EPSILON) -> jax.Array:
+    wide = at_least_float32(x)
+    inverse = lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + epsilon)
+    return (wide * inverse * scale).astype(x.dtype)

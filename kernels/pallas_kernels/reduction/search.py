@@ -1,0 +1,169 @@
+"""The configs of a memory-bound kernel. The first is the heuristic."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pallas_kernels.hardware import Card
+from pallas_kernels.op import Kernel, Table
+from pallas_kernels.reduction.geometry import (
+    CLUSTERS,
+    THREADS,
+    VECTOR_BYTES,
+    Geometry,
+    Problem,
+    RowConfig,
+    label,
+)
+from pallas_kernels.reduction.kernel import execute
+from pallas_kernels.search import options, rank
+from pallas_kernels.tuning import Prediction, fields_of
+
+# The configs of a memory-bound kernel. The first is the heuristic.
+
+
+LAUNCH_SECONDS = 2e-6
+LINE_BYTES = 128
+# A thread with this many values has several loads in flight, and an SM has room for many blocks.
+COMFORTABLE_VALUES = 32
+WORTH_SPLITTING_BYTES = 2**15  # One block reads less than this in the time of a second launch.
+OVERLAPPING_BLOCKS = 3
+EXTRA_TRAFFIC = 0.05  # What a default may move beyond the least, where a cluster can help.
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(problem: Problem, card: Card, given: RowConfig) -> list[Geometry]:
+    """The candidates come best first, but a plain column sum goes by how well it fills the card."""
+    by_fill = bool(problem.op.column_reductions and not problem.op.summarize)
+    drafts = (
+        Geometry(problem=problem, card=card, **fields | fields_of(given))
+        for fields in _candidates(problem, card, given)
+    )
+    launches: dict[Any, Geometry] = {}  # Configs that come to the same launch count once.
+    for one in rank(drafts, Geometry.checked, lambda g: -predict(g).slot_use * by_fill):
+        launches.setdefault(
+            (one.threads, one.segment, one.resident, one.blocks, one.peers, one.sharers), one
+        )
+    plans = list(launches.values())
+    if problem.op.reduces_both_ways:
+        plans.insert(0, plans.pop(plans.index(_clustered(plans))))
+    elif plans[0].resident:
+        plans.insert(0, plans.pop(plans.index(_shared(plans))))
+    return plans
+
+
+def _shared(plans: list[Geometry]) -> Geometry:
+    """The smallest cluster that fills the card and leaves an SM room for several blocks.
+
+    Then one block's loads overlap another's arithmetic.
+    """
+
+    def cost(plan: Geometry) -> tuple[int, float, int]:
+        filled = min(plan.rows * min(plan.sharers, plan.segments), plan.card.sms)
+        return -min(plan.resident_blocks, OVERLAPPING_BLOCKS), -filled, plan.sharers
+
+    return min((plan for plan in plans if plan.resident), key=cost)
+
+
+def _clustered(plans: list[Geometry]) -> Geometry:
+    """The first plan, with the smallest cluster that keeps the traffic within `EXTRA_TRAFFIC`.
+
+    Where overlapping loads put that out of reach, the partial sums alone are held to it.
+    """
+    first, least = plans[0], plans[0].problem.bytes
+
+    def cost(plan: Geometry) -> tuple[bool, float, int]:
+        return (
+            plan.bytes_moved - least > EXTRA_TRAFFIC * least,
+            max(plan.partial_bytes, EXTRA_TRAFFIC * least),
+            -min(plan.blocks, max(CLUSTERS)),  # A cluster spreads a few rows at no cost.
+        )
+
+    return min((p for p in plans if dataclasses.replace(first, cluster=p.cluster) == p), key=cost)
+
+
+def _candidates(problem: Problem, card: Card, given: RowConfig) -> Iterator[dict[str, Any]]:
+    op, names = problem.op, ("threads", "segment", "resident", "blocks_per_sm", "cluster")
+    # Norm gradients hold so much that few blocks fit on an SM.
+    occupancies = ((2, 3, 4) if op.summarize else (6, 4, 12)) if op.column_reductions else (1,)
+    # A cluster is no use to a card that it would fill.
+    clusters = CLUSTERS if op.summarize and op.emit and card.sms > max(CLUSTERS) else (1,)
+    for threads in options(given, "threads", *_thread_counts(problem)):
+        plans = _row_plans(problem, card, threads)
+        for plan, *rest in itertools.product(plans, occupancies, clusters):
+            yield dict(zip(names, (threads, *plan, *rest), strict=True))
+    line = LINE_BYTES // problem.itemsize
+    if op.column_reductions and not op.summarize and problem.width % line == 0:
+        for lines in (4, 1):  # Strips of whole lines, for a matrix with few rows to share out.
+            yield dict(zip(names, (8, lines * line, False, occupancies[0], 1), strict=True))
+
+
+def _thread_counts(problem: Problem) -> list[int]:
+    """A warp or less needs no barrier to reduce, so it takes the rows that it can hold."""
+    width = problem.width
+    vector = math.gcd(width, VECTOR_BYTES // problem.itemsize)
+    most = math.gcd(width // vector, 32)
+    # Eight threads already read whole 128-byte lines.
+    counts = [t for t in (8, 16, 32) if t <= most] or [most]
+    counts.sort(
+        key=lambda t: (width // t > COMFORTABLE_VALUES, abs(width // t - COMFORTABLE_VALUES))
+    )
+    if width < THREADS:
+        return counts
+    held = [t for t in counts if width // t <= min(64, problem.op.values_per_thread)]
+    held = [t for t in held if problem.rows >= THREADS // t]
+    comfortable = held and width // held[0] <= COMFORTABLE_VALUES
+    return [*held, THREADS] if comfortable else [THREADS, *held]
+
+
+def _row_plans(problem: Problem, card: Card, threads: int) -> list[tuple[int, bool]]:
+    """Values of `segment` and `resident`. Those that turn out not to fit are dropped later."""
+    op, width = problem.op, problem.width
+    misaligned = problem.rows > 1 and width * problem.itemsize % VECTOR_BYTES
+    # One more window lets the shifted interior be all 128-bit loads.
+    edge = THREADS if threads == THREADS and misaligned else 0
+    sizes = [v for v in (COMFORTABLE_VALUES, 64, 16) if v <= op.values_per_thread]
+    if problem.rows * width < 2 * card.sms * threads * COMFORTABLE_VALUES:
+        sizes.sort()  # More blocks, to fill the card.
+    split = [(size * threads + edge, False) for size in sizes if size * threads + edge < width]
+    whole = [(width, False)]
+    if width > threads * op.values_per_thread + edge:
+        # A resident row leaves room for few blocks, so each needs all the loads that it can hold.
+        longest = threads * op.values_per_thread
+        whole = [(longest + edge, True), (longest // 2 + edge, True)]
+    shared = whole[0][1] and op.emit and not op.column_reductions
+    blocks = problem.rows * (card.arch.max_cluster if shared else 1)
+    few_long_rows = blocks < card.sms / 2 and width * problem.itemsize > WORTH_SPLITTING_BYTES
+    # Statistics want the whole row, unless that would leave most of the card idle.
+    keep_whole = not few_long_rows if op.summarize else width <= 2 * threads * COMFORTABLE_VALUES
+    return [*whole, *split] if keep_whole else [*split, *whole]
+
+
+def predict(geometry: Geometry) -> Prediction:
+    op, card = geometry.problem.op, geometry.card
+    merges = bool(op.summarize and geometry.parts > 1)
+    launching = LAUNCH_SECONDS * (1 + merges + geometry.streamed + bool(op.column_reductions))
+    moving = geometry.bytes_moved / (card.sustained_gbps * 1e9)
+    return Prediction(
+        seconds=launching + moving,
+        limit="HBM" if moving > launching else "launches",
+        slot_use=min(1.0, geometry.blocks * geometry.parts * geometry.sharers / card.sms),
+        bytes_moved=geometry.bytes_moved,
+    )
+
+
+KERNEL = Kernel(ranked=ranked, execute=execute, predict=predict)
+
+
+# One kernel serves every generation.
+
+
+REDUCTION = Table(
+    name=lambda problem: problem.op.name,
+    config_type=RowConfig,
+    label=lambda problem, config: label(config),
+    kernels={"portable": KERNEL},
+)
