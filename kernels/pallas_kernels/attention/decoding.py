@@ -16,7 +16,7 @@ from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention.problem import MOST_SPLITS, Operands, Problem
 from pallas_kernels.attention.registers import ROWS
-from pallas_kernels.attention.softmax import LOG2_E, LOWEST_PEAK, LogSumExp
+from pallas_kernels.attention.softmax import LOG2_E, LOWEST_ROW_MAX, LogSumExp
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
@@ -106,7 +106,7 @@ def _merge(splits: int, outs: jax.Array, lse: LogSumExp) -> tuple[jax.Array, Log
         shifts = per_value(lse.shift)
         shift = functools.reduce(jnp.maximum, shifts)
         for index, own in enumerate(shifts):
-            logs[index] += jnp.maximum((own - shift) * LOG2_E, LOWEST_PEAK / 2)
+            logs[index] += jnp.maximum((own - shift) * LOG2_E, LOWEST_ROW_MAX / 2)
     (peak, out), *rest = zip(logs, parts(outs), strict=True)
     total = jnp.ones_like(peak)
     for log, part in rest:

@@ -11,9 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.masks import Tiling, Walk, clip
+from pallas_kernels.attention.masks import TileLoop, Tiling, clip
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.registers import ROWS, STRIP, along_rows
+from pallas_kernels.attention.registers import ROWS, STRIP, broadcast_per_row
 from pallas_kernels.indexing import divide
 
 # XLA's part in the backward pass of any generation.
@@ -54,7 +54,7 @@ def add(sums: jax.Array, rounded_grads: jax.Array) -> jax.Array:
     return functools.reduce(operator.add, strips, sums)
 
 
-def second_walk(tiling: Tiling, walk: Walk) -> Walk:
+def second_walk(tiling: Tiling, walk: TileLoop) -> TileLoop:
     """The tiles to visit again. A key that a row does not see must not enter that row's mean.
 
     Every row sees all of an unmasked tile, so the plain mean of a few such tiles will do. If there
@@ -67,7 +67,7 @@ def second_walk(tiling: Tiling, walk: Walk) -> Walk:
     masked = jnp.where(unmasked > 0, 0, steps)
     # Where the compiler sees that a loop takes one step at most, it hoists its descriptors.
     steps, masked = lax.optimization_barrier((steps, masked))
-    return Walk(steps, masked, lambda step: walk.tile(walk.steps - steps + step))
+    return TileLoop(steps, masked, lambda step: walk.tile(walk.steps - steps + step))
 
 
 class Correction(NamedTuple):
@@ -81,7 +81,7 @@ class Correction(NamedTuple):
     multiple: jax.Array  # Of each key's weight.
 
     @classmethod
-    def of(cls, sums: jax.Array, tiling: Tiling, walk: Walk) -> "Correction":
+    def of(cls, sums: jax.Array, tiling: Tiling, walk: TileLoop) -> "Correction":
         """`walk` is the second walk."""
         share = 0 - sums.sum(axis=1)
         if not tiling.problem.biased:
@@ -91,14 +91,14 @@ class Correction(NamedTuple):
         return cls(unit, share / unit)
 
     def into_units(self, q_grad: jax.Array) -> jax.Array:
-        return q_grad * along_rows(1 / self.unit, q_grad)
+        return q_grad * broadcast_per_row(1 / self.unit, q_grad)
 
     def from_units(self, q_grad: jax.Array, scale: float) -> jax.Array:
-        return q_grad * along_rows(self.unit * scale, q_grad)
+        return q_grad * broadcast_per_row(self.unit * scale, q_grad)
 
     def weighted(self, weights: jax.Array) -> jax.Array:
         """For a masked or biased tile, from the softmax's weights."""
-        return weights * along_rows(self.multiple, weights)
+        return weights * broadcast_per_row(self.multiple, weights)
 
     def even(self, columns: int) -> jax.Array:
         """For any other tile."""

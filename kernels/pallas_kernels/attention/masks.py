@@ -75,7 +75,7 @@ class Tiling:
     @property
     def has_edges(self) -> bool:
         """Whether any step needs a mask."""
-        return self.cuts_columns or self.reach != (None, None) or self.problem.listed
+        return self.cuts_columns or self.reach != (None, None) or self.problem.needs_tile_lists
 
     def first_row(self, rank: Any) -> Any:
         """Rank 0 is the tile that a causal mask leaves the most of."""
@@ -85,7 +85,11 @@ class Tiling:
     def steps_by_rank(self) -> tuple[int, ...]:
         """For the scheduler, which takes every length to be full and knows of no segments."""
         (rows, columns), (before, after) = self.shape, self.reach
-        offset = -self.problem.diagonal if self.transposed else self.problem.diagonal
+        offset = (
+            -self.problem.first_query_position
+            if self.transposed
+            else self.problem.first_query_position
+        )
 
         def steps(first_row: int) -> int:
             last_row = min(first_row + self.tile_rows, rows) - 1
@@ -97,17 +101,17 @@ class Tiling:
         return tuple(steps(self.first_row(rank)) for rank in range(self.tiles[0]))
 
 
-class Walk(NamedTuple):
+class TileLoop(NamedTuple):
     """A block's tiles of columns. The first `masked` steps need the mask, and the rest do not."""
 
     steps: jax.Array
     masked: jax.Array
     tile: Callable[[Any], jax.Array]  # Of a step.
 
-    def part(self, index: jax.Array, parts: int) -> "Walk":
+    def part(self, index: jax.Array, parts: int) -> "TileLoop":
         start, stop = (divide(self.steps * (index + i), parts)[0] for i in (0, 1))
         masked = clip(self.masked - start, 0, stop - start)
-        return Walk(stop - start, masked, lambda step: self.tile(step + start))
+        return TileLoop(stop - start, masked, lambda step: self.tile(step + start))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +168,7 @@ class Band:
             end,
         )
 
-    def walk(self, first_row: jax.Array) -> Walk:
+    def walk(self, first_row: jax.Array) -> TileLoop:
         """The masked tiles at the end, those at the start, and then the rest from the last."""
         begin, clear_begin, clear_end, end = self.bounds(first_row)
         late, early = end - clear_end, clear_begin - begin
@@ -175,12 +179,12 @@ class Band:
             rest = jnp.where(step < late + early, begin + step - late, end - 1 - step + early)
             return jnp.where(step < late, end - 1 - step, rest)
 
-        return Walk(end - begin, late + early, tile)
+        return TileLoop(end - begin, late + early, tile)
 
     def apply(self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array) -> jax.Array:
         (before, after), strip = self.tiling.reach, (len(scores), STRIP)
-        row = first_row + registers.indices(strip, 0)
-        column = first_column + registers.indices(strip, 1)
+        row = first_row + registers.iota(strip, 0)
+        column = first_column + registers.iota(strip, 1)
         if after is not None or self.cuts_columns:
             room = self.stop(row) - column
             scores = _keep(lambda start: room > start, scores)
@@ -190,14 +194,14 @@ class Band:
         return scores
 
 
-class Tables(NamedTuple):
+class MaskTables(NamedTuple):
     """What a kernel reads of the masks. An axis of batches or heads may be 1."""
 
     key_lengths: Any
     query_lengths: Any
     segments: Any = None  # Of the rows and of the columns, padded to whole tiles.
     words: Any = None  # A dense mask's bits: (B, N, words, padded rows).
-    walks: Any = None  # (B, N, tiles of rows, 2 + tiles of columns): a `Walk`'s fields.
+    walks: Any = None  # (B, N, tiles of rows, 2 + tiles of columns): a `TileLoop`'s fields.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,12 +209,12 @@ class Mask:
     """Everything that hides scores of one head, inside a kernel."""
 
     band: Band
-    tables: Tables
+    tables: MaskTables
     batch: jax.Array
     head: jax.Array
 
     @classmethod
-    def of(cls, tiling: Tiling, tables: Tables, batch: jax.Array, head: jax.Array) -> "Mask":
+    def of(cls, tiling: Tiling, tables: MaskTables, batch: jax.Array, head: jax.Array) -> "Mask":
         lengths = (None if ref is None else ref[_index(ref, batch)] for ref in tables[:2])
         return cls(Band.of(tiling, *lengths), tables, batch, head)
 
@@ -221,18 +225,18 @@ class Mask:
         """Zeroes a gradient's rows for the keys that do not count."""
         if self.tables.key_lengths is None:
             return grad
-        real = registers.indices((len(grad), STRIP), 0) < self.band.rows - first_key
+        real = registers.iota((len(grad), STRIP), 0) < self.band.rows - first_key
         return registers.map_strips(lambda x, _: jnp.where(real, x, 0), grad)
 
     def counted_queries(self, first_row: jax.Array) -> jax.Array | None:
         """How many rows from this one on are not padding, if any can be."""
         return self.band.rows - first_row if self.band.tiling.problem.padded_queries else None
 
-    def walk(self, first_row: jax.Array) -> Walk:
+    def walk(self, first_row: jax.Array) -> TileLoop:
         if (walks := self.tables.walks) is None:
             return self.band.walk(first_row)
         at = *_index(walks, self.batch, self.head), divide(first_row, self.band.tiling.tile_rows)[0]
-        return Walk(walks[*at, 0], walks[*at, 1], lambda step: walks[*at, 2 + step])
+        return TileLoop(walks[*at, 0], walks[*at, 1], lambda step: walks[*at, 2 + step])
 
     def skipped(self, first_row: jax.Array, step: jax.Array) -> jax.Array:
         """The steps after a walk's last, up to the number of tiles, name the tiles that it left."""
@@ -243,14 +247,17 @@ class Mask:
     def apply(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
         """Hidden scores become -inf. They may be only some of the tile's rows."""
         tiling, strip = self.band.tiling, (len(scores), STRIP)
-        first_row, first_column = registers.varying(first_row, tile), tile * tiling.tile_columns
+        first_row, first_column = (
+            registers.prevent_hoisting(first_row, tile),
+            tile * tiling.tile_columns,
+        )
         scores = self.band.apply(scores, first_row, first_column)
         if self.tables.segments is not None:
             of_rows, of_columns = (part_of(ref, self.batch) for ref in self.tables.segments)
-            own = registers.load_along(0, of_rows, first_row, strip)
+            own = registers.load_broadcast(0, of_rows, first_row, strip)
             scores = _keep(
                 lambda start: (
-                    own == registers.load_along(1, of_columns, first_column + start, strip)
+                    own == registers.load_broadcast(1, of_columns, first_column + start, strip)
                 ),
                 scores,
             )
@@ -260,8 +267,8 @@ class Mask:
                 tiling.tile_columns // tiling.word,
             )
             bits = [
-                registers.load_along(0, words.at[tile * count + index], first_row, strip)
-                >> registers.indices(strip, 1)
+                registers.load_broadcast(0, words.at[tile * count + index], first_row, strip)
+                >> registers.iota(strip, 1)
                 for index in range(count)
             ]
             scores = _keep(
@@ -295,9 +302,9 @@ def _keep(seen: Callable[[int], jax.Array], scores: jax.Array) -> jax.Array:
 type Verdict = tuple[jax.Array, jax.Array]  # For each tile: some of its scores may count; all do.
 
 
-def tables(tiling: Tiling, masks: Masks) -> Tables:
-    if not tiling.problem.listed:
-        return Tables(masks.key_lengths, masks.query_lengths)
+def tables(tiling: Tiling, masks: Masks) -> MaskTables:
+    if not tiling.problem.needs_tile_lists:
+        return MaskTables(masks.key_lengths, masks.query_lengths)
     segments = words = None
     verdicts = [_by_band(tiling, masks)]
     if masks.segments is not None:
@@ -317,7 +324,7 @@ def tables(tiling: Tiling, masks: Masks) -> Tables:
     order = lax.sort((turn, lax.broadcasted_iota(jnp.int32, turn.shape, 3)), num_keys=1)[1]
     counts = [(turn < n).sum(axis=3, keepdims=True, dtype=jnp.int32) for n in (2, 1)]
     walks = jnp.concatenate([*counts, order], axis=3)
-    return Tables(masks.key_lengths, masks.query_lengths, segments, words, walks)
+    return MaskTables(masks.key_lengths, masks.query_lengths, segments, words, walks)
 
 
 def _by_band(tiling: Tiling, masks: Masks) -> Verdict:

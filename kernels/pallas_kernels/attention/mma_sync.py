@@ -22,10 +22,10 @@ from pallas_kernels.attention import (
     plain_tiles,
     registers,
 )
-from pallas_kernels.attention.masks import Mask, Tiling, Walk, part_of
+from pallas_kernels.attention.masks import Mask, TileLoop, Tiling, part_of
 from pallas_kernels.attention.mma_sync_plan import QUERY_STAGES, Plan
 from pallas_kernels.attention.problem import Operands
-from pallas_kernels.attention.registers import ROWS, along_rows
+from pallas_kernels.attention.registers import ROWS, broadcast_per_row
 from pallas_kernels.attention.scheduler import TileScheduler
 from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
 from pallas_kernels.hardware import Card
@@ -42,7 +42,7 @@ class Stream(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One tile of rows of one stream of the scheduler. `operands.masks` are `Tables`."""
+    """One tile of rows of one stream of the scheduler. `operands.masks` are `MaskTables`."""
 
     tiling: Tiling
     scale: float
@@ -57,7 +57,7 @@ class Block:
 
     def keys_and_values(self, batch: jax.Array, kv_head: jax.Array, *gmems: Ref) -> list[Ref]:
         """One head of each of `gmems`, or by default of k and of v."""
-        arrays = zip(gmems or self.operands[1:3], self.tiling.problem.first_heads, strict=True)
+        arrays = zip(gmems or self.operands[1:3], self.tiling.problem.kv_head_offsets, strict=True)
         return [gmem.at[batch, :, first + kv_head] for gmem, first in arrays]
 
     def keep(self, gmem: Ref, smem: Ref, mask: Mask) -> None:
@@ -67,7 +67,7 @@ class Block:
     def run[T](
         self,
         mask: Mask,
-        walk: Walk,
+        walk: TileLoop,
         phases: Sequence[Sequence[Stream]],
         step: Callable[[bool, jax.Array, Callable[[int], list[Ref]], T], T],
         carry: T,
@@ -89,7 +89,9 @@ class Block:
             @pl.when(index < walk.steps)
             def _() -> None:
                 # Hidden from the compiler, which would keep a running address for each copy.
-                first = registers.varying(walk.tile(index), index) * self.tiling.tile_columns
+                first = (
+                    registers.prevent_hoisting(walk.tile(index), index) * self.tiling.tile_columns
+                )
                 for stream, slot in zip(phases[phase], slots(index, phase), strict=True):
                     self.tiles.copy(stream.gmem, slot, first, mask.band.columns)
 
@@ -118,8 +120,8 @@ class Block:
     def logits(
         self, a: Ref, b: Ref, mask: Mask, masked: bool, tile: jax.Array
     ) -> tuple[jax.Array, float | None]:
-        """A tile's scores and their scale, as `Softmax.absorb` takes them."""
-        scores = self.tiles.scores(a, b, self.tiling.problem.mma_size)
+        """A tile's scores and their scale, as `Softmax.update` takes them."""
+        scores = self.tiles.scores(a, b, self.tiling.problem.mma_head_size)
         factor: float | None = self.scale * LOG2_E
         if self.operands.bias is not None:
             scores, factor = scores * self.scale + self._bias(mask, tile, scores.shape), None
@@ -140,7 +142,7 @@ class Block:
         corner = self.first_row, tile * shape[1]
         for axis, vector in enumerate((by_row, by_column)):
             if vector is not None:
-                return registers.load_along(axis, vector, corner[axis], shape)
+                return registers.load_broadcast(axis, vector, corner[axis], shape)
         assert bias is not None
         window = bias.at[pl.ds(corner[0], shape[0]), pl.ds(corner[1], shape[1])]
         return plgpu.load(window, layout=registers.LAYOUT, optimized=False).astype(jnp.float32)
@@ -154,16 +156,16 @@ def run(
     tiling: Tiling,
     scale: float,
     operands: Operands,
-    streams: int,
+    heads: int,
     outputs: Sequence[Any],
     scratch: Sequence[Any],
 ) -> Sequence[Any]:
     """Runs `body(block, *others, *outputs, *scratch)`, with refs, in one block for each tile."""
     order = TileScheduler(
         card=card,
-        streams=streams,
-        steps=tiling.steps_by_rank,
-        stream_bytes=tiling.problem.kv_bytes_per_head,
+        heads=heads,
+        steps_by_rank=tiling.steps_by_rank,
+        head_bytes=tiling.problem.kv_bytes_per_head,
     )
 
     def kernel(operands: Operands, *refs: Any) -> None:
@@ -226,7 +228,7 @@ def launch(plan: Plan, scale: float, with_lse: bool, operands: Operands) -> Sequ
         tiling=tiling,
         scale=scale,
         operands=operands,
-        streams=batch * heads,
+        heads=batch * heads,
         outputs=[
             jax.ShapeDtypeStruct((batch, *axes, problem.head_size), out_dtype),
             LogSumExp(lse, lse if problem.biased else None) if with_lse else None,
@@ -250,11 +252,13 @@ def _kernel(
     def step(masked: bool, tile: jax.Array, acquire: Callable[[int], list[Ref]], carry: Any) -> Any:
         softmax, out = carry
         logits = block.logits(q_smem, acquire(0)[0], mask, masked, tile)
-        softmax, weights, shrink = softmax.absorb(*logits)
+        softmax, weights, shrink = softmax.update(*logits)
         # Rounded before the next copies need registers for their addresses.
         weights = lax.optimization_barrier(weights.astype(problem.dtype))
         (v_smem,) = acquire(1)
-        return softmax, block.tiles.accumulate(out * along_rows(shrink, out), weights, v_smem)
+        return softmax, block.tiles.accumulate(
+            out * broadcast_per_row(shrink, out), weights, v_smem
+        )
 
     block.keep(rows_of(block.operands.q, batch), q_smem, mask)
     walk = mask.walk(block.first_row)
@@ -263,11 +267,13 @@ def _kernel(
         walk.part(split, plan.splits) if plan.splits > 1 else walk,
         [[stream] for stream in map(Stream, block.keys_and_values(batch, kv_head), stages)],
         step,
-        (Softmax.empty(plan.tile_q), registers.zeros(plan.tile_q, problem.mma_size)),
+        (Softmax.empty(plan.tile_q), registers.zeros(plan.tile_q, problem.mma_head_size)),
     )
     inverse, lse = softmax.finish(mask.counted_queries(block.first_row), problem.biased)
     part = batch * plan.splits + split
-    block.tiles.store(rows_of(out_gmem, part), out * along_rows(inverse, out), block.first_row)
+    block.tiles.store(
+        rows_of(out_gmem, part), out * broadcast_per_row(inverse, out), block.first_row
+    )
     for gmem, vector in zip(lse_gmems or (), lse, strict=False):
         if gmem is not None:
             gmem[part, head, pl.ds(block.first_row, plan.tile_q)] = vector
@@ -300,7 +306,7 @@ def query_gradient(
         tiling=tiling,
         scale=scale,
         operands=operands,
-        streams=problem.batch * problem.heads,
+        heads=problem.batch * problem.heads,
         outputs=[None if problem.packed else _like(operands.q), scores if of_scores else None],
         scratch=[[buffer(ROWS)] * 2, buffer(tiling.tile_columns, 2)],
     )
@@ -322,7 +328,7 @@ def _query_kernel(
     block.keep(block.operands.q.at[batch, :, head], q_smem, mask)
     block.keep(out_grad_gmem.at[batch, :, head], out_grad_smem, mask)
     lse, delta = jax.tree.map(
-        lambda gmem: registers.load_along(0, gmem.at[batch, head], first_row, shape), vectors
+        lambda gmem: registers.load_broadcast(0, gmem.at[batch, head], first_row, shape), vectors
     )
 
     def store_score_grads(tile: jax.Array, grads: jax.Array) -> None:
@@ -331,7 +337,7 @@ def _query_kernel(
 
     def step(masked: bool, tile: jax.Array, acquire: Acquire, carry: Any) -> Any:
         q_grad, sums = carry
-        weight_grads = block.tiles.scores(out_grad_smem, *acquire(0), problem.mma_size)
+        weight_grads = block.tiles.scores(out_grad_smem, *acquire(0), problem.mma_head_size)
         (k_smem,) = acquire(1)
         weights = block.weights(*block.logits(q_smem, k_smem, mask, masked, tile), lse)
         grads = weights * (weight_grads - delta)
@@ -342,7 +348,7 @@ def _query_kernel(
 
     k_gmem, v_gmem = block.keys_and_values(batch, divide(head, problem.group)[0])
     phases = [[Stream(v_gmem, slots.at[0:1])], [Stream(k_gmem, slots.at[1:2])]]
-    walk, start = mask.walk(first_row), registers.zeros(ROWS, problem.mma_size)
+    walk, start = mask.walk(first_row), registers.zeros(ROWS, problem.mma_head_size)
     q_grad, sums = block.run(mask, walk, phases, step, (start, gradients.empty()))
     again = gradients.second_walk(block.tiling, walk)
     correction = gradients.Correction.of(sums, block.tiling, again)
@@ -387,7 +393,7 @@ def key_gradients(
             tiling=tiling,
             scale=scale,
             operands=operands,
-            streams=problem.batch * problem.kv_heads,
+            heads=problem.batch * problem.kv_heads,
             outputs=[[] if problem.packed else [_like(operands.k)] * len(names)],
             scratch=[[buffer(ROWS)] * 2, [buffer(tiling.tile_columns, QUERY_STAGES)] * 2],
         )
@@ -414,7 +420,7 @@ def _key_kernel(
 
         def step(masked: bool, tile: jax.Array, acquire: Acquire, grads: Any) -> Any:
             def per_query(gmem: Ref) -> jax.Array:
-                return registers.load_along(1, gmem.at[batch, head], tile * shape[1], shape)
+                return registers.load_broadcast(1, gmem.at[batch, head], tile * shape[1], shape)
 
             (q_smem, out_grad_smem), grads = acquire(0), dict(grads)
             logits = block.logits(k_smem, q_smem, mask, masked, tile)
@@ -422,7 +428,7 @@ def _key_kernel(
             if "v" in grads:
                 grads["v"] = block.tiles.accumulate(grads["v"], weights, out_grad_smem)
             if "k" in grads:
-                weight_grads = block.tiles.scores(v_smem, out_grad_smem, problem.mma_size)
+                weight_grads = block.tiles.scores(v_smem, out_grad_smem, problem.mma_head_size)
                 score_grads = weights * (weight_grads - per_query(delta_gmem))
                 grads["k"] = block.tiles.accumulate(grads["k"], score_grads, q_smem)
             return grads
@@ -430,7 +436,7 @@ def _key_kernel(
         gmems = (gmem.at[batch, :, head] for gmem in (block.operands.q, out_grad_gmem))
         return block.run(mask, mask.walk(first_key), [[*map(Stream, gmems, stages)]], step, grads)
 
-    grads = {name: registers.zeros(ROWS, problem.mma_size) for name in names}
+    grads = {name: registers.zeros(ROWS, problem.mma_head_size) for name in names}
     if problem.group == 1:
         grads = one_head(first_head, grads)
     else:

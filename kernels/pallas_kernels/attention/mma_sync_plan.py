@@ -48,11 +48,13 @@ class Plan:
 
     @property
     def query_gradient_tiling(self) -> Tiling:
-        return Tiling(self.problem, ROWS, self._backward_columns(self.problem.mma_size // 2, 1))
+        return Tiling(
+            self.problem, ROWS, self._backward_columns(self.problem.mma_head_size // 2, 1)
+        )
 
     @property
     def key_gradient_tiling(self) -> Tiling:
-        size = self.problem.mma_size
+        size = self.problem.mma_head_size
         columns = self._backward_columns(size if size <= 128 else size // 2, QUERY_STAGES)
         return Tiling(self.problem, ROWS, columns, transposed=True)
 
@@ -77,8 +79,8 @@ class Plan:
     def tile_registers(self) -> int:
         """For the output and the scores, and for what a bias or a mask needs beside the scores."""
         problem = self.problem
-        loaded = problem.biased + problem.listed / 2
-        columns = problem.mma_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.has_edges
+        loaded = problem.biased + problem.needs_tile_lists / 2
+        columns = problem.mma_head_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.has_edges
         return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
 
     @property

@@ -77,7 +77,7 @@ class Problem:
         return self.heads // self.kv_heads
 
     @property
-    def first_heads(self) -> tuple[int, int]:
+    def kv_head_offsets(self) -> tuple[int, int]:
         """Where the heads of k and of v start in their arrays."""
         return (self.heads, self.heads + self.kv_heads) if self.packed else (0, 0)
 
@@ -95,20 +95,20 @@ class Problem:
         return self.heads // self.rows_per_query
 
     @property
-    def mma_size(self) -> int:
+    def mma_head_size(self) -> int:
         """The head size, in whole steps of `mma`."""
         return round_up(self.head_size, 16)
 
     @property
-    def listed(self) -> bool:
+    def needs_tile_lists(self) -> bool:
         """Whether only a pass over arrays can tell which tiles to skip."""
         return self.segmented or self.masked
 
     @property
-    def plain(self) -> bool:
-        """Whether nothing but `is_causal` hides any keys."""
+    def has_extra_masks(self) -> bool:
+        """Whether anything other than `is_causal` hides keys."""
         lengths = self.cached or self.padded_keys or self.padded_queries
-        return not (self.window or lengths or self.listed)
+        return bool(self.window or lengths or self.needs_tile_lists)
 
     @property
     def reach(self) -> tuple[int | None, int | None]:
@@ -117,7 +117,7 @@ class Problem:
         return left, 0 if self.causal else right
 
     @property
-    def diagonal(self) -> int:
+    def first_query_position(self) -> int:
         """The first query's position among the keys, if any cache is full."""
         return self.keys - self.queries if self.cached else 0
 

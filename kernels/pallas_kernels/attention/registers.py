@@ -20,15 +20,15 @@ def zeros(rows: int, columns: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), LAYOUT)
 
 
-def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=LAYOUT)
 
 
-def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
+def broadcast_per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def load_along(axis: int, gmem: Ref, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def load_broadcast(axis: int, gmem: Ref, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """A tile with one of a vector's values in each row (axis 0) or column."""
     window = gmem.at[pl.ds(start, shape[axis])]
     vector = plgpu.load(window, layout=PER_COLUMN if axis else PER_ROW, optimized=False)
@@ -45,7 +45,7 @@ def map_strips(function: Callable[[jax.Array, int], jax.Array], value: jax.Array
     return jnp.concatenate(parts, axis=1)
 
 
-def varying(value: jax.Array, counter: jax.Array) -> jax.Array:
+def prevent_hoisting(value: jax.Array, counter: jax.Array) -> jax.Array:
     """Adds a 0 that the compiler cannot see, as `counter` is never negative.
 
     Otherwise it works out all that follows from `value` before the loop, and spills it.

@@ -44,15 +44,15 @@ class TileScheduler:
     """
 
     card: Card
-    streams: int
-    steps: tuple[int, ...]  # Of each tile in a stream, by rank.
-    stream_bytes: int
+    heads: int
+    steps_by_rank: tuple[int, ...]  # Of each tile in a stream, by rank.
+    head_bytes: int
     cluster: int = 1
     lag: int = 0
 
     @property
     def tiles(self) -> int:
-        return self.streams * len(self.steps)
+        return self.heads * len(self.steps_by_rank)
 
     @property
     def clusters(self) -> int:
@@ -71,7 +71,7 @@ class TileScheduler:
     def _handed_out(self) -> tuple[np.ndarray, int]:
         following = np.full(self.tiles, self.tiles, np.int32)
         busy: list[tuple[int, int]] = []  # When each block comes free, and from which position.
-        earliest = [0] * self.streams
+        earliest = [0] * self.heads
         for position, (stream, steps) in enumerate(self.in_order()):
             start = 0
             if position >= self.clusters:
@@ -84,9 +84,11 @@ class TileScheduler:
 
     def in_order(self) -> list[tuple[int, int]]:
         """The stream and the steps of the tile at each position."""
-        starts = range(self.streams % self._section, self.streams + 1, self._section)
+        starts = range(self.heads % self._section, self.heads + 1, self._section)
         sections = itertools.starmap(range, itertools.pairwise([0, *starts]))
-        return [(stream, steps) for part in sections for steps in self.steps for stream in part]
+        return [
+            (stream, steps) for part in sections for steps in self.steps_by_rank for stream in part
+        ]
 
     def for_each_tile(
         self, successors: Ref | None, body: Callable[[WorkTile], Any], no_steps: Any = 0
@@ -123,8 +125,8 @@ class TileScheduler:
 
     def locate(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
         """(stream, rank). A short section is first: the last needs many tiles to end evenly."""
-        size, ranks = self._section, len(self.steps)
-        short = self.streams % size
+        size, ranks = self._section, len(self.steps_by_rank)
+        short = self.heads % size
         section, within = divide(lax.max(position - short * ranks, jnp.int32(0)), size * ranks)
         rank, member = divide(within, size)
         stream = short + section * size + member
@@ -136,7 +138,7 @@ class TileScheduler:
 
     @property
     def _listed(self) -> bool:
-        return (len(set(self.steps)) > 1 or self.lag > 0) and self.tiles > self.clusters
+        return (len(set(self.steps_by_rank)) > 1 or self.lag > 0) and self.tiles > self.clusters
 
     @property
     def _section(self) -> int:
@@ -144,6 +146,7 @@ class TileScheduler:
             return 1
         if self.lag:  # Just enough streams that a block which comes free finds a tile ready.
             return min(
-                -(-self.clusters * self.lag * len(self.steps) // sum(self.steps)), self.streams
+                -(-self.clusters * self.lag * len(self.steps_by_rank) // sum(self.steps_by_rank)),
+                self.heads,
             )
-        return max(1, min(self.card.l2_bytes // 2 // self.stream_bytes, self.streams))
+        return max(1, min(self.card.l2_bytes // 2 // self.head_bytes, self.heads))

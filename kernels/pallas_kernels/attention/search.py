@@ -9,7 +9,7 @@ from pallas_kernels.attention.mma_sync_tiles import THREADS
 from pallas_kernels.attention.problem import TILE_SIZES, AttentionConfig, Problem, label
 from pallas_kernels.attention.registers import ROWS
 from pallas_kernels.attention.wgmma_plan import Plan as WgmmaPlanPlan
-from pallas_kernels.attention.wgmma_plan import lacking
+from pallas_kernels.attention.wgmma_plan import unsupported_feature
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.op import Kernel, Table
@@ -53,10 +53,10 @@ def _mma_sync_cycles(plan: Plan) -> float:
     resident = min(fitting, per_sm)
 
     flops = min(card.datasheet_tflops * 1e3 / card.boost_ghz / card.sms, MOST_FLOPS_PER_CYCLE)
-    matmuls = 4 * plan.tile_q * plan.tile_kv * problem.mma_size / flops
+    matmuls = 4 * plan.tile_q * plan.tile_kv * problem.mma_head_size / flops
     # The keys and values are written once, and then each of four warps reads them all.
     smem = problem.tile_bytes(plan.tile_q + 10 * plan.tile_kv) / SMEM_BYTES_PER_CYCLE
-    softmax = plan.tile_q * (plan.tile_kv + problem.mma_size / 8) / SCORES_PER_CYCLE
+    softmax = plan.tile_q * (plan.tile_kv + problem.mma_head_size / 8) / SCORES_PER_CYCLE
     gbps = card.sustained_gbps if problem.decoding else card.l2_gbps
     bytes_per_cycle = gbps * 1e9 / card.sustained_hertz / min(blocks, card.sms)
     loads = problem.tile_bytes(2 * plan.tile_kv) / bytes_per_cycle
@@ -130,7 +130,7 @@ def _backward_cycles(problem: Problem, card: Card, fused: bool) -> float:
         CLOCK_SHARE * card.sustained_hertz,
     )
     if not fused:  # The kernel for q's gradient has tiles enough to fill the card.
-        every = sum(tiles.steps) * tiles.streams / card.sms
+        every = sum(tiles.steps_by_rank) * tiles.heads / card.sms
         return tiles.makespan * (4 * matmul + WGMMA_STEP_CYCLES) + every * (
             3 * matmul + WGMMA_STEP_CYCLES
         )
@@ -154,11 +154,11 @@ def _wgmma_cycles(plan: WgmmaPlanPlan) -> float:
         matmuls / 2 + softmax + WGMMA_STEP_CYCLES,
         2 * problem.tile_bytes(plan.tile_kv) / bytes_per_cycle,
     )
-    costs = [steps * step + WGMMA_TILE_CYCLES for steps in scheduler.steps]
+    costs = [steps * step + WGMMA_TILE_CYCLES for steps in scheduler.steps_by_rank]
     if len(set(costs)) == 1:
         longest = costs[0] * math.ceil(scheduler.tiles / scheduler.clusters)
     else:
-        longest = max(costs[0], sum(costs) * scheduler.streams / scheduler.clusters)
+        longest = max(costs[0], sum(costs) * scheduler.heads / scheduler.clusters)
     return longest + decoding.merge_cycles(plan.splits)
 
 
@@ -166,7 +166,7 @@ WGMMA_KERNEL = Kernel(
     ranked=_wgmma_ranked,
     execute=wgmma_forward.attend,
     backward=wgmma_backward.differentiate,
-    takes=lambda problem, card: not lacking(problem),
+    takes=lambda problem, card: not unsupported_feature(problem),
 )
 
 

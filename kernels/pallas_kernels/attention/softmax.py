@@ -11,11 +11,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.registers import along_rows
+from pallas_kernels.attention.registers import broadcast_per_row
 
 LOG2_E = math.log2(math.e)
 # Both are finite, so that a row with no keys gives zeros and not NaN.
-LOWEST_PEAK, LEAST_TOTAL = float(jnp.finfo(jnp.float32).min), 1e-30
+LOWEST_ROW_MAX, SMALLEST_ROW_SUM = float(jnp.finfo(jnp.float32).min), 1e-30
 
 
 class LogSumExp(NamedTuple):
@@ -35,10 +35,10 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int) -> "Softmax":
-        peak = plgpu.layout_cast(jnp.full(rows, LOWEST_PEAK, jnp.float32), registers.PER_ROW)
+        peak = plgpu.layout_cast(jnp.full(rows, LOWEST_ROW_MAX, jnp.float32), registers.PER_ROW)
         return cls(peak, registers.zeros(rows, registers.STRIP))
 
-    def absorb(
+    def update(
         self, scores: jax.Array, scale: float | None
     ) -> tuple["Softmax", jax.Array, jax.Array]:
         """Also gives the weights of these scores, and the factor by which earlier ones shrink.
@@ -49,12 +49,12 @@ class Softmax(NamedTuple):
         if scale is None:
             peak = jnp.maximum(self.peak, scores.max(axis=1))
             shrink = jnp.exp2((self.peak - peak) * LOG2_E)
-            weights = jnp.exp2((scores - along_rows(peak, scores)) * LOG2_E)
+            weights = jnp.exp2((scores - broadcast_per_row(peak, scores)) * LOG2_E)
         else:
             peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
             shrink = jnp.exp2(self.peak - peak)
-            weights = jnp.exp2(scores * scale - along_rows(peak, scores))
-        earlier = self.totals * along_rows(shrink, self.totals)
+            weights = jnp.exp2(scores * scale - broadcast_per_row(peak, scores))
+        earlier = self.totals * broadcast_per_row(shrink, self.totals)
         totals = functools.reduce(operator.add, registers.strips(weights), earlier)
         # Keeps this work ahead of the next wait, under the matmul that is still running.
         peak, totals, weights, shrink = lax.optimization_barrier((peak, totals, weights, shrink))
@@ -65,9 +65,9 @@ class Softmax(NamedTuple):
 
         Rows from `counted` on are padding. Their sum is huge, so they weigh nothing going backward.
         """
-        total = jnp.maximum(self.totals.sum(axis=1), LEAST_TOTAL)
+        total = jnp.maximum(self.totals.sum(axis=1), SMALLEST_ROW_SUM)
         inverse, log2 = 1 / total, jnp.log2(total) if biased else self.peak + jnp.log2(total)
         if counted is not None:
-            real = registers.indices(self.totals.shape, 0).max(axis=1) < counted
-            inverse, log2 = jnp.where(real, inverse, 0), jnp.where(real, log2, -LOWEST_PEAK)
+            real = registers.iota(self.totals.shape, 0).max(axis=1) < counted
+            inverse, log2 = jnp.where(real, inverse, 0), jnp.where(real, log2, -LOWEST_ROW_MAX)
         return inverse, LogSumExp(log2, self.peak if biased else None)

@@ -23,9 +23,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import gradients, masks, reference, registers, wgmma_tiles
-from pallas_kernels.attention.masks import Mask, Tables, Tiling, Walk
+from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop, Tiling
 from pallas_kernels.attention.problem import Operands, Problem
-from pallas_kernels.attention.registers import PER_COLUMN, varying
+from pallas_kernels.attention.registers import PER_COLUMN, prevent_hoisting
 from pallas_kernels.attention.scheduler import TileScheduler, WorkTile
 from pallas_kernels.attention.softmax import LOG2_E
 from pallas_kernels.attention.wgmma_plan import Plan
@@ -65,7 +65,7 @@ def array_types(problem: Problem, tile_q: int) -> list[jax.ShapeDtypeStruct]:
 
 def key_offsets(problem: Problem, k: jax.Array) -> jax.Array:
     """What to subtract from each head's keys, as (batch, kv_heads, head size) in float32."""
-    first_head = problem.first_heads[0]
+    first_head = problem.kv_head_offsets[0]
     k = k[:, :, first_head : first_head + problem.kv_heads]
     if not problem.causal:
         return k.mean(axis=1, dtype=jnp.float32)
@@ -124,7 +124,7 @@ class OrderedSums:
         """Adds the share of the `rank`th key tile. No `wgmma` is left running."""
         (batch, head, tile), tile_q = place, self.grads_smem.shape[-1]
         # A plain 0 would let the compiler keep `wgmma`'s descriptors in registers that we lack.
-        half, first = self.consumer.index * WGMMA_M, varying(jnp.int32(0), item) * WGMMA_M
+        half, first = self.consumer.index * WGMMA_M, prevent_hoisting(jnp.int32(0), item) * WGMMA_M
         row, column = (half, first) if tile_q > WGMMA_M else (first, half)
 
         def multiply(acc: Ref) -> jax.Array:
@@ -219,9 +219,9 @@ def key_gradients_launch(
 def scheduler(problem: Problem, card: Card, fused: bool) -> TileScheduler:
     return TileScheduler(
         card=card,
-        streams=problem.batch * problem.kv_heads,
-        steps=tuple(problem.group * steps for steps in _tiling(problem).steps_by_rank),
-        stream_bytes=2 * problem.group * problem.tile_bytes(problem.queries),
+        heads=problem.batch * problem.kv_heads,
+        steps_by_rank=tuple(problem.group * steps for steps in _tiling(problem).steps_by_rank),
+        head_bytes=2 * problem.group * problem.tile_bytes(problem.queries),
         lag=LAG if fused else 0,
     )
 
@@ -248,7 +248,7 @@ class _KeyGradientsBlock:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    tables: Tables
+    tables: MaskTables
     lse_gmem: Ref
     delta_gmem: Ref
     out_grad_gmem: Ref
@@ -301,7 +301,7 @@ class _KeyGradientsBlock:
             if masked:
                 scores = work.mask.apply(scores, first_key, self._place(work, step)[2])
             if masked and overhangs:
-                real = registers.indices((WGMMA_M, registers.STRIP), 0) < problem.keys - first_key
+                real = registers.iota((WGMMA_M, registers.STRIP), 0) < problem.keys - first_key
                 scores = registers.map_strips(lambda x, _: jnp.where(real, x, -jnp.inf), scores)
             weights = jnp.exp2(scores * (self.scale * LOG2_E) - _per_column(lse_smem, scores))
             weights = lax.optimization_barrier(weights)
@@ -333,9 +333,9 @@ class _KeyGradientsBlock:
             if overhangs:
                 unmasked = jnp.where(first_key + WGMMA_M > problem.keys, 0, unmasked)
             pl.loop(jnp.int32(0), unmasked)(functools.partial(advance, False))
-            if problem.causal or overhangs or not problem.plain:
+            if problem.causal or overhangs or problem.has_extra_masks:
                 # Worked out afresh, since the fused loop above has no register to keep it in.
-                again = tile._replace(rank=registers.varying(tile.rank, unmasked))
+                again = tile._replace(rank=registers.prevent_hoisting(tile.rank, unmasked))
                 stop = self._extent(again).steps if fused else work.steps
                 pl.loop(unmasked, stop)(functools.partial(advance, True))
             if fused:
@@ -362,9 +362,9 @@ class _KeyGradientsBlock:
     def _share(self, tile: WorkTile, step: jax.Array) -> tuple[OrderedSums, Place]:
         """Works both out afresh, since the loop has no registers to keep them in."""
         assert self.sums_scratch
-        work = self._extent(tile._replace(stream=registers.varying(tile.stream, step)))
+        work = self._extent(tile._replace(stream=registers.prevent_hoisting(tile.stream, step)))
         consumer = dataclasses.replace(
-            self.consumer, index=registers.varying(self.consumer.index, step)
+            self.consumer, index=registers.prevent_hoisting(self.consumer.index, step)
         )
         sums = OrderedSums(consumer, self.sums_gmem, self.counters_gmem, *self.sums_scratch)
         return sums, self._place(work, step)
@@ -380,7 +380,7 @@ class _KeyGradientsBlock:
         return work.batch, work.kv_head * self.problem.group + member, work.tile(back)
 
     def _windows(self, gmems: Sequence[Ref], work: _KeyGradientsExtent, rows: Any) -> list[Ref]:
-        arrays = zip(gmems, self.problem.first_heads, strict=True)
+        arrays = zip(gmems, self.problem.kv_head_offsets, strict=True)
         return [gmem.at[work.batch, rows, first + work.kv_head] for gmem, first in arrays]
 
     def _extent(self, tile: WorkTile) -> _KeyGradientsExtent:
@@ -390,7 +390,7 @@ class _KeyGradientsBlock:
         tiling = _tiling(problem)
         mask, group = Mask.of(tiling, self.tables, batch, kv_head), problem.group
         where = batch, kv_head, first_key
-        if not problem.plain:
+        if problem.has_extra_masks:
             count, masked, tile_of = mask.walk(first_key)
             counts = count * group, (count - masked) * group
             return _KeyGradientsExtent(
@@ -440,9 +440,9 @@ def query_gradient_launch(
     stream = Pipeline.of([stages(key_stages, TILE)], QUERY_GRADIENT_CONSUMERS)
     scheduler = TileScheduler(
         card=card,
-        streams=problem.batch * problem.heads,
-        steps=tiling.steps_by_rank,
-        stream_bytes=problem.kv_bytes_per_head,
+        heads=problem.batch * problem.heads,
+        steps_by_rank=tiling.steps_by_rank,
+        head_bytes=problem.kv_bytes_per_head,
     )
     return wgmma_tiles.launch(
         "pallas_attention_dq",
@@ -478,8 +478,8 @@ class _QueryGradientExtent(NamedTuple):
     head: jax.Array
     first_row: jax.Array
     mask: Mask
-    walk: Walk
-    again: Walk  # The keys that take the rows' residues away.
+    walk: TileLoop
+    again: TileLoop  # The keys that take the rows' residues away.
 
     @property
     def steps(self) -> _Steps:
@@ -494,7 +494,7 @@ class _QueryGradientBlock:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    tables: Tables
+    tables: MaskTables
     out_gmem: Ref
     lse_gmem: Ref
     out_grad_gmem: Ref
@@ -509,7 +509,7 @@ class _QueryGradientBlock:
         work, done = self._extent(tile), tile.steps_done
         own = (work.batch, pl.ds(work.first_row, TILE), work.head)
         kv_head = divide(work.head, self.problem.group)[0]
-        k_head, v_head = (first + kv_head for first in self.problem.first_heads)
+        k_head, v_head = (first + kv_head for first in self.problem.kv_head_offsets)
         self.values.produce(done.values, self.out_gmem.at[own])
         self.queries.produce(tile.tiles_done, self.q_gmem.at[own], self.out_grad_gmem.at[own])
 
@@ -536,7 +536,9 @@ class _QueryGradientBlock:
         wgmma_tiles.store_per_row(self.delta_gmem.at[work.batch, work.head], first_row, delta)
 
         def softmax(scores: jax.Array) -> jax.Array:
-            return jnp.exp2(scores * (self.scale * LOG2_E) - registers.along_rows(lse, scores))
+            return jnp.exp2(
+                scores * (self.scale * LOG2_E) - registers.broadcast_per_row(lse, scores)
+            )
 
         def score_grads(masked: bool, step: jax.Array, scores_acc: Ref, grads_acc: Ref) -> Any:
             key, value = done.keys + step, done.values + 1 + step
@@ -552,7 +554,7 @@ class _QueryGradientBlock:
             grads = warp_specialized.result(grads_acc)
             self.values.release(value)
             return warp_specialized.rounded(
-                weights * (grads - registers.along_rows(delta, grads)), problem.dtype
+                weights * (grads - registers.broadcast_per_row(delta, grads)), problem.dtype
             )
 
         def weights_again(step: jax.Array, key: jax.Array, scores_acc: Ref) -> jax.Array:
@@ -561,7 +563,7 @@ class _QueryGradientBlock:
             scores = warp_specialized.result(scores_acc)
             return softmax(work.mask.apply(scores, first_row, work.again.tile(step)))
 
-        def run(walk: Walk, step: Callable[..., Any], carry: Any) -> Any:
+        def run(walk: TileLoop, step: Callable[..., Any], carry: Any) -> Any:
             start = jnp.int32(0)
             if tiling.has_edges:
                 carry = lax.fori_loop(start, walk.masked, functools.partial(step, True), carry)

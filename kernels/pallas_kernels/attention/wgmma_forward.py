@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import decoding, masks, registers, wgmma_tiles
-from pallas_kernels.attention.masks import Mask, Tables, Walk
+from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop
 from pallas_kernels.attention.problem import Operands
 from pallas_kernels.attention.scheduler import WorkTile
 from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
@@ -76,7 +76,7 @@ class _Extent(NamedTuple):
     head: jax.Array
     first_row: jax.Array
     mask: Mask
-    walk: Walk
+    walk: TileLoop
 
 
 class _State(NamedTuple):
@@ -93,7 +93,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    tables: Tables
+    tables: MaskTables
     out_gmem: Ref
     lse_gmem: LogSumExp | None
     queries: Pipeline
@@ -112,8 +112,10 @@ class _Block:
             window = gmem.at[work.batch, rows, first_head + kv_head]
             pipeline.produce(tile.steps_done + step, window)
 
-        load_keys = functools.partial(load, self.keys, self.k_gmem, plan.problem.first_heads[0])
-        load_values = functools.partial(load, self.values, self.v_gmem, plan.problem.first_heads[1])
+        load_keys = functools.partial(load, self.keys, self.k_gmem, plan.problem.kv_head_offsets[0])
+        load_values = functools.partial(
+            load, self.values, self.v_gmem, plan.problem.kv_head_offsets[1]
+        )
         rows = pl.ds(work.first_row, plan.tile_q)
         self.queries.produce(
             tile.tiles_done, self._window(self.q_gmem, work.batch, work.head, rows)
@@ -135,7 +137,7 @@ class _Block:
         inverse, lse = softmax.finish(work.mask.counted_queries(first_row), biased=False)
         part = work.batch * plan.splits + work.split
         window = self._window(self.out_gmem, part, work.head, pl.ds(first_row, WGMMA_M))
-        out *= registers.along_rows(inverse, out)
+        out *= registers.broadcast_per_row(inverse, out)
         self.consumer.store([out], [self.consumer.slot_of(self.out_smem)], [window])
         if self.lse_gmem is not None:
             wgmma_tiles.store_per_row(self.lse_gmem.log2.at[part, work.head], first_row, lse.log2)
@@ -154,11 +156,11 @@ class _Block:
             first_row += lax.axis_index(CLUSTER) * plan.tile_q
         if plan.splits > 1:  # They share the keys that count, however long the cache is.
             walk = walk.part(split, plan.splits)
-        if plan.splits > 1 or not plan.problem.plain:
+        if plan.splits > 1 or plan.problem.has_extra_masks:
             # A block with no tile takes the first, all masked, and so needs no code of its own.
             idle, tile_of = walk.steps == 0, walk.tile
             mask = mask.with_band(columns=jnp.where(idle, 0, mask.band.columns), cuts_columns=True)
-            walk = Walk(
+            walk = TileLoop(
                 jnp.maximum(walk.steps, 1),
                 walk.masked,
                 lambda step: jnp.where(idle, 0, tile_of(step)),
@@ -182,7 +184,7 @@ class _Block:
             self.keys.release(tile.steps_done + step)
             if masked:
                 scores = work.mask.apply(scores, first_row, work.walk.tile(step))
-            absorbed = softmax.absorb(scores, self.scale * LOG2_E)
+            absorbed = softmax.update(scores, self.scale * LOG2_E)
             # Its loop also stops ptxas from hoisting the next `wgmma` wait over the softmax.
             self.values.wait(tile.steps_done + step)
             return absorbed
@@ -210,7 +212,7 @@ class _Block:
             softmax, weights, shrink = absorb(masked, step, state.softmax, scores)
             out = total()
             self.values.release(item - 1)
-            out *= registers.along_rows(shrink, out)
+            out *= registers.broadcast_per_row(shrink, out)
             return _State(softmax, warp_specialized.rounded(weights, plan.problem.dtype), out)
 
         def run(masked: bool, start: jax.Array, stop: jax.Array, state: _State) -> _State:
@@ -254,7 +256,7 @@ class _Block:
                 @pl.loop(divide(live, WGMMA_M)[0], tile_kv // WGMMA_M)
                 def _(index: jax.Array) -> None:
                     for chunk in (block.at[pl.ds(index * WGMMA_M, WGMMA_M)] for block in v_smem):
-                        stale = registers.indices(chunk.shape, 0) >= live - index * WGMMA_M
+                        stale = registers.iota(chunk.shape, 0) >= live - index * WGMMA_M
                         held = plgpu.load(chunk, layout=plgpu.Layout.WGMMA)
                         chunk[...] = jnp.where(stale, 0, held)
 

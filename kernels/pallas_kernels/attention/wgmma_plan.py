@@ -18,7 +18,7 @@ BARRIER_BYTES = 1024
 MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
 
 
-def lacking(problem: Problem) -> str | None:
+def unsupported_feature(problem: Problem) -> str | None:
     """What in a problem only the `mma.sync` kernels take."""
     reasons = {
         f"heads of {problem.head_size}": problem.head_size not in (64, 128),
@@ -66,13 +66,13 @@ class Plan:
 
     @property
     def masks_first_step(self) -> bool:
-        return self.splits > 1 or self.tiling.has_edges or not self.problem.plain
+        return self.splits > 1 or self.tiling.has_edges or self.problem.has_extra_masks
 
     @property
     def masks_later_steps(self) -> bool:
         """Whether a tile's rows can have more than one key tile that needs the mask."""
         problem = self.problem
-        if problem.window or problem.listed:
+        if problem.window or problem.needs_tile_lists:
             return True
         aligned = not problem.cached and self.tile_kv % (self.tile_q * self.cluster) == 0
         return problem.causal and problem.queries > 1 and not aligned
@@ -84,9 +84,9 @@ class Plan:
             steps = (math.ceil(max(steps) / self.splits),) * len(steps)
         return TileScheduler(
             card=self.card,
-            streams=problem.batch * problem.folded_heads * self.splits,
-            steps=steps,
-            stream_bytes=problem.kv_bytes_per_head,
+            heads=problem.batch * problem.folded_heads * self.splits,
+            steps_by_rank=steps,
+            head_bytes=problem.kv_bytes_per_head,
             cluster=self.cluster,
         )
 
@@ -112,7 +112,7 @@ class Plan:
 
     def _faults(self) -> Iterator[str]:
         problem = self.problem
-        if lacked := lacking(problem):
+        if lacked := unsupported_feature(problem):
             yield f"the sm90 kernel does not take {lacked}"
         if self.tile_kv < WGMMA_M or self.stages < 2:
             yield "tile_kv=32 and stages=1 are for the sm80 kernel"
@@ -123,7 +123,7 @@ class Plan:
         lengths_tile = rows_tile(problem.queries) and rows_tile(problem.keys)
         if self.fused_backward and (problem.cached or not lengths_tile):
             yield "fused_backward needs lengths that are multiples of 8, and no kv_length"
-        if self.fused_backward and not problem.plain:
+        if self.fused_backward and problem.has_extra_masks:
             yield "fused_backward takes no window, sequence lengths or segment_ids"
         if self.pingpong and self.consumers == 1:
             yield f"pingpong needs two warpgroups, and tile_q={self.tile_q} is one"

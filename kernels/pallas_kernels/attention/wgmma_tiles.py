@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.registers import PER_ROW, varying
+from pallas_kernels.attention.registers import PER_ROW, prevent_hoisting
 from pallas_kernels.attention.scheduler import TileScheduler
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
@@ -90,7 +90,7 @@ class Consumer:
 
     def rows_of(self, tile: Tile, item: jax.Array | None = None) -> Tile:
         """With a loop's `item`, the `wgmma` descriptors of these rows stay inside that loop."""
-        index = self.index if item is None else varying(self.index, item)
+        index = self.index if item is None else prevent_hoisting(self.index, item)
         return [block.at[pl.ds(index * WGMMA_M, WGMMA_M)] for block in tile]
 
     def slot_of(self, stages: Tile) -> Tile:

@@ -163,7 +163,7 @@ def test_a_schedule_hands_out_every_tile_once(sms, streams, ranks, section):
     card = scaled("small", sms)
     steps = tuple(range(ranks, 0, -1))
     schedule = TileScheduler(
-        card=card, streams=streams, steps=steps, stream_bytes=card.l2_bytes // 2 // section
+        card=card, heads=streams, steps_by_rank=steps, head_bytes=card.l2_bytes // 2 // section
     )
     visited = [position for run in runs_of(schedule) for position in run]
     assert sorted(visited) == list(range(schedule.tiles))
