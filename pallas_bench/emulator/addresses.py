@@ -14,10 +14,13 @@ SHARED_WINDOW = SHARED << REGION_BITS  # Added to a shared address, it gives the
 
 
 def start_of(region: int) -> int:
-    """Data starts halfway, so that a negative offset still names the buffer that was meant."""
+    """Returns the address of a region's data, which starts in the middle of the region.
+
+    A negative offset therefore stays in the region, and the report names the buffer that was meant.
+    """
     return (region << REGION_BITS) + (1 << (REGION_BITS - 1))
 
 
 def blocks_in(mask: int) -> list[int]:
-    """The first shared address of each block that a multicast's mask names."""
+    """Returns the first shared address of each block that a multicast's mask names."""
     return [rank << RANK_BITS for rank in range(mask.bit_length()) if mask >> rank & 1]

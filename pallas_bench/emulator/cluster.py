@@ -17,11 +17,13 @@ from pallas_bench.emulator.warp import Parts, Warp
 if TYPE_CHECKING:
     from pallas_bench.emulator.grid import Grid
 
-AGENTS_PER_WARP = 7  # Itself, and its asynchronous operations.
+AGENTS_PER_WARP = 7  # The warp itself, and each kind of its asynchronous operations.
 MIN_MBARRIERS = 64  # One instruction in a loop may initialise many.
 
 
 class Block:
+    """One thread block: its warps and its shared memory."""
+
     cluster: "Cluster"
     rank: int  # In its cluster.
     index: Dim3  # In the grid.
@@ -48,6 +50,7 @@ class Block:
             special_registers.fill(warp)
 
     def warp_exited(self) -> None:
+        """Counts a warp out. After the last one, checks that the block leaves nothing running."""
         self.running -= 1
         if not self.running:
             known = self.cluster.new_clock()
@@ -59,10 +62,14 @@ class Block:
 
 
 class Cluster:
-    """The seed gives the warps an order of priority, and decides two things more.
+    """The blocks that run together, and the schedule on which their warps take turns.
 
-    By the seed modulo 3, copies land only when every warp waits, at once, or at random. With an
-    even seed the order stays, so that the last warps starve; with an odd one it keeps changing.
+    The first warp in `warps` that is ready runs until it has to wait. The seed shuffles that list,
+    and it also picks one of six kinds of schedule:
+
+    The seed modulo 3 says when copies land: only when every warp waits, at once, or at random. With
+    an even seed the list keeps its order, so that the last warps starve. With an odd seed it keeps
+    being reshuffled.
     """
 
     grid: "Grid"
@@ -73,7 +80,7 @@ class Cluster:
         self.grid, self.number = grid, number
         self.index = unravel(number, launch.cluster_grid)
         self.agents: list[Agent] = []
-        self.in_flight: list[Callable[[], None]] = []  # Each lands one copy.
+        self.in_flight: list[Callable[[], None]] = []  # Calling one lands its copy.
         self.parts = Parts(self)
         mbarriers = grid.program.mbarriers and max(grid.program.mbarriers, MIN_MBARRIERS)
         size = math.prod(launch.cluster)
@@ -81,7 +88,7 @@ class Cluster:
         self.earlier_kernels = self.new_agent("an earlier kernel")
         self.blocks = [Block(self, rank, self._block_index(rank)) for rank in range(size)]
         self._random = random.Random(f"{grid.seed} {number}")
-        self.warps = [warp for block in self.blocks for warp in block.warps]  # Those that run.
+        self.warps = [warp for block in self.blocks for warp in block.warps]  # Not yet exited.
         self._random.shuffle(self.warps)
 
     def new_agent(self, name: str) -> Agent:
@@ -96,7 +103,7 @@ class Cluster:
         return Clock(self.number, np.zeros((3, self._most_agents), np.int32))
 
     def block_at(self, address: int) -> tuple[Block, int]:
-        """The block that a shared address is in, and the offset there."""
+        """Returns the block that a shared address is in, and the offset in that block."""
         rank, offset = divmod(address, 1 << addresses.RANK_BITS)
         if not 0 <= rank < len(self.blocks):
             raise Hazard(
@@ -105,16 +112,16 @@ class Cluster:
         return self.blocks[rank], offset
 
     def run(self) -> bool:
-        """Runs until the end, or until nothing can move. Says whether anything did.
+        """Runs until the cluster ends, nothing can move, or the launch is over its limit of work.
 
-        It also returns once the launch is over its limit of work.
+        Returns whether any warp ran or any copy landed.
         """
-        eagerness = (0, 1, 0.1)[self.grid.seed % 3]
-        restlessness = (0, 0.5)[self.grid.seed % 2]
+        copy_probability = (0, 1, 0.1)[self.grid.seed % 3]
+        reshuffle_probability = (0, 0.5)[self.grid.seed % 2]
         moved = False
         while not self.grid.over_limit:
             warp = next((warp for warp in self.warps if warp.wait and warp.wait.ready()), None)
-            if self.in_flight and (not warp or self._random.random() < eagerness):
+            if self.in_flight and (not warp or self._random.random() < copy_probability):
                 self.in_flight.pop(self._random.randrange(len(self.in_flight)))()
             elif not warp:
                 return moved
@@ -123,13 +130,14 @@ class Cluster:
                 if not warp.wait:
                     self.warps.remove(warp)
                     warp.block.warp_exited()
-                elif self._random.random() < restlessness:
+                elif self._random.random() < reshuffle_probability:
                     self.warps.remove(warp)
                     self.warps.insert(self._random.randint(0, len(self.warps)), warp)
             moved = True
         return moved
 
     def deadlock(self) -> Hazard:
+        """Returns the report that lists what each warp is waiting for."""
         waiting: dict[tuple[str, str, str], list[int]] = {}
         for block in self.blocks:
             for warp in block.warps:

@@ -7,7 +7,6 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -26,17 +25,21 @@ from pallas_kernels import hardware
 
 @dataclasses.dataclass
 class Emulation:
-    """How launches are run. It is read at each launch, so a new seed compiles nothing again."""
+    """The settings and the totals of the launches inside one `emulating` block.
+
+    The settings are read at each launch, so changing the seed compiles nothing again.
+    """
 
     card: hardware.Card
     seed: int = 0
     waivers: Waivers = dataclasses.field(default_factory=Waivers)
-    launches: int = 0  # So far.
+    launches: int = 0  # How many have run.
     tally: Tally = dataclasses.field(default_factory=Tally)
     failure: Exception | None = None
     stream: Stream = dataclasses.field(default_factory=Stream)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Runs a kernel on these inputs, and returns its outputs."""
         grid = self._run_and_check(kernel, inputs)
         self.tally.merge(grid.tally)
         self.stream.add(grid, results := grid.results())
@@ -45,6 +48,8 @@ class Emulation:
     def _run_and_check(
         self, kernel: Kernel, inputs: Sequence[np.ndarray], budget: float = math.inf
     ) -> Grid:
+        """Runs a launch, and runs it again with other fills if it read uninitialised memory."""
+
         def run(fill: int) -> Grid:
             grid = Grid(kernel, inputs, self.card, self.seed, self.waivers, self.stream, fill)
             grid.run(budget)
@@ -66,12 +71,12 @@ class Emulation:
 
 _diverting = jax.make_user_context(False)  # Part of `jit`'s cache key.
 # Callbacks run on XLA's threads, so this is shared by the whole process.
-_open: list[Emulation] = []
+_open_emulations: list[Emulation] = []
 _launching = threading.Lock()  # Several host devices call back side by side.
 
 
 def knows(card: hardware.Card) -> bool:
-    """Whether the emulator has the instructions of this card's generation."""
+    """Returns whether the emulator has the instructions of this card's generation."""
     return any(target.removesuffix("a") == card.arch.name for target in isa.GENERATIONS)
 
 
@@ -111,10 +116,11 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
 
 @contextlib.contextmanager
 def emulating(emulation: Emulation) -> Iterator[None]:
+    """Works as `emulate` does, but with an `Emulation` that the caller can read afterwards."""
     if not compiler.available():
         raise Unsupported(compiler.INSTALL_HINT)
     _install()
-    _open.append(emulation)
+    _open_emulations.append(emulation)
     try:
         with compiler.tracing_for(emulation.card), _diverting(True):
             yield
@@ -124,29 +130,35 @@ def emulating(emulation: Emulation) -> Iterator[None]:
             raise emulation.failure from None
         raise
     finally:
-        _open.pop()
+        _open_emulations.pop()
 
 
 @functools.cache
 def _install() -> None:
+    """Makes JAX lower each kernel through `_compile` while an `emulating` block is open."""
     compat.register_cuda_plugin()
     compat.divert_kernels(lambda: _compile if _diverting.value else None)
 
 
 def _compile(
-    launch: Callable[..., Any], operands: Sequence[Any], aliases: dict[int, int]
+    launch: Callable[..., Sequence[jax.Array]],
+    operands: Sequence[jax.core.ShapedArray],
+    aliases: dict[int, int],
 ) -> Callable[..., list[np.ndarray]]:
+    """Compiles one kernel for the card, and returns the callback that emulates its launch."""
     specs = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
     with _diverting(False), compat.outside_any_mesh():
-        (code,) = compiler.compile_for(_open[-1].card, launch, *specs, sass=False).kernels
+        (code,) = compiler.compile_for(
+            _open_emulations[-1].card, launch, *specs, sass=False
+        ).kernels
         outputs = jax.eval_shape(launch, *specs)
     kernel = Kernel(code.ptx, code.ptxas, code.host, len(specs), outputs, aliases, code.geometry)
     _ = kernel.program, kernel.launch  # Refuses an unknown instruction now, and not in a callback.
-    return functools.partial(_run, kernel, _open[-1])
+    return functools.partial(_run, kernel, _open_emulations[-1])
 
 
 def _run(kernel: Kernel, compiled_under: Emulation, *inputs: np.ndarray) -> list[np.ndarray]:
-    emulation = _open[-1] if _open else compiled_under
+    emulation = _open_emulations[-1] if _open_emulations else compiled_under
     try:
         with _launching:
             emulation.launches += 1

@@ -19,10 +19,12 @@ EARLIER_KERNELS = 0  # The first agent of every cluster. A wait completes its on
 
 
 def has_waited(clock: Clock) -> bool:
+    """Returns whether a `griddepcontrol.wait` comes before the owner of this clock."""
     return bool(clock.local[ORDERED, EARLIER_KERNELS])
 
 
 def check(waivers: Waivers, access: Access, verb: str, place: str) -> None:
+    """Reports an access to a buffer in use, unless a `griddepcontrol.wait` comes before it."""
     if not has_waited(access.clock):
         detail = (
             f"{access.agent.name} {verb} {place} before `griddepcontrol.wait`, "
@@ -38,7 +40,10 @@ class Stream:
         self._unfinished: list[np.ndarray] = []
 
     def is_writing(self, array: np.ndarray) -> bool:
-        """XLA hands each launch copies of its buffers, so they are recognised by their bytes."""
+        """Returns whether an array is the result of a launch that may still be running.
+
+        XLA hands each launch copies of its buffers, so they are recognised by their bytes.
+        """
         same_size = (other for other in self._unfinished if other.nbytes == array.nbytes)
         return any(np.array_equal(_bytes(array), _bytes(other)) for other in same_size)
 

@@ -15,7 +15,10 @@ _EPOCH_BITS = 32  # A stamp is an agent's serial number and an epoch; 0 is no ac
 
 
 class GlobalBuffer(Memory):
-    """Too many agents may read an element to keep them all, so it keeps the first and the last."""
+    """An output buffer. Each element remembers its last writer, and its first and last reader.
+
+    Too many agents may read an element to keep them all.
+    """
 
     def __init__(
         self,
@@ -34,12 +37,13 @@ class GlobalBuffer(Memory):
 
     @property
     def written(self) -> np.ndarray:
+        """A mask of the elements that have been stored to."""
         if "writes" not in self._stamps:
             return np.zeros(self.data.size // self._itemsize, bool)
         return self._stamps["writes"][0] != 0
 
     def written_by_cluster(self) -> dict[int, int]:
-        """How many elements each cluster was the last to write."""
+        """Returns how many elements each cluster was the last to write."""
         stamps = self._table("writes", rows=1)[0]
         serials, counts = np.unique(stamps[stamps != 0] >> _EPOCH_BITS, return_counts=True)
         totals: dict[int, int] = collections.Counter()
@@ -68,7 +72,7 @@ class GlobalBuffer(Memory):
             self._add(where, access, "updates")
             return
         self._check(where, access, "writes", "updates")
-        for stamps in self._stamps.values():  # Whatever follows this write follows those too.
+        for stamps in self._stamps.values():  # This write is ordered after them all.
             stamps[:, where] = 0
         self._table("writes", rows=1)[0][where] = _stamp(access)
 
@@ -89,6 +93,7 @@ class GlobalBuffer(Memory):
         earlier_verb: str,
         changed: Callable[[], np.ndarray] | None = None,
     ) -> None:
+        """Reports the earlier accesses of one kind that `access` is not ordered after."""
         if earlier_verb not in self._stamps:
             return
         stamps = self._stamps[earlier_verb].take(where, axis=1)

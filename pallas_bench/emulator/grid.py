@@ -21,12 +21,12 @@ from pallas_bench.emulator.uninitialised import Uninitialised
 from pallas_kernels.hardware import Card
 
 MIN_SAMPLE = 3  # The first cluster, the last, and another.
-ACCESS_WORK, WARP_WORK = 16, 64  # What a load or store, and starting a warp, cost to emulate.
+ACCESS_WORK, WARP_WORK = 16, 64  # The cost of emulating an access, and of starting a warp.
 MAX_SAMPLE_WORK = 3.2e7  # About two minutes. A sample stops here, even within a cluster.
 
 
 class Grid:
-    """What the clusters of a launch share."""
+    """One launch: the buffers, agents and counters that its clusters share."""
 
     launch: Launch
 
@@ -49,12 +49,14 @@ class Grid:
         self.agents: list[Agent] = []
         self.instructions = self.accesses = 0  # Executed so far, each by one warp.
         self.tally = counters.Tally()
-        # By step: how often it was executed alone, and how often a straight run started there.
-        self.visits, self.runs_from = ([0] * len(self.program.steps) for _ in range(2))
+        # For each step, how often it was executed alone, and how often a straight run began there.
+        self.single_steps = [0] * len(self.program.steps)
+        self.straight_run_starts = [0] * len(self.program.steps)
         self.changes = 0  # Counts the events that a spinning warp could be waiting for.
         self._work_limit = math.inf
         self.abandoned = False  # Whether a sample ended before its clusters did.
-        self.signalled_before_waiting = False  # Then three kernels can overlap.
+        # If a kernel lets the next one start before its own wait, three kernels can overlap.
+        self.signalled_before_waiting = False
         self.clusters, self.clusters_run = math.prod(self.launch.cluster_grid), 0
         self._unstarted: Iterator[int] = iter(())
 
@@ -83,7 +85,7 @@ class Grid:
 
     @property
     def work(self) -> int:
-        """The effort so far, in plain instructions. It sizes samples, and is no card's time."""
+        """The effort of emulating so far, in plain instructions. It sizes samples."""
         warps = self.clusters_run * math.prod(self.launch.cluster) * self.launch.warps
         return self.instructions + ACCESS_WORK * self.accesses + WARP_WORK * warps
 
@@ -106,9 +108,11 @@ class Grid:
 
     def check_written(self) -> None:
         """Reports an output that the launch leaves partly unwritten."""
-        pairs = enumerate(zip(self._outputs, self.kernel.outputs, strict=True))
         with self._naming_the_kernel():
-            for buffer, spec in (pair for i, pair in pairs if i not in self.kernel.aliases):
+            for index, spec in enumerate(self.kernel.outputs):
+                if index in self.kernel.aliases:
+                    continue
+                buffer = self._outputs[index]
                 per_item = 8 // min(8, jax.dtypes.itemsize_bits(spec.dtype))
                 if self.complete:
                     detail = _unwritten_values(buffer, spec.shape, per_item)
@@ -132,13 +136,13 @@ class Grid:
                 waived.kernel = waived.kernel or name
 
     def cancel(self) -> int | None:
-        """The number of a cluster that now will not start, since another does its work."""
+        """Cancels a cluster that has not started, and returns its number if there was one."""
         number = next(self._unstarted, None)
         self.clusters_run += number is not None
         return number
 
     def results(self, unwritten: int = POISON) -> list[np.ndarray]:
-        """The outputs, with the byte `unwritten` wherever no cluster stored."""
+        """Returns the outputs, with the byte `unwritten` wherever no cluster stored."""
         results = []
         for index, (buffer, spec) in enumerate(
             zip(self._outputs, self.kernel.outputs, strict=True)
@@ -152,10 +156,12 @@ class Grid:
         return results
 
     def _count_instructions(self) -> None:
-        visits = np.array(self.visits)
-        for start in np.flatnonzero(self.runs_from):
-            visits[start : start + len(self.program.straight_runs[start])] += self.runs_from[start]
-        for step, count in zip(self.program.steps, visits.tolist(), strict=True):
+        executions = np.array(self.single_steps)
+        for start in np.flatnonzero(self.straight_run_starts):
+            executions[start : start + len(self.program.straight_runs[start])] += (
+                self.straight_run_starts[start]
+            )
+        for step, count in zip(self.program.steps, executions.tolist(), strict=True):
             self.tally.add(step.site, "instructions", count)
 
     def _add_output(self, index: int) -> GlobalBuffer:
@@ -174,23 +180,27 @@ class Grid:
         return buffer
 
     def _order(self, sampling: bool) -> Iterator[int]:
-        """In launch order, a stray store would be overwritten by the block that owns the place."""
+        """Returns the clusters' numbers in a seeded order. A sample starts with both ends.
+
+        In launch order, a stray store could be hidden by the later store of the block that owns the
+        address.
+        """
         order = list(range(self.clusters))
         random.Random(self.seed).shuffle(order)
         ends = [0, self.clusters - 1] if sampling else []
         return iter(dict.fromkeys([*ends, *order]))
 
     def _run_clusters(self, budget: float) -> None:
-        """Another cluster starts early only if those that have started wait for it."""
-        most = self.launch.resident_clusters(self.kernel.registers, self.card)
+        """Runs one cluster at a time, and starts another early only if the others spin for it."""
+        max_resident = self.launch.resident_clusters(self.kernel.registers, self.card)
         resident: list[Cluster] = []
         self._unstarted = self._order(sampling=budget < math.inf)
         for number in self._unstarted:
-            if len(resident) == most:
+            if len(resident) == max_resident:
                 break
             if not resident and self.clusters_run >= MIN_SAMPLE:
-                whole = self.work / self.clusters_run * self.clusters
-                if whole > budget and self.work > budget / 16:
+                projected_work = self.work / self.clusters_run * self.clusters
+                if projected_work > budget and self.work > budget / 16:
                     return
             resident.append(Cluster(self, number))
             self.clusters_run += 1
@@ -206,10 +216,11 @@ class Grid:
             raise resident[0].deadlock()
 
     def _shortfall(self, buffer: GlobalBuffer, per_item: int) -> str | None:
-        """Describes an output that stays short even if every other cluster writes a full share.
+        """Describes an output that a sample shows the whole launch cannot fill, if it does.
 
-        A full share is the most that a sampled cluster wrote. That says little about clusters
-        whose work varies with the data, so at least half of the writers must have written it.
+        A full share is the most that one sampled cluster wrote. The output falls short if a full
+        share from every other cluster would not fill it. That says little about clusters whose work
+        varies with the data, so at least half of the writers must have written a full share.
         """
         shares = list(buffer.written_by_cluster().values())
         share = max(shares, default=0)

@@ -37,12 +37,13 @@ class NotEmulated(Unsupported):
 
 @dataclasses.dataclass
 class Waivers:
-    """Collects the hazards of waived checks, one for each line of the kernel."""
+    """The checks that only warn, and the hazards that they found, one for each site."""
 
     checks: Collection[str] = ()
     found: dict[tuple[str, str], Hazard] = dataclasses.field(default_factory=dict)
 
     def report(self, check: str, hazard: Hazard) -> None:
+        """Raises the hazard, or only records it if its check is waived."""
         if check not in self.checks:
             raise hazard
         self.found.setdefault((check, hazard.site), hazard)

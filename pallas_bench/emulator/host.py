@@ -1,7 +1,8 @@
 """Runs the host function that Mosaic compiles beside a kernel, to learn the kernel's launch.
 
-It is straight-line LLVM IR that fills in TMA descriptors and then calls Mosaic's runtime
-(jaxlib/mosaic/gpu/runtime.cc), whose functions are stood in for here.
+That function is straight-line LLVM IR, which fills in TMA descriptors and then launches the kernel.
+It does both by calling Mosaic's runtime (jaxlib/mosaic/gpu/runtime.cc), so the rules here follow
+that runtime and not the PTX ISA.
 """
 
 import itertools
@@ -34,7 +35,10 @@ _FLAGS = re.compile(r"\b(?:inbounds|nuw|nsw) |, align \d+")
 
 
 def launch_of(ir: str, buffers: Sequence[int], parameter_sizes: Sequence[int]) -> Launch:
-    """`buffers` are the addresses of the custom call's operands, and then of its results."""
+    """Returns the launch that the host function `ir` makes.
+
+    `buffers` are the addresses of the custom call's operands, and then of its results.
+    """
     function = re.search(r"^define [^@]*@[^(]*\(([^)]*)\)[^{]*\{\n(.*?)^\}", ir, re.M | re.DOTALL)
     if not function:
         raise NotEmulated("Mosaic dumped no host function for this kernel")
@@ -51,7 +55,7 @@ def launch_of(ir: str, buffers: Sequence[int], parameter_sizes: Sequence[int]) -
 
 
 class _Host:
-    """Memory holds one Python value at each address that was stored to."""
+    """An interpreter for that IR. Its memory holds a Python value at each stored address."""
 
     def __init__(self, parameter_sizes: Sequence[int]) -> None:
         self.parameter_sizes = parameter_sizes
@@ -159,6 +163,7 @@ def _split(text: str) -> list[str]:
 
 
 def _size(kind: str) -> int:
+    """Returns the size in bytes of an LLVM type."""
     if array := re.fullmatch(r"\[(\d+) x (.*)\]", kind):
         return int(array[1]) * _size(array[2])
     if kind.startswith("{"):
@@ -168,13 +173,14 @@ def _size(kind: str) -> int:
 
 
 def _field_size(field: str) -> int:
-    """Mosaic's structs hold pointers and byte arrays, which need no padding."""
+    """Returns a struct field's size. Mosaic's pointers and byte arrays need no padding."""
     if (size := _size(field)) % 8:
         raise NotEmulated(f"the emulator cannot lay out a host struct with a `{field}` field")
     return size
 
 
 def _offset(kind: str, indices: Sequence[int]) -> int:
+    """Returns the byte offset that a `getelementptr` on this type computes."""
     offset = indices[0] * _size(kind)
     for index in indices[1:]:
         if kind.startswith("{"):

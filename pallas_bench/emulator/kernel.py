@@ -16,7 +16,7 @@ from pallas_bench.emulator.program import Program
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """The three texts are what Mosaic dumps: the PTX, ptxas's log and the host's LLVM IR.
+    """A compiled kernel, as the three texts that Mosaic dumps: PTX, ptxas's log and host LLVM IR.
 
     A Triton kernel has no host code. It has a `geometry`, and its parameters are its buffers.
     """
@@ -26,7 +26,7 @@ class Kernel:
     host: str
     inputs: int
     outputs: Sequence[jax.ShapeDtypeStruct]
-    aliases: Mapping[int, int]  # Outputs that start as an input, and which.
+    aliases: Mapping[int, int]  # For each output that starts as an input, that input's index.
     geometry: Geometry | None = None
 
     @functools.cached_property
@@ -49,12 +49,13 @@ class Kernel:
 
     @functools.cached_property
     def registers(self) -> int:
-        """What each thread starts with. A card hands them out in eights."""
+        """The registers that each thread starts with. A card allocates them in eights."""
         used = max(map(int, re.findall(r"Used (\d+) registers", self.ptxas)))
         return -(-used // 8) * 8
 
     @property
     def trades_registers(self) -> bool:
+        """Whether ptxas kept the kernel's `setmaxnreg` instructions."""
         return "'setmaxnreg' ignored" not in self.ptxas
 
     def input_region(self, index: int) -> int:

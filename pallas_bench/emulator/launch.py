@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+
+import numpy as np
 
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import Hazard
@@ -36,54 +37,56 @@ class Launch:
         return tuple(blocks // each for blocks, each in zip(self.grid, self.cluster, strict=True))
 
     def check(self, module: ptx.Module, registers: int, card: Card) -> None:
+        """Raises a `Hazard` if the card would refuse this launch."""
         threads, static = math.prod(self.block), static_smem(module)
-        most_threads = min(module.max_threads or MAX_THREADS, MAX_THREADS)
-        check_sizes(self.grid, self.block, most_threads)
-        problems = {
-            f"clusters of {self.cluster}; the limit is {MAX_CLUSTER} blocks": (
-                math.prod(self.cluster) > MAX_CLUSTER
-            ),
-            f"clusters of {self.cluster}, which do not divide the grid of {self.grid}": any(
-                blocks % each for blocks, each in zip(self.grid, self.cluster, strict=True)
-            ),
-            f"{self.dynamic_smem:,} dynamic and {static} static bytes of shared memory; "
-            f"a block may have {card.arch.smem_bytes:,}": self.dynamic_smem + static
-            > card.arch.smem_bytes,
-            f"{registers} registers for each of {threads} threads; an SM has {SM_REGISTERS:,}": (
-                registers * self.warps * WARP > SM_REGISTERS
-            ),
-            f"more than {MAX_PARAMETER_BYTES:,} bytes of parameters": (
-                sum(map(len, self.parameters)) > MAX_PARAMETER_BYTES
-            ),
-        }
-        for problem, present in problems.items():
-            if present:
-                raise Hazard("launch", f"a card would refuse {problem}")
+        max_threads = min(module.max_threads or MAX_THREADS, MAX_THREADS)
+        check_sizes(self.grid, self.block, max_threads)
+        if math.prod(self.cluster) > MAX_CLUSTER:
+            raise _refusal(f"clusters of {self.cluster}; the limit is {MAX_CLUSTER} blocks")
+        if any(blocks % each for blocks, each in zip(self.grid, self.cluster, strict=True)):
+            raise _refusal(
+                f"clusters of {self.cluster}, which do not divide the grid of {self.grid}"
+            )
+        if self.dynamic_smem + static > card.arch.smem_bytes:
+            raise _refusal(
+                f"{self.dynamic_smem:,} dynamic and {static} static bytes of shared memory; "
+                f"a block may have {card.arch.smem_bytes:,}"
+            )
+        if registers * self.warps * WARP > SM_REGISTERS:
+            raise _refusal(
+                f"{registers} registers for each of {threads} threads; an SM has {SM_REGISTERS:,}"
+            )
+        if sum(map(len, self.parameters)) > MAX_PARAMETER_BYTES:
+            raise _refusal(f"more than {MAX_PARAMETER_BYTES:,} bytes of parameters")
         for tensor_map in self.tensor_maps.values():
             tensor_map.check()
 
     def resident_clusters(self, registers: int, card: Card) -> int:
-        """The most that the card runs at once."""
+        """Returns the most clusters of this launch that the card can run at once."""
         limits = card.arch.block_limits(self.warps * WARP, registers, self.dynamic_smem)
         blocks = min(limits.values())
         return max(1, card.sms * blocks // math.prod(self.cluster))
 
 
-def check_sizes(grid: Dim3, block: Dim3, most_threads: int = MAX_THREADS) -> None:
+def check_sizes(grid: Dim3, block: Dim3, max_threads: int = MAX_THREADS) -> None:
     if not _within(grid, MAX_GRID):
-        raise Hazard("launch", f"a card would refuse a grid of {grid}; the limit is {MAX_GRID}")
-    if math.prod(block) > most_threads or not _within(block, MAX_BLOCK):
-        limit = f"the limit is {most_threads} threads"
-        raise Hazard("launch", f"a card would refuse blocks of {block}; {limit}")
+        raise _refusal(f"a grid of {grid}; the limit is {MAX_GRID}")
+    if math.prod(block) > max_threads or not _within(block, MAX_BLOCK):
+        limit = f"the limit is {max_threads} threads"
+        raise _refusal(f"blocks of {block}; {limit}")
 
 
 def static_smem(module: ptx.Module) -> int:
     return sum(variable.size for variable in module.variables if variable.space == "shared")
 
 
-def unravel(number: Any, shape: Dim3) -> tuple[Any, Any, Any]:
-    """The x, y and z of a linear index, or of an array of them. x varies fastest."""
+def unravel[T: (int, np.ndarray)](number: T, shape: Dim3) -> tuple[T, T, T]:
+    """Returns the x, y and z of a linear index, or of an array of them. x varies fastest."""
     return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
+
+
+def _refusal(what: str) -> Hazard:
+    return Hazard("launch", f"a card would refuse {what}")
 
 
 def _within(sizes: Dim3, limits: Dim3) -> bool:

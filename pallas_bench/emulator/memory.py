@@ -65,7 +65,7 @@ class Memory:
         return old
 
     def locate(self, offsets: np.ndarray, size: int, verb: str) -> np.ndarray:
-        """The items' positions in `items(size)`."""
+        """Checks the items' bounds and alignment, and returns their positions in `items(size)`."""
         self.check_range(int(offsets.min()), int(offsets.max()) + size, verb)
         if np.bitwise_or.reduce(offsets) % size:
             first = offsets[offsets % size != 0][0]
@@ -84,23 +84,25 @@ class Memory:
             raise Hazard("out of bounds", f"it writes {self.place(first)}, which is read-only")
 
     def place(self, offset: int) -> str:
+        """Describes an offset for a report."""
         return f"byte {offset - self.start:,} of {self.name}"
 
     def items(self, size: int) -> np.ndarray:
+        """Returns a view of the memory as opaque items of `size` bytes."""
         if size not in self._items:
             self._items[size] = self.data[: self.data.size // size * size].view(f"V{size}")
         return self._items[size]
 
     def note_read(self, index: np.ndarray, size: int, access: Access, atomic: bool) -> None:
-        """Called before each load."""
+        """Is called before each load, for a subclass to check and record it."""
 
     def note_write(
         self, index: np.ndarray, values: np.ndarray, access: Access, atomic: bool
     ) -> None:
-        """Called before each store."""
+        """Is called before each store, for a subclass to check and record it."""
 
     def changed(self, index: np.ndarray, values: np.ndarray, granule: int) -> np.ndarray:
-        """Which granules a store would change.
+        """Returns which granules a store would change.
 
         Mosaic's replicated layouts make several warps store one value to one address, which is
         harmless. So two stores race only where their values differ.
@@ -110,7 +112,7 @@ class Memory:
 
 
 def granules(index: np.ndarray, size: int, granule: int) -> np.ndarray:
-    """The granules, which are the units of race detection, that some items cover."""
+    """Returns the granules that some items cover. Races are found a granule at a time."""
     if size <= granule:
         return index // (granule // size)
     each = size // granule

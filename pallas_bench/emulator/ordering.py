@@ -1,9 +1,12 @@
 """Vector clocks, which say whether one memory access happens before another.
 
 An agent is anything that makes accesses in sequence: a warp, a warpgroup's `wgmma`s, a warp's bulk
-stores, or the copies that land on one mbarrier. Its accesses are numbered from 1. A clock holds,
-for each agent, how many of those are known to be over. Barriers pass clocks from warp to warp, so
-a race is found whichever of the two accesses the schedule happened to run first.
+stores, or the copies that land on one mbarrier. Its accesses are numbered from 1, and such a number
+is an epoch. A clock holds, for each agent, the last epoch that is known to be over. Barriers pass
+clocks from warp to warp, so a race is found whichever of the two accesses the schedule happened to
+run first.
+
+ISA: 8.6 "Proxies", 8.7.1 "Conflict and Data-races", 8.9.5 "Causality Order".
 """
 
 import dataclasses
@@ -32,6 +35,7 @@ class Agent:
         return len(self.sites)
 
     def begin(self, site: str, clock: "Clock", asynchronous: bool) -> "Access":
+        """Numbers this agent's next access, which comes after everything in `clock`."""
         self.sites.append(site)
         return Access(self, len(self.sites), clock, asynchronous)
 
@@ -47,23 +51,28 @@ class Clock:
         return Clock(self.cluster, self.local.copy(), self.remote.copy())
 
     def join(self, other: "Clock") -> None:
-        """Learns all that `other` knows."""
+        """Orders this clock after everything that `other` is ordered after."""
         self._learn(other.cluster, other.local)
         for cluster, known in other.remote.items():
             self._learn(cluster, known)
 
     def complete(self, agent: Agent, epoch: int) -> None:
-        """Asynchronous operations end with a proxy fence of their own, so this sets every row."""
+        """Records that an agent's asynchronous operations up to `epoch` are over.
+
+        They end with a proxy fence of their own, so this sets every row.
+        """
         if epoch > self.local[ORDERED, agent.index]:
             self.local[:, agent.index] = epoch
 
     def fence_proxy(self, row: int) -> None:
+        """Records in `row` that a proxy fence follows every access known so far."""
         self.local[row] = self.local[ORDERED]
         for cluster, known in self.remote.items():
             self.remote[cluster] = known.copy()
             self.remote[cluster][row] = known[ORDERED]
 
     def covers(self, agent: Agent, epoch: int, row: int = ORDERED) -> bool:
+        """Returns whether the agent's access number `epoch` is known to be over."""
         known = self.local if agent.cluster == self.cluster else self.remote.get(agent.cluster)
         return known is not None and epoch <= known[row, agent.index]
 

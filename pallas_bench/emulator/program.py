@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from pallas_bench.emulator.warp import Warp
 
 # Each slot is an array of 32 lanes: unsigned bits, or bools for a predicate. A write replaces the
-# array and never changes it, so that `mov` and constants need no copies.
+# array and never changes it, so that `mov` and constants need no copies. The type is not narrower
+# because a running `wgmma` puts placeholders in its accumulator's slots.
 type Registers = list[Any]
 type Lanes = np.ndarray  # 32 bools.
 
@@ -43,7 +44,7 @@ class Effect(NamedTuple):
 class Step:
     action: Compute | Effect
     guard: Callable[[Registers], Lanes] | None
-    writes: tuple[int, ...]  # Slots, whose inactive lanes the warp puts back afterwards.
+    writes: tuple[int, ...]  # The warp restores the inactive lanes of these slots afterwards.
     site: str
 
 
@@ -51,13 +52,13 @@ class Step:
 class Program:
     module: ptx.Module
     steps: list[Step]
-    registers: Registers  # As a warp starts, but for the special ones.
-    special: dict[str, int]  # The slots of `%tid.x` and its kind.
+    registers: Registers  # The initial values. Each warp fills in the special registers.
+    special: dict[str, int]  # The slot of each special register, such as `%tid.x`.
     narrowest_shared_access: int
 
     @functools.cached_property
     def straight_runs(self) -> list[list[Callable[[Registers], None]]]:
-        """For each step, the unguarded computations from there on, which need no bookkeeping."""
+        """For each step, the unguarded `Compute`s from there on, which run with no bookkeeping."""
         runs: list[list[Callable[[Registers], None]]] = [[]]
         for step in reversed(self.steps):
             plain = isinstance(step.action, Compute) and not step.guard
@@ -66,10 +67,10 @@ class Program:
 
     @functools.cached_property
     def starts_early(self) -> bool:
-        """Mosaic launches a kernel with PDL if it waits for the one before."""
+        """Whether Mosaic launches the kernel with PDL, as it does one that waits for the last."""
         return any(i.opcode == "griddepcontrol.wait" for i in self.module.instructions)
 
     @functools.cached_property
     def mbarriers(self) -> int:
-        """How many instructions initialise an mbarrier."""
+        """The number of instructions that initialise an mbarrier."""
         return sum(i.opcode.startswith("mbarrier.init") for i in self.module.instructions)

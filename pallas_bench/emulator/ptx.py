@@ -37,7 +37,7 @@ class Scope:
             yield from self.parent.outwards()
 
     def type_of(self, register: str) -> str | None:
-        """`%r<9>` declares `%r0` to `%r8`, and is kept as `%r<`."""
+        """Returns a register's type. `%r<9>` declares `%r0` to `%r8`, and is stored as `%r<`."""
         numbered = register.rstrip("0123456789") + "<"
         return self.registers.get(register) or self.registers.get(numbered)
 
@@ -93,6 +93,7 @@ def split(operands: str) -> list[str]:
 
 
 def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instruction], list[str]]:
+    """Returns the kernel's instructions, and its declarations of shared and local variables."""
     instructions: list[Instruction] = []
     declarations = []
     scope = outermost = Scope()

@@ -1,9 +1,8 @@
-"""Runs a sample of a large launch's clusters, and finds the results that this settles."""
+"""Runs a sample of a large launch's clusters, and finds the results that depend only on those."""
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ FILLS = (POISON, 0x3B, 0xBB)
 
 @dataclasses.dataclass
 class Sampling(Emulation):
-    """A launch that would take more work than `budget` runs only some of its clusters.
+    """An `Emulation` that runs only some clusters of a launch with more work than `budget`.
 
     Their counts are scaled up to the whole launch.
     """
@@ -29,7 +28,7 @@ class Sampling(Emulation):
     budget: float = 4e6
     grids: list[Grid] = dataclasses.field(default_factory=list)  # The last call's launches.
     _fill: int = POISON
-    _done: dict[Any, Grid] = dataclasses.field(default_factory=dict)
+    _done: dict[Hashable, Grid] = dataclasses.field(default_factory=dict)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         key = kernel, *(zlib.crc32(np.ravel(x).view(np.uint8)) for x in inputs)
@@ -44,7 +43,7 @@ class Sampling(Emulation):
         try:
             return self._run_and_check(kernel, inputs, self.budget)
         except Hazard as hazard:
-            # What an earlier sample left out is filler, and as an index it would lead anywhere.
+            # An earlier sample's output has filler in it, which as an index can point anywhere.
             partial = (x for grid in self.grids if not grid.complete for x in grid.kernel.outputs)
             indices = any(x.dtype.kind in "iu" and x.dtype.itemsize > 1 for x in partial)
             if indices and hazard.kind not in ("launch", "fence"):
@@ -52,11 +51,12 @@ class Sampling(Emulation):
                 raise NotEmulated(f"this report {why}: {hazard}") from None
             raise
 
-    def call(self, fn: Callable[[], Any]) -> tuple[Any, list[np.ndarray] | None]:
-        """`fn()`, and after a sample, which values of each of its arrays are settled.
+    def call[T](self, fn: Callable[[], T]) -> tuple[T, list[np.ndarray] | None]:
+        """Returns `fn()`, and for each of its arrays a mask of the values that can be judged.
 
-        XLA may slice, transpose or sum a kernel's output. So the call is repeated with other bytes
-        in the unwritten parts, and a value that never moves depends only on what was written.
+        The masks are None if every launch ran whole. XLA may slice, transpose or sum a kernel's
+        output. So the call is repeated with other bytes in the unwritten parts, and a value that
+        never changes depends only on what was written.
         """
         self._done.clear()
         result = self._filled(POISON, fn)
@@ -70,6 +70,6 @@ class Sampling(Emulation):
                 mask &= (a == b) | ((a != a) & (b != b))
         return result, settled
 
-    def _filled(self, fill: int, fn: Callable[[], Any]) -> Any:
+    def _filled[T](self, fill: int, fn: Callable[[], T]) -> T:
         self._fill, self.grids, self.tally = fill, [], Tally()
         return jax.block_until_ready(fn())

@@ -10,12 +10,13 @@ from pallas_bench.emulator.memory import Memory, granules
 from pallas_bench.emulator.ordering import ORDERED, SHARED_FENCED, Access, Agent, Clock, Earlier
 from pallas_bench.emulator.uninitialised import Uninitialised
 
-type Where = np.ndarray | slice  # Granules.
-type Changed = Callable[[], np.ndarray | bool]  # Which of them a write changes; rarely needed.
+type Where = np.ndarray | slice  # The indices of some granules.
+# Says which granules a write changes. It is a function because the answer is rarely needed.
+type Changed = Callable[[], np.ndarray | bool]
 
 
-class _Visits:
-    """Accesses that do not conflict among themselves: each agent's latest to each granule."""
+class _AccessLog:
+    """Each agent's latest access to each granule, for a kind that cannot race with itself."""
 
     def __init__(self, verb: str, size: int) -> None:
         self.verb = verb
@@ -33,7 +34,7 @@ class _Visits:
         self.epochs[self.rows[access.agent]][where] = access.epoch
 
     def unknown_to(self, known: np.ndarray, where: Where) -> tuple[int, Earlier] | None:
-        """An access that a clock's row does not cover, and its position in `where`."""
+        """Returns the position in `where` of an access that `known` lacks, and the access."""
         if not self.rows:
             return None
         epochs = self.epochs[:, where]
@@ -64,7 +65,7 @@ class SharedMemory(Memory):
         self._uninitialised = uninitialised
         count = -(-data.size // granule)
         self._writers, self._write_epochs = np.zeros(count, np.intp), np.zeros(count, np.int32)
-        self._reads, self._atomics = _Visits("reads", count), _Visits("updates", count)
+        self._reads, self._atomics = _AccessLog("reads", count), _AccessLog("updates", count)
         self._located: dict[tuple[bytes, int], np.ndarray] = {}
         self._covered: dict[tuple[bytes, int], np.ndarray] = {}
 
@@ -88,27 +89,27 @@ class SharedMemory(Memory):
             self._write(where, access, lambda: self.changed(index, values, self._granule))
 
     def read_range(self, start: int, size: int, access: Access) -> np.ndarray:
-        """The source of a bulk copy."""
+        """Reads the source of a bulk copy."""
         self._read(self._span(start, size, "reads"), access, atomic=False)
         return self.data[start : start + size].copy()
 
     def reserve_range(self, start: int, size: int, access: Access) -> None:
-        """The target of a bulk copy that has been issued."""
+        """Marks the target of a bulk copy as being written, when the copy is issued."""
         self._write(self._span(start, size, "writes"), access, lambda: True)
 
     def fill_range(self, start: int, data: np.ndarray, access: Access) -> None:
-        """That copy lands."""
+        """Writes the target of a bulk copy, when the copy lands."""
         self.check_alive()
         where = self._span(start, data.size, "writes")
         self._writers[where], self._write_epochs[where] = access.agent.index, access.epoch
         self.data[start : start + data.size] = data
 
     def signal(self, offset: int, access: Access) -> None:
-        """Another block arrives on an mbarrier here, so this block must not exit before that."""
+        """Records another block's arrival on an mbarrier here, which this block must outlive."""
         self._reads.add(np.array([offset // self._granule]), access)
 
     def free(self, known: Clock, block: str) -> None:
-        """The block exits. `known` is what its warps have waited for, taken together."""
+        """Checks at the block's exit that `known`, its warps' joint clock, covers every access."""
         everything, row = slice(0, None), known.local[ORDERED]
         found = self._unknown_write(row, everything, lambda: True)
         if found := found or self._reads.unknown_to(row, everything):
@@ -150,7 +151,7 @@ class SharedMemory(Memory):
     def _write(self, where: Where, access: Access, changed: Changed) -> None:
         self._check(where, access, "writes", [self._reads, self._atomics], changed)
         self._writers[where], self._write_epochs[where] = access.agent.index, access.epoch
-        # Whatever follows this write follows those too.
+        # Whatever is ordered after this write is ordered after those accesses too, so drop them.
         self._reads.epochs[:, where] = self._atomics.epochs[:, where] = 0
 
     def _check(
@@ -158,7 +159,7 @@ class SharedMemory(Memory):
         where: Where,
         access: Access,
         verb: str,
-        others: Sequence[_Visits],
+        others: Sequence[_AccessLog],
         changed: Changed = lambda: True,
     ) -> None:
         self.check_alive()

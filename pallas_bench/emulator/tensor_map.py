@@ -1,4 +1,8 @@
-"""A TMA descriptor in tiled mode: which elements a box covers, and where they go."""
+"""A TMA descriptor in tiled mode: which elements a box covers, and where they go.
+
+ISA: 5.5.3.1 "Bounding Box", 5.5.3.3 "Out of Boundary Access", 5.5.7 "Swizzling Modes",
+5.5.8 "Tensor-map".
+"""
 
 import dataclasses
 import functools
@@ -21,13 +25,16 @@ def swizzled(addresses: np.ndarray, span: int) -> np.ndarray:
 
 
 def as_loaded(data: np.ndarray, element: str | None) -> np.ndarray:
-    """The bytes that a load delivers. It rounds tf32 to nearest even, as Triton's tests show."""
+    """Returns the bytes that a load delivers.
+
+    A tf32 load rounds to nearest even. That comes from Triton's tests, and not from the ISA.
+    """
     return tf32.rounded(data.view(np.float32), "rn").view(np.uint8) if element == "tf32" else data
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """Axes run from major to minor, and strides count elements."""
+    """A decoded descriptor. Axes run from major to minor, and strides count elements."""
 
     base: int
     element: str  # A PTX type.
@@ -38,7 +45,7 @@ class TensorMap:
     swizzle: int
 
     def with_bits(self, bits: int) -> "TensorMap":
-        """The descriptor after the host has set these bits of its `TYPE_WORD`."""
+        """Returns the descriptor after the host has set these bits of its `TYPE_WORD`."""
         if not bits:
             return self
         if (self.element, bits) != ("f32", TF32_BIT):
@@ -48,7 +55,7 @@ class TensorMap:
         return dataclasses.replace(self, element="tf32")
 
     def check(self) -> None:
-        """The limits of `cuTensorMapEncodeTiled`."""
+        """Checks the limits that the CUDA driver API gives for `cuTensorMapEncodeTiled`."""
         row = self.box[-1] * self.itemsize
         strides = [stride * self.itemsize for stride in self.strides[:-1]]
         rules = {
@@ -72,12 +79,12 @@ class TensorMap:
             raise NotEmulated("the emulator has no rule for a TMA box narrower than its swizzle")
 
     def in_chunks(self, corner: Sequence[int]) -> tuple["TensorMap", list[int]]:
-        """The same copy in items of 16 bytes, which is quicker, if the tensor's rows allow it."""
+        """Restates a copy in 16-byte items, which is quicker, if the tensor's rows allow it."""
         wide = self._chunked
         return wide, [*corner[:-1], corner[-1] * self.itemsize // wide.itemsize]
 
     def clip(self, corner: Sequence[int]) -> tuple[tuple[slice, ...], np.ndarray]:
-        """The part of the box that is inside the tensor, and its byte offsets from `base`."""
+        """Returns the part of the box inside the tensor, and its byte offsets from `base`."""
         inside = tuple(
             slice(max(-start, 0), max(size - start, 0))
             for start, size in zip(corner, self.sizes, strict=True)

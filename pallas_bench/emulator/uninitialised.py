@@ -10,8 +10,8 @@ import dataclasses
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.ordering import Access
 
-# In every float type and signed integer type these are NaN or -1, large and positive, negative,
-# and zero. No maximum, minimum, mask or flag gives the same result from all four.
+# In every float type and signed integer type, these bytes make a NaN or -1, a large positive value,
+# a negative value and zero. No maximum, minimum, mask or flag gives the same result from all four.
 FILLS = (0xFF, 0x7B, 0xFB, 0x00)
 MAX_SITES = 3
 

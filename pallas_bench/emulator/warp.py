@@ -25,13 +25,13 @@ READY = Wait(lambda: True, lambda: "its turn")
 class Parts:
     """The state that families of instructions keep on a warp, a block or a cluster.
 
-    `parts[Kind]` is `Kind(owner)`, made when first asked for. So a new generation's instructions
-    bring their own state, and add no field here.
+    `parts[Kind]` is `Kind(owner)`, made when it is first asked for. A new generation's instructions
+    therefore bring their own state, and add no field to those classes.
     """
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
-        self._made: dict[Any, Any] = {}
+        self._made: dict[object, Any] = {}
 
     def __getitem__[T](self, kind: Callable[[Any], T]) -> T:
         if kind not in self._made:
@@ -40,7 +40,11 @@ class Parts:
 
 
 class Warp:
-    """Divergent lanes wait in `_parked`, and the lowest program counter runs first."""
+    """One warp's registers, clock and place in the program.
+
+    When lanes diverge, each group waits in `_parked` under its program counter, and the group with
+    the lowest one runs first.
+    """
 
     block: "Block"
     cluster: "Cluster"
@@ -77,9 +81,11 @@ class Warp:
         self.grid.tally.add(self.site, name, amount)
 
     def release(self, relaxed: bool) -> Clock:
+        """Returns the clock that a release by this warp publishes."""
         return self.fenced if relaxed else self.clock
 
     def acquire(self, clock: Clock, relaxed: bool = False) -> None:
+        """Orders this warp after a published clock. If `relaxed`, that waits for its next fence."""
         (self.observed if relaxed else self.clock).join(clock)
 
     def take_turn(self) -> None:
@@ -110,7 +116,11 @@ class Warp:
         self._active = _lanes(self._active & ~lanes)
 
     def poll(self) -> Wait:
-        """For a load that a loop may spin on: it blocks if nothing changed since last time."""
+        """Ends the turn after a load that a loop may spin on.
+
+        The warp blocks if neither memory nor its registers have changed since it last ran that
+        load.
+        """
         changes, (earlier_changes, earlier) = self.grid.changes, self._polls.get(self._pc, (-1, []))
         self._polls[self._pc] = changes, list(self.registers)
         if changes != earlier_changes or not all(map(_same, earlier, self.registers)):
@@ -126,12 +136,12 @@ class Warp:
         except Hazard:
             self.site = self.program.steps[self._pc + run.index(compute)].site
             raise
-        self.grid.runs_from[self._pc] += 1
+        self.grid.straight_run_starts[self._pc] += 1
         self._pc += len(run)
         self.grid.instructions += len(run)
 
     def _execute(self, step: Step) -> Wait | None:
-        self.grid.visits[self._pc] += 1
+        self.grid.single_steps[self._pc] += 1
         self._pc += 1
         self.grid.instructions += 1
         self.site, lanes, registers = step.site, self._active, self.registers
@@ -169,5 +179,5 @@ def _lanes(mask: np.ndarray) -> Lanes:
     return ALL if count == WARP else mask if count else _NONE
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return a is b or np.array_equal(a, b)

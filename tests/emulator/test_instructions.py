@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_bench as pb
+from pallas_bench.emulator import isa
 from pallas_bench.emulator.context import Emulation
 from pallas_bench.emulator.kernel import Kernel
 from pallas_kernels.hardware import H100
@@ -132,3 +133,9 @@ def test_an_instruction(code):
 def test_a_hazard(code, report):
     with pytest.raises(pb.Hazard, match=report):
         run(code)
+
+
+def test_every_rule_gives_its_section_of_the_isa():
+    families = {family for listed in isa.GENERATIONS.values() for family in listed}
+    rules = [item for family in families for item in family.RULES.items()]
+    assert [name for name, rule in rules if "ISA: " not in (rule.__doc__ or "")] == []

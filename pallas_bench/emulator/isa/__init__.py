@@ -1,4 +1,14 @@
-"""The instructions. Each generation lists the tables that it has; a new one adds its files here."""
+"""The emulator's rules: one function for each family of PTX instructions.
+
+A rule is given a `Decoder` for one instruction. It reads the modifiers and operands once, and
+returns the closure that runs the instruction. Each file collects its rules in `RULES`, and
+`GENERATIONS` lists the files that each PTX target has.
+
+Throughout the emulator, "ISA" means NVIDIA's "Parallel Thread Execution ISA", version 9.1. Each
+rule gives the number and the title of its section there. The title of an instruction's section is
+cut down to the instruction's name. Numbers change between versions, so in another version search
+for the title. Where the ISA is silent, docs/emulator.md lists what the rules assume.
+"""
 
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import NotEmulated
@@ -41,7 +51,7 @@ GENERATIONS = {
 
 
 def decode(module: ptx.Module) -> Program:
-    """Refuses the whole kernel if any instruction or modifier has no rule."""
+    """Decodes a kernel, or raises `NotEmulated` if any instruction or modifier has no rule."""
     if module.target not in GENERATIONS:
         known = ", ".join(GENERATIONS)
         raise NotEmulated(f"the emulator runs PTX for {known}, not for {module.target}")
@@ -55,7 +65,11 @@ def decode(module: ptx.Module) -> Program:
 
 
 def _step(instruction: ptx.Instruction, rules: dict[str, list[Rule]], file: RegisterFile) -> Step:
-    """The longest name that has a rule wins. Of its rules, the first that takes the types does."""
+    """Decodes one instruction with the rule whose name is the longest prefix of its opcode.
+
+    Several rules can share a name, as integer and float `add` do. The first that accepts the
+    instruction's types is used.
+    """
     words = instruction.opcode.split(".")
     for length in range(len(words), 0, -1):
         for rule in rules.get(".".join(words[:length]), ()):

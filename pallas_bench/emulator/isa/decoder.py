@@ -1,13 +1,20 @@
-"""What an instruction's rule uses to read its modifiers and operands."""
+"""`Decoder`, with which a rule reads an instruction's modifiers and operands.
+
+A `kind` is the name of a PTX type, such as "f32" or "bf16x2". A slot is an index into a warp's list
+of registers.
+
+ISA: 5.2.1 "Fundamental Types", 5.2.3 "Alternate Floating-Point Data Formats", 5.2.5.1 "Packed
+Floating Point Data Types", 9.4.1 "Operand Size Exceeding Instruction-Type Size".
+"""
 
 import ast
 import operator
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pallas_bench.emulator import addresses, ptx, special_registers
 from pallas_bench.emulator.hazards import NotEmulated
@@ -16,20 +23,26 @@ from pallas_bench.emulator.program import Compute, Effect, Registers, Step
 
 type Reader = Callable[[Registers], np.ndarray]
 type Writer = Callable[[Registers, np.ndarray], None]
-type Rule = Callable[["Decoder"], Compute | Effect | None]  # None: not for these types.
+# A rule returns None if it is not for the instruction's types.
+type Rule = Callable[["Decoder"], Compute | Effect | None]
 
 _SIZES = (8, 16, 32, 64)
 SIGNED = {f"s{bits}": f"int{bits}" for bits in _SIZES}
 UNSIGNED = {f"{kind}{bits}": f"uint{bits}" for kind in "ub" for bits in _SIZES}
-FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
-FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+FLOATS: dict[str, type] = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+}
+FP8: dict[str, type] = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 # A register of a packed type is read as 64 values: lane 0's low half, its high half, and so on.
 _HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "s16": np.int16, "u16": np.uint16} | FP8
 PACKED = {f"{name}x2": dtype for name, dtype in (_HALVES | {"f32": np.float32}).items()}
 INTEGERS = SIGNED | UNSIGNED
-_OTHERS = {"tf32": np.float32, "pred": bool, "b128": "V16"}
-_ALL: dict[str, Any] = INTEGERS | FLOATS | PACKED | _OTHERS
-TYPES = {name: np.dtype(dtype) for name, dtype in _ALL.items()}
+_OTHERS: dict[str, DTypeLike] = {"tf32": np.float32, "pred": bool, "b128": "V16"}
+_TABLES: tuple[Mapping[str, DTypeLike], ...] = (INTEGERS, FLOATS, PACKED, _OTHERS)
+TYPES = {name: np.dtype(dtype) for table in _TABLES for name, dtype in table.items()}
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.invert,
@@ -44,16 +57,17 @@ _OPERATORS: dict[type, Callable[..., int]] = {
 
 
 def size_of(kind: str) -> int:
+    """Returns the bytes that one lane's value of this PTX type takes."""
     return TYPES[kind].itemsize * (2 if kind in PACKED else 1)
 
 
 def bits_type(kind: str) -> str:
-    """The type of the register that holds a `kind`."""
+    """Returns the untyped PTX type, such as "b32", of the register that holds a `kind`."""
     return kind if kind == "pred" else f"b{8 * size_of(kind)}"
 
 
 class Rules(dict[str, Rule]):
-    """A family's table. `@RULES.of("add", "sub")` adds a rule to it."""
+    """The rules of one file, by opcode. `@RULES.of("add", "sub")` registers a function for both."""
 
     def of(self, *names: str) -> Callable[[Rule], Rule]:
         def add(rule: Rule) -> Rule:
@@ -70,9 +84,10 @@ class RegisterFile:
         self.initial: Registers = []
         self.special: dict[str, int] = {}
         self.narrowest_shared_access = 16
-        self.copied_to: set[int] = set()  # Slots that may get the very object that another holds.
+        # The slots that a `mov` or a `wgmma` writes. Only these can hold a `wgmma`'s placeholder.
+        self.copied_to: set[int] = set()
         self.symbols: dict[str, int | None] = {}  # Addresses; None for shared memory.
-        self._slots: dict[Any, int] = {}
+        self._slots: dict[Hashable, int] = {}
         local = addresses.start_of(addresses.LOCAL)
         for index, variable in enumerate(module.variables):
             if variable.space == "local":
@@ -85,8 +100,11 @@ class RegisterFile:
             else:
                 self.symbols[variable.name] = None
 
-    def slot(self, key: Any, kind: str, bits: int = -1) -> int:
-        """A register starts with every bit set, which is NaN."""
+    def slot(self, key: Hashable, kind: str, bits: int = -1) -> int:
+        """Returns the slot for `key`, and allocates it with the initial value `bits` if it is new.
+
+        By default every bit is set, so that an unwritten register reads as NaN.
+        """
         if key not in self._slots:
             self._slots[key] = len(self.initial)
             size = size_of(kind)
@@ -96,7 +114,11 @@ class RegisterFile:
 
 
 class Decoder:
-    """One instruction. A rule takes each modifier that it knows, and any left over is refused."""
+    """One instruction, as a rule sees it.
+
+    The rule consumes each modifier that it knows with `take`, `need` or `skip`. If any modifier is
+    left over, the instruction is refused, so none is ever silently ignored.
+    """
 
     def __init__(
         self, instruction: ptx.Instruction, modifiers: list[str], file: RegisterFile
@@ -107,6 +129,7 @@ class Decoder:
         self._writes: list[int] = []
 
     def refusal(self, part: str = "") -> NotEmulated:
+        """Returns the error for this instruction. `part` names the unknown part of it."""
         opcode, site = self.instruction.opcode, self.instruction.site
         return NotEmulated(f"the emulator does not know {part}the instruction `{opcode}` ({site})")
 
@@ -124,29 +147,32 @@ class Decoder:
         return found
 
     def take_matching(self, pattern: str) -> str | None:
+        """Removes and returns the first modifier that matches a regular expression."""
         return self.take(*(m for m in self._modifiers if re.fullmatch(pattern, m)))
 
     def need(self, *choices: str) -> str:
+        """Works as `take` does, but refuses the instruction if it has none of the choices."""
         if not (found := self.take(*choices)):
             raise self.refusal()
         return found
 
     def skip(self, *hints: str) -> None:
-        """For modifiers that change no result, such as cache hints."""
+        """Removes modifiers that change no result, such as cache hints."""
         while self.take(*hints):
             pass
 
     def label(self, name: str) -> int:
+        """Returns the index of the instruction that a label marks."""
         return next(s.labels[name] for s in self.instruction.scope.outwards() if name in s.labels)
 
     def integer(self, operand: str) -> int:
-        """An operand that must be a literal."""
+        """Returns the value of an operand that must be an integer literal."""
         if (value := _literal(operand, "b64")) is None:
             raise self.refusal(f"the operand `{operand}` of ")
         return value
 
     def source(self, operand: str, kind: str) -> tuple[int, str]:
-        """The slot of an operand, and the type that it is stored as."""
+        """Returns the slot of an operand that is read, and the type that it is stored as."""
         if register := self._register(operand):
             return register
         if operand in self.file.symbols and self.file.symbols[operand] is None:
@@ -160,7 +186,7 @@ class Decoder:
         return self.file.slot((value, bits_type(kind)), bits_type(kind), value), bits_type(kind)
 
     def target(self, operand: str, kind: str) -> tuple[int, str]:
-        """As `source`, for an operand that is written. `_` throws the value away."""
+        """Returns the slot and stored type of an operand that is written. `_` discards it."""
         sink = bits_type(kind)
         found = (
             (self.file.slot(("_", sink), sink), sink) if operand == "_" else self._register(operand)
@@ -174,6 +200,7 @@ class Decoder:
         self._writes.append(slot)
 
     def reader(self, operand: str, kind: str) -> Reader:
+        """Returns a function that reads an operand from the registers, as values of `kind`."""
         if operand.startswith("!"):
             plain = self.reader(operand[1:], kind)
             return lambda registers: ~plain(registers)
@@ -186,7 +213,7 @@ class Decoder:
         return lambda registers: registers[slot].astype(raw).view(dtype)  # The low bits.
 
     def writer(self, operand: str, kind: str) -> Writer:
-        """A register that is wider than `kind` is sign- or zero-extended."""
+        """Returns a function that writes an operand. A wider register extends the value."""
         slot, stored = self.target(operand, kind)
         raw = TYPES[stored]
         widen = TYPES[kind] if kind in INTEGERS else TYPES[bits_type(kind)]
@@ -200,7 +227,7 @@ class Decoder:
         return reinterpret if stored == bits_type(kind) else extend
 
     def address(self, operand: str) -> Reader:
-        """`[base+offset]`, as int64. With a 32-bit base, the sum wraps at 32 bits."""
+        """Returns a reader of `[base+offset]`, as int64. With a 32-bit base, the sum wraps."""
         base, _, rest = operand.strip("[] ").partition("+")
         slot, stored = self.source(base.strip(), "b64")
         offset = self.integer(rest.strip() or "0")
@@ -210,7 +237,7 @@ class Decoder:
         return lambda registers: (registers[slot] + step).astype(np.int64)
 
     def lanewise(self, fn: Callable[..., np.ndarray], result: str, *kinds: str) -> Compute:
-        """`d = fn(a, b, ...)`, where `fn` takes and returns arrays of the given PTX types."""
+        """Builds `d = fn(a, b, ...)`, where `fn` takes and returns arrays of these PTX types."""
         target, *sources = self.operands
         if len(sources) != len(kinds):
             raise self.refusal(f"{len(sources)} source operands for ")
@@ -228,7 +255,11 @@ class Decoder:
         return Compute(lambda r: write(r, fn(*[read(r) for read in readers])))
 
     def _direct(self, fn: Callable[..., np.ndarray], *kinds: str) -> Compute | None:
-        """The commonest forms without a call for each operand: most of the time is spent here."""
+        """Builds a faster `lanewise` for two operands whose registers need no widening.
+
+        Most of the emulator's time goes to such instructions, so this form saves the calls of a
+        reader for each operand. It returns None if the instruction does not qualify.
+        """
         target, *sources = self.operands
         if any(source.startswith("!") for source in sources):
             return None
@@ -255,12 +286,15 @@ class Decoder:
 
 
 def elements(operand: str) -> list[str]:
-    """The registers of `{a, b}`, or the one that stands alone."""
+    """Returns the registers of a vector operand `{a, b}`, or a list of the one plain operand."""
     return ptx.split(operand[1:-1]) if operand.startswith("{") else [operand]
 
 
 def _literal(text: str, kind: str) -> int | None:
-    """A constant's bits."""
+    """Returns the bits of a constant, or None if the text is not one.
+
+    ISA: 4.5.1 "Integer Constants", 4.5.2 "Floating-Point Constants".
+    """
     if re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,16}", text):
         return int(text[2:], 16)
     if kind in FLOATS and re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text):
@@ -272,7 +306,12 @@ def _literal(text: str, kind: str) -> int | None:
 
 
 def _constant(node: ast.expr) -> int:
-    """An integer expression, such as the table of a `lop3`. These operators bind as in C."""
+    """Evaluates an integer expression, such as the table of a `lop3`.
+
+    Python's parser serves, because these operators bind as they do in PTX.
+
+    ISA: 4.5.4 "Constant Expressions".
+    """
     match node:
         case ast.Constant(int(value)):
             return value

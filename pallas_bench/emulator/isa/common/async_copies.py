@@ -14,7 +14,7 @@ RULES = Rules()
 
 
 class _Copies:
-    """A warp's copies. Any access to their targets races until a `wait_group` covers them."""
+    """One warp's copies. Any access to their targets is a race until a wait covers them."""
 
     def __init__(self, warp: Warp) -> None:
         self.agent = warp.cluster.new_agent(f"a `cp.async` of {warp.agent.name}")
@@ -23,7 +23,13 @@ class _Copies:
 
 @RULES.of("cp.async.ca", "cp.async.cg")
 def _copy(op: Decoder) -> Effect:
-    """A fourth operand is how many bytes to read, or whether to read none. Zeros fill the rest."""
+    """Copies 4, 8 or 16 bytes for each lane.
+
+    An optional fourth operand is the number of bytes to read, or a predicate that says to read
+    none. The rest of the target is filled with zeros.
+
+    ISA: 9.7.9.25.3.1 "cp.async".
+    """
     op.need("shared", "shared::cta")
     op.need("global")
     op.take_matching(r"L2::\d+B")
@@ -66,6 +72,11 @@ def _copy(op: Decoder) -> Effect:
 
 @RULES.of("cp.async.commit_group")
 def _commit_group(op: Decoder) -> Effect:
+    """Closes a group of the copies issued so far.
+
+    ISA: 9.7.9.25.3.2 "cp.async.commit_group".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         copies = warp.parts[_Copies]
         copies.groups.append(copies.agent.epoch)
@@ -75,7 +86,13 @@ def _commit_group(op: Decoder) -> Effect:
 
 @RULES.of("cp.async.wait_group", "cp.async.wait_all")
 def _wait(op: Decoder) -> Effect:
-    """Only this warp learns that they are over. They are generic, and so end with no fence."""
+    """Waits until at most the given number of groups is pending.
+
+    Only this warp learns that the copies are complete. They use the generic proxy, so unlike TMA
+    they do not end with a proxy fence.
+
+    ISA: 9.7.9.25.3.3 "cp.async.wait_group / cp.async.wait_all".
+    """
     pending = op.integer(op.operands[0]) if op.operands else 0
 
     def run(warp: Warp, lanes: Lanes) -> None:

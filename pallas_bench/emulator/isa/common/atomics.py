@@ -1,4 +1,4 @@
-"""Atomics and memory fences, and the ordering that they give. Scopes are not told apart."""
+"""Atomics and memory fences, and the ordering that they give. All scopes are treated alike."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,11 +27,16 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def take_order(op: Decoder, *choices: str) -> str | None:
+    """Consumes an instruction's scope, and returns its memory order if that is among `choices`."""
     op.skip(*SCOPES)
     return op.take(*choices)
 
 
 def release(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
+    """Leaves the warp's clock at these addresses, for a later acquire to find.
+
+    ISA: 8.8 "Release and Acquire Patterns".
+    """
     clock = warp.release(relaxed=order not in ("release", "acq_rel"))
     if not (clock.remote or clock.local.any()):
         return
@@ -41,6 +46,10 @@ def release(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 
 
 def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
+    """Joins the clocks that releases have left at these addresses into the warp's.
+
+    ISA: 8.8 "Release and Acquire Patterns".
+    """
     for memory, offsets, _ in targets:
         for offset in memory.released.keys() & offsets.tolist():
             warp.acquire(memory.released[offset], relaxed=order not in ("acquire", "acq_rel"))
@@ -48,19 +57,22 @@ def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 
 @RULES.of("atom", "red")
 def _atomic(op: Decoder) -> Effect:
+    """Updates memory atomically. `atom` returns the old value, and `red` does not.
+
+    ISA: 9.7.13.5 "atom", 9.7.13.6 "red".
+    """
     order = take_order(op, "relaxed", "acquire", "release", "acq_rel") or "relaxed"
-    space, operation, kind = (
-        spaces.take_space(op),
-        OPERATIONS[op.need(*OPERATIONS)],
-        op.need(*TYPES),
-    )
+    space = spaces.take_space(op)
+    operation = OPERATIONS[op.need(*OPERATIONS)]
+    kind = op.need(*TYPES)
     op.skip("noftz")
     size = size_of(kind) * int((op.take("v2", "v4", "v8") or "v1")[1])
     spaces.note_width(op, space, size)
     returns = op.mnemonic == "atom"
     writers = [op.writer(name, kind) for name in elements(op.operands[0])] if returns else []
-    address = op.address(op.operands[returns])
-    sources = [[op.reader(name, kind) for name in elements(x)] for x in op.operands[returns + 1 :]]
+    at, *values = op.operands[1:] if returns else op.operands
+    address = op.address(at)
+    sources = [[op.reader(name, kind) for name in elements(value)] for value in values]
 
     def run(warp: Warp, lanes: Lanes) -> Wait | None:
         registers = warp.registers
@@ -85,7 +97,12 @@ def _atomic(op: Decoder) -> Effect:
 
 @RULES.of("fence", "membar")
 def _fence(op: Decoder) -> Effect:
-    """A fence that is restricted to some operations or spaces is taken to cover them all."""
+    """Gives release and acquire semantics to the relaxed atomics around the fence.
+
+    A fence that is restricted to some operations or state spaces is taken to cover them all.
+
+    ISA: 9.7.13.4 "membar/fence".
+    """
     order = take_order(op, "sc", "acq_rel", "acquire", "release")
     op.skip("gl", "mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
 

@@ -23,7 +23,7 @@ _REDUCTIONS: dict[str, Callable[[list[bool]], int]] = {"and": all, "or": any, "p
 
 @dataclasses.dataclass
 class _Round:
-    """One use of a barrier. Without a count, it is for all the warps that have not exited."""
+    """One use of a barrier. If `expected` is None, it waits for every warp that has not exited."""
 
     block: "Block"
     expected: int | None
@@ -38,12 +38,18 @@ class _Round:
 
 
 class _Barriers(dict[int, _Round]):
+    """The current round of each of a block's barriers, by the barrier's number."""
+
     def __init__(self, block: "Block") -> None:
         super().__init__()
 
 
 @RULES.of("bar", "barrier")
 def _barrier(op: Decoder) -> Effect:
+    """Arrives at a named barrier, and for `sync` and `red` waits for the other warps.
+
+    ISA: 9.7.13.1 "bar, barrier".
+    """
     op.skip("cta", "aligned")
     action, operands = op.need("sync", "arrive", "red"), op.operands
     if reduces := action == "red":

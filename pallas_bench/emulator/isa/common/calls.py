@@ -16,7 +16,10 @@ _CONVERSION = re.compile(r"(%[-+ #0]*\d*(?:\.\d+)?)(l*)([diuxXfeEgG%])")
 
 @RULES.of("st.param", "st.param::func", "ld.param", "ld.param::func")
 def _pass_argument(op: Decoder) -> Compute | None:
-    """The parser declares a call's parameters as registers, so these are moves."""
+    """Moves a value to or from a call's parameter, which the parser declares as a register.
+
+    ISA: 5.1.6.4 "Device Function Parameters".
+    """
     target, source = (re.sub(r"^\[|(\+0)?\]$", "", operand) for operand in op.operands)
     parameter = target if op.mnemonic == "st" else source
     if parameter not in op.instruction.scope.parameters:
@@ -28,6 +31,12 @@ def _pass_argument(op: Decoder) -> Compute | None:
 
 @RULES.of("call")
 def _call(op: Decoder) -> Effect:
+    """Calls `vprintf` or `__assertfail`. Any other function is refused.
+
+    Those two are CUDA's system calls, which the ISA does not define.
+
+    ISA: 9.7.12.5 "call".
+    """
     op.skip("uni")
     names = re.findall(r"[\w$]+", ",".join(op.operands))
     function, *arguments = names[1:] if op.operands[0].startswith("(") else names
@@ -48,13 +57,14 @@ def _call(op: Decoder) -> Effect:
 
 
 def _bytes_from(warp: Warp, lane: int, address: int) -> bytes:
+    """Returns the bytes from a generic address to the end of the memory that holds it."""
     memory, base = spaces.memory_at(warp, "generic", address)
     stack = lane * warp.grid.local_bytes if memory is warp.local else 0
     return memory.data[stack + address - base :].tobytes()
 
 
 def _formatted(text: str, values: bytes) -> str:
-    """As C's `printf`. Each value is aligned to its size, and floats come as doubles."""
+    """Formats as C's `printf` does. Each value is aligned to its size, and floats are doubles."""
     offset = 0
 
     def convert(match: re.Match[str]) -> str:

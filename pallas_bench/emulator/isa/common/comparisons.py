@@ -1,7 +1,9 @@
-"""`setp`, which integers and floats share."""
+"""The comparisons of `setp`, which the integer and the float rules share.
+
+ISA: 9.3.1.1 "Integer and Bit-Size Comparisons", 9.3.1.2 "Floating Point Comparisons".
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -36,11 +38,19 @@ FLOAT: dict[str, Comparison] = _ORDERED | {
     "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "nan": lambda a, b: np.isnan(a) | np.isnan(b),
 }
-_COMBINE: dict[str, Any] = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+_COMBINE: dict[str, Callable[..., np.ndarray]] = {
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "xor": np.logical_xor,
+}
 
 
 def setp(op: Decoder, kind: str, compare: Comparison) -> Compute:
-    """In `p|q`, q is the complement, or for a packed type the result of the high halves."""
+    """Builds a `setp` from its comparison.
+
+    With two targets `p|q`, q gets the complement of p. For a packed type, p gets the result for the
+    low halves and q that for the high halves.
+    """
     combine = _COMBINE.get(op.take(*_COMBINE) or "")
     writers = [op.writer(name.strip(), "pred") for name in op.operands[0].split("|")]
     a, b = (op.reader(operand, kind) for operand in op.operands[1:3])

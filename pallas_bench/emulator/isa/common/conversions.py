@@ -1,4 +1,4 @@
-"""`cvt`."""
+"""`cvt`: conversions between integer and float types."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,10 @@ type Conversion = Callable[[np.ndarray], np.ndarray]
 
 @RULES.of("cvt")
 def _cvt(op: Decoder) -> Compute:
+    """Converts one value, or two values into one packed register.
+
+    ISA: 9.7.9.21 "cvt".
+    """
     result, source = op.need(*TYPES), op.need(*TYPES)
     if result in INTEGERS:
         convert = _to_integer(op, TYPES[result], source)
@@ -40,7 +44,7 @@ def _to_integer(op: Decoder, dtype: np.dtype, source: str) -> Conversion:
     whole = rounding.TO_INTEGER[op.need(*rounding.TO_INTEGER)]
 
     def convert(a: np.ndarray) -> np.ndarray:
-        """Floats always saturate, and NaN becomes 0."""
+        """Converts a float. The result always saturates, and NaN becomes 0."""
         x = np.nan_to_num(whole(a.astype(np.float64)))
         return np.where(x >= limits.max, limits.max, np.maximum(x, limits.min).astype(dtype))
 

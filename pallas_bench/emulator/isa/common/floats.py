@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,14 @@ TANH_BITS = 11  # The ISA allows `tanh.approx.f32` a relative error of 2^-11.
 
 
 def _coarse_tanh(x: np.ndarray) -> np.ndarray:
+    """Computes tanh to only `TANH_BITS` bits, so that a kernel cannot rely on more."""
     fraction, exponent = np.frexp(np.tanh(x))
     return np.ldexp(np.rint(fraction * 2**TANH_BITS), exponent - TANH_BITS)
 
 
-# By name: the number of operands, and the exact function. But for `tanh`, the `.approx` forms are
-# within a few units in the last place, and are computed as the exact ones are.
-_ARITHMETIC: dict[str, tuple[int, Any]] = {
+# Each instruction's number of operands, and its exact function. The `.approx` forms are computed
+# exactly too, since a card is within a few units in the last place. Only `tanh` is much coarser.
+_ARITHMETIC: dict[str, tuple[int, Callable[..., np.ndarray]]] = {
     "add": (2, np.add),
     "sub": (2, np.subtract),
     "mul": (2, np.multiply),
@@ -42,6 +42,7 @@ _ROUNDED_BY_NUMPY = ("add", "sub", "mul", "div", "rcp", "sqrt")
 
 
 def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, *sources: str) -> Compute:
+    """Applies `.ftz` and `.sat` to `fn`, and builds the instruction."""
     if op.take("ftz"):
         fn = rounding.flushing(fn, TYPES[kind])
     if op.take("sat"):
@@ -51,6 +52,13 @@ def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, *sources: str
 
 @RULES.of(*_ARITHMETIC)
 def _arithmetic(op: Decoder) -> Compute | None:
+    """Computes the exact result and rounds it once.
+
+    ISA: 9.7.3.3 "add", 9.7.3.4 "sub", 9.7.3.5 "mul", 9.7.3.6 "fma", 9.7.3.7 "mad",
+    9.7.3.8 "div", 9.7.3.13 "rcp", 9.7.3.15 "sqrt", 9.7.3.16 "rsqrt", 9.7.3.18 "sin",
+    9.7.3.19 "cos", 9.7.3.20 "lg2", 9.7.3.21 "ex2", 9.7.3.22 "tanh". The half-precision forms
+    are in 9.7.4, and the mixed-precision forms in 9.7.5.
+    """
     if not (kind := op.take(*KINDS)):
         return None
     count, exact = _ARITHMETIC[op.mnemonic]
@@ -71,6 +79,10 @@ def _arithmetic(op: Decoder) -> Compute | None:
 
 @RULES.of("neg", "abs")
 def _sign(op: Decoder) -> Compute | None:
+    """Flips or clears the sign.
+
+    ISA: 9.7.3.9 "abs", 9.7.3.10 "neg". The half-precision forms are in 9.7.4.
+    """
     if not (kind := op.take(*KINDS)):
         return None
     return _finish(op, np.negative if op.mnemonic == "neg" else np.abs, kind, kind)
@@ -78,7 +90,12 @@ def _sign(op: Decoder) -> Compute | None:
 
 @RULES.of("min", "max")
 def _extreme(op: Decoder) -> Compute | None:
-    """A NaN operand is ignored, unless `.NaN` asks for it. Blackwell takes three operands too."""
+    """Picks the least or the greatest of two operands, or on Blackwell of three.
+
+    A NaN operand is ignored, unless `.NaN` asks for it to propagate.
+
+    ISA: 9.7.3.11 "min", 9.7.3.12 "max". The half-precision forms are in 9.7.4.
+    """
     if not (kind := op.take(*KINDS)):
         return None
     keeping, ignoring = (np.minimum, np.fmin) if op.mnemonic == "min" else (np.maximum, np.fmax)
@@ -90,12 +107,20 @@ def _extreme(op: Decoder) -> Compute | None:
 
 @RULES.of("copysign")
 def _copysign(op: Decoder) -> Compute:
+    """Gives the second operand the sign of the first.
+
+    ISA: 9.7.3.2 "copysign".
+    """
     kind = op.need("f32", "f64")
     return op.lanewise(lambda sign, magnitude: np.copysign(magnitude, sign), kind, kind, kind)
 
 
 @RULES.of("setp")
 def _setp(op: Decoder) -> Compute | None:
+    """Compares floats.
+
+    ISA: 9.7.6.2 "setp", 9.7.7.2 "setp".
+    """
     if not (kind := op.take(*KINDS)):
         return None
     compare = comparisons.FLOAT[op.need(*comparisons.FLOAT)]
@@ -106,7 +131,11 @@ def _setp(op: Decoder) -> Compute | None:
 
 @RULES.of("testp")
 def _testp(op: Decoder) -> Compute:
-    tests: dict[str, Any] = {
+    """Tests whether a float is finite, infinite or NaN.
+
+    ISA: 9.7.3.1 "testp".
+    """
+    tests: dict[str, Callable[..., np.ndarray]] = {
         "finite": np.isfinite,
         "infinite": np.isinf,
         "number": lambda a: ~np.isnan(a),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -23,12 +22,12 @@ RULES = Rules()
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Rounds towards zero."""
+    """Divides and rounds towards zero, where NumPy's `//` would round down."""
     return (a - np.fmod(a, b)) // b
 
 
-_UNARY: dict[str, Any] = {"neg": np.negative, "abs": np.abs, "not": np.invert}
-_BINARY: dict[str, Any] = {
+_UNARY: dict[str, Callable[..., np.ndarray]] = {"neg": np.negative, "abs": np.abs, "not": np.invert}
+_BINARY: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "min": np.minimum,
@@ -43,10 +42,16 @@ _BINARY: dict[str, Any] = {
 
 @RULES.of(*_UNARY, *_BINARY)
 def _simple(op: Decoder) -> Compute | None:
+    """Applies the NumPy function of the same meaning.
+
+    ISA: 9.7.1.1 "add", 9.7.1.2 "sub", 9.7.1.8 "div", 9.7.1.9 "rem", 9.7.1.10 "abs",
+    9.7.1.11 "neg", 9.7.1.12 "min", 9.7.1.13 "max", 9.7.8.1 "and", 9.7.8.2 "or",
+    9.7.8.3 "xor", 9.7.8.4 "not".
+    """
     if not (kind := op.take(*INTEGERS, "pred", "s16x2", "u16x2")):
         return None
     if op.mnemonic in ("add", "sub") and kind in INTEGERS:
-        kind = bits_type(kind)  # The same bits, without a view.
+        kind = bits_type(kind)  # Signed sums have the same bits, and this saves a view.
     if op.mnemonic in _UNARY:
         return op.lanewise(_UNARY[op.mnemonic], kind, kind)
     fn = _BINARY[op.mnemonic]
@@ -56,7 +61,11 @@ def _simple(op: Decoder) -> Compute | None:
 
 
 def _with_carry(op: Decoder, kind: str, term: Callable[..., np.ndarray], count: int) -> Compute:
-    """`term(a, ...) ± last` for extended precision: `.cc` sets the carry, and `addc` adds it."""
+    """Builds one step of extended-precision arithmetic, from `count` source operands.
+
+    The last operand is added to, or subtracted from, `term` of the others. `addc`, `subc` and
+    `madc` also take in the carry flag, and `.cc` sets it.
+    """
     carry, bits = op.file.slot("carry", "pred", 0), 8 * size_of(kind)
     reads, writes = op.mnemonic.endswith("c"), ".cc" in op.instruction.opcode
     op.skip("cc")
@@ -79,11 +88,19 @@ def _with_carry(op: Decoder, kind: str, term: Callable[..., np.ndarray], count: 
 
 @RULES.of("addc", "subc", "add.cc", "sub.cc")
 def _add_with_carry(op: Decoder) -> Compute:
+    """Adds or subtracts with the carry flag.
+
+    ISA: 9.7.2.1 "add.cc", 9.7.2.2 "addc", 9.7.2.3 "sub.cc", 9.7.2.4 "subc".
+    """
     return _with_carry(op, op.need(*INTEGERS), lambda a: a, 2)
 
 
 @RULES.of("mul", "mad", "madc")
 def _multiply(op: Decoder) -> Compute | None:
+    """Computes the low half, the high half or the whole of a product, to which `mad` adds.
+
+    ISA: 9.7.1.3 "mul", 9.7.1.4 "mad", 9.7.2.5 "mad.cc", 9.7.2.6 "madc".
+    """
     if not (kind := op.take(*INTEGERS)):
         return None
     part, bits = op.need("lo", "hi", "wide"), 8 * size_of(kind)
@@ -105,6 +122,10 @@ def _multiply(op: Decoder) -> Compute | None:
 
 @RULES.of("setp")
 def _setp(op: Decoder) -> Compute | None:
+    """Compares integers.
+
+    ISA: 9.7.6.2 "setp".
+    """
     if not (kind := op.take(*INTEGERS)):
         return None
     return comparisons.setp(op, kind, comparisons.INTEGER[op.need(*comparisons.INTEGER)])
@@ -112,9 +133,12 @@ def _setp(op: Decoder) -> Compute | None:
 
 @RULES.of("shl", "shr")
 def _shift(op: Decoder) -> Compute:
-    """An amount past the width shifts everything out, in PTX and in NumPy alike."""
+    """Shifts. An amount past the width shifts every bit out, in PTX and in NumPy alike.
+
+    ISA: 9.7.8.8 "shl", 9.7.8.9 "shr".
+    """
     kind = op.need(*INTEGERS)
-    shift: Any = np.left_shift if op.mnemonic == "shl" else np.right_shift
+    shift: np.ufunc = np.left_shift if op.mnemonic == "shl" else np.right_shift
     if kind in ("b32", "u32", "b64", "u64"):
         return op.lanewise(shift, kind, kind, "u32")
     return op.lanewise(lambda a, n: shift(a, np.minimum(n, 64).astype(a.dtype)), kind, kind, "u32")
@@ -122,11 +146,13 @@ def _shift(op: Decoder) -> Compute:
 
 @RULES.of("shf")
 def _funnel_shift(op: Decoder) -> Compute:
-    left, clamp, kind = (
-        op.need("l", "r") == "l",
-        op.need("clamp", "wrap") == "clamp",
-        op.need("b32"),
-    )
+    """Shifts two registers as one 64-bit value, and keeps 32 bits of it.
+
+    ISA: 9.7.8.7 "shf".
+    """
+    left = op.need("l", "r") == "l"
+    clamp = op.need("clamp", "wrap") == "clamp"
+    kind = op.need("b32")
 
     def shift(low: np.ndarray, high: np.ndarray, amount: np.ndarray) -> np.ndarray:
         n = np.minimum(amount, 32) if clamp else amount & 31
@@ -137,6 +163,10 @@ def _funnel_shift(op: Decoder) -> Compute:
 
 @RULES.of("bfe")
 def _extract_field(op: Decoder) -> Compute:
+    """Extracts a bit field.
+
+    ISA: 9.7.1.19 "bfe".
+    """
     kind = op.need("u32", "u64", "s32", "s64")
     bits = 8 * size_of(kind)
 
@@ -150,6 +180,10 @@ def _extract_field(op: Decoder) -> Compute:
 
 @RULES.of("bfi")
 def _insert_field(op: Decoder) -> Compute:
+    """Inserts a bit field.
+
+    ISA: 9.7.1.20 "bfi".
+    """
     kind = op.need("b32", "b64")
 
     def insert(a: np.ndarray, b: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
@@ -161,6 +195,10 @@ def _insert_field(op: Decoder) -> Compute:
 
 @RULES.of("popc", "clz", "brev", "bfind")
 def _bit_scan(op: Decoder) -> Compute:
+    """Counts, reverses or searches a value's bits.
+
+    ISA: 9.7.1.14 "popc", 9.7.1.15 "clz", 9.7.1.16 "bfind", 9.7.1.18 "brev".
+    """
     kind = op.need(*(name for name in INTEGERS if name not in SIGNED))
     bits, from_top = 8 * size_of(kind), op.mnemonic == "bfind" and op.take("shiftamt")
     scans: dict[str, Callable[[int], int]] = {
@@ -177,7 +215,10 @@ def _bit_scan(op: Decoder) -> Compute:
 
 @RULES.of("lop3")
 def _lop3(op: Decoder) -> Compute:
-    """Bit 4a + 2b + c of the table is the result for input bits a, b and c."""
+    """Applies a truth table, whose bit 4a + 2b + c is the result for input bits a, b and c.
+
+    ISA: 9.7.8.6 "lop3".
+    """
     kind, table = op.need("b32"), op.integer(op.operands[4])
     rows = [row for row in range(8) if (table >> row) & 1]
 
@@ -192,6 +233,11 @@ def _lop3(op: Decoder) -> Compute:
 
 @RULES.of("prmt")
 def _permute(op: Decoder) -> Compute:
+    """Picks four bytes from two registers. Only the default mode has a rule.
+
+    ISA: 9.7.9.7 "prmt".
+    """
+
     def permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
         index, shifts = _byte_choices(selector.tobytes())
         chosen = np.concatenate((a, b)).view(np.int8).take(index)
@@ -203,7 +249,11 @@ def _permute(op: Decoder) -> Compute:
 
 @functools.lru_cache(maxsize=1024)
 def _byte_choices(selector: bytes) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each nibble picks one of the 8 bytes of a and b; its top bit spreads that byte's sign."""
+    """Returns the index of each result byte, and the shifts that replicate signs, if any do.
+
+    Each nibble of the selector picks one of the 8 bytes of a and b. If the nibble's top bit is set,
+    the result byte is filled with the sign of the picked one.
+    """
     nibbles = (np.frombuffer(selector, np.uint32)[:, None] >> np.arange(0, 16, 4)) & 15
     index = ((nibbles >> 2) & 1) * 4 * WARP + 4 * np.arange(WARP)[:, None] + (nibbles & 3)
     shifts = (7 * (nibbles >> 3)).astype(np.int8).ravel()

@@ -1,7 +1,6 @@
 """Instructions that pass values between the lanes of a warp."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +13,17 @@ RULES = Rules()
 
 
 def _need_whole_warp(op: Decoder) -> None:
-    """The last operand is the mask of the lanes that take part. Mosaic always names all 32."""
+    """Refuses a member mask other than all 32 lanes, which is the only one that Mosaic emits."""
     if op.operands[-1].lower() not in ("-1", "0xffffffff", "4294967295"):
         raise op.refusal(f"the member mask `{op.operands[-1]}` of ")
 
 
 @RULES.of("shfl.sync")
 def _shuffle(op: Decoder) -> Effect:
+    """Gives each lane the value of another lane.
+
+    ISA: 9.7.9.6 "shfl.sync".
+    """
     mode, kind = op.need("up", "down", "bfly", "idx"), op.need("b32")
     _need_whole_warp(op)
     target, _, flag = op.operands[0].partition("|")
@@ -41,25 +44,25 @@ def _shuffle(op: Decoder) -> Effect:
 
 @functools.lru_cache(maxsize=1024)
 def _sources(mode: str, b_bits: bytes, c_bits: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The lane that each lane reads, and whether that was in range."""
-    b, c, lane = (
-        np.frombuffer(b_bits, np.int32) & 31,
-        np.frombuffer(c_bits, np.int32),
-        np.arange(WARP),
-    )
+    """Returns the lane that each lane reads, and whether that lane was in range."""
+    b = np.frombuffer(b_bits, np.int32) & 31
+    c = np.frombuffer(c_bits, np.int32)
+    lane = np.arange(WARP)
     segment = (c >> 8) & 31
     first = lane & segment
     limit = first | (c & 31 & ~segment)
-    source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": first | (b & ~segment)}[
-        mode
-    ]
+    by_mode = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": first | (b & ~segment)}
+    source = by_mode[mode]
     valid = source >= limit if mode == "up" else source <= limit
     return np.where(valid, source, lane), valid
 
 
 @RULES.of("elect.sync")
 def _elect(op: Decoder) -> Effect:
-    """The ISA says only that the choice is deterministic. This takes the lowest lane."""
+    """Elects the lowest active lane. The ISA says only that the choice is deterministic.
+
+    ISA: 9.7.13.14 "elect.sync".
+    """
     _need_whole_warp(op)
     leader, _, chosen = op.operands[0].partition("|")
     write_leader, write_chosen = op.writer(leader.strip(), "b32"), op.writer(chosen.strip(), "pred")
@@ -74,6 +77,10 @@ def _elect(op: Decoder) -> Effect:
 
 @RULES.of("vote.sync")
 def _vote(op: Decoder) -> Effect:
+    """Combines a predicate over the warp.
+
+    ISA: 9.7.13.9 "vote.sync".
+    """
     mode, kind = op.need("all", "any", "uni", "ballot"), op.need("pred", "b32")
     _need_whole_warp(op)
     write, read = op.writer(op.operands[0], kind), op.reader(op.operands[1], "pred")
@@ -91,7 +98,11 @@ def _vote(op: Decoder) -> Effect:
 
 @RULES.of("redux.sync")
 def _reduce(op: Decoder) -> Effect:
-    ufuncs: dict[str, Any] = {
+    """Reduces a value over the warp.
+
+    ISA: 9.7.13.12 "redux.sync".
+    """
+    ufuncs: dict[str, np.ufunc] = {
         "add": np.add,
         "min": np.minimum,
         "max": np.maximum,
@@ -115,5 +126,9 @@ def _reduce(op: Decoder) -> Effect:
 
 @RULES.of("bar.warp.sync")
 def _sync_warp(op: Decoder) -> Effect:
+    """Only makes the lanes converge, since the lanes of one warp never race here.
+
+    ISA: 9.7.13.2 "bar.warp.sync".
+    """
     _need_whole_warp(op)
     return Effect(lambda warp, lanes: None, converged=True)

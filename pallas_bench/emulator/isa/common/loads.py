@@ -13,7 +13,7 @@ _CACHE_HINTS = r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::\w+"
 
 
 def _shape(op: Decoder) -> tuple[str, str, int]:
-    """The state space, the type, and the bytes that one lane moves."""
+    """Returns an access's state space, its type, and the bytes that one lane moves."""
     while op.take_matching(_CACHE_HINTS):
         pass
     space, kind = spaces.take_space(op), op.need(*TYPES)
@@ -24,7 +24,7 @@ def _shape(op: Decoder) -> tuple[str, str, int]:
 
 
 def gather(warp: Warp, targets: list[spaces.Target], size: int, atomic: bool = False) -> np.ndarray:
-    """(32, size) bytes."""
+    """Loads `size` bytes for each lane, and returns them as a (32, size) array."""
     access, data = warp.access(), np.zeros((WARP, size), np.uint8)
     for memory, offsets, lanes in targets:
         data[lanes] = memory.load(offsets, size, access, atomic)
@@ -35,6 +35,7 @@ def gather(warp: Warp, targets: list[spaces.Target], size: int, atomic: bool = F
 def scatter(
     warp: Warp, targets: list[spaces.Target], data: np.ndarray, atomic: bool = False
 ) -> None:
+    """Stores each active lane's row of `data`, which is a (32, size) array of bytes."""
     access = warp.access()
     for memory, offsets, lanes in targets:
         memory.store(offsets, data[lanes], access, atomic)
@@ -44,6 +45,10 @@ def scatter(
 
 @RULES.of("ld")
 def _load(op: Decoder) -> Effect:
+    """Loads a value or a vector. An ordered load ends the warp's turn, as a loop may spin on it.
+
+    ISA: 9.7.9.8 "ld", 9.7.9.9 "ld.global.nc".
+    """
     order = atomics.take_order(op, "relaxed", "acquire", "volatile")
     space, kind, size = _shape(op)
     writers = [op.writer(name, kind) for name in elements(op.operands[0])]
@@ -64,6 +69,10 @@ def _load(op: Decoder) -> Effect:
 
 @RULES.of("st")
 def _store(op: Decoder) -> Effect:
+    """Stores a value or a vector.
+
+    ISA: 9.7.9.11 "st".
+    """
     order = atomics.take_order(op, "relaxed", "release", "volatile")
     space, kind, _ = _shape(op)
     address = op.address(op.operands[0])
@@ -80,7 +89,10 @@ def _store(op: Decoder) -> Effect:
 
 
 def _matrices(op: Decoder) -> tuple[str, int, bool, Lanes]:
-    """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i, each of 16 bytes."""
+    """Returns the space, the count of matrices, whether they are transposed, and the address lanes.
+
+    Lanes 8i to 8i + 7 give the addresses of the 16-byte rows of matrix i.
+    """
     op.need("m8n8")
     op.need("b16")
     count = int(op.need("x1", "x2", "x4")[1])
@@ -90,7 +102,10 @@ def _matrices(op: Decoder) -> tuple[str, int, bool, Lanes]:
 
 @RULES.of("ldmatrix.sync.aligned")
 def _load_matrices(op: Decoder) -> Effect:
-    """Lane t gets the 32-bit word t mod 4 of row t / 4 of each matrix."""
+    """Loads 8x8 matrices. Lane t gets the 32-bit word t mod 4 of row t / 4 of each.
+
+    ISA: 9.7.14.5.15 "ldmatrix".
+    """
     space, count, transposed, addressing = _matrices(op)
     writers = [op.writer(name, "b32") for name in elements(op.operands[0])]
     address = op.address(op.operands[1])
@@ -107,6 +122,10 @@ def _load_matrices(op: Decoder) -> Effect:
 
 @RULES.of("stmatrix.sync.aligned")
 def _store_matrices(op: Decoder) -> Effect:
+    """Stores 8x8 matrices from the layout that `ldmatrix` gives.
+
+    ISA: 9.7.14.5.16 "stmatrix".
+    """
     space, count, transposed, addressing = _matrices(op)
     address = op.address(op.operands[0])
     readers = [op.reader(name, "b32") for name in elements(op.operands[1])]
@@ -122,5 +141,9 @@ def _store_matrices(op: Decoder) -> Effect:
 
 @RULES.of("movmatrix.sync.aligned.m8n8.trans.b16")
 def _transpose_matrix(op: Decoder) -> Effect:
+    """Transposes an 8x8 matrix that is spread over the warp's registers.
+
+    ISA: 9.7.14.5.17 "movmatrix".
+    """
     transpose = op.lanewise(lambda a: a.view(np.uint16).reshape(8, 8).T.ravel(), "b32", "b32")
     return Effect(lambda warp, lanes: transpose.run(warp.registers), converged=True)

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,12 @@ from pallas_bench.emulator.program import Effect, Lanes
 from pallas_bench.emulator.warp import Warp
 
 RULES = Rules()
-OPERAND_TYPES: dict[str, Any] = {k: TYPES[k] for k in ("f16", "bf16", "tf32", "s8", "u8")} | FP8
+OPERAND_TYPES = {name: TYPES[name] for name in ("f16", "bf16", "tf32", "s8", "u8")}
+OPERAND_TYPES |= {name: np.dtype(dtype) for name, dtype in FP8.items()}
 
 
 def values(data: np.ndarray, kind: str) -> np.ndarray:
-    """Rows of an operand's bytes, as float32."""
+    """Converts rows of an operand's bytes to float32 values."""
     if kind == "tf32":  # The low 13 bits are dropped.
         return (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
     table = _decoding_table(kind)
@@ -25,25 +25,31 @@ def values(data: np.ndarray, kind: str) -> np.ndarray:
 
 @functools.cache
 def _decoding_table(kind: str) -> np.ndarray:
-    """The value of every bit pattern, which is quicker to look up than to convert."""
-    dtype = np.dtype(OPERAND_TYPES[kind])
+    """Returns the value of every bit pattern, since a lookup is quicker than a conversion."""
+    dtype = OPERAND_TYPES[kind]
     patterns = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
     return patterns.view(dtype).astype(np.float32)
 
 
 def operand_rows(registers: np.ndarray, rows: int) -> np.ndarray:
-    """The bytes of 8 or 16 rows of an operand, from a warp's (register, lane) words.
+    """Gathers the bytes of 8 or 16 rows of an operand from a warp's (register, lane) words.
 
     Lane t has word t mod 4 of row t / 4. Registers step through the rows by 8, and then along k.
+
+    ISA: 9.7.14.5.8 "Matrix Fragments for mma.m16n8k16 with floating point type",
+    9.7.15.5.1.1 "Register Fragments".
     """
     by_index = registers.reshape(-1, rows // 8, 8, 4)
     return by_index.transpose(1, 2, 0, 3).copy().reshape(rows, -1).view(np.uint8)
 
 
 def d_matrix(registers: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A warp's (16, n) accumulator, from its (register, lane) words.
+    """Gathers a warp's (16, n) accumulator from its (register, lane) words.
 
     Value i of lane t is at row t / 4 + 8 (i / 2 mod 2), column 8 (i / 4) + 2 (t mod 4) + i mod 2.
+
+    ISA: 9.7.14.5.8 "Matrix Fragments for mma.m16n8k16 with floating point type",
+    9.7.15.5.1.1 "Register Fragments".
     """
     per_lane = registers.T.copy().view(dtype)
     by_index = per_lane.reshape(8, 4, -1, 2, 2)  # t / 4, t mod 4, i / 4, i / 2 mod 2, i mod 2
@@ -51,12 +57,13 @@ def d_matrix(registers: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def d_registers(matrix: np.ndarray) -> np.ndarray:
-    """The inverse of `d_matrix`."""
+    """Spreads an accumulator over (register, lane) words. It is the inverse of `d_matrix`."""
     by_index = matrix.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4)
     return by_index.reshape(32, -1).view(np.uint32).T.copy()
 
 
 def accumulate(matrix: np.ndarray, product: np.ndarray, saturate: bool) -> None:
+    """Adds a product to an accumulator in place. `saturate` clamps int32 sums."""
     if matrix.dtype == np.int32:  # Sums of 32 products of bytes are exact in float32.
         total = matrix + product.astype(np.int64)
         matrix[...] = total.clip(-(2**31), 2**31 - 1) if saturate else total
@@ -66,6 +73,10 @@ def accumulate(matrix: np.ndarray, product: np.ndarray, saturate: bool) -> None:
 
 @RULES.of("mma.sync.aligned")
 def _mma(op: Decoder) -> Effect:
+    """Computes D = A B + C for one m16n8 tile.
+
+    ISA: 9.7.14.5.14 "mma".
+    """
     op.need("m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32")
     op.need("row")
     op.need("col")

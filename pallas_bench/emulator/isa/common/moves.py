@@ -14,6 +14,10 @@ RULES = Rules()
 
 @RULES.of("mov")
 def _mov(op: Decoder) -> Compute:
+    """Copies a value, packs a vector into one register, or unpacks one.
+
+    ISA: 9.7.9.3 "mov", 9.7.9.4 "mov".
+    """
     kind = bits_type(declared := op.need(*TYPES))
     targets, sources = map(elements, op.operands)
     if len(sources) > 1:
@@ -56,6 +60,10 @@ def _unpack(op: Decoder, kind: str, targets: list[str]) -> Compute:
 
 @RULES.of("selp")
 def _selp(op: Decoder) -> Compute:
+    """Selects one of two values by a predicate.
+
+    ISA: 9.7.6.3 "selp".
+    """
     kind = op.need(*TYPES)
 
     def select(a: np.ndarray, b: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -66,7 +74,10 @@ def _selp(op: Decoder) -> Compute:
 
 @RULES.of("cvta")
 def _cvta(op: Decoder) -> Compute:
-    """Only shared addresses differ from their generic form."""
+    """Converts an address to or from its generic form. Here only shared addresses change.
+
+    ISA: 9.7.9.20 "cvta".
+    """
     to_space, kind = op.take("to"), op.need("u64")
     space = op.need("global", "param", "const", "local", "shared", "shared::cta", "shared::cluster")
     window = np.uint64(addresses.SHARED_WINDOW if space.startswith("shared") else 0)
@@ -75,6 +86,10 @@ def _cvta(op: Decoder) -> Compute:
 
 @RULES.of("bra")
 def _bra(op: Decoder) -> Effect:
+    """Sends the active lanes to a label.
+
+    ISA: 9.7.12.3 "bra".
+    """
     op.skip("uni")
     target = op.label(op.operands[0])
     return Effect(lambda warp, lanes: warp.branch(target, lanes))
@@ -82,6 +97,10 @@ def _bra(op: Decoder) -> Effect:
 
 @RULES.of("brx.idx")
 def _indexed_branch(op: Decoder) -> Effect:
+    """Sends each lane to the label that its index picks from a table.
+
+    ISA: 9.7.12.4 "brx.idx".
+    """
     op.skip("uni")
     read, table = op.reader(op.operands[0], "u32"), op.operands[1]
     scope = next(x for x in op.instruction.scope.outwards() if table in x.jump_tables)
@@ -100,12 +119,21 @@ def _indexed_branch(op: Decoder) -> Effect:
 
 @RULES.of("ret", "exit")
 def _exit(op: Decoder) -> Effect:
+    """Ends the active lanes. Kernels call no device functions, so `ret` is `exit`.
+
+    ISA: 9.7.12.6 "ret", 9.7.12.7 "exit".
+    """
     op.skip("uni")
     return Effect(Warp.exit)
 
 
 @RULES.of("trap")
 def _trap(op: Decoder) -> Effect:
+    """Reports a hazard, since a card would abort the launch.
+
+    ISA: 9.7.19.4 "trap".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         raise Hazard("launch", f"{warp.agent.name} executes `trap`, which aborts the launch")
 
@@ -114,7 +142,10 @@ def _trap(op: Decoder) -> Effect:
 
 @RULES.of("createpolicy.fractional")
 def _cache_policy(op: Decoder) -> Compute:
-    """A policy only guides the cache."""
+    """Does nothing, since a policy only guides the cache.
+
+    ISA: 9.7.9.18 "createpolicy".
+    """
     while op.take_matching(r"L2::\w+|b64"):
         pass
     return Compute(lambda registers: None)
@@ -122,6 +153,9 @@ def _cache_policy(op: Decoder) -> Compute:
 
 @RULES.of("nanosleep")
 def _nanosleep(op: Decoder) -> Compute:
-    """A sleep may be as short as zero."""
+    """Does nothing, since a sleep may be as short as zero.
+
+    ISA: 9.7.19.2 "nanosleep".
+    """
     op.need("u32")
     return Compute(lambda registers: None)

@@ -1,16 +1,24 @@
 """Rounding modes and the other modifiers that shape a float result."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 MODES = ("rn", "rz", "rm", "rp")
-TO_INTEGER: dict[str, Any] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+TO_INTEGER: dict[str, Callable[..., np.ndarray]] = {
+    "rni": np.rint,
+    "rzi": np.trunc,
+    "rmi": np.floor,
+    "rpi": np.ceil,
+}
 
 
 def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
+    """Rounds to `dtype`: to nearest even, towards zero, down or up, in the order of `MODES`.
+
+    ISA: 6.5.2 "Rounding Modifiers".
+    """
     nearest = exact.astype(dtype)
     if mode == "rn":
         return nearest
@@ -21,7 +29,7 @@ def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
 
 
 def flushing(fn: Callable[..., np.ndarray], dtype: np.dtype) -> Callable[..., np.ndarray]:
-    """`.ftz`: subnormal operands and results become zeros of the same sign."""
+    """Applies `.ftz` to `fn`: subnormal operands and results become zeros of the same sign."""
     smallest = ml_dtypes.finfo(dtype).smallest_normal
 
     def flush(x: np.ndarray) -> np.ndarray:
@@ -31,7 +39,7 @@ def flushing(fn: Callable[..., np.ndarray], dtype: np.dtype) -> Callable[..., np
 
 
 def saturating(fn: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    """`.sat`: results are clamped to [0, 1], and NaN becomes 0."""
+    """Applies `.sat` to `fn`: results are clamped to [0, 1], and NaN becomes 0."""
 
     def run(*operands: np.ndarray) -> np.ndarray:
         x = fn(*operands)

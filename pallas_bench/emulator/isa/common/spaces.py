@@ -1,4 +1,7 @@
-"""Finds the memory that each lane's address lies in."""
+"""Finds the memory that each lane's address lies in.
+
+ISA: 6.4.1.1 "Generic Addressing", 5.1.7 "Shared State Space".
+"""
 
 from typing import NamedTuple
 
@@ -17,6 +20,8 @@ _OTHERS = ("global", "local", "const", "param", "param::entry")
 
 
 class Target(NamedTuple):
+    """The part of a warp's access that goes to one memory."""
+
     memory: Memory
     offsets: np.ndarray
     lanes: np.ndarray | slice  # The lanes that these offsets belong to.
@@ -27,12 +32,13 @@ def take_space(op: Decoder) -> str:
 
 
 def note_width(op: Decoder, space: str, size: int) -> None:
-    """Shared memory looks for races in units of the kernel's narrowest access."""
+    """Records an access's width. Races in shared memory are found in units of the narrowest."""
     if space not in _OTHERS:
         op.file.narrowest_shared_access = min(op.file.narrowest_shared_access, size)
 
 
 def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[Target]:
+    """Splits the active lanes' addresses by the memory that they lie in."""
     if space in SHARED:
         address = address + addresses.SHARED_WINDOW
     chosen = slice(None) if lanes is ALL else np.flatnonzero(lanes)
@@ -65,7 +71,7 @@ def count(warp: Warp, targets: list[Target], size: int) -> None:
 
 
 def memory_at(warp: Warp, space: str, address: int) -> tuple[Memory, int]:
-    """The memory that a generic address lies in, and the address of its offset 0."""
+    """Returns the memory that a generic address lies in, and the address of that memory's start."""
     region = address >> addresses.REGION_BITS
     if region == addresses.SHARED and space not in _OTHERS:
         block, offset = warp.cluster.block_at(address - addresses.SHARED_WINDOW)

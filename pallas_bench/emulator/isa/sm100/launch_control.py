@@ -20,7 +20,10 @@ RULES = Rules()
 
 
 class _Requests:
-    """A card may refuse any request. Here the seed grants each cluster from one to three."""
+    """How many more requests a cluster is granted.
+
+    A card may refuse any request. Here the seed grants each cluster from one to three.
+    """
 
     def __init__(self, cluster: "Cluster") -> None:
         self.left = 1 + (cluster.grid.seed + cluster.number) % 3
@@ -28,7 +31,13 @@ class _Requests:
 
 @RULES.of("clusterlaunchcontrol.try_cancel.async")
 def _try_cancel(op: Decoder) -> Effect:
-    """The answer is opaque. Here it is a block's x, y and z, and whether there is one."""
+    """Tries to cancel a cluster that has not started, and writes the answer to shared memory.
+
+    The ISA leaves the 16-byte answer opaque. Here it holds the x, y and z of the cancelled
+    cluster's first block, and then 1 if a cluster was cancelled.
+
+    ISA: 9.7.13.17 "clusterlaunchcontrol.try_cancel".
+    """
     op.need("mbarrier::complete_tx::bytes")
     op.need("b128")
     window = 0 if op.take(*spaces.SHARED) else addresses.SHARED_WINDOW
@@ -52,6 +61,10 @@ def _try_cancel(op: Decoder) -> Effect:
 
 @RULES.of("clusterlaunchcontrol.query_cancel")
 def _query(op: Decoder) -> Compute | Effect:
+    """Reads from an answer whether a cluster was cancelled, or the index of its first block.
+
+    ISA: 9.7.13.18 "clusterlaunchcontrol.query_cancel".
+    """
     op.need("b128")
     if op.take("is_canceled"):
         return op.lanewise(lambda x: _fields(x)[3] == 1, op.need("pred"), "b128")

@@ -1,7 +1,7 @@
 """`tcgen05.mma`: one thread starts a block's matrix multiplication, or that of a pair of blocks.
 
-It is computed when issued. Its reads and writes count as running until a wait sees the arrival of
-a later `tcgen05.commit`.
+The product is computed when the instruction is issued. Its reads and writes count as running until
+a wait sees the arrival of a later `tcgen05.commit`.
 """
 
 import collections
@@ -38,7 +38,10 @@ WORK = 8  # What one costs to emulate, in loads and stores.
 
 @dataclasses.dataclass(frozen=True)
 class _Form:
-    """An instruction descriptor. `rows` is one block's share of M."""
+    """A decoded instruction descriptor. `rows` is one block's share of M.
+
+    ISA: 9.7.16.4.2 "Instruction descriptor".
+    """
 
     rows: int
     n: int
@@ -65,7 +68,10 @@ def _form(descriptor: int, kind: str, blocks: int) -> _Form:
 
 
 class _Queue:
-    """A warp's MMAs. They and its commits finish in the order of their issue."""
+    """A warp's MMAs and commits, which finish in the order in which they were issued.
+
+    ISA: 9.7.16.6.2 "Pipelined tcgen05 Instructions".
+    """
 
     def __init__(self, warp: Warp) -> None:
         self.agent = warp.cluster.new_agent(f"a `tcgen05.mma` of {warp.agent.name}")
@@ -81,7 +87,13 @@ class _Queue:
 def _from_shared(
     block: "Block", descriptor: int, rows: int, kind: str, k_major: bool, access: Access
 ) -> np.ndarray:
-    """The ISA fixes bit 46 of the descriptor at 1, but JAX's kernels run without it."""
+    """Reads an operand from shared memory, as `wgmma` does.
+
+    The ISA fixes bit 46 of the descriptor at 1. That is not checked, since JAX's kernels run
+    without it.
+
+    ISA: 9.7.16.4.1 "Shared memory descriptor".
+    """
     if descriptor >> 61 & 1 or descriptor >> 52 & 1 or (kind == "tf32" and not k_major):
         raise NotEmulated("the emulator has no 32-byte swizzle atoms and no absolute offsets")
     return descriptors.operand(block.shared, descriptor, rows, kind, k_major, access)
@@ -90,7 +102,12 @@ def _from_shared(
 def _accumulate(
     block: "Block", address: int, product: np.ndarray, form: _Form, add: bool, access: Access
 ) -> None:
-    """Where the rows lie is in the ISA's "Data Path Layout Organization"."""
+    """Adds a product to the accumulator at `address` in tensor memory, or overwrites it.
+
+    ISA: 9.7.16.10.5.1 "Layout A (M = 256)", 9.7.16.10.5.2 "Layout B (M = 128 + cta-group::2 + Dense
+    A matrix)", 9.7.16.10.5.4 "Layout D (M = 128 + cta-group::1)", 9.7.16.10.5.6 "Layout F (M = 64 +
+    non .ws mode)".
+    """
     lane, column = divmod(address, 2**16)
     if lane not in ((0, 16) if len(product) < LANES else (0,)):
         raise Hazard("out of bounds", f"an accumulator cannot start at lane {lane}")
@@ -107,7 +124,12 @@ def _accumulate(
 
 @RULES.of("tcgen05.mma")
 def _mma(op: Decoder) -> Effect:
-    """In a pair, each block has its own rows of A and D, and supplies half of B's columns."""
+    """Computes D = A B + D. A is in shared or tensor memory, and D is in tensor memory.
+
+    In a pair, each block has its own rows of A and D, and supplies half of B's columns.
+
+    ISA: 9.7.16.10.9.1 "tcgen05.mma".
+    """
     count, kind = int(op.need(*CTA_GROUPS)[-1]), op.need(*_OPERANDS)
     d, a, b, instruction, *masks, scale_d = op.operands
     if masks:
@@ -148,7 +170,12 @@ def _mma(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.commit")
 def _commit(op: Decoder) -> Effect:
-    """A multicast arrives at the same offset in each block of its mask."""
+    """Arrives on an mbarrier once the warp's earlier MMAs have finished.
+
+    A multicast arrives at the same offset in each block of its mask.
+
+    ISA: 9.7.16.12.1 "tcgen05.commit".
+    """
     op.need(*CTA_GROUPS)
     op.need("mbarrier::arrive::one")
     op.need("b64")

@@ -25,7 +25,12 @@ _GROUPS = LANES // _GROUP
 
 
 class TensorMemory(SharedMemory):
-    """128 lanes of 512 words. Races are found as in shared memory, by 16 lanes of one column."""
+    """A block's tensor memory, which has 128 lanes of 512 32-bit words.
+
+    Races are found as in shared memory. The granule is 16 lanes of one column.
+
+    ISA: 9.7.16.1.1 "Tensor Memory Addressing", 9.7.16.1.2 "Tensor Memory Allocation".
+    """
 
     fence_advice = "an MMA's result needs `tcgen05.fence::after_thread_sync` after the wait for it"
 
@@ -45,6 +50,7 @@ class TensorMemory(SharedMemory):
         return f"column {offset // _GROUPS} of {self.name}"
 
     def allocate(self, count: int, site: str, highest: bool) -> int:
+        """Returns the first of `count` free columns, from the top if `highest` is set."""
         if count.bit_count() != 1 or not 32 <= count <= COLUMNS:
             raise Hazard("out of bounds", f"it cannot allocate {count} columns of {self.name}")
         if not self.may_allocate:
@@ -57,7 +63,7 @@ class TensorMemory(SharedMemory):
         return column
 
     def deallocate(self, address: int, count: int, access: Access) -> None:
-        """Loads need no wait before this, since their values have been used."""
+        """Frees columns. Earlier loads need no wait first, since their values have been used."""
         if self._sites.pop((address, count), None) is None:
             raise Hazard("out of bounds", f"it frees {count} columns at {address:#x}, not its own")
         freed = slice(address * _GROUPS, (address + count) * _GROUPS)
@@ -94,14 +100,14 @@ def _granules(lanes: range, column: int, count: int) -> np.ndarray | slice:
 
 
 class MmaAgents(list[Agent]):
-    """One for each warp of the cluster that has issued a `tcgen05.mma`."""
+    """The MMA agent of each warp in the cluster that has issued a `tcgen05.mma`."""
 
     def __init__(self, cluster: "Cluster") -> None:
         super().__init__()
 
 
 class _Transfers:
-    """A warp's loads and stores. They run on until a `tcgen05.wait` of their kind."""
+    """A warp's loads and stores. Each runs until a `tcgen05.wait` of its kind."""
 
     def __init__(self, warp: Warp) -> None:
         self.agents = {
@@ -120,6 +126,7 @@ class _Transfers:
 
 
 def _whole_warp(warp: Warp, lanes: Lanes, values: np.ndarray) -> int:
+    """Returns the operand of an instruction that all 32 lanes must run with the same value."""
     if lanes is not ALL:
         raise Hazard("deadlock", f"only some lanes of {warp.agent.name} reach a `tcgen05` step")
     if (values != values[0]).any():
@@ -129,7 +136,12 @@ def _whole_warp(warp: Warp, lanes: Lanes, values: np.ndarray) -> int:
 
 @RULES.of("tcgen05.alloc")
 def _allocate(op: Decoder) -> Effect:
-    """Both blocks of a pair allocate alike, so each is served on its own."""
+    """Allocates columns, and writes their address to shared memory.
+
+    Both blocks of a pair make the same allocations, so each is served on its own.
+
+    ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
+    """
     op.need(*CTA_GROUPS)
     op.skip("sync", "aligned", "b32")
     space = spaces.take_space(op)
@@ -147,6 +159,10 @@ def _allocate(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.dealloc")
 def _deallocate(op: Decoder) -> Effect:
+    """Frees the columns of one allocation.
+
+    ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
+    """
     op.need(*CTA_GROUPS)
     op.skip("sync", "aligned", "b32")
     readers = [op.reader(operand, "u32") for operand in op.operands]
@@ -160,6 +176,10 @@ def _deallocate(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.relinquish_alloc_permit")
 def _relinquish(op: Decoder) -> Effect:
+    """Gives up the block's right to allocate more columns.
+
+    ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
+    """
     op.need(*CTA_GROUPS)
     op.skip("sync", "aligned")
 
@@ -170,7 +190,11 @@ def _relinquish(op: Decoder) -> Effect:
 
 
 def _fragment(shape: str, registers: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lane and the column of each (register, thread), by the ISA's "Matrix Fragments"."""
+    """Returns the lane and the column in tensor memory of each (register, thread).
+
+    ISA: 9.7.16.2.3.1.1 "Matrix fragments for shape .32x32b", 9.7.16.2.3.1.3 "Matrix fragments for
+    shape .16x128b", 9.7.16.2.3.1.4 "Matrix fragments for shape .16x256b".
+    """
     i, t = np.indices((registers, WARP))
     if shape == "32x32b":
         return t, i
@@ -181,7 +205,13 @@ def _fragment(shape: str, registers: int) -> tuple[np.ndarray, np.ndarray]:
 
 @RULES.of("tcgen05.ld.sync.aligned", "tcgen05.st.sync.aligned")
 def _transfer(op: Decoder) -> Effect:
-    """A load's registers may be read before its wait: the hardware tracks that dependency."""
+    """Moves words between a warp's registers and its own 32 lanes of tensor memory.
+
+    A load's registers may be read before its wait, since the hardware tracks that dependency.
+
+    ISA: 9.7.16.8.3 "tcgen05.ld", 9.7.16.8.4 "tcgen05.st", 9.7.16.8.1 "Access restrictions",
+    9.7.16.6.4.5 "Register dependencies, same thread".
+    """
     kind, shape = op.instruction.opcode.split(".")[1], op.need("32x32b", "16x128b", "16x256b")
     op.take_matching(r"x\d+")
     op.need("b32")
@@ -223,6 +253,10 @@ def _transfer(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.wait::ld.sync.aligned", "tcgen05.wait::st.sync.aligned")
 def _wait(op: Decoder) -> Effect:
+    """Waits for all of the warp's earlier loads, or for all of its stores.
+
+    ISA: 9.7.16.8.5 "tcgen05.wait".
+    """
     kind = "ld" if "::ld" in op.instruction.opcode else "st"
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -234,6 +268,11 @@ def _wait(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.fence::after_thread_sync")
 def _fence_after(op: Decoder) -> Effect:
+    """Orders the warp's later loads and stores after the MMAs that it has waited for.
+
+    ISA: 9.7.16.11.1 "tcgen05.fence".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.parts[_Transfers].fenced = warp.clock.local[ORDERED].copy()
 
@@ -242,5 +281,8 @@ def _fence_after(op: Decoder) -> Effect:
 
 @RULES.of("tcgen05.fence::before_thread_sync")
 def _fence_before(op: Decoder) -> Compute:
-    """It completes nothing. What has been waited for is passed on by any barrier."""
+    """Does nothing, since here any barrier passes on what the warp has waited for.
+
+    ISA: 9.7.16.11.1 "tcgen05.fence".
+    """
     return Compute(lambda registers: None)

@@ -1,4 +1,8 @@
-"""TMA: bulk copies between global and shared memory, and the proxy fence that they need."""
+"""TMA: bulk copies between global and shared memory, and the proxy fence that they need.
+
+A load reads global memory when it is issued, and lands in shared memory when the cluster's schedule
+says so. A store moves its data when it is issued, but counts as running until a wait covers it.
+"""
 
 import dataclasses
 import functools
@@ -43,7 +47,10 @@ class _Window:
         return math.prod(self.box) * self.itemsize
 
     def read(self, access: Access) -> np.ndarray:
-        """What is outside reads as zeros."""
+        """Reads the box. Items outside the tensor read as zeros.
+
+        ISA: 5.5.3.3 "Out of Boundary Access".
+        """
         box = np.zeros((*self.box, self.itemsize), np.uint8)
         if self.offsets.size:
             items = self.memory.load(self.offsets.ravel(), self.itemsize, access)
@@ -55,11 +62,14 @@ class _Window:
             warp.count("global_bytes", self.offsets.size * self.itemsize)
 
     def clipped(self, data: np.ndarray) -> np.ndarray:
-        """What is outside is not stored."""
+        """Returns only the items of the box that lie inside the tensor, which a store writes."""
         return data.reshape(*self.box, self.itemsize)[self.inside].reshape(-1, self.itemsize)
 
     def reorder(self, data: np.ndarray, start: int) -> np.ndarray:
-        """Applies or undoes the swizzle, for data at this offset in shared memory."""
+        """Applies or undoes the swizzle, for data at this offset in shared memory.
+
+        ISA: 5.5.7 "Swizzling Modes".
+        """
         if start % self.alignment:
             detail = f"its shared address is misaligned: it must be a multiple of {self.alignment}"
             raise Hazard("out of bounds", detail)
@@ -73,14 +83,17 @@ def _chunk_order(start: int, size: int, swizzle: int) -> np.ndarray:
 
 
 class _Loads:
-    """No wait ever covers this agent, so any access to a load's target races until it lands."""
+    """The agent of a cluster's TMA loads while they are in flight.
+
+    No wait ever covers this agent, so any access to a load's target is a race until the load lands.
+    """
 
     def __init__(self, cluster: "Cluster") -> None:
         self.agent = cluster.new_agent("a TMA load")
 
 
 class _Stores:
-    """A warp's bulk groups. A store has read its source before its writes are complete."""
+    """A warp's bulk stores. Their reads have their own agent, as `.read` waits only for those."""
 
     def __init__(self, warp: Warp) -> None:
         name = f"a TMA store of {warp.block.name}"
@@ -88,17 +101,15 @@ class _Stores:
         self.groups: list[int] = []  # How many stores had been issued at each commit.
 
 
-type _Locate = Callable[[Warp, int], _Window]  # Given a lane.
+type _Locate = Callable[[Warp, int], _Window]  # Finds the window of one lane's copy.
 
 
 def _linear_window(op: Decoder, at: str, size: str) -> _Locate:
     read_address, read_size = op.address(at), op.reader(size, "u32")
 
     def locate(warp: Warp, lane: int) -> _Window:
-        address, size = (
-            int(read_address(warp.registers)[lane]),
-            int(read_size(warp.registers)[lane]),
-        )
+        address = int(read_address(warp.registers)[lane])
+        size = int(read_size(warp.registers)[lane])
         if size % CHUNK:
             raise Hazard("out of bounds", f"a bulk copy of {size} bytes is misaligned")
         memory, base = spaces.memory_at(warp, "global", address)
@@ -142,10 +153,16 @@ def _tensor_map(warp: Warp, address: int) -> TensorMap:
 
 @RULES.of("cp.async.bulk", "cp.reduce.async.bulk")
 def _copy(op: Decoder) -> Effect | None:
+    """Copies a range of bytes or a tensor's box, in either direction. A store may also reduce.
+
+    ISA: 9.7.9.25.4.1 "cp.async.bulk", 9.7.9.25.4.2 "cp.reduce.async.bulk",
+    9.7.9.27.1.2 "cp.async.bulk.tensor", 9.7.9.27.1.3 "cp.reduce.async.bulk.tensor".
+    """
     to_global = op.need("global", *spaces.SHARED) == "global"
     op.need(*(spaces.SHARED if to_global else ["global"]))
     operands = op.operands[: -1 if op.take("L2::cache_hint") else None]
-    in_global, in_shared = operands[:2] if to_global else operands[1::-1]
+    target, source = operands[:2]
+    in_global, in_shared = (target, source) if to_global else (source, target)
     if op.take("tensor"):
         locate, rest = _tensor_window(op, in_global), operands[2:]
     else:
@@ -154,7 +171,11 @@ def _copy(op: Decoder) -> Effect | None:
 
 
 def _load(op: Decoder, locate: _Locate, target: str, signal: str, *mask: str) -> Effect:
-    """A multicast puts the data, and counts it, at the same offsets in each block of its mask."""
+    """Builds a copy from global to shared memory.
+
+    A multicast writes the data, and signals the mbarrier, at the same offsets in each block of its
+    mask.
+    """
     op.need("mbarrier::complete_tx::bytes")
     paired = op.take("cta_group::1", "cta_group::2") == "cta_group::2"
     read_target, read_barrier = op.address(target), op.address(signal)
@@ -180,7 +201,11 @@ def _load(op: Decoder, locate: _Locate, target: str, signal: str, *mask: str) ->
 
 
 def deliver(warp: Warp, data: np.ndarray, start: int, signals: dict[int, int]) -> None:
-    """Starts an asynchronous write. `signals` has the mbarrier for each block's base address."""
+    """Starts an asynchronous write of `data` at offset `start` of some blocks' shared memory.
+
+    `signals` maps each such block's base address to the address of the mbarrier that counts the
+    bytes.
+    """
     cluster = warp.cluster
     access = cluster.parts[_Loads].agent.begin(warp.site, warp.clock, asynchronous=True)
     for base, signal in signals.items():
@@ -192,6 +217,7 @@ def deliver(warp: Warp, data: np.ndarray, start: int, signals: dict[int, int]) -
 def _land(
     block: "Block", start: int, data: np.ndarray, barrier: mbarriers.MBarrier, issued: Access
 ) -> None:
+    """Finishes a write that `deliver` started, and counts its bytes on the mbarrier."""
     site = issued.agent.sites[issued.epoch - 1]
     try:
         block.shared.fill_range(start, data, barrier.copies.begin(site, issued.clock, True))
@@ -202,6 +228,7 @@ def _land(
 
 
 def _store(op: Decoder, locate: _Locate, source: str) -> Effect:
+    """Builds a copy or a reduction from shared to global memory."""
     op.need("bulk_group")
     read_source = op.address(source)
     reduces = op.instruction.opcode.startswith("cp.reduce")
@@ -239,6 +266,11 @@ def _for_each_lane(issue: Callable[[Warp, int], None]) -> Effect:
 
 @RULES.of("cp.async.bulk.commit_group")
 def _commit_group(op: Decoder) -> Effect:
+    """Closes a group of the bulk stores issued so far.
+
+    ISA: 9.7.9.27.2.1 "cp.async.bulk.commit_group".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         stores = warp.parts[_Stores]
         stores.groups.append(stores.reads.epoch)
@@ -248,6 +280,10 @@ def _commit_group(op: Decoder) -> Effect:
 
 @RULES.of("cp.async.bulk.wait_group")
 def _wait_group(op: Decoder) -> Effect:
+    """Waits until at most the given number of groups of bulk stores is pending.
+
+    ISA: 9.7.9.27.2.2 "cp.async.bulk.wait_group".
+    """
     only_reads, pending = op.take("read"), op.integer(op.operands[0])
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -261,7 +297,12 @@ def _wait_group(op: Decoder) -> Effect:
 
 @RULES.of("fence.proxy.async", "fence.proxy.async::generic")
 def _proxy_fence(op: Decoder) -> Effect:
-    """The one-way forms are taken to be two-way."""
+    """Orders the ordinary accesses before it with the asynchronous operations after it.
+
+    The forms that order in only one direction are taken to order in both.
+
+    ISA: 9.7.13.4 "membar/fence", 9.7.9.25.2 "Async Proxy".
+    """
     atomics.take_order(op, "acquire", "release")
     space = op.take("global", *spaces.SHARED) or op.take_matching("sync_restrict::shared::.*")
     rows = [SHARED_FENCED, GLOBAL_FENCED]
@@ -277,7 +318,11 @@ def _proxy_fence(op: Decoder) -> Effect:
 
 @RULES.of("prefetch", "cp.async.bulk.prefetch")
 def _prefetch(op: Decoder) -> Compute:
-    """It only warms a cache."""
+    """Does nothing, since a prefetch only warms a cache.
+
+    ISA: 9.7.9.15 "prefetch, prefetchu", 9.7.9.25.4.3 "cp.async.bulk.prefetch",
+    9.7.9.27.1.4 "cp.async.bulk.prefetch.tensor".
+    """
     op.skip("tensormap", "param", "const", "global", "L1", "L2", "tensor", "tile")
     op.take_matching("[1-5]d")
     return Compute(lambda registers: None)

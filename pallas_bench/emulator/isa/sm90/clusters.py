@@ -26,6 +26,8 @@ class _Round:
 
 
 class _Barrier:
+    """A cluster's one barrier."""
+
     def __init__(self, cluster: "Cluster") -> None:
         self.current = _Round(cluster.new_clock())
         self.joined: dict[Warp, _Round] = {}  # Until each warp has waited.
@@ -33,6 +35,10 @@ class _Barrier:
 
 @RULES.of("barrier.cluster.arrive")
 def _arrive(op: Decoder) -> Effect:
+    """Arrives at the cluster barrier without waiting.
+
+    ISA: 9.7.13.3 "barrier.cluster".
+    """
     op.skip("aligned")
     relaxed = op.take("release", "relaxed") == "relaxed"
 
@@ -51,6 +57,10 @@ def _arrive(op: Decoder) -> Effect:
 
 @RULES.of("barrier.cluster.wait")
 def _wait(op: Decoder) -> Effect:
+    """Waits until every running warp of the cluster has arrived.
+
+    ISA: 9.7.13.3 "barrier.cluster".
+    """
     op.skip("aligned", "acquire")
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
@@ -68,6 +78,10 @@ def _wait(op: Decoder) -> Effect:
 
 @RULES.of("mapa")
 def _map_address(op: Decoder) -> Compute:
+    """Gives the address of the same offset in another block's shared memory.
+
+    ISA: 9.7.9.23 "mapa".
+    """
     op.skip("shared::cluster")
     kind = op.need("u32", "u64")
 
@@ -79,11 +93,20 @@ def _map_address(op: Decoder) -> Compute:
 
 @RULES.of("griddepcontrol.wait")
 def _wait_for_earlier_kernels(op: Decoder) -> Effect:
+    """Orders the warp after the earlier kernels, which here have always ended.
+
+    ISA: 9.7.13.13 "griddepcontrol".
+    """
     return Effect(lambda warp, lanes: warp.clock.complete(warp.cluster.earlier_kernels, 1))
 
 
 @RULES.of("griddepcontrol.launch_dependents")
 def _launch_dependents(op: Decoder) -> Effect:
+    """Records whether the next kernel may start before this one has waited for the last.
+
+    ISA: 9.7.13.13 "griddepcontrol".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         if warp.program.starts_early and not dependent_launch.has_waited(warp.clock):
             warp.grid.signalled_before_waiting = True

@@ -17,8 +17,8 @@ _SWIZZLES = (CHUNK, 128, 64, 32)
 def operand(
     shared: Memory, descriptor: int, rows: int, kind: str, k_major: bool, access: Access
 ) -> np.ndarray:
-    """(rows, k) values."""
-    depth = K_BYTES // np.dtype(mma.OPERAND_TYPES[kind]).itemsize
+    """Reads the operand that a matrix descriptor points to, as (rows, k) float32 values."""
+    depth = K_BYTES // mma.OPERAND_TYPES[kind].itemsize
     data = shared.load(_chunk_offsets(descriptor, rows, k_major, depth), CHUNK, access)
     values = mma.values(data.reshape(rows if k_major else depth, -1), kind)
     return values if k_major else values.T
@@ -26,9 +26,12 @@ def operand(
 
 @functools.lru_cache(maxsize=4096)
 def _chunk_offsets(descriptor: int, rows: int, k_major: bool, depth: int) -> np.ndarray:
-    """The 16-byte chunks of an operand, by the ISA's "Canonical Layouts".
+    """Returns the shared-memory offsets of an operand's 16-byte chunks.
 
-    K-major, they come as (rows, 2). Otherwise they come as `depth` values of k by those of a row.
+    For a K-major operand they are in row order, two to a row. Otherwise they are in k order, with
+    all the rows' chunks for one k together. `depth` is the number of values along k.
+
+    ISA: 9.7.15.5.1.2.2 "Matrix Descriptor Format", 9.7.15.5.1.2.1.3 "Canonical Layouts".
     """
     start, leading, stride = (((descriptor >> bit) & 0x3FFF) << 4 for bit in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]

@@ -23,7 +23,11 @@ MAX_COUNT = 2**20 - 1  # Of arrivals, and of bytes either way.
 
 
 class MBarrier:
-    """A phase ends when its pending arrivals and its byte count are both zero."""
+    """One mbarrier. A phase ends when its pending arrivals and its byte count are both zero.
+
+    ISA: 9.7.13.15.2 "Contents of the mbarrier object", 9.7.13.15.4 "Phase of the mbarrier object",
+    9.7.13.15.6 "Phase Completion of the mbarrier object".
+    """
 
     def __init__(self, warp: Warp, name: str, count: int, copies: Agent) -> None:
         self.name, self.expected, self.copies = name, count, copies
@@ -51,7 +55,7 @@ class MBarrier:
         self._advance()
 
     def expect(self, size: int) -> None:
-        """Copies may land before they are expected, so the count may be negative for a time."""
+        """Adds to the byte count. It can be negative for a time, since copies may land first."""
         self.bytes += size
         if abs(self.bytes) > MAX_COUNT:
             raise Hazard("out of bounds", f"the byte count overflows on {self}")
@@ -61,6 +65,7 @@ class MBarrier:
         self._advance()
 
     def observe(self, warp: Warp, relaxed: bool) -> None:
+        """Orders a warp, whose wait has succeeded, after the phase that has ended."""
         self._seen = True
         warp.acquire(self._released, relaxed)
 
@@ -73,7 +78,7 @@ class MBarrier:
 
 
 class _Table:
-    """A block's mbarriers, by offset. One that is made again keeps its agent."""
+    """A block's mbarriers, by offset. An mbarrier that is initialised again keeps its agent."""
 
     def __init__(self, block: "Block") -> None:
         self.valid: dict[int, MBarrier] = {}
@@ -81,6 +86,7 @@ class _Table:
 
 
 def find(warp: Warp, address: int) -> MBarrier:
+    """Returns the mbarrier at a shared address, if the warp is ordered after its `init`."""
     block, offset = warp.cluster.block_at(address)
     block.shared.check_alive()
     if not (barrier := block.parts[_Table].valid.get(offset)):
@@ -101,7 +107,7 @@ def _shared_address(op: Decoder, operand: str) -> Reader:
 def _requests(
     warp: Warp, lanes: Lanes, address: Reader, value: Reader
 ) -> Iterator[tuple[int, int, int]]:
-    """Each distinct address and value among the active lanes, and how many lanes have it."""
+    """Yields each distinct address and value among the active lanes, and how many lanes have it."""
     columns = [read(warp.registers) for read in (address, value)]
     first, second = ((x if lanes is ALL else x[lanes]).tolist() for x in columns)
     if first.count(first[0]) == second.count(second[0]) == len(first):
@@ -113,6 +119,10 @@ def _requests(
 
 @RULES.of("mbarrier.init")
 def _init(op: Decoder) -> Effect:
+    """Starts an mbarrier at phase 0, with the number of arrivals that end a phase.
+
+    ISA: 9.7.13.15.9 "mbarrier.init".
+    """
     address, count = _shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -131,6 +141,10 @@ def _init(op: Decoder) -> Effect:
 
 @RULES.of("mbarrier.inval")
 def _invalidate(op: Decoder) -> Effect:
+    """Removes an mbarrier, so that any later use of it is a hazard.
+
+    ISA: 9.7.13.15.10 "mbarrier.inval".
+    """
     address = _shared_address(op, op.operands[0])
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -144,7 +158,10 @@ def _invalidate(op: Decoder) -> Effect:
 
 @RULES.of("mbarrier.arrive")
 def _arrive(op: Decoder) -> Effect:
-    """Every active lane arrives. The state that it gets back is the phase's number."""
+    """Arrives once for every active lane. The opaque state that it returns is the phase's number.
+
+    ISA: 9.7.13.15.13 "mbarrier.arrive".
+    """
     relaxed = atomics.take_order(op, "release", "relaxed") == "relaxed"
     with_bytes = op.take("expect_tx")
     op.skip("noComplete")
@@ -170,6 +187,10 @@ def _arrive(op: Decoder) -> Effect:
 
 @RULES.of("mbarrier.expect_tx", "mbarrier.complete_tx")
 def _count_bytes(op: Decoder) -> Effect:
+    """Raises or lowers an mbarrier's count of bytes.
+
+    ISA: 9.7.13.15.11 "mbarrier.expect_tx", 9.7.13.15.12 "mbarrier.complete_tx".
+    """
     atomics.take_order(op, "relaxed")
     change = MBarrier.expect if "expect_tx" in op.instruction.opcode else MBarrier.complete
     address, size = _shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
@@ -183,9 +204,12 @@ def _count_bytes(op: Decoder) -> Effect:
 
 @RULES.of("mbarrier.try_wait", "mbarrier.test_wait")
 def _wait(op: Decoder) -> Effect:
-    """Only a phase's parity is compared, so a warp that sleeps through two phases misses both.
+    """Tests whether a phase has ended.
 
-    `try_wait` may block, and here it does until it succeeds. `test_wait` never blocks.
+    Only the phase's parity is compared, so a warp that sleeps through two phases misses both.
+    `try_wait` may block, and here it blocks until it succeeds. `test_wait` never blocks.
+
+    ISA: 9.7.13.15.16 "mbarrier.test_wait / mbarrier.try_wait".
     """
     relaxed = atomics.take_order(op, "acquire", "relaxed") == "relaxed"
     blocking = "try_wait" in op.instruction.opcode

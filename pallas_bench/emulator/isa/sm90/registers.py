@@ -14,7 +14,10 @@ RULES = Rules()
 
 
 class _Pool:
-    """Counts registers for each thread of one warp. It has only what warps have given back."""
+    """A block's free registers, which here are only those that its warps have given back.
+
+    All counts are in registers for each thread of one warp.
+    """
 
     def __init__(self, block: "Block") -> None:
         self.free = 0
@@ -23,6 +26,10 @@ class _Pool:
 
 @RULES.of("setmaxnreg")
 def _set_max_registers(op: Decoder) -> Effect:
+    """Gives registers back to the pool, or waits until the pool has enough to take.
+
+    ISA: 9.7.19.5 "setmaxnreg".
+    """
     increase = op.need("inc", "dec") == "inc"
     op.skip("sync", "aligned", "u32")
     wanted = op.integer(op.operands[0])

@@ -13,7 +13,10 @@ RULES = Rules()
 
 @RULES.of("st.async", "red.async")
 def _store(op: Decoder) -> Effect:
-    """It lands at once, but only a wait on the mbarrier orders anything after it."""
+    """Stores or reduces at once. Only a wait on the mbarrier orders later accesses after it.
+
+    ISA: 9.7.9.12 "st.async", 9.7.13.7 "red.async".
+    """
     atomics.take_order(op, "weak", "relaxed")
     space = op.need("shared::cluster")
     op.need("mbarrier::complete_tx::bytes")

@@ -1,13 +1,14 @@
 """`wgmma`: a warpgroup's asynchronous matrix multiplication.
 
-Each warp issues its quarter, and the whole is computed when the fourth has. Its reads of shared
-memory count as running, and its accumulator as unreadable, until a `wait_group` covers it.
+Each of the four warps issues its quarter, and the whole product is computed when the last one has.
+Until a `wait_group` covers the instruction, its reads of shared memory count as running and its
+accumulator may not be read.
 """
 
 import dataclasses
 import operator
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -28,23 +29,26 @@ WORK = 8  # Emulating one costs as much as this many loads.
 
 
 class _Accumulator:
-    """One warp's D, from the first `wgmma` on it until a wait covers the last."""
+    """One warp's D matrix, from the first `wgmma` on it until a wait covers the last one."""
 
     def __init__(self, matrix: np.ndarray, registers: int) -> None:
         self.matrix = matrix
-        self.stand_ins = tuple(_InFlight(self, index) for index in range(registers))
+        self.placeholders = tuple(_InFlight(self, index) for index in range(registers))
         self.last, self.site = 0, ""
 
 
 class _InFlight:
-    """Fills a register of a running `wgmma`. LLVM moves these about, but nothing may read one."""
+    """The placeholder that an accumulator's register holds while its `wgmma` runs.
+
+    LLVM may `mov` it to another register, but any use of its value is a hazard.
+    """
 
     __slots__ = ("accumulator", "index")
 
     def __init__(self, accumulator: _Accumulator, index: int) -> None:
         self.accumulator, self.index = accumulator, index
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         site = self.accumulator.site
         raise Hazard("race", f"it reads the accumulator of the `wgmma` at {site} before its wait")
 
@@ -53,7 +57,7 @@ class _InFlight:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Form:
-    """What is fixed in one instruction."""
+    """The parts of a `wgmma` that its opcode and its immediate operands fix."""
 
     n: int
     types: tuple[str, str]
@@ -63,8 +67,10 @@ class _Form:
 
 
 class _Quarter(NamedTuple):
+    """One warp's part of a `wgmma`, kept until all four warps have issued theirs."""
+
     form: _Form
-    a: Any  # A descriptor, or four registers.
+    a: int | list[np.ndarray]  # A descriptor, or four registers.
     b: int
     add: bool
     accumulator: _Accumulator
@@ -95,6 +101,10 @@ class _Queue:
 
 @RULES.of("wgmma.mma_async.sync.aligned")
 def _mma(op: Decoder) -> Effect:
+    """Issues this warp's quarter of D = A B + D. A is in registers or in shared memory.
+
+    ISA: 9.7.15.5.2 "wgmma.mma_async".
+    """
     shape = re.match(r"m64n(\d+)", op.take_matching(r"m64n\d+k(8|16|32)") or "")
     if not shape:
         raise op.refusal()
@@ -102,7 +112,9 @@ def _mma(op: Decoder) -> Effect:
     types = op.need(*mma.OPERAND_TYPES), op.need(*mma.OPERAND_TYPES)
     d, a, b, scale_d, *immediates = op.operands
     flags = [*map(op.integer, immediates)]
-    signs, (trans_a, trans_b) = flags[:2] or [1, 1], [0, 0, *flags[2:]][-2:]
+    signs = flags[:2] or [1, 1]
+    # Only 16-bit types have transposes, and an A in registers has none.
+    trans_a, trans_b = [0, 0, *flags[2:]][-2:]
     k_major = not trans_a, not trans_b
     form = _Form(int(shape[1]), types, k_major, signs[0] * signs[1], bool(op.take("satfinite")))
     slots = [op.target(name, "b32")[0] for name in elements(d)]
@@ -114,11 +126,11 @@ def _mma(op: Decoder) -> Effect:
 
     def accumulator_in(registers: Registers, queue: _Queue) -> _Accumulator:
         current = read_d(registers)
-        if isinstance(current[0], _InFlight) and current == current[0].accumulator.stand_ins:
+        if isinstance(current[0], _InFlight) and current == current[0].accumulator.placeholders:
             return current[0].accumulator
         accumulator = _Accumulator(mma.d_matrix(np.array(current), dtype), len(slots))
-        for slot, stand_in in zip(slots, accumulator.stand_ins, strict=True):
-            registers[slot] = stand_in
+        for slot, placeholder in zip(slots, accumulator.placeholders, strict=True):
+            registers[slot] = placeholder
         queue.running.append(accumulator)
         return accumulator
 
@@ -143,11 +155,13 @@ def _mma(op: Decoder) -> Effect:
 
 
 def _multiply(warp: Warp, warpgroup: _Warpgroup, quarters: list[_Quarter]) -> None:
+    """Computes a `wgmma` that all four warps have issued."""
     form, a, b, _, _, clock = quarters[0]
     for other in quarters[1:]:
         if other.form is not form or other.b != b or (isinstance(a, int) and other.a != a):
             raise Hazard("race", "the warps of a warpgroup issue different `wgmma`s")
-        # Each warp's quarter may start when that warp issues it, so all four must be entitled.
+        # Each warp's quarter may start when that warp issues it, so an earlier access is
+        # ordered before the `wgmma` only if all four warps are ordered after it.
         np.minimum(clock.local, other.clock.local, out=clock.local)
     access = warpgroup.agent.begin(warp.site, clock, asynchronous=True)
     warp.grid.accesses += WORK
@@ -170,7 +184,13 @@ def _multiply(warp: Warp, warpgroup: _Warpgroup, quarters: list[_Quarter]) -> No
 
 @RULES.of("wgmma.fence.sync.aligned")
 def _fence(op: Decoder) -> Effect:
-    """Later fences guard physical registers, and ptxas adds any that are missing."""
+    """Allows the warp's first `wgmma`.
+
+    Later fences are not checked. They guard physical registers, and ptxas adds any that are
+    missing.
+
+    ISA: 9.7.15.7.1 "wgmma.fence".
+    """
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.parts[_Queue].fenced = True
@@ -180,6 +200,11 @@ def _fence(op: Decoder) -> Effect:
 
 @RULES.of("wgmma.commit_group.sync.aligned")
 def _commit_group(op: Decoder) -> Effect:
+    """Closes a group of the `wgmma`s issued so far.
+
+    ISA: 9.7.15.7.2 "wgmma.commit_group".
+    """
+
     def run(warp: Warp, lanes: Lanes) -> None:
         queue = warp.parts[_Queue]
         queue.groups.append(queue.issued)
@@ -189,7 +214,12 @@ def _commit_group(op: Decoder) -> Effect:
 
 @RULES.of("wgmma.wait_group.sync.aligned")
 def _wait_group(op: Decoder) -> Effect:
-    """A group is the warpgroup's, so one warp's wait covers the quarters of all four."""
+    """Waits until at most the given number of groups is pending, and delivers their results.
+
+    A group belongs to the warpgroup, so one warp's wait covers the quarters of all four.
+
+    ISA: 9.7.15.7.3 "wgmma.wait_group".
+    """
     pending, slots = op.integer(op.operands[0]), op.file.copied_to
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
@@ -211,6 +241,7 @@ def _wait_group(op: Decoder) -> Effect:
 def _deliver(
     registers: Registers, slots: set[int], results: dict[_Accumulator, np.ndarray]
 ) -> None:
+    """Replaces the placeholders of finished accumulators with their values."""
     for slot in slots:
         value = registers[slot]
         if type(value) is _InFlight and value.accumulator in results:
