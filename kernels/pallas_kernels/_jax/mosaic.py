@@ -23,7 +23,12 @@ type Ref = Any  # Pallas has no public type that covers both a ref and a view of
 
 _ACCUMULATES = re.compile(r"setp\.ne(\.b32 p, \$\d+, 0; wgmma\.mma_async)")
 _WGMMA_K = 16
-_SCALAR = plgpu.Layout.WG_SPLAT(())
+SCALAR_LAYOUT = plgpu.Layout.WG_SPLAT(())
+
+
+def ref_type(write: bool) -> plgpu.RefType:
+    """Declares a ref argument of `inline_mgpu`. JAX 0.11 takes every such ref to be written."""
+    return plgpu.RefType(write=write) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
 
 def store_with_conflicts(ref: Ref, value: jax.Array) -> None:
@@ -62,9 +67,10 @@ def load_clamped(
     Each of `ref`'s `axes` has a start, the axis of the result that runs along it, and a step.
     """
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout)
-    read_only = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
-    @plgpu.inline_mgpu(arg_types=(read_only, *[_SCALAR] * len(axes)), return_type=result)
+    @plgpu.inline_mgpu(
+        arg_types=(ref_type(write=False), *[SCALAR_LAYOUT] * len(axes)), return_type=result
+    )
     def load(_: object, array: Any, *starts: Any) -> Any:
         def value(_: object, at: Any) -> Any:
             places, i32 = [], ir.IntegerType.get_signless(32)
@@ -93,7 +99,7 @@ def store_clipped(tile: Ref, swizzle: int | None, out: Ref, corner: tuple[Any, A
     threads = mosaic_utils.WARPGROUP_SIZE
     swizzled = plgpu.RefType((plgpu.SwizzleTransform(swizzle),) if swizzle else ())
 
-    @plgpu.inline_mgpu(arg_types=(swizzled, plgpu.RefType(), _SCALAR, _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(swizzled, plgpu.RefType(), SCALAR_LAYOUT, SCALAR_LAYOUT))
     def store(_: object, source: Any, target: Any, *starts: Any) -> None:
         thread = arith.index_castui(ir.IndexType.get(), mosaic.thread_idx())
         thread = arith.remui(thread, _index(threads))
@@ -152,7 +158,7 @@ def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: Any) -> ja
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), layout),
-        return_type=plgpu.ShapeDtypeStruct((), value.dtype, _SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((), value.dtype, SCALAR_LAYOUT),
     )
     def total(_: object, partials: Any, terms: Any) -> Any:
         return terms.reduce("add", [0], partials)
@@ -162,7 +168,7 @@ def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: Any) -> ja
 
 def load_acquire(counter: Ref) -> jax.Array:
     """Reads the one int32 of a ref in global memory, which another block may be changing."""
-    result = plgpu.ShapeDtypeStruct((), counter.dtype, _SCALAR)
+    result = plgpu.ShapeDtypeStruct((), counter.dtype, SCALAR_LAYOUT)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
     def load(_: object, ref: Any) -> Any:
@@ -172,7 +178,7 @@ def load_acquire(counter: Ref) -> jax.Array:
             result_types=ir.IntegerType.get_signless(32),
             has_side_effects=True,
         )
-        return mosaic.FragmentedArray.splat(value, (), _SCALAR.to_mgpu(), is_signed=True)
+        return mosaic.FragmentedArray.splat(value, (), SCALAR_LAYOUT.to_mgpu(), is_signed=True)
 
     return load(counter)
 
@@ -181,7 +187,8 @@ def warp_uniform(value: jax.Array) -> jax.Array:
     """Shows ptxas that an int32 is the same in all of a warp's lanes, by taking the first's."""
 
     @plgpu.inline_mgpu(
-        arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, _SCALAR)
+        arg_types=(SCALAR_LAYOUT,),
+        return_type=plgpu.ShapeDtypeStruct((), value.dtype, SCALAR_LAYOUT),
     )
     def broadcast(_: object, scalar: Any) -> Any:
         first = mosaic_utils.inline_ptx(
@@ -190,7 +197,7 @@ def warp_uniform(value: jax.Array) -> jax.Array:
             result_types=ir.IntegerType.get_signless(32),
             has_side_effects=True,
         )
-        return mosaic.FragmentedArray.splat(first, (), _SCALAR.to_mgpu(), is_signed=True)
+        return mosaic.FragmentedArray.splat(first, (), SCALAR_LAYOUT.to_mgpu(), is_signed=True)
 
     return broadcast(value)
 
@@ -198,7 +205,7 @@ def warp_uniform(value: jax.Array) -> jax.Array:
 def store_release(counter: Ref, value: jax.Array) -> None:
     """The warpgroup's one thread that issues its TMA copies writes what `load_acquire` reads."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR_LAYOUT))
     def store(_: object, ref: Any, scalar: Any) -> None:
         mosaic_utils.inline_ptx(
             "st.release.gpu.b32 [$0], $1;",
@@ -282,7 +289,6 @@ def overwrite_accumulator(arch: Arch, depth: int) -> None:
 
 
 CHUNK = 16  # The most bytes that one thread moves at once.
-_ONE_VALUE = plgpu.Layout.WG_SPLAT(())
 
 
 def shift_right(arch: Arch, words: jax.Array, bits: int) -> jax.Array:
@@ -316,7 +322,7 @@ def store_rows(tile: Ref, transforms: Any, out: Ref, corner: tuple[Any, Any], st
     chunk, line = CHUNK // itemsize, 128 // itemsize
     rows_at_once = mosaic_utils.WARPGROUP_SIZE // 8  # Eight threads take a line.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), plgpu.RefType(), *[_ONE_VALUE] * 3))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), plgpu.RefType(), *[SCALAR_LAYOUT] * 3))
     def store(_: object, tiles: Any, target: Any, *scalars: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
         values = ir.VectorType.get((chunk,), ir.MemRefType(target.type).element_type)
@@ -368,9 +374,8 @@ TYPE_WORD, TF32_BIT = 8, 0x10000
 
 def round_loads_to_tf32(arch: Arch, operands: Sequence[Ref]) -> None:
     """Call this after the last TMA load from these refs. It adds no instruction to the kernel."""
-    read_only = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
-    @plgpu.inline_mgpu(arg_types=(read_only,))
+    @plgpu.inline_mgpu(arg_types=(ref_type(write=False),))
     def retype(context: Any, ref: Any) -> None:
         argument = _kernel_argument(ref)
         descriptors = [x for key, x in context.tma_descriptors.items() if key[0] == argument]

@@ -24,11 +24,11 @@ from pallas_kernels.matmul import epilogue, prologue
 from pallas_kernels.matmul.formats import BLOCK
 from pallas_kernels.matmul.mma_sync_plan import Plan, Side
 from pallas_kernels.matmul.plan import sum_parts
-from pallas_kernels.thread import instructions, pairs, registers
+from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.instructions import MMA_M, MMA_N, mma_k
-from pallas_kernels.thread.pipelines import Corner, Loader, Pipeline, Source, TmaLoader
+from pallas_kernels.thread.pipelines import Loader, Pipeline, TileSource, TmaLoader
 from pallas_kernels.thread.registers import GlobalArray, Predicate, Register
-from pallas_kernels.thread.tiles import Fragments, Matrix
+from pallas_kernels.thread.tiles import Corner, FragmentReader, Matrix
 
 # The part of a matmul that one block computes, and each warp's place in it.
 
@@ -255,7 +255,7 @@ class MainLoop:
             return self.work.k_range[0] + step * self.plan.tile_k
         return (self.work.part * self.plan.steps + step) * self.plan.tile_k
 
-    def _sources(self) -> Iterator[Source]:
+    def _sources(self) -> Iterator[TileSource]:
         def corner(side: Side, outer: Register, step: Register) -> Corner:
             return side.words(outer, self._k(step))
 
@@ -263,7 +263,9 @@ class MainLoop:
         for nth, matrix in enumerate(self._matrices()):
             array, place = self.arrays[nth], (plan.sides[nth], work.n if nth else work.m)
             batch = array.index(work.batch_of(nth))
-            yield Source(plan.tiles[nth], matrix, array, batch, functools.partial(corner, *place))
+            yield TileSource(
+                plan.tiles[nth], matrix, array, batch, functools.partial(corner, *place)
+            )
 
     def _matrices(self) -> Sequence[Matrix]:
         plan, work, (m, n, k) = self.plan, self.work, self.plan.covered
@@ -283,13 +285,13 @@ class MainLoop:
         plan, (first_m, first_n) = self.plan, warp_corner(self.plan)
         (a_side, b_side), (a_tile, b_tile) = plan.sides[:2], plan.tiles[:2]
         a_k, b_k = plan.weights.place(index)
-        a = Fragments(a_tile, a_side.k_major, first_m, left=True)
+        a = FragmentReader(a_tile, a_side.k_major, first_m, left=True)
         rows = [a.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
         read = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
         scales = plan.weights.scales(index, read, last and last.scales)
         if b_k is None:
             return Slice(rows, last.b, scales)
-        b = Fragments(b_tile, b_side.k_major, first_n // b_side.per_word[0], left=False)
+        b = FragmentReader(b_tile, b_side.k_major, first_n // b_side.per_word[0], left=False)
         columns = range(0, plan.warp_n // b_side.per_word[0], 2 * MMA_N)
         words = [x for column in columns for x in b.load(slot + a_tile.bytes, column, b_k)]
         return Slice(rows, words, scales)
@@ -337,8 +339,8 @@ class MainLoop:
         plan, dtype = self.plan, self.plan.problem.dtype
         if not plan.sums_columns:
             return sums
-        b = Fragments(plan.tiles[1], plan.sides[1].k_major, self._first_strip, left=True)
-        ones = [pairs.of(1, dtype)] * 2
+        b = FragmentReader(plan.tiles[1], plan.sides[1].k_major, self._first_strip, left=True)
+        ones = [instructions.constant_pair(1, dtype)] * 2
 
         def added(strip: int, total: list[Register]) -> list[Register]:
             for k in range(0, plan.tile_k, instructions.mma_k(dtype)):
@@ -378,7 +380,7 @@ def run(
     outs: Sequence[Ref],
 ) -> None:
     """`vectors` are the scales and the bias. `outs` are (batch × split_k, m, n)."""
-    values = [MMA_M * plan.warp_n // WARP]
+    values = [registers.Vector(MMA_M * plan.warp_n // WARP)]
 
     def in_band(band: Any, method: Any, *args: Any, **effects: Any) -> Any:
         def body(work: Work, band: Register, *registers: Any) -> Any:
@@ -542,7 +544,7 @@ def compute_tile(
     (sums,) = registers.per_thread(
         summed,
         *(work, list(operands), buffer, column_sums),
-        results=[plan.accumulator_registers],
+        results=[registers.Vector(plan.accumulator_registers)],
         writes=[buffer, column_sums],
     )
     run(plan, work, sums, buffer, vectors, source, outs)

@@ -15,9 +15,8 @@ from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.formats import FP8, GROUP, PANEL, pad_to
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.thread import pairs
-from pallas_kernels.thread.instructions import CHUNK, MMA_M, mma_k
-from pallas_kernels.thread.pipelines import MBARRIER_BYTES
+from pallas_kernels.thread import instructions
+from pallas_kernels.thread.instructions import CHUNK, MBARRIER_BYTES, MMA_M, mma_k
 from pallas_kernels.thread.registers import Register
 from pallas_kernels.thread.tiles import LINE, Matrix, Tile
 
@@ -198,7 +197,7 @@ class Int8(Dense):
     def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
         halves = zip(loaded[::2], loaded[1::2], strict=True)
         words = (word >> shift for both in halves for shift in (0, 8) for word in both)
-        return [pairs.from_int8(word, self.dtype) for word in words]
+        return [instructions.pair_from_int8(word, self.dtype) for word in words]
 
 
 class Packed(Dense):
@@ -208,7 +207,7 @@ class Packed(Dense):
 
     def convert(self, words: Register, nth: int) -> Register:
         """The nth value of each of the two words, plus the format's excess."""
-        return pairs.from_int8(words >> 8 * nth, self.dtype)
+        return instructions.pair_from_int8(words >> 8 * nth, self.dtype)
 
     @property
     def format(self) -> formats.Packed:
@@ -255,8 +254,13 @@ class Packed(Dense):
             return last
         if not format.zeros:
             return read(group), None
-        excess, minus_one = (pairs.of(x, self.dtype) for x in (-format.excess(self.dtype), -1))
-        shifts = [pairs.fma(zero, minus_one, excess, self.dtype) for zero in read(2 * group + 1)]
+        excess, minus_one = (
+            instructions.constant_pair(x, self.dtype) for x in (-format.excess(self.dtype), -1)
+        )
+        shifts = [
+            instructions.fma_pairs(zero, minus_one, excess, self.dtype)
+            for zero in read(2 * group + 1)
+        ]
         return read(2 * group), shifts
 
     def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
@@ -265,9 +269,11 @@ class Packed(Dense):
         for at, words in enumerate(loaded):
             value = self.convert(words, index % self.format.per_word)
             if shifts or excess:
-                shift = shifts[at // 2] if shifts else pairs.of(-excess, dtype)
-                value = pairs.add(value, shift, dtype)
-            values.append(pairs.multiply(value, factors[at // 2], dtype) if factors else value)
+                shift = shifts[at // 2] if shifts else instructions.constant_pair(-excess, dtype)
+                value = instructions.add_pairs(value, shift, dtype)
+            values.append(
+                instructions.multiply_pairs(value, factors[at // 2], dtype) if factors else value
+            )
         return values
 
 
@@ -277,14 +283,14 @@ class Fp8(Packed):
     conversion = 4.5
 
     def convert(self, words: Register, nth: int) -> Register:
-        return pairs.from_e4m3(words if nth else words << 8, self.dtype)
+        return instructions.pair_from_e4m3(words if nth else words << 8, self.dtype)
 
 
 class Int4(Packed):
     conversion = 1.75
 
     def convert(self, words: Register, nth: int) -> Register:
-        return pairs.spliced(words >> 4 * nth, 0xF, formats.BASES[self.dtype][0])
+        return instructions.splice_bits(words >> 4 * nth, 0xF, formats.BASES[self.dtype][0])
 
 
 READERS: dict[type, type[Dense]] = {

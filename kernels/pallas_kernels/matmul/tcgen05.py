@@ -22,9 +22,10 @@ from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.formats import GROUP, PANEL, Operand, Packed
 from pallas_kernels.matmul.plan import sum_parts
 from pallas_kernels.matmul.tcgen05_plan import CONVERSIONS, CONVERTERS, LINE, MAX_STAGES, Plan
-from pallas_kernels.thread import pairs, registers, tcgen05
+from pallas_kernels.thread import instructions, registers, tcgen05
 from pallas_kernels.thread.instructions import (
     CHUNK,
+    MBARRIER_BYTES,
     expect_bytes,
     fence_async_proxy,
     load_floats,
@@ -34,16 +35,17 @@ from pallas_kernels.thread.instructions import (
     store_floats,
     to_float,
 )
-from pallas_kernels.thread.pipelines import BARRIER_BYTES, Cursor
+from pallas_kernels.thread.pipelines import Cursor
 from pallas_kernels.thread.registers import (
     GlobalArray,
     Register,
     constant,
     minimum,
+    only_if,
     per_thread,
     ptx,
 )
-from pallas_kernels.thread.tcgen05 import LANES, MMA_K_BYTES, only_if, warp_index
+from pallas_kernels.thread.tcgen05 import LANES, MMA_K_BYTES, warp_index
 
 # An operand's tile in shared memory: the boxes that TMA fills, and the MMA's view of them.
 #
@@ -112,13 +114,15 @@ def fragments(plan: Plan, stage: Sequence[Register], column: Register, k: int) -
     if not isinstance(form, Packed):
         box = stage[0] + column // LINE * box_bytes(plan.operands[1])
         words = _load(box, lane, column % LINE // CHUNK, range(k, k + GROUP, WARP))
-        return [pairs.from_int8(word >> shift, dtype) for word in words for shift in (0, 8)]
+        return [
+            instructions.pair_from_int8(word >> shift, dtype) for word in words for shift in (0, 8)
+        ]
     panel = stage[0] + column // PANEL * (plan.tile_k // form.per_word * LINE)
     depth, first = GROUP // form.per_word, k // form.per_word
     row, chunk = lane % 8 + lane // 16 * 8, column % PANEL // 8 + lane // 8 % 2
     words = _load(panel, row, chunk, range(first, first + depth, 16))
 
-    minus_excess = pairs.of(-form.excess(dtype), dtype)
+    minus_excess = instructions.constant_pair(-form.excess(dtype), dtype)
 
     @functools.cache
     def per_column(row: int, lower: int) -> Register:
@@ -128,14 +132,20 @@ def fragments(plan: Plan, stage: Sequence[Register], column: Register, k: int) -
 
     @functools.cache
     def minus_zero(row: int, lower: int) -> Register:
-        return pairs.fma(per_column(row + 1, lower), pairs.of(-1, dtype), minus_excess, dtype)
+        return instructions.fma_pairs(
+            per_column(row + 1, lower), instructions.constant_pair(-1, dtype), minus_excess, dtype
+        )
 
     def value(nth: int, index: int) -> Register:
         x, lower = CONVERSIONS[type(form)](words[index], nth, dtype), index % 2
         row = (k + nth * depth) // (form.group_size or GROUP) * (1 + form.zeros)
         if form.excess(dtype) or form.zeros:
-            x = pairs.add(x, minus_zero(row, lower) if form.zeros else minus_excess, dtype)
-        return pairs.multiply(x, per_column(row, lower), dtype) if form.group_size else x
+            x = instructions.add_pairs(
+                x, minus_zero(row, lower) if form.zeros else minus_excess, dtype
+            )
+        return (
+            instructions.multiply_pairs(x, per_column(row, lower), dtype) if form.group_size else x
+        )
 
     return [value(nth, index) for nth in range(form.per_word) for index in range(len(words))]
 
@@ -156,7 +166,7 @@ WARPS = 4  # In a warpgroup. Each can reach its own quarter of tensor memory's l
 
 
 def _barriers(index: int) -> Any:
-    return property(lambda self: self.smem + index * MAX_STAGES * BARRIER_BYTES)
+    return property(lambda self: self.smem + index * MAX_STAGES * MBARRIER_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +202,7 @@ class Block:
         def make_barriers() -> None:
             for first, count, arrivals in rings:
                 for slot in range(count):
-                    tcgen05.init_barrier(first + slot * BARRIER_BYTES, arrivals)
+                    instructions.init_mbarrier(first + slot * MBARRIER_BYTES, arrivals)
             ptx("fence.mbarrier_init.release.cluster;")
 
         def allocate() -> None:
@@ -233,12 +243,12 @@ class Block:
                         target = stage + nth * box_bytes(operand)
                         tcgen05.load_box(target, source, [batch, *corner], barrier, blocks)
 
-            cursor.await_last_lap(self.empty)
+            cursor.await_previous_phase(self.empty)
             if plan.converts:
-                expect(cursor.place(self.landed), for_converters, 1)
-                copy(for_converters, cursor.place(self.landed), 1)
-            only_if(self._leads, lambda: expect(cursor.place(self.full), for_mma, plan.blocks))
-            copy(for_mma, cursor.place(full), plan.blocks)
+                expect(cursor.address(self.landed), for_converters, 1)
+                copy(for_converters, cursor.address(self.landed), 1)
+            only_if(self._leads, lambda: expect(cursor.address(self.full), for_mma, plan.blocks))
+            copy(for_mma, cursor.address(full), plan.blocks)
             return cursor.advanced()
 
         start = self._cursor(index, plan.stages)
@@ -246,15 +256,15 @@ class Block:
 
     def multiply(self, index: Register) -> None:
         plan, tmem, turn = self.plan, self.tmem, Cursor.at(index, self.plan.accumulators)
-        (a, b, *_), acc = plan.operands, turn.place(tmem, plan.accumulator_columns)
+        (a, b, *_), acc = plan.operands, turn.address(tmem, plan.accumulator_columns)
         itemsize, smem = ITEMSIZE[a.dtype], encoded(self.smem)
 
         def step(k: Register, cursors: list[Cursor]) -> list[Cursor]:
             cursor = cursors[0]
-            cursor.await_this_lap(self.full)
+            cursor.await_phase(self.full)
             tcgen05.fence("after")
             a_stage, b_stage = (
-                cursor.place(smem + (plan.offsets[i] >> 4), plan.operands[i].tile_bytes >> 4)
+                cursor.address(smem + (plan.offsets[i] >> 4), plan.operands[i].tile_bytes >> 4)
                 for i in range(2)
             )
             for start in range(0, plan.tile_k, MMA_K_BYTES // itemsize):
@@ -272,14 +282,14 @@ class Block:
                         blocks=plan.blocks,
                         left_in_tmem=plan.converts,
                     )
-            tcgen05.commit(cursor.place(self.empty), plan.blocks)
+            tcgen05.commit(cursor.address(self.empty), plan.blocks)
             return [one.advanced() for one in cursors]
 
         def tile() -> None:
-            turn.await_last_lap(self.drained)
+            turn.await_previous_phase(self.drained)
             rings = filter(None, (plan.stages, plan.weight_slots))
             registers.loop(plan.steps, step, [self._cursor(index, size) for size in rings])
-            tcgen05.commit(turn.place(self.summed), plan.blocks)
+            tcgen05.commit(turn.address(self.summed), plan.blocks)
 
         only_if(self._leads, lambda: tcgen05.in_one_lane(tile))
 
@@ -291,17 +301,17 @@ class Block:
 
         def step(_: Register, cursors: list[Cursor]) -> list[Cursor]:
             cursor, slot, last_reader = cursors
-            cursor.await_this_lap(self.landed)
+            cursor.await_phase(self.landed)
             stage = [self._stage(cursor, i) for i in range(1, len(plan.operands))]
             for group, k in parts:
                 words = fragments(plan, stage, lane + group * LANES, k)
                 if (group, k) == parts[0]:
-                    last_reader.await_last_lap(self.empty)
+                    last_reader.await_previous_phase(self.empty)
                     tcgen05.fence("after")
                 tcgen05.store_fragments(self._converted(tmem, slot, group, k), words)
             fence_async_proxy()  # TMA will overwrite what was just read.
             tcgen05.await_stores()
-            tcgen05.arrive_as_warp(cursor.place(full), plan.blocks)
+            tcgen05.arrive_as_warp(cursor.address(full), plan.blocks)
             return [one.advanced() for one in cursors]
 
         # A slot of tensor memory is free when the stage that last used it is.
@@ -310,13 +320,13 @@ class Block:
         registers.loop(plan.steps, step, [*start, last_reader])
 
     def await_sums(self, index: Register) -> None:
-        Cursor.at(index, self.plan.accumulators).await_this_lap(self.summed)
+        Cursor.at(index, self.plan.accumulators).await_phase(self.summed)
         tcgen05.fence("after")
 
     def sums(self, index: Register, group: int, row: Register) -> list[Register]:
         """The float32 sums of this thread's column, for a subtile that starts at `row`."""
         plan = self.plan
-        acc = Cursor.at(index, plan.accumulators).place(self.tmem, plan.accumulator_columns)
+        acc = Cursor.at(index, plan.accumulators).address(self.tmem, plan.accumulator_columns)
         quarter = registers.thread() % LANES & -WARP
         address = acc + (quarter << 16) + group * plan.tile_m + row
         words = tcgen05.load_lane(address, plan.subtile_m)
@@ -327,7 +337,7 @@ class Block:
     def release_sums(self, index: Register) -> None:
         plan = self.plan
         drained = tcgen05.in_leader(self.drained, plan.blocks)
-        tcgen05.arrive_as_warp(Cursor.at(index, plan.accumulators).place(drained), plan.blocks)
+        tcgen05.arrive_as_warp(Cursor.at(index, plan.accumulators).address(drained), plan.blocks)
 
     @property
     def _leads(self) -> registers.Predicate:
@@ -339,13 +349,13 @@ class Block:
 
     def _stage(self, cursor: Cursor, operand: int) -> Register:
         plan = self.plan
-        return cursor.place(self.smem + plan.offsets[operand], plan.operands[operand].tile_bytes)
+        return cursor.address(self.smem + plan.offsets[operand], plan.operands[operand].tile_bytes)
 
     def _converted(self, tmem: Register, slot: Cursor, group: int, k: int) -> Register:
         """Where converted weights lie in tensor memory. A column holds two values of k."""
         plan = self.plan
         first = plan.accumulators * plan.accumulator_columns + (group * plan.tile_k + k) // 2
-        return slot.place(tmem, plan.weight_columns) + first
+        return slot.address(tmem, plan.weight_columns) + first
 
 
 # Takes a tile's sums from tensor memory to global memory, while the next tile's MMAs run.
@@ -376,7 +386,7 @@ def run(
     outs: Sequence[Ref],
 ) -> None:
     """`outs` are (batch × split_k, m, n). The warpgroups take alternate subtiles."""
-    values, first_row = [plan.subtile_m], work.m * plan.tile_m
+    values, first_row = [registers.Vector(plan.subtile_m)], work.m * plan.tile_m
 
     def in_subtile(method: Any, group: int, row: Any, *args: Any, **effects: Any) -> Any:
         def body(work: Any, row: Register, *registers: Any) -> Any:

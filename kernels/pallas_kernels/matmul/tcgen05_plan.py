@@ -13,7 +13,7 @@ from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.formats import INT32_TERMS, Operand, Packed, matrix
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.thread import pairs
+from pallas_kernels.thread import instructions
 from pallas_kernels.thread.registers import Register
 from pallas_kernels.thread.tcgen05 import COLUMNS, LANES
 
@@ -21,9 +21,11 @@ MAX_STAGES = 16
 
 # `(word, nth, dtype)` gives the nth value of both halves of a register, plus the format's excess.
 CONVERSIONS: dict[type, Callable[[Register, int, str], Register]] = {
-    Packed: lambda word, nth, dtype: pairs.from_int8(word >> 8 * nth, dtype),
-    formats.Fp8: lambda word, nth, dtype: pairs.from_e4m3(word if nth else word << 8, dtype),
-    formats.Int4: lambda word, nth, dtype: pairs.spliced(
+    Packed: lambda word, nth, dtype: instructions.pair_from_int8(word >> 8 * nth, dtype),
+    formats.Fp8: lambda word, nth, dtype: instructions.pair_from_e4m3(
+        word if nth else word << 8, dtype
+    ),
+    formats.Int4: lambda word, nth, dtype: instructions.splice_bits(
         word >> 4 * nth, 0xF, formats.BASES[dtype][0]
     ),
 }

@@ -1,224 +1,238 @@
-"""Code for one thread inside a Pallas kernel, on JAX's unstable parts."""
+"""The core of thread code: the bridge from Pallas, registers, control flow and inline PTX."""
+
+from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.experimental.mosaic import gpu as mosaic
-from jax.experimental.mosaic.gpu import utils as mosaic_utils
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, gpu, llvm, scf, vector
 
-type Kind = Literal["b1", "b16", "b32", "b64", "f32"]
+from pallas_kernels._jax import emit
+from pallas_kernels._jax.emit import Kind, Layout, Nested
+from pallas_kernels._jax.mosaic import Ref
+
+# The layouts of `per_thread`'s results.
+Scalar, Vector, Accumulator = emit.Scalar, emit.Vector, emit.Accumulator
+
 type Integer = Register | int
 type Predicate = Register | bool
-
-_SCALAR = plgpu.Layout.WG_SPLAT(())
-_THREADS = mosaic_utils.WARPGROUP_SIZE
-
-
-def _type(kind: Kind) -> Any:
-    return ir.F32Type.get() if kind == "f32" else ir.IntegerType.get_signless(int(kind[1:]))
+# One thread's part of an `Accumulator`, whose docstring gives the order.
+type Fragments = list[list[list[Register]]]
 
 
-def _binary(operation: Any) -> Callable[["Register", Integer], "Register"]:
-    def apply(self: "Register", other: Integer) -> "Register":
-        value = other.value if isinstance(other, Register) else mosaic.c(other, self.value.type)
-        return Register(operation(self.value, value))
+def per_thread(
+    body: Callable[..., Sequence[Nested[Register]] | None],
+    *args: object,
+    results: Sequence[Layout] = (),
+    writes: Sequence[Ref | None] = (),
+    tables: Sequence[Ref] = (),
+) -> list[jax.Array]:
+    """Runs `body(*args)` as thread code, in every thread of the warpgroup.
+
+    The arguments are pytrees, whose leaves reach `body` as follows.
+
+        A scalar                   A `Register`
+        An array with one axis     A list of registers (see `Vector`)
+        An array with two axes     `Fragments` (see `Accumulator`)
+        A ref in shared memory     A `Register` with its address
+        A ref in global memory     A `GlobalArray`, or a `Table` if the ref is in `tables`
+
+    Args:
+      body: Returns a list with one entry for each of `results`, or None if there are none.
+      *args: Pallas's values and refs.
+      results: A `Scalar`, `Vector` or `Accumulator` for each array to return to Pallas.
+      writes: The refs among the arguments that `body` changes.
+      tables: The refs among the arguments that `body` reads by index, and not by address.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    is_table = [any(leaf is ref for ref in tables) for leaf in leaves]
+
+    def convert(argument: Nested[emit.Value] | emit.Buffer, table: bool) -> object:
+        if not isinstance(argument, emit.Buffer):
+            return jax.tree.map(Register, argument)
+        if table:
+            return Table(argument)
+        if argument.in_shared_memory:
+            return Register(argument.address())
+        return GlobalArray(argument.address(), argument)
+
+    def emit_body(arguments: Iterator[Nested[emit.Value] | emit.Buffer]) -> list[list[emit.Value]]:
+        returned = body(*jax.tree.unflatten(structure, map(convert, arguments, is_table)))
+        return [_values(result) for result in returned or ()]
+
+    return emit.inline(emit_body, leaves, results, writes)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Register, Integer], Register]:
+    def apply(self: Register, other: Integer) -> Register:
+        if isinstance(other, Register):
+            operand = other.value
+        else:
+            operand = emit.constant_like(other, self.value)
+        if reflected:
+            return Register(emit.integer_op(name, operand, self.value))
+        return Register(emit.integer_op(name, self.value, operand))
 
     return apply
 
 
-def _comparison(predicate: Any) -> Callable[["Register", Integer], "Register"]:
-    return _binary(lambda x, y: arith.cmpi(predicate, x, y))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Register:
-    """One thread's value. Comparisons are signed; `//`, `%` and `>>` take no negative values."""
+    """One thread's value. Its operators take integers and predicates, and emit one instruction.
 
-    value: Any
+    `<` and `>` are signed. `//`, `%` and `>>` are unsigned, so they take no negative values.
+    """
 
-    __add__ = __radd__ = _binary(arith.addi)
-    __sub__ = _binary(arith.subi)
-    __rsub__ = _binary(lambda x, y: arith.subi(y, x))
-    __mul__ = __rmul__ = _binary(arith.muli)
-    __floordiv__ = _binary(arith.divui)
-    __mod__ = _binary(arith.remui)
-    __and__ = __rand__ = _binary(arith.andi)
-    __or__ = __ror__ = _binary(arith.ori)
-    __xor__ = __rxor__ = _binary(arith.xori)
-    __lshift__ = _binary(arith.shli)
-    __rlshift__ = _binary(lambda x, y: arith.shli(y, x))
-    __rshift__ = _binary(arith.shrui)
-    __lt__ = _comparison(arith.CmpIPredicate.slt)
-    __gt__ = _comparison(arith.CmpIPredicate.sgt)
-    equals = _comparison(arith.CmpIPredicate.eq)
-    differs = _comparison(arith.CmpIPredicate.ne)
-    within = _comparison(arith.CmpIPredicate.ult)  # 0 <= self < other
+    value: emit.Value
 
-    def wide(self) -> "Register":
-        """A 32-bit integer in 64 bits, for an address in global memory."""
-        return Register(arith.extsi(_type("b64"), self.value))
+    __add__ = __radd__ = _operator("+")
+    __sub__ = _operator("-")
+    __rsub__ = _operator("-", reflected=True)
+    __mul__ = __rmul__ = _operator("*")
+    __floordiv__ = _operator("unsigned //")
+    __mod__ = _operator("unsigned %")
+    __and__ = __rand__ = _operator("&")
+    __or__ = __ror__ = _operator("|")
+    __xor__ = __rxor__ = _operator("^")
+    __lshift__ = _operator("<<")
+    __rlshift__ = _operator("<<", reflected=True)
+    __rshift__ = _operator("unsigned >>")
+    __lt__ = _operator("signed <")
+    __gt__ = _operator("signed >")
+    equals = _operator("==")
+    differs = _operator("!=")
+    within = _operator("unsigned <")  # One comparison for `0 <= self < other`.
 
-    def bits(self) -> "Register":
-        return Register(arith.bitcast(_type("b32"), self.value))
+    def wide(self) -> Register:
+        """Extends a 32-bit integer to 64 bits, so that it can be added to a global address."""
+        return Register(emit.sign_extend(self.value, "b64"))
 
-    def as_float(self) -> "Register":
-        return Register(arith.bitcast(_type("f32"), self.value))
+    def bits(self) -> Register:
+        """Reinterprets a float32 as a 32-bit word."""
+        return Register(emit.bitcast(self.value, "b32"))
+
+    def as_float(self) -> Register:
+        """Reinterprets a 32-bit word as a float32."""
+        return Register(emit.bitcast(self.value, "f32"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GlobalArray(Register):
-    """The address of a ref in global memory."""
+    """A register with the address of an array in global memory, which also knows its shape."""
 
-    memref: Any
-    context: Any  # Mosaic's, for the launch.
+    buffer: emit.Buffer
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.memref.type.shape)
+        return self.buffer.shape
 
     @property
     def itemsize(self) -> int:
-        return mosaic_utils.bytewidth(self.memref.type.element_type)
+        return self.buffer.itemsize
+
+    @property
+    def row_stride(self) -> int:
+        """The distance between two rows, in elements."""
+        return self.buffer.strides[-2]
 
     def index(self, batch: Register) -> Integer:
-        """Along the first axis. An array with one matrix serves the whole batch."""
+        """Returns the index of a batch element's matrix. One matrix can serve the whole batch."""
         return batch if self.shape[0] > 1 else 0
 
     def matrix(self, batch: Register) -> Register:
+        """Returns the address of a batch element's matrix."""
         stride = math.prod(self.shape[1:]) * self.itemsize
         return self + batch.wide() * stride if self.shape[0] > 1 else self
 
     def descriptor(self, box: tuple[int, ...], swizzle: int | None) -> Register:
-        """For TMA. The ref must be the whole of one of the kernel's arguments."""
-        return Register(self.context._get_tma_desc(self.memref, (), None, box, swizzle, None))
+        """Returns a TMA descriptor's address. The array must be a whole argument of the kernel."""
+        return Register(self.buffer.tma_descriptor(box, swizzle))
 
 
-minimum = _binary(arith.minui)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """An array with one axis, of which each thread loads single elements as `table[index]`."""
+
+    buffer: emit.Buffer
+
+    def __getitem__(self, index: Register) -> Register:
+        return Register(self.buffer.load(index.value))
 
 
 def constant(value: float, kind: Kind = "b32") -> Register:
-    return Register(mosaic.c(value, _type(kind)))
-
-
-def select(condition: Predicate, chosen: Register, otherwise: Integer) -> Register:
-    if condition is True:
-        return chosen
-    other = (chosen * 0 + otherwise) if isinstance(otherwise, int) else otherwise
-    return (
-        other
-        if condition is False
-        else Register(arith.select(condition.value, chosen.value, other.value))
-    )
+    return Register(emit.constant(value, kind))
 
 
 def thread() -> Register:
-    """This thread's index in its block."""
-    return Register(arith.index_castui(_type("b32"), gpu.thread_id(gpu.Dimension.x)))
+    """Returns this thread's index in its block."""
+    return Register(emit.thread_index())
+
+
+def minimum(x: Register, y: Integer) -> Register:
+    """Returns the lesser of two integers, neither of which is negative."""
+    return _operator("unsigned min")(x, y)
+
+
+def select(condition: Predicate, if_true: Register, if_false: Integer) -> Register:
+    if condition is True:
+        return if_true
+    if isinstance(if_false, int):
+        if_false = if_true * 0 + if_false  # A register of the same width, which LLVM folds.
+    if condition is False:
+        return if_false
+    return Register(emit.select(condition.value, if_true.value, if_false.value))
 
 
 def ptx(
     text: str, *operands: Register, results: Sequence[Kind] = (), ordered: bool = True
 ) -> list[Register]:
-    """`$0`, `$1`, ... are the results and then the operands. `ordered` ones keep their order."""
-    types: dict[str, Any] = {"result_types": [_type(kind) for kind in results]} if results else {}
-    values = (operand.value for operand in operands)
-    out = mosaic_utils.inline_ptx(
-        text, *values, **types, has_side_effects=ordered, convergent=".sync" in text
-    )
-    return [Register(x) for x in ([out] if isinstance(out, ir.Value) else out or ())]
+    """Emits inline PTX, in which `$0`, `$1`, ... are the results and then the operands.
+
+    `ordered` is CUDA's `asm volatile`. Without it, the compiler may move, merge or drop the code.
+    """
+    values = [operand.value for operand in operands]
+    return [Register(value) for value in emit.inline_ptx(text, values, results, ordered)]
 
 
 def opaque(value: Register) -> Register:
-    """The same 32 bits. The compiler keeps them in a register, and not what they are made from."""
+    """Returns the same 32 bits, but hides from the compiler how they were computed.
+
+    The compiler then keeps this one value in a register, and not all that it was computed from.
+    """
     return ptx("mov.b32 $0, $1;", value, results=["b32"], ordered=False)[0]
 
 
-def _values(tree: Any) -> list[Any]:
-    return [register.value for register in jax.tree.leaves(tree)]
-
-
-def _like[T](tree: T, values: Any) -> T:
-    return jax.tree.unflatten(jax.tree.structure(tree), map(Register, values))
-
-
 def loop[T](count: Integer, body: Callable[[Register, T], T], carry: T) -> T:
-    """`lax.fori_loop` from 0, on a pytree of registers."""
+    """Runs `carry = body(index, carry)` `count` times. The carry is a pytree of registers."""
+
+    def emit_body(index: emit.Value, values: Sequence[emit.Value]) -> list[emit.Value]:
+        return _values(body(Register(index), _registers_like(carry, values)))
+
     end = constant(count) if isinstance(count, int) else count
-    bounds = constant(0).value, end.value, constant(1).value
-    op: Any = scf.ForOp(*bounds, _values(carry))  # type: ignore[call-arg]
-    with ir.InsertionPoint(op.body):
-        index = Register(op.induction_variable)
-        scf.YieldOp(_values(body(index, _like(carry, op.inner_iter_args))))
-    return _like(carry, op.results)
+    return _registers_like(carry, emit.for_loop(end.value, emit_body, _values(carry)))
 
 
 def when[T](condition: Predicate, body: Callable[[T], T], carry: T) -> T:
-    """`body(carry)` where the condition holds, and `carry` elsewhere."""
+    """Returns `body(carry)` in threads where the condition holds, and `carry` in the others."""
     if isinstance(condition, bool):
         return body(carry) if condition else carry
-    types = [value.type for value in _values(carry)]
-    op: Any = scf.IfOp(condition.value, types, has_else=True)  # type: ignore[call-arg]
-    with ir.InsertionPoint(op.then_block):
-        scf.YieldOp(_values(body(carry)))
-    with ir.InsertionPoint(op.else_block):
-        scf.YieldOp(_values(carry))
-    return _like(carry, op.results)
+    values = emit.if_else(condition.value, lambda: _values(body(carry)), _values(carry))
+    return _registers_like(carry, values)
 
 
-def _layout(size: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
+def only_if(condition: Predicate, body: Callable[[], object]) -> None:
+    """Runs `body` for its side effects, in the threads where the condition holds."""
+
+    def run(_: None) -> None:
+        body()
+
+    when(condition, run, None)
 
 
-def per_thread(
-    body: Callable[..., Any], *args: Any, results: Sequence[int] = (), writes: Sequence[Any] = ()
-) -> list[jax.Array]:
-    """Runs `body` in each thread, on the registers that stand for pytrees of Pallas's values.
+def _values(registers: object) -> list[emit.Value]:
+    return [register.value for register in jax.tree.leaves(registers)]
 
-    A ref arrives as its address, and a scalar as a register. `body` returns lists of float32
-    registers, of the lengths in `results`. Pallas gets each as an array in no order, which suits
-    elementwise operations and comes back to a later call as such a list. `writes` are the refs
-    among the arguments that it changes.
-    """
-    leaves, tree = jax.tree.flatten(args)
 
-    def type_of(leaf: Any) -> Any:
-        if hasattr(jax.typeof(leaf), "inner_aval"):
-            read_only = jax.__version_info__ >= (0, 12) and all(leaf is not x for x in writes)
-            return plgpu.RefType(write=False) if read_only else plgpu.RefType()
-        return _layout(leaf.size) if leaf.ndim else _SCALAR
-
-    def unwrapped(context: Any, x: Any) -> Any:
-        if not isinstance(x, mosaic.FragmentedArray):
-            pointer = mosaic_utils.memref_ptr(x)
-            if mosaic_utils.is_smem_ref(x):
-                return Register(llvm.ptrtoint(_type("b32"), pointer))
-            return GlobalArray(llvm.ptrtoint(_type("b64"), pointer), x, context)
-        if not x.shape:
-            return Register(x.registers.item())
-        return [Register(vector.extract(one, [], [0])) for one in x.registers.flat]
-
-    def wrapped(registers: Sequence[Register]) -> Any:
-        held = np.empty(len(registers), object)
-        for index, register in enumerate(registers):
-            held[index] = vector.broadcast(ir.VectorType.get((1,), _type("f32")), register.value)
-        layout = _layout(_THREADS * len(held)).to_mgpu()
-        return mosaic.FragmentedArray(_registers=held, _layout=layout, _is_signed=None)
-
-    sizes = [_THREADS * count for count in results]
-    types = [plgpu.ShapeDtypeStruct((size,), jnp.dtype("float32"), _layout(size)) for size in sizes]
-
-    @plgpu.inline_mgpu(arg_types=tuple(map(type_of, leaves)), return_type=types)
-    def inline(context: Any, *values: Any) -> list[Any]:
-        registers = jax.tree.unflatten(tree, map(functools.partial(unwrapped, context), values))
-        return [wrapped(x) for x in body(*registers) or ()]
-
-    return inline(*leaves)
+def _registers_like[T](tree: T, values: Iterable[emit.Value]) -> T:
+    return jax.tree.unflatten(jax.tree.structure(tree), map(Register, values))

@@ -10,16 +10,23 @@ from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.instructions import CHUNK
 from pallas_kernels.thread.registers import Integer, Predicate, Register
 
-LINE = 128  # The bytes that shared memory's banks span.
-_SWIZZLED = LINE - CHUNK  # The address bits that choose a line's chunk.
+LINE = 128  # The bytes that shared memory's 32 banks span.
+_CHUNK_BITS = LINE - CHUNK  # The address bits that choose a 16-byte chunk within a line.
+
+type Corner = tuple[Register, Register]  # A tile's first row and first column in its matrix.
+type Copy = Callable[[], None]  # Issues a copy, so that a main loop can choose when to.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Matrix:
     """A row-major matrix in global memory, whose rows are whole chunks. Outside it lie zeros.
 
-    `rows` and `columns` are None where no tile overhangs them. A subclass can gather its chunks
-    from elsewhere, as long as a row is always `stride` values after the one before.
+    A subclass can gather its chunks from elsewhere, as long as each row is `stride` elements after
+    the row before.
+
+    Attributes:
+      rows: The number of rows, or None if no tile reaches past the last row.
+      columns: The number of columns, or None if no tile reaches past the last column.
     """
 
     address: Register
@@ -28,25 +35,28 @@ class Matrix:
     columns: int | None
 
     def position(self, column: Register) -> Register:
-        """Of a column in row 0, in values and in 64 bits."""
+        """Returns the offset of a column in row 0, in elements and in 64 bits."""
         return column.wide()
 
     def holds(self, row: Register, below: int, column: Register) -> Predicate:
-        """Whether the chunk at (`row + below`, `column`) is to be read."""
+        """Returns whether the chunk at (`row + below`, `column`) lies inside the matrix."""
         in_rows = self.rows is None or row < self.rows - below
         return in_rows & (self.columns is None or column < self.columns)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tile:
-    """Row-major, with each line's chunks permuted so that no access has a bank conflict.
+    """The layout of a row-major tile whose chunks are permuted, so that banks do not conflict.
 
-    Its sizes are powers of two. An offset is then the XOR of those of its row's and column's bits,
-    so a thread keeps at most a few addresses, and the rest are immediates.
+    Its sizes are powers of two. The offset of an element is therefore the XOR of the offsets of the
+    single bits of its row and column. So a thread keeps only a few addresses in registers, and
+    reaches the rest through immediates.
 
     Attributes:
-      by_words: It is read down its columns, a 32-bit word at a time, and not by `ldmatrix`.
-      in_strips: It is stored in strips of one line's width, since TMA swizzles nothing wider.
+      by_words: Warps read the tile down its columns, one 32-bit word at a time, and not with
+        `ldmatrix`. That needs another permutation.
+      in_strips: The tile is stored as strips that are one line wide, since TMA swizzles nothing
+        wider.
     """
 
     rows: int
@@ -69,55 +79,60 @@ class Tile:
         return min(self.row_bytes, LINE) if self.in_strips else self.row_bytes
 
     def offset[T: (int, Register)](self, row: T, column: T) -> T:
+        """Returns an element's distance from the start of the tile, in bytes."""
         width, byte = self.strip_bytes, column * ITEMSIZE[self.dtype]
         if width < self.row_bytes:
             byte = byte // width * (self.rows * width) + byte % width
-        turn = row // max(1, LINE // width) * (2 * CHUNK if self.by_words else CHUNK)
-        return (row * width + byte) ^ (turn & (_SWIZZLED * self.swizzled) & (width - 1))
+        rows_per_line = max(1, LINE // width)
+        swizzle = row // rows_per_line * (2 * CHUNK if self.by_words else CHUNK)
+        return (row * width + byte) ^ (swizzle & (_CHUNK_BITS * self.swizzled) & (width - 1))
 
-    def moved(self, own: Register, rows: int, columns: int) -> tuple[Register, int]:
-        """An offset, moved by rows and columns that share no bit with its own: as a sum."""
+    def moved(self, offset: Register, rows: int, columns: int) -> tuple[Register, int]:
+        """Moves an element's offset by a constant number of rows and columns.
+
+        Returns a register and an immediate, whose sum is the new offset. `rows` and `columns` must
+        have no bit in common with the element's own row and column.
+        """
         step = self.offset(rows, columns)
-        return own ^ (step & _SWIZZLED), step & ~_SWIZZLED
+        return offset ^ (step & _CHUNK_BITS), step & ~_CHUNK_BITS
 
     def copies(
-        self,
-        threads: int,
-        start: Register,
-        matrix: Matrix,
-        corner: tuple[Register, Register],
-        live: Predicate,
-    ) -> list[Callable[[], None]]:
-        """This thread's share of the `cp.async` that fill the tile at `start`, not yet issued.
+        self, threads: int, start: Register, matrix: Matrix, corner: Corner, live: Predicate
+    ) -> list[Copy]:
+        """Returns this thread's share of the `cp.async` that fill the tile at the address `start`.
 
-        Unless `live`, they read nothing.
+        If `live` is false, the copies read nothing and write zeros.
         """
         itemsize, thread = ITEMSIZE[self.dtype], registers.thread()
-        across = self.row_bytes // CHUNK
-        row, column = thread // across, thread % across * (CHUNK // itemsize)
-        own, down = self.offset(row, column), threads // across
+        chunks_per_row = self.row_bytes // CHUNK
+        rows_per_copy = threads // chunks_per_row
+        row, column = thread // chunks_per_row, thread % chunks_per_row * (CHUNK // itemsize)
+        first_target = self.offset(row, column)
         row, column = row + corner[0], column + corner[1]
-        first = matrix.address + (row.wide() * matrix.stride + matrix.position(column)) * itemsize
+        element = row.wide() * matrix.stride + matrix.position(column)
+        first_source = matrix.address + element * itemsize
 
         def copy(below: int) -> None:
-            target, offset = self.moved(own, below, 0)
-            source = first + below * matrix.stride * itemsize
+            target, immediate = self.moved(first_target, below, 0)
+            source = first_source + below * matrix.stride * itemsize
             inside = matrix.holds(row, below, column) & live
-            instructions.copy_async(start + target, offset, source, inside)
+            instructions.copy_async(start + target, immediate, source, inside)
 
-        if down > self.rows:  # There are more threads than chunks.
-            return [lambda: registers.when(thread < self.rows * across, lambda _: copy(0), None)]
-        return [functools.partial(copy, below) for below in range(0, self.rows, down)]
+        if rows_per_copy > self.rows:  # There are more threads than chunks.
+            chunks = self.rows * chunks_per_row
+            return [lambda: registers.only_if(thread < chunks, lambda: copy(0))]
+        return [functools.partial(copy, below) for below in range(0, self.rows, rows_per_copy)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fragments:
-    """Reads one warp's `mma` operands from a tile. "outer" is the axis that is not summed.
+class FragmentReader:
+    """Reads one warp's `mma.sync` operands from a tile. The "outer" axis is m for a, and n for b.
 
     Attributes:
       k_major: The tile's rows run along k.
-      first: Where the warp's part of the outer axis starts: a multiple of its power-of-two size.
-      left: The fragments are a's, and not b's.
+      first: Where the warp's part of the outer axis starts. The part's size is a power of two, and
+        this is a multiple of it.
+      left: The tile holds the left operand, a.
     """
 
     tile: Tile
@@ -126,22 +141,38 @@ class Fragments:
     left: bool
 
     def load(self, start: Register, outer: int, k: int) -> list[Register]:
-        """16 of the outer axis by one `mma`'s k: a's four registers, or two pairs of b's."""
-        lane, half_k = registers.thread() % WARP, CHUNK // ITEMSIZE[self.tile.dtype]
+        """Loads 16 of the outer axis by one `mma`'s k, from the tile at the address `start`.
 
-        def quarter[T: (int, Register)](index: T) -> tuple[T, T]:
-            along_outer, along_k = (index % 2, index // 2) if self.left else (index // 2, index % 2)
-            return along_outer * 8, along_k * half_k
+        Returns four registers: the left operand of one `mma`, or the right operands of two.
+        """
+        lane = registers.thread() % WARP
 
-        def address(own: tuple[Register, Register], *step: int) -> tuple[Register, int]:
-            order = 1 if self.k_major else -1
-            moved, offset = self.tile.moved(self.tile.offset(*own[::order]), *step[::order])
-            return start + moved, offset
+        def address(own: tuple[Register, Register], outer: int, k: int) -> tuple[Register, int]:
+            own_outer, own_k = own
+            if self.k_major:
+                offset, immediate = self.tile.moved(self.tile.offset(own_outer, own_k), outer, k)
+            else:
+                offset, immediate = self.tile.moved(self.tile.offset(own_k, own_outer), k, outer)
+            return start + offset, immediate
 
-        if self.tile.by_words:  # `ldmatrix` transposes only 16-bit values.
+        if self.tile.by_words:  # `ldmatrix` can transpose only 16-bit values.
             own = self.first + lane // 4, lane % 4
-            places = (address(own, outer + i, k + j) for i, j in map(quarter, range(4)))
+            places = (address(own, outer + i, k + j) for i, j in map(self._quarter, range(4)))
             return [instructions.load_words("shared", *place, 1)[0] for place in places]
-        i, j = quarter(lane // 8)
-        i, j = (i + lane % 8, j) if self.k_major else (i, j + lane % 8)
-        return instructions.load_matrices(*address((self.first + i, j), outer, k), not self.k_major)
+
+        # Each group of eight lanes addresses the eight rows of one quarter.
+        lane_outer, lane_k = self._quarter(lane // 8)
+        if self.k_major:
+            lane_outer += lane % 8
+        else:
+            lane_k += lane % 8
+        place = address((self.first + lane_outer, lane_k), outer, k)
+        return instructions.load_matrices(*place, transposed=not self.k_major)
+
+    def _quarter[T: (int, Register)](self, index: T) -> tuple[T, T]:
+        """Returns where the values of one of the four registers start, as (outer, k)."""
+        if self.left:
+            along_outer, along_k = index % 2, index // 2
+        else:
+            along_outer, along_k = index // 2, index % 2
+        return along_outer * 8, along_k * (CHUNK // ITEMSIZE[self.tile.dtype])

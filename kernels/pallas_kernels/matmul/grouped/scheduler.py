@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels._jax.per_warp import Read, per_warp
 from pallas_kernels.hardware import WARP, Arch
 from pallas_kernels.indexing import divide
 from pallas_kernels.thread import registers
-from pallas_kernels.thread.registers import Register
+from pallas_kernels.thread.registers import Register, Scalar, Table, per_thread
 
 
 class Group(NamedTuple):
@@ -47,7 +46,14 @@ def any_negative(arch: Arch, sizes: Ref) -> jax.Array:
     groups, zero = sizes.shape[0], jnp.int32(0)
     if not arch.inline_ptx:
         return lax.fori_loop(0, groups, lambda number, bits: bits | sizes[number], zero) < 0
-    return per_warp(lambda read, _: [_bits_of_all(read, groups)], sizes, zero, 1)[0] < 0
+    (bits,) = per_thread(
+        lambda table, _: [_bits_of_all(table, groups)],
+        sizes,
+        zero,
+        results=[Scalar()],
+        tables=[sizes],
+    )
+    return bits < 0
 
 
 def empty_value(invalid: jax.Array) -> jax.Array:
@@ -58,12 +64,12 @@ def empty_value(invalid: jax.Array) -> jax.Array:
 def next_with_rows(sizes: Ref, number: jax.Array) -> jax.Array:
     """Skips empty groups from this one on, but neither the last nor more than 31."""
 
-    def search(read: Read, first: Register) -> list[Register]:
+    def search(table: Table, first: Register) -> list[Register]:
         own = _least(first + registers.thread() % WARP, sizes.shape[0] - 1)
         last = _least(first + (WARP - 1), sizes.shape[0] - 1)
-        return [_across_warp("min", registers.select(read(own) > 0, own, last))]
+        return [_across_warp("min", registers.select(table[own] > 0, own, last))]
 
-    return per_warp(search, sizes, number, 1)[0]
+    return per_thread(search, sizes, jnp.int32(number), results=[Scalar()], tables=[sizes])[0]
 
 
 def locate(
@@ -76,13 +82,13 @@ def locate(
     """
     groups = sizes.shape[0]
 
-    def search(read: Read, index: Register) -> list[Register]:
-        bits = _bits_of_all(read, groups)
+    def search(table: Table, index: Register) -> list[Register]:
+        bits = _bits_of_all(table, groups)
 
         def scan(nth: Register, state: Any) -> Any:
             rows_before, tiles_before, found = state
             number = nth * WARP + registers.thread() % WARP
-            size = read(_least(number, groups - 1))
+            size = table[_least(number, groups - 1)]
             size = registers.select(bits > -1, _least(size, rows), 0)
             size = registers.select(number < groups, size, rows)
             start, stop = _prefix_sums(size, rows_before, rows)
@@ -100,15 +106,17 @@ def locate(
         *_, found = registers.loop(math.ceil((groups + 1) / WARP), scan, (zero, zero, [zero] * 4))
         return [_across_warp("max", value) for value in found] + [bits]
 
-    *group, first, bits = per_warp(search, sizes, index, 5)
+    *group, first, bits = per_thread(
+        search, sizes, jnp.int32(index), results=[Scalar()] * 5, tables=[sizes]
+    )
     return Group(*group), first, bits < 0
 
 
-def _bits_of_all(read: Read, groups: int) -> Register:
+def _bits_of_all(table: Table, groups: int) -> Register:
     """A number that has the sign bit set if any size has."""
 
     def include(nth: Register, bits: Register) -> Register:
-        return bits | read(_least(nth * WARP + registers.thread() % WARP, groups - 1))
+        return bits | table[_least(nth * WARP + registers.thread() % WARP, groups - 1)]
 
     return _across_warp(
         "max", registers.loop(math.ceil(groups / WARP), include, registers.constant(0))
