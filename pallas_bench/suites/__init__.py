@@ -1,4 +1,8 @@
-"""The suites. Each is a module with `cases(options)`; it declares, and never times or prints."""
+"""The built-in suites, and the loading of cases from a suite or from a user's file.
+
+A suite is a module with a function `cases(options)`. It only declares cases, and never times or
+prints anything. A suite with several jobs is a package, whose `suite.py` has that function.
+"""
 
 import dataclasses
 import functools
@@ -7,6 +11,8 @@ import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from absl.flags import FlagValues
 
 from pallas_bench.case import BASELINE, Case, Impl
 from pallas_bench.errors import Unavailable, UsageError
@@ -159,43 +165,48 @@ def declaration(suite: str, run_flags: Mapping[str, Any]) -> Suite | None:
     return SUITES.get(suite) if suite in run_flags.get("suite", ()) else None
 
 
-def takers(name: str) -> list[str]:
+def suites_taking(name: str) -> list[str]:
+    """Returns the names of the suites that take this flag."""
     return [suite for suite in SUITES if name in SUITES[suite].flags]
 
 
 def flag(options: Options, name: str) -> Any:
-    """The value of a flag that a suite declares."""
+    """Returns the parsed value of a flag that a suite declares, or its default."""
     return dict(options.suite_flags).get(name, FLAGS[name].parse(FLAGS[name].default))
 
 
 def own_shapes(options: Options, suite: str) -> list[tuple[int, ...]]:
-    """Those of `--shapes` that have this suite's form."""
+    """Returns the shapes in `--shapes` and `--sizes_file` that have this suite's form."""
     length = shapes.FORMS[suite].length
     return [shape for shape in dict.fromkeys(flag(options, "shapes")) if len(shape) == length]
 
 
 def weights_for(options: Options, suite: str) -> str | None:
+    """Returns what `--weights` names for this suite, if anything."""
     return dict(flag(options, "weights") or ()).get(suite)
 
 
-def parse_flags(values: Any, chosen: Sequence[str]) -> tuple[tuple[str, Any], ...]:
-    """From absl's values to `Options.suite_flags`."""
+def parse_flags(values: FlagValues, chosen: Sequence[str]) -> tuple[tuple[str, Any], ...]:
+    """Checks the suites' flags against the chosen suites, and returns `Options.suite_flags`."""
     for name in (name for name in FLAGS if values[name].present):
-        if not set(takers(name)) & set(chosen):
-            raise UsageError(f"--{name} is for --suite={' or '.join(takers(name))}")
-        if name in ("weights", "data", "onnx_models", "shapes") and not any(values[name].value):
+        if not set(suites_taking(name)) & set(chosen):
+            raise UsageError(f"--{name} is for --suite={' or '.join(suites_taking(name))}")
+        if name in ("weights", "data", "onnx_models", "shapes") and not any(
+            values[name].value or ()
+        ):
             raise UsageError(f"--{name} is empty")
     given = {name: one.parse(values[name].value) for name, one in FLAGS.items()}
     if given["epochs"] and not given["data"]:
         raise UsageError("--epochs trains on real images; add --data=download or --data=PATH")
-    text = given["weights"]
     if (
         values["dtypes"].present
         and not {"sweep", "reduction"} & set(chosen)
         and not given["shapes"]
     ):
         raise UsageError("--dtypes applies to --suite=attention only with --shapes")
-    given["weights"] = flags.parse_weights(text, chosen, takers("weights")) if text else ()
+    weights = given["weights"]
+    model_suites = suites_taking("weights")
+    given["weights"] = flags.parse_weights(weights, chosen, model_suites) if weights else ()
     given["shapes"], given["shape_lists"] = shapes.parse_flags(
         given["shapes"], given["sizes_file"], chosen
     )
@@ -208,7 +219,7 @@ class Origin:
 
     suite: str
     file: str | None = None
-    text: str = ""  # The file's, so that a worker on another host needs no copy.
+    text: str = ""  # The file's text, so that a worker on another host needs no copy of it.
     pickled: bytes | None = None
 
     @property
@@ -217,18 +228,19 @@ class Origin:
 
     @property
     def flag(self) -> str | None:
-        """What chooses it on a command line."""
+        """The flag that chooses these cases on a command line, if one can."""
         if self.file:
             return f"--cases={self.file}"
         return f"--suite={self.suite}" if self.built_in else None
 
 
 class LeftOut(Case):
-    """Stands for a whole suite that `--suite=all` goes on without."""
+    """A placeholder case for a whole suite that `--suite=all` could not load and left out."""
 
 
 @functools.lru_cache(maxsize=32)
 def load(origin: Origin, options: Options) -> dict[str, Case]:
+    """Returns an origin's cases by name."""
     if origin.pickled:
         cases = pickle.loads(origin.pickled)
     elif origin.file:

@@ -26,10 +26,12 @@ from pallas_kernels.attention import api, reference
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
 
-UNFILLED = 5  # Positions at the end of a cache, so that its last tile is ragged.
-BACKWARD_PRODUCTS = 3.5  # Two products forward and five backward, over the forward's two.
-DOCUMENT = 1024  # The mean length of a packed sequence's documents.
+UNFILLED_POSITIONS = 5  # At the end of a cache. They make its last tile ragged.
+# A backward case has two matmuls forward and five backward, where a forward case has two.
+BACKWARD_FLOP_RATIO = 3.5
+DOCUMENT_LENGTH = 1024  # The mean length of a packed sequence's documents.
 
+# A problem's sizes are the batch, queries, keys, heads, key-value heads and head size.
 PROBLEMS = {
     "forward": [
         Problem(4, 4096, 4096, 16, 16, 128, causal=True),
@@ -57,30 +59,33 @@ PROBLEMS = {
 
 def cases(options: Options) -> Iterator[Case]:
     if not (shapes := own_shapes(options, "attention")):
-        yield from (case(kind, problem) for kind in PROBLEMS for problem in PROBLEMS[kind])
+        yield from (
+            attention_case(kind, problem) for kind in PROBLEMS for problem in PROBLEMS[kind]
+        )
         return
     if not (dtypes := [dtype for dtype in flag(options, "dtypes") if dtype in api.DTYPES]):
         raise UsageError("--suite=attention needs bf16 or f16 among --dtypes")
     for dtype, shape in itertools.product(dtypes, shapes):
         problem = _checked(Problem(*shape, dtype=dtype))
         if problem.queries == 1:
-            yield case("decode", dataclasses.replace(problem, causal=True, cached=True))
+            yield attention_case("decode", dataclasses.replace(problem, causal=True, cached=True))
             continue
         masks = (False, True) if problem.queries == problem.keys else (False,)
         for kind, causal in itertools.product(("forward", "backward"), masks):
-            yield case(kind, dataclasses.replace(problem, causal=causal))
+            yield attention_case(kind, dataclasses.replace(problem, causal=causal))
 
 
 def _checked(problem: Problem) -> Problem:
     q, kv = _specs(problem)
     try:
-        api.check_operands(q, kv, kv)
+        jax.eval_shape(api.check_operands, q, kv, kv)
     except ValueError as error:
         raise UsageError(f"--shapes={_shape(problem)}: {error}") from None
     return problem
 
 
-def case(kind: str, problem: Problem) -> Case:
+def attention_case(kind: str, problem: Problem) -> Case:
+    """Returns the case of one kind ("forward", "backward" or "decode"), with its stand-in."""
     name = "_".join([kind, PRECISION[problem.dtype], _shape(problem)])
     name += "_causal" if problem.causal and not problem.cached else ""
     name += f"_window{sum(problem.window) + 1}" if problem.window else ""
@@ -90,11 +95,12 @@ def case(kind: str, problem: Problem) -> Case:
 
 
 def _shape(problem: Problem) -> str:
-    return problem.key.partition(",")[0]
+    sizes = problem.batch, problem.queries, problem.keys
+    return "x".join(map(str, (*sizes, problem.heads, problem.kv_heads, problem.head_size)))
 
 
 def _stand_in(problem: Problem) -> Problem:
-    """Several tiles each way, and as ragged as the original."""
+    """Shrinks a problem to a few tiles each way, and keeps the size of its ragged last tile."""
     queries, keys = (min(n, 384 - -n % 128) for n in (problem.queries, problem.keys))
     heads = problem.group if problem.decoding else min(problem.group, 2)
     window = problem.window and (min(problem.window[0], keys // 3 - 1), problem.window[1])
@@ -104,14 +110,14 @@ def _stand_in(problem: Problem) -> Problem:
 
 
 def _segment_ids(problem: Problem) -> np.ndarray:
-    """Documents of uneven lengths. They are the same for every seed, as the FLOPs must be."""
-    cuts = max(2, problem.keys // DOCUMENT - 1)
+    """Returns documents of uneven lengths. They ignore the seed, since the FLOPs depend on them."""
+    cuts = max(2, problem.keys // DOCUMENT_LENGTH - 1)
     starts = np.random.default_rng(0).integers(1, problem.keys, (problem.batch, 1, cuts))
     return (np.arange(problem.keys)[:, None] >= starts).sum(axis=2, dtype=np.int32)
 
 
 def _pairs(problem: Problem, keys: int) -> int:
-    """How many pairs of a query and a key count, for one head over the whole batch."""
+    """Counts the unmasked pairs of a query and a key, for one head over the whole batch."""
     if problem.cached:
         return problem.batch * problem.queries * keys
     position, (left, right) = np.arange(problem.queries), problem.reach
@@ -124,8 +130,8 @@ def _pairs(problem: Problem, keys: int) -> int:
     return int(np.broadcast_to(stop - start, (problem.batch, problem.queries)).clip(0).sum())
 
 
-def _specs(problem: Problem) -> list[Any]:
-    """Of q, and of k and v."""
+def _specs(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    """Returns the shape and type of q, and those that k and v share."""
     return [
         jax.ShapeDtypeStruct((problem.batch, length, heads, problem.head_size), problem.dtype)
         for length, heads in ((problem.queries, problem.heads), (problem.keys, problem.kv_heads))
@@ -135,13 +141,13 @@ def _specs(problem: Problem) -> list[Any]:
 def _case(name: str, problem: Problem) -> Case:
     (q, kv), backward = _specs(problem), problem.gradients
     arrays = [q, kv, kv, q] if backward else [q, kv, kv]
-    keys = max(1, problem.keys - UNFILLED) if problem.cached else problem.keys
+    keys = max(1, problem.keys - UNFILLED_POSITIONS) if problem.cached else problem.keys
 
-    # The one other argument, if any, is a cache's length or the segment ids.
-    others: list[Any] = [np.int32(keys)] if problem.cached else []
+    # After the arrays comes at most one more argument: a cache's length, or the segment ids.
+    others: list[np.ndarray | np.int32] = [np.int32(keys)] if problem.cached else []
     others += [_segment_ids(problem)] if problem.segmented else []
 
-    def make_inputs(seed: int) -> list[Any]:
+    def make_inputs(seed: int) -> list[jax.typing.ArrayLike]:
         rng = np.random.default_rng(seed)
         return [*(inputs.normal(rng, spec) for spec in arrays), *others]
 
@@ -149,7 +155,7 @@ def _case(name: str, problem: Problem) -> Case:
         fn = functools.partial(attend, problem, **fixed)
         return functools.partial(_gradients, fn) if backward else fn
 
-    def peer(impl: Impl) -> Impl:
+    def with_mask_if_packed(impl: Impl) -> Impl:
         if not problem.segmented:
             return impl
         note = "its public function takes no segment ids, so it gets a dense mask, made untimed"
@@ -158,7 +164,9 @@ def _case(name: str, problem: Problem) -> Case:
     note = "backward rows include the forward pass" if backward else None
     impls = [
         Impl("xla", wrapped(_jax_nn, implementation="xla")),
-        peer(Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="cuda")),
+        with_mask_if_packed(
+            Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="cuda")
+        ),
         Impl(
             "pallas",
             wrapped(_ours),
@@ -174,7 +182,7 @@ def _case(name: str, problem: Problem) -> Case:
             Peer(JAX_PALLAS, fn, kind="pallas", prepare=_scale_q, interpret=False, note=note)
         )
     if tokamax.installed() and not problem.cached:
-        impls.append(peer(tokamax.impl(wrapped(_tokamax))))
+        impls.append(with_mask_if_packed(tokamax.impl(wrapped(_tokamax))))
 
     flops = 4 * problem.heads * problem.head_size * _pairs(problem, keys)
     least_bytes = 2 * tree_bytes(q) + 2 * tree_bytes(kv) * keys // problem.keys
@@ -183,9 +191,9 @@ def _case(name: str, problem: Problem) -> Case:
         [*arrays, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in others)],
         impls,
         reference=wrapped(_reference),
-        flops=int(flops * BACKWARD_PRODUCTS) if backward else flops,
+        flops=int(flops * BACKWARD_FLOP_RATIO) if backward else flops,
         bytes=2 * least_bytes if backward else least_bytes,
-        # The weights are rounded to 16 bits, and so are their gradients.
+        # The attention weights are rounded to 16 bits, and so are their gradients.
         tolerance=float(jnp.finfo(problem.dtype).eps) * (2 if backward else 1),
         make_inputs=make_inputs if others else None,
         precision=PRECISION[problem.dtype],
@@ -194,27 +202,47 @@ def _case(name: str, problem: Problem) -> Case:
     )
 
 
-def _gradients(attend: Callable[..., jax.Array], *arrays: jax.Array, **config: Any) -> Any:
+def _gradients(
+    attend: Callable[..., jax.Array], *arrays: jax.Array, **config: Any
+) -> tuple[jax.Array, ...]:
+    """Returns the output and the gradients of q, k and v, given the output's gradient last."""
     *operands, out_grad = arrays
     out, pull_back = jax.vjp(functools.partial(attend, **config), *operands)
     return out, *pull_back(out_grad)
 
 
-def _ours(problem: Problem, q: Any, k: Any, v: Any, other: Any = None, **config: Any) -> jax.Array:
-    options = {"kv_length" if problem.cached else "segment_ids": other} | config
+def _ours(
+    problem: Problem,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    other: jax.Array | None = None,
+    **config: Any,
+) -> jax.Array:
+    options: dict[str, Any] = {"kv_length" if problem.cached else "segment_ids": other, **config}
     return pk.attention(q, k, v, problem.causal, local_window_size=problem.window, **options)
 
 
-def _jax_nn(problem: Problem, q: Any, k: Any, v: Any, other: Any = None, **how: Any) -> jax.Array:
-    return reference.attention(q, k, v, **_jax_options(problem, other), **how)
+def _jax_nn(
+    problem: Problem,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    other: jax.Array | None = None,
+    **options: Any,
+) -> jax.Array:
+    return reference.attention(q, k, v, **_jax_options(problem, other), **options)
 
 
-def _tokamax(problem: Problem, q: Any, k: Any, v: Any, other: Any = None) -> jax.Array:
+def _tokamax(
+    problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array, other: jax.Array | None = None
+) -> jax.Array:
     return tokamax.attention(q, k, v, **_jax_options(problem, other))
 
 
-def _jax_options(problem: Problem, other: Any) -> dict[str, Any]:
+def _jax_options(problem: Problem, other: jax.Array | None) -> dict[str, Any]:
     if problem.cached:  # The one query is the last position, and sees them all.
+        assert other is not None
         return {"key_value_seq_lengths": jnp.full(problem.batch, other)}
     # XLA keeps the ids, since it can compare them inside its softmax.
     mask = other if other is None or other.dtype == bool else _same_segment(other)
@@ -240,14 +268,21 @@ def _jax_pallas(problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array) -> j
     return theirs.attention(q, k, v, config)
 
 
-def _reference(problem: Problem, q: Any, k: Any, v: Any, other: Any = None) -> jax.Array:
-    """One head at a time, so that its scores fit in memory at any size."""
+def _reference(
+    problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array, other: jax.Array | None = None
+) -> jax.Array:
+    """Computes attention one head at a time, so that the scores fit in memory at any size."""
     group = q.shape[2] // k.shape[2]
     query, key = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
-    visible = key < other if problem.cached else (key <= query) | (not problem.causal)
+    if problem.cached:
+        assert other is not None
+        visible = key < other
+    else:
+        visible = (key <= query) | (not problem.causal)
     if problem.window:
         visible &= (query - problem.window[0] <= key) & (key <= query + problem.window[1])
     if problem.segmented:
+        assert other is not None
         visible &= _same_segment(other)[:, 0]
 
     @jax.checkpoint

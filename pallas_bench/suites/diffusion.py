@@ -58,7 +58,7 @@ def cases(options: Options) -> list[Case]:
 
 def _random(pipeline: Pipeline, size: str, seed: int) -> Model:
     def tokenize(text: str) -> list[int]:
-        """Random weights have no vocabulary, so bytes serve."""
+        """Uses the text's bytes as its tokens, since random weights have no vocabulary."""
         length = pipeline.text_encoder.max_position_embeddings
         return list(text.encode()[:length].ljust(length))
 
@@ -86,7 +86,9 @@ def _step_case(model: Model) -> Case:
         context = rng.standard_normal(text.shape).astype(DTYPE)
         return [{"unet": model.weights()["unet"]}, latents, np.int32(TIMESTEP), context]
 
-    def expected(_: Any, weights: Weights, latents: Any, timestep: Any, context: Any) -> jax.Array:
+    def expected(
+        _: object, weights: Weights, latents: jax.Array, timestep: jax.Array, context: jax.Array
+    ) -> jax.Array:
         return in_float32(step, weights, latents, timestep, context.astype(jnp.float32))
 
     step = pipeline.predict_noise
@@ -115,8 +117,8 @@ def _image_case(model: Model, options: Options) -> Case:
         rng = np.random.default_rng(options.seed % 2**32)
         return [model.weights(), rng.standard_normal(pipeline.latent_shape, np.float32), ids]
 
-    def expected(_: Any, weights: Weights, latents: jax.Array, ids: jax.Array) -> jax.Array:
-        """Step by step, to use the program that was compiled for the other case."""
+    def expected(_: object, weights: Weights, latents: jax.Array, ids: jax.Array) -> jax.Array:
+        """Denoises a step at a time, to reuse the program that the UNet case has compiled."""
         text, unet = in_float32(pipeline.encode, weights, ids), {"unet": weights["unet"]}
         for timestep, before, after in zip(*pipeline.scheduler.steps(steps), strict=True):
             noise = in_float32(pipeline.predict_noise, unet, latents, timestep, text)
@@ -146,10 +148,11 @@ def _case(
     draws: bool = False,
     **fields: Any,
 ) -> Case:
-    flops, ours = map(int, flop_count.count(fn, *specs))
+    """Returns the case of `fn(ops, *inputs)`. With `draws`, its rows also save the image."""
+    flops, pallas_flops = map(int, flop_count.count(fn, *specs))
     name, size = f"{model.label}_{name}", model.pipeline.image_size
 
-    def picture(image: jax.Array, *_: Any) -> dict[str, Any]:
+    def picture(image: jax.Array, *_: object) -> dict[str, Any]:
         if not draws:
             return {}
         return {"image": np.rint(255 * np.nan_to_num(np.asarray(image))).astype(np.uint8)}
@@ -160,8 +163,8 @@ def _case(
         # Without a card, a whole image would compile the UNet's kernels a second time.
         platform="gpu" if draws else None,
         interpret=not draws and INTERPRETS_REGISTER_OPERANDS,
-        describe=lambda *args: picture(*args) | {"pallas_share": ours / flops},
-        note=f"in {name}, our kernels do {ours / flops:.1%} of the FLOPs and XLA the rest",
+        describe=lambda *args: picture(*args) | {"pallas_share": pallas_flops / flops},
+        note=f"in {name}, our kernels do {pallas_flops / flops:.1%} of the FLOPs and XLA the rest",
     )
     note = "XLA, with cuDNN's attention wherever the pallas row has ours"
     cudnn = Impl("xla_cudnn", functools.partial(fn, CUDNN), platform="cuda", note=note)
@@ -178,7 +181,7 @@ def _case(
     )
 
 
-# Its speed doesn't matter, and tuning its convolutions would take longer than the whole case.
+# The reference's speed does not matter, and tuning its convolutions would outlast the case.
 @jax.jit(static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
 def in_float32(method: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
     wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == DTYPE else x, inputs)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pallas_bench.errors import UsageError
 from pallas_bench.options import Flag, names
 
 MAX_PROMPT_BYTES = 2**20
+# Maps the names that `--dtypes` takes to the names that the suites get.
 DTYPES = {
     "bf16": "bfloat16",
     "f16": "float16",
@@ -18,7 +18,8 @@ DTYPES = {
 DTYPES |= {x: x for x in ("bf16_i4", "bf16_i4_zeros", "bf16_f8", "f8_f8", "f8_f8_blocks", "i8_i8")}
 
 
-def _dtypes(listed: Any) -> tuple[str, ...]:
+def _dtypes(listed: str | Sequence[str]) -> tuple[str, ...]:
+    """Parses `--dtypes`. A type can be given by its key in `DTYPES` or by its value."""
     spellings = DTYPES | {name: name for name in DTYPES.values()}
     listed = [listed] if isinstance(listed, str) else listed
     given = names([name.lower().replace("fp", "f") for name in listed])
@@ -42,7 +43,7 @@ def _temperature(value: float) -> float:
     return value
 
 
-def _at_most(most: int, text: str) -> Flag:
+def _count_flag(most: int, text: str) -> Flag:
     return Flag("integer", None, text, lower_bound=1, upper_bound=most)
 
 
@@ -71,36 +72,47 @@ DECODING = MODEL | {
     "count": Flag("integer", 10, "Tokens to generate.", lower_bound=1),
     "temperature": Flag("float", 0, "0 takes the likeliest token; more samples.", _temperature),
 }
-STEPS = {"steps": _at_most(10_000, "Training steps for cifar, or denoising steps for diffusion.")}
+STEPS = {
+    "steps": _count_flag(10_000, "Training steps for cifar, or denoising steps for diffusion.")
+}
 TRAINING = STEPS | {
     "data": Flag("string", None, "For cifar: an official archive, its folder, or download."),
-    "epochs": _at_most(1000, "For cifar, with --data: train this long, and report the accuracy."),
+    "epochs": _count_flag(
+        1000, "For cifar, with --data: train this long, and report the accuracy."
+    ),
 }
 ONNX = {"onnx_models": Flag("list", None, "For onnx: .onnx files or hub names.", names)}
 
 
 def parse_weights(
-    text: str, suites: Sequence[str], takers: Sequence[str]
+    text: str, suites: Sequence[str], model_suites: Sequence[str]
 ) -> tuple[tuple[str, str], ...]:
+    """Parses `--weights` into (suite, source) pairs.
+
+    The flag is either one source, or a list such as `gpt2=A,llama=B`. In a list, a bare `random`
+    applies to every suite that is not named. `suites` are the chosen suites, and `model_suites` are
+    all those that take the flag.
+    """
     items = [item.strip().partition("=") for item in text.split(",") if item.strip()]
     if not any(has_value and name.isidentifier() for name, has_value, _ in items):
-        chosen = [suite for suite in suites if suite in takers]
+        chosen = [suite for suite in suites if suite in model_suites]
         if len(chosen) > 1 and text.lower() != "random":
             raise UsageError(f"--weights={text} cannot serve several suites; write gpt2=A,llama=B")
-        return tuple((suite, _source(text)) for suite in chosen)
+        return tuple((suite, _weights_source(text)) for suite in chosen)
     named: dict[str, str] = {}
     for name, has_value, source in items:
         if not has_value and name.lower() == "random":
-            named = dict.fromkeys(takers, "random") | named
-        elif name.lower() in takers and source:
-            named[name.lower()] = _source(source)
+            named = dict.fromkeys(model_suites, "random") | named
+        elif name.lower() in model_suites and source:
+            named[name.lower()] = _weights_source(source)
         else:
             raise UsageError(
                 f"--weights: {name}{has_value}{source} is not SUITE=SOURCE for one of "
-                f"{', '.join(takers)}"
+                f"{', '.join(model_suites)}"
             )
     return tuple(named.items())
 
 
-def _source(text: str) -> str:
+def _weights_source(text: str) -> str:
+    """Lowercases `random` and `random:SIZE`. A path or a hub name keeps its case."""
     return text.lower() if text.lower().partition(":")[0] == "random" else text

@@ -1,6 +1,6 @@
-"""The rows that the project's goals rest on, the most valuable first.
+"""The rows that the project's goals rest on, with the most valuable first.
 
-A run with a budget takes their cases first, and docs/performance.md has a line for each.
+A run with `--budget` takes their cases first, and docs/performance.md has a line for each.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ class Headline(NamedTuple):
     title: str
     suite: str
     case: str
-    rate: str  # A field of the row, or a key of its `extra`.
+    rate: str  # The figure to report: a field of the row, or a key of its `extra`.
     impl: str = "pallas"
 
 
@@ -57,4 +57,5 @@ _RANKS = {(headline.suite, headline.case): rank for rank, headline in enumerate(
 
 
 def rank(suite: str, case: str) -> int:
+    """Returns a case's position among the headlines. Every other case comes after them."""
     return _RANKS.get((suite, case), len(_RANKS))

@@ -15,7 +15,11 @@ from pallas_bench.errors import UsageError
 
 
 def load(file: str, text: str) -> list[Case]:
-    """The file's `CASES` (a list, or a function that gives one), or else its top-level Cases."""
+    """Runs a user's file, given as `text`, and returns its cases.
+
+    They are the file's `CASES`, which is a list or a function that returns one. If the file has no
+    `CASES`, they are its top-level `Case` objects, except those that serve as stand-ins.
+    """
     path = _absolute(file)
     name = f"pallas_bench_cases_{zlib.crc32(os.fsencode(path))}"
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
@@ -42,7 +46,7 @@ def load(file: str, text: str) -> list[Case]:
 
 
 def place_of(error: BaseException, file: str) -> str | None:
-    """The last line of the user's file that an error passed through."""
+    """Returns the last line of the user's file that an error passed through, as text."""
     line = _line_number(error, _absolute(file))
     return f"{file}, line {line}" if line else None
 
@@ -58,7 +62,7 @@ def _line_number(error: BaseException, path: str) -> int | None:
     return frames[-1].lineno if frames else None
 
 
-def _defined(names: dict[str, Any]) -> list[Any]:
+def _defined(names: dict[str, object]) -> list[Any]:
     listed = names.get("CASES", names.get("cases"))
     if listed is not None:
         listed = listed() if callable(listed) else listed

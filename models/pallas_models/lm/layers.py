@@ -36,7 +36,12 @@ class Sizes:
     context: int
     epsilon: float
     tied: bool
-    first_token: int | None  # What an empty prompt becomes.
+    first_token: int | None  # The token that an empty prompt becomes.
+
+    @property
+    def block_weights(self) -> int:
+        """The number of values in one block's matrices."""
+        raise NotImplementedError
 
 
 class Linear(nnx.Module):

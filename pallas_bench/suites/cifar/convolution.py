@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 
@@ -31,7 +30,7 @@ def conv_case(problem: Problem) -> Case:
     return dataclasses.replace(
         _case(name, problem, ours),
         stand_in=_case(name, small, interpreted),
-        slowest_call=0.02,  # Keeps a CPU to the stand-in.
+        slowest_call=0.02,  # A CPU then times only the stand-in.
     )
 
 
@@ -42,11 +41,13 @@ def _case(name: str, problem: Problem, ours: Impl) -> Case:
         for way in ("xla_winograd", "pallas_winograd")
         if problem.computes == "forward"
     ]
-    inputs: list[Any] = [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in shapes]
+    inputs: list[jax.ShapeDtypeStruct | None] = [
+        jax.ShapeDtypeStruct(shape, problem.dtype) for shape in shapes
+    ]
     if problem.bias or problem.residual:
         out = problem.shapes["forward"]
         inputs.append(jax.ShapeDtypeStruct(out[-1:], problem.dtype) if problem.bias else None)
-        inputs.append(problem.residual and jax.ShapeDtypeStruct(out, problem.residual))
+        inputs.append(jax.ShapeDtypeStruct(out, problem.residual) if problem.residual else None)
     return Case(
         name,
         inputs,
@@ -64,9 +65,13 @@ def _shape(problem: Problem) -> str:
 
 
 def _with_xla(
-    problem: Problem, images: jax.Array, other: jax.Array, bias: Any = None, residual: Any = None
+    problem: Problem,
+    images: jax.Array,
+    other: jax.Array,
+    bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
 ) -> jax.Array:
-    """The pass as JAX derives it from `lax.conv_general_dilated`."""
+    """Computes the pass as JAX derives it from `lax.conv_general_dilated`."""
     wanted = jax.ShapeDtypeStruct(problem.shapes[problem.computes], images.dtype)
     if problem.computes == "input_grad":
         return jax.linear_transpose(lambda x: XLA.conv2d(x, other), wanted)(images)[0]
@@ -80,13 +85,13 @@ def _with_pallas(problem: Problem, *operands: jax.Array, config: ConvConfig) -> 
 
 
 def _with_fewer_parts(problem: Problem, *operands: jax.Array, config: ConvConfig) -> jax.Array:
-    """Parts enough for 132 SMs would keep a check without a card busy for minutes."""
+    """Limits `split_k`, since emulating enough parts for 132 SMs would take minutes."""
     fewer = dataclasses.replace(config, split_k=min(config.split_k or 1, STAND_IN_SPLIT))
     return _with_pallas(problem, *operands, config=fewer)
 
 
 def _stand_in(problem: Problem) -> Problem:
-    """Small, yet the stages wrap around, and taps fall both inside and outside the image."""
+    """Shrinks a problem so that the stages wrap around and some taps fall outside the image."""
     if problem.computes == "kernel_grad":
         return dataclasses.replace(problem, batch=8, height=3, width=3, in_channels=24)
     ins, outs = min(problem.in_channels, 64), min(problem.out_channels, 64)

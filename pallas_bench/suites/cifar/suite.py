@@ -27,7 +27,8 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def _passes(config: network.Config) -> Iterator[Problem]:
+    """Yields the forward pass and both gradients of each distinct convolution in the network."""
     for layer, computes in itertools.product(dict.fromkeys(config.layers), OPERANDS):
-        if computes != "input_grad" or layer != config.layers[0]:  # Its input is frozen.
+        if computes != "input_grad" or layer != config.layers[0]:  # Nothing before it is trained.
             sizes = BATCH, layer.side, layer.side, layer.in_channels, layer.out_channels
             yield Problem(*sizes, size=3, dtype=HALF, computes=computes)

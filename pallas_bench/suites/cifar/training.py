@@ -19,9 +19,10 @@ from pallas_models.cifar.data import Dataset, Split
 from pallas_models.cifar.network import CLASSES, Arithmetic, Config, Network
 
 HALF = "bfloat16"
+# A CPU times the narrow network, and the emulator checks the stand-in.
 NARROW, NARROW_BATCH = Config(widths=(32, 64, 64)), 16
 STAND_IN, STAND_IN_BATCH = Config(widths=(16,), side=6), 8
-MOST_IMAGES = 50_000
+TRAINING_IMAGES = 50_000
 CHECKED_IMAGES = 64
 # Rounding changes which value wins a pooling window, and so moves a gradient by far more than
 # it moves a sum. So the step's convolutions are also checked alone, at the same sizes.
@@ -32,6 +33,7 @@ EXACT = Arithmetic(CONVOLUTIONS["xla"])
 
 
 def steps_case(dtype: str, batch: int, steps: int, data: Dataset | None) -> Case:
+    """Returns the case that times a few training steps. Without `data`, its images are random."""
     name = f"train_{SHORT_NAMES[dtype]}_batch={batch},steps={steps}"
     return dataclasses.replace(
         _steps(name, Config(), dtype, batch, steps, data),
@@ -43,22 +45,22 @@ def steps_case(dtype: str, batch: int, steps: int, data: Dataset | None) -> Case
 def _steps(
     name: str, config: Config, dtype: str, batch: int, steps: int, data: Dataset | None
 ) -> Case:
-    count = min(steps * batch, MOST_IMAGES)
+    count = min(steps * batch, TRAINING_IMAGES)
     source = "synthetic" if data is None else "real"
 
     def make_inputs(seed: int) -> tuple[Any, ...]:
         given = data.train if data else _synthetic(seed, count, config.side)
         return *(x[np.arange(count) % len(x)] for x in given), np.uint32(seed)
 
-    def prepare(images: Any, labels: Any, seed: Any) -> tuple[Any, ...]:
+    def prepare(images: jax.Array, labels: jax.Array, seed: jax.Array) -> tuple[Any, ...]:
         network, draws = _start(config, batch, steps, images, seed)
         return network, images, labels, draws
 
     def impl(name: str) -> Impl:
         arithmetic = Arithmetic(CONVOLUTIONS[name], dtype)
 
-        def finish(output: Any, images: Any, labels: Any, seed: Any) -> Any:
-            """Later steps drift apart from any reference, and so need only stay finite."""
+        def finish(output: Any, images: jax.Array, labels: jax.Array, seed: jax.Array) -> Any:
+            """Picks what to check. Later steps drift from any reference, so need only be finite."""
             history = jax.device_get(output[1])
             alone = _convolutions(config, batch, arithmetic, int(seed))
             return history.loss[0], history.probes, np.isfinite(history.loss).all(), alone
@@ -69,10 +71,10 @@ def _steps(
             prepare=prepare,
             finish=finish,
             describe=lambda output, *_: _curves(output[1]),
-            note=f"{source} images; {_how(name, dtype)}",
+            note=f"{source} images; {_describe_method(name, dtype)}",
         )
 
-    def expected(_: Any, *inputs: Any) -> Any:
+    def expected(_: object, *inputs: Any) -> Any:
         alone = _convolutions(config, batch, EXACT, int(inputs[-1]))
         return *_exact_first_step(*prepare(*inputs)), True, alone
 
@@ -94,7 +96,7 @@ def _steps(
 
 
 def accuracy_case(epochs: int, data: Dataset | None, timeout: float) -> Case:
-    """Without `data`, the case can only be listed."""
+    """Returns the case that trains once and tests. Without `data`, it can only be listed."""
     data = data or Dataset(*[_synthetic(0, 1, Config().side)] * 2)
     name = f"time_to_accuracy_epochs={epochs}"
     on_cpu = _whole_run(name, NARROW, "float32", epochs, data, timeout)
@@ -109,17 +111,25 @@ def _whole_run(
     batch = training.batch_for(count)
     steps = epochs * (count // batch)
 
-    def run(arithmetic: Arithmetic, images: Any, labels: Any, tests: Any, seed: Any) -> Any:
+    def run(
+        arithmetic: Arithmetic,
+        images: jax.Array,
+        labels: jax.Array,
+        tests: jax.Array,
+        seed: jax.Array,
+    ) -> Any:
         network, draws = _start(config, batch, steps, images, seed)
         network, history = training.train(network, images, labels, draws, arithmetic)
         return network, history, training.predict(network, tests, arithmetic, batch)
 
-    def describe(output: Any, *_: Any) -> dict[str, Any]:
+    def describe(output: Any, *_: object) -> dict[str, Any]:
         _, history, logits = output
         return {"accuracy": np.mean(np.argmax(logits, 1) == data.test.labels), **_curves(history)}
 
-    def expected(result: Any, images: Any, labels: Any, tests: Any, seed: Any) -> Any:
-        """The logits must be those of the network that was trained, and finite."""
+    def expected(
+        result: Any, images: jax.Array, labels: jax.Array, tests: jax.Array, seed: jax.Array
+    ) -> Any:
+        """Requires finite logits that match those of the network that the row trained."""
         return result[0], jnp.nan_to_num(_exact_logits(result[0], tests[:CHECKED_IMAGES]))
 
     def impl(name: str) -> Impl:
@@ -128,8 +138,8 @@ def _whole_run(
             functools.partial(run, Arithmetic(CONVOLUTIONS[name], dtype)),
             finish=lambda output, *_: (output[0], output[2][:CHECKED_IMAGES]),
             describe=describe,
-            note=f"one run on {count:,} of CIFAR-10's {MOST_IMAGES:,} training images, with its "
-            f"start and its test but no compiling; {_how(name, dtype)}",
+            note=f"one run on {count:,} of CIFAR-10's {TRAINING_IMAGES:,} training images, with its "
+            f"start and its test but no compiling; {_describe_method(name, dtype)}",
         )
 
     tests, _ = _specs(test_count, config.side)
@@ -152,13 +162,17 @@ def _whole_run(
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _start(config: Config, batch: int, steps: int, images: Any, seed: Any) -> Any:
+def _start(
+    config: Config, batch: int, steps: int, images: jax.Array, seed: jax.Array
+) -> tuple[Network, training.Draw]:
     rngs = nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg"))  # Threefry takes seconds to compile.
     return Network(config, images, rngs), training.draw_steps(rngs(), len(images), batch, steps)
 
 
-def _convolutions(config: Config, batch: int, arithmetic: Arithmetic, seed: int) -> list[Any]:
-    """Each layer's output and both of its gradients, on random values."""
+def _convolutions(
+    config: Config, batch: int, arithmetic: Arithmetic, seed: int
+) -> list[dict[str, jax.Array]]:
+    """Returns each layer's output and both of its gradients, on random values."""
     rng, results = np.random.default_rng(seed), []
     for layer in dict.fromkeys(config.layers):
         channels = layer.in_channels, layer.out_channels
@@ -176,7 +190,9 @@ def _passes(arithmetic: Arithmetic, *operands: jax.Array) -> dict[str, jax.Array
 
 
 @jax.jit
-def _exact_first_step(network: Network, images: Any, labels: Any, draws: training.Draw) -> Any:
+def _exact_first_step(
+    network: Network, images: jax.Array, labels: jax.Array, draws: training.Draw
+) -> Any:
     first = jax.tree.map(lambda x: x[0], draws)
     loss, grads = training.loss_and_grads(network, images, labels, first, EXACT)
     return loss, training.probes_of(grads)
@@ -191,12 +207,16 @@ def _curves(history: training.History) -> dict[str, Any]:
     return {"curves": {"loss": history.loss, "learning_rate": history.learning_rate}}
 
 
-def _how(name: str, dtype: str) -> str:
+def _describe_method(name: str, dtype: str) -> str:
+    """Says how a row computes its convolutions, for the row's note."""
     tile = tile_for(dtype)
-    method = f"Winograd F({tile}x{tile}, 3x3)" if name.endswith("winograd") else "direct"
-    ours = "their products" if name.endswith("winograd") else "they"
-    share = f", and only {ours} are Pallas" if name.startswith("pallas") else ""
-    return f"{method} convolutions{share}"
+    winograd = f"Winograd F({tile}x{tile}, 3x3) convolutions"
+    return {
+        "xla": "direct convolutions",
+        "pallas": "direct convolutions, and only they are Pallas",
+        "xla_winograd": winograd,
+        "pallas_winograd": f"{winograd}, and only their products are Pallas",
+    }[name]
 
 
 def _shape(config: Config, batch: int) -> str:

@@ -27,7 +27,7 @@ TINY_PROMPT, TINY_COUNT = 4, 3
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Generated:
-    """Only the logits are judged, and against the tokens that this row went on to choose."""
+    """A row's result. Only the logits are judged, given the tokens that this row itself chose."""
 
     logits: jax.Array
     tokens: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -36,20 +36,20 @@ class Generated:
 
 def decode_case(weights: Weights, options: Options) -> Case:
     given, count = flag(options, "prompt"), flag(options, "count")
-    wording = PROMPT if given is None else given
+    prompt_text = PROMPT if given is None else given
     codec = text.codec(weights)
-    prompt = codec.encode(wording)
+    prompt = codec.encode(prompt_text)
     if len(prompt) + count - 1 > weights.config.context:
         raise UsageError(
             f"--prompt has {len(prompt):,} tokens and --count asks for {count:,} more, "
             f"but the context of {weights.name} holds {weights.config.context:,}"
         )
     tiny_codec = text.codec(weights.tiny)
-    short = tiny_codec.encode(wording)[-TINY_PROMPT:]
+    short = tiny_codec.encode(prompt_text)[-TINY_PROMPT:]
     full = functools.partial(_case, weights, codec, options, prompt, count)
     small = _case(weights.tiny, tiny_codec, options, short, min(count, TINY_COUNT), models.HALF)
     small = dataclasses.replace(small, impls=[i for i in small.impls if i.kind != "host"])
-    # A gate or a chart must not take other work for a change of speed.
+    # Other work gets another name, so that no gate or chart takes it for a change of speed.
     name = f"decode_{weights.size}"
     name += "" if given is None else f",prompt={len(prompt)}"
     name += "" if count == FLAGS["count"].default else f",count={count}"
@@ -66,7 +66,7 @@ def _case(
         ops = dataclasses.replace(ops, weight_type=weight_type) if weight_type else ops
         scan = generation.python_scan if fields.get("kind") == "host" else jax.lax.scan
 
-        def generate(arrays: Arrays, prompt: jax.Array, count: int) -> Any:
+        def generate(arrays: Arrays, prompt: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
             model = models.model(weights, arrays, dtype, ops, bool(weight_type))
             sampling = flag(options, "temperature"), options.seed
             return generation.generate(model, prompt, ops, count, *sampling, scan=scan)
@@ -77,7 +77,7 @@ def _case(
                 raise Unsupported(f"int4 needs widths in multiples of 32, not {odd[0]}")
             return weights.quantize(arrays, ops), prompt
 
-        def finish(output: Any, *_: Any) -> Generated:
+        def finish(output: tuple[jax.Array, jax.Array], *_: object) -> Generated:
             return Generated(models.centred(output[1][:, 0]), tokens_of(output), weight_type)
 
         return Impl(
@@ -92,11 +92,11 @@ def _case(
             **fields,
         )
 
-    def tokens_of(output: Any) -> tuple[int, ...]:
+    def tokens_of(output: tuple[jax.Array, jax.Array]) -> tuple[int, ...]:
         return tuple(np.asarray(output[0])[:, 0].tolist())
 
     def traffic(block_bytes: float, head_bytes: int) -> int:
-        """Each token reads every matrix, and the cache so far."""
+        """Counts the bytes read. Each token reads every matrix, and the cache so far."""
         positions = count * len(prompt) + count * (count - 1) // 2
         cache = 2 * config.layers * config.kv_heads * config.head_size * positions
         blocks, head = config.layers * config.block_weights, config.vocabulary * config.width

@@ -12,11 +12,13 @@ from pallas_bench.case import Case
 from pallas_bench.options import Options
 from pallas_bench.suites.language import models
 from pallas_bench.suites.language.decode import decode_case
+from pallas_bench.suites.language.prefill import prefill_case
 from pallas_models.lm import gpt2, training
 from pallas_models.lm.weights import Arrays, Weights
 from pallas_models.ops import XLA, Ops
 
-# Sequences times layers times heads in a step. XLA's attention keeps a score matrix for each.
+# XLA's attention keeps a score matrix for each sequence, layer and head. The batch is cut so that
+# a step has at most this many.
 SCORE_MATRICES = 16 * 12 * 12
 GRADIENT_TOLERANCE = 0.06
 
@@ -24,7 +26,7 @@ GRADIENT_TOLERANCE = 0.06
 def cases(options: Options) -> Iterator[Case]:
     weights = models.find(gpt2.FAMILY, options)
     yield decode_case(weights, options)
-    yield models.prefill_case(weights, options)
+    yield prefill_case(weights, options)
     config = weights.config
     batch = min(16, max(1, SCORE_MATRICES // (config.layers * config.heads)))
     # Pretraining starts from noise. Trained logits lie near -100, too coarse in bfloat16 to judge.
@@ -37,20 +39,22 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def _train(weights: Weights, options: Options, batch: int, length: int, parallel: bool) -> Case:
-    """If it is `parallel`, each device has a batch of this size."""
+    """Returns the case of one training step. If `parallel`, `batch` is each device's share."""
     take_step = training.parallel_step if parallel else training.step
 
-    def every(tokens: jax.Array) -> jax.Array:
-        """No two devices get the same tokens, so the check would notice a missing sum."""
+    def tokens_of_all_devices(tokens: jax.Array) -> jax.Array:
+        """Gives each device other tokens, so that the check would notice a missing sum."""
         shifts = range(jax.local_device_count() if parallel else 1)
         return jnp.concatenate([(tokens + i) % weights.config.vocabulary for i in shifts])
 
-    def prepare(arrays: Arrays, tokens: jax.Array) -> Any:
+    def prepare(arrays: Arrays, tokens: jax.Array) -> tuple[training.State, jax.Array]:
         state = training.start(arrays)
-        return training.spread(state, every(tokens)) if parallel else (state, tokens)
+        return (
+            training.spread(state, tokens_of_all_devices(tokens)) if parallel else (state, tokens)
+        )
 
     def build(ops: Ops) -> Callable[..., Any]:
-        def step(state: training.State, tokens: jax.Array) -> Any:
+        def step(state: training.State, tokens: jax.Array) -> tuple[training.State, jax.Array]:
             models.require_support(weights, ops)
             return take_step(state, tokens, weights.outline(models.HALF), ops)
 
@@ -67,7 +71,9 @@ def _train(weights: Weights, options: Options, batch: int, length: int, parallel
             describe=lambda output, *_: {"loss": output[1]},
             carry=1,
         ),
-        expected=lambda _, arrays, tokens: _loss_and_gradients(weights, arrays, every(tokens)),
+        expected=lambda _, arrays, tokens: _loss_and_gradients(
+            weights, arrays, tokens_of_all_devices(tokens)
+        ),
         flops=3 * batch * models.forward_flops(weights.config, length, length),
         counts={"tokens": batch * length},
         tolerance=GRADIENT_TOLERANCE,
@@ -84,8 +90,10 @@ def _train(weights: Weights, options: Options, batch: int, length: int, parallel
 
 
 @jax.jit(static_argnums=0)
-def _loss_and_gradients(weights: Weights, arrays: Arrays, tokens: jax.Array) -> Any:
-    """In float32, and so a sequence at a time."""
+def _loss_and_gradients(
+    weights: Weights, arrays: Arrays, tokens: jax.Array
+) -> tuple[jax.Array, Arrays]:
+    """Computes the reference in float32, one sequence at a time so that it fits in memory."""
     loss = functools.partial(training.loss, outline=weights.outline("float32"), ops=XLA)
 
     def add(total: Any, sequence: jax.Array) -> Any:

@@ -1,6 +1,5 @@
-"""What the cases of GPT-2 and Llama share, and their `prefill` case."""
+"""What the cases of GPT-2 and Llama share: weights, rows, FLOP counts and the reference."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_bench.case import Case, Impl
+from pallas_bench.case import Impl
 from pallas_bench.errors import Unsupported
 from pallas_bench.options import Options
 from pallas_bench.suites import flag, weights_for
@@ -17,7 +16,7 @@ from pallas_bench.suites.dtypes import SHORT_NAMES
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_kernels.attention.api import LARGEST_HEAD
 from pallas_kernels.attention.decoding import HEAD_MULTIPLE
-from pallas_models.lm import generation, layers
+from pallas_models.lm import layers
 from pallas_models.lm import weights as weights_module
 from pallas_models.lm.weights import Arrays, Family, Weights
 from pallas_models.ops import CUDNN, PALLAS, XLA, Ops
@@ -28,6 +27,7 @@ SLOWEST_CALL = 30.0
 
 
 def find(family: Family, options: Options) -> Weights:
+    """Returns the weights that `--weights` names. Merely listing the cases downloads nothing."""
     source = weights_for(options, family.name)
     names_suffice = options.benchmark_list_tests and flag(options, "prompt") is None
     return weights_module.find(family, source, download=not names_suffice)
@@ -45,44 +45,53 @@ def require_support(weights: Weights, ops: Ops) -> None:
         raise Unsupported(f"our kernels need a model's head size to be {wanted}, not {size}")
 
 
-def model(weights: Weights, arrays: Arrays, dtype: str, ops: Ops, quantized: bool = False) -> Any:
+def model(
+    weights: Weights, arrays: Arrays, dtype: str, ops: Ops, quantized: bool = False
+) -> layers.LanguageModel:
+    """Builds the model from its flat list of arrays."""
     require_support(weights, ops)
     return weights.outline(dtype, ops if quantized else None).merge(arrays)
 
 
 def shape(weights: Weights, dtype: str, tokens: str) -> str:
+    """Returns the text of a case's `shape`."""
     return f"{'tiny,' if weights.size == 'tiny' else ''}{SHORT_NAMES[dtype]},{tokens}"
 
 
 def tolerance(weights: Weights, dtype: str) -> float:
-    """Three times what XLA's own logits were seen to need. Trained models amplify rounding."""
+    """Allows three times the error seen in XLA's own logits. Trained models amplify rounding."""
     return 1e-3 if dtype == "float32" else 0.15 if weights.folder else 0.06
 
 
-def forward_flops(config: Any, length: int, predictions: int) -> int:
-    """Of one sequence. Attention counts only the pairs that a causal mask keeps."""
+def forward_flops(config: layers.Sizes, length: int, predictions: int) -> int:
+    """Counts the FLOPs of one sequence. Attention counts only the pairs that the mask keeps."""
     attention = 2 * config.heads * config.head_size * length * (length + 1)
     blocks = config.layers * (2 * config.block_weights * length + attention)
     return blocks + 2 * config.vocabulary * config.width * predictions
 
 
 def centred(logits: jax.Array) -> jax.Array:
-    """An offset changes no probability, and GPT-2's would hide any error."""
+    """Removes the logits' mean. It changes no probability, and GPT-2's would hide any error."""
     return logits - logits.mean(axis=-1, keepdims=True)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
 def plain_logits(
-    weights: Weights, last: int, weight_type: str | None, arrays: Arrays, tokens: Any
-) -> Any:
-    """The oracle: float32, no cache, and none of our kernels."""
+    weights: Weights,
+    last: int,
+    weight_type: str | None,
+    arrays: Arrays,
+    tokens: jax.typing.ArrayLike,
+) -> jax.Array:
+    """Computes the last `last` positions' reference logits: float32, no cache, no Pallas."""
     plain = weights.outline("float32").merge([array.astype(jnp.float32) for array in arrays])
     if weight_type:
         layers.quantize(plain, Ops(weight_type=weight_type))
-    return centred(plain.vocabulary.logits(plain(tokens, XLA)[0][:, -last:], XLA))
+    return centred(plain.vocabulary.logits(plain(jnp.asarray(tokens), XLA)[0][:, -last:], XLA))
 
 
 def impls(build: Callable[[Ops], Callable[..., Any]], **fields: Any) -> list[Impl]:
+    """Returns the XLA, cuDNN and Pallas rows of the function that `build` makes from an `Ops`."""
     note = "XLA with cuDNN's attention, which JAX does not choose by default"
     return [
         Impl("xla", build(XLA), **fields),
@@ -94,39 +103,4 @@ def impls(build: Callable[[Ops], Callable[..., Any]], **fields: Any) -> list[Imp
 def random_tokens(weights: Weights, seed: int, shape: tuple[int, int]) -> np.ndarray:
     return np.random.default_rng(seed).integers(
         weights.config.vocabulary, size=shape, dtype="int32"
-    )
-
-
-def prefill_case(weights: Weights, options: Options) -> Case:
-    length = min(LENGTH, weights.config.context)
-    return dataclasses.replace(
-        _prefill(weights, options, length, HALF),
-        on_cpu=_prefill(weights, options, length, "float32"),
-        stand_in=_prefill(weights.tiny, options, TINY_LENGTH, HALF),
-    )
-
-
-def _prefill(weights: Weights, options: Options, length: int, dtype: str) -> Case:
-    def build(ops: Ops) -> Callable[..., Any]:
-        return lambda arrays, tokens: generation.prefill(
-            model(weights, arrays, dtype, ops), tokens, ops
-        )
-
-    return Case(
-        f"prefill_{weights.size}",
-        [weights.outline(dtype).specs, jax.ShapeDtypeStruct((1, length), "int32")],
-        impls(build, finish=lambda output, *_: centred(output[0])),
-        expected=lambda _, *given: plain_logits(weights, 1, None, *given)[:, 0],
-        flops=forward_flops(weights.config, length, 1),
-        counts={"tokens": length},
-        tolerance=tolerance(weights, dtype),
-        make_inputs=lambda seed: [
-            load(weights, dtype, options.seed),
-            random_tokens(weights, seed, (1, length)),
-        ],
-        precision="bf16" if dtype == HALF else None,
-        clock="wall",
-        slowest_call=SLOWEST_CALL,
-        shape=shape(weights, dtype, f"1x{length}"),
-        extra={"weights": weights.name},
     )

@@ -1,8 +1,9 @@
-"""A matmul `Case`, with our kernel, the XLA baseline and the peers."""
+"""A `Case` for a matmul of dense, int8 or FP8 weights, with our kernel, XLA and the peers."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -29,7 +30,11 @@ def matmul_case(
     named_config: Mapping[str, Any] | None = None,
     stand_in: Problem | None = None,
 ) -> Case:
-    """With `named_config`, the `pallas` row keeps to it and `pallas_auto` chooses for itself."""
+    """Returns the case for a problem.
+
+    `named_config` has the config fields that the case's name spells out. The `pallas` row then
+    keeps to them, and a second row, `pallas_auto`, chooses its own config.
+    """
     batch = (problem.batch,) if problem.batch > 1 else ()
     m, n, k = problem.m, problem.n, problem.k
     a = jax.ShapeDtypeStruct((*batch, m, k), problem.dtype)
@@ -51,9 +56,10 @@ def matmul_case(
 
 
 def matmul_tolerance(problem: Problem) -> float:
-    """Tensor cores truncate the running sum at each step. float32 operands are rounded to tf32.
+    """Returns the largest relative error that a correct kernel's rounding can cause.
 
-    A weight is rounded to the activations' type when its group's scale is applied.
+    Tensor cores truncate the running sum at each step. float32 operands are rounded to tf32. A
+    weight is rounded to the activations' type when its group's scale is applied.
     """
     summing = 2**-23 * (16 + problem.k / 8)
     multiplying = 2**-10 if problem.dtype == "float32" else 0
@@ -63,7 +69,13 @@ def matmul_tolerance(problem: Problem) -> float:
     return summing + multiplying + sum(float(jnp.finfo(dtype).eps) / 2 for dtype in rounded)
 
 
-def _multiply(transpose_b: bool, out_dtype: Any, a: Any, b: Any, scales: Any = None) -> jax.Array:
+def _multiply(
+    transpose_b: bool,
+    out_dtype: str | None,
+    a: jax.Array,
+    b: jax.Array,
+    scales: jax.Array | None = None,
+) -> jax.Array:
     by_column = None if scales is None else scales[..., None, :]
     return reference.matmul(a, b, transpose_b, out_dtype, scales=by_column)
 
@@ -73,10 +85,10 @@ def _xla(problem: Problem) -> list[Impl]:
     packed = problem.format.scaled
     multiply = functools.partial(_multiply, problem.transpose_b or packed, problem.out_dtype)
 
-    def arrange(a: jax.Array, b: jax.Array, *scales: jax.Array) -> tuple[Any, ...]:
+    def arrange(a: jax.Array, b: jax.Array, *scales: jax.Array) -> tuple[jax.Array, ...]:
         return a, b.mT if packed else b, *scales
 
-    def convert(a: jax.Array, b: jax.Array, *scales: jax.Array) -> tuple[Any, ...]:
+    def convert(a: jax.Array, b: jax.Array, *scales: jax.Array) -> tuple[jax.Array, ...]:
         return arrange(a, b.astype(a.dtype), *scales)
 
     if not problem.format.dtype:
@@ -88,7 +100,7 @@ def _xla(problem: Problem) -> list[Impl]:
     return [xla, Impl("xla_bf16", multiply, prepare=convert, note=note)]
 
 
-def _pack(a: jax.Array, b: jax.Array, scales: jax.Array) -> tuple[Any, ...]:
+def _pack(a: jax.Array, b: jax.Array, scales: jax.Array) -> tuple[jax.Array, pk.QuantizedWeights]:
     return a, pk.quantize(b, scales)
 
 
@@ -114,7 +126,7 @@ def _ours(problem: Problem, options: Options, named_config: Mapping[str, Any] | 
 
 
 def _has_jax_peer(problem: Problem) -> bool:
-    """JAX's mixed-type kernel takes no FP8."""
+    """Returns whether JAX ships a kernel for these types. Its mixed-type kernel takes no FP8."""
     return problem.format.dtype not in formats.FP8
 
 
@@ -127,9 +139,9 @@ def _peers(problem: Problem) -> list[Impl]:
         out = a @ (b.mT if problem.transpose_b else b)
         return out * scales[0][..., None, :] if scales else out
 
-    def with_torch(torch: Any, a: Any, b: Any, *scales: Any) -> Any:
+    def with_torch(torch: ModuleType, a: Any, b: Any, *scales: Any) -> Any:
         b = b.mT if problem.transpose_b else b
-        if not a.is_cuda:  # As XLA does. PyTorch's own 16-bit product can be 100 times slower.
+        if not a.is_cuda:  # Widen, as XLA does. On a CPU, 16 bits can be 100 times slower.
             out = (a.float() @ b.float()).to(getattr(torch, problem.out_dtype))
         elif problem.out_dtype == problem.dtype:
             out = a @ b.to(a.dtype)

@@ -27,7 +27,7 @@ STAGING_BYTES = 2**15
 
 @dataclasses.dataclass(frozen=True)
 class PeerConfig:
-    """A block's tile over our m and n, whichever way round JAX's kernel multiplies.
+    """A config of JAX's kernel. The tile is over our m and n, even if JAX multiplies transposes.
 
     With `multicast`, two blocks along m share b's tile. On Blackwell they multiply as a pair.
     """
@@ -40,6 +40,7 @@ class PeerConfig:
 
 
 def impl(problem: Problem) -> Impl:
+    """Returns the `jax_pallas` row for a problem."""
     listed = functools.partial(configs, problem)
     tunable = Tunable(JAX_PALLAS, problem.key, jax.__version__, PeerConfig, listed, label=_label)
     peer = functools.partial(Peer, JAX_PALLAS, kind="pallas", tunable=tunable, interpret=False)
@@ -55,7 +56,7 @@ def impl(problem: Problem) -> Impl:
 
 
 def equal_config(problem: Problem, card: hardware.Card) -> dict[str, Any] | None:
-    """Our kernel's fields at the peer's default tile and stages, if the peer takes the problem."""
+    """Returns our config's fields for the peer's default tile and stages, if the peer can run."""
     with contextlib.suppress(Unsupported):
         config = configs(problem, card)[0]
         plan = (_blackwell_plan if _is_blackwell(card) else _plan)(problem, card, config)
@@ -66,6 +67,7 @@ def equal_config(problem: Problem, card: hardware.Card) -> dict[str, Any] | None
 
 @functools.lru_cache(maxsize=256)
 def configs(problem: Problem, card: hardware.Card) -> list[PeerConfig]:
+    """Returns the configs of JAX's kernel that fit, with the best predicted first."""
     if card.arch.family not in ("sm90", "sm100"):
         needs = "a Hopper or a data-centre Blackwell GPU"
         raise Unsupported(f"JAX's kernel needs {needs}, and {card.name} is {card.arch.name}")
@@ -90,10 +92,14 @@ def configs(problem: Problem, card: hardware.Card) -> list[PeerConfig]:
 
 
 def _plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> Plan:
+    """Returns the plan of our Hopper kernel that is closest to a config, to predict its time."""
     swap = problem.format.in_registers
     rows = config.tile_n if swap else config.tile_m
     pingpong = rows < (256 if problem.format.paired else 128)
-    fields: Any = vars(config) | {"multicast": "b" if config.multicast else "none", "split_k": 1}
+    fields: dict[str, Any] = vars(config) | {
+        "multicast": "b" if config.multicast else "none",
+        "split_k": 1,
+    }
     return Plan(problem=problem, card=card, pingpong=pingpong, swap=swap, tile_k=TILE_K, **fields)
 
 
@@ -121,8 +127,11 @@ def _blackwell_configs(problem: Problem, card: hardware.Card) -> list[PeerConfig
 
 
 def _blackwell_plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> BlackwellPlan:
-    """Ours multiplies the transposes, so the same MMAs give it the transposed tile."""
-    fields: Any = vars(config) | {"tile_m": config.tile_n, "tile_n": config.tile_m}
+    """Returns the closest plan of our Blackwell kernel.
+
+    Our kernel multiplies the transposes, so the same MMAs give it the transposed tile.
+    """
+    fields: dict[str, Any] = vars(config) | {"tile_m": config.tile_n, "tile_n": config.tile_m}
     fields["multicast"] = "a" if config.multicast else "none"
     return BlackwellPlan(problem=problem, card=card, tile_k=TILE_K, split_k=1, **fields)
 
@@ -183,8 +192,8 @@ def _mixed(weights: jax.Array, tokens: jax.Array, out_dtype: str, config: PeerCo
         return module.mixed_matmul_kernel(weights, tokens, out_dtype=out_dtype, config=theirs)
 
 
-def _sized_for_the_target() -> contextlib.AbstractContextManager[Any]:
-    """Both kernels read the SM count off the default device, which may be a CPU."""
+def _sized_for_the_target() -> contextlib.AbstractContextManager[object]:
+    """Fakes the default device, from which JAX's Hopper kernels read the number of SMs."""
     card = hardware.current_card()
     capability = "{}.{}".format(*card.arch.capability)
     device = types.SimpleNamespace(core_count=card.sms, compute_capability=capability)

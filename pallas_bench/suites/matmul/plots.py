@@ -2,25 +2,31 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from pallas_bench.results import Row, by_case, numbers
 from pallas_bench.results.figure import colour, finish, log_axis
+from pallas_bench.suites import Drawing
 
 MAX_NAMED_POINTS = 40
 LINE_STYLES = ("-", "--", ":", "-.")
 
 
-def plots(title: str, rows: Sequence[Row], card: Any) -> dict[str, Any]:
+def plots(title: str, rows: Sequence[Row], card: Mapping[str, Any] | None) -> dict[str, Drawing]:
+    """Adds a roofline, if the run had a card."""
     return {".roofline": functools.partial(draw_roofline, title, rows, card)} if card else {}
 
 
-def draw_roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) -> None:
+def draw_roofline(
+    title: str, rows: Sequence[Row], card: Mapping[str, Any] | None, figure: Figure
+) -> None:
+    """Plots each row's rate against its arithmetic intensity, under the card's peak rates."""
     axes = figure.subplots()
     figure.set_size_inches(11.5, 6)
     intensities = np.array([(row.flops or 0) / (row.bytes or 1) for row in rows])
@@ -49,8 +55,8 @@ def draw_roofline(title: str, rows: Sequence[Row], card: Any, figure: Figure) ->
     finish(figure, f"{title}: roofline", rows)
 
 
-def _name_points(axes: Any, rows: Sequence[Row]) -> None:
-    """Numbers each case above its fastest row, and lists them beside the axes."""
+def _name_points(axes: Axes, rows: Sequence[Row]) -> None:
+    """Numbers each case above its fastest row, and lists the numbers beside the axes."""
     groups = sorted(by_case(rows).values(), key=lambda g: (g[0].flops or 0) / (g[0].bytes or 1))
     named = groups[:: math.ceil(len(groups) / MAX_NAMED_POINTS)]
     near: dict[int, list[tuple[int, Sequence[Row]]]] = {}  # Cases whose numbers would overlap.

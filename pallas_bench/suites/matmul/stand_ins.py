@@ -16,9 +16,10 @@ MIN_K_TILES = 9  # Enough for the stages to wrap around.
 
 
 def matmul(problem: Problem, card: Card, given: Iterable[Mapping[str, Any]] = ({},)) -> Problem:
-    """The smallest that takes the configs which `problem` gets on `card`, with these fields fixed.
+    """Returns the smallest problem that can run under the configs which `problem` gets on `card`.
 
-    Each size keeps its remainder, so that a ragged or misaligned edge stays one.
+    Each item of `given` fixes some fields of one such config. Each size keeps its remainder modulo
+    `TILE`, so that a ragged or misaligned edge stays so.
     """
     m, n = _shrunk(problem.m, 2), _shrunk(problem.n, 3)
     full_depth = dataclasses.replace(problem, batch=min(problem.batch, 2), m=m, n=n)
@@ -34,11 +35,12 @@ def matmul(problem: Problem, card: Card, given: Iterable[Mapping[str, Any]] = ({
 
 
 def _shrunk(size: int, tiles: int) -> int:
+    """Cuts a size down to at most `tiles` tiles, and keeps the size of its last tile."""
     return min(size, tiles * TILE - -size % TILE)
 
 
 def _takes(problem: Problem, card: Card, config: pk.MatmulConfig) -> bool:
-    """A config that splits k, or has deep stages, needs a longer k."""
+    """Returns whether a config can run. One that splits k or has many stages needs a long k."""
     try:
         MATMUL.plan(problem, card, config)
     except pk.ConfigError:

@@ -1,4 +1,4 @@
-"""The cases of JAX's `matmul_bench.py` under its names, then packed weights and large squares."""
+"""The cases of JAX's `matmul_bench.py`, under its names, and then packed weights and squares."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -41,14 +41,19 @@ def cases(options: Options) -> Iterator[Case]:
         yield case(prefix, Problem(m=size, n=size, k=size, dtype=dtype, out_dtype=dtype))
 
 
-def _stand_in(problem: Problem, swept: dict[str, Any]) -> Problem:
-    """Small, yet the stages wrap around, a block takes several tiles, and n is ragged if n was."""
-    line = 128 // ITEMSIZE[problem.dtype]
-    k = line * (25 if problem.m <= 64 else 10 if problem.dtype == "float32" else 9)
+def _stand_in(problem: Problem, swept: dict[str, tuple[Any, ...]]) -> Problem:
+    """Shrinks a problem so that the stages still wrap around and a block takes several tiles.
+
+    If n was ragged, it stays so. `swept` holds the values of `--config`, which may need a longer k.
+    """
+    per_line = 128 // ITEMSIZE[problem.dtype]
+    k = per_line * (25 if problem.m <= 64 else 10 if problem.dtype == "float32" else 9)
     if swept:
-        most = {name: max((v for v in swept[name] if type(v) is int), default=1) for name in swept}
-        tiles = max(most.get("stages", 8) + 1, most.get("split_k", 1) ** 2)
-        k = min(problem.k, max(k, tiles * most.get("tile_k", 2 * line)))
+        largest = {
+            name: max((v for v in swept[name] if type(v) is int), default=1) for name in swept
+        }
+        tiles = max(largest.get("stages", 8) + 1, largest.get("split_k", 1) ** 2)
+        k = min(problem.k, max(k, tiles * largest.get("tile_k", 2 * per_line)))
     return dataclasses.replace(
         problem, m=min(problem.m, 256), n=384 if problem.n % 256 else 512, k=k
     )

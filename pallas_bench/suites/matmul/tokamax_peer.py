@@ -1,8 +1,7 @@
-"""The row for tokamax's grouped matmul. It is imported only to run."""
+"""The row for tokamax's grouped matmul. tokamax itself is imported only when the row runs."""
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 
@@ -13,20 +12,22 @@ from pallas_bench.suites.peers import tokamax
 
 
 def impl(numbers: jax.lax.RaggedDotDimensionNumbers | None = None) -> Impl:
-    """It takes rows, `Weights` and the groups' sizes."""
+    """Returns a row whose inputs are the activations, the `Weights` and the groups' sizes."""
     row = tokamax.impl(functools.partial(_multiply, numbers))
     return dataclasses.replace(row, prepare=functools.partial(_prepare, numbers))
 
 
-def _takes_weights(numbers: Any) -> bool:
-    """The weights' gradient takes two arrays of rows instead."""
+def _takes_weights(numbers: jax.lax.RaggedDotDimensionNumbers | None) -> bool:
+    """Returns False for the weights' gradient, whose operands are two arrays of rows."""
     return numbers is None or bool(numbers.rhs_group_dimensions)
 
 
-def _prepare(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> tuple[Any, ...]:
-    """Its kernels read plain weights as (groups, k, n), and quantised ones as (groups, n, k).
+def _prepare(
+    numbers: jax.lax.RaggedDotDimensionNumbers | None, x: jax.Array, w: Weights, sizes: jax.Array
+) -> tuple[jax.Array, Weights, jax.Array]:
+    """Lays the weights out as tokamax reads them, so that no timed call transposes them.
 
-    They get them so, untimed, or else XLA would transpose them in every call.
+    Its kernels read plain weights as (groups, k, n), and quantised ones as (groups, n, k).
     """
     if w.zeros is not None:
         raise Unsupported("tokamax's kernel takes no zero points")
@@ -37,7 +38,9 @@ def _prepare(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> tuple[
     return x, w._replace(values=w.values.mT) if transposes else w, sizes
 
 
-def _multiply(numbers: Any, x: jax.Array, w: Weights, sizes: jax.Array) -> jax.Array:
+def _multiply(
+    numbers: jax.lax.RaggedDotDimensionNumbers | None, x: jax.Array, w: Weights, sizes: jax.Array
+) -> jax.Array:
     import qwix
     import tokamax
 

@@ -12,13 +12,14 @@ from pallas_models.quantized import XlaWeights
 
 
 class Weights(NamedTuple):
-    """In a checkpoint's form. Every row and the reference start from these same values."""
+    """Weights as a checkpoint stores them. Every row and the reference start from these values."""
 
+    # Each field is an array, or its `jax.ShapeDtypeStruct` in a case's list of inputs.
     values: Any  # (..., k, n), or transposed if the problem says so
     scales: Any = None
     zeros: Any = None
 
-    def for_pallas(self) -> Any:
+    def for_pallas(self) -> jax.Array | pk.QuantizedWeights:
         if self.scales is None:
             return self.values
         size = self.values.shape[-2] // self.scales.shape[-2] if self._grouped else None
@@ -38,6 +39,7 @@ class Weights(NamedTuple):
 
 
 def specs(problem: Problem, *leading: int) -> Weights:
+    """Returns the shapes and types of a problem's weights, with these leading axes."""
     (n, k), spec, form = (problem.n, problem.k), jax.ShapeDtypeStruct, problem.format
     values = spec((*leading, *((n, k) if problem.transpose_b else (k, n))), value_type(problem))
     if size := group_size(problem):
@@ -56,6 +58,6 @@ def group_size(problem: Problem) -> int | None:
 
 
 def result_scale(problem: Problem) -> float:
-    """The root mean square of a matmul of random inputs, before any scales of the activations."""
+    """Returns the root mean square of a product of random inputs, before activation scales."""
     spreads = (SPREADS.get(dtype, 1) for dtype in (problem.dtype, value_type(problem)))
     return math.sqrt(problem.k) * math.prod(spreads)

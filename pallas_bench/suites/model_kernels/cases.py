@@ -22,7 +22,10 @@ from pallas_kernels.op import recording_problems
 
 
 def problems_of(case: Case, impl: Impl) -> list[Any]:
-    """No problem depends on the card, so any card that has every kernel will do."""
+    """Traces a row, and returns the distinct problems that it gives to our kernels.
+
+    No problem depends on the card, so it is traced for an H100, which has every kernel.
+    """
     with pk.target("h100"), recording_problems() as problems:
         args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
         jax.eval_shape(lambda *xs: impl.fn(*xs), *args)  # A new function is never cached.
@@ -30,9 +33,10 @@ def problems_of(case: Case, impl: Impl) -> list[Any]:
 
 
 def case_for(problem: Any, card: Card | None = None) -> Case | None:
-    """A case whose `pallas` row solves this problem, named after it. None if no suite has one.
+    """Returns a case whose `pallas` row solves this problem, or None if no suite has one.
 
-    A matmul's stand-in depends on its config, so a matmul gets one only if `card` is given.
+    The case is named after the problem. A matmul's stand-in depends on its config, so a matmul gets
+    one only if `card` is given.
     """
     if not (case := _unnamed_case(problem, card)):
         return None
@@ -52,5 +56,5 @@ def _unnamed_case(problem: Any, card: Card | None) -> Case | None:
             return conv_case(problem)
         case Attention():
             kind = "backward" if problem.gradients else "forward"
-            return attention.case(kind, dataclasses.replace(problem, packed=False))
+            return attention.attention_case(kind, dataclasses.replace(problem, packed=False))
     return reduction.case_for(problem)

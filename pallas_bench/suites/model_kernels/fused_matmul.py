@@ -1,7 +1,8 @@
 """A `Case` for any matmul that a model runs, with all that it fuses."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,53 +27,74 @@ def _swiglu(x: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
 
 
-# Each one's reference, how many times k its input is wide, and how many vectors it takes.
-PROLOGUES: dict[str | None, tuple[Any, int, int]] = {
-    None: (lambda x: x, 1, 0),
-    "swiglu": (_swiglu, 2, 0),
-    "layer_norm": (functools.partial(reference.layer_norm, epsilon=1e-6), 1, 2),
-    "rms_norm": (functools.partial(reference.rms_norm, epsilon=1e-6), 1, 1),
+class Prologue(NamedTuple):
+    """What a matmul does to its row before the main loop."""
+
+    reference: Callable[..., jax.Array]
+    width_over_k: int  # The row that goes in is this many times as wide as k.
+    vectors: int  # How many (k,) arrays it takes, such as a norm's scale and bias.
+
+
+PROLOGUES = {
+    None: Prologue(lambda x: x, 1, 0),
+    "swiglu": Prologue(_swiglu, 2, 0),
+    "layer_norm": Prologue(functools.partial(reference.layer_norm, epsilon=1e-6), 1, 2),
+    "rms_norm": Prologue(functools.partial(reference.rms_norm, epsilon=1e-6), 1, 1),
 }
 
 
 def fused_matmul_case(name: str, problem: Problem) -> Case:
-    p, spec = problem, jax.ShapeDtypeStruct
-    _, widths, vectors = _prologue(p)
+    spec = jax.ShapeDtypeStruct
+    prologue = _prologue(problem)
     inputs = [
-        spec((p.batch, p.k, p.m) if p.transpose_a else (p.batch, p.m, widths * p.k), p.dtype),
-        weights.specs(p, p.batch),
-        tuple(scale_specs(p, p.batch)) if p.format.scales_both else None,
-        spec((p.batch, p.n), p.out_dtype if p.format.scales_both else p.dtype) if p.bias else None,
-        spec((p.batch, p.m, p.n), p.source_dtype) if p.source_dtype else None,
-        *[spec((p.k,), p.dtype)] * vectors,
+        spec(
+            (problem.batch, problem.k, problem.m)
+            if problem.transpose_a
+            else (problem.batch, problem.m, prologue.width_over_k * problem.k),
+            problem.dtype,
+        ),
+        weights.specs(problem, problem.batch),
+        tuple(scale_specs(problem, problem.batch)) if problem.format.scales_both else None,
+        spec(
+            (problem.batch, problem.n),
+            problem.out_dtype if problem.format.scales_both else problem.dtype,
+        )
+        if problem.bias
+        else None,
+        spec((problem.batch, problem.m, problem.n), problem.source_dtype)
+        if problem.source_dtype
+        else None,
+        *[spec((problem.k,), problem.dtype)] * prologue.vectors,
     ]
     ours = Impl(
         "pallas",
-        functools.partial(_ours, p),
+        functools.partial(_ours, problem),
         prepare=_pack,
-        tunable=MATMUL.tunable(p),
-        interpret=INTERPRETS_REGISTER_OPERANDS if p.format.in_registers else True,
+        tunable=MATMUL.tunable(problem),
+        interpret=INTERPRETS_REGISTER_OPERANDS if problem.format.in_registers else True,
     )
     # A prologue's row is rounded before it is multiplied, and an activation shrinks the spread.
-    rounding = float(jnp.finfo(p.dtype).eps) if p.prologue else 0
+    rounding = float(jnp.finfo(problem.dtype).eps) if problem.prologue else 0
     return Case(
         name,
         inputs,
         [ours],
-        reference=functools.partial(_reference, p),
-        flops=p.flops,
-        bytes=p.bytes,
-        tolerance=2 * (matmul_tolerance(p) + rounding),
-        precision=PRECISION[p.dtype],
-        shape=p.key.partition(",")[0],
+        reference=functools.partial(_reference, problem),
+        flops=problem.flops,
+        bytes=problem.bytes,
+        tolerance=2 * (matmul_tolerance(problem) + rounding),
+        precision=PRECISION[problem.dtype],
+        shape=f"{problem.batch}x{problem.m}x{problem.n}x{problem.k}",
     )
 
 
-def _prologue(problem: Problem) -> tuple[Any, int, int]:
+def _prologue(problem: Problem) -> Prologue:
     return PROLOGUES[problem.prologue.name if problem.prologue else None]
 
 
-def _pack(a: jax.Array, w: Weights, both_scales: Any, *rest: Any) -> tuple[Any, ...]:
+def _pack(
+    a: jax.Array, w: Weights, both_scales: tuple[jax.Array, jax.Array] | None, *rest: Any
+) -> tuple[Any, ...]:
     if w.scales is None:
         return a, w.values, both_scales, *rest
     packed = w.for_pallas()
@@ -84,21 +106,28 @@ def _ours(problem: Problem, *operands: Any, config: pk.MatmulConfig) -> Any:
 
 
 def _reference(
-    p: Problem, a: Any, w: Weights, both_scales: Any, bias: Any, source: Any, *vectors: Any
-) -> Any:
-    a = _prologue(p)[0](a.mT if p.transpose_a else a, *vectors)
+    problem: Problem,
+    a: jax.Array,
+    w: Weights,
+    both_scales: tuple[jax.Array, jax.Array] | None,
+    bias: jax.Array | None,
+    epilogue_input: jax.Array | None,
+    *vectors: jax.Array,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    a = _prologue(problem).reference(a.mT if problem.transpose_a else a, *vectors)
     if both_scales:
-        a, b = formats.scaled(a, both_scales[0]), w.values if p.transpose_b else w.values.mT
+        a, b = formats.scaled(a, both_scales[0]), w.values if problem.transpose_b else w.values.mT
         linear = a @ formats.scaled(b, both_scales[1]).mT
     else:
         b = w.dequantize(a.dtype)
-        linear = a @ (b.mT if p.transpose_b else b)
+        linear = a @ (b.mT if problem.transpose_b else b)
     linear = linear if bias is None else linear + bias[:, None]
-    out = getattr(jax.nn, p.activation)(linear) if p.activation else linear
-    if p.derivative:
-        (out,) = jax.vjp(getattr(jax.nn, p.derivative), source)[1](out)
-    elif p.residual:
-        out += source
-    if p.column_sums:
+    out = getattr(jax.nn, problem.activation)(linear) if problem.activation else linear
+    if problem.derivative:
+        (out,) = jax.vjp(getattr(jax.nn, problem.derivative), epilogue_input)[1](out)
+    elif problem.residual:
+        assert epilogue_input is not None
+        out += epilogue_input
+    if problem.column_sums:
         return out, b.sum(axis=1)
-    return (out, linear) if p.saves_linear else out
+    return (out, linear) if problem.saves_linear else out

@@ -23,39 +23,44 @@ from pallas_kernels import hardware
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
+from pallas_models.quantized import XlaWeights
 
-CONCENTRATION = 16  # Of the experts' shares, which then scatter by a quarter of their mean.
+# The Dirichlet parameter of the experts' shares. They scatter by a quarter of their mean.
+CONCENTRATION = 16
 CUDNN_PATH = {"xla_gpu_experimental_use_ragged_dot_fusion": True}
 
 
 def group_sizes(problem: GroupedProblem) -> np.ndarray:
-    """Uneven, as a router leaves them, and the same in every run."""
+    """Returns uneven sizes, as a router leaves them. They are the same in every run."""
     rng = np.random.default_rng(0)
     shares = rng.dirichlet([CONCENTRATION] * problem.groups)
     return rng.multinomial(problem.matmul.m, shares).astype(np.int32)
 
 
 def grouped_case(name: str, problem: GroupedProblem) -> Case:
-    one, sizes, spec = problem.matmul, group_sizes(problem), jax.ShapeDtypeStruct
-    right = weights.specs(one, problem.groups)
+    matmul, sizes, spec = problem.matmul, group_sizes(problem), jax.ShapeDtypeStruct
+    right = weights.specs(matmul, problem.groups)
     if problem.weight_gradient:  # The gradient of the result takes the weights' place.
-        right = Weights(spec((one.m, one.n), one.dtype))
-    terms = int(sizes.max()) if problem.weight_gradient else one.k
+        right = Weights(spec((matmul.m, matmul.n), matmul.dtype))
+    terms = int(sizes.max()) if problem.weight_gradient else matmul.k
     return Case(
         name,
-        [spec((one.m, one.k), one.dtype), right, sizes],
+        [spec((matmul.m, matmul.k), matmul.dtype), right, sizes],
         [*_xla(problem, int(sizes.max())), _ours(problem), *_peers(problem)],
         reference=functools.partial(_group_by_group, problem, sizes.tolist()),
         flops=problem.flops,
         bytes=problem.bytes(np.count_nonzero(sizes).item()),
-        tolerance=matmul_tolerance(dataclasses.replace(one, k=terms)),
-        precision=PRECISION[one.dtype],
-        shape=f"{one.m}x{one.n}x{one.k}/{problem.groups}",
+        tolerance=matmul_tolerance(dataclasses.replace(matmul, k=terms)),
+        precision=PRECISION[matmul.dtype],
+        shape=f"{matmul.m}x{matmul.n}x{matmul.k}/{problem.groups}",
         extra={"largest_group": int(sizes.max()), "empty_groups": int((sizes == 0).sum())},
     )
 
 
-def _group_by_group(problem: GroupedProblem, sizes: list[int], x: Any, w: Weights, _: Any) -> Any:
+def _group_by_group(
+    problem: GroupedProblem, sizes: list[int], x: jax.Array, w: Weights, _: jax.Array
+) -> jax.Array:
+    """Computes the reference, with one plain matmul for each group."""
     spans = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
     if problem.weight_gradient:
         return jnp.stack([x[span].T @ w.values[span] for span in spans])
@@ -68,21 +73,29 @@ def _group_by_group(problem: GroupedProblem, sizes: list[int], x: Any, w: Weight
 
 
 def _padded(x: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
-    """As (groups, capacity, width), with zeros after each group's rows."""
+    """Gathers the rows into (groups, capacity, width), with zeros after each group's rows."""
     slots, starts = jnp.arange(capacity), jnp.cumsum(sizes) - sizes
     rows = jnp.where(slots < sizes[:, None], starts[:, None] + slots, len(x))
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-def _batched(problem: GroupedProblem, capacity: int, x: jax.Array, w: Any, sizes: Any) -> Any:
-    one, rows = problem.matmul, _padded(x, sizes, capacity)
+def _batched(
+    problem: GroupedProblem,
+    capacity: int,
+    x: jax.Array,
+    w: jax.Array | XlaWeights,
+    sizes: jax.Array,
+) -> jax.Array:
+    """Computes the baseline: one batched matmul over groups that are padded to `capacity` rows."""
+    matmul, rows = problem.matmul, _padded(x, sizes, capacity)
     if problem.weight_gradient:
-        return (rows.mT @ _padded(w, sizes, capacity)).astype(one.out_dtype)
+        assert isinstance(w, jax.Array)
+        return (rows.mT @ _padded(w, sizes, capacity)).astype(matmul.out_dtype)
     if isinstance(w, jax.Array):
-        w = (w.mT if one.transpose_b else w).astype(x.dtype)
-        out = jnp.matmul(rows, w, preferred_element_type=one.out_dtype)
+        w = (w.mT if matmul.transpose_b else w).astype(x.dtype)
+        out = jnp.matmul(rows, w, preferred_element_type=matmul.out_dtype)
     else:
-        out = jax.vmap(lambda a, b: b.matmul(a, one.out_dtype))(rows, w)
+        out = jax.vmap(lambda a, b: b.matmul(a, matmul.out_dtype))(rows, w)
     ends, index = jnp.cumsum(sizes), jnp.arange(len(x))
     group = jnp.searchsorted(ends, index, side="right", method="compare_all")
     return out[group, index - (ends - sizes)[group]]
@@ -122,20 +135,22 @@ def _xla(problem: GroupedProblem, largest_group: int) -> list[Impl]:
 
 
 def _ours(problem: GroupedProblem) -> Impl:
-    one = problem.matmul
+    matmul = problem.matmul
 
-    def gradient(x: jax.Array, y: jax.Array, sizes: jax.Array, config: pk.MatmulConfig) -> Any:
+    def gradient(
+        x: jax.Array, y: jax.Array, sizes: jax.Array, config: pk.MatmulConfig
+    ) -> jax.Array:
         plan = RAGGED_DOT.plan(problem, hardware.current_card(), config)
         return RAGGED_DOT.run(plan, x, y, None, sizes)
 
-    forward = functools.partial(pk.ragged_dot, preferred_element_type=one.out_dtype)
+    forward = functools.partial(pk.ragged_dot, preferred_element_type=matmul.out_dtype)
     return Impl(
         "pallas",
-        gradient if problem.weight_gradient or one.transpose_b else forward,
+        gradient if problem.weight_gradient or matmul.transpose_b else forward,
         prepare=lambda x, w, sizes: (x, w.for_pallas(), sizes),
         tunable=RAGGED_DOT.tunable(problem),
-        interpret=INTERPRETS_REGISTER_OPERANDS if one.format.in_registers else True,
-        note="packing the weights is untimed" if one.format.in_registers else None,
+        interpret=INTERPRETS_REGISTER_OPERANDS if matmul.format.in_registers else True,
+        note="packing the weights is untimed" if matmul.format.in_registers else None,
     )
 
 

@@ -14,7 +14,7 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.tuning import Tunable
 
-MAX_ACCUMULATORS = 192 * 128  # One warpgroup holds them all.
+MAX_ACCUMULATORS = 192 * 128  # JAX's kernel keeps its whole tile in one warpgroup.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,19 +42,19 @@ def impl(problem: GroupedProblem) -> Impl:
 
 
 def _configs(problem: GroupedProblem, card: Card) -> list[GroupedPeerConfig]:
-    """The default first."""
+    """Returns the configs of JAX's kernel that fit, with the default first."""
     require_hopper(card)
-    one, found = problem.matmul, []
-    if one.dtype == "float32" or one.out_dtype != one.dtype:
+    matmul, found = problem.matmul, []
+    if matmul.dtype == "float32" or matmul.out_dtype != matmul.dtype:
         raise Unsupported("JAX's kernel takes and gives 16-bit floats")
-    thin = one.m <= 64 * problem.groups and not problem.weight_gradient
-    tall = (64, 128) if thin else (128, 64, 192)
-    for m, n, k, steps in itertools.product(tall, (128, 64, 192), (64, 128), (4, 6, 2)):
-        rows, depth = (one.k, k) if problem.weight_gradient else (m, one.k)
+    thin = matmul.m <= 64 * problem.groups and not problem.weight_gradient
+    block_ms = (64, 128) if thin else (128, 64, 192)
+    for m, n, k, steps in itertools.product(block_ms, (128, 64, 192), (64, 128), (4, 6, 2)):
+        rows, depth = (matmul.k, k) if problem.weight_gradient else (m, matmul.k)
         fits = 2 * (steps * k * (m + n) + m * n) + 1024 <= card.arch.smem_bytes
-        if fits and m * n <= MAX_ACCUMULATORS and rows % m == one.n % n == depth % k == 0:
+        if fits and m * n <= MAX_ACCUMULATORS and rows % m == matmul.n % n == depth % k == 0:
             found.append(GroupedPeerConfig(m, n, k, steps))
-    if not found or one.m % 8:
+    if not found or matmul.m % 8:
         raise Unsupported("JAX's kernel needs n and k in multiples of 64, and m of 8")
     return found
 
@@ -69,8 +69,6 @@ def _multiply(
     if problem.weight_gradient:
         kernel = shipped("transposed_ragged_dot_mgpu").transposed_ragged_dot
         return kernel(x, w.values, group_sizes=sizes, **vars(config))
-    kernel, transposed = (
-        shipped("ragged_dot_mgpu").ragged_dot,
-        problem.matmul.transpose_b,
-    )
+    kernel = shipped("ragged_dot_mgpu").ragged_dot
+    transposed = problem.matmul.transpose_b
     return kernel(x, w.values, group_sizes=sizes, transpose_rhs=transposed, **vars(config))

@@ -9,14 +9,14 @@ from pallas_bench.suites.moe.case import grouped_case
 from pallas_bench.suites.quantized.case import problem_of
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 
-# Each layer's (experts, n, k), and its rows in decoding and in prefill: tokens times the experts
-# that each one picks. A card holds 16 of DeepSeek-V3's 256 experts.
+# Each layer's (experts, n, k), and its number of rows in decoding and in prefill. The rows are the
+# tokens times the experts that each token picks. One card holds 16 of DeepSeek-V3's 256.
 LAYERS = {
     "deepseek_v3_down": ((16, 7168, 2048), (64, 8192)),
     "mixtral_8x7b_down": ((8, 4096, 14336), (32, 4096)),
     "qwen3_30b_gate_up": ((128, 1536, 2048), (128, 16384)),
 }
-TRAINED = "deepseek_v3_down"
+TRAINED = "deepseek_v3_down"  # This layer also gets FP8 weights, and both gradients.
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -33,11 +33,11 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def _case(prefix: str, layer: str, problem: GroupedProblem) -> Case:
-    one = problem.matmul
+    full_size = problem.matmul
     k = 512 if problem.weight_gradient else 1152
-    matmul = dataclasses.replace(one, m=min(one.m, 600), n=384, k=k)
+    matmul = dataclasses.replace(full_size, m=min(full_size.m, 600), n=384, k=k)
     full, small = (
-        grouped_case(f"{prefix}_{layer}_m={one.m}", sized)
+        grouped_case(f"{prefix}_{layer}_m={full_size.m}", sized)
         for sized in (problem, dataclasses.replace(problem, matmul=matmul, groups=4))
     )
     small = dataclasses.replace(small, title=f"{prefix} {small.shape}")

@@ -52,28 +52,29 @@ def _case(name: str, source: str) -> Case:
 
     @functools.cache
     def in_jax() -> Callable[..., Any]:
-        # The rows are checked on other inputs, which shows any value that converting froze.
+        # Rows are checked on other inputs, so a value that the conversion froze is noticed.
         return backends.in_jax(files.load(path), draw(0))
 
     @contextlib.contextmanager
-    def costing_one_row() -> Iterator[None]:
+    def as_unsupported() -> Iterator[None]:
+        """Makes a back end's failure cost only its own row."""
         try:
             yield
         except backends.CannotRun as error:
             raise Unsupported(str(error)) from None
 
-    @costing_one_row()
+    @as_unsupported()
     def convert(*given: jax.Array) -> tuple[jax.Array, ...]:
         in_jax()
         return given
 
-    @costing_one_row()
-    def expected(_: Any, *given: jax.Array) -> list[np.ndarray]:
-        """Without graph optimisations, so that ONNX Runtime's own CPU row can fail too."""
+    @as_unsupported()
+    def expected(_: object, *given: jax.Array) -> list[np.ndarray]:
+        """Runs without graph optimisations, so that ONNX Runtime's own CPU row can fail too."""
         return session(backends.CPU, optimize=False)(*on_host(*given))
 
     def provider_row(provider: str) -> Impl:
-        @costing_one_row()
+        @as_unsupported()
         def prepare(*given: jax.Array) -> tuple[Any, ...]:
             session(provider)(*on_host(*given))
             return on_host(*given)

@@ -1,8 +1,9 @@
-"""PyTorch rows, on the same inputs and the same device as JAX's. It is imported only to run."""
+"""PyTorch rows, on the same inputs and device as JAX's. PyTorch is imported only to run them."""
 
 import functools
 import importlib.util
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class Output:
 
 
 def impl(fn: Callable[..., Any]) -> Impl:
-    """A row for `fn(torch, *tensors)`."""
+    """Returns a row for `fn(torch, *tensors)`, whose first argument is the `torch` module."""
     return Impl(
         "torch",
         lambda *tensors: Output(fn(_torch(), *tensors)),
@@ -43,10 +44,10 @@ def impl(fn: Callable[..., Any]) -> Impl:
 
 
 @functools.cache
-def _torch() -> Any:
+def _torch() -> ModuleType:
     import torch
 
-    # As JAX does by default.
+    # JAX uses tf32 and tunes its convolutions by default, so PyTorch does the same here.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = True
     return torch

@@ -1,4 +1,4 @@
-"""Rows for tokamax's Mosaic GPU kernels, at its own default configs. It is imported only to run."""
+"""Rows for tokamax's Mosaic GPU kernels, at its default configs. It is imported only to run."""
 
 import functools
 import importlib.util
@@ -37,7 +37,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.A
 
 
 def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    """A layer norm, or without a bias an RMS norm."""
+    """Computes a layer norm, or an RMS norm if there is no bias."""
     import tokamax
 
     centred = bias is not None

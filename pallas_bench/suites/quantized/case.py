@@ -1,4 +1,4 @@
-"""A matmul `Case` for each type that `--dtypes` names, with those for group and block scales."""
+"""A matmul `Case` for each type that `--dtypes` names, including group and block scales."""
 
 import dataclasses
 import functools
@@ -23,9 +23,10 @@ from pallas_kernels.matmul import formats, reference
 from pallas_kernels.matmul.formats import FORMATS
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
+from pallas_models.quantized import XlaWeights
 
 FP8 = "float8_e4m3fn"
-# By the name of its cases: the activations' type, and the weights' format.
+# Maps a type's name in cases to the activations' type and the weights' format.
 TYPES = {
     **{name: (dtype, "dense") for dtype, name in SHORT_NAMES.items()},
     "bf16_i8": ("bfloat16", "int8"),
@@ -36,11 +37,13 @@ TYPES = {
     "f8_f8_blocks": (FP8, f"{FP8}/blocks"),
     "i8_i8": ("int8", "int8/scaled"),
 }
-# By default, XLA never promotes cuBLAS's FP8 sums. DeepSeek-V3's report saw errors near 2% so.
+# By default, XLA never promotes cuBLAS's FP8 sums. DeepSeek-V3's report saw errors near 2%
+# from that.
 XLA_FP8_TOLERANCE = 2**-5
 
 
 def problem_of(type_name: str, m: int, n: int, k: int, batch: int = 1) -> Problem:
+    """Returns the matmul of these sizes for one of the `TYPES`."""
     if k % (size := k_multiple(type_name)):
         raise UsageError(f"{type_name} has groups of {size}, which do not divide k={k}")
     dtype, form = TYPES[type_name]
@@ -50,11 +53,12 @@ def problem_of(type_name: str, m: int, n: int, k: int, batch: int = 1) -> Proble
 
 
 def k_multiple(type_name: str) -> int:
+    """Returns the number that must divide k: the type's group size, or 1."""
     return getattr(FORMATS[TYPES[type_name][1]], "group_size", None) or 1
 
 
 def stand_in(problem: Problem) -> Problem:
-    """Small, yet the stages wrap around, and a block takes several tiles."""
+    """Shrinks a problem so that the stages still wrap around and a block takes several tiles."""
     k = min(problem.k, 128 * (26 if problem.thin else 9))
     return dataclasses.replace(problem, m=min(problem.m, 256), n=min(problem.n, 384), k=k)
 
@@ -64,7 +68,7 @@ def quantized_case(name: str, problem: Problem, options: Options) -> Case:
         return matmul_case(name, problem, options)
     batch = (problem.batch,) if problem.batch > 1 else ()
     a = jax.ShapeDtypeStruct((*batch, problem.m, problem.k), problem.dtype)
-    exact: Callable[..., Any]
+    exact: Callable[..., jax.Array]
     if problem.format.scales_both:
         inputs = [a, weights.specs(problem, *batch).values, *scale_specs(problem, *batch)]
         impls, exact = _eight_bit_impls(problem), _scaled_operands
@@ -85,7 +89,11 @@ def quantized_case(name: str, problem: Problem, options: Options) -> Case:
 
 
 def scale_specs(problem: Problem, *leading: int) -> list[jax.ShapeDtypeStruct]:
-    """Of two 8-bit operands: 1x128 and 128x128 blocks, or else one for each row and column."""
+    """Returns the shapes of the scales of two 8-bit operands.
+
+    Block scales cover 1x128 values of a and 128x128 of b. Otherwise each row of a and each column
+    of the result has one scale.
+    """
     sides = [(problem.m, 1), (problem.n, 1)]
     if block := problem.format.scale_block:
         deep = math.ceil(problem.k / block)
@@ -93,12 +101,12 @@ def scale_specs(problem: Problem, *leading: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((*leading, *side), "float32") for side in sides]
 
 
-def _dequantized(a: jax.Array, w: Weights) -> Any:
+def _dequantized(a: jax.Array, w: Weights) -> jax.Array:
     return a @ w.dequantize(a.dtype)
 
 
 def _group_impls(problem: Problem) -> list[Impl]:
-    def by_xla(a: jax.Array, w: Any) -> jax.Array:
+    def by_xla(a: jax.Array, w: XlaWeights) -> jax.Array:
         return jax.vmap(by_xla)(a, w) if a.ndim > 2 else w.matmul(a)
 
     impls = [
@@ -124,7 +132,7 @@ def _group_impls(problem: Problem) -> list[Impl]:
 
 
 def _tokamax() -> Impl:
-    """It has no dense matmul, so this is its grouped one with a single group."""
+    """Returns a row for tokamax's grouped matmul with one group, since it has no dense matmul."""
     grouped = tokamax_peer.impl()
 
     def one_group(a: jax.Array, w: Weights) -> tuple[Any, ...]:
@@ -134,14 +142,19 @@ def _tokamax() -> Impl:
     return dataclasses.replace(grouped, prepare=one_group)
 
 
-def _in_bfloat16(prepare: Any, what: str, tolerance: float | None = None) -> Impl:
+def _in_bfloat16(
+    prepare: Callable[..., tuple[jax.Array, ...]], what: str, tolerance: float | None = None
+) -> Impl:
+    """Returns the `xla_bf16` row, for which `prepare` converts the operands beforehand."""
     multiply = functools.partial(reference.matmul, transpose_b=True)
     note = f"{what} converted to bf16 beforehand, untimed"
     return Impl("xla_bf16", multiply, prepare=prepare, tolerance=tolerance, note=note)
 
 
-def _scaled_operands(a: Any, b: Any, of_a: Any, of_b: Any) -> Any:
-    return formats.scaled(a, of_a) @ formats.scaled(b, of_b).mT
+def _scaled_operands(
+    a: jax.Array, b: jax.Array, a_scales: jax.Array, b_scales: jax.Array
+) -> jax.Array:
+    return formats.scaled(a, a_scales) @ formats.scaled(b, b_scales).mT
 
 
 def _eight_bit_impls(problem: Problem) -> list[Impl]:
@@ -149,15 +162,15 @@ def _eight_bit_impls(problem: Problem) -> list[Impl]:
         pairs = zip((a, b), scales, strict=True)
         return tuple(formats.scaled(*pair).astype(jnp.bfloat16) for pair in pairs)
 
-    def by_xla(a: jax.Array, b: jax.Array, of_a: jax.Array, of_b: jax.Array) -> jax.Array:
+    def by_xla(a: jax.Array, b: jax.Array, a_scales: jax.Array, b_scales: jax.Array) -> jax.Array:
         if problem.format.scale_block:
-            a, b = convert(a, b, of_a, of_b)
+            a, b = convert(a, b, a_scales, b_scales)
             return reference.matmul(a, b, True)
         kind = problem.format.accumulator
         sums = jnp.einsum("...mk,...nk->...mn", a, b, preferred_element_type=kind)
-        return (sums * of_a * of_b.mT).astype(problem.out_dtype)
+        return (sums * a_scales * b_scales.mT).astype(problem.out_dtype)
 
-    def ours(a: jax.Array, b: jax.Array, *scales: Any, config: pk.MatmulConfig) -> jax.Array:
+    def ours(a: jax.Array, b: jax.Array, *scales: jax.Array, config: pk.MatmulConfig) -> jax.Array:
         pair: Any = scales[0], formats.InOperandOrder(scales[1])  # Its shape may be (1, n).
         return pk.matmul(a, b, True, config=config, scales=pair)
 

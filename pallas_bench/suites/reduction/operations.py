@@ -1,10 +1,11 @@
 """Each memory-bound operation as our kernel, as XLA's ops, and as a reference.
 
-A backward case times the backward pass alone. Both sides get the same small residuals,
-computed untimed; autodiff would make XLA read larger ones, which would flatter us.
+A backward case times the backward pass alone. Both sides get the same small residuals, which are
+computed untimed. Autodiff would make XLA read larger ones, and that would flatter us.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_bench.case import Impl
+from pallas_bench.suites.peers import tokamax
 from pallas_kernels.dtypes import at_least_float32
 from pallas_kernels.reduction import api, reference
 from pallas_kernels.reduction.geometry import Problem
@@ -24,26 +26,61 @@ from pallas_kernels.reduction.search import REDUCTION
 Array = jax.Array
 
 
+class Input(enum.Enum):
+    """The kinds of input that an operation on a (rows, width) matrix takes."""
+
+    MATRIX = enum.auto()  # (rows, width)
+    VECTOR = enum.auto()  # (width,)
+    LABELS = enum.auto()  # (rows,) of int32, each below the width
+    ROW_VALUES = enum.auto()  # (rows,) of float32
+
+
+MATRIX, VECTOR, LABELS, ROW_VALUES = Input
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """`inputs` has a letter for each: m a matrix, v a vector, l labels, r a float32 a row."""
+    """One operation of the suite.
+
+    Attributes:
+      op: Describes it to our kernel.
+      reference: The right answer, if that is not `xla`.
+      prepare: For a backward pass, computes the residuals that `ours` and `xla` take.
+      flattens: It treats the whole matrix as one row.
+      sums_rows: Its result may be near zero by chance, so its check needs a scale.
+      has_probabilities: It computes values near 1 / width, which are subnormal in float16.
+      in_tokamax: The same operation in tokamax, if it has one.
+    """
 
     op: RowOp
-    inputs: str
+    inputs: tuple[Input, ...]
     ours: Callable[..., Any]
     xla: Callable[..., Any]
     reference: Callable[..., Any] | None = None
     prepare: Callable[..., Any] | None = None
+    flattens: bool = False
+    sums_rows: bool = False
+    has_probabilities: bool = False
+    in_tokamax: Callable[..., Array] | None = None
+
+    @property
+    def matrices(self) -> int:
+        return self.inputs.count(MATRIX)
 
 
 def _reduction(kind: str, axis: int | None) -> Operation:
     xla = functools.partial(reference.reduce, kind, axis=axis)
     op = (api.DOWN_COLUMNS if axis == 0 else api.ALONG_ROWS)[kind]
-    return Operation(op, "m", functools.partial(getattr(pk, kind), axis=axis), xla)
+    ours = functools.partial(getattr(pk, kind), axis=axis)
+    sums_rows = kind == "sum" and axis != 0
+    return Operation(op, (MATRIX,), ours, xla, flattens=axis is None, sums_rows=sums_rows)
 
 
 def _gradient_of(forward: Callable[..., Array]) -> Callable[..., Any]:
-    """Takes the forward pass's inputs and then the output's gradient."""
+    """Returns the backward pass of `forward`, which takes its inputs and the output's gradient.
+
+    Integer inputs, such as labels, have no gradient and are left out.
+    """
 
     def gradient(*inputs: Array) -> Any:
         grads = jax.vjp(forward, *inputs[:-1])[1](inputs[-1])
@@ -58,23 +95,26 @@ def _softmax_backward(out: Array, grad: Array) -> Array:
 
 
 def _cross_entropy_residuals(logits: Array, labels: Array, grad: Array) -> Any:
-    peak = at_least_float32(logits.max(axis=1))
-    return (logits, [peak, 1 / jnp.exp(logits - peak[:, None]).sum(axis=1), labels]), grad
+    row_max = at_least_float32(logits.max(axis=1))
+    return (logits, [row_max, 1 / jnp.exp(logits - row_max[:, None]).sum(axis=1), labels]), grad
 
 
 def _cross_entropy_backward(residuals: Any, grad: Array) -> Array:
-    logits, (peak, inverse, labels) = residuals
-    probabilities = jnp.exp(logits - peak[:, None]) * inverse[:, None]
+    logits, (row_max, inverse, labels) = residuals
+    probabilities = jnp.exp(logits - row_max[:, None]) * inverse[:, None]
     one_hot = jax.nn.one_hot(labels, logits.shape[1])
     return ((probabilities - one_hot) * grad[:, None]).astype(logits.dtype)
 
 
 def _norm_statistics(x: Array, centred: bool) -> list[Array]:
-    """Flax's one-pass variance, which lets XLA read the row once for both moments."""
+    """Returns the per-row statistics that our kernel saves.
+
+    It uses Flax's one-pass variance, which lets XLA read the row once for both moments.
+    """
     x = at_least_float32(x)
-    mean = x.mean(axis=1) if centred else 0
+    mean: Array | int = x.mean(axis=1) if centred else 0
     inverse = lax.rsqrt((x * x).mean(axis=1) - mean * mean + reference.EPSILON)
-    return [mean, jnp.zeros_like(inverse), inverse] if centred else [inverse]  # type: ignore[list-item]
+    return [jnp.asarray(mean), jnp.zeros_like(inverse), inverse] if centred else [inverse]
 
 
 def _normalized(x: Array, stats: list[Array]) -> Array:
@@ -101,11 +141,29 @@ def _norm_backward(residuals: Any, grad: Array) -> Any:
     return [g.astype(x.dtype) for g in (*grads, *(grad.sum(axis=0) for _ in bias))]
 
 
-def _backward(op: RowOp, inputs: str, ours: Any, xla: Any, forward: Any, saved: Any) -> Operation:
+def _backward(
+    op: RowOp,
+    inputs: tuple[Input, ...],
+    ours: Callable[..., Any],
+    xla: Callable[..., Any],
+    forward: Callable[..., Array],
+    residuals: Callable[..., Any],
+    has_probabilities: bool = False,
+) -> Operation:
+    """Describes a backward pass. `residuals` turns the inputs into what `ours` and `xla` take."""
+
     def call(*args: Any, config: pk.RowConfig) -> Any:
         return ours(api.make_call(config), *args)
 
-    return Operation(op, inputs, call, xla, _gradient_of(forward), jax.jit(saved))
+    return Operation(
+        op,
+        inputs,
+        call,
+        xla,
+        _gradient_of(forward),
+        jax.jit(residuals),
+        has_probabilities=has_probabilities,
+    )
 
 
 OPERATIONS = {
@@ -114,37 +172,69 @@ OPERATIONS = {
     "row_sum": _reduction("sum", -1),
     "row_max": _reduction("max", -1),
     "column_sum": _reduction("sum", 0),
-    "softmax": Operation(api.SOFTMAX, "m", pk.softmax, reference.softmax),
+    "softmax": Operation(
+        api.SOFTMAX, (MATRIX,), pk.softmax, reference.softmax, has_probabilities=True
+    ),
     "softmax_backward": _backward(
         api.SOFTMAX_BACKWARD,
-        "mm",
+        (MATRIX, MATRIX),
         api.softmax_backward,
         _softmax_backward,
         reference.softmax,
         lambda x, grad: (reference.softmax(x), grad),
+        has_probabilities=True,
     ),
-    "layer_norm": Operation(api.forward_op(True, reference.EPSILON), "mvv", pk.layer_norm, _norm),
+    "layer_norm": Operation(
+        api.forward_op(True, reference.EPSILON),
+        (MATRIX, VECTOR, VECTOR),
+        pk.layer_norm,
+        _norm,
+        in_tokamax=tokamax.norm,
+    ),
     "layer_norm_backward": _backward(
-        api.backward_op(True), "mvvm", api.backward, _norm_backward, _norm, _norm_residuals
+        api.backward_op(True),
+        (MATRIX, VECTOR, VECTOR, MATRIX),
+        api.backward,
+        _norm_backward,
+        _norm,
+        _norm_residuals,
     ),
-    "rms_norm": Operation(api.forward_op(False, reference.EPSILON), "mv", pk.rms_norm, _norm),
+    "rms_norm": Operation(
+        api.forward_op(False, reference.EPSILON),
+        (MATRIX, VECTOR),
+        pk.rms_norm,
+        _norm,
+        in_tokamax=tokamax.norm,
+    ),
     "rms_norm_backward": _backward(
-        api.backward_op(False), "mvm", api.backward, _norm_backward, _norm, _norm_residuals
+        api.backward_op(False),
+        (MATRIX, VECTOR, MATRIX),
+        api.backward,
+        _norm_backward,
+        _norm,
+        _norm_residuals,
     ),
-    "cross_entropy": Operation(api.CROSS_ENTROPY, "ml", pk.cross_entropy, reference.cross_entropy),
+    "cross_entropy": Operation(
+        api.CROSS_ENTROPY,
+        (MATRIX, LABELS),
+        pk.cross_entropy,
+        reference.cross_entropy,
+        has_probabilities=True,
+    ),
     "cross_entropy_backward": _backward(
         api.CROSS_ENTROPY_BACKWARD,
-        "mlr",
+        (MATRIX, LABELS, ROW_VALUES),
         api.cross_entropy_backward,
         _cross_entropy_backward,
         reference.cross_entropy,
         _cross_entropy_residuals,
+        has_probabilities=True,
     ),
 }
 
 
 def _with_skip(plain: Operation) -> Operation:
-    """A norm's gradient that takes a second one of x, from a skip connection, and adds it."""
+    """Makes a norm's backward pass also add the gradient of x that comes from a skip connection."""
     prepare = plain.prepare
     assert prepare and plain.reference
 
@@ -157,7 +247,7 @@ def _with_skip(plain: Operation) -> Operation:
 
     return Operation(
         plain.op,
-        plain.inputs + "m",
+        (*plain.inputs, MATRIX),
         plain.ours,
         adding(plain.xla),
         adding(plain.reference),
@@ -165,7 +255,7 @@ def _with_skip(plain: Operation) -> Operation:
     )
 
 
-# Only models run these.
+# The suite does not list these. They check and tune the kernels that models call.
 WITH_SKIP = {
     f"{name}_with_skip": _with_skip(OPERATIONS[name])
     for name in ("layer_norm_backward", "rms_norm_backward")
@@ -177,5 +267,5 @@ def pallas_impl(fn: Callable[..., Any], problem: Problem, **fields: Any) -> Impl
 
 
 def sum_tolerance(dtype: str) -> float:
-    """A rounded output, or a float32 sum of very many terms in any order."""
+    """Allows for rounding the output, or for a very long float32 sum in any order."""
     return max(float(jnp.finfo(dtype).eps), 2**-13)

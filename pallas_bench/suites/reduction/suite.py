@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,14 +18,14 @@ from pallas_bench.suites.peers import tokamax
 from pallas_bench.suites.reduction.operations import (
     OPERATIONS,
     WITH_SKIP,
+    Input,
     pallas_impl,
     sum_tolerance,
 )
 from pallas_kernels.reduction.geometry import MAX_ELEMENTS, Problem
 
 WIDTHS = (1024, 4096, 16384, 50257, 262144)
-FLATTENING = ("sum", "max")
-# The width means nothing to those two, and a row maximum is a row sum with another operator.
+# A full sum or maximum ignores the width, and a row maximum is a row sum with another operator.
 FEWER_WIDTHS = {"sum": (16384,), "max": (16384,), "row_max": (1024, 50257)}
 LARGE_BYTES = 2**30
 STAND_IN_VALUES = 2**15
@@ -51,50 +50,46 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def case_for(problem: Problem) -> Case | None:
-    """The case whose Pallas row solves this problem, if the suite has its operation."""
+    """Returns the case whose Pallas row solves this problem, if the suite has its operation."""
     for name, operation in (OPERATIONS | WITH_SKIP).items():
-        if (operation.op.name, operation.inputs.count("m")) == (
-            problem.op.name,
-            problem.matrices,
-        ) and name not in FLATTENING:
+        same_op = operation.op.name == problem.op.name and operation.matrices == problem.matrices
+        if same_op and not operation.flattens:
             return _with_stand_in(name, problem.dtype, problem.rows, problem.width, False)
     return None
 
 
 def _with_stand_in(name: str, dtype: str, rows: int, width: int, large: bool) -> Case:
     case = _case(name, dtype, rows, width, large)
-    # The widest stand-in is narrower, but still has many segments.
-    narrow = width if width <= 50257 else 34816
-    few = max(2, STAND_IN_VALUES // narrow + 1)
-    if rows * width <= few * narrow:
+    # The widest case gets a narrower stand-in, whose rows still take many segments.
+    small_width = width if width <= 50257 else 34816
+    small_rows = max(2, STAND_IN_VALUES // small_width + 1)
+    if rows * width <= small_rows * small_width:
         return case
-    return dataclasses.replace(case, stand_in=_case(name, dtype, few, narrow, large))
+    return dataclasses.replace(case, stand_in=_case(name, dtype, small_rows, small_width, large))
 
 
 def _case(name: str, dtype: str, rows: int, width: int, large: bool) -> Case:
     operation = (OPERATIONS | WITH_SKIP)[name]
     kinds = {
-        "m": ((rows, width), dtype),
-        "v": ((width,), dtype),
-        "l": ((rows,), "int32"),
-        "r": ((rows,), "float32"),
+        Input.MATRIX: ((rows, width), dtype),
+        Input.VECTOR: ((width,), dtype),
+        Input.LABELS: ((rows,), "int32"),
+        Input.ROW_VALUES: ((rows,), "float32"),
     }
     specs = [jax.ShapeDtypeStruct(*kinds[kind]) for kind in operation.inputs]
 
-    def make_inputs(seed: int) -> list[Any]:
+    def make_inputs(seed: int) -> list[jax.typing.ArrayLike]:
         rng = np.random.default_rng(seed)
         labels = functools.partial(rng.integers, width, size=rows, dtype="int32")
         return [labels() if x.dtype == "int32" else inputs.normal(rng, x) for x in specs]
 
-    shape = (1, rows * width) if name in FLATTENING else (rows, width)
-    problem = Problem(operation.op, *shape, dtype, matrices=operation.inputs.count("m"))
+    shape = (1, rows * width) if operation.flattens else (rows, width)
+    problem = Problem(operation.op, *shape, dtype, matrices=operation.matrices)
     note = "the backward pass alone, from the same residuals" if operation.prepare else None
     # float16 holds probabilities near 1 / width only as subnormals.
-    subnormal = (
-        2**-24 * width if dtype == "float16" and name.startswith(("softmax", "cross")) else 0
-    )
-    has_peer = name in ("layer_norm", "rms_norm") and tokamax.installed()
-    peers = [tokamax.impl(tokamax.norm)] if has_peer else []
+    subnormal = 2**-24 * width if dtype == "float16" and operation.has_probabilities else 0
+    in_tokamax = operation.in_tokamax
+    peers = [tokamax.impl(in_tokamax)] if in_tokamax and tokamax.installed() else []
     return Case(
         f"{name}_{SHORT_NAMES[dtype]}_{rows}x{width}",
         specs,
@@ -106,7 +101,7 @@ def _case(name: str, dtype: str, rows: int, width: int, large: bool) -> Case:
         reference=operation.reference,
         bytes=problem.bytes + tree_bytes([spec for spec in specs if spec.ndim == 1]),
         tolerance=sum_tolerance(dtype) + subnormal,
-        scale=math.sqrt(problem.width) if name.endswith("sum") and name != "column_sum" else 0,
+        scale=math.sqrt(problem.width) if operation.sums_rows else 0,
         make_inputs=make_inputs,
         shape=f"{rows}x{width}",
         extra={"operation": f"{name} {SHORT_NAMES[dtype]}", "width": width, "large": large},

@@ -3,26 +3,27 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from pallas_bench.results import Row, by_case
 from pallas_bench.results.figure import fill, finish, series_name
+from pallas_bench.suites import Drawing
 from pallas_bench.suites.matmul.plots import draw_roofline
 
 CASES_PER_PANEL, MAX_PANELS = 33, 8
 
 
-def plots(title: str, rows: Sequence[Row], card: Any) -> dict[str, Any]:
-    """Functions that draw a figure, by the suffix of its file's name."""
+def plots(title: str, rows: Sequence[Row], card: Mapping[str, Any] | None) -> dict[str, Drawing]:
+    """Replaces the default chart with grouped bars, and adds a roofline."""
     roofline = functools.partial(draw_roofline, title, rows, card)
     return {"": functools.partial(_grouped_bars, title, rows), ".roofline": roofline}
 
 
 def _grouped_bars(title: str, rows: Sequence[Row], figure: Figure) -> None:
-    """mmperf's chart, wrapped into panels so that the sizes stay readable."""
+    """Draws mmperf's bar chart, wrapped into panels so that the sizes stay readable."""
     groups = list(by_case(rows).values())
     if len(groups) > (most := CASES_PER_PANEL * MAX_PANELS):
         title, groups = f"{title} (the first {most} of {len(groups)} cases)", groups[:most]

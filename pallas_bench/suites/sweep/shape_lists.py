@@ -8,7 +8,7 @@ def _layers(tokens: tuple[int, ...], *widths: tuple[int, int]) -> list[Shape]:
 
 
 def _resnet50() -> list[Shape]:
-    """One image's convolutions as matmuls: the stem, then each stage's 1x1, 3x3 and 1x1."""
+    """Returns one image's convolutions as matmuls: the stem, and each stage's 1x1, 3x3 and 1x1."""
     shapes: list[Shape] = [(1, 112 * 112, 64, 7 * 7 * 3)]
     for side, width in ((56, 64), (28, 128), (14, 256), (7, 512)):
         shapes += _layers(

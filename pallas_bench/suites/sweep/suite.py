@@ -1,4 +1,4 @@
-"""Matmuls over a list of shapes, in place of mmperf."""
+"""Matmuls over a list of shapes, as the mmperf benchmark runs them."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -33,7 +33,10 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def _kernels_only(small: Case, full: Case) -> Case:
-    """A CPU would time the other rows, and the plots would show a shape that nobody asked for."""
+    """Keeps only the Pallas rows of a stand-in.
+
+    A CPU would time the other rows, and the plots would then show a shape that nobody asked for.
+    """
     own = {impl.name: impl for impl in small.impls}
     # A variant of our kernel differs only in its config, which comes from the full size.
     names = (impl.name for impl in full.impls if impl.kind == "pallas")
