@@ -1,6 +1,13 @@
-"""Every use of JAX's private parts is in this folder. This file has the smallest ones.
+"""Every use of the private parts of JAX, Mosaic GPU and MLIR. Look here when a new JAX breaks us.
 
-`meshes` is imported on first use, so a change in what it needs from JAX breaks only sharded calls.
+    mosaic   What a Pallas kernel needs and Pallas cannot express, and the type of a ref
+    emit     The MLIR behind the `thread` package
+    meshes   Two JAX primitives: one for sharded calls, and one that shields a kernel's lowering
+
+`meshes` needs the most from JAX, so it is imported on first use. If it breaks, the library still
+imports, and compiled calls under JAX's default settings still work outside a mesh.
+
+This file has what the library needs of JAX's global settings and state.
 """
 
 import contextlib
@@ -10,30 +17,34 @@ from collections.abc import Iterator
 import jax
 from jax.experimental.mosaic.gpu import core as mosaic_core
 
+NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 def quiet_an_unused_cuda_plugin() -> None:
-    """Installed only to compile, it would log a traceback about CUDA's missing libraries."""
+    """Stops JAX's CUDA plugin from logging a traceback on a machine with no card.
+
+    There the plugin is installed only to compile, and CUDA's libraries are missing.
+    """
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):  # The second is WSL's.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
-NO_MESH = jax.sharding.AbstractMesh((), ())
-
-
 @contextlib.contextmanager
 def default_types() -> Iterator[None]:
-    """Kernels, and Mosaic's own rules, count on 32-bit scalars and on NumPy's promotion."""
+    """Restores 32-bit scalars and standard promotion, which kernels and Mosaic's rules rely on."""
     with jax.enable_x64(False), lenient_promotion():
         yield
 
 
 @contextlib.contextmanager
 def lenient_promotion() -> Iterator[None]:
+    """Allows implicit promotion of dtypes and of ranks, whatever the caller has set."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 
 def promotion_is_strict() -> bool:
+    """Returns whether the caller has restricted the promotion of dtypes or of ranks."""
     dtypes, ranks = jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
     return bool(dtypes != "standard" or ranks != "allow")
 

@@ -6,7 +6,7 @@ that place. They run while the kernel is lowered, which is after it has been tra
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def inline_ptx(
     text: str, operands: Sequence[Value], results: Sequence[Kind], volatile: bool
 ) -> list[Value]:
     """Emits inline assembly, in which `$0`, `$1`, ... are the results and then the operands."""
-    types = {"result_types": [_type(kind) for kind in results]} if results else {}
+    types: dict[str, Any] = {"result_types": [_type(kind) for kind in results]} if results else {}
     returned = mosaic_utils.inline_ptx(
         text, *operands, **types, has_side_effects=volatile, convergent=".sync" in text
     )
@@ -100,7 +100,7 @@ def for_loop(
 ) -> list[Value]:
     """Emits `for index in range(count): carry = body(index, carry)`, and returns the last carry."""
     start, step = constant(0, "b32"), constant(1, "b32")
-    op = scf.ForOp(start, count, step, carry)  # type: ignore[call-arg]
+    op = scf.ForOp(start, count, step, carry)  # type: ignore[call-arg,arg-type]
     with ir.InsertionPoint(op.body):
         scf.YieldOp(body(op.induction_variable, list(op.inner_iter_args)))
     return list(op.results)
@@ -111,7 +111,7 @@ def if_else(
 ) -> list[Value]:
     """Emits `body() if condition else otherwise`."""
     types = [value.type for value in otherwise]
-    op = scf.IfOp(condition, types, has_else=True)  # type: ignore[call-arg]
+    op = scf.IfOp(condition, types, has_else=True)  # type: ignore[call-arg,arg-type]
     with ir.InsertionPoint(op.then_block):
         scf.YieldOp(body())
     with ir.InsertionPoint(op.else_block):

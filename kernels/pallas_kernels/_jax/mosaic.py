@@ -1,14 +1,20 @@
-"""The library's uses of JAX's unstable parts. Each one raises if JAX has changed under it."""
+"""What the kernels need and Pallas cannot express, written in Mosaic GPU and MLIR.
+
+Each function here is called from an ordinary Pallas kernel, and acts for a whole warpgroup. Those
+that take an `Arch` also work in JAX's interpreter, which cannot run inline code.
+"""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -16,14 +22,47 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_kernels.hardware import Arch
 
-# The library's uses of JAX's unstable parts. Each one raises if JAX has changed under it.
+if TYPE_CHECKING:
+    from jax._src.pallas.mosaic_gpu.core import SomeLayout, WGMMAAbstractAccumulatorRef
+    from jax._src.state.types import Transform
+
+    class Ref(WGMMAAbstractAccumulatorRef):
+        """Memory that a kernel can use: an argument, scratch, a barrier, or a view of any of those.
+
+        At run time a ref is a tracer or a `TransformedRef`, and Pallas has no type for both. Its
+        functions are annotated with abstract values instead, of which the base class is the
+        narrowest. So this cannot be a `Protocol`: they would all refuse it.
+        """
+
+        shape: tuple[int, ...]
+        ndim: int
+        size: int
+        dtype: np.dtype
+        # `ref.at[index]` is a view, where `ref[index]` is a load.
+        at: "_Views"  # type: ignore[assignment]
+
+        def __getitem__(self, index: object) -> jax.Array: ...
+        def __setitem__(self, index: object, value: jax.Array) -> None: ...
+        def reshape(self, *shape: int | Sequence[int]) -> "Ref": ...  # type: ignore[override]
+        def transpose(self, permutation: Sequence[int]) -> "Ref": ...  # type: ignore[override]
+
+    class _Views:
+        def __getitem__(self, index: object) -> Ref: ...
+
+else:
+    Ref = jax.Ref
+
+type Index = jax.Array | int  # An int32 scalar that a kernel computes, or a constant.
+type Transforms = tuple[Transform, ...]
+type RegisterLayout = SomeLayout  # A member of `plgpu.Layout`, or what calling one returns.
+
+SCALAR_LAYOUT = plgpu.Layout.WG_SPLAT(())  # One value, which every thread holds.
+_LINE = 128  # The bytes that shared memory's banks span.
+_CHUNK = 16  # The most bytes that one thread moves at once, and the unit of a swizzle.
+_THREADS = mosaic_utils.WARPGROUP_SIZE
 
 
-type Ref = Any  # Pallas has no public type that covers both a ref and a view of one.
-
-_ACCUMULATES = re.compile(r"setp\.ne(\.b32 p, \$\d+, 0; wgmma\.mma_async)")
-_WGMMA_K = 16
-SCALAR_LAYOUT = plgpu.Layout.WG_SPLAT(())
+# Refs and layouts.
 
 
 def ref_type(write: bool) -> plgpu.RefType:
@@ -31,128 +70,188 @@ def ref_type(write: bool) -> plgpu.RefType:
     return plgpu.RefType(write=write) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
 
+def as_ref(description: object) -> Ref:
+    """Types a description of scratch, such as `plgpu.SMEM(...)`, as the ref that will replace it.
+
+    Pallas allocates a pytree of descriptions, and gives the kernel the same pytree of refs.
+    """
+    return cast("Ref", description)
+
+
+def untiled(ref: Ref) -> Ref:
+    """Views a buffer of (..., 8, columns) tiles as the matrix that they make up."""
+    view: Any = ref  # Pallas's private `TransformedRef`.
+    untiling = plgpu.TilingTransform(view.shape[-2:]).undo(view.type)
+    return dataclasses.replace(view, transforms=(*view.transforms, untiling))
+
+
+def canonical_layout(
+    tiling: plgpu.Tiling, warp_dims: tuple[int, ...], lane_dims: tuple[int, ...]
+) -> RegisterLayout:
+    """Returns `Layout.TILED` for a tiling that may have axes of size 1, which Pallas refuses."""
+    raw = mosaic.TiledLayout(tiling, warp_dims, lane_dims, -1, _check_canonical=False)
+    layout = raw.canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+# Loads and stores at the edges of arrays, and in unusual patterns.
+
+
+def load_clamped(
+    ref: Ref, axes: Sequence[tuple[Index, int, int]], shape: tuple[int, ...], layout: RegisterLayout
+) -> jax.Array:
+    """Loads an array value by value. An index past the end of an axis reads its last value.
+
+    `axes` has `(start, result_axis, step)` for each of the ref's axes. The index along that axis is
+    `start + step * i`, where `i` is the index along `result_axis` of the result.
+    """
+
+    @plgpu.inline_mgpu(
+        arg_types=(ref_type(write=False), *[SCALAR_LAYOUT] * len(axes)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    )
+    def load(_: object, array: ir.Value, *starts: FragmentedArray) -> FragmentedArray:
+        def load_one(_: object, position: Sequence[ir.Value]) -> ir.Value:
+            indices = []
+            for start, (_, axis, step), size in zip(starts, axes, ref.shape, strict=True):
+                # These are in 32 bits, since offsets that outlive a tile take its sums' registers.
+                offset = arith.muli(arith.index_cast(_i32(), position[axis]), _int32(step))
+                index = arith.minui(arith.addi(_scalar(start), offset), _int32(size - 1))
+                indices.append(arith.index_castui(ir.IndexType.get(), index))
+            return memref.load(array, indices)
+
+        zero = mosaic.c(0, ir.MemRefType(array.type).element_type)
+        empty = FragmentedArray.splat(zero, shape, layout.to_mgpu())
+        return empty.foreach(load_one, create_array=True)
+
+    return load(ref, *(jnp.int32(start) for start, _, _ in axes))
+
+
 def store_with_conflicts(ref: Ref, value: jax.Array) -> None:
-    """Stores where no bank-conflict-free pattern exists."""
+    """Stores a value even though Pallas finds no pattern that is free of bank conflicts."""
     if jax.__version_info__ >= (0, 12):
         plgpu.store(ref, value, optimized=False)
     else:  # JAX 0.11 accepts conflicts in any untiled buffer.
         ref[...] = value
 
 
-def untiled(ref: Ref) -> Ref:
-    """Views a buffer of (..., 8, columns) tiles as the matrix that they make up."""
-    untiling = plgpu.TilingTransform(ref.shape[-2:]).undo(ref.type)
-    return dataclasses.replace(ref, transforms=(*ref.transforms, untiling))
+def store_clipped(tile: Ref, swizzle: int | None, out: Ref, corner: tuple[Index, Index]) -> None:
+    """Copies a tile from shared memory to `corner` of `out`, leaving out what does not fit.
 
-
-def canonical_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:
-    """A tiled register layout whose tiling may have axes of size 1, which Pallas refuses."""
-    raw = mosaic.TiledLayout(tiling, warp_dims, lane_dims, -1, _check_canonical=False)
-    layout = raw.canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
-
-
-def _index(value: Any) -> Any:
-    """A Python integer or a kernel's scalar, as an index."""
-    if isinstance(value, int):
-        return mosaic.c(value, ir.IndexType.get())
-    return arith.index_cast(ir.IndexType.get(), value.registers.item())
-
-
-def load_clamped(
-    ref: Ref, axes: Sequence[tuple[Any, int, int]], shape: tuple[int, ...], layout: Any
-) -> jax.Array:
-    """Loads value by value, with an axis's last value in place of any past its end.
-
-    Each of `ref`'s `axes` has a start, the axis of the result that runs along it, and a step.
-    """
-    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout)
-
-    @plgpu.inline_mgpu(
-        arg_types=(ref_type(write=False), *[SCALAR_LAYOUT] * len(axes)), return_type=result
-    )
-    def load(_: object, array: Any, *starts: Any) -> Any:
-        def value(_: object, at: Any) -> Any:
-            places, i32 = [], ir.IntegerType.get_signless(32)
-            for start, (_, axis, step), size in zip(starts, axes, ref.shape, strict=True):
-                # In 32 bits, since offsets that outlive a tile take registers from its sums.
-                offset = arith.muli(arith.index_cast(i32, at[axis]), mosaic.c(step, i32))
-                place = arith.minui(
-                    arith.addi(start.registers.item(), offset), mosaic.c(size - 1, i32)
-                )
-                places.append(arith.index_castui(ir.IndexType.get(), place))
-            return memref.load(array, places)
-
-        zero = mosaic.c(0, ir.MemRefType(array.type).element_type)
-        empty = mosaic.FragmentedArray.splat(zero, shape, layout.to_mgpu())
-        return empty.foreach(value, create_array=True)
-
-    return load(ref, *(jnp.int32(start) for start, _, _ in axes))
-
-
-def store_clipped(tile: Ref, swizzle: int | None, out: Ref, corner: tuple[Any, Any]) -> None:
-    """Copies what fits of a tile in shared memory into `out`, a value at a time and in row order.
-
-    Unlike TMA, this takes rows of any stride. With `swizzle`, the tile's rows are that many bytes.
+    Unlike TMA, this takes rows of any stride, since it stores one value at a time. If `swizzle` is
+    given, the tile's rows are that many bytes long.
     """
     (rows, columns), itemsize = tile.shape, tile.dtype.itemsize
-    threads = mosaic_utils.WARPGROUP_SIZE
-    swizzled = plgpu.RefType((plgpu.SwizzleTransform(swizzle),) if swizzle else ())
+    tile_type = plgpu.RefType((plgpu.SwizzleTransform(swizzle),) if swizzle else ())
 
-    @plgpu.inline_mgpu(arg_types=(swizzled, plgpu.RefType(), SCALAR_LAYOUT, SCALAR_LAYOUT))
-    def store(_: object, source: Any, target: Any, *starts: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=(tile_type, plgpu.RefType(), SCALAR_LAYOUT, SCALAR_LAYOUT))
+    def store(_: object, source: ir.Value, target: ir.Value, *starts: FragmentedArray) -> None:
         thread = arith.index_castui(ir.IndexType.get(), mosaic.thread_idx())
-        thread = arith.remui(thread, _index(threads))
+        thread = arith.remui(thread, _index(_THREADS))
 
-        @mosaic.fori(_index(rows * columns // threads), ())
-        def _each(step: Any, carry: Any) -> Any:
-            flat = arith.addi(arith.muli(step, _index(threads)), thread)
+        @mosaic.fori(_index(rows * columns // _THREADS), ())
+        def store_one(step: ir.Value, carry: tuple[()]) -> tuple[()]:
+            flat = arith.addi(arith.muli(step, _index(_THREADS)), thread)
             row, column = arith.divui(flat, _index(columns)), arith.remui(flat, _index(columns))
-            stored_at = column
-            if swizzle:  # Each 128 bytes permute their 16-byte chunks differently.
-                turn = arith.remui(arith.divui(row, _index(128 // swizzle)), _index(swizzle // 16))
-                stored_at = arith.xori(column, arith.muli(turn, _index(16 // itemsize)))
-            value = memref.load(source, [row, stored_at])
-            at = [
-                arith.addi(_index(start), x) for start, x in zip(starts, (row, column), strict=True)
+            stored_column = column
+            if swizzle:  # Each line of 128 bytes permutes its chunks differently.
+                line = arith.divui(row, _index(_LINE // swizzle))
+                pattern = arith.remui(line, _index(swizzle // _CHUNK))
+                stored_column = arith.xori(column, arith.muli(pattern, _index(_CHUNK // itemsize)))
+            value = memref.load(source, [row, stored_column])
+            position = [
+                arith.addi(arith.index_cast(ir.IndexType.get(), _scalar(start)), offset)
+                for start, offset in zip(starts, (row, column), strict=True)
             ]
-            inside = (
-                arith.cmpi(arith.CmpIPredicate.ult, x, _index(size))
-                for x, size in zip(at, out.shape, strict=True)
-            )
+            inside = [
+                arith.cmpi(arith.CmpIPredicate.ult, index, _index(size))
+                for index, size in zip(position, out.shape, strict=True)
+            ]
             with mosaic.when(arith.andi(*inside)):
-                memref.store(value, target, at)
+                memref.store(value, target, position)
             return carry
 
     store(tile, out, *map(jnp.int32, corner))
 
 
-def store_interleaved(tile: Ref, transforms: Any, even: jax.Array, odd: jax.Array) -> None:
+def store_rows(
+    tile: Ref, transforms: Transforms, out: Ref, corner: tuple[Index, Index], stop: Index
+) -> None:
+    """Copies a tile from shared memory to `corner` of `out`, leaving out the rows from `stop` on.
+
+    Unlike TMA, this can start and stop at any row. The tile has swizzled lines of 128 bytes, and
+    the rows of `out` are multiples of 16 bytes.
+    """
+    (rows, columns), itemsize = tile.shape, tile.dtype.itemsize
+    chunk, line = _CHUNK // itemsize, _LINE // itemsize
+    rows_at_once = _THREADS // 8  # Eight threads copy one line.
+
+    def indices(*values: ir.Value) -> list[ir.Value]:
+        return [arith.index_castui(ir.IndexType.get(), value) for value in values]
+
+    def less(x: ir.Value, y: ir.Value) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.slt, x, y)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), plgpu.RefType(), *[SCALAR_LAYOUT] * 3))
+    def store(_: object, source: ir.Value, target: ir.Value, *scalars: FragmentedArray) -> None:
+        chunk_type = ir.VectorType.get((chunk,), ir.MemRefType(target.type).element_type)
+        top, left, end = map(_scalar, scalars)
+        thread = arith.remui(mosaic.thread_idx(), _int32(_THREADS))
+        own_row, own_chunk = arith.divui(thread, _int32(8)), arith.remui(thread, _int32(8))
+        row_in_tile = arith.remui(own_row, _int32(8))  # The buffer is stored as tiles of 8 rows.
+        swizzled = arith.muli(arith.xori(own_chunk, row_in_tile), _int32(chunk))
+        for first_row in range(0, rows, rows_at_once):
+            row = arith.addi(own_row, _int32(first_row))
+            inside = less(arith.addi(top, row), end)
+            if first_row + rows_at_once > rows:
+                inside = arith.andi(inside, less(row, _int32(rows)))
+            for strip in range(columns // line):
+                offset = arith.addi(arith.muli(own_chunk, _int32(chunk)), _int32(strip * line))
+                column = arith.addi(left, offset)
+                with mosaic.when(arith.andi(inside, less(column, _int32(out.shape[1])))):
+                    at = indices(arith.divui(row, _int32(8)), _int32(strip), row_in_tile, swizzled)
+                    value = vector.load(chunk_type, source, at, alignment=_CHUNK)
+                    at = indices(arith.addi(top, row), column)
+                    vector.store(value, target, at, alignment=_CHUNK)
+
+    store(tile, out, *map(jnp.int32, (*corner, stop)))
+
+
+def store_interleaved(tile: Ref, transforms: Transforms, even: jax.Array, odd: jax.Array) -> None:
     """Stores the transposes of two accumulators as a tile's even and odd columns.
 
-    The tile has 128-byte swizzled lines, and each thread stores pairs, so no bank has a conflict.
+    The tile has swizzled lines of 128 bytes. Each thread stores pairs, so no bank has a conflict.
     """
-    line, wgmma = 128 // tile.dtype.itemsize, plgpu.Layout.WGMMA
+    line, wgmma = _LINE // tile.dtype.itemsize, plgpu.Layout.WGMMA
+
+    def elements(array: FragmentedArray) -> list[tuple[ir.Value, tuple[ir.Value, ...]]]:
+        found = []
+        array.foreach(lambda value, position: found.append((value, position)))
+        return found
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), wgmma, wgmma))
-    def store(_: object, tiles: Any, *halves: Any) -> None:
-        found: list[list[Any]] = [[], []]
-        for half, values in zip(halves, found, strict=True):
-            half.foreach(lambda value, at, values=values: values.append((value, at)))
-        for (first, (word, row)), (second, _) in zip(*found, strict=True):
-            column, turn = arith.muli(word, _index(2)), arith.remui(row, _index(8))
-            within = arith.xori(
-                arith.remui(column, _index(line)), arith.muli(turn, _index(line // 8))
+    def store(_: object, target: ir.Value, even: FragmentedArray, odd: FragmentedArray) -> None:
+        for (first, (pair, row)), (second, _) in zip(elements(even), elements(odd), strict=True):
+            column, row_in_tile = arith.muli(pair, _index(2)), arith.remui(row, _index(8))
+            swizzled = arith.xori(
+                arith.remui(column, _index(line)), arith.muli(row_in_tile, _index(line // 8))
             )
-            at = [arith.divui(row, _index(8)), arith.divui(column, _index(line)), turn, within]
-            pair = vector.from_elements(ir.VectorType.get((2,), first.type), [first, second])
-            vector.store(pair, tiles, at, alignment=2 * tile.dtype.itemsize)
+            tile_row, strip = arith.divui(row, _index(8)), arith.divui(column, _index(line))
+            both = vector.from_elements(ir.VectorType.get((2,), first.type), [first, second])
+            at = [tile_row, strip, row_in_tile, swizzled]
+            vector.store(both, target, at, alignment=2 * tile.dtype.itemsize)
 
     store(tile, even, odd)
 
 
-def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: Any) -> jax.Array:
-    """Sums a strided vector. Pallas will not where several warpgroups would share its scratch."""
+# Arithmetic.
+
+
+def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: RegisterLayout) -> jax.Array:
+    """Sums a vector in a strided layout, through scratch that belongs to this warpgroup.
+
+    Pallas refuses its own sum in a kernel with several warpgroups, which would share its scratch.
+    """
     if not arch.inline_ptx:
         return value.sum()
 
@@ -160,58 +259,79 @@ def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: Any) -> ja
         arg_types=(plgpu.RefType(), layout),
         return_type=plgpu.ShapeDtypeStruct((), value.dtype, SCALAR_LAYOUT),
     )
-    def total(_: object, partials: Any, terms: Any) -> Any:
-        return terms.reduce("add", [0], partials)
+    def total(_: object, partial_sums: ir.Value, terms: FragmentedArray) -> FragmentedArray:
+        return terms.reduce("add", [0], partial_sums)
 
     return total(scratch, value)
 
 
-def load_acquire(counter: Ref) -> jax.Array:
-    """Reads the one int32 of a ref in global memory, which another block may be changing."""
-    result = plgpu.ShapeDtypeStruct((), counter.dtype, SCALAR_LAYOUT)
+def shift_right(arch: Arch, words: jax.Array, bits: int) -> jax.Array:
+    """Shifts uint16 values in the `wgmma` layout to the right, or to the left if `bits` < 0.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
-    def load(_: object, ref: Any) -> Any:
-        value = mosaic_utils.inline_ptx(
-            "ld.acquire.gpu.b32 $0, [$1];",
-            mosaic_utils.memref_ptr(ref),
-            result_types=ir.IntegerType.get_signless(32),
-            has_side_effects=True,
-        )
-        return mosaic.FragmentedArray.splat(value, (), SCALAR_LAYOUT.to_mgpu(), is_signed=True)
+    The bits that are shifted in are undefined. That takes one instruction for the two values in a
+    register, where shifting in zeros takes three.
+    """
+    if not (bits and arch.inline_ptx):
+        return words << -bits if bits < 0 else words >> bits
+    layout = plgpu.Layout.WGMMA
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout)
 
-    return load(counter)
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    def shifted(_: object, array: FragmentedArray) -> FragmentedArray:
+        registers = array.registers.copy()
+        shift = arith.shli if bits < 0 else arith.shrui
+        for index, pair in enumerate(array.registers.flat):
+            both = shift(mosaic_utils.bitcast(pair, _i32()), _int32(abs(bits)))
+            registers.flat[index] = mosaic_utils.bitcast(both, pair.type)
+        return FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
+
+    return shifted(words)
 
 
 def warp_uniform(value: jax.Array) -> jax.Array:
-    """Shows ptxas that an int32 is the same in all of a warp's lanes, by taking the first's."""
+    """Shows ptxas that an int32 is the same in all lanes of a warp, by taking the first lane's."""
+    result = plgpu.ShapeDtypeStruct((), value.dtype, SCALAR_LAYOUT)
 
-    @plgpu.inline_mgpu(
-        arg_types=(SCALAR_LAYOUT,),
-        return_type=plgpu.ShapeDtypeStruct((), value.dtype, SCALAR_LAYOUT),
-    )
-    def broadcast(_: object, scalar: Any) -> Any:
-        first = mosaic_utils.inline_ptx(
-            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;",
-            scalar.registers.item(),
-            result_types=ir.IntegerType.get_signless(32),
-            has_side_effects=True,
-        )
-        return mosaic.FragmentedArray.splat(first, (), SCALAR_LAYOUT.to_mgpu(), is_signed=True)
+    @plgpu.inline_mgpu(arg_types=(SCALAR_LAYOUT,), return_type=result)
+    def broadcast(_: object, scalar: FragmentedArray) -> FragmentedArray:
+        return _splat(_int32_ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", _scalar(scalar)))
 
     return broadcast(value)
 
 
+# Barriers, fences, and counters in global memory. A counter is a ref that holds one int32.
+
+
+def warpgroup_barrier(arch: Arch) -> None:
+    _unless_interpreted(arch, mosaic.warpgroup_barrier)
+
+
+def fence(arch: Arch, ptx: str) -> None:
+    """Emits a fence, which is given as its PTX instruction."""
+    _unless_interpreted(arch, lambda: mosaic_utils.inline_ptx(ptx, has_side_effects=True))
+
+
+def load_acquire(counter: Ref) -> jax.Array:
+    """Reads a counter that another block may be changing."""
+    result = plgpu.ShapeDtypeStruct((), counter.dtype, SCALAR_LAYOUT)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def load(_: object, ref: ir.Value) -> FragmentedArray:
+        return _splat(_int32_ptx("ld.acquire.gpu.b32 $0, [$1];", mosaic_utils.memref_ptr(ref)))
+
+    return load(counter)
+
+
 def store_release(counter: Ref, value: jax.Array) -> None:
-    """The warpgroup's one thread that issues its TMA copies writes what `load_acquire` reads."""
+    """Writes a counter for `load_acquire`, from the thread that issues the warpgroup's TMA."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR_LAYOUT))
-    def store(_: object, ref: Any, scalar: Any) -> None:
+    def store(_: object, ref: ir.Value, scalar: FragmentedArray) -> None:
         mosaic_utils.inline_ptx(
             "st.release.gpu.b32 [$0], $1;",
             mosaic_utils.memref_ptr(ref),
-            scalar.registers.item(),
-            predicate=mosaic_utils.single_thread_predicate(mosaic_utils.ThreadSubset.WARPGROUP),
+            _scalar(scalar),
+            predicate=_is_leader(),
             has_side_effects=True,
         )
 
@@ -219,18 +339,14 @@ def store_release(counter: Ref, value: jax.Array) -> None:
 
 
 def fetch_and_increment(counter: Ref, before: Ref) -> None:
-    """One thread adds 1 to an int32 in global memory, and stores its old value in another."""
+    """Atomically adds 1 to a counter, from one thread, and stores its old value in `before`."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    def increment(_: object, source: Any, target: Any) -> None:
-        leader = mosaic_utils.single_thread_predicate(mosaic_utils.ThreadSubset.WARPGROUP)
-        old = mosaic_utils.inline_ptx(
-            "@$2 atom.relaxed.gpu.add.u32 $0, [$1], 1;",
-            mosaic_utils.memref_ptr(source),
-            leader,  # `predicate=` is refused for an instruction that has a result.
-            result_types=ir.IntegerType.get_signless(32),
-            has_side_effects=True,
-        )
+    def increment(_: object, source: ir.Value, target: ir.Value) -> None:
+        leader = _is_leader()
+        # Mosaic refuses `predicate=` for an instruction that has a result.
+        atomic = "@$2 atom.relaxed.gpu.add.u32 $0, [$1], 1;"
+        old = _int32_ptx(atomic, mosaic_utils.memref_ptr(source), leader)
         mosaic_utils.inline_ptx(
             "st.relaxed.gpu.b32 [$0], $1;",
             mosaic_utils.memref_ptr(target),
@@ -242,8 +358,88 @@ def fetch_and_increment(counter: Ref, before: Ref) -> None:
     increment(counter, before)
 
 
-def _inline(arch: Arch, emit: Callable[[], Any]) -> None:
-    """For code that changes no value, so that a target without inline PTX can leave it out."""
+# Edits to the code that Pallas has already emitted. Each one raises if that code has changed form.
+
+_WGMMA_K = 16
+# How Mosaic's inline assembly sets the flag that makes a `wgmma` add to its accumulator.
+_ACCUMULATES = re.compile(r"setp\.ne(\.b32 p, \$\d+, 0; wgmma\.mma_async)")
+
+
+def overwrite_accumulator(arch: Arch, depth: int) -> None:
+    """Makes the `plgpu.wgmma` just before this call ignore its accumulator's old value.
+
+    The accumulator must be new and have 64 rows, and `depth` is the matmul's size along k. Pallas
+    zeroes a new accumulator and adds to it, and in attention those moves are a tenth of the main
+    loop. The instruction has a flag to overwrite instead, which this sets while lowering.
+    """
+
+    def edit() -> None:
+        instructions: list[tuple[ir.OpView, str]] = []  # The matmul's, from its last to its first.
+        for op in reversed(list(ir.InsertionPoint.current.block.operations)):
+            inline = "asm_string" in op.attributes
+            text = ir.StringAttr(op.attributes["asm_string"]).value if inline else op.name
+            if "wgmma.mma_async" in text:
+                instructions.append((op, text))
+            elif instructions and "wgmma.commit" in text:  # The end of an earlier matmul.
+                break
+        if len(instructions) != depth // _WGMMA_K or not _ACCUMULATES.search(instructions[-1][1]):
+            raise NotImplementedError(f"JAX {jax.__version__} lowers wgmma in an unknown form")
+        first, text = instructions[-1]
+        first.attributes["asm_string"] = ir.StringAttr.get(_ACCUMULATES.sub(r"setp.eq\1", text))
+
+    _unless_interpreted(arch, edit)
+
+
+# On the device, `tensormap.replace.tile.elemtype` turns an f32 descriptor into a tf32 one by
+# setting this bit in the 32-bit word at this offset. A test compares both with the code from ptxas.
+TYPE_WORD, TF32_BIT = 8, 0x10000
+
+
+def round_loads_to_tf32(arch: Arch, operands: Sequence[Ref]) -> None:
+    """Makes TMA round the float32 refs among `operands` to tf32. Call it after their last load.
+
+    `wgmma` and `tcgen05.mma` read their operands from shared memory and drop the low 13 bits, which
+    makes every product too small. If the type in its descriptor is tf32, TMA rounds to nearest even
+    as it loads, at no cost. CUTLASS and Triton ask the driver for that type, but Mosaic's runtime
+    has no code for it. So the host sets it in the float32 descriptor that Mosaic has encoded. This
+    adds no instruction to the kernel.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(write=False),))
+    def retype(context: mosaic.LaunchContext, ref: ir.Value) -> None:
+        argument = _kernel_argument(ref)
+        descriptors = [x for key, x in context.tma_descriptors.items() if key[0] == argument]
+        if not descriptors:
+            raise NotImplementedError(f"JAX {jax.__version__} has no TMA descriptor for this load")
+        for descriptor in descriptors:
+            pointer_op: Any = descriptor.owner  # An `llvm.getelementptr` into all the descriptors.
+            (offset,) = pointer_op.attributes["rawConstantIndices"]
+            context.scratch.host_init.append(functools.partial(_set_tf32, offset))
+
+    for operand in operands:
+        if operand.dtype == "float32" and arch.inline_ptx:  # The interpreter keeps all 23 bits.
+            retype(operand)
+
+
+def _kernel_argument(ref: ir.Value) -> ir.Value:
+    """Returns the whole array that a ref is a view of. Under `vmap`, every operand is a view."""
+    while not isinstance(ref.owner, ir.Block) and ref.owner.name.startswith("memref."):
+        ref = ref.owner.operands[0]
+    return ref
+
+
+def _set_tf32(offset: int, descriptors: ir.Value) -> None:
+    """Emits host code that retypes the descriptor which lies `offset` bytes into `descriptors`."""
+    byte = ir.IntegerType.get_signless(8)
+    word = mosaic_utils.getelementptr(descriptors, [offset + TYPE_WORD], byte)
+    llvm.store(arith.ori(llvm.load(_i32(), word), _int32(TF32_BIT)), word)
+
+
+# Shorthands for MLIR.
+
+
+def _unless_interpreted(arch: Arch, emit: Callable[[], object]) -> None:
+    """Emits code that changes no value, so that the interpreter can leave it out."""
 
     @plgpu.inline_mgpu()
     def lower(_: object) -> None:
@@ -253,152 +449,30 @@ def _inline(arch: Arch, emit: Callable[[], Any]) -> None:
         lower()
 
 
-def warpgroup_barrier(arch: Arch) -> None:
-    _inline(arch, mosaic.warpgroup_barrier)
+def _i32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
 
 
-def fence(arch: Arch, ptx: str) -> None:
-    _inline(arch, lambda: mosaic_utils.inline_ptx(ptx, has_side_effects=True))
+def _int32(value: int) -> ir.Value:
+    return mosaic.c(value, _i32())
 
 
-def overwrite_accumulator(arch: Arch, depth: int) -> None:
-    """Call right after the first `plgpu.wgmma` into a new accumulator of 64 rows.
-
-    Pallas zeroes a new accumulator and adds to it, and in attention those moves are a tenth of the
-    main loop. The instruction has a flag to ignore the old value, and this sets it while lowering.
-    """
-
-    def edit() -> None:
-        group: list[tuple[Any, str]] = []
-        for op in reversed(list(ir.InsertionPoint.current.block.operations)):
-            inline = "asm_string" in op.attributes
-            text = ir.StringAttr(op.attributes["asm_string"]).value if inline else op.name
-            if "wgmma.mma_async" in text:
-                group.append((op, text))
-            elif group and "wgmma.commit" in text:  # The end of an earlier matmul.
-                break
-        if len(group) != depth // _WGMMA_K or not _ACCUMULATES.search(group[-1][1]):
-            raise NotImplementedError(f"JAX {jax.__version__} lowers wgmma in an unknown form")
-        first, text = group[-1]
-        first.attributes["asm_string"] = ir.StringAttr.get(_ACCUMULATES.sub(r"setp.eq\1", text))
-
-    _inline(arch, edit)
+def _index(value: int) -> ir.Value:
+    return mosaic.c(value, ir.IndexType.get())
 
 
-# Hopper kernels' inline code, for what Pallas cannot say.
+def _scalar(array: FragmentedArray) -> ir.Value:
+    return array.registers.item()
 
 
-CHUNK = 16  # The most bytes that one thread moves at once.
+def _splat(value: ir.Value) -> FragmentedArray:
+    return FragmentedArray.splat(value, (), SCALAR_LAYOUT.to_mgpu(), is_signed=True)
 
 
-def shift_right(arch: Arch, words: jax.Array, bits: int) -> jax.Array:
-    """Shifts uint16 words in the `wgmma` layout, left if `bits` < 0. What comes in is undefined.
-
-    That takes one instruction for the two words of a register, where a clean shift takes three.
-    """
-    if not (bits and arch.inline_ptx):
-        return words << -bits if bits < 0 else words >> bits
-    layout = plgpu.Layout.WGMMA
-    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
-    def shifted(_: object, array: Any) -> Any:
-        i32, registers = ir.IntegerType.get_signless(32), array.registers.copy()
-        shift = arith.shli if bits < 0 else arith.shrui
-        for index, pair in enumerate(array.registers.flat):
-            both = shift(mosaic_utils.bitcast(pair, i32), mosaic.c(abs(bits), i32))
-            registers.flat[index] = mosaic_utils.bitcast(both, pair.type)
-        return mosaic.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
-
-    return shifted(words)
+def _int32_ptx(text: str, *operands: ir.Value) -> ir.Value:
+    return mosaic_utils.inline_ptx(text, *operands, result_types=_i32(), has_side_effects=True)
 
 
-def store_rows(tile: Ref, transforms: Any, out: Ref, corner: tuple[Any, Any], stop: Any) -> None:
-    """Copies a tile of 128-byte swizzled lines into `out`, but for the rows from `stop` on.
-
-    Unlike TMA, this starts at any row and stops at any. The rows of `out` must be whole chunks.
-    """
-    (rows, columns), itemsize = tile.shape, tile.dtype.itemsize
-    chunk, line = CHUNK // itemsize, 128 // itemsize
-    rows_at_once = mosaic_utils.WARPGROUP_SIZE // 8  # Eight threads take a line.
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), plgpu.RefType(), *[SCALAR_LAYOUT] * 3))
-    def store(_: object, tiles: Any, target: Any, *scalars: Any) -> None:
-        i32 = ir.IntegerType.get_signless(32)
-        values = ir.VectorType.get((chunk,), ir.MemRefType(target.type).element_type)
-        top, left, end = (scalar.registers.item() for scalar in scalars)
-
-        def c(value: int) -> Any:
-            return mosaic.c(value, i32)
-
-        def indices(*places: Any) -> list[Any]:
-            return [arith.index_castui(ir.IndexType.get(), place) for place in places]
-
-        def below(place: Any, limit: Any) -> Any:
-            return arith.cmpi(arith.CmpIPredicate.slt, place, limit)
-
-        thread = arith.remui(mosaic.thread_idx(), c(mosaic_utils.WARPGROUP_SIZE))
-        own_row, own_chunk = arith.divui(thread, c(8)), arith.remui(thread, c(8))
-        turn = arith.remui(own_row, c(8))
-        swizzled = arith.muli(arith.xori(own_chunk, turn), c(chunk))
-        for first_row in range(0, rows, rows_at_once):
-            row = arith.addi(own_row, c(first_row))
-            inside = below(arith.addi(top, row), end)
-            if first_row + rows_at_once > rows:
-                inside = arith.andi(inside, below(row, c(rows)))
-            for nth in range(columns // line):
-                offset = arith.addi(arith.muli(own_chunk, c(chunk)), c(nth * line))
-                column = arith.addi(left, offset)
-                with mosaic.when(arith.andi(inside, below(column, c(out.shape[1])))):
-                    at = indices(arith.divui(row, c(8)), c(nth), turn, swizzled)
-                    value = vector.load(values, tiles, at, alignment=CHUNK)
-                    vector.store(
-                        value, target, indices(arith.addi(top, row), column), alignment=CHUNK
-                    )
-
-    store(tile, out, *map(jnp.int32, (*corner, stop)))
-
-
-# Makes TMA round float32 operands to tf32, on JAX's unstable parts.
-#
-# `wgmma` and `tcgen05.mma` read their operands from shared memory and drop the low 13 bits, which
-# makes every product too small. TMA rounds to nearest even as it loads, at no cost, if the type in
-# its descriptor is tf32. CUTLASS and Triton ask the driver for that type, but Mosaic's runtime has no
-# code for it. So the host sets it in the float32 descriptor that Mosaic has encoded.
-
-
-# On the device, `tensormap.replace.tile.elemtype` turns an f32 descriptor into a tf32 one by
-# setting this bit in the 32-bit word at this offset. A test holds both to the code from ptxas.
-TYPE_WORD, TF32_BIT = 8, 0x10000
-
-
-def round_loads_to_tf32(arch: Arch, operands: Sequence[Ref]) -> None:
-    """Call this after the last TMA load from these refs. It adds no instruction to the kernel."""
-
-    @plgpu.inline_mgpu(arg_types=(ref_type(write=False),))
-    def retype(context: Any, ref: Any) -> None:
-        argument = _kernel_argument(ref)
-        descriptors = [x for key, x in context.tma_descriptors.items() if key[0] == argument]
-        if not descriptors:
-            raise NotImplementedError(f"JAX {jax.__version__} has no TMA descriptor for this load")
-        for descriptor in descriptors:
-            (offset,) = descriptor.owner.attributes["rawConstantIndices"]
-            context.scratch.host_init.append(functools.partial(_set_tf32, offset))
-
-    for operand in operands:
-        if operand.dtype == "float32" and arch.inline_ptx:  # The interpreter keeps all 23 bits.
-            retype(operand)
-
-
-def _kernel_argument(ref: Any) -> Any:
-    """The whole array that a ref is a view of, as it is under `vmap`."""
-    while ref.owner.name.startswith("memref."):
-        ref = ref.owner.operands[0]
-    return ref
-
-
-def _set_tf32(offset: int, descriptors: Any) -> None:
-    """Emits host code for the descriptor that lies `offset` bytes into `descriptors`."""
-    i8, i32 = ir.IntegerType.get_signless(8), ir.IntegerType.get_signless(32)
-    word = mosaic_utils.getelementptr(descriptors, [offset + TYPE_WORD], i8)
-    llvm.store(arith.ori(llvm.load(i32, word), mosaic.c(TF32_BIT, i32)), word)
+def _is_leader() -> ir.Value:
+    """Returns a predicate that is true in one thread of the warpgroup."""
+    return mosaic_utils.single_thread_predicate(mosaic_utils.ThreadSubset.WARPGROUP)

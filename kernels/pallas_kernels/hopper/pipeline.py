@@ -13,7 +13,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels._jax.mosaic import Ref, as_ref
 from pallas_kernels.hopper import smem
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import CLUSTER
@@ -28,7 +28,7 @@ class Pipeline:
     For `produce` and `read`, each buffer is a list of blocks of columns.
     """
 
-    buffers: Sequence[Ref]
+    buffers: Sequence[Any]
     full: Ref
     empty: Ref
     multicast: bool = dataclasses.field(metadata={"static": True})
@@ -58,7 +58,7 @@ class Pipeline:
             empty = plgpu.ClusterBarrier(
                 collective_axes=(CLUSTER,), num_arrivals=readers, num_barriers=stages
             )
-        return cls(buffers, full, empty, multicast, readers, stages)
+        return cls(buffers, as_ref(full), empty, multicast, readers, stages)
 
     def open(self, consumer: jax.Array, consumers: int) -> None:
         """Marks every slot empty. Each consumer calls this once, first."""

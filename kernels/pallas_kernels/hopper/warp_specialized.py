@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import launch
-from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels._jax.mosaic import Ref, as_ref
 from pallas_kernels.hopper.pipeline import Pipeline
 from pallas_kernels.indexing import divide
 
@@ -33,7 +33,7 @@ class OrderBarrier:
 
     @classmethod
     def among(cls, consumers: int) -> "OrderBarrier":
-        return cls(plgpu.Barrier(num_barriers=consumers), consumers)
+        return cls(as_ref(plgpu.Barrier(num_barriers=consumers)), consumers)
 
     def wait(self, consumer: jax.Array) -> None:
         plgpu.barrier_wait(self.barriers.at[consumer])

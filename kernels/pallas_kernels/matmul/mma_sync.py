@@ -645,6 +645,7 @@ def _body(
 
         @pl.when(lax.axis_index(launch.WARPGROUP) == 0)
         def _(x: Ref = operands[0]) -> None:
+            assert warp_sums is not None
             row = own_rows.at[work.a_batch, 0]
             prologue.compute_row(problem, plan.card, x, prologue_vectors, row, warp_sums)
 

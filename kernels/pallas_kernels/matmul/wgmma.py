@@ -112,7 +112,7 @@ class LineLoader(TileLoader):
             self._copy(gmem, (corner[0] + row, corner[1] + column), target, barrier)
 
     def tiles(self, stage: Ref) -> Ref:
-        return Lines(stage)
+        return mosaic.as_ref(Lines(stage))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -394,7 +394,7 @@ class Scratch(NamedTuple):
 
     @classmethod
     def types(cls) -> "Scratch":
-        return cls(plgpu.SMEM((4,), "float32"), plgpu.Barrier())
+        return cls(mosaic.as_ref(plgpu.SMEM((4,), "float32")), mosaic.as_ref(plgpu.Barrier()))
 
 
 def rows_type(plan: Plan) -> jax.ShapeDtypeStruct:
@@ -754,7 +754,8 @@ class Inbox:
         if plan.inbox_in_stages:
             working = 1 if plan.pingpong else CONSUMERS
             vacant = plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_arrivals=working)
-        return cls(parts, plgpu.Barrier(num_arrivals=others * len(widths)), vacant)
+        full = plgpu.Barrier(num_arrivals=others * len(widths))
+        return cls(parts, mosaic.as_ref(full), mosaic.as_ref(vacant))
 
     def reduce(
         self,
@@ -865,6 +866,7 @@ class Block:
         operands = self.gmems
         if self.prologue_scratch:
             plgpu.barrier_wait(self.prologue_scratch.written)
+            assert self.rows_gmem is not None
             operands = [own_row(self.plan, self.rows_gmem), *self.gmems[1:]]
         pl.loop(0, count)(lambda i: self._produce(i, self.scheduler.work_tile(i), operands))
 
@@ -878,6 +880,7 @@ class Block:
     def _consumer(self, count: jax.Array) -> None:
         if self.prologue_scratch:
             vectors = self.gmems[len(self.plan.staged) :]
+            assert self.rows_gmem is not None
             given = self.plan, self.gmems[0], vectors, self.rows_gmem, self.prologue_scratch
             pl.when(self.warpgroup == 0)(functools.partial(write_row, *given))
         first, stride = (self.warpgroup, CONSUMERS) if self.plan.pingpong else (0, 1)

@@ -324,7 +324,7 @@ class Sums:
             return buffer
         if _in_global(self.geometry):
             return buffer.at[block]
-        return plgpu.cluster_ref(buffer, {CLUSTER: jnp.int32(rank)})
+        return mosaic.as_ref(plgpu.cluster_ref(buffer, {CLUSTER: jnp.int32(rank)}))
 
     def _margin(self, block: jax.Array) -> jax.Array | int:
         """Sums start as far off a boundary as the block's rows, so the same windows are aligned."""
