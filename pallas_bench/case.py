@@ -224,7 +224,9 @@ def _with_tunable(impl: Impl, case_name: str) -> Impl:
         source = ""
     kernel = f"{getattr(fn, '__name__', 'kernel')}/{impl.name}"
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    tunable = Tunable(kernel, case_name, digest, type(impl.configs[0]), lambda _: impl.configs)
+    tunable = Tunable(
+        kernel, case_name, lambda *_: digest, type(impl.configs[0]), lambda _: impl.configs
+    )
     label = functools.partial(_what_varies, impl.configs)
     return dataclasses.replace(impl, tunable=dataclasses.replace(tunable, label=label))
 

@@ -5,18 +5,18 @@ Only the names in `__all__` are public. Submodules may change in any release.
 
 from pallas_kernels import ptxas as _ptxas
 from pallas_kernels._jax import quiet_an_unused_cuda_plugin
+from pallas_kernels.attention.api import attention
 from pallas_kernels.attention.problem import AttentionConfig
-from pallas_kernels.attention.sharding import attention
+from pallas_kernels.conv.api import conv2d
 from pallas_kernels.conv.problem import ConvConfig
-from pallas_kernels.conv.sharding import conv2d
 from pallas_kernels.flax import dot_general, flax_attention
 from pallas_kernels.hardware import target
+from pallas_kernels.matmul.api import matmul
 from pallas_kernels.matmul.formats import QuantizedWeights
+from pallas_kernels.matmul.grouped.api import ragged_dot
 from pallas_kernels.matmul.problem import MatmulConfig
 from pallas_kernels.matmul.quantize import quantize
-from pallas_kernels.matmul.sharding import matmul, ragged_dot
-from pallas_kernels.reduction.geometry import RowConfig
-from pallas_kernels.reduction.sharding import (
+from pallas_kernels.reduction.api import (
     cross_entropy,
     elementwise,
     layer_norm,
@@ -25,6 +25,7 @@ from pallas_kernels.reduction.sharding import (
     softmax,
     sum,
 )
+from pallas_kernels.reduction.geometry import RowConfig
 from pallas_kernels.tuning import ConfigError, tuning_cache
 
 __all__ = [

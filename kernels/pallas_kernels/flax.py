@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.attention.sharding import attention
+from pallas_kernels.attention.api import attention
 from pallas_kernels.dtypes import using_precision
 from pallas_kernels.matmul.api import matmul
-from pallas_kernels.op import public
+from pallas_kernels.op import on_one_device, public
 from pallas_kernels.sharding import Rule, numbered
 
 type Pair = tuple[Sequence[int], Sequence[int]]
@@ -56,7 +56,8 @@ def _as_matmul(lhs: jax.Array, rhs: jax.Array, numbers: Any, out_dtype: Any) -> 
     rows, columns = _free(lhs.ndim, left_k, left_batch), _free(rhs.ndim, right_k, right_batch)
     k_last = bool(columns and right_k) and columns[-1] < min(right_k)  # Then it needs no copy.
     right = grouped(rhs, right_batch, *((columns, right_k) if k_last else (right_k, columns)))
-    return matmul(grouped(lhs, left_batch, rows, left_k), right, k_last, out_dtype).reshape(shape)
+    left = grouped(lhs, left_batch, rows, left_k)
+    return on_one_device(matmul)(left, right, k_last, out_dtype).reshape(shape)
 
 
 def _rule(lhs: Any, rhs: Any, numbers: Any, **_: Any) -> Rule:
@@ -74,7 +75,7 @@ def _summed(over: tuple[str, ...], out_dtype: Any, **given: Any) -> jax.Array:
     return lax.psum(_as_matmul(**given, out_dtype=jnp.float32), over)
 
 
-_contract = public(_as_matmul, _rule, ["lhs", "rhs"])
+_contract = public(_rule, ["lhs", "rhs"])(_as_matmul)
 
 
 def flax_attention(

@@ -1,4 +1,4 @@
-"""What a kernel offers so that its config can be looked up, predicted and searched for."""
+"""Tuned configs: what the tuner needs from a kernel, the cache of its winners, and the lookup."""
 
 import contextlib
 import dataclasses
@@ -10,17 +10,20 @@ import pathlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import jax
 
 from pallas_kernels import files
 from pallas_kernels.hardware import Card
 
-# What a kernel offers so that its config can be looked up, predicted and searched for.
 
+class Config(Protocol):
+    """An instance of a frozen dataclass whose fields are JSON scalars, enums or None."""
 
-type Config = Any  # An instance of a frozen dataclass whose fields are JSON scalars, enums or None.
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __hash__(self) -> int: ...
 
 
 class ConfigError(ValueError):
@@ -29,7 +32,12 @@ class ConfigError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """What a cost model expects of a config. Never a measurement."""
+    """What a cost model expects of a config. It is never a measurement.
+
+    Attributes:
+      limit: The resource that takes the longest.
+      slot_use: The share of the SMs' time that goes to useful work.
+    """
 
     seconds: float
     limit: str
@@ -39,30 +47,31 @@ class Prediction:
 
 @dataclasses.dataclass(frozen=True)
 class Tunable:
-    """One kernel on one problem.
+    """One kernel on one problem, as the tuner sees it. The kernel may be ours or a user's.
 
     Attributes:
-      kernel: With `problem`, the key under which a winner is stored.
-      source: Changes when the kernel's code does, which makes stored winners stale.
+      kernel: With `problem`, the name under which a winner is stored.
+      code_hash: Takes a card and a config's fields, and hashes the code that would run. When that
+        changes, a stored winner is stale.
       config_type: The config's dataclass.
-      search_space: Configs that can work, the most promising first.
-      heuristic: The best config with the given fields. By default, the first that is listed.
-      neighbours: Variants of a good config that the cost model cannot tell apart from it.
-      label: A config in a few characters, for tables.
+      search_space: Lists the configs that can work, the most promising first.
+      heuristic: Gives the best config with the given fields. By default, the first that is listed.
+      neighbours: Lists variants of a good config that the cost model cannot tell apart from it.
+      label: Describes a config in a few characters, for tables.
     """
 
     kernel: str
     problem: str
-    source: str
+    code_hash: Callable[[Card, Mapping[str, Any]], str]
     config_type: type
     search_space: Callable[[Card], Sequence[Config]]
     heuristic: Callable[[Card, Mapping[str, Any]], Config] | None = None
-    predict: Callable[[Card, Config], Prediction] | None = None
-    neighbours: Callable[[Card, Config], Sequence[Config]] | None = None
-    label: Callable[[Config], str] = lambda config: " ".join(map(str, fields_of(config).values()))
+    predict: Callable[[Card, Any], Prediction] | None = None
+    neighbours: Callable[[Card, Any], Sequence[Config]] | None = None
+    label: Callable[[Any], str] = lambda config: " ".join(map(str, fields_of(config).values()))
 
     def complete(self, card: Card, given: Mapping[str, Any]) -> Config:
-        """Raises `ConfigError` if no config with the given fields can work."""
+        """Returns the best config with the given fields, or raises `ConfigError` if none works."""
         if self.heuristic:
             return self.heuristic(card, given)
         options = self.search_space(card)
@@ -75,13 +84,13 @@ class Tunable:
 
 
 def fields_of(config: Config) -> dict[str, Any]:
-    """The fields that a config sets, as JSON can hold them: an enum goes by its name."""
+    """Returns the fields that a config sets, in types that JSON has. An enum gives its name."""
     values = ((field.name, getattr(config, field.name)) for field in dataclasses.fields(config))
     return {name: _plain(value) for name, value in values if value is not None}
 
 
 def identity_of(config: Config) -> dict[str, Any]:
-    """What `Tunable.complete` takes to give this config back, even if it sets no field."""
+    """Returns what `Tunable.complete` needs to give this config back, even if it sets no field."""
     return fields_of(config) or {"defaults": True}
 
 
@@ -92,7 +101,7 @@ def _plain(value: Any) -> Any:
 
 
 def _with_fields(listed: Sequence[Config], given: Mapping[str, Any]) -> Config:
-    """The first config with these fields, which are in the form that `fields_of` gives."""
+    """Sets fields of the first listed config. They are in the form that `fields_of` gives."""
 
     def restored(name: str, plain: Any) -> Any:
         known = [getattr(config, name, None) for config in listed]
@@ -123,6 +132,8 @@ class NewerCacheError(CacheError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
+    """A tuned config. `jax` is JAX's version, and `source` is the file's name for the code hash."""
+
     card: str
     kernel: str
     problem: str
@@ -194,7 +205,7 @@ def _entry(**fields: Any) -> Entry:
     return entry
 
 
-def store_entries(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
+def store_entry(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
     """Adds or replaces an entry. If the file was damaged, returns where it was moved to."""
     path = path.resolve()  # Writers that reach one file by different links share a lock.
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -216,10 +227,7 @@ def store_entries(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
     return moved_to
 
 
-# Picks a config: the caller's, then the tuning cache's, the shipped table's, the heuristic's.
-
-
-# In the cache's format, and filled only from real cards.
+# The configs that ship with the library. It has the cache's format, and only real cards fill it.
 TABLE = pathlib.Path(__file__).with_name("table.json")
 
 
@@ -228,13 +236,16 @@ class TuningWarning(UserWarning):
 
 
 def choose(tunable: Tunable, card: Card, given: Mapping[str, Any]) -> tuple[Config, str]:
-    """The config, and where it came from."""
+    """Returns the caller's config, else the cache's, the shipped table's or the heuristic's.
+
+    The second result says which of those it is.
+    """
     if given:
         return tunable.complete(card, given), "given"
-    for source, path in (("cache", cache_path()), ("table", TABLE)):
+    for origin, path in (("cache", cache_path()), ("table", TABLE)):
         try:
-            if path and (entry := _find(tunable, card, path, exact=source == "cache")):
-                return tunable.complete(card, entry.config), source
+            if path and (entry := _find(tunable, card, path, exact=origin == "cache")):
+                return tunable.complete(card, entry.config), origin
         except CacheError as error:
             warnings.warn(f"{error}; ignoring it", TuningWarning, stacklevel=2)
         except ConfigError as error:
@@ -250,15 +261,20 @@ def entry_for(tunable: Tunable, card: Card, config: Config, time_ms: float) -> E
         problem=tunable.problem,
         config=identity_of(config),
         jax=jax.__version__,
-        source=tunable.source,
+        source=tunable.code_hash(card, fields_of(config)),
         time_ms=time_ms,
     )
 
 
 def _find(tunable: Tunable, card: Card, path: pathlib.Path, exact: bool) -> Entry | None:
+    """Prefers an entry that is not stale. If `exact` is set, a stale one is an error."""
     wanted = (card.name, tunable.kernel, tunable.problem)
     matches = [e for e in read_cache(path) if (e.card, e.kernel, e.problem) == wanted]
-    fresh = [e for e in matches if (e.jax, e.source) == (jax.__version__, tunable.source)]
+    fresh = [
+        entry
+        for entry in matches
+        if entry.jax == jax.__version__ and entry.source == tunable.code_hash(card, entry.config)
+    ]
     if exact and matches and not fresh:
         raise CacheError(
             f"the entry in {path} for {tunable.kernel} {tunable.problem} is stale: it was tuned "

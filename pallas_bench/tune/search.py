@@ -228,7 +228,7 @@ class Search:
             return "not stored: the tuning cache is off"
         entry = tuning.entry_for(self.tunable, self.card, config, row.time_ms or 0)
         try:
-            if moved := tuning.store_entries(path, entry):
+            if moved := tuning.store_entry(path, entry):
                 row.warnings = [*row.warnings, f"the cache was damaged, and is kept as {moved}"]
         except (OSError, tuning.CacheError) as error:
             row.status = "error"

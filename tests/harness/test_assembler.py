@@ -25,7 +25,7 @@ pytestmark = pytest.mark.compiles
 PROGRAM = """
 import jax, pallas_kernels as pk
 from pallas_bench.codegen import compiler
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 there = jax.sharding.SingleDeviceSharding(compiler._devices(H100)[0])
 with compiler.tracing_for(H100):
     lowered = jax.jit(pk.sum).lower(jax.ShapeDtypeStruct((256,), "float32", sharding=there))

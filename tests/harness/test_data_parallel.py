@@ -94,7 +94,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.codegen import compiler
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.suites import Origin, load
-from pallas_kernels.hardware.cards import H100
+from pallas_kernels.hardware import H100
 from support import options_with
 
 case = load(Origin("gpt2"), options_with(weights=(("gpt2", "random"),)))["data_parallel_gpt2"]

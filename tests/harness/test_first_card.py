@@ -244,7 +244,7 @@ def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(turn, tmp_path, 
         ]
         store.Recorder(turn.folder / "latest", {"card": card}, rows)
         if "--mode=tune" in command:
-            tuning.store_entries(turn.folder / "table.json", entry)
+            tuning.store_entry(turn.folder / "table.json", entry)
         return 0
 
     monkeypatch.setattr(steps.processes, "run", harness)

@@ -55,7 +55,7 @@ def test_a_winner_for_a_traced_problem_is_what_the_model_then_runs(tmp_path):
     ]
     (case,) = pickle.loads(found[1].source.pickled)  # As a worker gets it.
     tunable = impl_named(case, "pallas").tunable
-    tuning.store_entries(
+    tuning.store_entry(
         tmp_path / "c", tuning.entry_for(tunable, H100, tunable.search_space(H100)[-1], 1)
     )
     programs = []

@@ -17,7 +17,8 @@ from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.attention.softmax import LogSumExp
 from pallas_kernels.dtypes import check_precision
 from pallas_kernels.launch import varying_alike
-from pallas_kernels.op import Call
+from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.sharding import Axes, Rule
 
 # `attention`, with `jax.nn.dot_product_attention`'s arguments and meanings.
 
@@ -26,6 +27,22 @@ HEAD_SIZES = (64, 128)  # Those that Hopper's wgmma kernels take, and so worth p
 HEAD_MULTIPLE = 8  # The kernels copy 16 bytes at a time.
 
 
+_LENGTHS = ("query_seq_lengths", "key_value_seq_lengths", "kv_length")
+
+
+def _sharding(q: jax.Array, bias: Any, mask: Any, segment_ids: Any, **_: Any) -> Rule:
+    """Sequences and heads may be split over devices, but positions may not."""
+
+    def each(arrays: Any, axes: Axes) -> list[Axes]:
+        return [axes[len(axes) - x.ndim :] for x in jax.tree.leaves(arrays)]
+
+    (heads,), scores = each(q, ("batch", None, "heads", None)), ("batch", "heads", None, None)
+    operands: dict[str, Any] = dict.fromkeys("qkv", heads) | dict.fromkeys(_LENGTHS, ("batch",))
+    operands |= {"bias": each(bias, scores), "mask": each(mask, scores)}
+    return Rule(operands | {"segment_ids": each(segment_ids, ("batch", None))}, heads)
+
+
+@public(_sharding, ["q", "k", "v", "bias", "mask", *_LENGTHS], tuples=["segment_ids"])
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -132,7 +149,7 @@ def causal_self_attention(qkv: jax.Array, heads: int) -> jax.Array:
     problem = Problem(*sizes, dtype=qkv.dtype.name, causal=True, packed=True)
     # Decoding takes q in another order.
     if problem.decoding or head_size % HEAD_MULTIPLE or not qkv.size or hardware.on_xla():
-        return attention(q, k, v, True)
+        return on_one_device(attention)(q, k, v, True)
     check_operands(q, k, v)
     check_precision("attention", q.dtype)
     call = Call(problem, hardware.current_card())

@@ -113,7 +113,7 @@ def _backward(call: Call, scale: float, with_lse: bool, saved: Any, cotangents: 
 
     def run(problem: Problem, *arrays: Any) -> Any:
         plan = ATTENTION.plan(problem, call.card, call.config)
-        gradients = ATTENTION.kernel(plan.problem, plan.card, plan.config).backward
+        gradients = ATTENTION.kernel_of(plan).backward
         assert gradients
         return gradients(plan, scale, wants_bias_grad, *arrays)
 

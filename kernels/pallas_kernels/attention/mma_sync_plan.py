@@ -11,7 +11,7 @@ from pallas_kernels.attention.registers import ROWS
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import round_up
-from pallas_kernels.search import config_of, refuse_any
+from pallas_kernels.search import config_of
 
 TILE_Q, TILE_KV = (128, 64), (128, 64, 32)
 QUERY_STAGES = 2  # A step of the key gradients needs q and out_grad from its start to its end.
@@ -89,11 +89,7 @@ class Plan:
         safe = SAFE_TILE_REGISTERS - 16 * (self.card.arch.family == "sm100")
         return max(0, self.tile_registers - safe)
 
-    def checked(self) -> "Plan":
-        refuse_any(self._faults(), self.tile_registers + self.smem_bytes)
-        return self
-
-    def _faults(self) -> Iterator[str]:
+    def config_errors(self) -> Iterator[str]:
         problem = self.problem
         for name in HOPPER_FIELDS:
             if getattr(self, name):

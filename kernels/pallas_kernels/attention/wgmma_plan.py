@@ -11,7 +11,7 @@ from pallas_kernels.attention.scheduler import TileScheduler
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.smem import rows_tile
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
-from pallas_kernels.search import config_of, refuse_any
+from pallas_kernels.search import config_of
 
 BARRIER_BYTES = 1024
 # Scores, weights and output, by the number of consumers. With more, ptxas spills.
@@ -103,17 +103,8 @@ class Plan:
         rows = self.tile_q + staging + 2 * self.stages * self.tile_kv
         return self.problem.tile_bytes(rows) + BARRIER_BYTES
 
-    def checked(self) -> "Plan":
-        # The plainest attempt shows what the given fields rule out.
-        refuse_any(
-            self._faults(), self.pingpong + self.multicast + self.fused_backward, self.smem_bytes
-        )
-        return self
-
-    def _faults(self) -> Iterator[str]:
+    def config_errors(self) -> Iterator[str]:
         problem = self.problem
-        if lacked := unsupported_feature(problem):
-            yield f"the sm90 kernel does not take {lacked}"
         if self.tile_kv < WGMMA_M or self.stages < 2:
             yield "tile_kv=32 and stages=1 are for the sm80 kernel"
         if self.splits > 1 and not problem.decoding:

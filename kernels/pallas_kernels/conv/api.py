@@ -1,6 +1,7 @@
 """`conv2d`: checks its arguments and gives them `lax.conv_general_dilated`'s meaning."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,30 @@ from pallas_kernels.conv.search import CONV
 from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import epilogue
-from pallas_kernels.matmul.api import bias_as_row, residual_type
-from pallas_kernels.op import Call
+from pallas_kernels.matmul.api import bias_as_row, residual_type, sum_over_devices
+from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.sharding import Rule
 
 SIZES = (1, 3)
 
 
+def _sharding(**_: Any) -> Rule:
+    """Images and both kinds of channel may be split over devices."""
+
+    def summed(over: tuple[str, ...], x: Any, kernel: Any, config: Any, **epilogue: Any) -> Any:
+        return sum_over_devices(over, on_one_device(conv2d)(x, kernel, config=config), **epilogue)
+
+    result = ("batch", None, None, "outputs")
+    operands = {
+        "x": ("batch", None, None, "inputs"),
+        "kernel": (None, None, "inputs", "outputs"),
+        "bias": ("outputs",),
+        "residual": result,
+    }
+    return Rule(operands, result, summed)
+
+
+@public(_sharding, ["x", "kernel", "bias", "residual"])
 def conv2d(
     x: jax.typing.ArrayLike,
     kernel: jax.typing.ArrayLike,

@@ -1,13 +1,11 @@
-"""A convolution's search space: the `mma.sync` matmul's, ranked by that cost model."""
+"""The convolution's candidates for each generation. The matmul's cost models rank them."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
-from pallas_kernels.conv import wgmma
-from pallas_kernels.conv.mma_sync import Plan as MmaSyncPlan
-from pallas_kernels.conv.mma_sync import as_matmul, execute
+from pallas_kernels.conv import mma_sync, wgmma
 from pallas_kernels.conv.problem import (
     OPERANDS,
     SM80_FIELDS,
@@ -21,147 +19,136 @@ from pallas_kernels.conv.problem import (
     summed_and_produced,
     tile_k,
 )
-from pallas_kernels.conv.wgmma import MOST_TILE_M, Plan, plan_as_matmul
-from pallas_kernels.conv.wgmma import execute as wgmma_execute
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
-from pallas_kernels.matmul import search, wgmma_plan
+from pallas_kernels.matmul import mma_sync_plan, wgmma_plan
 from pallas_kernels.matmul.problem import MatmulConfig
-from pallas_kernels.matmul.search import with_fields
-from pallas_kernels.op import Kernel, Table
-from pallas_kernels.search import combinations, interleaved, options, rank
+from pallas_kernels.matmul.search import MMA_SYNC, WGMMA, OnMatmul, even_splits, useful_sizes
+from pallas_kernels.op import Op
+from pallas_kernels.search import Costs, combinations, options
 from pallas_kernels.thread.instructions import CHUNK
-from pallas_kernels.tuning import ConfigError, Prediction
-
-# A convolution's search space: the `mma.sync` matmul's, ranked by that cost model.
 
 
-@functools.lru_cache(maxsize=1024)
-def _mma_sync_ranked(problem: Problem, card: Card, given: ConvConfig) -> list[MmaSyncPlan]:
-    plans = search.ranked_by(
-        lambda tiles: _mma_sync_predict(MmaSyncPlan(problem, tiles)).seconds,
-        as_matmul(problem),
-        card,
-        as_matmul_config(given),
-    )
-    return [MmaSyncPlan(problem, tiles) for tiles in plans]
+class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
+    """Hopper's kernel."""
+
+    dense = WGMMA
+    fields = (*TILE_FIELDS, "tiling", "multicast")
+    execute = staticmethod(wgmma.execute)
+
+    TILE_MS = (64, 128, 192, 256)
+
+    def tiles(self, plan: wgmma.Plan) -> wgmma_plan.Plan:
+        return plan.tiles
+
+    def given_errors(self, problem: Problem, card: Card, given: ConvConfig) -> Iterator[str]:
+        yield from super().given_errors(problem, card, given)
+        if (given.tile_m or 0) > wgmma.MOST_TILE_M:
+            yield f"tile_m={given.tile_m} is over the limit of {wgmma.MOST_TILE_M}"
+        if not (layouts := self._layouts(problem, given)):
+            yield f"{wgmma.NEEDS}; tile_n must be a multiple of those channels"
+        for layout in layouts:
+            if (given.tile_n or 0) % (multiple := self._tile_n_multiple(layout)):
+                yield f"tile_n={given.tile_n} must be a multiple of {multiple} for these operands"
+
+    def _layouts(self, problem: Problem, given: ConvConfig) -> list[Layout]:
+        takes_lines = wgmma.applies(problem)
+        # `tile_n` has another meaning in that tiling, so it applies only if the tiling is named too.
+        if given.tile_n:
+            channels = summed_and_produced(problem)[1]
+            takes_lines = takes_lines and given.tiling == "lines" and given.tile_n % channels == 0
+        tilings = options(given, "tiling", *TILINGS)
+        return [Layout(problem, name) for name in tilings if name != "lines" or takes_lines]
+
+    def _tile_n_multiple(self, layout: Layout) -> int:
+        """A right operand with n contiguous arrives in whole swizzle lines."""
+        k_major = wgmma.plan_as_matmul(layout).transpose_b
+        return 8 if k_major else tile_k(layout.problem, layout.tiling)
+
+    def candidates(self, problem: Problem, card: Card, given: ConvConfig) -> Iterator[wgmma.Plan]:
+        for layout in self._layouts(problem, given):
+            for draft in self._drafts(layout, card, given):
+                # Try no split, and the splits that fill half a wave, one wave and two.
+                waves = draft.items * math.prod(draft.cluster) / card.sms
+                splits = even_splits(draft, (int(share / waves) for share in (0, 0.5, 1, 2)))
+                for split_k in options(given, "split_k", *splits):
+                    tiles = dataclasses.replace(draft, split_k=split_k)
+                    tiles = WGMMA.with_stages(tiles, MatmulConfig(stages=given.stages))
+                    yield wgmma.Plan(layout, tiles)
+
+    def _drafts(self, layout: Layout, card: Card, given: ConvConfig) -> Iterator[wgmma_plan.Plan]:
+        matmul, multiple = wgmma.plan_as_matmul(layout), self._tile_n_multiple(layout)
+        columns = [size for size in WGMMA.COLUMNS if size % multiple == 0]
+        fields = {
+            "tile_m": useful_sizes(self.TILE_MS, matmul.m, at_least=128),
+            "tile_n": useful_sizes(columns, matmul.n, at_least=16),
+            "pingpong": (False, True),
+            "multicast": (False, True),
+        }
+        make: Callable[..., wgmma_plan.Plan] = wgmma_plan.Plan
+        if layout.tiling == "lines":
+            channels = summed_and_produced(layout.problem)[1]
+            fields["tile_n"] = list(range(2 * channels, max(WGMMA.COLUMNS) + 1, channels))
+            make = functools.partial(wgmma.Tiles, channels=channels)
+        for chosen in combinations(given, fields):
+            chosen["multicast"] = "b" if chosen["multicast"] else "none"
+            chosen["tile_k"] = tile_k(layout.problem, layout.tiling)
+            yield make(
+                problem=matmul, card=card, stages=1, swap=False, split_k=1, panel=1, **chosen
+            )
+
+    def preference_group(self, plan: wgmma.Plan) -> Hashable:
+        return plan.layout
+
+    def costs(self, plan: wgmma.Plan) -> Costs:
+        problem, layout = plan.problem, plan.layout
+        copies = []
+        if layout.border or layout.rows_contiguous:
+            channel_bytes = layout.rows * layout.planes * ITEMSIZE[problem.dtype]
+            copies = [channel_bytes * problem.in_channels, channel_bytes * problem.out_channels]
+        costs = WGMMA.tile_costs(plan.tiles, problem.bytes, copies)
+        useful_share = problem.flops / plan.tiles.problem.flops
+        if layout.tiling == "lines":
+            useful_share /= wgmma.TAPS
+        return dataclasses.replace(costs, slot_use=costs.slot_use * useful_share)
 
 
-def _mma_sync_predict(plan: MmaSyncPlan) -> Prediction:
-    problem, itemsize = plan.problem, ITEMSIZE[plan.problem.dtype]
-    shapes = (problem.shapes[name] for name in OPERANDS[problem.computes])
-    copies = [math.prod(shape) * itemsize for shape in shapes if shape[-1] * itemsize % CHUNK]
-    prediction = search.mma_sync_predict_tiles(plan.tiles, problem.bytes, copies)
-    useful_share = problem.flops / plan.tiles.problem.flops
-    return dataclasses.replace(prediction, slot_use=prediction.slot_use * useful_share)
+class MmaSync(OnMatmul[Problem, ConvConfig, mma_sync.Plan, mma_sync_plan.Plan]):
+    """Ampere's kernel, which also runs on every later card."""
+
+    dense = MMA_SYNC
+    fields = SM80_FIELDS
+    execute = staticmethod(mma_sync.execute)
+
+    def tiles(self, plan: mma_sync.Plan) -> mma_sync_plan.Plan:
+        return plan.tiles
+
+    def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
+        return MMA_SYNC.problem_errors(mma_sync.as_matmul(problem), card)
+
+    def candidates(
+        self, problem: Problem, card: Card, given: ConvConfig
+    ) -> Iterator[mma_sync.Plan]:
+        matmul = mma_sync.as_matmul(problem)
+        for tiles in MMA_SYNC.candidates(matmul, card, as_matmul_config(given)):
+            yield mma_sync.Plan(problem, tiles)
+
+    def variety(self, plan: mma_sync.Plan) -> Hashable:
+        return MMA_SYNC.variety(plan.tiles)
+
+    def costs(self, plan: mma_sync.Plan) -> Costs:
+        problem, itemsize = plan.problem, ITEMSIZE[plan.problem.dtype]
+        shapes = (problem.shapes[name] for name in OPERANDS[problem.computes])
+        # XLA pads an operand whose rows are no whole number of `cp.async`'s chunks.
+        copies = [math.prod(shape) * itemsize for shape in shapes if shape[-1] * itemsize % CHUNK]
+        costs = MMA_SYNC.tile_costs(plan.tiles, problem.bytes, copies)
+        useful_share = problem.flops / plan.tiles.problem.flops
+        return dataclasses.replace(costs, slot_use=costs.slot_use * useful_share)
 
 
-MMA_SYNC_KERNEL = Kernel(
-    ranked=_mma_sync_ranked,
-    execute=execute,
-    predict=_mma_sync_predict,
-    search_order=lambda plans: interleaved(plans, lambda plan: search.family(plan.tiles)),
-)
-
-
-# A convolution's search space, ranked by the matmul's cost model. The first is the heuristic.
-
-
-ROWS = (64, 128, 192, 256)
-
-
-@functools.lru_cache(maxsize=1024)
-def _wgmma_ranked(problem: Problem, card: Card, given: ConvConfig) -> list[Plan]:
-    if (given.tile_m or 0) > MOST_TILE_M:
-        raise ConfigError(f"tile_m={given.tile_m} is over the limit of {MOST_TILE_M}")
-
-    def finish(draft: Plan) -> Plan:
-        return Plan(draft.layout, search.finish(MatmulConfig(stages=given.stages), draft.tiles))
-
-    def on_tiles(preferred: Callable[[wgmma_plan.Plan], bool]) -> Callable[[Plan], bool]:
-        return lambda plan: preferred(plan.tiles)
-
-    tilings = [
-        name
-        for name in options(given, "tiling", *TILINGS)
-        if name != "lines" or _takes_lines(problem, given)
-    ]
-    if not tilings:
-        raise ConfigError(f"{wgmma.NEEDS}; tile_n must be a multiple of those channels")
-    layouts = (Layout(problem, tiling) for tiling in tilings)
-    return rank(
-        (draft for layout in layouts for draft in _drafts(layout, card, given)),
-        finish,
-        cost=lambda plan: _wgmma_predict(plan).seconds,
-        preferences=[*map(on_tiles, search.PREFERENCES)],
-        group=lambda plan: plan.layout,
-    )
-
-
-def _takes_lines(problem: Problem, given: ConvConfig) -> bool:
-    """`tile_n` has another meaning there, so it applies only if that tiling is named too."""
-    if given.tile_n and (given.tiling != "lines" or given.tile_n % summed_and_produced(problem)[1]):
-        return False
-    return wgmma.applies(problem)
-
-
-def _drafts(layout: Layout, card: Card, given: ConvConfig) -> Iterator[Plan]:
-    problem, depth = plan_as_matmul(layout), tile_k(layout.problem, layout.tiling)
-    # A right operand with n contiguous arrives in whole swizzle lines.
-    line = 8 if problem.transpose_b else depth
-    if (given.tile_n or 0) % line:
-        raise ConfigError(f"tile_n={given.tile_n} must be a multiple of {line} for these operands")
-    columns = tuple(size for size in search.COLUMNS if size % line == 0)
-    fields = {
-        "tile_m": search.useful(ROWS, problem.m, at_least=128),
-        "tile_n": search.useful(columns, problem.n, at_least=16),
-        "pingpong": (False, True),
-        "multicast": (False, True),
-    }
-    make: Callable[..., wgmma_plan.Plan] = wgmma_plan.Plan
-    if layout.tiling == "lines":
-        channels = summed_and_produced(layout.problem)[1]
-        fields["tile_n"] = list(range(2 * channels, max(search.COLUMNS) + 1, channels))
-        make = functools.partial(wgmma.Tiles, channels=channels)
-    for chosen in combinations(given, fields):
-        chosen |= {"multicast": "b" if chosen["multicast"] else "none", "tile_k": depth}
-        draft = make(problem=problem, card=card, stages=1, swap=False, split_k=1, panel=1, **chosen)
-        for split_k in options(given, "split_k", *_splits(draft)):
-            yield Plan(layout, dataclasses.replace(draft, split_k=split_k))
-
-
-def _splits(draft: wgmma_plan.Plan) -> list[int]:
-    """No split, and those that come closest to filling half, one and two waves of blocks."""
-    waves = draft.items * math.prod(draft.cluster) / draft.card.sms
-    wanted = (max(1, int(share / waves)) for share in (0, 0.5, 1, 2))
-    return sorted({math.ceil(draft.k_tiles / math.ceil(draft.k_tiles / parts)) for parts in wanted})
-
-
-def _wgmma_predict(plan: Plan) -> Prediction:
-    problem, layout = plan.problem, plan.layout
-    copies = []
-    if layout.border or layout.rows_contiguous:
-        channel_bytes = layout.rows * layout.planes * ITEMSIZE[problem.dtype]
-        copies = [channel_bytes * problem.in_channels, channel_bytes * problem.out_channels]
-    prediction = search.wgmma_predict_tiles(plan.tiles, problem.bytes, copies)
-    useful_share = problem.flops / plan.tiles.problem.flops
-    if layout.tiling == "lines":
-        useful_share /= wgmma.TAPS
-    return dataclasses.replace(prediction, slot_use=prediction.slot_use * useful_share)
-
-
-WGMMA_KERNEL = Kernel(ranked=_wgmma_ranked, execute=wgmma_execute, predict=_wgmma_predict)
-
-
-# The convolution's kernel for each generation.
-
-
-CONV = Table(
+CONV = Op[Problem, ConvConfig, wgmma.Plan | mma_sync.Plan](
     name=lambda problem: "conv2d",
     config_type=ConvConfig,
     label=label,
-    kernels={
-        "sm80": with_fields("sm80", MMA_SYNC_KERNEL, *SM80_FIELDS),
-        "sm90": with_fields("sm90", WGMMA_KERNEL, *TILE_FIELDS, "tiling", "multicast"),
-    },
+    kernels=(Wgmma(), MmaSync()),
 )

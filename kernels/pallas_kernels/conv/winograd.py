@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.conv.api import problem_of
+from pallas_kernels.op import on_one_device
 
 SIZE = 3
 # Where the polynomials are evaluated, besides at infinity. Powers of these stay nearer to 1 than
@@ -44,7 +45,7 @@ def winograd(
 
     patches = _windows(_windows(x, 2, tile), 2, tile)  # (span, span, batch, down, across, channels)
     batch, down, across = patches.shape[2:5]
-    products = matmul(
+    products = on_one_device(matmul)(
         _transform(for_input, patches).reshape(span * span, -1, problem.in_channels),
         _transform(for_kernel, kernel).reshape(span * span, problem.in_channels, -1),
     )

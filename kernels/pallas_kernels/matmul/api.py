@@ -6,21 +6,53 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import hardware
 from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import epilogue, formats
 from pallas_kernels.matmul.autodiff import Operands, batched_matmul, two_layers
-from pallas_kernels.matmul.formats import QuantizedWeights
+from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, in_operand_order
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
 from pallas_kernels.matmul.prologue import Deferred
 from pallas_kernels.matmul.search import MATMUL
-from pallas_kernels.op import Call
+from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.sharding import Axes, Rule, numbered
 
 type Layer = tuple[jax.Array | QuantizedWeights, jax.Array | None]  # Weights and a bias.
 
 
+_ARRAYS = ("a", "b", "bias", "residual")
+
+
+def _sharding(a: Any, b: Any, transpose_b: bool, scales: Any, **_: Any) -> Rule:
+    """Any axis may be split over devices, but quantised weights stay whole."""
+    rows, columns = ("m",) if a.ndim > 1 else (), ("n",) if len(b.shape) > 1 else ()
+    left, right = numbered(a.ndim - 2), numbered(len(b.shape) - 2)
+    result = (*max(left, right, key=len), *rows, *columns)
+    of_a, of_b = (*left, *rows, "k"), (*right, *columns, "k")
+    of_b = of_b if transpose_b else (*right, "k", *columns)
+    whole, of_scales = whole_if_quantized(b), []
+    for given, x, axes in zip(scales or (), (a, b), (of_a, of_b), strict=False):
+        if given is not None:
+            own, kept = _scale_axes(given.shape, x.shape, axes)
+            whole |= kept
+            of_scales.append(own)
+    operands = {"a": of_a, "b": of_b, "bias": columns, "residual": result}
+    return Rule({**operands, "scales": of_scales}, result, _summed, whole)
+
+
+def _matmul_on_a_mesh(scales: Any, **given: Any) -> jax.Array:
+    """Reads the whole shape of b's scales, since a device's part could be ambiguous."""
+    is_pair = isinstance(scales, tuple | list) and len(scales) == 2
+    if is_pair and scales[1] is not None and given["transpose_b"]:
+        shape = formats.of(given["b"]).shape(given["b"])
+        scales = scales[0], in_operand_order(scales[1], shape) if len(shape) > 1 else scales[1]
+    return _matmul_in_parts(scales=scales, **given)
+
+
+@public(_sharding, _ARRAYS, sequences=["scales"], on_a_mesh=_matmul_on_a_mesh)
 def matmul(
     a: jax.typing.ArrayLike,
     b: jax.typing.ArrayLike | QuantizedWeights,
@@ -73,8 +105,8 @@ def mlp(
 ) -> jax.Array:
     """Two `matmul`s by (k, n) matrices, whose gradient needs no pass for the activation."""
     if hardware.on_xla():
-        inner = matmul(x, up[0], bias=up[1], activation=activation)
-        return matmul(inner, down[0], bias=down[1], residual=residual)
+        inner = on_one_device(matmul)(x, up[0], bias=up[1], activation=activation)
+        return on_one_device(matmul)(inner, down[0], bias=down[1], residual=residual)
     x, up, down, residual = varying_alike((x, up, down, residual))
     rows, added = jax.tree.map(lambda y: y.reshape(-1, y.shape[-1]), (x, residual))
     first, below, hidden = _prepared(rows, up[0], False, None, None, up[1], activation, None)
@@ -212,3 +244,47 @@ def _one_batch_axis(x: jax.Array, rank: int, batch: tuple[int, ...]) -> jax.Arra
     if math.prod(x.shape[:-rank]) > 1:
         x = jnp.broadcast_to(x, (*batch, *core))
     return x.reshape(math.prod(x.shape[:-rank]), *core)
+
+
+# Under a mesh.
+
+_matmul_in_parts = public(_sharding, _ARRAYS, sequences=["scales"])(on_one_device(matmul))
+
+
+def whole_if_quantized(weights: Any) -> frozenset[str]:
+    """Quantised weights are padded and interleaved, so a slice of their leaves is no matrix."""
+    return frozenset(() if jax.tree.leaves(weights)[0] is weights else "kn")
+
+
+def _scale_axes(
+    scales: tuple[int, ...], operand: tuple[int, ...], axes: tuple[str | None, ...]
+) -> tuple[Axes, frozenset[str]]:
+    """Those of an 8-bit operand's scales, and the factors that they keep whole."""
+    sizes = dict(zip(axes, operand, strict=True))
+    if len(scales) > len(operand):  # Those of a vector, given as a matrix.
+        return (), frozenset(filter(None, axes))
+    if len(scales) < len(operand):  # One for each row or column.
+        axes = tuple(name for name in axes if name != "k")
+    axes = axes[len(axes) - len(scales) :]
+    # A device must get whole blocks.
+    pairs = zip(axes, scales, strict=True)
+    ragged = (x for x, count in pairs if x and sizes[x] not in (count, count * BLOCK) and count > 1)
+    return axes, frozenset(ragged)
+
+
+def _summed(over: tuple[str, ...], bias: Any, activation: Any, residual: Any, **given: Any) -> Any:
+    given["out_dtype"] = jnp.float32
+    part = on_one_device(matmul)(**given)
+    if bias is not None and given["b"].ndim == 1:  # The result has no columns.
+        bias = bias[0]
+    return sum_over_devices(over, part, bias, activation, residual)
+
+
+def sum_over_devices(
+    over: tuple[str, ...], part: jax.Array, bias: Any, activation: Any, residual: Any
+) -> jax.Array:
+    """Adds up the devices' parts in float32, and only then applies the epilogue."""
+    out = lax.psum(part.astype(jnp.float32), over)
+    out = out if bias is None else out + bias
+    out = getattr(jax.nn, name)(out) if (name := epilogue.name_of(activation)) else out
+    return out if residual is None else out + residual

@@ -451,7 +451,7 @@ _SHAPE = ("m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a"
 _FUSED = ("bias", "activation", "residual", "derivative", "saves_linear", "column_sums", "prologue")
 
 
-def problem_faults(problem: Problem, card: Card) -> Iterator[str]:
+def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
     where = f"the sm80 kernel, which runs this on {card.name},"
     if not card.arch.inline_ptx:
         yield "JAX's interpreter cannot run the sm80 kernel; use pallas_bench.emulate"
@@ -469,7 +469,7 @@ def problem_faults(problem: Problem, card: Card) -> Iterator[str]:
             yield f"{where} has no {field.name}"
 
 
-def tma_faults(problem: Problem, card: Card) -> Iterator[str]:
+def tma_errors(problem: Problem, card: Card) -> Iterator[str]:
     if not card.arch.tma:
         yield f"tma=True needs sm_90 or later, and {card.name} is {card.arch.name}"
     if problem.dtype == "float32" and (problem.transpose_a or not problem.transpose_b):
@@ -479,7 +479,7 @@ def tma_faults(problem: Problem, card: Card) -> Iterator[str]:
         yield "tma=True cannot load a row that the same block has just written"
 
 
-def tile_faults(plan: Plan) -> Iterator[str]:
+def tile_errors(plan: Plan) -> Iterator[str]:
     """`tiles` has a meaning only if this finds none."""
     for name in ("tile_m", "tile_n", "tile_k"):
         if (value := getattr(plan, name)).bit_count() != 1 or value > MOST_TILE:
@@ -493,8 +493,8 @@ def tile_faults(plan: Plan) -> Iterator[str]:
         tile, warps = (getattr(plan, f"{name}_{axis}") for name in ("tile", "warps"))
         if not least <= tile // warps <= most:
             yield f"tile_{axis}={tile} over warps_{axis}={warps} must be from {least} to {most}"
-    if plan.tma and (fault := next(tma_faults(plan.problem, plan.card), None)):
-        yield fault
+    if plan.tma and (error := next(tma_errors(plan.problem, plan.card), None)):
+        yield error
     if (
         registers := plan.accumulator_registers * (2 if plan.promotion else 1)
     ) > MOST_ACCUMULATOR_REGISTERS:
@@ -503,10 +503,10 @@ def tile_faults(plan: Plan) -> Iterator[str]:
         yield f"{tile} needs {registers} accumulator registers a thread; {limit}"
 
 
-def stage_faults(plan: Plan) -> Iterator[str]:
+def stage_errors(plan: Plan) -> Iterator[str]:
     if plan.stages < 2:
         yield f"stages={plan.stages} must be at least 2 for the sm80 kernel"
-    yield from plan.smem_faults()
+    yield from plan.smem_errors()
     if plan.split_k > plan.problem.k:
         yield f"split_k={plan.split_k} is more than k={plan.problem.k}"
     if plan.blocks > MOST_BLOCKS:

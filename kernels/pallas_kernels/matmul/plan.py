@@ -71,7 +71,7 @@ class TiledPlan(abc.ABC):
         """The type that the kernel stores: partial sums stay in float32."""
         return self.problem.out_dtype if self.finishes else "float32"
 
-    def smem_faults(self) -> Iterator[str]:
+    def smem_errors(self) -> Iterator[str]:
         if self.smem_bytes > (most := self.card.arch.dynamic_smem_bytes):
             tiles = f"stages={self.stages} of {self.tile_m}x{self.tile_n}x{self.tile_k} tiles"
             yield f"{tiles} need {self.smem_bytes:,} bytes of shared memory; a block has {most:,}"

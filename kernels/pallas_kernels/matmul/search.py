@@ -1,722 +1,703 @@
-"""The matmul cost model. docs/tuning.md explains each term.
+"""The matmul's candidates and costs for each generation, and the `Op` that chooses among them.
 
-It ranks configs. Its constants come from published figures and were not fitted on a card.
+The cost models only rank configs. Their constants come from published figures, and none has been
+fitted on a card. docs/tuning.md and docs/generations.md explain each term.
 """
 
+import abc
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, WARP, Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
-from pallas_kernels.matmul import mma_sync_plan, tcgen05_plan, wgmma_plan
+from pallas_kernels.matmul import (
+    mma_sync,
+    mma_sync_plan,
+    prologue,
+    tcgen05,
+    tcgen05_plan,
+    wgmma,
+    wgmma_plan,
+)
 from pallas_kernels.matmul.formats import FP8
-from pallas_kernels.matmul.mma_sync import execute as mma_sync_execute
-from pallas_kernels.matmul.mma_sync_plan import Plan as MmaSyncPlanPlan
+from pallas_kernels.matmul.plan import TiledPlan
 from pallas_kernels.matmul.problem import MatmulConfig, Problem, label
-from pallas_kernels.matmul.tcgen05 import execute as tcgen05_execute
-from pallas_kernels.matmul.tcgen05_plan import BARRIERS_BYTES
-from pallas_kernels.matmul.tcgen05_plan import Plan as Tcgen05PlanPlan
-from pallas_kernels.matmul.wgmma import execute
-from pallas_kernels.matmul.wgmma_plan import Plan
-from pallas_kernels.op import Kernel, Table
-from pallas_kernels.op import Plan as OpPlan
-from pallas_kernels.search import combinations, interleaved, options, rank, refuse_any
+from pallas_kernels.op import Op
+from pallas_kernels.search import (
+    LAUNCH_SECONDS,
+    SMEM_BYTES_PER_CYCLE,
+    Costs,
+    Kernel,
+    Plan,
+    combinations,
+    options,
+    with_first,
+)
 from pallas_kernels.thread.instructions import CHUNK, MMA_M, MMA_N
 from pallas_kernels.thread.tcgen05 import LANES
-from pallas_kernels.thread.tiles import LINE
-from pallas_kernels.tuning import Config, ConfigError, Prediction, fields_of
+from pallas_kernels.tuning import Config
 
-# The matmul cost model. docs/tuning.md explains each term.
-#
-# It ranks configs. Its constants come from published figures and were not fitted on a card.
-
-
-LAUNCH = 2e-6
-CLUSTER_SYNC = 0.2e-6
-LOAD_LATENCY = 0.7e-6
-SMEM_BYTES_PER_CYCLE = 128
-STORE_BYTES_PER_CYCLE = 32
-SINGLE_VALUES_PER_CYCLE = 8  # Loaded or stored without TMA.
-TRANSCENDENTALS_PER_CYCLE = 16  # gelu, silu and their derivatives take two a value.
-ARITHMETIC_PER_CYCLE = 128
-# The epilogue's instructions for one value, to round and stage it and for each fused operation.
-STAGING_INSTRUCTIONS, SOURCE_INSTRUCTIONS = 1, 2
-ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "silu": 5, "gelu": 7}
-WGMMA_STEP_CYCLES = 64  # Barriers and descriptors.
-FENCE_CYCLES = 128  # `ldmatrix` and the fence, where no second warpgroup hides them.
-# Limits never overlap perfectly, so of two configs with one bound the less busy wins.
-WGMMA_UNHIDDEN_SHARE = 0.01
-
-
-def wgmma_predict(plan: Plan) -> Prediction:
-    problem = plan.problem
-    copies = [
-        problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
-        for operand in plan.operands
-        if operand.copied
-    ]
-    if problem.column_sums and not plan.sums_columns:
-        copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
-    return wgmma_predict_tiles(plan, problem.bytes, copies)
-
-
-def wgmma_predict_tiles(plan: Plan, hbm_bytes: int, copies: list[int]) -> Prediction:
-    """`copies` has the bytes of each array that XLA rearranges around the kernel."""
-    card = plan.card
-    limits = {
-        name: _sm_seconds(plan, step) for name, step in _wgmma_step_seconds(plan, card).items()
-    }
-    limits["HBM"] = hbm_bytes / (card.sustained_gbps * 1e9)
-    limits["L2"] = _l2_bytes(plan) / (card.l2_gbps * 1e9)
-    bound = max(limits.values())
-    unhidden = WGMMA_UNHIDDEN_SHARE * (sum(limits.values()) - bound)
-    limits["launches"] = _launch_seconds(plan, card, copies)
-    seconds = bound + unhidden + limits["launches"]
-    return Prediction(seconds, max(limits, key=limits.__getitem__), plan.slot_use)
-
-
-def _wgmma_step_seconds(plan: Plan, card: Card) -> dict[str, float]:
-    """What one stage costs one SM, by resource."""
-    itemsize = ITEMSIZE[plan.problem.dtype]
-    cycle = 1 / card.sustained_hertz
-    format = plan.problem.format
-    converts = format.in_registers
-    flops_per_second = card.sustained_tflops * 1e12 / card.sms * 2 / itemsize
-    left_values = plan.rows * plan.tile_k
-    left_bytes = (
-        len(plan.mma_columns)
-        * left_values
-        * (format.bits(plan.problem.dtype) / 8 if converts else itemsize)
-    )
-    right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
-    smem_bytes = plan.stage_bytes + left_bytes + right_bytes
-    exposed = cycle * FENCE_CYCLES * (converts and plan.pingpong)
-    issued = WGMMA_STEP_CYCLES + converts * left_values / format.converted_per_cycle
-    if plan.promotion:  # One consumer multiplies while the other promotes, unless they take turns.
-        promoting = left_values * plan.columns / plan.promotion / ARITHMETIC_PER_CYCLE
-        issued += promoting
-        exposed += cycle * (promoting + FENCE_CYCLES) * plan.pingpong
-    multiplying = 2 * left_values * sum(plan.mma_columns) / flops_per_second + exposed
-    # A lone stage is loaded and multiplied in turn.
-    loading = LOAD_LATENCY / (plan.stages - 1) if plan.stages > 1 else LOAD_LATENCY + multiplying
-    return {
-        "tensor cores": multiplying,
-        "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
-        "instructions": cycle * issued + exposed,
-        "load latency": loading,
-    }
-
-
-def _sm_seconds(plan: Plan, step: float) -> float:
-    main_loop = plan.steps * step
-    epilogue = _wgmma_epilogue_cycles(plan) / plan.card.sustained_hertz
-    later_waves = max(main_loop, epilogue) if plan.pingpong else main_loop + epilogue
-    if plan.cluster_k:  # The other parts arrive first.
-        epilogue += 1 / plan.card.sustained_hertz * plan.inbox_bytes / STORE_BYTES_PER_CYCLE
-        later_waves = main_loop + epilogue
-    return main_loop + epilogue + (plan.waves - 1) * later_waves
-
-
-def _wgmma_epilogue_cycles(plan: Plan) -> float:
-    """For one tile. Stores are asynchronous, so they hide the arithmetic or hide behind it."""
-    problem, values = plan.problem, plan.tile_m * plan.tile_n
-    results = 1 + (problem.saves_linear and plan.finishes)
-    tile_bytes = min(plan.tile_m, problem.m) * plan.tile_n * ITEMSIZE[plan.out_dtype]
-    storing = (
-        tile_bytes / STORE_BYTES_PER_CYCLE
-        if plan.stores_by_tma
-        else values / SINGLE_VALUES_PER_CYCLE
-    )
-    if not plan.finishes:
-        return storing
-    function, has_source = problem.activation or problem.derivative, bool(problem.source_dtype)
-    instructions = results * STAGING_INSTRUCTIONS + problem.bias + problem.format.scaled
-    instructions += ACTIVATION_INSTRUCTIONS[function] * (2 if problem.derivative else 1)
-    instructions += SOURCE_INSTRUCTIONS * has_source
-    transcendentals = 2 * (function in ("gelu", "silu"))
-    arithmetic = max(
-        instructions / ARITHMETIC_PER_CYCLE, transcendentals / TRANSCENDENTALS_PER_CYCLE
-    )
-    loading = (has_source and not plan.stages_source) / SINGLE_VALUES_PER_CYCLE
-    return max(results * storing, values * (arithmetic + loading))
-
-
-def _l2_bytes(plan: Plan) -> float:
-    problem = plan.problem
-    written = _stored_bytes(plan) + problem.out_bytes * problem.saves_linear
-    return plan.loaded_bytes + problem.source_bytes + written
-
-
-def _stored_bytes(plan: Plan) -> int:
-    problem = plan.problem
-    return problem.batch * plan.stored_parts * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
-
-
-def _launch_seconds(plan: Plan, card: Card, copies: list[int]) -> float:
-    """The kernel's launch, and every copy or sum that XLA runs around it."""
-    problem = plan.problem
-    seconds = LAUNCH + CLUSTER_SYNC * (plan.cluster_size > 1)
-    if plan.cluster_k:  # Each wave is new blocks, which start together with empty stages.
-        seconds += CLUSTER_SYNC * plan.inbox_in_stages + LOAD_LATENCY * (plan.waves - 1)
-    for size in copies:
-        seconds += LAUNCH + 2 * size / (card.sustained_gbps * 1e9)
-    if plan.stored_parts > 1 or plan.out_columns != problem.n:
-        size = _stored_bytes(plan)
-        gbps = card.l2_gbps if size < card.l2_bytes / 2 else card.sustained_gbps
-        seconds += LAUNCH * (1 + plan.sums_columns) + (size + problem.out_bytes) / (gbps * 1e9)
-    return seconds
-
-
-# The matmul's search space, ranked by the cost model. Its first config is the heuristic.
-
-
-ROWS = (64, 128, 256)
-COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+LINE_BYTES = 128  # A cache line, and the widest swizzle.
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-WGMMA_MOST_STAGES = 8
-TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
-ACTIVATION_TIE = 1.1  # Ping-pong's smaller tiles are bound by L2, whose rate is only a lower bound.
-# With more, what is left of a thread's 232 can be too little, and ptxas spills or serialises.
-MOST_ACCUMULATOR_REGISTERS, MOST_PROMOTING = 128, 192
+TILE_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "panel")
+
+CLUSTER_SYNC_SECONDS = 0.2e-6
+LOAD_LATENCY_SECONDS = 0.7e-6
+STORE_BYTES_PER_CYCLE = 32
+TRANSCENDENTALS_PER_CYCLE = 16  # gelu, silu and their derivatives take two for each value.
+ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "silu": 5, "gelu": 7}
 
 
-@functools.lru_cache(maxsize=1024)
-def _wgmma_ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Plan]:
-    drafts, complete = _wgmma_drafts(problem, card, given), functools.partial(finish, given)
-    plans = rank(drafts, complete, _seconds, PREFERENCES)
-    activates = not problem.thin and (problem.activation or problem.derivative)
-    most = _seconds(plans[0]) * (ACTIVATION_TIE if activates else TIE)
-    tied = itertools.takewhile(lambda plan: _seconds(plan) <= most, plans)
-
-    def merits(plan: Plan) -> tuple[bool, bool, int]:
-        """One launch is a sure gain. So, probably, is a full card or an overlapped activation."""
-        fills = problem.thin and plan.busy_sms >= 0.9
-        return plan.stored_parts == 1, plan.takes_turns if activates else fills, sharing(plan)
-
-    best = max(tied, key=merits)
-    return [best, *(plan for plan in plans if plan is not best)]
-
-
-def sharing(plan: Plan) -> int:
-    """The more tokens share each converted weight, the less conversion there is to hide."""
-    format = plan.problem.format
-    converts = format.in_registers and format.dequantizes and not plan.problem.thin
-    return min(plan.columns, 128) if converts else 0
-
-
-def _seconds(plan: Plan) -> float:
-    return wgmma_predict(plan).seconds
-
-
-def _wgmma_family(plan: Plan) -> tuple[int, ...]:
-    return plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k
-
-
-def _wgmma_drafts(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Plan]:
-    tried = functools.partial(options, given)
-    line = 128 // ITEMSIZE[problem.dtype]
-    tile_ks = (line, 2 * line, 4 * line) if problem.thin else (line, 2 * line)
-    # With few tiles, only splitting k can occupy the card.
-    few_tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256) < card.sms
-    # Only as `wgmma`'s left operand is a ragged (k, n) array read without a copy.
-    b = problem.format.operand(problem, ROWS[-1], line)
-    may_swap = problem.thin or (given.tile_m or 64) % 64 or (b.ragged and b.axes[0] == "k")
-    swaps = (False, True) if may_swap else (False,)
-    for swap in tried("swap", *((True,) if problem.format.in_registers else swaps)):
-        rows = useful(ROWS, problem.n if swap else problem.m, at_least=128)
-        columns = useful(COLUMNS, problem.m if swap else problem.n, at_least=16)
-        fields = {
-            "tile_m": columns if swap else rows,
-            "tile_n": rows if swap else columns,
-            "tile_k": useful(tile_ks, problem.k, at_least=line),
-            "pingpong": (False, True),
-            "split_k": SPLITS if few_tiles else (1,),
-            "multicast": ("none", "b", "a"),
-        }
-        for chosen in combinations(given, fields):
-            draft = Plan(problem=problem, card=card, swap=swap, stages=1, panel=1, **chosen)
-            if draft.split_k == 1 or not given.cluster_k:
-                yield draft
-            possible = card.arch.distributed_smem and draft.multicast == "none"
-            if draft.split_k > 1 and True in tried("cluster_k", possible):
-                yield dataclasses.replace(draft, cluster_k=True)
-
-
-def useful(sizes: tuple[int, ...], extent: int, at_least: int) -> list[int]:
-    """Drops sizes far above or below what the extent calls for."""
+def useful_sizes(sizes: Sequence[int], extent: int, at_least: int) -> list[int]:
+    """Drops the tile sizes that are far above or below what an axis of this extent calls for."""
     covering = next((size for size in sizes if size >= extent), sizes[-1])
     return [size for size in sizes if min(covering, 32) <= size <= max(covering, at_least)]
 
 
-def finish(given: MatmulConfig, draft: Plan) -> Plan:
-    """As many stages as fit, and a panel that makes one wave's operands about equal in bytes."""
-    refuse_any(
-        wgmma_plan.multiple_faults(draft), 2, not draft.pingpong
-    )  # Ping-pong allows more tiles.
-    refuse_any(wgmma_plan.limit_faults(draft), 1, draft.accumulator_registers)
-    room = draft.card.arch.smem_bytes - draft.smem_bytes - 2048  # Less alignment and barriers.
-    if draft.inbox_in_stages:  # More stages can use what the inbox takes beyond this one.
-        room += max(0, draft.inbox_bytes - draft.stage_bytes)
-    stages = max(1, min(1 + room // draft.stage_bytes, WGMMA_MOST_STAGES, draft.k_tiles))
-    a, b = draft.operands
-    panel = 2 ** round(math.log2(max(1, draft.card.sms * b.tile_bytes / a.tile_bytes)) / 2)
-    plan = dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
-    refuse_any(wgmma_plan.stage_faults(plan), 0, plan.smem_bytes)
-    return plan
+def _panel(card: Card, a_tile_bytes: int, b_tile_bytes: int) -> int:
+    """Returns the panel width at which one wave of blocks reads about as much of a as of b."""
+    return 2 ** round(math.log2(max(1, card.sms * b_tile_bytes / a_tile_bytes)) / 2)
 
 
-def _fits_registers(plan: Plan) -> bool:
-    sums = plan.accumulator_registers
-    if plan.problem.format.scales_both and plan.columns > 192:  # Each column has a scale too.
-        return False
-    return sums <= MOST_ACCUMULATOR_REGISTERS and sums + plan.partial_registers <= MOST_PROMOTING
+class _Matmul[P: TiledPlan](Kernel[Problem, MatmulConfig, P]):
+    """What the three generations share."""
+
+    def neighbours(self, plan: P) -> list[dict[str, Any]]:
+        fewer = [stages for stages in (plan.stages - 1, plan.stages // 2) if stages > 1]
+        return [*({"stages": stages} for stages in fewer), *self._other_panels(plan)]
+
+    def _other_panels(self, plan: P) -> list[dict[str, Any]]:
+        if plan.waves == 1:  # All tiles run at once, so their order does not matter.
+            return []
+        return [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
+
+    def modules(self, problem: Problem) -> list[str]:
+        return super().modules(problem) + ([prologue.__name__] if problem.prologue else [])
 
 
-def _wgmma_has_busy_partner(plan: Plan) -> bool:
-    problem = plan.problem
-    busy = {"none": True, "a": problem.n > plan.tile_n, "b": problem.m > plan.tile_m}
-    return busy[plan.multicast]
+class Wgmma(_Matmul[wgmma_plan.Plan]):
+    """Hopper's kernel."""
 
+    family = "sm90"
+    fields = (*TILE_FIELDS, "pingpong", "swap", "multicast", "cluster_k")
+    execute = staticmethod(wgmma.execute)
 
-def _loads_whole_lines(plan: Plan) -> bool:
-    return all(
-        op.tile[-1] * ITEMSIZE[op.dtype] % 128 == 0 or op.tile[-1] >= op.shape[-1]
-        for op in plan.operands
-    )
+    # The tile sizes to try along `wgmma`'s rows, and along its columns.
+    ROWS = (64, 128, 256)
+    COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+    TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
+    # Ping-pong's smaller tiles are bound by L2, of whose rate we know only a lower bound.
+    ACTIVATION_TIE = 1.1
+    # With more, too few of a thread's 232 registers may be left, and ptxas spills or serialises.
+    MOST_ACCUMULATOR_REGISTERS = 128
+    MOST_WITH_PARTIAL_SUMS = 192
 
+    SINGLE_VALUES_PER_CYCLE = 8  # Loaded or stored without TMA.
+    ARITHMETIC_PER_CYCLE = 128
+    STAGING_INSTRUCTIONS = 1  # To round one value of the result and stage it.
+    INPUT_INSTRUCTIONS = 2  # To read one value of the epilogue's input and apply it.
+    STEP_CYCLES = 64  # For the barriers and the descriptors.
+    FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
+    UNHIDDEN_SHARE = 0.01
 
-def _wgmma_neighbours(plan: Plan) -> list[dict[str, int]]:
-    changes = [{"stages": stages} for stages in (plan.stages - 1, plan.stages // 2) if stages > 1]
-    if plan.waves > 1:
-        changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
-    return changes
+    def __init__(self) -> None:
+        self.preferences = (self._fits_registers, self._has_busy_partner, self._loads_whole_lines)
 
+    def candidates(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[wgmma_plan.Plan]:
+        for draft in self._drafts(problem, card, given):
+            yield self.with_stages(draft, given)
 
-PREFERENCES = (_fits_registers, _wgmma_has_busy_partner, _loads_whole_lines)
-WGMMA_KERNEL = Kernel(
-    ranked=_wgmma_ranked,
-    execute=execute,
-    predict=wgmma_predict,
-    search_order=lambda plans: interleaved(plans, _wgmma_family),
-    neighbours=_wgmma_neighbours,
-)
+    def _drafts(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[wgmma_plan.Plan]:
+        """Yields plans that lack only their stages and their panel."""
+        line = LINE_BYTES // ITEMSIZE[problem.dtype]
+        tile_ks = (line, 2 * line, 4 * line) if problem.thin else (line, 2 * line)
+        # With few tiles, only splitting k can occupy the card.
+        tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256)
+        for swap in options(given, "swap", *self._swaps(problem, given)):
+            rows = useful_sizes(self.ROWS, problem.n if swap else problem.m, at_least=128)
+            columns = useful_sizes(self.COLUMNS, problem.m if swap else problem.n, at_least=16)
+            fields = {
+                "tile_m": columns if swap else rows,
+                "tile_n": rows if swap else columns,
+                "tile_k": useful_sizes(tile_ks, problem.k, at_least=line),
+                "pingpong": (False, True),
+                "split_k": SPLITS if tiles < card.sms else (1,),
+                "multicast": ("none", "b", "a"),
+            }
+            for chosen in combinations(given, fields):
+                draft = wgmma_plan.Plan(
+                    problem=problem, card=card, swap=swap, stages=1, panel=1, **chosen
+                )
+                if draft.split_k == 1 or not given.cluster_k:
+                    yield draft
+                possible = card.arch.distributed_smem and draft.multicast == "none"
+                if draft.split_k > 1 and True in options(given, "cluster_k", possible):
+                    yield dataclasses.replace(draft, cluster_k=True)
 
+    def _swaps(self, problem: Problem, given: MatmulConfig) -> tuple[bool, ...]:
+        if problem.format.in_registers:  # Only `wgmma`'s left operand can come from registers.
+            return (True,)
+        b = problem.format.operand(problem, self.ROWS[-1], LINE_BYTES // ITEMSIZE[problem.dtype])
+        # A ragged (k, n) array is read without a copy only as `wgmma`'s left operand.
+        saves_a_copy = b.ragged and b.axes[0] == "k"
+        if problem.thin or saves_a_copy or (given.tile_m or WGMMA_M) % WGMMA_M:
+            return False, True
+        return (False,)
 
-# The cost model of the `mma.sync` matmul. docs/generations.md explains each term.
-#
-# It ranks configs. Its constants come from published figures and were not fitted on a card.
+    def with_stages[P: wgmma_plan.Plan](self, draft: P, given: MatmulConfig) -> P:
+        """Gives a draft as many stages as fit, and its panel."""
+        if any(wgmma_plan.tile_errors(draft)):
+            return draft
+        room = draft.card.arch.smem_bytes - draft.smem_bytes - 2048  # Less alignment and barriers.
+        if draft.inbox_in_stages:  # More stages can use what the inbox takes beyond this one.
+            room += max(0, draft.inbox_bytes - draft.stage_bytes)
+        fitting = 1 + room // draft.stage_bytes
+        stages = max(1, min(fitting, wgmma_plan.MOST_DEFAULT_STAGES, draft.k_tiles))
+        a, b = draft.operands
+        panel = _panel(draft.card, a.tile_bytes, b.tile_bytes)
+        return dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
 
+    def config_errors(self, plan: wgmma_plan.Plan) -> Iterator[str]:
+        yield from wgmma_plan.tile_errors(plan)
+        yield from wgmma_plan.stage_errors(plan)
 
-PRECISION = {"float32": "tf32", "int8": "int8", **dict.fromkeys(FP8, "fp8")}
-SCHEDULERS = 4
-LOAD_BYTES_PER_CYCLE = 64  # From L2 into one SM.
-STEP_INSTRUCTIONS = 20  # The barrier, the slots and the pointers.
-ROUNDING_INSTRUCTIONS = 2  # For each register that is rounded to tf32.
-BARRIER_CYCLES = 40  # For which the tensor cores idle, unless another block has work.
-EPILOGUE_INSTRUCTIONS = 3  # For each value, to stage, round and store it.
-MMA_SYNC_UNHIDDEN_SHARE = (
-    0.05  # The same warps do everything, so limits overlap less than on Hopper.
-)
-L2_SHARE = 0.1  # Of its time, besides. Traffic draws power, and lengthens the queues.
-HALF_LINE_COST = 1.15  # Of a row that is less than a cache line, to L2 and to HBM.
+    def distance(self, plan: wgmma_plan.Plan) -> tuple[int, ...]:
+        if any(wgmma_plan.multiple_errors(plan)):
+            return 2, not plan.pingpong  # Ping-pong allows more tile sizes.
+        if any(wgmma_plan.limit_errors(plan)):
+            return 1, plan.accumulator_registers
+        return 0, plan.smem_bytes
 
+    def _fits_registers(self, plan: wgmma_plan.Plan) -> bool:
+        if plan.problem.format.scales_both and plan.columns > 192:  # Each column has a scale too.
+            return False
+        sums = plan.accumulator_registers
+        return (
+            sums <= self.MOST_ACCUMULATOR_REGISTERS
+            and sums + plan.partial_registers <= self.MOST_WITH_PARTIAL_SUMS
+        )
 
-def mma_sync_predict(plan: MmaSyncPlanPlan) -> Prediction:
-    problem, (a, b, *_) = plan.problem, plan.sides
-    copies = [problem.batch * a.bytes] * (a.padded and not problem.prologue)
-    copies += [problem.batch * b.bytes] * plan.weights.copied
-    if problem.column_sums and not plan.sums_columns:
-        copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
-    return mma_sync_predict_tiles(plan, problem.bytes, copies)
+    def _has_busy_partner(self, plan: wgmma_plan.Plan) -> bool:
+        """Multicast helps only if the cluster's other block has a tile too."""
+        problem = plan.problem
+        busy = {"none": True, "a": problem.n > plan.tile_n, "b": problem.m > plan.tile_m}
+        return busy[plan.multicast]
 
+    def _loads_whole_lines(self, plan: wgmma_plan.Plan) -> bool:
+        return all(
+            x.tile[-1] * ITEMSIZE[x.dtype] % LINE_BYTES == 0 or x.tile[-1] >= x.shape[-1]
+            for x in plan.operands
+        )
 
-def mma_sync_predict_tiles(plan: MmaSyncPlanPlan, hbm_bytes: int, copies: list[int]) -> Prediction:
-    """`copies` has the bytes of each array that XLA rearranges around the kernel."""
-    card, problem = plan.card, plan.problem
-    together = min(plan.blocks_per_sm, plan.waves)
-    # A block that shares its SM starts and ends while another one multiplies.
-    ends = (LOAD_LATENCY + _mma_sync_epilogue_cycles(plan) / card.sustained_hertz) * (
-        1 + (plan.waves - 1) / together**2
-    )
-    steps = plan.waves * plan.steps
-    limits = {
-        name: ends + steps * step for name, step in _mma_sync_step_seconds(plan, together).items()
-    }
-    stored = problem.out_bytes // ITEMSIZE[problem.out_dtype] * ITEMSIZE[plan.out_dtype]
-    stored *= plan.split_k
-    a_cost, b_cost = (HALF_LINE_COST if x.row_bytes < LINE else 1 for x in plan.tiles[:2])
-    tiles_m, tiles_n = plan.tile_counts
-    loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
-    limits["L2"] = (loaded + problem.source_bytes + stored) / (card.l2_gbps * 1e9)
-    limits["HBM"] = hbm_bytes * (b_cost if problem.thin else 1) / (card.sustained_gbps * 1e9)
-    bound = max(limits.values())
-    unhidden = MMA_SYNC_UNHIDDEN_SHARE * (sum(limits.values()) - bound) + L2_SHARE * limits["L2"]
-    limits["launches"] = LAUNCH + sum(LAUNCH + 2 * x / (card.sustained_gbps * 1e9) for x in copies)
-    if not plan.finishes:
-        gbps = card.l2_gbps if stored < card.l2_bytes / 2 else card.sustained_gbps
-        launches = LAUNCH * (1 + plan.sums_columns)
-        limits["launches"] += launches + (stored + problem.out_bytes) / (gbps * 1e9)
-    seconds = bound + unhidden + limits["launches"]
-    return Prediction(seconds, max(limits, key=limits.__getitem__), plan.slot_use)
+    def reorder(self, plans: list[wgmma_plan.Plan]) -> list[wgmma_plan.Plan]:
+        problem = plans[0].problem
+        activates = not problem.thin and (problem.activation or problem.derivative)
+        slowest = self.rank(plans[0])[0] * (self.ACTIVATION_TIE if activates else self.TIE)
+        tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
 
+        def merits(plan: wgmma_plan.Plan) -> tuple[bool, bool, int]:
+            """One launch is a sure gain. A full card or an overlapped activation is a likely one."""
+            fills_the_card = problem.thin and plan.busy_sms >= 0.9
+            likely_gain = plan.takes_turns if activates else fills_the_card
+            return plan.stored_parts == 1, likely_gain, self.tokens_per_conversion(plan)
 
-def _mma_sync_step_seconds(plan: MmaSyncPlanPlan, together: int) -> dict[str, float]:
-    """What one stage costs one SM, by resource, when it holds `together` blocks."""
-    card, (a_tile, b_tile, *_) = plan.card, plan.tiles
-    cycle = 1 / card.sustained_hertz
-    rate = card.sustained_tflops * 1e12 / card.sms * card.rate(PRECISION.get(plan.problem.dtype))
-    multiplying = 2 * plan.tile_m * plan.tile_n * plan.tile_k / rate
-    reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m)
-    loads = sum(x.bytes * times / (WARP * (4 if x.by_words else CHUNK)) for x, times in reads)
-    mmas = plan.tile_m // MMA_M * (plan.tile_n // MMA_N) * plan.slices
-    converted = plan.warps * plan.slices * plan.warp_n // 4
-    # Logic instructions issue at half rate. Each copy also needs its address.
-    issued = mmas + loads + 2 * converted * plan.weights.instructions_per_register
-    if plan.problem.dtype == "float32":
-        issued += ROUNDING_INSTRUCTIONS * sum(x.bytes * times for x, times in reads) / (4 * WARP)
-    issued += 0 if plan.tma else 2 * plan.stage_bytes / (WARP * CHUNK)
-    issued += plan.warps * STEP_INSTRUCTIONS
-    if plan.promotion:
-        issued += 2 * plan.tile_m * plan.tile_n / WARP * plan.tile_k / plan.promotion
-    smem_bytes = plan.stage_bytes + sum(tile.bytes * times for tile, times in reads)
-    idle = cycle * BARRIER_CYCLES / together
-    # A stage's copies are issued during a step, and awaited `stages - 2` steps after its end.
-    latency = LOAD_LATENCY / together / (plan.stages - 1.5)
-    return {
-        "tensor cores": multiplying + idle,
-        "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE + idle,
-        "instructions": cycle * issued / SCHEDULERS + idle,
-        "load latency": max(latency, cycle * plan.stage_bytes / LOAD_BYTES_PER_CYCLE),
-    }
+        return with_first(max(tied, key=merits), plans)
 
+    def tokens_per_conversion(self, plan: wgmma_plan.Plan) -> int:
+        """The more tokens share each converted weight, the less conversion there is to hide."""
+        format = plan.problem.format
+        converts = format.in_registers and format.dequantizes and not plan.problem.thin
+        return min(plan.columns, 128) if converts else 0
 
-def _mma_sync_epilogue_cycles(plan: MmaSyncPlanPlan) -> float:
-    problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
-    storing = values * ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE
-    if not plan.finishes:
-        return storing
-    function = ACTIVATION_INSTRUCTIONS[problem.activation or problem.derivative]
-    arithmetic = values * (EPILOGUE_INSTRUCTIONS + function) / (SCHEDULERS * WARP)
-    return max(arithmetic, storing * (1 + problem.saves_linear + bool(problem.source_dtype)))
+    def variety(self, plan: wgmma_plan.Plan) -> Hashable:
+        return plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k
 
-
-# The search space of the `mma.sync` matmul, ranked by its cost model.
-
-
-TILES = (16, 32, 64, 128, 256)
-WARPS = (1, 2, 4, 8)
-MMA_SYNC_MOST_STAGES = 6
-
-
-@functools.lru_cache(maxsize=1024)
-def _mma_sync_ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[MmaSyncPlanPlan]:
-    return ranked_by(lambda plan: mma_sync_predict(plan).seconds, problem, card, given)
-
-
-def ranked_by(
-    seconds: Callable[[MmaSyncPlanPlan], float],
-    problem: Problem,
-    card: Card,
-    given: MatmulConfig,
-) -> list[MmaSyncPlanPlan]:
-    refuse_any(mma_sync_plan.problem_faults(problem, card))
-    drafts = (x for tile in _tiles(problem, card, given) for x in _schedules(tile, given))
-    preferences = [_fills_every_part, _loads_ahead, _has_room_to_widen]
-    return list(dict.fromkeys(rank(drafts, _checked, seconds, preferences)))
-
-
-def _checked(plan: MmaSyncPlanPlan) -> MmaSyncPlanPlan:
-    # Of the drafts, the one nearest to a common plan names the given field that is at fault.
-    distance = abs(plan.warps - 6), abs(plan.warp_m - 32) + abs(plan.warp_n - 32), -plan.tile_k
-    refuse_any(mma_sync_plan.tile_faults(plan), 1, *distance)
-    refuse_any(mma_sync_plan.stage_faults(plan), 0, plan.smem_bytes)
-    return plan
-
-
-def _fills_every_part(plan: MmaSyncPlanPlan) -> bool:
-    return (plan.split_k - 1) * plan.steps < plan.k_tiles
-
-
-def _loads_ahead(plan: MmaSyncPlanPlan) -> bool:
-    """With two stages, a step waits for the copies that it has just issued."""
-    return plan.stages > min(2, plan.steps)
-
-
-def _has_room_to_widen(plan: MmaSyncPlanPlan) -> bool:
-    """On a B200, ptxas widens `mma.sync`'s FP8 operands to 16 bits, in further registers."""
-    widens = plan.card.arch.family == "sm100" and plan.problem.dtype in FP8
-    return not widens or (plan.accumulator_registers <= 32 and plan.tile_k <= 128)
-
-
-def _tiles(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[MmaSyncPlanPlan]:
-    """Each tile, with the layouts of 4 and of 8 warps that read the least shared memory."""
-    line = 128 // ITEMSIZE[problem.dtype]
-    depths = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
-    if problem.thin and problem.format.in_registers and problem.k > 2 * line:
-        depths.append(4 * line)  # Narrow weights make small stages.
-    fields: dict[str, Sequence[Any]] = {
-        "tile_m": _useful(problem.m, 64 if given.tile_n or given.warps_m else 16, given.warps_m),
-        "tile_n": _useful(problem.n, 128, given.warps_n),
-        "tile_k": depths,
-        "tma": [not next(mma_sync_plan.tma_faults(problem, card), None)],
-    }
-    for tile in combinations(given, fields):
-        layouts = combinations(given, {"warps_m": WARPS, "warps_n": WARPS})
-        fixed: dict[str, Any] = {"stages": 2, "split_k": 1, "panel": 1} | tile
-        drafts = [
-            MmaSyncPlanPlan(problem=problem, card=card, **fixed, **layout)
-            for layout in layouts
-            if math.prod(layout.values()) in (4, 8)
-        ] or [
-            MmaSyncPlanPlan(
-                problem=problem,
-                card=card,
-                **fixed,
-                warps_m=given.warps_m or 1,
-                warps_n=given.warps_n or 1,
-            )
+    def costs(self, plan: wgmma_plan.Plan) -> Costs:
+        problem = plan.problem
+        copies = [
+            problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+            for operand in plan.operands
+            if operand.copied
         ]
-        sound = [draft for draft in drafts if not next(mma_sync_plan.tile_faults(draft), None)]
-        for warps in {draft.warps for draft in sound}:
-            yield min((draft for draft in sound if draft.warps == warps), key=_reading_cost)
-        yield from () if sound else drafts
+        if problem.column_sums and not plan.sums_columns:
+            copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
+        return self.tile_costs(plan, problem.bytes, copies)
 
+    def tile_costs(self, plan: wgmma_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
+        """`copies` has the bytes of each array that XLA rearranges around the kernel."""
+        card, problem = plan.card, plan.problem
+        steps = self._step_seconds(plan)
+        resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
+        resources["HBM"] = hbm_bytes / (card.sustained_gbps * 1e9)
+        written = self._stored_bytes(plan) + problem.out_bytes * problem.saves_linear
+        l2_bytes = plan.loaded_bytes + problem.source_bytes + written
+        resources["L2"] = l2_bytes / (card.l2_gbps * 1e9)
+        return Costs(
+            resources=resources,
+            launches=self._launch_seconds(plan, copies),
+            slot_use=plan.slot_use,
+            unhidden_share=self.UNHIDDEN_SHARE,
+        )
 
-def _useful(extent: int, at_least: int, warps: int | None) -> list[int]:
-    """Drops sizes far above or below what the extent calls for."""
-    covering = next((size for size in TILES if size >= extent), TILES[-1])
-    most = max(covering, at_least, 32 * (warps or 1))
-    return [size for size in TILES if min(covering, 32) <= size <= most]
+    def _step_seconds(self, plan: wgmma_plan.Plan) -> dict[str, float]:
+        """Returns what one stage costs one SM, by resource."""
+        card, format, itemsize = plan.card, plan.problem.format, ITEMSIZE[plan.problem.dtype]
+        cycle, converts = 1 / card.sustained_hertz, format.in_registers
+        flops_per_second = card.sustained_tflops * 1e12 / card.sms * 2 / itemsize
+        left_values = plan.rows * plan.tile_k
+        left_itemsize = format.bits(plan.problem.dtype) / 8 if converts else itemsize
+        left_bytes = len(plan.mma_columns) * left_values * left_itemsize
+        right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
+        smem_bytes = plan.stage_bytes + left_bytes + right_bytes
+        exposed = cycle * self.FENCE_CYCLES * (converts and plan.pingpong)
+        issued = self.STEP_CYCLES + converts * left_values / format.converted_per_cycle
+        if plan.promotion:
+            # One consumer multiplies while the other scales its sums, unless they take turns.
+            promoting = left_values * plan.columns / plan.promotion / self.ARITHMETIC_PER_CYCLE
+            issued += promoting
+            exposed += cycle * (promoting + self.FENCE_CYCLES) * plan.pingpong
+        multiplying = 2 * left_values * sum(plan.mma_columns) / flops_per_second + exposed
+        if plan.stages > 1:
+            loading = LOAD_LATENCY_SECONDS / (plan.stages - 1)
+        else:  # A lone stage is loaded and multiplied in turn.
+            loading = LOAD_LATENCY_SECONDS + multiplying
+        return {
+            "tensor cores": multiplying,
+            "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
+            "instructions": cycle * issued + exposed,
+            "load latency": loading,
+        }
 
-
-def _reading_cost(plan: MmaSyncPlanPlan) -> float:
-    """Each warp converts the weights that it reads, which costs more than reading them."""
-    per_column = 2 if plan.weights.instructions_per_register else 1
-    return plan.warp_m + per_column * plan.warp_n
-
-
-def _schedules(tile: MmaSyncPlanPlan, given: MatmulConfig) -> Iterator[MmaSyncPlanPlan]:
-    """As many stages as fit with one block or two on an SM, and splits that fill the SMs."""
-    if next(mma_sync_plan.tile_faults(tile), None):
-        yield tile
-        return
-    card, (a, b, *_) = tile.card, tile.tiles
-    parts = (max(1, int(per_sm * card.sms / tile.blocks)) for per_sm in (0, 0.5, 1, 2, 3, 4))
-    wanted = sorted({math.ceil(tile.k_tiles / math.ceil(tile.k_tiles / x)) for x in parts})
-    for split_k in options(given, "split_k", *wanted):
-        steps, counts = math.ceil(tile.k_tiles / split_k), set()
-        for together in (1, 2):
-            others = SMEM_ALIGNMENT * (1 + (tile.tma or bool(tile.problem.prologue)))
-            room = card.arch.smem_bytes // together - others
-            counts.add(max(2, min(room // tile.stage_bytes, MMA_SYNC_MOST_STAGES, steps + 1)))
-        # One wave's operands are then about equal in bytes.
-        panel = 2 ** round(math.log2(max(1, card.sms * b.bytes / a.bytes)) / 2)
-        for stages in options(given, "stages", *sorted(counts)):
-            yield dataclasses.replace(
-                tile, stages=stages, split_k=split_k, panel=given.panel or panel
-            )
-
-
-def family(plan: MmaSyncPlanPlan) -> tuple[int, ...]:
-    return plan.tile_m, plan.tile_n, plan.warps, plan.split_k
-
-
-def _mma_sync_neighbours(plan: MmaSyncPlanPlan) -> list[dict[str, int]]:
-    changes = [{"stages": stages} for stages in (plan.stages - 1, plan.stages + 1) if stages > 1]
-    if plan.warps_m > 1:
-        changes.append({"warps_m": plan.warps_m // 2, "warps_n": plan.warps_n * 2})
-    if plan.warps_n > 1:
-        changes.append({"warps_m": plan.warps_m * 2, "warps_n": plan.warps_n // 2})
-    if plan.card.arch.tma:
-        changes.append({"tma": not plan.tma})
-    if plan.waves > 1:
-        changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
-    return changes
-
-
-MMA_SYNC_KERNEL = Kernel(
-    ranked=_mma_sync_ranked,
-    execute=mma_sync_execute,
-    predict=mma_sync_predict,
-    search_order=lambda plans: interleaved(plans, family),
-    neighbours=_mma_sync_neighbours,
-)
-
-
-# The cost model of the `tcgen05` matmul. docs/generations.md explains each term.
-#
-# It ranks configs. Its constants come from published figures and were not fitted on a card.
-
-
-TCGEN05_STEP_CYCLES = 64  # For a converter or the MMA's thread to wait and to signal.
-VALUES_PER_CYCLE = 16  # A warp's load or store in the epilogue takes two cycles.
-PAIR_FLOPS_PER_BYTE = 128  # Of 16-bit operands, in a pair's tile of 256 by 256.
-
-
-def tcgen05_predict(plan: Tcgen05PlanPlan) -> Prediction:
-    card, problem = plan.card, plan.problem
-    epilogue = _tcgen05_epilogue_cycles(plan) / card.sustained_hertz
-
-    def on_one_sm(step: float) -> float:
+    def _sm_seconds(self, plan: wgmma_plan.Plan, step: float) -> float:
+        """Returns the time of the busiest SM, if each stage takes `step` seconds."""
         main_loop = plan.steps * step
-        later = max(main_loop, epilogue) if plan.accumulators > 1 else main_loop + epilogue
-        return LOAD_LATENCY + main_loop + epilogue + (plan.waves - 1) * later
+        epilogue = self._epilogue_cycles(plan) / plan.card.sustained_hertz
+        later_waves = max(main_loop, epilogue) if plan.pingpong else main_loop + epilogue
+        if plan.cluster_k:  # The other blocks' partial sums must arrive first.
+            epilogue += 1 / plan.card.sustained_hertz * plan.inbox_bytes / STORE_BYTES_PER_CYCLE
+            later_waves = main_loop + epilogue
+        return main_loop + epilogue + (plan.waves - 1) * later_waves
 
-    limits = {name: on_one_sm(step) for name, step in _tcgen05_step_seconds(plan).items()}
-    stored = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
-    tiles_m, tiles_n = plan.cluster_tiles
-    moved = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + problem.source_bytes + stored
-    # L2 gives at least what the best published matmul would draw with such tiles.
-    l2_rate = max(card.l2_gbps * 1e9, card.sustained_tflops * 1e12 / PAIR_FLOPS_PER_BYTE)
-    hbm_rate = card.sustained_gbps * 1e9
-    limits |= {"L2": moved / l2_rate, "HBM": problem.bytes / hbm_rate}
-    bound = max(limits.values())
-    unhidden = WGMMA_UNHIDDEN_SHARE * (sum(limits.values()) - bound)
-    others = [  # The bytes that each of XLA's launches around the kernel moves.
-        2 * problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
-        for operand in plan.operands
-        if operand.copied
-    ]
-    others += [problem.b_bytes] * bool(problem.column_sums)
-    others += [stored + problem.out_bytes] * (not plan.finishes)
-    limits["launches"] = LAUNCH * (1 + len(others)) + sum(others) / hbm_rate
-    limits["launches"] += CLUSTER_SYNC * (plan.blocks > 1)
-    seconds = bound + unhidden + limits["launches"]
-    return Prediction(seconds, max(limits, key=limits.__getitem__), plan.slot_use)
+    def _epilogue_cycles(self, plan: wgmma_plan.Plan) -> float:
+        """Stores are asynchronous, so a tile takes the longer of its stores and its arithmetic."""
+        problem, values = plan.problem, plan.tile_m * plan.tile_n
+        if plan.stores_by_tma:
+            tile_bytes = min(plan.tile_m, problem.m) * plan.tile_n * ITEMSIZE[plan.out_dtype]
+            storing = tile_bytes / STORE_BYTES_PER_CYCLE
+        else:
+            storing = values / self.SINGLE_VALUES_PER_CYCLE
+        if not plan.finishes:
+            return storing
+        results = 1 + problem.saves_linear
+        function, has_input = problem.activation or problem.derivative, bool(problem.source_dtype)
+        instructions = results * self.STAGING_INSTRUCTIONS + problem.bias + problem.format.scaled
+        instructions += ACTIVATION_INSTRUCTIONS[function] * (2 if problem.derivative else 1)
+        instructions += self.INPUT_INSTRUCTIONS * has_input
+        transcendentals = 2 * (function in ("gelu", "silu"))
+        arithmetic = max(
+            instructions / self.ARITHMETIC_PER_CYCLE, transcendentals / TRANSCENDENTALS_PER_CYCLE
+        )
+        loading = (has_input and not plan.stages_source) / self.SINGLE_VALUES_PER_CYCLE
+        return max(results * storing, values * (arithmetic + loading))
 
+    def _stored_bytes(self, plan: wgmma_plan.Plan) -> int:
+        problem = plan.problem
+        return problem.batch * plan.stored_parts * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
 
-def _tcgen05_step_seconds(plan: Tcgen05PlanPlan) -> dict[str, float]:
-    """What one stage costs one SM, by resource."""
-    card, problem, (a, b, *_) = plan.card, plan.problem, plan.operands
-    cycle, weights = 1 / card.sustained_hertz, plan.tile_n * plan.tile_k
-    rate = card.sustained_tflops * 1e12 / card.sms * 2 / ITEMSIZE[problem.dtype]
-    multiplying = 2 * plan.tile_m * weights / rate
-    # TMA writes a stage once. In a pair, each SM reads only its own half of a.
-    smem_bytes = plan.stage_bytes + b.tile_bytes + plan.groups * a.tile_bytes
-    converting = cycle * plan.converts * weights / problem.format.converted_per_cycle
-    if plan.weight_slots == 1:  # The converters and the MMAs then take turns.
-        multiplying += converting
-    latency = LOAD_LATENCY + converting
-    return {
-        "tensor cores": multiplying,
-        "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
-        "instructions": converting + cycle * TCGEN05_STEP_CYCLES,
-        "load latency": latency / (plan.stages - 1) if plan.stages > 1 else latency + multiplying,
-    }
-
-
-def _tcgen05_epilogue_cycles(plan: Tcgen05PlanPlan) -> float:
-    problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
-    storing = max(ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE, 1 / VALUES_PER_CYCLE)
-    if not plan.finishes:
-        return values * storing
-    slow = (problem.activation or problem.derivative) in ("gelu", "silu")
-    moving = storing * (1 + problem.saves_linear) + bool(problem.source_dtype) / VALUES_PER_CYCLE
-    return values * max(moving, 2 * slow / TRANSCENDENTALS_PER_CYCLE)
+    def _launch_seconds(self, plan: wgmma_plan.Plan, copies: list[int]) -> float:
+        card, problem = plan.card, plan.problem
+        seconds = LAUNCH_SECONDS + CLUSTER_SYNC_SECONDS * (plan.cluster_size > 1)
+        if plan.cluster_k:  # Each wave is new blocks, which start together with empty stages.
+            refilling = LOAD_LATENCY_SECONDS * (plan.waves - 1)
+            seconds += CLUSTER_SYNC_SECONDS * plan.inbox_in_stages + refilling
+        for size in copies:
+            seconds += LAUNCH_SECONDS + 2 * size / (card.sustained_gbps * 1e9)
+        if plan.stored_parts > 1 or plan.out_columns != problem.n:
+            seconds += _xla_finish_seconds(plan, self._stored_bytes(plan), plan.sums_columns)
+        return seconds
 
 
-# The search space of the `tcgen05` matmul, ranked by its cost model.
+def _xla_finish_seconds(plan: TiledPlan, stored_bytes: int, sums_columns: bool) -> float:
+    """Returns the time that XLA takes to turn what the kernel stored into the result."""
+    card = plan.card
+    gbps = card.l2_gbps if stored_bytes < card.l2_bytes / 2 else card.sustained_gbps
+    moving = (stored_bytes + plan.problem.out_bytes) / (gbps * 1e9)
+    return LAUNCH_SECONDS * (1 + sums_columns) + moving
 
 
-TILE_MS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
-TCGEN05_MOST_STAGES = 12
+class MmaSync(_Matmul[mma_sync_plan.Plan]):
+    """Ampere's kernel, which also runs on every later card."""
+
+    family = "sm80"
+    fields = (*TILE_FIELDS, "warps_m", "warps_n", "tma")
+    execute = staticmethod(mma_sync.execute)
+
+    TILES = (16, 32, 64, 128, 256)
+    WARPS = (1, 2, 4, 8)
+    MOST_DEFAULT_STAGES = 6
+
+    SCHEDULERS = 4
+    LOAD_BYTES_PER_CYCLE = 64  # From L2 into one SM.
+    STEP_INSTRUCTIONS = 20  # For the barrier, the slots and the pointers.
+    ROUNDING_INSTRUCTIONS = 2  # For each register that is rounded to tf32.
+    BARRIER_CYCLES = 40  # The tensor cores idle for these, unless another block has work.
+    EPILOGUE_INSTRUCTIONS = 3  # For each value, to stage, round and store it.
+    UNHIDDEN_SHARE = 0.05  # The same warps do everything, so less overlaps than on Hopper.
+    UNHIDDEN_L2_SHARE = 0.1  # L2's traffic also draws power, and lengthens the queues.
+    HALF_LINE_COST = 1.15  # What L2 and HBM charge for a row that is less than a cache line.
+
+    def __init__(self) -> None:
+        self.preferences = (self._fills_every_part, self._loads_ahead, self._has_room_to_widen)
+
+    def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
+        return mma_sync_plan.problem_errors(problem, card)
+
+    def candidates(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[mma_sync_plan.Plan]:
+        line = LINE_BYTES // ITEMSIZE[problem.dtype]
+        tile_ks = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
+        if problem.thin and problem.format.in_registers and problem.k > 2 * line:
+            tile_ks.append(4 * line)  # Narrow weights make small stages.
+        least_m = max(64 if given.tile_n or given.warps_m else 32, 32 * (given.warps_m or 1))
+        fields: dict[str, Sequence[Any]] = {
+            "tile_m": useful_sizes(self.TILES, problem.m, at_least=least_m),
+            "tile_n": useful_sizes(self.TILES, problem.n, max(128, 32 * (given.warps_n or 1))),
+            "tile_k": tile_ks,
+            "tma": [not any(mma_sync_plan.tma_errors(problem, card))],
+        }
+        for tile in combinations(given, fields):
+            drafts = [
+                mma_sync_plan.Plan(
+                    problem=problem, card=card, stages=2, split_k=1, panel=1, **tile, **layout
+                )
+                for layout in self._warp_layouts(given)
+            ]
+            valid = [draft for draft in drafts if not any(mma_sync_plan.tile_errors(draft))]
+            if not valid:  # Their errors may be needed.
+                yield from drafts
+            for warps in {draft.warps for draft in valid}:
+                best = min((x for x in valid if x.warps == warps), key=self._reading_cost)
+                yield from self._schedules(best, given)
+
+    def _warp_layouts(self, given: MatmulConfig) -> list[dict[str, Any]]:
+        """Returns the layouts of 4 and of 8 warps, or else the caller's, to be rejected."""
+        every = combinations(given, {"warps_m": self.WARPS, "warps_n": self.WARPS})
+        layouts = [layout for layout in every if math.prod(layout.values()) in (4, 8)]
+        return layouts or [{"warps_m": given.warps_m or 1, "warps_n": given.warps_n or 1}]
+
+    def _reading_cost(self, plan: mma_sync_plan.Plan) -> float:
+        """Each warp converts the weights that it reads, which costs more than reading them."""
+        per_column = 2 if plan.weights.instructions_per_register else 1
+        return plan.warp_m + per_column * plan.warp_n
+
+    def _schedules(
+        self, draft: mma_sync_plan.Plan, given: MatmulConfig
+    ) -> Iterator[mma_sync_plan.Plan]:
+        """Yields the splits that fill the SMs, with the stages that fit one or two blocks on each."""
+        card, (a, b, *_) = draft.card, draft.tiles
+        panel = given.panel or _panel(card, a.bytes, b.bytes)
+        wanted = (int(per_sm * card.sms / draft.blocks) for per_sm in (0, 0.5, 1, 2, 3, 4))
+        reserved = SMEM_ALIGNMENT * (1 + (draft.tma or bool(draft.problem.prologue)))
+        for split_k in options(given, "split_k", *even_splits(draft, wanted)):
+            most = min(self.MOST_DEFAULT_STAGES, math.ceil(draft.k_tiles / split_k) + 1)
+            rooms = (card.arch.smem_bytes // blocks - reserved for blocks in (1, 2))
+            counts = {max(2, min(room // draft.stage_bytes, most)) for room in rooms}
+            for stages in options(given, "stages", *sorted(counts)):
+                yield dataclasses.replace(draft, stages=stages, split_k=split_k, panel=panel)
+
+    def config_errors(self, plan: mma_sync_plan.Plan) -> Iterator[str]:
+        yield from mma_sync_plan.tile_errors(plan)
+        yield from mma_sync_plan.stage_errors(plan)
+
+    def distance(self, plan: mma_sync_plan.Plan) -> tuple[int, ...]:
+        if any(mma_sync_plan.tile_errors(plan)):
+            # The candidate nearest to a common plan names the caller's field that is at fault.
+            from_common_warp_tile = abs(plan.warp_m - 32) + abs(plan.warp_n - 32)
+            return 1, abs(plan.warps - 6), from_common_warp_tile, -plan.tile_k
+        return 0, plan.smem_bytes
+
+    def _fills_every_part(self, plan: mma_sync_plan.Plan) -> bool:
+        return (plan.split_k - 1) * plan.steps < plan.k_tiles
+
+    def _loads_ahead(self, plan: mma_sync_plan.Plan) -> bool:
+        """With two stages, a step waits for the copies that it has just issued."""
+        return plan.stages > min(2, plan.steps)
+
+    def _has_room_to_widen(self, plan: mma_sync_plan.Plan) -> bool:
+        """On a B200, ptxas widens `mma.sync`'s FP8 operands to 16 bits, in further registers."""
+        widens = plan.card.arch.family == "sm100" and plan.problem.dtype in FP8
+        return not widens or (plan.accumulator_registers <= 32 and plan.tile_k <= 128)
+
+    def variety(self, plan: mma_sync_plan.Plan) -> Hashable:
+        return plan.tile_m, plan.tile_n, plan.warps, plan.split_k
+
+    def neighbours(self, plan: mma_sync_plan.Plan) -> list[dict[str, Any]]:
+        changes = [{"stages": x} for x in (plan.stages - 1, plan.stages + 1) if x > 1]
+        if plan.warps_m > 1:
+            changes.append({"warps_m": plan.warps_m // 2, "warps_n": plan.warps_n * 2})
+        if plan.warps_n > 1:
+            changes.append({"warps_m": plan.warps_m * 2, "warps_n": plan.warps_n // 2})
+        if plan.card.arch.tma:
+            changes.append({"tma": not plan.tma})
+        return changes + self._other_panels(plan)
+
+    def costs(self, plan: mma_sync_plan.Plan) -> Costs:
+        problem, (a, b, *_) = plan.problem, plan.sides
+        copies = []
+        if a.padded and not problem.prologue:
+            copies.append(problem.batch * a.bytes)
+        if plan.weights.copied:
+            copies.append(problem.batch * b.bytes)
+        if problem.column_sums and not plan.sums_columns:
+            copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
+        return self.tile_costs(plan, problem.bytes, copies)
+
+    def tile_costs(self, plan: mma_sync_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
+        """`copies` has the bytes of each array that XLA rearranges around the kernel."""
+        card, problem = plan.card, plan.problem
+        resident = min(plan.blocks_per_sm, plan.waves)
+        # A block that shares its SM starts and ends while another one multiplies.
+        one_block_ends = LOAD_LATENCY_SECONDS + self._epilogue_cycles(plan) / card.sustained_hertz
+        ends = one_block_ends * (1 + (plan.waves - 1) / resident**2)
+        resources = {
+            name: ends + plan.waves * plan.steps * step
+            for name, step in self._step_seconds(plan, resident).items()
+        }
+        results = problem.out_bytes // ITEMSIZE[problem.out_dtype]
+        stored = results * ITEMSIZE[plan.out_dtype] * plan.split_k
+        a_cost, b_cost = (
+            self.HALF_LINE_COST if tile.row_bytes < LINE_BYTES else 1 for tile in plan.tiles[:2]
+        )
+        tiles_m, tiles_n = plan.tile_counts
+        loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
+        hbm_rate = card.sustained_gbps * 1e9
+        resources["L2"] = (loaded + problem.source_bytes + stored) / (card.l2_gbps * 1e9)
+        resources["HBM"] = hbm_bytes * (b_cost if problem.thin else 1) / hbm_rate
+        launches = LAUNCH_SECONDS + sum(LAUNCH_SECONDS + 2 * size / hbm_rate for size in copies)
+        if not plan.finishes:
+            launches += _xla_finish_seconds(plan, stored, plan.sums_columns)
+        return Costs(
+            resources=resources,
+            launches=launches,
+            slot_use=plan.slot_use,
+            unhidden_share=self.UNHIDDEN_SHARE,
+            unhidden_seconds=self.UNHIDDEN_L2_SHARE * resources["L2"],
+        )
+
+    def _step_seconds(self, plan: mma_sync_plan.Plan, resident: int) -> dict[str, float]:
+        """Returns what one stage costs an SM that holds `resident` blocks, by resource."""
+        card, dtype, (a_tile, b_tile, *_) = plan.card, plan.problem.dtype, plan.tiles
+        cycle = 1 / card.sustained_hertz
+        precision = "fp8" if dtype in FP8 else {"float32": "tf32", "int8": "int8"}.get(dtype)
+        rate = card.sustained_tflops * 1e12 / card.sms * card.rate(precision)
+        multiplying = 2 * plan.tile_m * plan.tile_n * plan.tile_k / rate
+        reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m)
+        read_bytes = sum(tile.bytes * times for tile, times in reads)
+        loads = sum(x.bytes * times / (WARP * (4 if x.by_words else CHUNK)) for x, times in reads)
+        mmas = plan.tile_m // MMA_M * (plan.tile_n // MMA_N) * plan.slices
+        converted = plan.warps * plan.slices * plan.warp_n // 4
+        # The conversions are logic instructions, which issue at half rate.
+        issued = mmas + loads + 2 * converted * plan.weights.instructions_per_register
+        if dtype == "float32":
+            issued += self.ROUNDING_INSTRUCTIONS * read_bytes / (4 * WARP)
+        if not plan.tma:  # Each `cp.async` also needs its address.
+            issued += 2 * plan.stage_bytes / (WARP * CHUNK)
+        issued += plan.warps * self.STEP_INSTRUCTIONS
+        if plan.promotion:
+            issued += 2 * plan.tile_m * plan.tile_n / WARP * plan.tile_k / plan.promotion
+        idle = cycle * self.BARRIER_CYCLES / resident
+        # A stage's copies are issued during a step, and awaited `stages - 2` steps after its end.
+        latency = LOAD_LATENCY_SECONDS / resident / (plan.stages - 1.5)
+        return {
+            "tensor cores": multiplying + idle,
+            "shared memory": cycle * (plan.stage_bytes + read_bytes) / SMEM_BYTES_PER_CYCLE + idle,
+            "instructions": cycle * issued / self.SCHEDULERS + idle,
+            "load latency": max(latency, cycle * plan.stage_bytes / self.LOAD_BYTES_PER_CYCLE),
+        }
+
+    def _epilogue_cycles(self, plan: mma_sync_plan.Plan) -> float:
+        problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
+        storing = values * ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE
+        if not plan.finishes:
+            return storing
+        function = ACTIVATION_INSTRUCTIONS[problem.activation or problem.derivative]
+        arithmetic = values * (self.EPILOGUE_INSTRUCTIONS + function) / (self.SCHEDULERS * WARP)
+        return max(arithmetic, storing * (1 + problem.saves_linear + bool(problem.source_dtype)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _tcgen05_ranked(problem: Problem, card: Card, given: MatmulConfig) -> list[Tcgen05PlanPlan]:
-    refuse_any(tcgen05_plan.problem_faults(problem, card))
-    drafts, finish = _tcgen05_drafts(problem, card, given), functools.partial(_finish, given)
-    return rank(
-        drafts, finish, lambda plan: tcgen05_predict(plan).seconds, [_tcgen05_has_busy_partner]
-    )
+def even_splits(plan: TiledPlan, wanted: Iterator[int]) -> list[int]:
+    """Lowers each wanted number of parts of k until none of the parts is empty."""
+    steps = (math.ceil(plan.k_tiles / max(1, parts)) for parts in wanted)
+    return sorted({math.ceil(plan.k_tiles / count) for count in steps})
 
 
-def _tcgen05_drafts(problem: Problem, card: Card, given: MatmulConfig) -> Iterator[Tcgen05PlanPlan]:
-    depth = tcgen05_plan.least_tile_k(problem)
-    # With few tiles, only splitting k can occupy the card.
-    few_tiles = problem.batch * math.ceil(problem.m / 256) * math.ceil(problem.n / LANES) < card.sms
-    fields = {
-        "tile_m": useful(TILE_MS, problem.m, at_least=128 if problem.transpose_a else 32),
-        "tile_n": useful((LANES, 2 * LANES), problem.n, at_least=LANES),
-        "tile_k": useful((depth, 2 * depth), problem.k, at_least=depth),
-        "split_k": SPLITS if few_tiles else (1,),
-        "multicast": ("none", "a"),
-    }
-    for chosen in combinations(given, fields):
-        yield Tcgen05PlanPlan(problem=problem, card=card, stages=1, panel=1, **chosen)
+class Tcgen05(_Matmul[tcgen05_plan.Plan]):
+    """The kernel for the B200 and its kind."""
+
+    family = "sm100"
+    fields = (*TILE_FIELDS, "multicast")
+    execute = staticmethod(tcgen05.execute)
+
+    TILE_MS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
+    MOST_DEFAULT_STAGES = 12
+
+    STEP_CYCLES = 64  # For a converting warp, or the thread that issues MMAs, to wait and signal.
+    VALUES_PER_CYCLE = 16  # A warp's load or store in the epilogue takes two cycles.
+    PAIR_FLOPS_PER_BYTE = 128  # For 16-bit operands, in a tile of 256 by 256 that two blocks share.
+    UNHIDDEN_SHARE = Wgmma.UNHIDDEN_SHARE
+
+    def __init__(self) -> None:
+        self.preferences = (self._has_busy_partner,)
+
+    def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
+        return tcgen05_plan.problem_errors(problem, card)
+
+    def candidates(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[tcgen05_plan.Plan]:
+        least_k = tcgen05_plan.least_tile_k(problem)
+        # With few tiles, only splitting k can occupy the card.
+        tiles = problem.batch * math.ceil(problem.m / 256) * math.ceil(problem.n / LANES)
+        fields = {
+            "tile_m": useful_sizes(self.TILE_MS, problem.m, 128 if problem.transpose_a else 32),
+            "tile_n": useful_sizes((LANES, 2 * LANES), problem.n, at_least=LANES),
+            "tile_k": useful_sizes((least_k, 2 * least_k), problem.k, at_least=least_k),
+            "split_k": SPLITS if tiles < card.sms else (1,),
+            "multicast": ("none", "a"),
+        }
+        for chosen in combinations(given, fields):
+            draft = tcgen05_plan.Plan(problem=problem, card=card, stages=1, panel=1, **chosen)
+            yield self._with_stages(draft, given)
+
+    def _with_stages(self, draft: tcgen05_plan.Plan, given: MatmulConfig) -> tcgen05_plan.Plan:
+        """Gives a draft as many stages as fit, and its panel."""
+        if any(tcgen05_plan.tile_errors(draft)):
+            return draft
+        room = draft.card.arch.dynamic_smem_bytes // SMEM_ALIGNMENT * SMEM_ALIGNMENT
+        fitting = (room - tcgen05_plan.BARRIERS_BYTES) // draft.stage_bytes
+        stages = max(1, min(fitting, self.MOST_DEFAULT_STAGES, draft.waves * draft.steps))
+        a, b, *_ = draft.operands
+        panel = _panel(draft.card, a.tile_bytes * draft.blocks, b.tile_bytes)
+        return dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
+
+    def config_errors(self, plan: tcgen05_plan.Plan) -> Iterator[str]:
+        yield from tcgen05_plan.tile_errors(plan)
+        yield from tcgen05_plan.stage_errors(plan)
+
+    def distance(self, plan: tcgen05_plan.Plan) -> tuple[int, ...]:
+        if any(tcgen05_plan.tile_errors(plan)):
+            return 1, plan.blocks, -plan.tile_m % 64, plan.tile_k
+        return 0, plan.smem_bytes
+
+    def _has_busy_partner(self, plan: tcgen05_plan.Plan) -> bool:
+        """A pair of blocks helps only if the second has a tile too."""
+        return plan.blocks == 1 or plan.problem.n > plan.tile_n
+
+    def variety(self, plan: tcgen05_plan.Plan) -> Hashable:
+        return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
+
+    def costs(self, plan: tcgen05_plan.Plan) -> Costs:
+        card, problem = plan.card, plan.problem
+        steps = self._step_seconds(plan)
+        resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
+        stored = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
+        tiles_m, tiles_n = plan.cluster_tiles
+        loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + problem.source_bytes
+        # L2 gives at least what the best published matmul would draw with such tiles.
+        l2_rate = max(card.l2_gbps * 1e9, card.sustained_tflops * 1e12 / self.PAIR_FLOPS_PER_BYTE)
+        hbm_rate = card.sustained_gbps * 1e9
+        resources |= {"L2": (loaded + stored) / l2_rate, "HBM": problem.bytes / hbm_rate}
+        by_xla = [  # The bytes that each of XLA's launches around the kernel moves.
+            2 * problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+            for operand in plan.operands
+            if operand.copied
+        ]
+        if problem.column_sums:
+            by_xla.append(problem.b_bytes)
+        if not plan.finishes:
+            by_xla.append(stored + problem.out_bytes)
+        launches = LAUNCH_SECONDS * (1 + len(by_xla)) + sum(by_xla) / hbm_rate
+        return Costs(
+            resources=resources,
+            launches=launches + CLUSTER_SYNC_SECONDS * (plan.blocks > 1),
+            slot_use=plan.slot_use,
+            unhidden_share=self.UNHIDDEN_SHARE,
+        )
+
+    def _step_seconds(self, plan: tcgen05_plan.Plan) -> dict[str, float]:
+        """Returns what one stage costs one SM, by resource."""
+        card, problem, (a, b, *_) = plan.card, plan.problem, plan.operands
+        cycle, weights = 1 / card.sustained_hertz, plan.tile_n * plan.tile_k
+        rate = card.sustained_tflops * 1e12 / card.sms * 2 / ITEMSIZE[problem.dtype]
+        multiplying = 2 * plan.tile_m * weights / rate
+        # TMA writes a stage once. In a pair, each SM reads only its own half of a.
+        smem_bytes = plan.stage_bytes + b.tile_bytes + plan.groups * a.tile_bytes
+        converting = cycle * plan.converts * weights / problem.format.converted_per_cycle
+        if plan.weight_slots == 1:  # The conversions and the MMAs then take turns.
+            multiplying += converting
+        latency = LOAD_LATENCY_SECONDS + converting
+        loading = latency / (plan.stages - 1) if plan.stages > 1 else latency + multiplying
+        return {
+            "tensor cores": multiplying,
+            "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
+            "instructions": converting + cycle * self.STEP_CYCLES,
+            "load latency": loading,
+        }
+
+    def _sm_seconds(self, plan: tcgen05_plan.Plan, step: float) -> float:
+        """Returns the time of the busiest SM, if each stage takes `step` seconds."""
+        main_loop = plan.steps * step
+        epilogue = self._epilogue_cycles(plan) / plan.card.sustained_hertz
+        later_waves = max(main_loop, epilogue) if plan.accumulators > 1 else main_loop + epilogue
+        return LOAD_LATENCY_SECONDS + main_loop + epilogue + (plan.waves - 1) * later_waves
+
+    def _epilogue_cycles(self, plan: tcgen05_plan.Plan) -> float:
+        problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
+        storing = max(ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE, 1 / self.VALUES_PER_CYCLE)
+        if not plan.finishes:
+            return values * storing
+        transcendentals = 2 * ((problem.activation or problem.derivative) in ("gelu", "silu"))
+        loading = bool(problem.source_dtype) / self.VALUES_PER_CYCLE
+        moving = storing * (1 + problem.saves_linear) + loading
+        return values * max(moving, transcendentals / TRANSCENDENTALS_PER_CYCLE)
 
 
-def _finish(given: MatmulConfig, draft: Tcgen05PlanPlan) -> Tcgen05PlanPlan:
-    """As many stages as fit, and a panel that makes one wave's operands about equal in bytes."""
-    refuse_any(tcgen05_plan.tile_faults(draft), 1, draft.blocks, -draft.tile_m % 64, draft.tile_k)
-    room = draft.card.arch.dynamic_smem_bytes // SMEM_ALIGNMENT * SMEM_ALIGNMENT
-    fitting = (room - BARRIERS_BYTES) // draft.stage_bytes
-    stages = max(1, min(fitting, TCGEN05_MOST_STAGES, draft.waves * draft.steps))
-    a, b, *_ = draft.operands
-    ratio = draft.card.sms * b.tile_bytes / (a.tile_bytes * draft.blocks)
-    panel = 2 ** round(math.log2(max(1, ratio)) / 2)
-    plan = dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
-    refuse_any(tcgen05_plan.stage_faults(plan), 0, plan.smem_bytes)
-    return plan
-
-
-def _tcgen05_has_busy_partner(plan: Tcgen05PlanPlan) -> bool:
-    return plan.blocks == 1 or plan.problem.n > plan.tile_n
-
-
-def _tcgen05_family(plan: Tcgen05PlanPlan) -> tuple[int, ...]:
-    return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
-
-
-def _tcgen05_neighbours(plan: Tcgen05PlanPlan) -> list[dict[str, int]]:
-    changes = [{"stages": stages} for stages in (plan.stages - 1, plan.stages // 2) if stages > 1]
-    if plan.waves > 1:
-        changes += [{"panel": panel} for panel in (plan.panel // 2, plan.panel * 2) if panel]
-    return changes
-
-
-TCGEN05_KERNEL = Kernel(
-    ranked=_tcgen05_ranked,
-    execute=tcgen05_execute,
-    predict=tcgen05_predict,
-    takes=lambda problem, card: not next(tcgen05_plan.problem_faults(problem, card), None),
-    search_order=lambda plans: interleaved(plans, _tcgen05_family),
-    neighbours=_tcgen05_neighbours,
-)
-
-
-# The matmul's kernel for each generation.
-
-
-def with_fields(family: str, kernel: Kernel, *fields: str) -> Kernel:
-    """The kernel, which now refuses a config that sets any field but these."""
-
-    def ranked(problem: Any, card: Card, config: Config) -> Sequence[OpPlan]:
-        if foreign := [name for name in fields_of(config) if name not in ("kernel", *fields)]:
-            raise ConfigError(
-                f"the {family} kernel, which runs this on {card.name}, has no {foreign[0]}; "
-                f"it has {', '.join(fields)}"
-            )
-        return kernel.ranked(problem, card, config)
-
-    return dataclasses.replace(kernel, ranked=ranked)
-
-
-_TILES = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "panel")
-MATMUL = Table(
+WGMMA, MMA_SYNC, TCGEN05 = Wgmma(), MmaSync(), Tcgen05()
+MATMUL = Op[Problem, MatmulConfig, TiledPlan](
     name=lambda problem: "matmul",
     config_type=MatmulConfig,
     label=lambda problem, config: label(config),
-    kernels={
-        "sm80": with_fields("sm80", MMA_SYNC_KERNEL, *_TILES, "warps_m", "warps_n", "tma"),
-        "sm90": with_fields(
-            "sm90", WGMMA_KERNEL, *_TILES, "pingpong", "swap", "multicast", "cluster_k"
-        ),
-        "sm100": with_fields("sm100", TCGEN05_KERNEL, *_TILES, "multicast"),
-    },
+    kernels=(WGMMA, TCGEN05, MMA_SYNC),
 )
+
+
+class OnMatmul[OwnProblem, C: Config, P: Plan, Tiles: TiledPlan](Kernel[OwnProblem, C, P]):
+    """The kernel of another op that runs on a dense matmul's main loop, and obeys its rules."""
+
+    dense: _Matmul[Tiles]
+
+    def __init__(self) -> None:
+        def on_tiles(preferred: Callable[[Tiles], bool]) -> Callable[[P], bool]:
+            return lambda plan: preferred(self.tiles(plan))
+
+        self.family = self.dense.family
+        self.preferences = [on_tiles(preferred) for preferred in self.dense.preferences]
+
+    @abc.abstractmethod
+    def tiles(self, plan: P) -> Tiles:
+        """Returns the dense matmul's plan that has this plan's config."""
+
+    def config_errors(self, plan: P) -> Iterator[str]:
+        return self.dense.config_errors(self.tiles(plan))
+
+    def distance(self, plan: P) -> tuple[int, ...]:
+        return self.dense.distance(self.tiles(plan))

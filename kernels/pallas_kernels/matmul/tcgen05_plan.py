@@ -179,7 +179,7 @@ _TAKEN = {"m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a"
 _TAKEN |= {"bias", "activation", "residual", "derivative", "saves_linear", "column_sums"}
 
 
-def problem_faults(problem: Problem, card: Card) -> Iterator[str]:
+def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
     if type(problem.format) not in TAKEN_FORMATS:
         yield f"the sm100 kernel, for {card.name}, takes no {problem.weights} weights"
     if problem.dtype == "int8" and not card.arch.tcgen05_int8:
@@ -197,7 +197,7 @@ def least_tile_k(problem: Problem) -> int:
     return math.lcm(LINE // ITEMSIZE[problem.dtype], problem.format.k_multiple(problem.dtype))
 
 
-def tile_faults(plan: Plan) -> Iterator[str]:
+def tile_errors(plan: Plan) -> Iterator[str]:
     """`operands` has a meaning only if this finds none."""
     problem = plan.problem
     if plan.multicast == "b":
@@ -215,10 +215,10 @@ def tile_faults(plan: Plan) -> Iterator[str]:
         yield f"{tile} needs {columns} columns of tensor memory; a block has {COLUMNS}"
 
 
-def stage_faults(plan: Plan) -> Iterator[str]:
+def stage_errors(plan: Plan) -> Iterator[str]:
     if (plan.split_k - 1) * plan.steps >= plan.k_tiles:
         has = f"{plan.k_tiles} tiles that k={plan.problem.k} has at tile_k={plan.tile_k}"
         yield f"split_k={plan.split_k} leaves a part empty, with the {has}"
-    yield from plan.smem_faults()
+    yield from plan.smem_errors()
     if plan.stages > MAX_STAGES:
         yield f"stages={plan.stages} is over the limit of {MAX_STAGES}"

@@ -292,13 +292,22 @@ def _readable(operand: Operand, span: int) -> Operand:
 MAX_STAGES = 16  # Ping-pong needs two barriers a stage, and Mosaic groups at most 32.
 
 
-def stage_faults(plan: Plan) -> Iterator[str]:
+MOST_DEFAULT_STAGES = 8
+
+
+def tile_errors(plan: Plan) -> Iterator[str]:
+    """The sizes of a plan's operands have a meaning only if this finds no error."""
+    yield from multiple_errors(plan)
+    yield from limit_errors(plan)
+
+
+def stage_errors(plan: Plan) -> Iterator[str]:
     has = f"{plan.k_tiles} tiles that k={plan.problem.k} has at tile_k={plan.tile_k}"
     if plan.stages > plan.k_tiles:
         yield f"stages={plan.stages} is more than the {has}"
     if (plan.split_k - 1) * plan.steps >= plan.k_tiles:
         yield f"split_k={plan.split_k} leaves a part empty, with the {has}"
-    yield from plan.smem_faults()
+    yield from plan.smem_errors()
     if plan.stages > MAX_STAGES:
         yield f"stages={plan.stages} is over the limit of {MAX_STAGES}"
 
@@ -308,8 +317,7 @@ def _wgmma_fields(plan: Plan) -> tuple[str, str]:
     return ("tile_n", "tile_m") if plan.swap else ("tile_m", "tile_n")
 
 
-def multiple_faults(plan: Plan) -> Iterator[str]:
-    """`operands` has a meaning only if neither this nor `limit_faults` finds one."""
+def multiple_errors(plan: Plan) -> Iterator[str]:
     problem, (rows, columns) = plan.problem, _wgmma_fields(plan)
     if problem.format.in_registers and not plan.swap:
         yield f"{problem.format.dtype} weights need swap=True"
@@ -329,7 +337,7 @@ def multiple_faults(plan: Plan) -> Iterator[str]:
             yield f"{name}={value} must be a multiple of {multiple} here, with {how}"
 
 
-def limit_faults(plan: Plan) -> Iterator[str]:
+def limit_errors(plan: Plan) -> Iterator[str]:
     rows, columns = _wgmma_fields(plan)
     for name, most in ((columns, 256), (rows, 512), ("tile_k", 512)):
         if (value := getattr(plan, name)) > most:

@@ -1,5 +1,6 @@
 """The `vmap` rule of ops that treat each row on its own: a mapped axis is just more rows."""
 
+import builtins
 import contextlib
 import dataclasses
 import functools
@@ -13,17 +14,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import hardware
+from pallas_kernels import hardware, sharding
 from pallas_kernels._jax import lenient_promotion
 from pallas_kernels.dtypes import FLOATS
 from pallas_kernels.hardware import Card
 from pallas_kernels.launch import varying_alike
-from pallas_kernels.op import as_array
+from pallas_kernels.op import as_array, public
 from pallas_kernels.reduction import kernel, primitives, reference
 from pallas_kernels.reduction.geometry import MAX_ELEMENTS, THREADS, Problem, RowConfig
 from pallas_kernels.reduction.operation import Inputs, Outputs, RowOp, Segment, Stats, Values
 from pallas_kernels.reduction.reference import EPSILON
 from pallas_kernels.reduction.search import REDUCTION
+from pallas_kernels.sharding import Rule, numbered
 from pallas_kernels.tuning import ConfigError
 
 # The `vmap` rule of ops that treat each row on its own: a mapped axis is just more rows.
@@ -202,6 +204,17 @@ CROSS_ENTROPY_BACKWARD = RowOp(
 )
 
 
+def _all_but(whole: Sequence[int], ndim: int) -> sharding.Axes:
+    """Lets every axis but these be split over devices."""
+    return tuple(None if axis in whole else name for axis, name in enumerate(numbered(ndim)))
+
+
+def _softmax_sharding(x: jax.Array, axis: Any, **_: Any) -> Rule:
+    axes = _all_but(checked_axes("softmax", axis, x.ndim), x.ndim)
+    return Rule({"x": axes}, axes)
+
+
+@public(_softmax_sharding, ["x"])
 def softmax(
     x: jax.typing.ArrayLike, axis: Axes = -1, *, config: RowConfig | None = None
 ) -> jax.Array:
@@ -233,6 +246,12 @@ _softmax.defvjp(
 )
 
 
+def _cross_entropy_sharding(labels: jax.Array, **_: Any) -> Rule:
+    rows = numbered(labels.ndim)
+    return Rule({"logits": rows, "labels": rows}, rows)
+
+
+@public(_cross_entropy_sharding, ["logits", "labels"])
 def cross_entropy(
     logits: jax.typing.ArrayLike,
     labels: jax.typing.ArrayLike,
@@ -261,7 +280,9 @@ def cross_entropy(
     if abs(int(ignore_index or 0)) >= LARGEST_LABEL:
         raise ValueError(f"cross_entropy: ignore_index={ignore_index} is too large for int32")
     if jnp.iinfo(labels.dtype).max > LARGEST_LABEL:  # Narrowing must not wrap one into range.
-        labels = jnp.clip(labels, max(jnp.iinfo(labels.dtype).min, -LARGEST_LABEL), LARGEST_LABEL)
+        labels = jnp.clip(
+            labels, builtins.max(jnp.iinfo(labels.dtype).min, -LARGEST_LABEL), LARGEST_LABEL
+        )
     labels, call = labels.astype(jnp.int32), make_call(config)
     if not logits.size:
         loss = jnp.full(labels.shape, jnp.nan, jnp.float32)
@@ -400,6 +421,12 @@ def backward_op(centred: bool) -> RowOp:
     )
 
 
+def _norm_sharding(x: jax.Array, **_: Any) -> Rule:
+    rows = numbered(x.ndim - 1)
+    return Rule({"x": rows}, rows)
+
+
+@public(_norm_sharding, ["x", "scale", "bias"])
 def layer_norm(
     x: jax.typing.ArrayLike,
     scale: jax.typing.ArrayLike | None = None,
@@ -412,6 +439,7 @@ def layer_norm(
     return _checked("layer_norm", x, {"scale": scale, "bias": bias}, epsilon, config)
 
 
+@public(_norm_sharding, ["x", "scale"])
 def rms_norm(
     x: jax.typing.ArrayLike,
     scale: jax.typing.ArrayLike | None = None,
@@ -516,7 +544,18 @@ ALONG_ROWS = {kind: _along_rows(kind) for kind in kernel.REDUCE}
 DOWN_COLUMNS = {kind: _down_columns(kind) for kind in kernel.REDUCE}
 
 
-def reduce_sum(
+def _reduction_sharding(kind: str, x: jax.Array, axis: Any, keepdims: bool, **_: Any) -> Rule:
+    """The reduced axes may be split over devices too."""
+    kept = _all_but(checked_axes(kind, axis, x.ndim), x.ndim)
+    return Rule(
+        {"x": numbered(x.ndim)},
+        kept if keepdims else tuple(filter(None, kept)),
+        lambda over, **given: reduction(kind, **given, over=over),
+    )
+
+
+@public(functools.partial(_reduction_sharding, "sum"), ["x"], forward_mode=True)
+def sum(
     x: jax.typing.ArrayLike,
     axis: Axes = None,
     *,
@@ -530,7 +569,8 @@ def reduce_sum(
     return reduction("sum", x, axis, keepdims, config)
 
 
-def reduce_max(
+@public(functools.partial(_reduction_sharding, "max"), ["x"], forward_mode=True)
+def max(
     x: jax.typing.ArrayLike,
     axis: Axes = None,
     *,
@@ -615,6 +655,12 @@ def operation(fn: Callable[..., jax.Array]) -> RowOp:
     )
 
 
+def _elementwise_sharding(arrays: Sequence[jax.Array], **_: Any) -> Rule:
+    axes = numbered(arrays[0].ndim)
+    return Rule({"arrays": axes}, axes)
+
+
+@public(_elementwise_sharding, sequences=["arrays"], forward_mode=True)
 def elementwise(
     fn: Callable[..., jax.Array],
     *arrays: jax.typing.ArrayLike,
@@ -652,7 +698,9 @@ def _elementwise(fn: Any, call: Call, in_place: bool, *xs: jax.Array) -> jax.Arr
     @jax.custom_batching.custom_vmap
     def run(*xs: jax.Array) -> jax.Array:
         size = xs[0].size
-        rows = [jnp.pad(x.reshape(1, -1), [(0, 0), (0, max(0, THREADS - size))]) for x in xs]
+        rows = [
+            jnp.pad(x.reshape(1, -1), [(0, 0), (0, builtins.max(0, THREADS - size))]) for x in xs
+        ]
         (out,) = call(operation(fn), Inputs(rows), in_place=in_place).matrices
         return out[0, :size].reshape(xs[0].shape)
 

@@ -8,7 +8,7 @@ from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.reduction.operation import RowOp
-from pallas_kernels.search import config_of, refuse_any, validate
+from pallas_kernels.search import config_of, validate
 
 # The choices that decide how fast a memory-bound kernel runs, but not what it computes.
 
@@ -275,11 +275,7 @@ class Geometry:
             partials += op.statistics * self.rows * self.segments
         return 2 * 4 * partials
 
-    def checked(self) -> "Geometry":
-        refuse_any(self._faults(), self.resident)
-        return self
-
-    def _faults(self) -> Iterator[str]:
+    def config_errors(self) -> Iterator[str]:
         op, width = self.problem.op, self.problem.width
         if self.threads not in (1, 2, 4, 8, 16, 32, THREADS):
             yield f"threads={self.threads} must be a power of two up to 32, or 128"

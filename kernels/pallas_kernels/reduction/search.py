@@ -1,14 +1,14 @@
-"""The configs of a memory-bound kernel. The first is the heuristic."""
+"""The configs of the memory-bound kernel, which is the same on every generation."""
 
 import dataclasses
-import functools
+import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pallas_kernels.hardware import Card
-from pallas_kernels.op import Kernel, Table
+from pallas_kernels.op import Op
 from pallas_kernels.reduction.geometry import (
     CLUSTERS,
     THREADS,
@@ -19,13 +19,9 @@ from pallas_kernels.reduction.geometry import (
     label,
 )
 from pallas_kernels.reduction.kernel import execute
-from pallas_kernels.search import options, rank
-from pallas_kernels.tuning import Prediction, fields_of
+from pallas_kernels.search import LAUNCH_SECONDS, Costs, Kernel, options, with_first
+from pallas_kernels.tuning import fields_of
 
-# The configs of a memory-bound kernel. The first is the heuristic.
-
-
-LAUNCH_SECONDS = 2e-6
 LINE_BYTES = 128
 # A thread with this many values has several loads in flight, and an SM has room for many blocks.
 COMFORTABLE_VALUES = 32
@@ -34,25 +30,48 @@ OVERLAPPING_BLOCKS = 3
 EXTRA_TRAFFIC = 0.05  # What a default may move beyond the least, where a cluster can help.
 
 
-@functools.lru_cache(maxsize=1024)
-def ranked(problem: Problem, card: Card, given: RowConfig) -> list[Geometry]:
-    """The candidates come best first, but a plain column sum goes by how well it fills the card."""
-    by_fill = bool(problem.op.column_reductions and not problem.op.summarize)
-    drafts = (
-        Geometry(problem=problem, card=card, **fields | fields_of(given))
-        for fields in _candidates(problem, card, given)
-    )
-    launches: dict[Any, Geometry] = {}  # Configs that come to the same launch count once.
-    for one in rank(drafts, Geometry.checked, lambda g: -predict(g).slot_use * by_fill):
-        launches.setdefault(
-            (one.threads, one.segment, one.resident, one.blocks, one.peers, one.sharers), one
+class Rows(Kernel[Problem, RowConfig, Geometry]):
+    family = "sm80"
+    execute = staticmethod(execute)
+
+    def candidates(self, problem: Problem, card: Card, given: RowConfig) -> Iterator[Geometry]:
+        for fields in _candidates(problem, card, given):
+            yield Geometry(problem=problem, card=card, **fields | fields_of(given))
+
+    def config_errors(self, plan: Geometry) -> Iterator[str]:
+        return plan.config_errors()
+
+    def distance(self, plan: Geometry) -> tuple[int, ...]:
+        return (plan.resident,)
+
+    def costs(self, plan: Geometry) -> Costs:
+        op, card = plan.problem.op, plan.card
+        merges = bool(op.summarize and plan.parts > 1)
+        return Costs(
+            resources={"HBM": plan.bytes_moved / (card.sustained_gbps * 1e9)},
+            launches=LAUNCH_SECONDS * (1 + merges + plan.streamed + bool(op.column_reductions)),
+            slot_use=min(1.0, plan.blocks * plan.parts * plan.sharers / card.sms),
+            bytes_moved=plan.bytes_moved,
         )
-    plans = list(launches.values())
-    if problem.op.reduces_both_ways:
-        plans.insert(0, plans.pop(plans.index(_clustered(plans))))
-    elif plans[0].resident:
-        plans.insert(0, plans.pop(plans.index(_shared(plans))))
-    return plans
+
+    def rank(self, plan: Geometry) -> tuple[float, ...]:
+        """Candidates come best first. Only a plain column sum goes by how it fills the card."""
+        op = plan.problem.op
+        return (-self.costs(plan).slot_use,) if op.column_reductions and not op.summarize else ()
+
+    def reorder(self, plans: list[Geometry]) -> list[Geometry]:
+        launches: dict[Hashable, Geometry] = {}  # Configs that come to the same launch count once.
+        for x in plans:
+            launches.setdefault((x.threads, x.segment, x.resident, x.blocks, x.peers, x.sharers), x)
+        plans = list(launches.values())
+        if plans[0].problem.op.reduces_both_ways:
+            return with_first(_clustered(plans), plans)
+        return with_first(_shared(plans), plans) if plans[0].resident else plans
+
+    def modules(self, problem: Problem) -> list[str]:
+        """The op's own functions reach the kernel as data, so `code_hash` cannot follow a name."""
+        functions = (x for x in vars(problem.op).values() if inspect.isfunction(x))
+        return super().modules(problem) + sorted({function.__module__ for function in functions})
 
 
 def _shared(plans: list[Geometry]) -> Geometry:
@@ -142,28 +161,9 @@ def _row_plans(problem: Problem, card: Card, threads: int) -> list[tuple[int, bo
     return [*whole, *split] if keep_whole else [*split, *whole]
 
 
-def predict(geometry: Geometry) -> Prediction:
-    op, card = geometry.problem.op, geometry.card
-    merges = bool(op.summarize and geometry.parts > 1)
-    launching = LAUNCH_SECONDS * (1 + merges + geometry.streamed + bool(op.column_reductions))
-    moving = geometry.bytes_moved / (card.sustained_gbps * 1e9)
-    return Prediction(
-        seconds=launching + moving,
-        limit="HBM" if moving > launching else "launches",
-        slot_use=min(1.0, geometry.blocks * geometry.parts * geometry.sharers / card.sms),
-        bytes_moved=geometry.bytes_moved,
-    )
-
-
-KERNEL = Kernel(ranked=ranked, execute=execute, predict=predict)
-
-
-# One kernel serves every generation.
-
-
-REDUCTION = Table(
+REDUCTION = Op[Problem, RowConfig, Geometry](
     name=lambda problem: problem.op.name,
     config_type=RowConfig,
     label=lambda problem, config: label(config),
-    kernels={"portable": KERNEL},
+    kernels=(Rows(),),
 )

@@ -42,7 +42,9 @@ class PeerConfig:
 def impl(problem: Problem) -> Impl:
     """Returns the `jax_pallas` row for a problem."""
     listed = functools.partial(configs, problem)
-    tunable = Tunable(JAX_PALLAS, problem.key, jax.__version__, PeerConfig, listed, label=_label)
+    tunable = Tunable(
+        JAX_PALLAS, problem.key, lambda *_: jax.__version__, PeerConfig, listed, label=_label
+    )
     peer = functools.partial(Peer, JAX_PALLAS, kind="pallas", tunable=tunable, interpret=False)
     note = "JAX's own kernel, at the fitting config that our cost model (or tuning) favours"
     if not problem.format.in_registers:
@@ -88,7 +90,7 @@ def configs(problem: Problem, card: hardware.Card) -> list[PeerConfig]:
             fitting.append(PeerConfig(tile_m, tile_n, stages, multicast))
     if not fitting:
         raise Unsupported("JAX's kernel needs m and k in multiples of 64, and n of 128")
-    return sorted(fitting, key=lambda c: search.wgmma_predict(_plan(problem, card, c)).seconds)
+    return sorted(fitting, key=lambda c: search.WGMMA.rank(_plan(problem, card, c)))
 
 
 def _plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> Plan:
@@ -121,9 +123,7 @@ def _blackwell_configs(problem: Problem, card: hardware.Card) -> list[PeerConfig
             fitting.append(PeerConfig(128, tile_n, stages, pair))
     if not fitting:
         raise Unsupported("JAX's Blackwell kernel needs m and n in multiples of 128, and k of 64")
-    return sorted(
-        fitting, key=lambda c: search.tcgen05_predict(_blackwell_plan(problem, card, c)).seconds
-    )
+    return sorted(fitting, key=lambda c: search.TCGEN05.rank(_blackwell_plan(problem, card, c)))
 
 
 def _blackwell_plan(problem: Problem, card: hardware.Card, config: PeerConfig) -> BlackwellPlan:

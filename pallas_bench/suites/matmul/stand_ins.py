@@ -23,7 +23,7 @@ def matmul(problem: Problem, card: Card, given: Iterable[Mapping[str, Any]] = ({
     """
     m, n = _shrunk(problem.m, 2), _shrunk(problem.n, 3)
     full_depth = dataclasses.replace(problem, batch=min(problem.batch, 2), m=m, n=n)
-    configs = []
+    configs: list[Any] = []
     for fields in given:
         with contextlib.suppress(ValueError):  # The full-size row says why it has no config.
             configs.append(tuning.choose(MATMUL.tunable(problem), card, fields)[0])

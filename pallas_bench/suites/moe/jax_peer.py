@@ -31,7 +31,7 @@ def impl(problem: GroupedProblem) -> Impl:
     tunable = Tunable(
         f"{JAX_PALLAS}/ragged_dot",
         problem.key,
-        jax.__version__,
+        lambda *_: jax.__version__,
         GroupedPeerConfig,
         listed,
         label=_label,

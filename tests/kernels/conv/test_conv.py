@@ -125,7 +125,7 @@ def test_a_tuned_config_is_used_for_its_own_pass_only(tmp_path):
     problem = problem_of(spec((512, 7, 7, 64)), spec((3, 3, 64, 64)))
     tunable = CONV.tunable(problem)
     tuned = tunable.search_space(H100)[-1]
-    tuning.store_entries(tmp_path / "tuning.json", tuning.entry_for(tunable, H100, tuned, 1.0))
+    tuning.store_entry(tmp_path / "tuning.json", tuning.entry_for(tunable, H100, tuned, 1.0))
     gradient = CONV.tunable(dataclasses.replace(problem, computes="input_grad"))
     with pk.tuning_cache(tmp_path / "tuning.json"):
         assert tuning.choose(tunable, H100, {}) == (tuned, "cache")

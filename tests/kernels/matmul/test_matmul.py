@@ -86,7 +86,7 @@ def test_bad_arguments_are_named(dtypes, keywords, error, words):
 def test_a_config_that_cannot_work_is_refused_before_the_kernel_is_traced(
     fields, words, monkeypatch
 ):
-    monkeypatch.setattr("pallas_kernels.op.Table.run", None)
+    monkeypatch.setattr("pallas_kernels.op.Op.run", None)
     with pytest.raises(pk.ConfigError, match=words):
         pk.matmul(
             jnp.ones((512, 512), "f2"), jnp.ones((512, 512), "f2"), config=pk.MatmulConfig(**fields)

@@ -15,18 +15,36 @@ from pallas_kernels.dtypes import check_precision
 from pallas_kernels.hardware import Card
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import formats
-from pallas_kernels.matmul.api import checked_types
+from pallas_kernels.matmul.api import checked_types, whole_if_quantized
 from pallas_kernels.matmul.autodiff import as_floats
 from pallas_kernels.matmul.formats import QuantizedWeights
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
 from pallas_kernels.matmul.quantize import quantize
-from pallas_kernels.op import Call
+from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.sharding import Rule
 
 # `ragged_dot`: checks its arguments and gives them `jax.lax.ragged_dot`'s meaning.
 
 
+def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> jax.Array:
+    """A device learns which rows and groups it has from its part of their numbers."""
+    lhs, rhs = jnp.asarray(lhs), rhs if whole_if_quantized(rhs) else jnp.asarray(rhs)
+    if lhs.ndim != 2 or len(rhs.shape) != 3:
+        return on_one_device(ragged_dot)(lhs, rhs, group_sizes, **options)  # It says what is wrong.
+    sizes = checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(-1, len(lhs))
+    if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
+        sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
+    ends = sizes.cumsum(dtype=jnp.int32)
+    bounds = jnp.where((sizes < 0).any(), -1, jnp.stack([ends - sizes, ends], axis=1))
+    if mesh.auto_axes:  # Else XLA would split the sizes by groups too, and gather them to add up.
+        bounds = lax.with_sharding_constraint(bounds, jax.NamedSharding(mesh, jax.P()))
+    rows = jnp.arange(len(lhs), dtype=jnp.int32)
+    return _ragged_in_parts(lhs, rhs, bounds, rows, **options)
+
+
+@public(arrays=["lhs", "rhs", "group_sizes"], on_a_mesh=_ragged_on_a_mesh)
 def ragged_dot(
     lhs: jax.typing.ArrayLike,
     rhs: jax.typing.ArrayLike | QuantizedWeights,
@@ -164,3 +182,43 @@ def _by_weights(card: Card, sizes: jax.Array, x: jax.Array, w: jax.Array, transp
 def _of_weights(card: Card, sizes: jax.Array, x: jax.Array, grad: jax.Array) -> jax.Array:
     problem = GroupedProblem(_dense(x, grad.shape[1]), len(sizes), weight_gradient=True)
     return grouped_matmul(Call(problem, card), x, grad, None, sizes)
+
+
+# Under a mesh.
+
+
+def _ragged_rule(rhs: Any, **_: Any) -> Rule:
+    operands = {"lhs": ("m", "k"), "rhs": ("groups", "k", "n"), "bounds": ("groups",)}
+    return Rule(operands | {"rows": ("m",)}, ("m", "n"), _ragged_summed, whole_if_quantized(rhs))
+
+
+@public(_ragged_rule, ["lhs", "rhs", "bounds", "rows"])
+def _ragged_in_parts(
+    lhs: jax.Array,
+    rhs: Any,
+    bounds: jax.Array,
+    rows: jax.Array,
+    preferred_element_type: Any,
+    config: Any,
+) -> jax.Array:
+    """`bounds` has each group's first row and end, and `rows` the number of each row of `lhs`."""
+    sizes = _own_sizes(bounds, rows)
+    return on_one_device(ragged_dot)(
+        lhs, rhs, sizes, preferred_element_type=preferred_element_type, config=config
+    )
+
+
+def _own_sizes(bounds: jax.Array, rows: jax.Array) -> jax.Array:
+    """If any size was negative, all bounds are, so that every device's result is NaN."""
+    starts, ends = (bounds - rows[:1].sum(dtype=jnp.int32)).clip(0, len(rows)).T
+    return jnp.where(bounds[:, 0] < 0, -1, ends - starts)
+
+
+def _ragged_summed(over: tuple[str, ...], lhs: Any, rows: Any, config: Any, **given: Any) -> Any:
+    """The kernel's first group starts at row 0, so a device's own is rotated there, and back."""
+    first = (given["bounds"][0, 0] - rows[0]).clip(0, len(lhs))
+    rotated, sizes = jnp.roll(lhs, -first, axis=0), _own_sizes(given["bounds"], rows)
+    part = on_one_device(ragged_dot)(
+        rotated, given["rhs"], sizes, preferred_element_type=jnp.float32, config=config
+    )
+    return lax.psum(jnp.roll(part, first, axis=0), over)

@@ -1,184 +1,147 @@
-"""The grouped matmul's search space on `mma.sync`, ranked by the dense kernel's cost model."""
+"""The grouped matmul's candidates for each generation. The dense cost models rank them."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import jax
+from collections.abc import Hashable, Iterator
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
-from pallas_kernels.matmul import search
-from pallas_kernels.matmul.grouped import wgmma
-from pallas_kernels.matmul.grouped.mma_sync import Plan, execute
+from pallas_kernels.matmul import mma_sync_plan, wgmma_plan
+from pallas_kernels.matmul.grouped import mma_sync, wgmma
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
-from pallas_kernels.matmul.grouped.wgmma import GradientTiles, RowTiles, Tiles
-from pallas_kernels.matmul.grouped.wgmma import Plan as WgmmaPlan
 from pallas_kernels.matmul.problem import MatmulConfig, label
-from pallas_kernels.matmul.search import with_fields
-from pallas_kernels.op import Kernel, Table
-from pallas_kernels.search import combinations, interleaved, options, rank, refuse_any
-from pallas_kernels.tuning import ConfigError, Prediction
-
-# The grouped matmul's search space on `mma.sync`, ranked by the dense kernel's cost model.
+from pallas_kernels.matmul.search import LINE_BYTES, MMA_SYNC, WGMMA, OnMatmul, useful_sizes
+from pallas_kernels.op import Op
+from pallas_kernels.search import Costs, combinations, options, with_first
 
 
-MMA_SYNC_FIELDS = (
-    "stages",
-    "tile_m",
-    "tile_n",
-    "tile_k",
-    "split_k",
-    "panel",
-    "warps_m",
-    "warps_n",
-    "tma",
-)
+class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Plan, wgmma_plan.Plan]):
+    """Hopper's kernel."""
+
+    dense = WGMMA
+    fields = WGMMA.fields
+    execute = staticmethod(wgmma.execute)
+
+    THIN_ROWS = 64  # With no more rows in a group, reading the weights takes most of the time.
+    # Uneven groups blur the waves that the cost model counts, so times within this factor tie.
+    TIE = 1.15
+    # A tie goes to a plan that multiplies at most this share of rows beyond their groups' ends.
+    MOST_OVERHANG = 0.1
+
+    def tiles(self, plan: wgmma.Plan) -> wgmma_plan.Plan:
+        return plan.tiles
+
+    def given_errors(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[str]:
+        yield from super().given_errors(problem, card, given)
+        if (given.split_k or 1) > 1 or given.cluster_k:
+            yield "ragged_dot does not split k"
+        if given.multicast == "b" or (problem.weight_gradient and given.multicast == "a"):
+            yield f"ragged_dot cannot use multicast={given.multicast!r} here"
+        if problem.weight_gradient and given.swap:
+            yield "the weights' gradient needs swap=False"
+        line = LINE_BYTES // ITEMSIZE[problem.matmul.dtype]
+        for name, multiple in (("tile_n", WGMMA_M), ("tile_k", line)):
+            if (value := getattr(given, name) or 0) % multiple:
+                yield f"{name}={value} must be a multiple of {multiple} for ragged_dot"
+
+    def candidates(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[wgmma.Plan]:
+        gradient, rows = problem.weight_gradient, problem.typical.m
+        matmul = problem.typical if gradient else problem.matmul
+        make = wgmma.GradientTiles if gradient else wgmma.RowTiles
+        line = LINE_BYTES // ITEMSIZE[matmul.dtype]
+        if gradient:
+            swaps, tile_ks = [False], [line]
+        elif rows <= 2 * self.THIN_ROWS:
+            swaps, tile_ks = [False, True], [line, 2 * line, 4 * line]
+        else:
+            swaps, tile_ks = [False], [line, 2 * line]
+        if matmul.format.in_registers:  # Only `wgmma`'s left operand can come from registers.
+            swaps = [True]
+        for swap in options(given, "swap", *swaps):
+            tile_ms, at_least = (WGMMA.COLUMNS, 16) if swap else (WGMMA.ROWS, 128)
+            fields = {
+                "tile_m": useful_sizes(tile_ms, rows, at_least),
+                "tile_n": useful_sizes(WGMMA.ROWS, matmul.n, at_least=128),
+                "tile_k": useful_sizes(tile_ks, matmul.k, at_least=2 * line),
+                "pingpong": (False, True),
+                "multicast": ("none",) if gradient else ("none", "a"),
+            }
+            for chosen in combinations(given, fields):
+                chosen |= {"swap": swap, "stages": 1, "panel": 1, "split_k": 1}
+                draft = make(grouped=problem, problem=matmul, card=card, **chosen)
+                yield wgmma.Plan(WGMMA.with_stages(draft, given))
+
+    def reorder(self, plans: list[wgmma.Plan]) -> list[wgmma.Plan]:
+        problem, slowest = plans[0].problem, self.TIE * self.rank(plans[0])[0]
+        thin = problem.matmul.m <= self.THIN_ROWS * problem.busy_groups
+
+        def merits(plan: wgmma.Plan) -> tuple[bool, int]:
+            tokens = 0 if thin else WGMMA.tokens_per_conversion(plan.tiles)
+            return plan.tiles.overhang <= self.MOST_OVERHANG, tokens
+
+        tied = (plan for plan in plans if self.rank(plan)[0] <= slowest)
+        return with_first(max(tied, key=merits), plans)
+
+    def costs(self, plan: wgmma.Plan) -> Costs:
+        problem = plan.problem
+        matrices = (1, 1 if problem.weight_gradient else problem.groups)
+        copies = [
+            count * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+            for count, operand in zip(matrices, plan.tiles.operands, strict=True)
+            if operand.copied
+        ]
+        return WGMMA.tile_costs(plan.tiles, problem.bytes(problem.busy_groups), copies)
 
 
-@functools.lru_cache(maxsize=256)
-def _mma_sync_ranked(problem: GroupedProblem, card: Card, given: MatmulConfig) -> list[Plan]:
-    if (given.split_k or 1) > 1:
-        raise ConfigError("ragged_dot does not split k")
-    if problem.weight_gradient and given.tma:
-        raise ConfigError("the weights' gradient needs tma=False, to stop at a group's last row")
-    given = dataclasses.replace(
-        given, split_k=1, tma=False if problem.weight_gradient else given.tma
-    )
-    plans = search.ranked_by(
-        lambda typical: _mma_sync_predict(Plan(problem, typical)).seconds,
-        problem.typical,
-        card,
-        given,
-    )
-    return [Plan(problem, typical) for typical in plans]
+class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync.Plan, mma_sync_plan.Plan]):
+    """Ampere's kernel, which also runs on every later card."""
+
+    dense = MMA_SYNC
+    fields = MMA_SYNC.fields
+    execute = staticmethod(mma_sync.execute)
+
+    def tiles(self, plan: mma_sync.Plan) -> mma_sync_plan.Plan:
+        return plan.typical
+
+    def problem_errors(self, problem: GroupedProblem, card: Card) -> Iterator[str]:
+        return MMA_SYNC.problem_errors(problem.typical, card)
+
+    def given_errors(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[str]:
+        yield from super().given_errors(problem, card, given)
+        if (given.split_k or 1) > 1:
+            yield "ragged_dot does not split k"
+        if problem.weight_gradient and given.tma:
+            yield "the weights' gradient needs tma=False, to stop at a group's last row"
+
+    def candidates(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[mma_sync.Plan]:
+        tma = False if problem.weight_gradient else given.tma
+        given = dataclasses.replace(given, split_k=1, tma=tma)
+        for typical in MMA_SYNC.candidates(problem.typical, card, given):
+            yield mma_sync.Plan(problem, typical)
+
+    def variety(self, plan: mma_sync.Plan) -> Hashable:
+        return MMA_SYNC.variety(plan.typical)
+
+    def costs(self, plan: mma_sync.Plan) -> Costs:
+        problem, (a, b, *_) = plan.problem, plan.tiles.sides
+        copies = [a.bytes] if a.padded else []
+        if plan.tiles.weights.copied:
+            copies.append(b.bytes * (1 if problem.weight_gradient else problem.groups))
+        return MMA_SYNC.tile_costs(plan.modelled, problem.bytes(problem.busy_groups), copies)
 
 
-def _mma_sync_predict(plan: Plan) -> Prediction:
-    problem, (a, b, *_) = plan.problem, plan.tiles.sides
-    copies = [a.bytes] * a.padded
-    copies += [b.bytes * (1 if problem.weight_gradient else problem.groups)] * (
-        plan.tiles.weights.copied
-    )
-    return search.mma_sync_predict_tiles(plan.modelled, problem.bytes(problem.busy_groups), copies)
-
-
-def _by_family(plans: Sequence[Plan]) -> list[Plan]:
-    return interleaved(plans, lambda plan: search.family(plan.typical))
-
-
-MMA_SYNC_KERNEL = Kernel(
-    ranked=_mma_sync_ranked, execute=execute, predict=_mma_sync_predict, search_order=_by_family
-)
-
-
-# The grouped matmul's search space, ranked by the dense kernel's cost model.
-
-
-WGMMA_FIELDS = (
-    *("stages", "tile_m", "tile_n", "tile_k", "pingpong", "swap"),
-    *("multicast", "panel", "split_k", "cluster_k"),
-)
-THIN = 64  # With no more rows in a group, reading the weights takes most of the time.
-# Uneven groups blur the waves that the cost model counts. Rows that are multiplied in vain do not.
-TIE, OVERHANG = 1.15, 0.1
-
-
-@functools.lru_cache(maxsize=256)
-def _wgmma_ranked(problem: GroupedProblem, card: Card, given: MatmulConfig) -> list[WgmmaPlan]:
-    def finish(draft: Any) -> Any:
-        refuse_any(_faults(draft, given), 3)
-        return search.finish(given, draft)
-
-    drafts = _drafts(problem, card, given)
-    ranked = rank(drafts, finish, _seconds, search.PREFERENCES)
-    tied = (tiles for tiles in ranked if _seconds(tiles) <= TIE * _seconds(ranked[0]))
-    thin = problem.matmul.m <= THIN * problem.busy_groups
-    best = max(
-        tied, key=lambda tiles: (tiles.overhang <= OVERHANG, 0 if thin else search.sharing(tiles))
-    )
-    return [WgmmaPlan(tiles) for tiles in (best, *(x for x in ranked if x is not best))]
-
-
-def _seconds(tiles: Tiles) -> float:
-    return _wgmma_predict(WgmmaPlan(tiles)).seconds
-
-
-def _drafts(grouped: GroupedProblem, card: Card, given: MatmulConfig) -> Iterator[Tiles]:
-    gradient = grouped.weight_gradient
-    problem = grouped.typical if gradient else grouped.matmul
-    line = 128 // ITEMSIZE[problem.dtype]
-    m = grouped.typical.m
-    thin = not gradient and m <= 2 * THIN
-    swaps = (True,) if problem.format.in_registers else (False, True) if thin else (False,)
-    tile_ks = (line,) if gradient else (line, 2 * line, 4 * line) if thin else (line, 2 * line)
-    wide = search.useful(search.ROWS, problem.n, at_least=128)
-    for swap in options(given, "swap", *swaps):
-        fields = {
-            "tile_m": search.useful(
-                search.COLUMNS if swap else search.ROWS, m, 16 if swap else 128
-            ),
-            "tile_n": wide,
-            "tile_k": search.useful(tile_ks, problem.k, at_least=2 * line),
-            "pingpong": (False, True),
-            "multicast": ("none",) if gradient else ("none", "a"),
-        }
-        for chosen in combinations(given, fields):
-            chosen |= {"swap": swap, "stages": 1, "panel": 1, "split_k": 1}
-            kind = GradientTiles if gradient else RowTiles
-            yield kind(grouped=grouped, problem=problem, card=card, **chosen)
-
-
-def _faults(tiles: Tiles, given: MatmulConfig) -> Iterator[str]:
-    gradient = tiles.grouped.weight_gradient
-    if (given.split_k or 1) > 1 or given.cluster_k:
-        yield "ragged_dot does not split k"
-    if tiles.multicast == "b" or (gradient and tiles.multicast == "a"):
-        yield f"ragged_dot cannot use multicast={tiles.multicast!r} here"
-    if gradient and tiles.swap:
-        yield "the weights' gradient needs swap=False"
-    line = 128 // ITEMSIZE[tiles.problem.dtype]
-    for name, multiple in (("tile_n", WGMMA_M), ("tile_k", line)):
-        if (value := getattr(tiles, name)) % multiple:
-            yield f"{name}={value} must be a multiple of {multiple} for ragged_dot"
-
-
-def _wgmma_predict(plan: WgmmaPlan) -> Prediction:
-    problem = plan.problem
-    counts = (1, 1 if problem.weight_gradient else problem.groups)
-    copies = [
-        count * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
-        for count, operand in zip(counts, plan.tiles.operands, strict=True)
-        if operand.copied
-    ]
-    return search.wgmma_predict_tiles(plan.tiles, problem.bytes(problem.busy_groups), copies)
-
-
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def _execute(
-    plan: WgmmaPlan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array
-) -> jax.Array:
-    if isinstance(plan.tiles, RowTiles):
-        return wgmma.forward_launch(plan.tiles, x, y, scales, sizes)
-    return wgmma.weight_gradient_launch(plan.tiles, x, y, sizes)
-
-
-WGMMA_KERNEL = Kernel(ranked=_wgmma_ranked, execute=_execute, predict=_wgmma_predict)
-
-
-# The grouped matmul's kernel for each generation.
-
-
-RAGGED_DOT = Table(
+RAGGED_DOT = Op[GroupedProblem, MatmulConfig, wgmma.Plan | mma_sync.Plan](
     name=lambda problem: "ragged_dot",
     config_type=MatmulConfig,
     label=lambda problem, config: label(config),
-    kernels={
-        "sm80": with_fields("sm80", MMA_SYNC_KERNEL, *MMA_SYNC_FIELDS),
-        "sm90": with_fields("sm90", WGMMA_KERNEL, *WGMMA_FIELDS),
-    },
+    kernels=(Wgmma(), MmaSync()),
 )

@@ -31,7 +31,6 @@ from pallas_kernels.matmul.grouped.scheduler import (
     next_with_rows,
 )
 from pallas_kernels.matmul.problem import MatmulConfig
-from pallas_kernels.matmul.search import WGMMA_MOST_STAGES
 from pallas_kernels.matmul.wgmma import Block, Epilogue, Mainloop, in_batch, loaders
 from pallas_kernels.matmul.wgmma_plan import CONSUMERS
 
@@ -45,7 +44,7 @@ class Tiles(wgmma_plan.Plan):
     @property
     def k_tiles(self) -> int:
         """As far as stages go. The pipeline runs on from one tile to the next."""
-        return max(self.steps, WGMMA_MOST_STAGES)
+        return max(self.steps, wgmma_plan.MOST_DEFAULT_STAGES)
 
     @property
     def steps(self) -> int:
@@ -236,6 +235,14 @@ class GroupedBlock(Block):
 # Rows times their groups' weights. A tile's `m` is its first row.
 #
 # A group's last tile also multiplies the rows that follow, and does not store them.
+
+
+# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
+@functools.partial(jax.jit, static_argnums=0)
+def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array) -> jax.Array:
+    if isinstance(plan.tiles, RowTiles):
+        return forward_launch(plan.tiles, x, y, scales, sizes)
+    return weight_gradient_launch(plan.tiles, x, y, sizes)
 
 
 def forward_launch(

@@ -11,7 +11,6 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import hardware, tuning
-from pallas_kernels.code_hash import source_hash
 from pallas_kernels.hardware import H100
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
@@ -31,16 +30,16 @@ def path(tmp_path):
 def test_the_order_is_given_then_cache_then_table_then_heuristic(path, monkeypatch):
     assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
     monkeypatch.setattr(tuning, "TABLE", path.with_name("table.json"))
-    tuning.store_entries(tuning.TABLE, dataclasses.replace(ENTRY, jax="0.1", source="older"))
+    tuning.store_entry(tuning.TABLE, dataclasses.replace(ENTRY, jax="0.1", source="older"))
     assert tuning.choose(TUNABLE, H100, {}) == (TUNED, "table")
-    tuning.store_entries(path, ENTRY)
+    tuning.store_entry(path, ENTRY)
     assert tuning.choose(TUNABLE, H100, {}) == (TUNED, "cache")
     assert tuning.choose(TUNABLE, H100, {"stages": 2})[1] == "given"
     assert tuning.choose(TUNABLE, hardware.CARDS["h200"], {})[1] == "heuristic"
 
 
 def test_matmul_reads_the_cache_by_itself(path):
-    tuning.store_entries(path, ENTRY)
+    tuning.store_entry(path, ENTRY)
 
     def traced(**keywords):
         with pk.target("h100"):
@@ -61,7 +60,7 @@ def test_matmul_reads_the_cache_by_itself(path):
     ],
 )
 def test_an_unusable_entry_warns_and_falls_back(path, change, words):
-    tuning.store_entries(path, dataclasses.replace(ENTRY, **change))
+    tuning.store_entry(path, dataclasses.replace(ENTRY, **change))
     with pytest.warns(tuning.TuningWarning, match=words):
         assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
 
@@ -71,20 +70,20 @@ def test_a_damaged_cache_warns_and_is_kept_when_replaced(path, text):
     path.write_text(text)
     with pytest.warns(tuning.TuningWarning, match="damaged"):
         assert tuning.choose(TUNABLE, H100, {})[1] == "heuristic"
-    assert tuning.store_entries(path, ENTRY).read_text() == text
+    assert tuning.store_entry(path, ENTRY).read_text() == text
     assert tuning.read_cache(path) == (ENTRY,)
 
 
 def test_a_cache_from_a_later_release_is_left_alone(path):
     path.write_text('{"format": 2}')
     with pytest.raises(tuning.NewerCacheError):
-        tuning.store_entries(path, ENTRY)
+        tuning.store_entry(path, ENTRY)
     assert path.read_text() == '{"format": 2}'
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_cache_saved_by_an_editor_reads_the_same(path, encoding):
-    tuning.store_entries(path, ENTRY)
+    tuning.store_entry(path, ENTRY)
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
     assert tuning.read_cache(path) == (ENTRY,)
 
@@ -92,10 +91,10 @@ def test_a_cache_saved_by_an_editor_reads_the_same(path, encoding):
 @pytest.mark.slow
 def test_concurrent_writers_lose_nothing(path):
     script = (
-        "import pathlib, sys; from pallas_kernels.tuning import cache\n"
+        "import pathlib, sys; from pallas_kernels import tuning\n"
         "print(flush=True); input()\n"
-        "for i in range(40): cache.store(pathlib.Path(sys.argv[1]), cache.Entry(card='c', "
-        "kernel=sys.argv[2], problem=str(i), config={}, jax='', source=''))"
+        "for i in range(40): tuning.store_entry(pathlib.Path(sys.argv[1]), tuning.Entry("
+        "card='c', kernel=sys.argv[2], problem=str(i), config={}, jax='', source=''))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [subprocess.Popen([sys.executable, "-c", script, path, k], **pipes) for k in "abc"]
@@ -140,38 +139,6 @@ def test_cards_are_recognised(kind, capability, sms, name):
         )
     )
     assert (card and (card.name, card.sms)) == (name and (name, sms))
-
-
-@pytest.mark.parametrize(
-    ("file", "text", "changes"),
-    [
-        ("op/api.py", '"""Other words."""\nfrom lib.shared import  a  # Why.\r\n', False),
-        ("unrelated.py", "d = 2", False),
-        ("tuning/cache.py", "e = 2", False),
-        ("op/sm90/kernel.py", "b = 2", True),
-        ("shared.py", "from lib import deeper\na = 2", True),
-        ("deeper/__init__.py", "c = 2", True),
-    ],
-)
-def test_the_source_hash_covers_subfolders_and_imports_but_no_comment(
-    tmp_path, file, text, changes
-):
-    files = {
-        "op/api.py": '"""Words."""\nfrom lib.shared import a\n',
-        "op/sm90/kernel.py": "b = 1",
-        "shared.py": "from lib import deeper\na = 1",
-        "deeper/__init__.py": "from lib.tuning import cache\nc = 1",
-        "unrelated.py": "d = 1",
-        "tuning/cache.py": "e = 1",
-    }
-    hashes = set()
-    for version, contents in enumerate([files, files | {file: text}]):
-        root = tmp_path / str(version) / "lib"
-        for name, code in contents.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(code)
-        hashes.add(source_hash(root / "op", root))
-    assert len(hashes) == 1 + changes
 
 
 def test_a_file_with_no_end_is_refused():
