@@ -79,9 +79,8 @@ def conv2d(
         residual=None if residual is None else residual_type(residual, shape),
     )
     if not problem.flops:
-        return epilogue.apply(
-            jnp.zeros(shape, "float32"), bias, problem.activation, residual
-        ).astype(x.dtype)
+        (out,) = problem.epilogue(bias, residual).apply(jnp.zeros(shape, "float32"))
+        return out.astype(x.dtype)
     if hardware.on_xla():
         return conv_problem.reference(
             x, kernel, bias=bias, activation=problem.activation, residual=residual

@@ -73,7 +73,7 @@ def _forward(call: Call, *primals: Any) -> tuple[jax.Array, Any]:
         return run_pass(call, images, other, bias, residual), (partners, types, None)
     plain = dataclasses.replace(problem, activation=None, residual=None)
     linear = run_pass(Call(plain, call.card), images, other, bias)
-    out = epilogue.apply(linear, None, problem.activation, residual)
+    (out,) = problem.epilogue(residual=residual).apply(linear)
     return out.astype(problem.dtype), (partners, types, linear)
 
 

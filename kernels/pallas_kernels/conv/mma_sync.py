@@ -20,7 +20,8 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul import mma_sync, mma_sync_plan
 from pallas_kernels.matmul import problem as matmul_problem
-from pallas_kernels.matmul.formats import pad_to
+from pallas_kernels.matmul.operands import pad_to
+from pallas_kernels.matmul.plan import launch_and_finish
 from pallas_kernels.search import config_of
 from pallas_kernels.thread import registers
 from pallas_kernels.thread.instructions import CHUNK
@@ -151,14 +152,15 @@ def execute(
     else:
         right = padded(other, 2) if problem.computes == "forward" else other
         right = pad_to(by_pixel(right), tiles.sides[1].shape)
-    (out,), _ = mma_sync.multiply(
-        tiles,
-        "pallas_conv2d",
-        [by_pixel(padded(images, 3)), right],
-        [None, None if bias is None else bias[None]],
-        None if residual is None else by_pixel(residual),
-        functools.partial(views, problem),
+    operands = [by_pixel(padded(images, 3)), right]
+    epilogue = tiles.problem.epilogue(
+        bias=None if bias is None else bias[None],
+        epilogue_input=None if residual is None else by_pixel(residual),
     )
+    launch = functools.partial(
+        mma_sync.launch, name="pallas_conv2d", views=functools.partial(views, problem)
+    )
+    (out,), _ = launch_and_finish(launch, tiles, operands, epilogue)
     if problem.computes == "kernel_grad":
         return out.reshape(problem.size, problem.size, channels, -1)[:, :, : problem.in_channels]
     return out.reshape(problem.shapes[problem.computes])

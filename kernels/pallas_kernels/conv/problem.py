@@ -12,6 +12,7 @@ from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hopper import smem
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.matmul import problem as matmul_problem
+from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.search import validate
 
 # What one pass of a convolution computes: everything that its config may depend on.
@@ -58,6 +59,12 @@ class Problem:
             self.residual and f"residual={self.residual}",
         ]
         return ",".join(filter(None, [*parts, *fused]))
+
+    def epilogue(
+        self, bias: jax.Array | None = None, residual: jax.Array | None = None
+    ) -> Epilogue[jax.Array]:
+        """Returns this pass's epilogue, on these arrays."""
+        return Epilogue(bias=bias, activation=self.activation, input=residual)
 
     @property
     def taps(self) -> int:
@@ -264,6 +271,4 @@ def reference(
 ) -> jax.Array:
     layout = ("NHWC", "HWIO", "NHWC")
     out = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-    out = out if bias is None else out + bias
-    out = getattr(jax.nn, activation)(out) if activation else out
-    return (out if residual is None else out + residual).astype(x.dtype)
+    return Epilogue(bias=bias, activation=activation, input=residual).reference(out).astype(x.dtype)

@@ -32,11 +32,12 @@ from pallas_kernels.hopper.smem import transposed
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER
-from pallas_kernels.matmul import epilogue, wgmma, wgmma_plan
 from pallas_kernels.matmul import problem as matmul_problem
-from pallas_kernels.matmul.formats import Operand
-from pallas_kernels.matmul.plan import WorkTile
-from pallas_kernels.matmul.wgmma import Dataflow, Mmas, execute_readable
+from pallas_kernels.matmul import wgmma, wgmma_plan
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.operands import Operand
+from pallas_kernels.matmul.plan import WorkTile, sum_parts
+from pallas_kernels.matmul.wgmma import Dataflow, Mmas
 
 # The "lines" tiling: a tile is some neighbouring pixels of one line, in consecutive images.
 #
@@ -228,8 +229,7 @@ def launch(
     plan: Plan,
     left: jax.Array,
     right: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
+    epilogue: Epilogue[jax.Array],
 ) -> jax.Array:
     """Returns the matmul's (split_k, m, batch, out_columns). A residual is (m, batch, n)."""
     tiles, problem = plan.tiles, plan.problem
@@ -260,7 +260,7 @@ def launch(
         load=load,
         mmas=functools.partial(_mmas, plan),
         out_matrix=lambda out_gmem, work: out_gmem.at[work.part, :, work.batch],
-        source_matrix=lambda gmem, work: gmem.at[:, work.batch],
+        input_matrix=lambda gmem, work: gmem.at[:, work.batch],
     )
     if isinstance(tiles, Tiles):
         flow = dataclasses.replace(
@@ -269,7 +269,7 @@ def launch(
             load=functools.partial(load_lines, plan.layout, tiles),
             mmas=functools.partial(mmas, tiles),
         )
-    (out,), _ = wgmma.run(tiles, flow, tiles.scheduler, [left, right], [None, bias], residual)
+    (out,), _ = wgmma.run(tiles, flow, tiles.scheduler, [left, right], epilogue)
     return out
 
 
@@ -351,15 +351,19 @@ def execute(
     right = _pad_to_multiples(right, *((8, 1) if by_rows else (1, 8)), plan.tiles.tile_k)
     tiles = plan.tiles
     in_kernel = tiles.finishes and not layout.border
-    vector = execute_readable(tiles, bias[None]) if in_kernel and bias is not None else None
-    shape = tiles.problem.m, tiles.problem.batch, tiles.problem.n
-    source = residual.reshape(shape) if in_kernel and residual is not None else None
-    parts = launch(plan, left, right, vector, source)[..., : tiles.problem.n]
-    out = parts.sum(axis=0) if len(parts) > 1 else parts[0]
+    fused: Epilogue[jax.Array] = Epilogue()
+    if in_kernel:
+        shape = tiles.problem.m, tiles.problem.batch, tiles.problem.n
+        fused = problem.epilogue(
+            None if bias is None else bias[None],
+            None if residual is None else residual.reshape(shape),
+        )
+    parts = launch(plan, left, right, fused)[..., : tiles.problem.n]
+    out = sum_parts(parts, tiles.split_k)[0]
     if problem.computes != "kernel_grad":
         out = layout.restore(out)
         if not in_kernel:
-            out = epilogue.apply(out, bias, problem.activation, residual)
+            (out,) = problem.epilogue(bias, residual).apply(out)
         return out.astype(problem.dtype)
     out = out.astype(problem.dtype).reshape(problem.size, problem.size, -1, problem.out_channels)
     return out[:, :, : problem.in_channels]

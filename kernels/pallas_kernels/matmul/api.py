@@ -11,7 +11,7 @@ from jax import lax
 from pallas_kernels import hardware
 from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
-from pallas_kernels.matmul import epilogue, formats
+from pallas_kernels.matmul import epilogue, formats, reference
 from pallas_kernels.matmul.autodiff import Operands, batched_matmul, two_layers
 from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, in_operand_order
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
@@ -93,7 +93,8 @@ def matmul(
     problem = call.problem
     if 0 in (*shape, problem.k):
         zeros = jnp.zeros((problem.batch, problem.m, problem.n), jnp.float32)
-        out = epilogue.apply(zeros, operands.bias, problem.activation, operands.source)
+        steps = problem.epilogue(bias=operands.bias, epilogue_input=operands.epilogue_input)
+        (out,) = steps.apply(zeros)
         return out.astype(problem.out_dtype).reshape(shape)
     if hardware.on_xla():
         return _by_xla(problem, operands).reshape(shape)
@@ -136,9 +137,8 @@ def matmul_after(
 def _by_xla(problem: Problem, operands: Operands) -> jax.Array:
     a, b, scales, bias, residual = operands
     total = problem.format.reference(problem, a, b, scales)
-    linear = epilogue.apply(total, None if bias is None else bias[:, None], None, None)
-    out = getattr(jax.nn, problem.activation)(linear) if problem.activation else linear
-    return epilogue.apply(out, None, None, residual).astype(problem.out_dtype)
+    steps = problem.epilogue(bias=bias, epilogue_input=residual).with_row_axis()
+    return steps.reference(total).astype(problem.out_dtype)
 
 
 def _prepared(
@@ -184,16 +184,16 @@ def _prepared(
         batch=math.prod(batch),
         residual=None if residual is None else residual_type(residual, out_shape),
     )
-    source = None if residual is None else residual.reshape(problem.batch, m, n)
+    epilogue_input = None if residual is None else residual.reshape(problem.batch, m, n)
     left = _one_batch_axis(jnp.atleast_2d(a), 2, batch)
     right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, weights.rank, batch)
     scales = jax.tree.map(lambda x: _one_batch_axis(x, weights.scales_rank, batch), scales)
-    operands = Operands(left, right, scales, bias_row, source)
+    operands = Operands(left, right, scales, bias_row, epilogue_input)
     return Call(problem, hardware.current_card(), config), operands, out_shape
 
 
 def checked_types(
-    a: jax.Array, b: jax.Array, weights: formats.Dense, out_dtype: Any, op: str = "matmul"
+    a: jax.Array, b: jax.Array, weights: formats.Format, out_dtype: Any, op: str = "matmul"
 ) -> str:
     """Returns the result's type."""
     left, right = a.dtype.name, weights.dtype or b.dtype.name
@@ -284,7 +284,5 @@ def sum_over_devices(
     over: tuple[str, ...], part: jax.Array, bias: Any, activation: Any, residual: Any
 ) -> jax.Array:
     """Adds up the devices' parts in float32, and only then applies the epilogue."""
-    out = lax.psum(part.astype(jnp.float32), over)
-    out = out if bias is None else out + bias
-    out = getattr(jax.nn, name)(out) if (name := epilogue.name_of(activation)) else out
-    return out if residual is None else out + residual
+    total = lax.psum(part.astype(jnp.float32), over)
+    return reference.epilogue(total, bias, epilogue.name_of(activation), residual)

@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     b: Any
     scales: Any = None
     bias: Any = None
-    source: Any = None
+    epilogue_input: Any = None
 
 
 def run_batchable(call: Call[Problem], operands: Operands) -> Any:
@@ -61,17 +61,21 @@ def run_batchable(call: Call[Problem], operands: Operands) -> Any:
 
 def as_one_matrix(multiply: Callable[..., Any], call: Call[Problem], operands: Operands) -> Any:
     """A batch that shares its weights is just more rows."""
-    a, b, scales, bias, source = operands
+    a, b, scales, bias, epilogue_input = operands
     of_rows, of_columns = scales if call.problem.format.scales_both else (None, scales)
     shared = all(len(x) == 1 for x in (b, of_columns, bias) if x is not None)
     shared &= of_rows is None or of_rows.shape[:2] in (a.shape[:2], (1, 1))
-    if call.problem.transpose_a or not shared or (source is not None and len(source) != len(a)):
+    if (
+        call.problem.transpose_a
+        or not shared
+        or (epilogue_input is not None and len(epilogue_input) != len(a))
+    ):
         return multiply(call, operands)
-    rows, source, of_rows = jax.tree.map(
-        lambda x: x.reshape(1, -1, x.shape[-1]), (a, source, of_rows)
+    rows, epilogue_input, of_rows = jax.tree.map(
+        lambda x: x.reshape(1, -1, x.shape[-1]), (a, epilogue_input, of_rows)
     )
     scales = scales if of_rows is None else (of_rows, of_columns)
-    out = multiply(call, operands._replace(a=rows, scales=scales, source=source))
+    out = multiply(call, operands._replace(a=rows, scales=scales, epilogue_input=epilogue_input))
     return jax.tree.map(lambda x: x.reshape(len(a), -1, call.problem.n), out)
 
 
@@ -109,7 +113,7 @@ def _matmul_backward(call: Call, saved: _Saved, grad: Any) -> tuple[Operands]:
         # Without the barrier, XLA keeps the forward pass's intermediates in memory, in float32.
         linear = jax.lax.optimization_barrier(saved.linear)
         before = epilogue.pulled_back(call.problem.activation, linear, grad)
-    return (_gradients(call, saved, before)._replace(source=_of_residual(saved, grad)),)
+    return (_gradients(call, saved, before)._replace(epilogue_input=_of_residual(saved, grad)),)
 
 
 _matmul.defvjp(_matmul_forward, _matmul_backward, symbolic_zeros=True)
@@ -137,7 +141,7 @@ def _two_backward(up: Call, down: Call, saved: Any, grad: Any) -> tuple[Operands
     below, above = saved
     second = _gradients(down, above, grad, up.problem.activation, below.linear)
     return _gradients(up, below, second.a), second._replace(
-        a=None, source=_of_residual(above, grad)
+        a=None, epilogue_input=_of_residual(above, grad)
     )
 
 
@@ -161,8 +165,8 @@ def _forward(call: Call, operands: Operands, wanted: Operands) -> tuple[jax.Arra
 
     def unfused(operands: Operands) -> tuple[jax.Array, jax.Array]:
         plain = dataclasses.replace(problem, activation=None, residual=None, out_dtype=kept)
-        linear = _matmul(Call(plain, call.card), operands._replace(source=None))
-        out = epilogue.apply(linear, None, problem.activation, operands.source)
+        linear = _matmul(Call(plain, call.card), operands._replace(epilogue_input=None))
+        (out,) = problem.epilogue(epilogue_input=operands.epilogue_input).apply(linear)
         return out.astype(problem.out_dtype), jnp.broadcast_to(linear, out.shape)
 
     both = Call(dataclasses.replace(problem, saves_linear=True), call.card)
@@ -180,18 +184,20 @@ def _fused(call: Call, unfused: Callable[[Operands], Any], operands: Operands) -
 
 
 def _of_residual(saved: _Saved, grad: jax.Array) -> jax.Array | None:
-    return None if saved.wanted.source is None else _like(saved.operands.source, grad)
+    return (
+        None if saved.wanted.epilogue_input is None else _like(saved.operands.epilogue_input, grad)
+    )
 
 
 def _gradients(
     call: Call, saved: _Saved, grad: jax.Array, activation: str | None = None, linear: Any = None
 ) -> Operands:
-    """Of all but the source. If a is `activation(linear)`, that of `linear` takes its place."""
+    """Returns the gradients of a, b, the scales and the bias."""
     problem, (a, b, scales, bias, _), wanted = call.problem, saved.operands, saved.wanted
     if problem.format.dequantizes or problem.widens_gradient:
         return _through_floats(call, saved, grad, activation, linear)
     flip_a, flip_b = problem.transpose_a, problem.transpose_b
-    b = problem.format.plain(b, a.shape[2], problem.n)
+    b = problem.format.unpack(b, a.shape[2], problem.n)
     upstream = (grad if scales is None else grad * scales[:, None, : problem.n]).astype(a.dtype)
 
     def type_for(operand: jax.Array) -> str:
@@ -213,10 +219,10 @@ def _gradients(
 
         def unfused(given: Operands) -> jax.Array:
             after = multiply(given.a, given.b, False, not flip_b, linear)
-            return epilogue.pulled_back(activation, given.source, after).astype(after.dtype)
+            return epilogue.pulled_back(activation, given.epilogue_input, after).astype(after.dtype)
 
         fused = call_for(upstream, b, False, not flip_b, linear, derivative=activation)
-        return _fused(fused, unfused, Operands(upstream, b, source=linear))
+        return _fused(fused, unfused, Operands(upstream, b, epilogue_input=linear))
 
     def for_b() -> jax.Array:
         if flip_b:

@@ -1,26 +1,117 @@
-"""Activations and their derivatives, which give the same values inside a kernel and outside it.
+"""The epilogue: what a matmul or a convolution does to its sums before it stores them."""
 
-They avoid `tanh`, whose one-instruction form is good to only 11 bits. The hardware's `exp2` and
-reciprocal are good to the last two.
-"""
+from __future__ import annotations
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.matmul.problem import Problem
-
 type Activation = Callable[[jax.Array], jax.Array]
 
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Epilogue[T]:
+    """Computes `activation(sums * scales + bias) + input`. Any of the parts may be missing.
+
+    It is a pytree, so one value describes the epilogue all the way: `T` is an array outside a
+    kernel, a ref as a kernel's argument, and a tile in registers when the kernel calls `apply`.
+
+    Attributes:
+      scales: Factors of the sums, such as the scales of the columns of quantised weights.
+      bias: One value for each column.
+      input: An array in the result's shape. It is a residual, unless `derivative` is set.
+      activation: The name of one of `ACTIVATIONS`.
+      derivative: The name of an activation. For a gradient, the sums are multiplied by its
+        derivative at `input`, in place of the activation and the residual.
+      saves_linear: Whether a second result holds the values before the activation.
+    """
+
+    scales: tuple[T, ...] = ()
+    bias: T | None = None
+    input: T | None = None
+    activation: str | None = dataclasses.field(default=None, metadata={"static": True})
+    derivative: str | None = dataclasses.field(default=None, metadata={"static": True})
+    saves_linear: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def results(self) -> int:
+        """The number of arrays that `apply` returns."""
+        return 2 if self.saves_linear else 1
+
+    def apply(self: Epilogue[jax.Array], sums: jax.Array) -> list[jax.Array]:
+        """Returns the results in float32. They are the same inside a kernel and outside it."""
+        return self._compute(sums, ACTIVATIONS, widen=lambda x: x.astype(jnp.float32))
+
+    def reference(self: Epilogue[jax.Array], sums: jax.Array) -> jax.Array:
+        """Returns the result as a JAX program has it: from `jax.nn`, in the arrays' own types."""
+        return self._compute(sums, _JAX_ACTIVATIONS, widen=lambda x: x)[0]
+
+    def _compute(
+        self: Epilogue[jax.Array],
+        sums: jax.Array,
+        activations: Mapping[str, Activation],
+        widen: Callable[[jax.Array], jax.Array],
+    ) -> list[jax.Array]:
+        linear = widen(sums)
+        if self.scales:
+            linear = linear * functools.reduce(operator.mul, self.scales)
+        if self.bias is not None:
+            linear = linear + widen(self.bias)
+        if self.derivative:
+            assert self.input is not None
+            return [_PULL_BACKS[self.derivative](widen(self.input), linear)]
+        out = activations[self.activation](linear) if self.activation else linear
+        if self.input is not None:
+            out = out + widen(self.input)
+        return [out, linear] if self.saves_linear else [out]
+
+    def map_vectors(self, function: Callable[[T], T]) -> Epilogue[T]:
+        """Returns the epilogue with `function` applied to each of the scales, then to the bias."""
+        scales = tuple(map(function, self.scales))
+        bias = None if self.bias is None else function(self.bias)
+        return dataclasses.replace(self, scales=scales, bias=bias)
+
+    def with_input(self, input: T | None) -> Epilogue[T]:
+        return dataclasses.replace(self, input=input)
+
+    def with_row_axis(self: Epilogue[jax.Array]) -> Epilogue[jax.Array]:
+        """Makes each (batch, n) vector (batch, 1, n), which broadcasts over (batch, m, n) sums."""
+        return self.map_vectors(lambda x: x[:, None] if x.ndim == 2 else x)
+
+
+def name_of(activation: str | Activation | None) -> str | None:
+    """Returns the name of an activation that is given as a name, or as its `jax.nn` function."""
+    if activation is None:
+        return None
+    for name, function in _JAX_ACTIVATIONS.items():
+        if activation == name or activation is function:
+            return name
+    raise ValueError(f"activation must be 'gelu', 'silu', 'relu' or None, not {activation!r}")
+
+
+def pulled_back(activation: str, linear: jax.Array, grad: jax.Array) -> jax.Array:
+    """Returns the float32 gradient of `linear`, given that of `activation(linear)`, using XLA."""
+    # If JAX differentiated the forms below, they would overflow on the way to 0 and give NaN.
+    _, pull_back = jax.vjp(_JAX_ACTIVATIONS[activation], linear.astype(jnp.float32))
+    return pull_back(grad.astype(jnp.float32))[0]
+
+
+# The kernels' forms of the activations avoid `tanh`, whose one-instruction form is accurate to only
+# 11 bits. The hardware's `exp2` and reciprocal are accurate in all but the last two bits.
+
 _LOG2_E = math.log2(math.e)
-_GELU_SLOPE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 def _gelu_gate(x: jax.Array) -> jax.Array:
-    """The tanh form, since (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """Returns the gate of gelu's tanh form, using that (1 + tanh(u)) / 2 is the sigmoid of 2u."""
     scale = -_GELU_SLOPE * _LOG2_E
     return 1 / (1 + jnp.exp2(x * (scale + scale * _GELU_CUBIC * x * x)))
 
@@ -42,49 +133,12 @@ def _silu_derivative(x: jax.Array) -> jax.Array:
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": lambda x: x * _gelu_gate(x),
     "silu": lambda x: x * _sigmoid(x),
-    "relu": lambda x: jnp.where(x <= 0, 0.0, x),  # Keeps NaN.
+    "relu": lambda x: jnp.where(x <= 0, 0.0, x),  # This comparison keeps NaN.
 }
+_JAX_ACTIVATIONS: dict[str, Activation] = {name: getattr(jax.nn, name) for name in ACTIVATIONS}
+# Each takes an activation's argument and the gradient of its result.
 _PULL_BACKS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "gelu": lambda x, grad: grad * _gelu_derivative(x),
     "silu": lambda x, grad: grad * _silu_derivative(x),
     "relu": lambda x, grad: jnp.where(x > 0, grad, 0.0),
 }
-
-
-def name_of(activation: str | Activation | None) -> str | None:
-    """Accepts a name, or the `jax.nn` function of that name."""
-    if activation is None:
-        return None
-    for name in ACTIVATIONS:
-        if activation == name or activation is getattr(jax.nn, name):
-            return name
-    raise ValueError(f"activation must be 'gelu', 'silu', 'relu' or None, not {activation!r}")
-
-
-def pulled_back(activation: str, linear: jax.Array, grad: jax.Array) -> jax.Array:
-    """The gradient of `linear`, for XLA to compute, in float32."""
-    # Differentiated by JAX, our own forms would overflow on the way to 0, and give NaN.
-    _, pull_back = jax.vjp(getattr(jax.nn, activation), linear.astype(jnp.float32))
-    return pull_back(grad.astype(jnp.float32))[0]
-
-
-def apply(x: jax.Array, bias: Any, activation: str | None, residual: Any) -> jax.Array:
-    """`activation(x + bias) + residual` in float32, where any of the three may be None."""
-    x = x.astype(jnp.float32) if bias is None else x.astype(jnp.float32) + bias.astype(jnp.float32)
-    x = ACTIVATIONS[activation](x) if activation else x
-    return x if residual is None else x + residual.astype(jnp.float32)
-
-
-def finish(
-    problem: Problem,
-    x: jax.Array,
-    scales: jax.Array | None,
-    bias: jax.Array | None,
-    source: jax.Array | None,
-) -> list[jax.Array]:
-    """What follows the float32 sum: the result, and the linear part if that is saved."""
-    linear = apply(x if scales is None else x * scales, bias, None, None)
-    if problem.derivative and source is not None:
-        return [_PULL_BACKS[problem.derivative](source.astype(jnp.float32), linear)]
-    out = apply(linear, None, problem.activation, source)
-    return [out, linear] if problem.saves_linear else [out]

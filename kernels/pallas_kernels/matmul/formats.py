@@ -1,116 +1,141 @@
-"""A matmul's operand as TMA sees it."""
+"""The formats that a matmul's weights can have, with one class for each.
 
+| Class | b is | Its values reach the tensor cores |
+|---|---|---|
+| `Dense` | An array in a's type | As they are |
+| `EightBit` | An FP8 or int8 array, and so is a | As they are |
+| `Int8` | An int8 array, and a has 16 bits | Converted in registers |
+| `PackedInt8`, `Fp8`, `Int4` | The result of `quantize` | Converted in registers |
+
+A format says how its values are stored, how each generation's kernel loads them, and how they are
+converted. The kernels issue the multiplications. `Format`, `PlainArray`, `Native`, `Converted` and
+`Packed` are abstract, so a format that lacks a part cannot be made. docs/quantized.md explains how
+to add one.
+"""
+
+from __future__ import annotations
+
+import abc
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, NamedTuple, Protocol, Self, final
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.dtypes import BITS, FLOATS, ITEMSIZE
-from pallas_kernels.hardware import Arch
-from pallas_kernels.hopper import smem
+from pallas_kernels.hardware import WARP, Arch
 from pallas_kernels.hopper.smem import transposed
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.operands import PANEL, GroupScales, Operand, Panels, Side, matrix, pad_to
+from pallas_kernels.thread import registers
+from pallas_kernels.thread.instructions import (
+    CHUNK,
+    add_pairs,
+    constant_pair,
+    fma_pairs,
+    load_matrices,
+    load_shared_twice,
+    mma_k,
+    multiply_pairs,
+    pair_from_e4m3,
+    pair_from_int8,
+    splice_bits,
+)
+from pallas_kernels.thread.registers import Register
+from pallas_kernels.thread.tiles import LINE
 
-if TYPE_CHECKING:
-    from pallas_kernels.matmul.problem import Problem
-    from pallas_kernels.matmul.wgmma_plan import Plan
+GROUP = 64  # The values along k that are converted together.
+GROUP_SIZES = (32, 64, 128)  # The numbers of values along k that may share a scale.
+MOST_ZERO = 16  # The largest magnitude of a zero point.
+# With float16 activations, each column's largest scale is moved to between this and twice this.
+# FP8's 448 then stays finite, and a scale that is 2**20 times smaller keeps all of its bits.
+LARGEST_FLOAT16_SCALE = 64
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+TYPES = (*FP8, "int8")  # Those that `EightBit` takes.
+BLOCK = 128  # With two 8-bit operands, the values along an axis that may share a scale.
+INT32_TERMS = 2**17  # An int32 sum of this many products of -128 and -128 overflows.
+
+# A format's scales are None, one array for b, or a pair of arrays for a and b. Which of these it
+# is depends on the format, so only the format looks inside.
+type Scales = Any
+# The 64-row groups of a tile that one `wgmma` consumer owns.
+type Groups = Sequence[int | jax.Array]
+# Takes uint16 words and an index, and returns each word's value of that index, as a 16-bit float.
+type Converter = Callable[[jax.Array, int], jax.Array]
+# Takes a row of the staged scales, and returns this thread's value for each 8 columns, as a pair.
+type ScaleReader = Callable[[int], list[Register]]
 
 
-# A matmul's operand as TMA sees it.
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """`axes` says which index moves the tile along each axis. "outer" is m, or n."""
-
-    shape: tuple[int, ...]
-    tile: tuple[int, ...]
-    axes: tuple[Literal["outer", "k", "fixed"], ...]
-    dtype: str
-    swizzle: int
-    copied: bool  # Whether XLA must pad or transpose it first.
-    ragged: bool = False  # Whether it has no whole number of tiles, so TMA loads it as plain rows.
+class Dimensions(Protocol):
+    """What a format needs to know about a matmul. `dtype` is the type of a."""
 
     @property
-    def tile_bytes(self) -> int:
-        return math.prod(self.tile) * ITEMSIZE[self.dtype]
-
+    def m(self) -> int: ...
     @property
-    def line(self) -> int:
-        """The elements that one swizzle pattern spans."""
-        return self.swizzle // ITEMSIZE[self.dtype]
-
-    def padded(self) -> "Operand":
-        rows, width = self.shape
-        shape = round_up(rows, 8), round_up(width, smem.SWIZZLES[0] // ITEMSIZE[self.dtype])
-        return dataclasses.replace(self, shape=shape, copied=True, ragged=False)
-
-    def arrange(self, x: jax.Array, k_first: bool) -> jax.Array:
-        return pad_to(x if k_first == (self.axes[0] == "k") else x.mT, self.shape)
+    def n(self) -> int: ...
+    @property
+    def k(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def transpose_b(self) -> bool: ...
 
 
-def pad_to(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Pads all but the batch axis."""
-    extra = [(0, want - have) for want, have in zip(shape, x.shape[1:], strict=True)]
-    return x if x.shape[1:] == shape else jnp.pad(x, [(0, 0), *extra])
+class SliceScales(NamedTuple):
+    """A thread's scales for one `mma.sync` along k, as a pair of floats for each 8 columns."""
+
+    factors: list[Register]
+    shifts: list[Register] | None  # With zero points, what is added before the multiplication.
 
 
-def matrix(
-    outer: int, k: int, tile_outer: int, tile_k: int, dtype: str, k_major: bool, copied: bool
-) -> Operand:
-    """Pads only rows whose stride TMA cannot take. It fills other ragged edges with 0."""
-    itemsize = ITEMSIZE[dtype]
-    rows, width = (outer, k) if k_major else (k, outer)
-    tile = (tile_outer, tile_k) if k_major else (tile_k, tile_outer)
-    ragged = not (smem.rows_tile(rows) and smem.widest_swizzle(width * itemsize))
-    swizzle = smem.widest_swizzle(0 if ragged or copied else width * itemsize, tile[1] * itemsize)
-    assert swizzle, "the tile was not checked"
-    axes: tuple[Literal["outer", "k"], ...] = ("outer", "k") if k_major else ("k", "outer")
-    operand = Operand((rows, width), tile, axes, dtype, swizzle, copied, ragged)
-    return operand.padded() if copied or width * itemsize % 16 else operand
+class Format(abc.ABC):
+    """What the API, the gradients and the kernels ask of every format.
 
+    Attributes:
+      name: The format's name in a `Problem`. Stored tuning caches depend on its spelling.
+      activations: The types that a may have.
+      accumulator: The type in which the tensor cores sum.
+      rank: The number of axes in the array that holds one matrix.
+      scales_rank: The number of axes in the scales of one matrix.
+      transposable: Whether b may be given as (n, k).
+      scaled: Whether each column has one float32 scale, which the epilogue applies.
+      scales_both: Whether the scales are a pair, for a and for b.
+      scale_block: With such a pair, the number of rows or columns that may share a scale.
+      by_column: Whether each column of b then has its own scale in each block of k.
+      dequantizes: Whether the gradients are those of the matmul of the `dequantized` operands.
+      paired: Whether a 16-bit word holds an even and an odd column, each with its own accumulator.
+      converted_per_cycle: For the cost model, the values that one SM converts in a cycle.
+    """
 
-# Weights in the activations' own type. Other formats extend this one.
-
-
-# Takes one stage of a, of b and of any scales, and pauses after each `wgmma`. The main loop then
-# waits for the one before, so the next fragment is converted while this one multiplies.
-type StageMmas = Callable[..., Iterator[None]]
-type Groups = Sequence[int | jax.Array]  # The row groups of the tile that a consumer owns.
-
-
-class Dense:
-    name = "dense"  # Stored tuning caches depend on this spelling.
-    dtype: str | None = None  # Of the values, if it is not the activations'.
-    rank = 2  # Of the array that holds one matrix.
-    activations: tuple[str, ...] = FLOATS  # The types that a may have.
+    name: str
+    activations: tuple[str, ...]
     accumulator = "float32"
-    scaled = False  # Whether each column has a float32 scale, which the epilogue applies.
+    rank: int
     scales_rank = 1
-    scales_both = False  # Whether the scales are a pair, for a and for b.
-    scale_block: int | None = None  # The rows or columns that may then share a scale.
-    by_column = False  # Whether each column of b has its own scale in each such block of k.
-    dequantizes = False  # Whether gradients are those of the `dequantized` operands' matmul.
-    transposable = True
-    # Converted in registers, so it must be `wgmma`'s left operand, and the plan swapped.
-    in_registers = False
-    paired = False  # Whether accumulators come in pairs, for the even and the odd columns.
-    converted_per_cycle = 36  # For the cost model: 3.5 half-rate instructions a register.
+    transposable: bool
+    scaled = False
+    scales_both = False
+    scale_block: int | None = None
+    by_column = False
+    dequantizes = False
+    paired = False
+    converted_per_cycle = 36  # That is 3.5 half-rate instructions for each register.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dense) and self.name == other.name
+        return isinstance(other, Format) and self.name == other.name
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -119,306 +144,568 @@ class Dense:
         return self.name
 
     @classmethod
-    def variants(cls) -> Iterator["Dense"]:
-        """Every format of this class. Each has a name of its own."""
+    def variants(cls) -> Iterator[Self]:
+        """Yields every format of this class. Each has a name of its own."""
         yield cls()
 
-    def matches(self, weights: Any) -> bool:
-        return True
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> str | None:
+        """The type of the values, or None if it is the type of a."""
 
+    @property
+    def in_registers(self) -> bool:
+        """Whether the kernel converts the values. They must then be the MMA's left operand."""
+        return isinstance(self, Converted)
+
+    # Storage.
+
+    @abc.abstractmethod
     def arrays(self, weights: Any) -> tuple[jax.Array, jax.Array | None]:
-        """What the kernel reads: the values, and any scales."""
-        return jnp.asarray(weights), None
+        """Takes b as the user gave it. Returns the stored values, and any scales."""
 
+    @abc.abstractmethod
     def shape(self, weights: Any) -> tuple[int, ...]:
-        return jnp.asarray(weights).shape
+        """Takes b as the user gave it. Returns the shape of the matrices that it stands for."""
 
-    def plain(self, values: jax.Array, k: int, n: int) -> jax.Array:
-        """The values as an ordinary array, for the gradient of the activations."""
-        return values
+    @abc.abstractmethod
+    def bits(self, dtype: str) -> int:
+        """Returns the bits that one value takes, if a has this type."""
 
-    def may_exceed(self, dtype: str) -> bool:
-        """Whether a weight, with its scale applied, may be too small or too large for `dtype`."""
-        return False
+    @abc.abstractmethod
+    def unpack(self, stored: jax.Array, k: int, n: int) -> jax.Array:
+        """Returns the stored values as an ordinary array, without their scales."""
 
-    def split_scales(self, dtype: str, scales: Any) -> tuple[list[jax.Array], jax.Array | None]:
-        """For activations of `dtype`: the scales that the main loop applies, and the epilogue's."""
+    # Scales. These defaults are for a format that has none.
+
+    def split_scales(self, dtype: str, scales: Scales) -> tuple[list[jax.Array], jax.Array | None]:
+        """Returns the scales that the main loop applies, and those that the epilogue applies."""
         return jax.tree.leaves(scales), None
 
-    def dequantized(
-        self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any
-    ) -> tuple[jax.Array, jax.Array]:
-        """Both operands in one float type, with their scales applied."""
-        return a, b.astype(a.dtype)
-
-    def reference(self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any) -> jax.Array:
-        """The scaled float32 sums, by XLA."""
-        return reference.matmul(a, b, problem.transpose_b, jnp.float32)
-
-    def promotion(self, problem: "Problem") -> int | None:
-        """The values along k after which the tensor cores' sums move to float32 registers."""
-        return None
-
-    def scale_bytes(self, problem: "Problem") -> int:
-        """For one matrix."""
+    def scale_bytes(self, problem: Dimensions) -> int:
+        """Returns the size of one matmul's scales."""
         return 0
 
-    def staged_scales(self, problem: "Problem", tile_n: int, tile_k: int) -> list[Operand]:
-        """Scales that pass through the pipeline, after a and b."""
+    def may_exceed(self, dtype: str) -> bool:
+        """Says whether a weight times its scale may be too small or too large for `dtype`."""
+        return False
+
+    def promotion(self, problem: Dimensions) -> int | None:
+        """Returns how many values along k the tensor cores may sum, if there is a limit.
+
+        The kernel then scales their sum, and adds it to a total in float32 registers.
+        """
+        return None
+
+    # The same matmul in XLA's operations.
+
+    @abc.abstractmethod
+    def dequantized(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns both operands in one float type, with their scales applied."""
+
+    @abc.abstractmethod
+    def reference(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> jax.Array:
+        """Returns the product in float32, with the scales applied."""
+
+    # How the `wgmma` and `tcgen05` kernels load b.
+
+    @abc.abstractmethod
+    def k_multiple(self, dtype: str) -> int:
+        """Returns the number that `tile_k` must be a multiple of."""
+
+    @abc.abstractmethod
+    def k_major(self, problem: Dimensions) -> bool:
+        """Says whether the kernel reads b with k contiguous."""
+
+    @abc.abstractmethod
+    def operand(self, problem: Dimensions, tile_n: int, tile_k: int) -> Operand:
+        """Describes b for TMA."""
+
+    @abc.abstractmethod
+    def arrange(self, stored: jax.Array, problem: Dimensions, operand: Operand) -> jax.Array:
+        """Gives the stored values the shape and the type that `operand` describes."""
+
+    def staged_scales(self, problem: Dimensions, tile_n: int, tile_k: int) -> list[Operand]:
+        """Describes any scales that pass through the pipeline, after a and b."""
         return []
+
+    # How the `mma.sync` kernel loads b. A slice is the part of a stage that one `mma` sums over.
+
+    @abc.abstractmethod
+    def mma_sides(self, problem: Dimensions) -> tuple[Side, ...]:
+        """Describes b, and any scales that pass through the pipeline after it."""
+
+    @abc.abstractmethod
+    def mma_least_tile_k(self, dtype: str) -> int:
+        """Returns the smallest `tile_k` that the kernel can use."""
+
+    @abc.abstractmethod
+    def mma_slice(self, dtype: str, index: int) -> tuple[int, int | None]:
+        """Returns where a slice starts along k, in the tile of a and in the tile of b.
+
+        The second is None if the words that were loaded for the slice before hold this one too.
+        """
+
+    def mma_scales(
+        self, dtype: str, index: int, read: ScaleReader, previous: SliceScales | None
+    ) -> SliceScales | None:
+        """Reads any staged scales of a slice, unless they are those of the previous slice."""
+        return None
+
+    @abc.abstractmethod
+    def mma_fragments(
+        self, dtype: str, index: int, words: Sequence[Register], scales: SliceScales | None
+    ) -> Sequence[Register]:
+        """Turns the loaded words into a slice's operands: two registers for each 8 columns."""
+
+    @abc.abstractmethod
+    def mma_instructions(self, dtype: str) -> float:
+        """For the cost model, returns the instructions of `mma_fragments` for one register."""
+
+
+class PlainArray(Format):
+    """A format whose weights are an ordinary (k, n) or (n, k) array."""
+
+    rank = 2
+    transposable = True
+
+    def arrays(self, weights: ArrayLike) -> tuple[jax.Array, None]:
+        return jnp.asarray(weights), None
+
+    def shape(self, weights: ArrayLike) -> tuple[int, ...]:
+        return jnp.asarray(weights).shape
 
     def bits(self, dtype: str) -> int:
         return BITS[self.dtype or dtype]
 
-    def k_multiple(self, dtype: str) -> int:
-        return 32 // ITEMSIZE[dtype]
+    def unpack(self, stored: jax.Array, k: int, n: int) -> jax.Array:
+        return stored
 
-    def k_major(self, problem: "Problem") -> bool:
-        """Whether the kernel reads b with k contiguous. tf32 reads nothing else."""
-        return problem.transpose_b or problem.dtype == "float32"
+    def dequantized(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> tuple[jax.Array, jax.Array]:
+        return a, b.astype(a.dtype)
 
-    def operand(self, problem: "Problem", tile_n: int, tile_k: int) -> Operand:
+    def reference(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> jax.Array:
+        return reference.matmul(a, b, problem.transpose_b, jnp.float32)
+
+    def mma_least_tile_k(self, dtype: str) -> int:
+        return 2 * mma_k(dtype)
+
+    def mma_slice(self, dtype: str, index: int) -> tuple[int, int]:
+        start = index * mma_k(dtype)
+        return start, start
+
+
+class Native(PlainArray):
+    """A format whose values the tensor cores multiply as they are."""
+
+    def operand(self, problem: Dimensions, tile_n: int, tile_k: int) -> Operand:
         k_major = self.k_major(problem)
         copied = k_major != problem.transpose_b
         dtype = self.dtype or problem.dtype
         return matrix(problem.n, problem.k, tile_n, tile_k, dtype, k_major, copied)
 
-    def arrange(self, values: jax.Array, problem: "Problem", operand: Operand) -> jax.Array:
-        """The values as the operand has them."""
-        return operand.arrange(values, k_first=not problem.transpose_b)
+    def arrange(self, stored: jax.Array, problem: Dimensions, operand: Operand) -> jax.Array:
+        return operand.arrange(stored, k_first=not problem.transpose_b)
 
-    def unroll(self, plan: "Plan") -> int:
-        """Stages in one trip of the main loop."""
-        return 1
+    def mma_fragments(
+        self, dtype: str, index: int, words: Sequence[Register], scales: SliceScales | None
+    ) -> Sequence[Register]:
+        return words
 
-    def mmas(
-        self, plan: "Plan", accs: Sequence[Ref], groups: Groups, consumer: jax.Array
-    ) -> StageMmas:
-        def multiply(*stage: Ref) -> Iterator[None]:
-            each = [self.windows(plan, stage, group, pl.ds(0, plan.tile_k)) for group in groups]
-            for pairs in zip(*each, strict=True):
-                for acc, (left, right) in zip(accs, pairs, strict=True):
-                    plgpu.wgmma(acc, left, right)
-                    yield
-
-        return multiply
-
-    def windows(
-        self, plan: "Plan", stage: Sequence[Ref], group: int | jax.Array, span: Any
-    ) -> Iterator[tuple[Ref, Ref]]:
-        """The operands of each `wgmma` that one row group takes for a `span` of the stage's k."""
-        lines = [op.line for op in plan.operands if op.ragged and op.axes[0] != "k"]
-        depth = min([span.size, *lines])
-
-        def window(side: int, outer: pl.Slice, ks: pl.Slice, k_first: bool) -> Ref:
-            by_k = plan.operands[side].axes[0] == "k"
-            view = stage[side].at[ks, outer] if by_k else stage[side].at[outer, ks]
-            return view if by_k == k_first else transposed(view)
-
-        for start in range(span.start, span.start + span.size, depth):
-            ks = pl.ds(start, depth)
-            yield (
-                window(int(plan.swap), pl.ds(group * WGMMA_M, WGMMA_M), ks, k_first=False),
-                window(1 - plan.swap, pl.ds(0, plan.columns), ks, k_first=True),
-            )
+    def mma_instructions(self, dtype: str) -> float:
+        return 0
 
 
-# Plain (k, n) int8 weights, converted exactly to 16-bit floats in registers.
-#
-# `ldmatrix` moves and transposes 16-bit words only, so int8 weights are loaded as uint16 and
-# each word yields two values. Hopper converts integers at a fraction of its logic rate, so
-# the bytes are spliced into a float's mantissa instead.
+class Converted(Format):
+    """A format whose values are converted to a's 16-bit type in registers, exactly.
+
+    `ldmatrix` moves and transposes only 16-bit words, so each word holds several values. The
+    conversions splice their bits into a float, because `cvt` runs at a fraction of the logic rate.
+    """
+
+    activations = ("bfloat16", "float16")
+
+    @abc.abstractmethod
+    def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
+        """Returns the conversion in Pallas operations, for the `wgmma` kernel.
+
+        `zero` is a 0 that the compiler cannot fold. `LOP3` takes only one immediate, so masking
+        and splicing are one instruction only if `zero` keeps the other constant in a register.
+        """
+
+    @abc.abstractmethod
+    def convert_register(self, dtype: str, words: Register, index: int) -> Register:
+        """Converts the value of that index in both of a register's words.
+
+        This is the conversion in one thread's code, for the `mma.sync` and `tcgen05` kernels.
+        """
+
+    @abc.abstractmethod
+    def wgmma_fragments(
+        self, dtype: str, convert: Converter, stage: Sequence[Ref], groups: Groups, tile_k: int
+    ) -> Iterator[jax.Array]:
+        """Yields a stage's (64, GROUP) left operands: one for each accumulator, then on along k.
+
+        `stage` has the tile of b, and that of any scales.
+        """
+
+    @abc.abstractmethod
+    def tcgen05_fragments(
+        self,
+        dtype: str,
+        stage: Sequence[Register],
+        column: Register,
+        k: int,
+        tile_n: int,
+        tile_k: int,
+    ) -> list[Register]:
+        """Converts a warp's 16 columns from `column` on, at `GROUP` values from `k` on.
+
+        `stage` has the addresses of the tile of b, and of any scales. Each register holds two
+        neighbours along k, and the registers alternate between the upper and the lower 8 columns.
+        """
 
 
-GROUP = 64  # Values along k that are converted together.
+@final
+class Dense(Native):
+    """Weights in the type of the activations."""
+
+    name = "dense"
+    dtype = None
+    activations = FLOATS
+
+    def k_multiple(self, dtype: str) -> int:
+        return 32 // ITEMSIZE[dtype]
+
+    def k_major(self, problem: Dimensions) -> bool:
+        """tf32 instructions read only operands with k contiguous."""
+        return problem.transpose_b or problem.dtype == "float32"
+
+    def mma_sides(self, problem: Dimensions) -> tuple[Side, ...]:
+        return (Side(problem.n, problem.k, problem.dtype, k_major=problem.transpose_b),)
 
 
-class Int8(Dense):
-    """A word of a (k, n) array holds an even and an odd column, and each has its accumulator."""
+@final
+class EightBit(Native):
+    """Both operands in FP8 or both in int8, each with its own scales.
+
+    The scales of each operand are (batch, outer, k). Along an axis there is one scale, or one for
+    each `BLOCK` values. Along m or n there may also be one for each value.
+
+    Args:
+      dtype: The type of b.
+      blocks: Whether some scales change along k, or are shared by `BLOCK` rows or columns.
+      by_column: Whether each column of b has its own scale in each block of k.
+    """
+
+    dequantizes = True
+    scales_both = True
+    scales_rank = 2
+
+    def __init__(self, dtype: str, blocks: bool, by_column: bool = False) -> None:
+        self._dtype, self.blocks, self.by_column = dtype, blocks, by_column
+        self.name = f"{dtype}/{'blocks' if blocks else 'scaled'}{'/columns' if by_column else ''}"
+        self.activations = FP8 if dtype in FP8 else (dtype,)
+        self.accumulator = "float32" if dtype in FP8 else "int32"
+        self.scale_block = BLOCK if blocks else None
+
+    @classmethod
+    def variants(cls) -> Iterator[Self]:
+        for dtype in TYPES:
+            yield cls(dtype, blocks=False)
+            yield cls(dtype, blocks=True)
+            yield cls(dtype, blocks=True, by_column=True)
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype
+
+    def scale_bytes(self, problem: Dimensions) -> int:
+        n = problem.n if self.by_column else math.ceil(problem.n / BLOCK)
+        return 4 * (problem.m + n) * math.ceil(problem.k / BLOCK) if self.blocks else 0
+
+    def promotion(self, problem: Dimensions) -> int | None:
+        """Hopper sums FP8 products in only about 14 bits, and a long int32 sum could overflow."""
+        exact = self.dtype == "int8" and problem.k < INT32_TERMS
+        return None if exact and not self.blocks else BLOCK
+
+    def dequantized(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> tuple[jax.Array, jax.Array]:
+        a_scales, b_scales = scales
+        b = scaled(b, b_scales) if problem.transpose_b else scaled(b.mT, b_scales).mT
+        return scaled(a, a_scales).astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+
+    def reference(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> jax.Array:
+        a_scales, b_scales = scales
+        b = b if problem.transpose_b else b.mT
+        if self.blocks or problem.k >= INT32_TERMS:
+            return scaled(a, a_scales) @ scaled(b, b_scales).mT
+        batch = max(len(a), len(b))
+        a, b = (jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (a, b))
+        dimensions = ((2,), (2,)), ((0,), (0,))
+        total = lax.dot_general(a, b, dimensions, preferred_element_type=self.accumulator)
+        return total.astype(jnp.float32) * a_scales * b_scales.mT
+
+    def k_multiple(self, dtype: str) -> int:
+        return BLOCK
+
+    def k_major(self, problem: Dimensions) -> bool:
+        return True
+
+    def mma_sides(self, problem: Dimensions) -> tuple[Side, ...]:
+        """`ldmatrix` cannot transpose bytes, so b must have k contiguous."""
+        return (Side(problem.n, problem.k, self.dtype, k_major=True),)
+
+
+@final
+class Int8(PlainArray, Converted):
+    """An ordinary int8 array. It is read as (k, n / 2) words, of an even and an odd column."""
 
     name = "int8"
     dtype = "int8"
-    activations = ("bfloat16", "float16")
-    in_registers = paired = True
-
-    def matches(self, weights: Any) -> bool:
-        return jnp.asarray(weights).dtype == jnp.int8
+    paired = True
 
     def k_multiple(self, dtype: str) -> int:
         return GROUP
 
-    def k_major(self, problem: "Problem") -> bool:
+    def k_major(self, problem: Dimensions) -> bool:
         return False
 
-    def operand(self, problem: "Problem", tile_n: int, tile_k: int) -> Operand:
-        words, copied = math.ceil(problem.n / 2), problem.transpose_b or problem.n % 2 == 1
+    def operand(self, problem: Dimensions, tile_n: int, tile_k: int) -> Operand:
+        words = math.ceil(problem.n / 2)
+        copied = problem.transpose_b or problem.n % 2 == 1
         return matrix(words, problem.k, tile_n // 2, tile_k, "uint16", False, copied)
 
-    def arrange(self, values: jax.Array, problem: "Problem", operand: Operand) -> jax.Array:
-        """XLA makes the view of neighbouring columns as one word for free."""
+    def arrange(self, stored: jax.Array, problem: Dimensions, operand: Operand) -> jax.Array:
+        """XLA needs no copy to view two neighbouring columns as one word."""
         k, words = operand.shape
-        by_k = values.mT if problem.transpose_b else values
-        pairs = pad_to(by_k, (k, 2 * words)).reshape(-1, k, words, 2)
-        return lax.bitcast_convert_type(pairs, jnp.uint16)
+        by_k = stored.mT if problem.transpose_b else stored
+        neighbours = pad_to(by_k, (k, 2 * words)).reshape(-1, k, words, 2)
+        return lax.bitcast_convert_type(neighbours, jnp.uint16)
 
-    def mmas(
-        self, plan: "Plan", accs: Sequence[Ref], groups: Groups, consumer: jax.Array
-    ) -> StageMmas:
-        convert = low_byte_converter(plan.problem.dtype, zero=consumer >> 8)
+    def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
+        return _int8_converter(dtype, zero)
 
-        def multiply(a: Ref, b: Ref) -> Iterator[None]:
-            for start in range(0, plan.tile_k, GROUP):
-                ks = pl.ds(start, GROUP)
-                tokens = transposed(a.at[:, ks])
-                for even, odd, group in zip(accs[::2], accs[1::2], groups, strict=True):
-                    words = load_transposed(b.at[ks, pl.ds(group * WGMMA_M, WGMMA_M)])
-                    plgpu.wgmma(even, convert(words), tokens)
-                    yield
-                    plgpu.wgmma(odd, convert(swap_bytes(words)), tokens)
-                    yield
+    def convert_register(self, dtype: str, words: Register, index: int) -> Register:
+        return pair_from_int8(words >> 8 * index, dtype)
 
-        return multiply
+    def wgmma_fragments(
+        self, dtype: str, convert: Converter, stage: Sequence[Ref], groups: Groups, tile_k: int
+    ) -> Iterator[jax.Array]:
+        (tile,) = stage
+        for k in range(0, tile_k, GROUP):
+            for group in groups:
+                words = _load_transposed(tile.at[pl.ds(k, GROUP), pl.ds(group * WGMMA_M, WGMMA_M)])
+                yield convert(words, 0)  # The even columns.
+                yield convert(words, 1)  # The odd columns.
+
+    def mma_sides(self, problem: Dimensions) -> tuple[Side, ...]:
+        return (Side(problem.n, problem.k, "uint16", k_major=False, per_word=(2, 1)),)
+
+    def mma_fragments(
+        self, dtype: str, index: int, words: Sequence[Register], scales: SliceScales | None
+    ) -> Sequence[Register]:
+        """Each two registers give the operand of the even columns, and then that of the odd."""
+        return [
+            self.convert_register(dtype, word, parity)
+            for first in range(0, len(words), 2)
+            for parity in (0, 1)
+            for word in words[first : first + 2]
+        ]
+
+    def mma_instructions(self, dtype: str) -> float:
+        return 3.5
+
+    def tcgen05_fragments(
+        self,
+        dtype: str,
+        stage: Sequence[Register],
+        column: Register,
+        k: int,
+        tile_n: int,
+        tile_k: int,
+    ) -> list[Register]:
+        lane = registers.thread() % WARP
+        box = stage[0] + column // LINE * (tile_k * LINE)
+        words = _load_swizzled(box, lane, column % LINE // CHUNK, range(k, k + GROUP, WARP))
+        return [self.convert_register(dtype, word, parity) for word in words for parity in (0, 1)]
 
 
-def load_transposed(ref: Ref) -> jax.Array:
-    return plgpu.load(transposed(ref), layout=plgpu.Layout.WGMMA)
+class Packed(Converted):
+    """Weights that `quantize` has packed into the order in which the kernels read them.
 
+    A uint16 word holds one column at `per_word` values of k, evenly spread over a `GROUP`. The
+    words are stored as (n / PANEL, k / per_word, PANEL), so a block streams one contiguous panel,
+    and a thread's values arrive where the tensor cores want them, with no shuffle.
 
-def low_byte_converter(dtype: str, zero: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """A function from uint16 words to their low bytes' int8 values, as `dtype`.
+    This class has the layout and the scales. A subclass has one type of value: it defines the
+    abstract members here, and `converter` and `convert_register`.
 
-    `zero` is a 0 that the compiler cannot fold. `LOP3` takes one immediate, so masking and
-    splicing are one instruction only if the other constant sits in a register.
+    Args:
+      group_size: The values along k that share a scale. The scales are then (k / group_size, n),
+        and pass through the pipeline beside the words. With None, each column has one float32
+        scale, which the epilogue applies.
+      scale_dtype: The type of the scales of groups.
+      zeros: Whether a row of zero points follows each row of scales.
     """
 
-    def as_float(bits: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(bits, dtype)
-
-    if dtype == "float16":
-        # 0x6400 is 1024 with a unit last place; flipping the sign bit adds 128.
-        biased = (zero + 0x6480).astype(jnp.uint16)
-        return lambda words: as_float((words & 0xFF) ^ biased) - 1152
-    # 0x4300 is 128 with a unit last place. The sign bit lands in the exponent and makes 256.
-    base = (zero + 0x4300).astype(jnp.uint16)
-    return lambda words: as_float((words & 0x7F) | base) - as_float((words & 0x80) | base)
-
-
-def swap_bytes(words: jax.Array) -> jax.Array:
-    """One `PRMT` a register, where a 16-bit shift takes three instructions."""
-    return lax.optimization_barrier((words >> 8) | (words << 8))
-
-
-# Weights packed once into the order in which the kernel reads them: int8, and its relatives.
-
-
-PANEL = 64  # Columns stored together: the rows of one `wgmma`, and one 128-byte line.
-GROUP_SIZES = (32, 64, 128)  # The values along k that may share a scale.
-# With float16 activations, each column's largest scale is moved to between this and twice this.
-# FP8's 448 then stays finite, and a scale that is 2**20 times smaller keeps all of its bits.
-LARGEST_FLOAT16_SCALE = 64
-
-type Converter = Callable[[jax.Array, int], jax.Array]  # Gives the nth value of each word.
-
-
-class Packed(Int8):
-    """A uint16 word holds one column at `per_word` values of k, evenly spread over a `GROUP`.
-
-    Without `group_size`, each column has a float32 scale, which the epilogue applies. With it,
-    scales are (k / group_size, n), and a row of zero points may follow each row. They pass through
-    the pipeline beside the words. Another type overrides the attributes, and the first methods.
-    """
-
-    dtype: str
-    family = "packed"
-    per_word = 2
-    largest: float = 127  # What a group's largest magnitude is scaled to.
-    limits = (-127, 127)
-    takes_zeros = False
-    default_group_size: int | None = None
     rank = 3
-    transposable = paired = False
+    transposable = False
+    dequantizes = True
+    takes_zeros = False  # Whether the type may have zero points.
+    default_group_size: int | None = None  # For rounding floats, if the user gives none.
 
     def __init__(
         self, group_size: int | None = None, scale_dtype: str = "float32", zeros: bool = False
     ) -> None:
         self.group_size, self.scale_dtype, self.zeros = group_size, scale_dtype, zeros
-        details = [str(group_size), scale_dtype, "zeros" if zeros else ""] if group_size else []
-        self.name = "/".join(filter(None, [self.family, *details]))
-        self.scaled, self.scales_rank = not group_size, 2 if group_size else 1
-        self.dequantizes = self.name != Packed.family
-
-    def rounded(self, x: jax.Array) -> jax.Array:
-        return jnp.clip(jnp.round(x), *self.limits).astype(jnp.int8)
-
-    def encode(self, values: jax.Array) -> jax.Array:
-        """Each value's bits, as uint8."""
-        return lax.bitcast_convert_type(values, jnp.uint8)
-
-    def decode(self, codes: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(codes, jnp.int8)
-
-    def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
-        """`zero` is a 0 that the compiler cannot fold; see `int8.low_byte_converter`."""
-        convert = low_byte_converter(dtype, zero)
-        return lambda words, index: convert(swap_bytes(words) if index else words)
-
-    def excess(self, dtype: str) -> int:
-        """How far above the true values the converter's lie."""
-        return 0
+        self.name = self.family
+        if group_size:
+            self.name += f"/{group_size}/{scale_dtype}{'/zeros' if zeros else ''}"
+        self.scaled = not group_size
+        self.scales_rank = 2 if group_size else 1
 
     @classmethod
-    def variants(cls) -> Iterator[Dense]:
+    def variants(cls) -> Iterator[Self]:
         yield cls()
         zeros = (False, True) if cls.takes_zeros else (False,)
         yield from itertools.starmap(cls, itertools.product(GROUP_SIZES, FLOATS, zeros))
 
-    def matches(self, weights: Any) -> bool:
-        return isinstance(weights, QuantizedWeights) and weights._format == self
+    def with_groups(self, group_size: int, scale_dtype: str, zeros: bool) -> Self:
+        """Returns the format that has this type of value, and scales for groups along k."""
+        return type(self)(group_size, scale_dtype, zeros)
 
-    def arrays(self, weights: Any) -> tuple[jax.Array, jax.Array]:
-        return weights._words, weights._scales
+    # The type of the values.
 
-    def shape(self, weights: Any) -> tuple[int, ...]:
-        return weights.shape
+    @property
+    @abc.abstractmethod
+    def family(self) -> str:
+        """The start of the names of this class's formats."""
 
-    def pack(self, values: jax.Array, scales: jax.Array, zeros: Any = None) -> "QuantizedWeights":
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> str:
+        """JAX's name for the type, by which `quantize` finds this class."""
+
+    @property
+    @abc.abstractmethod
+    def per_word(self) -> int:
+        """The number of values in a 16-bit word: 2 or 4."""
+
+    @property
+    @abc.abstractmethod
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value."""
+
+    @property
+    @abc.abstractmethod
+    def largest(self) -> float:
+        """The magnitude that `quantize` scales the largest weight of a column or a group to."""
+
+    @property
+    @abc.abstractmethod
+    def conversion_instructions(self) -> float:
+        """For the cost model, the instructions that `convert_register` takes on average."""
+
+    @abc.abstractmethod
+    def rounded(self, x: jax.Array) -> jax.Array:
+        """Rounds floats to the nearest values within `limits`."""
+
+    @abc.abstractmethod
+    def encode(self, values: jax.Array) -> jax.Array:
+        """Returns each value's code, in the low bits of a uint8."""
+
+    @abc.abstractmethod
+    def decode(self, codes: jax.Array) -> jax.Array:
+        """Returns the values that `encode` gives these codes."""
+
+    def excess(self, dtype: str) -> int:
+        """Returns how far both conversions' results lie above the true values.
+
+        The kernels subtract it together with any zero point, which saves an instruction.
+        """
+        return 0
+
+    def is_quantized(self, dtype: DTypeLike) -> bool:
+        """Says whether `quantize` takes an array of this type as already rounded values."""
+        return jnp.dtype(dtype).name == self.dtype
+
+    def check_values(self, values: jax.Array, zeros: jax.Array | None) -> jax.Array | bool:
+        """Raises if such values are out of range. For traced ones, returns whether they are in."""
+        return True
+
+    def normalized(
+        self, values: jax.Array, zeros: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns such values as `encode` takes them, with their zero points moved to match."""
+        return values, zeros
+
+    # Storage.
+
+    def pack(
+        self, values: jax.Array, scales: jax.Array, zeros: jax.Array | None = None
+    ) -> QuantizedWeights:
+        """Packs (..., k, n) values, with scales and zero points in the shape described above."""
         *batch, k, n = values.shape
-        tall, wide, bits = round_up(k, GROUP), round_up(n, PANEL), 16 // self.per_word
-        codes = self.encode(pad_to(values.reshape(math.prod(batch), k, n), (tall, wide)))
-        parts = codes.astype(jnp.uint16).reshape(
-            *batch, tall // GROUP, self.per_word, GROUP // self.per_word, wide // PANEL, PANEL
-        )
-        shifted = (part << bits * nth for nth, part in enumerate(jnp.unstack(parts, axis=-4)))
+        padded_k, padded_n, bits = round_up(k, GROUP), round_up(n, PANEL), 16 // self.per_word
+        codes = self.encode(pad_to(values.reshape(math.prod(batch), k, n), (padded_k, padded_n)))
+        along_k = padded_k // GROUP, self.per_word, GROUP // self.per_word
+        parts = codes.astype(jnp.uint16).reshape(*batch, *along_k, padded_n // PANEL, PANEL)
+        shifted = (part << bits * index for index, part in enumerate(jnp.unstack(parts, axis=-4)))
         words = jnp.moveaxis(functools.reduce(jnp.bitwise_or, shifted), -2, -4)
-        words = words.reshape(*batch, wide // PANEL, tall // self.per_word, PANEL)
-        if self.zeros:
+        words = words.reshape(*batch, padded_n // PANEL, padded_k // self.per_word, PANEL)
+        if zeros is not None:
             both = jnp.stack([scales, zeros.astype(scales.dtype)], axis=-2)
             scales = both.reshape(*batch, 2 * scales.shape[-2], n)
-        scales = jnp.pad(scales, [*[(0, 0)] * (scales.ndim - 1), (0, wide - n)])
+        scales = jnp.pad(scales, [*[(0, 0)] * (scales.ndim - 1), (0, padded_n - n)])
         return QuantizedWeights(words, scales, k, n, self)
 
-    def plain(self, values: jax.Array, k: int, n: int) -> jax.Array:
-        *batch, panels, rows, _ = values.shape
-        tall, bits = rows * self.per_word, 16 // self.per_word
-        words = values.reshape(*batch, panels, tall // GROUP, GROUP // self.per_word, PANEL)
-        parts = [(words >> bits * nth) & (2**bits - 1) for nth in range(self.per_word)]
+    def unpack(self, stored: jax.Array, k: int, n: int) -> jax.Array:
+        *batch, panels, rows, _ = stored.shape
+        padded_k, bits = rows * self.per_word, 16 // self.per_word
+        words = stored.reshape(*batch, panels, padded_k // GROUP, GROUP // self.per_word, PANEL)
+        parts = [(words >> bits * index) & (2**bits - 1) for index in range(self.per_word)]
         codes = jnp.moveaxis(jnp.stack(parts, axis=-3).astype(jnp.uint8), -5, -2)
-        return self.decode(codes.reshape(*batch, tall, panels * PANEL))[..., :k, :n]
+        return self.decode(codes.reshape(*batch, padded_k, panels * PANEL))[..., :k, :n]
 
-    def may_exceed(self, dtype: str) -> bool:
-        """Integers times float16 scales are float16 weights, as in a GPTQ or AWQ checkpoint."""
-        integers = jnp.issubdtype(self.dtype, jnp.integer)
-        return dtype == "float16" and not (integers and self.scale_dtype == "float16")
+    def arrays(self, weights: QuantizedWeights) -> tuple[jax.Array, jax.Array]:
+        return weights._words, weights._scales
 
-    def split_scales(self, dtype: str, scales: Any) -> tuple[list[jax.Array], jax.Array | None]:
-        """A group's scale is applied in `dtype`. If that is too narrow, a power of two is factored
-        out of each column, and the epilogue applies it in float32.
+    def shape(self, weights: QuantizedWeights) -> tuple[int, ...]:
+        return weights.shape
+
+    def bits(self, dtype: str) -> int:
+        return 16 // self.per_word
+
+    # Scales.
+
+    def _scale_row(self, k: int) -> int:
+        """Returns the row of scales that applies at `k`. Any zero points are in the next row."""
+        assert self.group_size
+        return k // self.group_size * (2 if self.zeros else 1)
+
+    def split_scales(self, dtype: str, scales: Scales) -> tuple[list[jax.Array], jax.Array | None]:
+        """The main loop applies a group's scale in `dtype`.
+
+        If that type is too narrow, a power of two is factored out of each column, and the epilogue
+        applies that in float32.
         """
         if not self.group_size:
             return [], scales
         if not self.may_exceed(dtype):
             return [scales], None
-        is_scale = jnp.arange(scales.shape[-2])[:, None] % (1 + self.zeros) == 0
+        is_scale = jnp.arange(scales.shape[-2])[:, None] % (2 if self.zeros else 1) == 0
         wide = scales.astype(jnp.float32)
         largest = jnp.where(is_scale, abs(wide), 0).max(axis=-2)
         exponent = lax.bitcast_convert_type(largest, jnp.int32) & 0x7F800000
@@ -427,149 +714,234 @@ class Packed(Int8):
         relative = jnp.where(is_scale, wide / factor[..., None, :], wide)
         return [relative.astype(scales.dtype)], factor
 
+    def scale_bytes(self, problem: Dimensions) -> int:
+        rows = self._scale_row(problem.k) if self.group_size else 1
+        return rows * problem.n * ITEMSIZE[self.scale_dtype]
+
+    def may_exceed(self, dtype: str) -> bool:
+        """Integers times float16 scales are float16 weights, as in a GPTQ or AWQ checkpoint."""
+        integers = jnp.issubdtype(self.dtype, jnp.integer)
+        return dtype == "float16" and not (integers and self.scale_dtype == "float16")
+
+    # The same matmul in XLA's operations.
+
     def dequantized(
-        self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
     ) -> tuple[jax.Array, jax.Array]:
-        """tf32 has float16's precision and float32's range, so it replaces a narrow float16."""
+        """Where float16 is too narrow, tf32 replaces it: it has that precision and more range."""
         a = a.astype(jnp.float32) if self.may_exceed(a.dtype.name) else a
         return a, QuantizedWeights(b, scales, problem.k, problem.n, self).dequantize(a.dtype)
 
-    def reference(self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Any) -> jax.Array:
+    def reference(
+        self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
+    ) -> jax.Array:
         if self.group_size:
-            return jnp.matmul(
-                *self.dequantized(problem, a, b, scales), preferred_element_type=jnp.float32
-            )
-        values = self.plain(b, problem.k, problem.n)
-        return super().reference(problem, a, values, None) * scales[:, None, : problem.n]
+            a, b = self.dequantized(problem, a, b, scales)
+            return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+        values = self.unpack(b, problem.k, problem.n)
+        return reference.matmul(a, values, out_dtype=jnp.float32) * scales[:, None, : problem.n]
+
+    # The `wgmma` and `tcgen05` kernels.
 
     def k_multiple(self, dtype: str) -> int:
         return max(GROUP, self.group_size or 0)
 
-    def scale_bytes(self, problem: "Problem") -> int:
-        return self._scale_rows(problem.k) * problem.n * ITEMSIZE[self.scale_dtype]
+    def k_major(self, problem: Dimensions) -> bool:
+        return False
 
-    def operand(self, problem: "Problem", tile_n: int, tile_k: int) -> Operand:
+    def operand(self, problem: Dimensions, tile_n: int, tile_k: int) -> Operand:
         shape = (math.ceil(problem.n / PANEL), round_up(problem.k, GROUP) // self.per_word, PANEL)
         tile = (tile_n // PANEL, tile_k // self.per_word, PANEL)
-        return Operand(shape, tile, ("outer", "k", "fixed"), "uint16", 128, copied=False)
+        return Operand(shape, tile, ("outer", "k", "fixed"), "uint16", swizzle=128, copied=False)
 
-    def staged_scales(self, problem: "Problem", tile_n: int, tile_k: int) -> list[Operand]:
+    def arrange(self, stored: jax.Array, problem: Dimensions, operand: Operand) -> jax.Array:
+        return stored
+
+    def staged_scales(self, problem: Dimensions, tile_n: int, tile_k: int) -> list[Operand]:
         if not self.group_size:
             return []
-        shape = self._scale_rows(problem.k), round_up(problem.n, PANEL)
-        tile = self._scale_rows(tile_k), tile_n
-        return [Operand(shape, tile, ("k", "outer"), self.scale_dtype, 0, copied=False)]
+        shape = self._scale_row(problem.k), round_up(problem.n, PANEL)
+        tile = self._scale_row(tile_k), tile_n
+        return [Operand(shape, tile, ("k", "outer"), self.scale_dtype, swizzle=0, copied=False)]
 
-    def _scale_rows(self, k: int) -> int:
-        return k // self.group_size * (1 + self.zeros) if self.group_size else 1
+    def wgmma_fragments(
+        self, dtype: str, convert: Converter, stage: Sequence[Ref], groups: Groups, tile_k: int
+    ) -> Iterator[jax.Array]:
+        depth, excess = GROUP // self.per_word, self.excess(dtype)
 
-    def arrange(self, values: jax.Array, problem: "Problem", operand: Operand) -> jax.Array:
-        return values
+        @functools.cache
+        def load_scales(row: int, panel: int, plus: int = 0) -> jax.Array:
+            window = stage[1].at[row, pl.ds(groups[panel] * PANEL, PANEL)]
+            vector = plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+            vector = vector.astype(dtype) + plus if plus else vector.astype(dtype)
+            wide = lax.broadcast_in_dim(vector, (PANEL, depth), [0])
+            return plgpu.layout_cast(wide, plgpu.Layout.WGMMA)
 
-    def unroll(self, plan: "Plan") -> int:
-        """A running `wgmma` still reads its registers, so a trip needs two sets to alternate."""
-        return 2 if plan.consumer_rows == PANEL and plan.tile_k == GROUP else 1
+        def dequantize(x: jax.Array, k: int, panel: int) -> jax.Array:
+            if self.zeros:
+                x -= load_scales(self._scale_row(k) + 1, panel, excess)
+            elif excess:
+                x -= excess
+            return x * load_scales(self._scale_row(k), panel) if self.group_size else x
 
-    def mmas(
-        self, plan: "Plan", accs: Sequence[Ref], groups: Groups, consumer: jax.Array
-    ) -> StageMmas:
-        dtype, depth = plan.problem.dtype, GROUP // self.per_word
-        convert, excess = self.converter(plan.card.arch, dtype, consumer >> 8), self.excess(dtype)
+        for k in range(0, tile_k, GROUP):
+            for panel, group in enumerate(groups):
+                words = _load_transposed(stage[0].at[group, pl.ds(k // self.per_word, depth)])
+                parts = [
+                    dequantize(convert(words, index), k + index * depth, panel)
+                    for index in range(self.per_word)
+                ]
+                yield jnp.concatenate(parts, axis=1)
 
-        def multiply(a: Ref, b: Ref, *scales: Ref) -> Iterator[None]:
-            @functools.cache
-            def per_column(row: int, panel: int, plus: int = 0) -> jax.Array:
-                window = scales[0].at[row, pl.ds(groups[panel] * PANEL, PANEL)]
-                vector = plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-                vector = vector.astype(dtype) + plus if plus else vector.astype(dtype)
-                wide = lax.broadcast_in_dim(vector, (PANEL, depth), [0])
-                return plgpu.layout_cast(wide, plgpu.Layout.WGMMA)
+    def tcgen05_fragments(
+        self,
+        dtype: str,
+        stage: Sequence[Register],
+        column: Register,
+        k: int,
+        tile_n: int,
+        tile_k: int,
+    ) -> list[Register]:
+        lane = registers.thread() % WARP
+        panel = stage[0] + column // PANEL * (tile_k // self.per_word * LINE)
+        depth, first_row = GROUP // self.per_word, k // self.per_word
+        row, chunk = lane % 8 + lane // 16 * 8, column % PANEL // 8 + lane // 8 % 2
+        words = _load_swizzled(panel, row, chunk, range(first_row, first_row + depth, 16))
+        minus_excess = constant_pair(-self.excess(dtype), dtype)
 
-            def weights(words: jax.Array, nth: int, start: int, panel: int) -> jax.Array:
-                x, row = convert(words, nth), self._scale_rows(start + nth * depth)
-                if excess or self.zeros:
-                    x -= per_column(row + 1, panel, excess) if self.zeros else excess
-                return x * per_column(row, panel) if self.group_size else x
+        @functools.cache
+        def load_scale(row: int, half: int) -> Register:
+            itemsize = ITEMSIZE[self.scale_dtype]
+            address = stage[1] + (column + lane // 4) * itemsize
+            offset = (row * tile_n + 8 * half) * itemsize
+            return load_shared_twice(address, offset, self.scale_dtype, dtype)
 
-            for start in range(0, plan.tile_k, GROUP):
-                tokens = transposed(a.at[:, pl.ds(start, GROUP)])
-                for panel, (acc, group) in enumerate(zip(accs, groups, strict=True)):
-                    words = load_transposed(b.at[group, pl.ds(start // self.per_word, depth)])
-                    parts = [weights(words, nth, start, panel) for nth in range(self.per_word)]
-                    plgpu.wgmma(acc, jnp.concatenate(parts, axis=1), tokens)
-                    yield
+        @functools.cache
+        def load_shift(row: int, half: int) -> Register:
+            return fma_pairs(
+                load_scale(row + 1, half), constant_pair(-1, dtype), minus_excess, dtype
+            )
 
-        return multiply
+        def dequantize(x: Register, k: int, half: int) -> Register:
+            if self.zeros:
+                x = add_pairs(x, load_shift(self._scale_row(k), half), dtype)
+            elif self.excess(dtype):
+                x = add_pairs(x, minus_excess, dtype)
+            if self.group_size:
+                x = multiply_pairs(x, load_scale(self._scale_row(k), half), dtype)
+            return x
+
+        return [
+            dequantize(self.convert_register(dtype, word, index), k + index * depth, position % 2)
+            for index in range(self.per_word)
+            for position, word in enumerate(words)
+        ]
+
+    # The `mma.sync` kernel. One load of words serves `per_word` slices.
+
+    def mma_sides(self, problem: Dimensions) -> tuple[Side, ...]:
+        n, k = round_up(problem.n, PANEL), problem.k
+        words = Panels(n, round_up(k, GROUP), "uint16", k_major=False, per_word=(1, self.per_word))
+        if not self.group_size:
+            return (words,)
+        rows = 2 if self.zeros else 1
+        return words, GroupScales(n, k, self.scale_dtype, False, (1, self.group_size), rows)
+
+    def mma_least_tile_k(self, dtype: str) -> int:
+        return GROUP
+
+    def mma_slice(self, dtype: str, index: int) -> tuple[int, int | None]:
+        load, index_in_word = divmod(index, self.per_word)
+        row, depth = load * mma_k(dtype), GROUP // self.per_word
+        group, row_in_group = divmod(row, depth)
+        k = group * GROUP + index_in_word * depth + row_in_group
+        return k, row if index_in_word == 0 else None
+
+    def mma_scales(
+        self, dtype: str, index: int, read: ScaleReader, previous: SliceScales | None
+    ) -> SliceScales | None:
+        if not self.group_size:
+            return None
+        row = self._scale_row(self.mma_slice(dtype, index)[0])
+        if index > 0 and row == self._scale_row(self.mma_slice(dtype, index - 1)[0]):
+            return previous
+        shifts = None
+        if self.zeros:
+            minus_excess, minus_one = (
+                constant_pair(-self.excess(dtype), dtype),
+                constant_pair(-1, dtype),
+            )
+            shifts = [fma_pairs(zero, minus_one, minus_excess, dtype) for zero in read(row + 1)]
+        return SliceScales(read(row), shifts)
+
+    def mma_fragments(
+        self, dtype: str, index: int, words: Sequence[Register], scales: SliceScales | None
+    ) -> Sequence[Register]:
+        fragments = []
+        for position, word in enumerate(words):
+            x = self.convert_register(dtype, word, index % self.per_word)
+            if scales and scales.shifts:
+                x = add_pairs(x, scales.shifts[position // 2], dtype)
+            elif self.excess(dtype):
+                x = add_pairs(x, constant_pair(-self.excess(dtype), dtype), dtype)
+            if scales:
+                x = multiply_pairs(x, scales.factors[position // 2], dtype)
+            fragments.append(x)
+        return fragments
+
+    def mma_instructions(self, dtype: str) -> float:
+        return self.conversion_instructions + bool(self.excess(dtype)) + bool(self.group_size)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class QuantizedWeights:
-    """A (..., k, n) matrix as `(values - zeros) * scales`. Make one with `quantize`.
+@final
+class PackedInt8(Packed):
+    """Packed int8 weights, two to a word."""
 
-    It is a pytree. The layout of its leaves is private: a block streams one contiguous panel,
-    and a thread's bytes arrive where `wgmma` wants them, with no shuffle.
-    """
+    family = "packed"
+    dtype = "int8"
+    per_word = 2
+    limits = (-127, 127)
+    largest = 127
+    conversion_instructions = 3.5
 
-    _words: jax.Array  # (..., n / PANEL, k / per_word, PANEL) uint16, padded with zeros
-    _scales: jax.Array  # As `Packed` describes them, padded likewise
-    _k: int = dataclasses.field(metadata={"static": True})
-    _n: int = dataclasses.field(metadata={"static": True})
-    _format: Packed = dataclasses.field(default=Packed(), metadata={"static": True})
+    def __init__(
+        self, group_size: int | None = None, scale_dtype: str = "float32", zeros: bool = False
+    ) -> None:
+        super().__init__(group_size, scale_dtype, zeros)
+        # With one scale for each column, the gradients multiply the values as `Int8` weights.
+        self.dequantizes = bool(group_size)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self._words.shape[:-3], self._k, self._n)
+    def rounded(self, x: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round(x), *self.limits).astype(jnp.int8)
 
-    @property
-    def group_size(self) -> int | None:
-        """How many values along k share a scale, unless all do."""
-        return self._format.group_size
+    def encode(self, values: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(values, jnp.uint8)
 
-    @property
-    def scales(self) -> jax.Array:
-        """(..., n) in float32, or with groups (..., k / group_size, n)."""
-        scales = self._scales[..., : self._n]
-        return scales[..., ::2, :] if self._format.zeros else scales
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(codes, jnp.int8)
 
-    @property
-    def zeros(self) -> jax.Array | None:
-        """The int8 zero points, in the scales' shape, if there are any."""
-        return self._scales[..., 1::2, : self._n].astype(jnp.int8) if self._format.zeros else None
+    def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
+        return _int8_converter(dtype, zero)
 
-    @property
-    def values(self) -> jax.Array:
-        """The (..., k, n) values, unpacked into a new array. int4 comes as int8, from -8 to 7."""
-        return self._format.plain(self._words, self._k, self._n)
-
-    def dequantize(self, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
-        values = self.values.astype(jnp.float32)
-        if self.group_size:
-            groups = self._k // self.group_size, self.group_size
-            values = values.reshape(*self.shape[:-2], *groups, self._n)
-        if (zeros := self.zeros) is not None:
-            values -= zeros[..., None, :].astype(jnp.float32)
-        values *= self.scales[..., None, :].astype(jnp.float32)
-        return values.reshape(*values.shape[: len(self.shape) - 2], self._k, self._n).astype(dtype)
+    def convert_register(self, dtype: str, words: Register, index: int) -> Register:
+        return pair_from_int8(words >> 8 * index, dtype)
 
 
-# FP8 (e4m3) weights for 16-bit activations, converted exactly in registers.
-
-
-EXPONENT_BITS, EXPONENT_BIAS = 4, 7
-
-
+@final
 class Fp8(Packed):
-    """Hopper converts e4m3 to float16 only, and slowly. So its fields are moved to their places in
-    the wider float, and one multiplication corrects the exponent's bias.
+    """Packed FP8 (e4m3) weights, two to a word.
 
-    That reads NaN as 480, so `quantize` gives NaN to the scale of such a value.
+    Ampere cannot convert e4m3, and Hopper converts it slowly and only to float16. So the sign, the
+    exponent and the mantissa are moved to their places in the wider float, and one multiplication
+    corrects the exponent's bias. That reads NaN as 480, so `quantize` marks NaN in the scales.
     """
 
     family = "fp8"
     dtype = "float8_e4m3fn"
-    largest = 448
+    per_word = 2
     limits = (-448, 448)
+    largest = 448
+    conversion_instructions = 4.5
 
     def rounded(self, x: jax.Array) -> jax.Array:
         return jnp.clip(x, *self.limits).astype(self.dtype)
@@ -581,37 +953,43 @@ class Fp8(Packed):
         return lax.bitcast_convert_type(codes, self.dtype)
 
     def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
-        wide = jnp.finfo(dtype)
-        gap, rebias = wide.nexp - EXPONENT_BITS, 2.0 ** (wide.maxexp - 1 - EXPONENT_BIAS)
+        narrow, wide = jnp.finfo(self.dtype), jnp.finfo(dtype)
+        gap, rebias = wide.nexp - narrow.nexp, 2.0 ** (narrow.minexp - wide.minexp)
 
         def convert(words: jax.Array, index: int) -> jax.Array:
             if not arch.inline_ptx:  # The interpreter's CPU would flush the subnormals below.
                 return self.decode((words >> 8 * index).astype(jnp.uint8)).astype(dtype)
-            up = 0 if index else 8
-            sign = mosaic.shift_right(arch, words, -up) & 0x8000
-            rest = mosaic.shift_right(arch, words, gap - up) & (0x7F00 >> gap)
+            to_high_byte = 0 if index else 8
+            sign = mosaic.shift_right(arch, words, -to_high_byte) & 0x8000
+            rest = mosaic.shift_right(arch, words, gap - to_high_byte) & (0x7F00 >> gap)
             return lax.bitcast_convert_type(sign | rest, dtype) * rebias
 
         return convert
 
-
-# int4 weights, four to a word, with a scale and perhaps a zero point for each group along k.
-
-
-# Floats with a unit last place, as bits and as a value. A nibble goes into the mantissa.
-BASES = {"bfloat16": (0x4300, 128), "float16": (0x6400, 1024)}
+    def convert_register(self, dtype: str, words: Register, index: int) -> Register:
+        return pair_from_e4m3(words if index else words << 8, dtype)
 
 
+@final
 class Int4(Packed):
-    """A nibble holds its value plus 8. One subtraction removes that, the base and the zero."""
+    """Packed int4 weights, four to a word. A nibble holds its value plus 8.
 
-    family = dtype = "int4"
+    The nibble is spliced into the mantissa of a float whose last place is worth 1. One subtraction
+    then removes that float, the 8 and any zero point.
+    """
+
+    family = "int4"
+    dtype = "int4"
     per_word = 4
-    largest = 7.5  # Halfway, since rounding reaches both -8 and 7 within half a step.
     limits = (-8, 7)
+    largest = 7.5  # From here, rounding reaches both -8 and 7 within half a step.
+    conversion_instructions = 1.75
+    converted_per_cycle = 48
     takes_zeros = True
     default_group_size = 128
-    converted_per_cycle = 48
+
+    def rounded(self, x: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round(x), *self.limits).astype(jnp.int8)
 
     def encode(self, values: jax.Array) -> jax.Array:
         return (values + 8).astype(jnp.uint8)
@@ -620,90 +998,169 @@ class Int4(Packed):
         return codes.astype(jnp.int8) - 8
 
     def excess(self, dtype: str) -> int:
-        return BASES[dtype][1] + 8
+        return _UNIT_FLOATS[dtype].value + 8
 
     def converter(self, arch: Arch, dtype: str, zero: jax.Array) -> Converter:
-        base = (zero + BASES[dtype][0]).astype(jnp.uint16)
-        return lambda words, index: lax.bitcast_convert_type(
-            (mosaic.shift_right(arch, words, 4 * index) & 0xF) | base, dtype
-        )
+        base = (zero + _UNIT_FLOATS[dtype].bits).astype(jnp.uint16)
+
+        def convert(words: jax.Array, index: int) -> jax.Array:
+            nibbles = mosaic.shift_right(arch, words, 4 * index) & 0xF
+            return lax.bitcast_convert_type(nibbles | base, dtype)
+
+        return convert
+
+    def convert_register(self, dtype: str, words: Register, index: int) -> Register:
+        return splice_bits(words >> 4 * index, 0xF, _UNIT_FLOATS[dtype].bits)
+
+    def is_quantized(self, dtype: DTypeLike) -> bool:
+        """Checkpoints keep int4 values in any integer type."""
+        return bool(jnp.issubdtype(dtype, jnp.integer))
+
+    def check_values(self, values: jax.Array, zeros: jax.Array | None) -> jax.Array:
+        if zeros is None and jnp.issubdtype(values.dtype, jnp.unsignedinteger):
+            raise ValueError("unsigned int4 values need zeros; pass zeros=8 if they are symmetric")
+        wide = values.astype(jnp.float32)
+        low, high = wide.min(initial=jnp.inf), wide.max(initial=-jnp.inf)
+        valid = (low >= -8) & (high <= (7 if zeros is None else jnp.where(low < 0, 7, 15)))
+        if not (isinstance(valid, jax.core.Tracer) or valid):
+            raise ValueError(
+                "int4 values must be unpacked, and lie from -8 to 7, or with zeros from 0 to 15; "
+                f"these span {int(low)} to {int(high)}"
+            )
+        return valid if zeros is None else valid & (abs(zeros) <= MOST_ZERO).all()
+
+    def normalized(
+        self, values: jax.Array, zeros: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Values from 0 to 15 move down by 8 with their zero points, which changes no weight."""
+        values = values.astype(jnp.int32)
+        if zeros is not None:
+            shift = 8 * (values.max(initial=0) > 7).astype(jnp.int32)
+            values, zeros = values - shift, zeros.astype(jnp.int32) - shift
+        return self.rounded(values), zeros
 
 
-# Both operands in FP8 or int8, which tensor cores multiply as they are, each with its scales.
+PACKED: tuple[type[Packed], ...] = (PackedInt8, Fp8, Int4)  # The classes that `quantize` can make.
+FORMATS: dict[str, Format] = {
+    format.name: format for kind in (*PACKED, EightBit, Int8, Dense) for format in kind.variants()
+}
 
 
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-TYPES = (*FP8, "int8")
-BLOCK = 128  # The values along an axis that share a scale, and those summed before promotion.
-INT32_TERMS = 2**17  # So many products of -128 and -128 overflow.
+def of(weights: ArrayLike | QuantizedWeights) -> Format:
+    """Returns the format of b, if a holds floats of 16 bits or more.
 
-# Of a and of b, each as (batch, outer, k). An axis has 1 scale, or one for each block, or,
-# along m or n, one for each value.
-type Scales = tuple[jax.Array, jax.Array]
+    An array that is not int8 is `Dense`, which the API accepts only if it has the type of a.
+    """
+    if isinstance(weights, QuantizedWeights):
+        return weights._format
+    return Int8() if jnp.asarray(weights).dtype == jnp.int8 else Dense()
 
 
-class EightBit(Dense):
-    """`dtype` is b's. With `blocks`, scales may change along k, or only every 128 rows.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedWeights:
+    """A (..., k, n) matrix as `(values - zeros) * scales`. Make one with `quantize`.
 
-    With `by_column` too, each of b's columns has its own scale in each block of k.
+    It is a pytree. The layout of its leaves is private.
     """
 
-    dtype: str
-    dequantizes = scales_both = True
-    scales_rank = 2
+    # `Packed` describes both arrays. They are padded with zeros to whole panels.
+    _words: jax.Array
+    _scales: jax.Array
+    _k: int = dataclasses.field(metadata={"static": True})
+    _n: int = dataclasses.field(metadata={"static": True})
+    _format: Packed = dataclasses.field(metadata={"static": True})
 
-    def __init__(self, dtype: str, blocks: bool, by_column: bool = False) -> None:
-        self.dtype, self.blocks, self.by_column = dtype, blocks, by_column
-        self.name = f"{dtype}/{'blocks' if blocks else 'scaled'}" + "/columns" * by_column
-        self.activations = FP8 if dtype in FP8 else (dtype,)
-        self.accumulator = "float32" if dtype in FP8 else "int32"
-        self.scale_block = BLOCK if blocks else None
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self._words.shape[:-3], self._k, self._n)
 
-    @classmethod
-    def variants(cls) -> Iterator[Dense]:
-        forms = (False, False), (True, False), (True, True)
-        return (cls(dtype, *form) for dtype, form in itertools.product(TYPES, forms))
+    @property
+    def group_size(self) -> int | None:
+        """How many values along k share a scale, or None if a whole column does."""
+        return self._format.group_size
 
-    def matches(self, weights: Any) -> bool:
-        return False  # The activations' type chooses this format.
+    @property
+    def scales(self) -> jax.Array:
+        """The scales, which are (..., n) in float32, or with groups (..., k / group_size, n)."""
+        scales = self._scales[..., : self._n]
+        return scales[..., ::2, :] if self._format.zeros else scales
 
-    def promotion(self, problem: "Problem") -> int | None:
-        """Hopper sums FP8 products in only about 14 bits."""
-        exact = self.dtype == "int8" and problem.k < INT32_TERMS
-        return None if exact and not self.blocks else BLOCK
+    @property
+    def zeros(self) -> jax.Array | None:
+        """The int8 zero points, in the scales' shape, if there are any."""
+        return self._scales[..., 1::2, : self._n].astype(jnp.int8) if self._format.zeros else None
 
-    def k_multiple(self, dtype: str) -> int:
-        return BLOCK
+    @property
+    def values(self) -> jax.Array:
+        """The (..., k, n) values, unpacked into a new array. int4 comes as int8, from -8 to 7."""
+        return self._format.unpack(self._words, self._k, self._n)
 
-    def k_major(self, problem: "Problem") -> bool:
-        return True
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Returns `(values - zeros) * scales`, computed in float32 and rounded to `dtype`."""
+        values = self.values.astype(jnp.float32)
+        if self.group_size:
+            groups = self._k // self.group_size, self.group_size
+            values = values.reshape(*self.shape[:-2], *groups, self._n)
+        if (zeros := self.zeros) is not None:
+            values -= zeros[..., None, :].astype(jnp.float32)
+        values *= self.scales[..., None, :].astype(jnp.float32)
+        return values.reshape(*values.shape[: len(self.shape) - 2], self._k, self._n).astype(dtype)
 
-    def scale_bytes(self, problem: "Problem") -> int:
-        n = problem.n if self.by_column else math.ceil(problem.n / BLOCK)
-        return 4 * (problem.m + n) * math.ceil(problem.k / BLOCK) if self.blocks else 0
 
-    def dequantized(
-        self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Scales
-    ) -> tuple[jax.Array, jax.Array]:
-        b = scaled(b, scales[1]) if problem.transpose_b else scaled(b.mT, scales[1]).mT
-        return scaled(a, scales[0]).astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+# Loads and conversions that several formats share.
 
-    def reference(self, problem: "Problem", a: jax.Array, b: jax.Array, scales: Scales) -> Any:
-        b = b if problem.transpose_b else b.mT
-        if self.blocks or problem.k >= INT32_TERMS:
-            return scaled(a, scales[0]) @ scaled(b, scales[1]).mT
-        a, b = (jnp.broadcast_to(x, (problem.batch, *x.shape[1:])) for x in (a, b))
-        dimensions = ((2,), (2,)), ((0,), (0,))
-        total = jax.lax.dot_general(a, b, dimensions, preferred_element_type=self.accumulator)
-        return total.astype(jnp.float32) * scales[0] * scales[1].mT
+
+class _UnitFloat(NamedTuple):
+    """The power of two whose last place is worth 1, so its mantissa can hold a small integer."""
+
+    bits: int
+    value: int
+
+
+_UNIT_FLOATS = {"bfloat16": _UnitFloat(0x4300, 128), "float16": _UnitFloat(0x6400, 1024)}
+
+
+def _int8_converter(dtype: str, zero: jax.Array) -> Converter:
+    unit = _UNIT_FLOATS[dtype]
+    base = (zero + (unit.bits | 0x80 if dtype == "float16" else unit.bits)).astype(jnp.uint16)
+
+    def as_float(bits: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(bits, dtype)
+
+    def convert(words: jax.Array, index: int) -> jax.Array:
+        if index:  # Swapping the bytes is one `PRMT`, where a 16-bit shift is three instructions.
+            words = lax.optimization_barrier((words >> 8) | (words << 8))
+        if dtype == "float16":  # Flipping the byte's sign bit adds 128 to its value.
+            return as_float((words & 0xFF) ^ base) - (unit.value + 128)
+        # bfloat16's mantissa has only 7 bits. The sign bit lands in the exponent and makes 256.
+        return as_float((words & 0x7F) | base) - as_float((words & 0x80) | base)
+
+    return convert
+
+
+def _load_transposed(ref: Ref) -> jax.Array:
+    return plgpu.load(transposed(ref), layout=plgpu.Layout.WGMMA)
+
+
+def _load_swizzled(box: Register, row: Register, chunk: Register, starts: range) -> list[Register]:
+    """Runs a transposing `ldmatrix` at each row in `starts`, in a box with a 128-byte swizzle.
+
+    Each lane gives the `row`, counted from that start, and the 16-byte `chunk` that it addresses.
+    """
+    address = box + row * LINE + (chunk ^ row % 8) * CHUNK
+    return [word for start in starts for word in load_matrices(address, start * LINE, True)]
+
+
+# The scales of `EightBit` operands, and the shapes in which a user may give them.
 
 
 def scaled(x: jax.Array, scales: jax.Array) -> jax.Array:
-    """A (..., outer, k) operand's values, in float32."""
+    """Returns a (..., outer, k) operand times its scales, in float32."""
     for axis in (-2, -1):
         if scales.shape[axis] not in (1, x.shape[axis]):
             repeated = jnp.repeat(scales, BLOCK, axis)
-            scales = jax.lax.slice_in_dim(repeated, 0, x.shape[axis], axis=axis)
+            scales = lax.slice_in_dim(repeated, 0, x.shape[axis], axis=axis)
     return x.astype(jnp.float32) * scales
 
 
@@ -712,21 +1169,26 @@ def scaled(x: jax.Array, scales: jax.Array) -> jax.Array:
 class InOperandOrder:
     """Scales whose axes are known to be their operand's, whatever shape a device's part has."""
 
-    values: Any
+    values: jax.Array
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
 
-def in_operand_order(scales: Any, b: tuple[int, ...]) -> InOperandOrder:
-    """The scales of a (..., n, k) `b`. Other libraries take (1, n) for its columns. Where n is
-    k / 128, that is also the shape of its blocks, so it is always refused.
+def in_operand_order(
+    scales: ArrayLike | InOperandOrder, b_shape: tuple[int, ...]
+) -> InOperandOrder:
+    """Checks that the scales of a (..., n, k) operand can be read in only one way.
+
+    Other libraries take the shape (1, n) to mean one scale for each column. Where n is k / 128,
+    that is also the shape of the scales of blocks, so it is always refused.
     """
     if isinstance(scales, InOperandOrder):
         return scales
-    scales, (*batch, n, k) = jnp.asarray(scales), b
-    if scales.ndim == len(b) and n > 1 and scales.shape[-2:] == (1, n):
+    scales = jnp.asarray(scales)
+    *batch, n, k = b_shape
+    if scales.ndim == len(b_shape) and n > 1 and scales.shape[-2:] == (1, n):
         raise ValueError(
             f"with transpose_b, scales of shape {scales.shape} could be for b's columns or for "
             f"blocks along k; give columns as {(*batch, n)}, or broadcast blocks to "
@@ -736,55 +1198,57 @@ def in_operand_order(scales: Any, b: tuple[int, ...]) -> InOperandOrder:
 
 
 def checked_scales(
-    given: Any, a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool
-) -> tuple[Scales, bool]:
-    """`matmul`'s argument for operands of these shapes, and whether it has blocks."""
+    given: object, a_shape: tuple[int, ...], b_shape: tuple[int, ...], transpose_b: bool
+) -> tuple[tuple[jax.Array, jax.Array], bool]:
+    """Checks `matmul`'s argument. Returns both operands' scales, and whether any are for blocks."""
     given = (1.0, 1.0) if given is None else given
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError("scales must be a pair: those of a, and those of b")
     of_a, of_b = (1.0 if scales is None else scales for scales in given)
-    of_b = in_operand_order(of_b, b).values if transpose_b else of_b
-    sides = _one_side("a", of_a, a, k_last=True), _one_side("b", of_b, b, k_last=transpose_b)
-    return (sides[0][0], sides[1][0]), sides[0][1] or sides[1][1]
+    if transpose_b:
+        of_b = in_operand_order(of_b, b_shape).values
+    a_scales, a_has_blocks = _operand_scales("a", of_a, a_shape, k_last=True)
+    b_scales, b_has_blocks = _operand_scales("b", of_b, b_shape, k_last=transpose_b)
+    return (a_scales, b_scales), a_has_blocks or b_has_blocks
 
 
-def _one_side(name: str, given: Any, shape: tuple[int, ...], k_last: bool) -> tuple[Any, bool]:
-    """The rank says what the axes are: with fewer than the operand has, none is along k."""
+def _operand_scales(
+    name: str, given: ArrayLike, shape: tuple[int, ...], k_last: bool
+) -> tuple[jax.Array, bool]:
+    """Returns one operand's scales as (..., outer, k), and whether they are for blocks.
+
+    Scales with fewer axes than their operand have no axis along k.
+    """
     scales = jnp.asarray(given)
     if scales.dtype.name not in (*FLOATS, "float64") and not scales.weak_type:
         raise TypeError(f"the scales of {name} must be floats, not {scales.dtype}")
-    if len(shape) == 1:
+    if len(shape) == 1:  # A vector is one row of a, or one column of b.
         shape, k_last = (1, *shape), True
         scales = scales[None] if scales.ndim == 1 else scales
-    batch, (outer, k) = shape[:-2], shape[-2:] if k_last else shape[:-3:-1]
-    blocks, found = (math.ceil(outer / BLOCK), math.ceil(k / BLOCK)), scales.shape
+    *batch, rows, columns = shape
+    outer, k = (rows, columns) if k_last else (columns, rows)
+    outer_blocks, k_blocks = math.ceil(outer / BLOCK), math.ceil(k / BLOCK)
+    given_shape = scales.shape
     if scales.ndim < 2 or scales.ndim == len(shape) - 1:
         scales = jnp.atleast_1d(scales)[..., None]
         fits = scales.shape[-2] in (1, outer)
     else:
         scales = scales if k_last else scales.mT
-        fits = scales.shape[-2] in (1, outer, blocks[0]) and scales.shape[-1] in (1, blocks[1])
-        fits &= scales.ndim == len(shape)
-    leading = zip(scales.shape[-3::-1], batch[::-1], strict=False)
-    if not (fits and scales.ndim <= len(shape) and all(x in (1, y) for x, y in leading)):
-        forms = [(*batch, *(x if k_last else x[::-1])) for x in ((outer, blocks[1]), blocks)]
+        fits = (
+            scales.ndim == len(shape)
+            and scales.shape[-2] in (1, outer, outer_blocks)
+            and scales.shape[-1] in (1, k_blocks)
+        )
+    batch_sizes = zip(reversed(scales.shape[:-2]), reversed(batch), strict=False)
+    broadcasts = scales.ndim <= len(shape) and all(size in (1, full) for size, full in batch_sizes)
+    if not (fits and broadcasts):
+        by_line, by_block = (
+            (*batch, count, k_blocks) if k_last else (*batch, k_blocks, count)
+            for count in (outer, outer_blocks)
+        )
         raise ValueError(
             f"the scales of {name} must have shape () for the tensor, {(*batch, outer)} for each "
-            f"{'row' if name == 'a' else 'column'}, {forms[0]} for blocks of 1x{BLOCK} or "
-            f"{forms[1]} for blocks of {BLOCK}x{BLOCK}, not {found}"
+            f"{'row' if name == 'a' else 'column'}, {by_line} for blocks of 1x{BLOCK} or "
+            f"{by_block} for blocks of {BLOCK}x{BLOCK}, not {given_shape}"
         )
     return scales.astype(jnp.float32), scales.shape[-2:] not in ((1, 1), (outer, 1))
-
-
-# The forms that a matmul's operands can take. A new one is a file here, and a name below.
-
-
-PACKED = (Packed, Fp8, Int4)  # What `quantize` can make.
-FORMATS: dict[str, Dense] = {
-    one.name: one for kind in (*PACKED, EightBit, Int8, Dense) for one in kind.variants()
-}
-
-
-def of(weights: Any) -> Dense:
-    """For activations in floats of 16 bits or more."""
-    return next(one for one in FORMATS.values() if one.matches(weights))

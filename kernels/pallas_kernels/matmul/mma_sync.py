@@ -15,15 +15,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import launch
+from pallas_kernels import launch as pallas_launch
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import WARP
-from pallas_kernels.launch import GRID
-from pallas_kernels.matmul import epilogue, prologue
-from pallas_kernels.matmul.formats import BLOCK
-from pallas_kernels.matmul.mma_sync_plan import Plan, Side
-from pallas_kernels.matmul.plan import sum_parts
+from pallas_kernels.launch import GRID, WARPGROUP
+from pallas_kernels.matmul import plan as matmul_plan
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import BLOCK, SliceScales
+from pallas_kernels.matmul.mma_sync_plan import Plan
+from pallas_kernels.matmul.operands import Side
+from pallas_kernels.matmul.plan import Stored
 from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.instructions import MMA_M, MMA_N, mma_k
 from pallas_kernels.thread.pipelines import Loader, Pipeline, TileSource, TmaLoader
@@ -214,7 +217,7 @@ class Slice(NamedTuple):
 
     a: list[list[Register]]
     b: list[Register]
-    scales: Any
+    scales: SliceScales | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -284,11 +287,12 @@ class MainLoop:
     def _fetch(self, slot: Register, index: int, last: Any) -> Slice:
         plan, (first_m, first_n) = self.plan, warp_corner(self.plan)
         (a_side, b_side), (a_tile, b_tile) = plan.sides[:2], plan.tiles[:2]
-        a_k, b_k = plan.weights.place(index)
+        format, dtype = plan.problem.format, plan.problem.dtype
+        a_k, b_k = format.mma_slice(dtype, index)
         a = FragmentReader(a_tile, a_side.k_major, first_m, left=True)
         rows = [a.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
         read = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
-        scales = plan.weights.scales(index, read, last and last.scales)
+        scales = format.mma_scales(dtype, index, read, last and last.scales)
         if b_k is None:
             return Slice(rows, last.b, scales)
         b = FragmentReader(b_tile, b_side.k_major, first_n // b_side.per_word[0], left=False)
@@ -305,8 +309,8 @@ class MainLoop:
         return [instructions.load_shared_twice(own, offset, *types) for offset in offsets]
 
     def _multiply(self, step: Register, index: int, loaded: Slice, sums: Sums) -> Sums:
-        weights, a, dtype = self.plan.weights, loaded.a, self.plan.problem.dtype
-        b = weights.operands(index, loaded.b, loaded.scales)
+        plan, a, dtype = self.plan, loaded.a, self.plan.problem.dtype
+        b = plan.problem.format.mma_fragments(dtype, index, loaded.b, loaded.scales)
         if dtype == "float32":
             a, b = jax.tree.map(instructions.to_tf32, (a, b))
 
@@ -316,7 +320,7 @@ class MainLoop:
                 # Back and forth, so that each `mma` reuses an operand of the one before.
                 for i in range(len(a))[:: -1 if j % 2 else 1]:
                     right = b[2 * j : 2 * j + 2]
-                    tiles[i][j] = instructions.mma(dtype, a[i], right, tiles[i][j], weights.dtype)
+                    tiles[i][j] = instructions.mma(dtype, a[i], right, tiles[i][j], plan.b_dtype)
             return tiles
 
         return sums._replace(tiles=self._accumulator.add(self._k(step), index, mmas, sums.tiles))
@@ -367,7 +371,7 @@ class MainLoop:
 # Finishes and stores a warp's sums, 16 rows at a time.
 #
 # `mma` leaves a thread two columns in each of many rows. The rows pass through shared memory, so
-# that neighbouring threads read the source and write the result in neighbouring words.
+# that neighbouring threads read the input and write the result in neighbouring words.
 
 
 def run(
@@ -375,11 +379,10 @@ def run(
     work: Work,
     sums: jax.Array,
     buffer: Ref,
-    vectors: Sequence[Ref | None],
-    source: Ref | None,
+    epilogue: Epilogue[Ref],
     outs: Sequence[Ref],
 ) -> None:
-    """`vectors` are the scales and the bias. `outs` are (batch × split_k, m, n)."""
+    """`outs` are (batch × split_k, m, n)."""
     values = [registers.Vector(MMA_M * plan.warp_n // WARP)]
 
     def in_band(band: Any, method: Any, *args: Any, **effects: Any) -> Any:
@@ -388,19 +391,17 @@ def run(
 
         return registers.per_thread(body, work, band, *args, **effects)
 
-    def loaded(band: Any, ref: Ref | None) -> jax.Array | None:
-        if ref is None:
-            return None
+    def loaded(band: jax.Array, ref: Ref) -> jax.Array:
         return in_band(band, lambda at, x: [at.load(x, ref)], ref, results=values)[0]
 
-    scales, bias = (loaded(jax.numpy.int32(0), vector) for vector in vectors)
+    with_vectors = epilogue.map_vectors(lambda ref: loaded(jnp.int32(0), ref))
 
     @pl.loop(0, math.ceil(min(plan.warp_m, plan.problem.m) / MMA_M))
     def _(band: jax.Array) -> None:
-        added = loaded(band, source)  # First, so that it is on its way meanwhile.
-        results = in_band(band, _Band.transposed, buffer, sums, results=values, writes=[buffer])
-        if plan.finishes:
-            results = epilogue.finish(plan.problem, results[0], scales, bias, added)
+        # The input is loaded first, so that it is on its way while the sums are transposed.
+        own_input = None if epilogue.input is None else loaded(band, epilogue.input)
+        (own_sums,) = in_band(band, _Band.transposed, buffer, sums, results=values, writes=[buffer])
+        results = with_vectors.with_input(own_input).apply(own_sums)
         in_band(band, _Band.store, list(outs), results, writes=outs)
 
 
@@ -432,7 +433,7 @@ class _Band:
         plan, thread, stride = self.plan, registers.thread(), self.plan.staging_row_bytes
         staging, count = buffer + thread // WARP * (MMA_M * stride), MMA_M * plan.warp_n // WARP
         # Which values of one `mma`, or of a pair, are neighbours in the upper 8 rows.
-        adjacent = (0, 4, 1, 5) if plan.weights.paired else (0, 1)
+        adjacent = (0, 4, 1, 5) if plan.problem.format.paired else (0, 1)
         target = staging + thread % WARP // 4 * stride + thread % 4 * (4 * len(adjacent))
 
         def stage(band: list[Register], _: None) -> None:
@@ -510,18 +511,11 @@ def buffer_type(plan: Plan) -> Any:
     return plgpu.SMEM((plan.buffer_bytes // 4,), "int32")
 
 
-def arranged(plan: Plan, a: jax.Array, b: jax.Array, scales: Any) -> tuple[list[jax.Array], Any]:
-    """The operands of `compute_tile`, and the scales that are left for its epilogue."""
-    in_loop, in_epilogue = plan.problem.format.split_scales(plan.problem.dtype, scales)
-    return [plan.arrange_a(a), plan.weights.arrange(b), *in_loop], in_epilogue
-
-
 def compute_tile(
     plan: Plan,
     work: Work,
     operands: Sequence[Ref],
-    vectors: Sequence[Ref | None],
-    source: Ref | None,
+    epilogue: Epilogue[Ref],
     outs: Sequence[Ref],
     buffer: Ref,
     column_sums: Ref | None = None,
@@ -529,7 +523,7 @@ def compute_tile(
 ) -> None:
     """Every thread of a block calls this, at most once. Each array has a batch axis.
 
-    `vectors` are the columns' scales and the bias, and `outs` are (batch × split_k, m, n).
+    `outs` are (batch × split_k, m, n).
     """
 
     def summed(
@@ -547,59 +541,28 @@ def compute_tile(
         results=[registers.Vector(plan.accumulator_registers)],
         writes=[buffer, column_sums],
     )
-    run(plan, work, sums, buffer, vectors, source, outs)
+    run(plan, work, sums, buffer, epilogue, outs)
 
 
-MOST_CHAINED = 16
-
-
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def execute(
+def launch(
     plan: Plan,
-    a: jax.Array,
-    b: jax.Array,
-    scales: Any,
-    bias: jax.Array | None,
-    source: jax.Array | None = None,
-    *prologue_vectors: jax.Array,
-) -> Any:
-    """Returns (batch, m, n), and any second result. Every input has a batch axis, perhaps of 1."""
-    problem = plan.problem
-    operands, scales = arranged(plan, a, b, scales)
-    results, sums = multiply(
-        plan, "pallas_matmul", operands, (scales, bias), source, prologue_vectors=prologue_vectors
-    )
-    if problem.column_sums:
-        total = b.sum(axis=1, dtype=jnp.float32) if sums is None else sums
-        shape = problem.batch, problem.n
-        results.append(jnp.broadcast_to(total, shape).astype(problem.column_sums))
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def multiply(
-    plan: Plan,
-    name: str,
-    operands: Sequence[jax.Array],
-    vectors: Sequence[jax.Array | None],
-    source: jax.Array | None,
+    operands: list[jax.Array],
+    epilogue: Epilogue[jax.Array],
+    name: str = "pallas_matmul",
     views: Views | None = None,
-    prologue_vectors: Sequence[jax.Array] = (),
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """The finished (batch, m, n) matrices, and any column sums. `vectors` are scales and bias."""
-    problem, parts = plan.problem, plan.problem.batch * plan.split_k
-    matrix = jax.ShapeDtypeStruct((parts, problem.m, problem.n), plan.out_dtype)
-    sums = jax.ShapeDtypeStruct((parts, problem.n), _sums_dtype(plan))
+) -> Stored:
+    """`operands` are a, b, any scales of the main loop, and any vectors of a prologue."""
+    problem = plan.problem
+    shape = problem.batch * plan.split_k, problem.m, problem.n
     own_rows = jax.ShapeDtypeStruct((plan.blocks, 1, problem.k), problem.dtype)
-    matrices, column_sums, _ = launch.launch(
+    matrices, column_sums, _ = pallas_launch.launch(
         functools.partial(_body, plan, views),
-        list(operands),
-        list(prologue_vectors),
-        *((list(vectors), source) if plan.finishes else ([None, None], None)),
+        operands,
+        epilogue,
         name=name,
         out_type=[
-            [matrix] * (1 + (problem.saves_linear and plan.finishes)),
-            sums if plan.sums_columns else None,
+            [jax.ShapeDtypeStruct(shape, plan.out_dtype)] * epilogue.results,
+            plan.column_sums_type if plan.sums_columns else None,
             own_rows if problem.prologue else None,
         ],
         clusters=plan.blocks,
@@ -609,29 +572,17 @@ def multiply(
         ],
         **launch_options(plan),
     )
-    if plan.finishes:
-        return list(matrices), column_sums
-
-    def total(stored: jax.Array) -> jax.Array:
-        by_part = stored.reshape(problem.batch, plan.split_k, *stored.shape[1:])
-        return by_part.sum(axis=1) if plan.split_k > MOST_CHAINED else sum_parts(by_part)
-
-    scales, bias = (None if x is None else x[:, None, : problem.n] for x in vectors)
-    finished = epilogue.finish(problem, total(matrices[0]), scales, bias, source)
-    return [x.astype(problem.out_dtype) for x in finished], jax.tree.map(total, column_sums)
+    return Stored(matrices, column_sums)
 
 
-def _sums_dtype(plan: Plan) -> str:
-    return (plan.finishes and plan.problem.column_sums) or "float32"
+execute = functools.partial(matmul_plan.execute, launch)
 
 
 def _body(
     plan: Plan,
     views: Views | None,
     operands: Sequence[Ref],
-    prologue_vectors: Sequence[Ref],
-    vectors: Sequence[Ref | None],
-    source: Ref | None,
+    epilogue: Epilogue[Ref],
     outs: Sequence[Ref],
     sums_out: Ref | None,
     own_rows: Ref | None,
@@ -642,8 +593,9 @@ def _body(
     work = Work(tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n)
     if own_rows is not None:  # Each block writes its own copy of a's row, and loads it as usual.
         work = work._replace(a_batch=lax.axis_index(GRID))
+        operands, prologue_vectors = operands[: len(plan.sides)], operands[len(plan.sides) :]
 
-        @pl.when(lax.axis_index(launch.WARPGROUP) == 0)
+        @pl.when(lax.axis_index(WARPGROUP) == 0)
         def _(x: Ref = operands[0]) -> None:
             assert warp_sums is not None
             row = own_rows.at[work.a_batch, 0]
@@ -651,4 +603,4 @@ def _body(
 
         registers.per_thread(instructions.block_barrier)
         operands = [own_rows, *operands[1:]]
-    compute_tile(plan, work, operands, vectors, source, outs, buffer, sums_out, views)
+    compute_tile(plan, work, operands, epilogue, outs, buffer, sums_out, views)

@@ -3,305 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, WARP, Card
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul import formats
-from pallas_kernels.matmul.formats import FP8, GROUP, PANEL, pad_to
+from pallas_kernels.matmul.formats import FP8
+from pallas_kernels.matmul.operands import Side
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.thread import instructions
-from pallas_kernels.thread.instructions import CHUNK, MBARRIER_BYTES, MMA_M, mma_k
-from pallas_kernels.thread.registers import Register
-from pallas_kernels.thread.tiles import LINE, Matrix, Tile
-
-# An operand's shape in memory, and the tile of it that a stage holds.
-
-
-@dataclasses.dataclass(frozen=True)
-class Side:
-    """An operand as a matrix of words. "outer" is m, or n.
-
-    Attributes:
-      per_word: How many values a word holds along the outer axis, and along k.
-    """
-
-    outer: int
-    k: int
-    dtype: str
-    k_major: bool
-    per_word: tuple[int, int] = (1, 1)
-
-    def words[T: (int, Register)](self, outer: T, k: T) -> tuple[T, T]:
-        """A place or a size, as a row and a column."""
-        along_outer, along_k = outer // self.per_word[0], k // self.per_word[1]
-        return (along_outer, along_k) if self.k_major else (along_k, along_outer)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """With rows of whole chunks."""
-        rows, columns = self.words(round_up(self.outer, self.per_word[0]), self.k)
-        return rows, round_up(columns, CHUNK // ITEMSIZE[self.dtype])
-
-    @property
-    def bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * ITEMSIZE[self.dtype]
-
-    @property
-    def padded(self) -> bool:
-        length = self.k if self.k_major else self.outer
-        return self.shape[1] * self.per_word[self.k_major] != length
-
-    @property
-    def by_words(self) -> bool:
-        """`ldmatrix` transposes only 16-bit values."""
-        return self.dtype == "float32" and not self.k_major
-
-    def tile(self, outer: int, k: int, tma: bool) -> Tile:
-        rows, columns = self.words(outer, k)
-        return Tile(
-            rows=rows, columns=columns, dtype=self.dtype, by_words=self.by_words, in_strips=tma
-        )
-
-    def matrix(self, address: Register, covered_outer: int, covered_k: int) -> Matrix:
-        """Only an edge that the tiles overhang is checked."""
-        covered = self.words(covered_outer, round_up(covered_k, self.per_word[1]))
-        sizes = zip(self.shape, covered, strict=True)
-        rows, columns = (size if size < reach else None for size, reach in sizes)
-        return Matrix(address=address, stride=self.shape[1], rows=rows, columns=columns)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _SideBySide(Matrix):
-    height: int
-
-    def position(self, column: Register) -> Register:
-        return (column // PANEL).wide() * (self.height * PANEL) + (column % PANEL).wide()
-
-
-class Panels(Side):
-    """Packed weights: (panels, rows, PANEL) words, read as if the panels lay side by side."""
-
-    def matrix(self, address: Register, covered_outer: int, covered_k: int) -> Matrix:
-        plain = dataclasses.replace(super().matrix(address, covered_outer, covered_k), stride=PANEL)
-        return _SideBySide(**vars(plain), height=self.shape[0])
-
-
-@dataclasses.dataclass(frozen=True)
-class GroupScales(Side):
-    """`rows` for each group along k: its scales, and any zero points. A tile has whole groups."""
-
-    rows: int = 1
-
-    @property
-    def by_words(self) -> bool:
-        return False
-
-    def words[T: (int, Register)](self, outer: T, k: T) -> tuple[T, T]:
-        return k // self.per_word[1] * self.rows, outer
-
-    def tile(self, outer: int, k: int, tma: bool) -> Tile:
-        rows, columns = self.words(outer, max(k, self.per_word[1]))
-        return Tile(rows=rows, columns=columns, dtype=self.dtype, swizzled=False)
-
-
-# How the kernel reads each format of b: its tiles, its place in memory, and its fragments.
-#
-# A new format is a class here and a line in `READERS`. The main loop does not change.
-
-
-# From a row of the staged scales to this thread's value there, for each 8 columns, as a pair.
-type ScaleReader = Callable[[int], list[Register]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Dense:
-    problem: Problem
-
-    least_warp_n = 16
-    paired = False  # Whether `mma`s come in pairs, for the even and the odd of 16 columns.
-
-    @property
-    def instructions_per_register(self) -> float:
-        """To convert a fragment."""
-        return 0
-
-    @property
-    def dtype(self) -> str:
-        """As `mma` takes the values."""
-        return self.problem.dtype
-
-    @property
-    def sides(self) -> tuple[Side, ...]:
-        """b, and any scales that pass through the pipeline after it."""
-        return (Side(self.problem.n, self.problem.k, self.dtype, self.problem.transpose_b),)
-
-    @property
-    def copied(self) -> bool:
-        """Whether XLA must pad or transpose b first."""
-        return self.sides[0].padded or self.sides[0].k_major != self.problem.transpose_b
-
-    @property
-    def least_tile_k(self) -> int:
-        return 2 * mma_k(self.dtype)
-
-    def arrange(self, b: jax.Array) -> jax.Array:
-        side = self.sides[0]
-        rows, words = side.shape
-        ordered = b if side.k_major == self.problem.transpose_b else b.mT
-        return pad_to(ordered, (rows, words * side.per_word[0]))
-
-    def place(self, index: int) -> tuple[int, int | None]:
-        """Where a stage's slice lies along k: in a, and in b's tile unless the last one has it."""
-        return index * mma_k(self.dtype), index * mma_k(self.dtype)
-
-    def scales(self, index: int, read: ScaleReader, last: Any) -> Any:
-        """What `operands` needs of the staged scales. `last` is what the slice before got."""
-
-    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
-        """A slice's registers as `mma` takes them: two for each 8 columns."""
-        return loaded
-
-
-class EightBit(Dense):
-    """`ldmatrix` cannot transpose bytes, so b must have k contiguous."""
-
-    @property
-    def dtype(self) -> str:
-        return str(self.problem.format.dtype)
-
-    @property
-    def sides(self) -> tuple[Side, ...]:
-        return (Side(self.problem.n, self.problem.k, self.dtype, k_major=True),)
-
-
-class Int8(Dense):
-    """`ldmatrix` transposes 16-bit words, each of which holds an even and an odd column."""
-
-    least_warp_n = 32
-    paired = True
-
-    @property
-    def instructions_per_register(self) -> float:
-        return 3.5
-
-    @property
-    def sides(self) -> tuple[Side, ...]:
-        return (Side(self.problem.n, self.problem.k, "uint16", False, per_word=(2, 1)),)
-
-    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
-        halves = zip(loaded[::2], loaded[1::2], strict=True)
-        words = (word >> shift for both in halves for shift in (0, 8) for word in both)
-        return [instructions.pair_from_int8(word, self.dtype) for word in words]
-
-
-class Packed(Dense):
-    """A word holds one column at several values of k, so one load serves as many slices."""
-
-    conversion = 3.5  # The instructions of `convert`.
-
-    def convert(self, words: Register, nth: int) -> Register:
-        """The nth value of each of the two words, plus the format's excess."""
-        return instructions.pair_from_int8(words >> 8 * nth, self.dtype)
-
-    @property
-    def format(self) -> formats.Packed:
-        format = self.problem.format
-        assert isinstance(format, formats.Packed)
-        return format
-
-    @property
-    def instructions_per_register(self) -> float:
-        return self.conversion + bool(self.format.excess(self.dtype)) + bool(self.format.group_size)
-
-    @property
-    def sides(self) -> tuple[Side, ...]:
-        format, n, k = self.format, round_up(self.problem.n, PANEL), self.problem.k
-        words = Panels(n, round_up(k, GROUP), "uint16", False, per_word=(1, format.per_word))
-        if not format.group_size:
-            return (words,)
-        rows = 1 + format.zeros
-        return words, GroupScales(n, k, format.scale_dtype, False, (1, format.group_size), rows)
-
-    @property
-    def copied(self) -> bool:
-        return False
-
-    @property
-    def least_tile_k(self) -> int:
-        return GROUP
-
-    def arrange(self, b: jax.Array) -> jax.Array:
-        return b
-
-    def place(self, index: int) -> tuple[int, int | None]:
-        (load, nth), rows = divmod(index, self.format.per_word), GROUP // self.format.per_word
-        group, within = divmod(row := load * mma_k(self.dtype), rows)
-        return group * GROUP + nth * rows + within, None if nth else row
-
-    def scales(self, index: int, read: ScaleReader, last: Any) -> Any:
-        """The scales, and what to add to the converted values first if there are zero points."""
-        format = self.format
-        if not format.group_size:
-            return None
-        group, before = (self.place(x)[0] // format.group_size for x in (index, index - 1))
-        if index and group == before:
-            return last
-        if not format.zeros:
-            return read(group), None
-        excess, minus_one = (
-            instructions.constant_pair(x, self.dtype) for x in (-format.excess(self.dtype), -1)
-        )
-        shifts = [
-            instructions.fma_pairs(zero, minus_one, excess, self.dtype)
-            for zero in read(2 * group + 1)
-        ]
-        return read(2 * group), shifts
-
-    def operands(self, index: int, loaded: Sequence[Register], scales: Any) -> Sequence[Register]:
-        (factors, shifts), dtype, values = scales or (None, None), self.dtype, []
-        excess = self.format.excess(dtype)
-        for at, words in enumerate(loaded):
-            value = self.convert(words, index % self.format.per_word)
-            if shifts or excess:
-                shift = shifts[at // 2] if shifts else instructions.constant_pair(-excess, dtype)
-                value = instructions.add_pairs(value, shift, dtype)
-            values.append(
-                instructions.multiply_pairs(value, factors[at // 2], dtype) if factors else value
-            )
-        return values
-
-
-class Fp8(Packed):
-    """Only Ada and later cards can convert e4m3, so its fields are moved as `fp8.Fp8` explains."""
-
-    conversion = 4.5
-
-    def convert(self, words: Register, nth: int) -> Register:
-        return instructions.pair_from_e4m3(words if nth else words << 8, self.dtype)
-
-
-class Int4(Packed):
-    conversion = 1.75
-
-    def convert(self, words: Register, nth: int) -> Register:
-        return instructions.splice_bits(words >> 4 * nth, 0xF, formats.BASES[self.dtype][0])
-
-
-READERS: dict[type, type[Dense]] = {
-    formats.Dense: Dense,
-    formats.EightBit: EightBit,
-    formats.Int8: Int8,
-    formats.Packed: Packed,
-    formats.Fp8: Fp8,
-    formats.Int4: Int4,
-}
-
+from pallas_kernels.thread.instructions import MBARRIER_BYTES, MMA_M, mma_k
+from pallas_kernels.thread.tiles import LINE, Tile
 
 MOST_REGISTERS = 255
 OTHER_REGISTERS = 48  # Addresses, indices and the epilogue's values.
@@ -330,15 +44,11 @@ class Plan(TiledPlan):
         )
 
     @functools.cached_property
-    def weights(self) -> Dense:
-        return READERS[type(self.problem.format)](self.problem)
-
-    @functools.cached_property
     def sides(self) -> tuple[Side, ...]:
         """What a stage holds: a, b, and any scales of b's groups."""
         problem = self.problem
         a = Side(problem.m, problem.k, problem.dtype, not problem.transpose_a)
-        return a, *self.weights.sides
+        return a, *problem.format.mma_sides(problem)
 
     @functools.cached_property
     def tiles(self) -> tuple[Tile, ...]:
@@ -346,8 +56,28 @@ class Plan(TiledPlan):
         sides = zip(self.sides, outers, strict=False)
         return tuple(side.tile(outer, self.tile_k, self.tma) for side, outer in sides)
 
-    def arrange_a(self, a: jax.Array) -> jax.Array:
-        return a if self.problem.prologue else pad_to(a, self.sides[0].shape)
+    def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        problem, (a_side, b_side, *_) = self.problem, self.sides
+        if not problem.prologue:
+            a = a_side.arrange(a, k_first=problem.transpose_a)
+        return [a, b_side.arrange(b, k_first=not problem.transpose_b)]
+
+    @property
+    def copies_b(self) -> bool:
+        """Whether XLA must pad or transpose b before the launch."""
+        b = self.sides[1]
+        return b.padded or b.k_major != self.problem.transpose_b
+
+    @property
+    def b_dtype(self) -> str:
+        """The type in which `mma` takes b."""
+        format = self.problem.format
+        return self.problem.dtype if format.in_registers else format.dtype or self.problem.dtype
+
+    @property
+    def conversion_instructions(self) -> float:
+        """The instructions that it takes to convert one register of b."""
+        return self.problem.format.mma_instructions(self.problem.dtype)
 
     @property
     def promotion(self) -> int | None:
@@ -425,7 +155,7 @@ class Plan(TiledPlan):
     @property
     def staging_row_bytes(self) -> int:
         """Padded, so that the rows that a warp writes at once lie in different banks."""
-        return 4 * (self.warp_n + (16 if self.weights.paired else 8))
+        return 4 * (self.warp_n + (16 if self.problem.format.paired else 8))
 
     @property
     def slots_bytes(self) -> int:
@@ -455,8 +185,6 @@ def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
     where = f"the sm80 kernel, which runs this on {card.name},"
     if not card.arch.inline_ptx:
         yield "JAX's interpreter cannot run the sm80 kernel; use pallas_bench.emulate"
-    if type(problem.format) not in READERS:
-        yield f"{where} takes no {problem.weights} weights"
     if problem.dtype in FP8 and not card.arch.fp8:
         yield (
             f"{card.name} is {card.arch.name}, whose tensor cores have no {problem.dtype}: "
@@ -484,11 +212,12 @@ def tile_errors(plan: Plan) -> Iterator[str]:
     for name in ("tile_m", "tile_n", "tile_k"):
         if (value := getattr(plan, name)).bit_count() != 1 or value > MOST_TILE:
             yield f"{name}={value} must be a power of two up to {MOST_TILE} for the sm80 kernel"
-    if plan.tile_k < (least := plan.weights.least_tile_k):
+    if plan.tile_k < (least := plan.problem.format.mma_least_tile_k(plan.problem.dtype)):
         yield f"tile_k={plan.tile_k} must be at least {least} for these operands"
     if plan.warps not in (4, 8):
         yield f"warps_m={plan.warps_m} and warps_n={plan.warps_n} must make 4 or 8 warps"
-    limits = {"m": (MMA_M, MOST_WARP_M), "n": (plan.weights.least_warp_n, MOST_WARP_N)}
+    least_warp_n = 32 if plan.problem.format.paired else 16  # One `ldmatrix` reads 16 words across.
+    limits = {"m": (MMA_M, MOST_WARP_M), "n": (least_warp_n, MOST_WARP_N)}
     for axis, (least, most) in limits.items():
         tile, warps = (getattr(plan, f"{name}_{axis}") for name in ("tile", "warps"))
         if not least <= tile // warps <= most:

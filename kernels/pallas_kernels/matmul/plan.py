@@ -1,11 +1,17 @@
-"""What every generation's plan has: a problem, cut into tiles, on a card."""
+"""What the three generations' matmul kernels share: their plan, tile order and launch path.
+
+A generation subclasses `TiledPlan`, takes its tiles from a `TileScheduler`, and gives `execute` the
+function that launches its kernel.
+"""
+
+from __future__ import annotations
 
 import abc
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,15 +21,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware import Card
 from pallas_kernels.launch import CLUSTER, GRID
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import Scales
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
 from pallas_kernels.search import config_of
 
-# What every generation's plan has: a problem, cut into tiles, on a card.
+# More parts of a split k than this are added by a reduction, which keeps XLA's program small.
+MOST_CHAINED_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TiledPlan(abc.ABC):
-    """Each generation adds its own fields of `MatmulConfig`, and the sizes that follow."""
+    """A problem cut into tiles, on a card.
+
+    Each generation adds its own fields of `MatmulConfig`, and the sizes that follow from them.
+    """
 
     problem: Problem
     card: Card
@@ -41,7 +53,30 @@ class TiledPlan(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def smem_bytes(self) -> int: ...
+    def smem_bytes(self) -> int:
+        """The shared memory that one block needs."""
+
+    @abc.abstractmethod
+    def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        """Pads or transposes a and b where the kernel cannot load them as they are."""
+
+    def split_scales(self, scales: Scales) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
+        """Returns the scales that the main loop applies, and those that the epilogue applies."""
+        in_main_loop, by_column = self.problem.format.split_scales(self.problem.dtype, scales)
+        return in_main_loop, () if by_column is None else (by_column,)
+
+    def kernel_inputs(
+        self,
+        a: jax.Array,
+        b: jax.Array,
+        scales: Scales = None,
+        bias: jax.Array | None = None,
+        epilogue_input: jax.Array | None = None,
+    ) -> tuple[list[jax.Array], Epilogue[jax.Array]]:
+        """Returns the arrays that the main loop reads, and the epilogue with its own arrays."""
+        operands = self.arrange_operands(a, b)
+        in_main_loop, in_epilogue = self.split_scales(scales)
+        return [*operands, *in_main_loop], self.problem.epilogue(in_epilogue, bias, epilogue_input)
 
     @property
     def config(self) -> MatmulConfig:
@@ -53,6 +88,7 @@ class TiledPlan(abc.ABC):
 
     @property
     def steps(self) -> int:
+        """The stages that the main loop multiplies for one work tile."""
         return math.ceil(self.k_tiles / self.split_k)
 
     @property
@@ -62,14 +98,26 @@ class TiledPlan(abc.ABC):
         return self.problem.flops / (slots * 2 * self.tile_m * self.tile_n * self.tile_k)
 
     @property
+    def stored_parts(self) -> int:
+        """The partial results that the kernel stores for each matrix. XLA adds up several."""
+        return self.split_k
+
+    @property
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
-        return self.split_k == 1
+        return self.stored_parts == 1
 
     @property
     def out_dtype(self) -> str:
         """The type that the kernel stores: partial sums stay in float32."""
         return self.problem.out_dtype if self.finishes else "float32"
+
+    @property
+    def column_sums_type(self) -> jax.ShapeDtypeStruct:
+        """The array in which a kernel that computes the problem's `column_sums` stores them."""
+        problem = self.problem
+        dtype = problem.column_sums if self.stored_parts == 1 else "float32"
+        return jax.ShapeDtypeStruct((problem.batch * self.stored_parts, problem.n), dtype)
 
     def smem_errors(self) -> Iterator[str]:
         if self.smem_bytes > (most := self.card.arch.dynamic_smem_bytes):
@@ -77,17 +125,8 @@ class TiledPlan(abc.ABC):
             yield f"{tiles} need {self.smem_bytes:,} bytes of shared memory; a block has {most:,}"
 
 
-def sum_parts(parts: jax.Array) -> jax.Array:
-    """Adds up the parts of a split k, which lie along axis 1."""
-    # A chain of additions fixes the order, which a reduction leaves to the compiler.
-    return functools.reduce(operator.add, jnp.unstack(parts, axis=1))
-
-
-# The tile scheduler: which output tiles each block of a persistent grid takes.
-
-
 class WorkTile(NamedTuple):
-    """`m` and `n` count tiles, and `part` the parts of a split k."""
+    """A block's unit of work: the `m`-th by `n`-th tile of a matrix, over one `part` of k."""
 
     batch: jax.Array
     part: jax.Array
@@ -97,21 +136,33 @@ class WorkTile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TileScheduler:
-    """Blocks that run together take neighbouring tiles, in panels that snake over the output."""
+    """Gives each block its work tiles.
+
+    Blocks that run at the same time take neighbouring tiles, so that they share operands in L2.
+    The tiles are numbered in panels of a few tile rows, which snake over the output.
+
+    Attributes:
+      clusters: The clusters in the grid. They take the items in turn.
+      cluster: A cluster's blocks along m and along n.
+      tiles: One matrix's tiles along m and along n, where a whole cluster's tile counts as one.
+      items: The tiles of all the matrices. Without `cluster_k`, each part of k counts as one.
+      cluster_k: Whether a cluster's blocks take the parts of one tile.
+    """
 
     clusters: int
-    cluster: tuple[int, int]  # Its blocks along m and along n.
-    tiles: tuple[int, int]  # Of one matrix, each the size of a cluster's.
-    items: int  # What the clusters share out: tiles of every matrix, or each part of those.
+    cluster: tuple[int, int]
+    tiles: tuple[int, int]
+    items: int
     split_k: int
-    cluster_k: bool  # Whether a cluster's blocks take the parts of one tile.
+    cluster_k: bool
     panel: int
 
     def count(self) -> jax.Array:
-        """How many work tiles this block takes."""
+        """Returns how many work tiles this block takes."""
         return lax.div(self.items - 1 - lax.axis_index(GRID), jnp.int32(self.clusters)) + 1
 
     def work_tile(self, index: jax.Array) -> WorkTile:
+        """Returns this block's work tile of that index."""
         item = lax.axis_index(GRID) + index * self.clusters
         tiles = jnp.int32(math.prod(self.tiles))
         matrix, tile = lax.div(item, tiles), lax.rem(item, tiles)
@@ -125,3 +176,74 @@ class TileScheduler:
             return WorkTile(matrix, lax.axis_index(CLUSTER), m, n)
         parts = jnp.int32(self.split_k)
         return WorkTile(lax.div(matrix, parts), lax.rem(matrix, parts), m, n)
+
+
+class Stored(NamedTuple):
+    """What a kernel wrote. The first axis of each array has `batch * stored_parts` entries.
+
+    Attributes:
+      matrices: The epilogue's results, as (..., m, n). Their rows may be padded.
+      column_sums: The (..., n) sums of b along k, if the kernel computed them.
+    """
+
+    matrices: list[jax.Array]
+    column_sums: jax.Array | None = None
+
+
+# Launches one generation's kernel, on the arrays that `TiledPlan.kernel_inputs` returns.
+type Launch[Plan] = Callable[[Plan, list[jax.Array], Epilogue[jax.Array]], Stored]
+
+
+# With a `jit` of its own, the many equal calls in a model are traced and compiled only once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def execute[Plan: TiledPlan](
+    launch: Launch[Plan],
+    plan: Plan,
+    a: jax.Array,
+    b: jax.Array,
+    scales: Scales,
+    bias: jax.Array | None,
+    epilogue_input: jax.Array | None = None,
+    *prologue_vectors: jax.Array,
+) -> jax.Array | tuple[jax.Array, ...]:
+    """Runs a matmul: the copies that its kernel needs, the kernel, and whatever is left for XLA.
+
+    Every input but the prologue's vectors starts with a batch axis, which is shared if its size
+    is 1. Returns the (batch, m, n) result, or a pair if the problem has a second result.
+    """
+    problem = plan.problem
+    operands, epilogue = plan.kernel_inputs(a, b, scales, bias, epilogue_input)
+    results, sums = launch_and_finish(launch, plan, [*operands, *prologue_vectors], epilogue)
+    if problem.column_sums:
+        sums = b.sum(axis=1, dtype=jnp.float32) if sums is None else sums
+        sums = jnp.broadcast_to(sums, (problem.batch, problem.n))
+        results.append(sums.astype(problem.column_sums))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def launch_and_finish[Plan: TiledPlan](
+    launch: Launch[Plan], plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Returns the finished (batch, m, n) matrices, and any column sums that the kernel computed.
+
+    If the kernel stores partial sums, XLA adds them up and then applies the epilogue.
+    """
+    problem = plan.problem
+    matrices, sums = launch(plan, operands, epilogue if plan.finishes else Epilogue())
+    matrices = [matrix[..., : problem.n] for matrix in matrices]
+    if not plan.finishes:
+        unpadded = epilogue.with_row_axis().map_vectors(lambda x: x[..., : problem.n])
+        results = unpadded.apply(sum_parts(matrices[0], plan.stored_parts))
+        matrices = [result.astype(problem.out_dtype) for result in results]
+    return matrices, None if sums is None else sum_parts(sums, plan.stored_parts)
+
+
+def sum_parts(stored: jax.Array, parts: int) -> jax.Array:
+    """Adds up the parts of a split k, which are each `parts` neighbours along the first axis."""
+    if parts == 1:
+        return stored
+    by_part = stored.reshape(-1, parts, *stored.shape[1:])
+    if parts > MOST_CHAINED_PARTS:
+        return by_part.sum(axis=1)
+    # A chain of additions fixes their order, which a reduction leaves to the compiler.
+    return functools.reduce(operator.add, jnp.unstack(by_part, axis=1))

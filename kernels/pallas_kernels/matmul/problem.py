@@ -1,30 +1,36 @@
-"""What a matmul computes: everything that its config may depend on."""
+"""What a matmul computes (`Problem`), and the choices that set its speed (`MatmulConfig`)."""
 
 import dataclasses
 from typing import Literal
 
+import jax
+
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.matmul.formats import FORMATS, Dense
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import FORMATS, Format
 from pallas_kernels.reduction.operation import RowOp
 from pallas_kernels.search import validate
-
-# What a matmul computes: everything that its config may depend on.
-
 
 MAX_SIZE = 2**31 - 2**16  # TMA coordinates are int32, and tiles overhang the edge.
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`batch` matmuls of (m, k) by (k, n). A transposed operand has its two axes swapped.
+    """`batch` matmuls of (m, k) by (k, n). It holds everything that a config may depend on.
 
     Attributes:
-      residual: The type of an (m, n) array, the source, that is added last.
-      derivative: An activation. The result is multiplied by its derivative at the source.
-      saves_linear: A second result holds the values before the activation.
-      column_sums: The type of a second result, b summed along k. In the gradient of a layer's
-        weights, that is the gradient of its bias.
-      prologue: An op that makes the one row of a from the array that is given as a.
+      dtype: The type of a.
+      weights: The name of b's format, which is a key of `formats.FORMATS`.
+      transpose_a: Whether a is stored as (k, m).
+      transpose_b: Whether b is stored as (n, k).
+      bias: Whether the epilogue adds a bias.
+      activation: As in `Epilogue`.
+      residual: The type of the residual, if the epilogue adds one.
+      derivative: As in `Epilogue`.
+      saves_linear: As in `Epilogue`.
+      column_sums: The type of a second result, which is b summed along k. When the matmul is the
+        gradient of a layer's weights, that sum is the gradient of the layer's bias.
+      prologue: An op that computes a, which has one row, from the array that is passed as a.
     """
 
     m: int
@@ -32,7 +38,7 @@ class Problem:
     k: int
     dtype: str
     out_dtype: str
-    weights: str = "dense"  # The name of a format.
+    weights: str = "dense"
     transpose_a: bool = False
     transpose_b: bool = False
     bias: bool = False
@@ -50,8 +56,24 @@ class Problem:
                 raise ValueError(f"a matmul's {name} may be at most {MAX_SIZE:,}, not {size:,}")
 
     @property
-    def format(self) -> Dense:
+    def format(self) -> Format:
         return FORMATS[self.weights]
+
+    def epilogue(
+        self,
+        scales: tuple[jax.Array, ...] = (),
+        bias: jax.Array | None = None,
+        epilogue_input: jax.Array | None = None,
+    ) -> Epilogue[jax.Array]:
+        """Returns this problem's epilogue, on these arrays."""
+        return Epilogue(
+            scales=scales,
+            bias=bias,
+            input=epilogue_input,
+            activation=self.activation,
+            derivative=self.derivative,
+            saves_linear=self.saves_linear,
+        )
 
     @property
     def key(self) -> str:
@@ -64,7 +86,8 @@ class Problem:
         return ",".join(filter(None, [*parts, self.prologue.name if self.prologue else None]))
 
     @property
-    def source_dtype(self) -> str | None:
+    def epilogue_input_dtype(self) -> str | None:
+        """The type of the (m, n) array that the epilogue reads, if it reads one."""
         return self.out_dtype if self.derivative else self.residual
 
     @property
@@ -95,19 +118,16 @@ class Problem:
         return self.batch * self.m * self.n * ITEMSIZE[self.out_dtype]
 
     @property
-    def source_bytes(self) -> int:
-        itemsize = ITEMSIZE[self.source_dtype] if self.source_dtype else 0
+    def epilogue_input_bytes(self) -> int:
+        itemsize = ITEMSIZE[self.epilogue_input_dtype] if self.epilogue_input_dtype else 0
         return self.batch * self.m * self.n * itemsize
 
     @property
     def bytes(self) -> int:
-        """The least traffic: operands and scales read once, results written once."""
+        """The least possible traffic, in which each input is read and each result written once."""
         scales = self.batch * self.format.scale_bytes(self)
         results = self.out_bytes * (1 + self.saves_linear)
-        return self.a_bytes + self.b_bytes + self.source_bytes + results + scales
-
-
-# The choices that decide how fast a matmul runs, but not what it computes.
+        return self.a_bytes + self.b_bytes + self.epilogue_input_bytes + results + scales
 
 
 type Family = Literal["sm80", "sm90", "sm100"]
@@ -130,7 +150,8 @@ class MatmulConfig:
       swap: Compute the transposed matmul, which lets `tile_m` go down to 8. int8 weights
         need it, since only `wgmma`'s left operand may come from registers.
       split_k: Parts that k is cut into. They are added in a fixed order.
-      cluster_k: A cluster's blocks take the parts, if any, and add them. Or a second launch does.
+      cluster_k: The blocks of a cluster take the parts of a split k, and add them up. Otherwise a
+        second launch adds them.
       multicast: The operand whose tile two neighbouring blocks load once and share. Under
         `tcgen05`, "a" makes the two multiply as a pair (2-CTA).
       panel: Tile rows that the grid covers before it moves along n, to stay within L2.
@@ -162,6 +183,7 @@ class MatmulConfig:
 
 
 def label(config: MatmulConfig) -> str:
+    """Returns a short description of a config, for tables and logs."""
     parts = [
         config.kernel,
         f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",

@@ -1,9 +1,10 @@
-"""`matmul` in XLA's own operations."""
+"""The reference for `matmul`, written in XLA's own operations."""
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.dtypes import at_least_float32
+from pallas_kernels.matmul.epilogue import Epilogue
 
 
 def matmul(
@@ -17,7 +18,10 @@ def matmul(
     activation: str | None = None,
     residual: jax.Array | None = None,
 ) -> jax.Array:
-    """Quantised weights come as their int8 values, and `scales` for the columns of the result."""
+    """Computes what `pallas_kernels.matmul` does, for operands with at least two axes.
+
+    For quantised weights, `b` holds their values and `scales` has one factor for each column.
+    """
     out_dtype = out_dtype or a.dtype
     out = jnp.einsum(
         "...mk,...nk->...mn" if transpose_b else "...mk,...kn->...mn",
@@ -26,16 +30,17 @@ def matmul(
         # In the result's own type, XLA can fuse the bias and the activation into cuBLAS's epilogue.
         preferred_element_type=out_dtype if scales is None else at_least_float32(a).dtype,
     )
-    out = out if scales is None else out * scales
-    return epilogue(out, bias, activation, residual).astype(out_dtype)
+    return epilogue(out, bias, activation, residual, scales).astype(out_dtype)
 
 
 def epilogue(
-    out: jax.Array,
+    sums: jax.Array,
     bias: jax.Array | None = None,
     activation: str | None = None,
     residual: jax.Array | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
-    out = out if bias is None else out + bias
-    out = getattr(jax.nn, activation)(out) if activation else out
-    return out if residual is None else out + residual
+    """Applies `matmul`'s options to sums that XLA has computed."""
+    factors = () if scales is None else (scales,)
+    steps = Epilogue(scales=factors, bias=bias, activation=activation, input=residual)
+    return steps.reference(sums)

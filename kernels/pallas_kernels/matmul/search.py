@@ -238,7 +238,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
         resources["HBM"] = hbm_bytes / (card.sustained_gbps * 1e9)
         written = self._stored_bytes(plan) + problem.out_bytes * problem.saves_linear
-        l2_bytes = plan.loaded_bytes + problem.source_bytes + written
+        l2_bytes = plan.loaded_bytes + problem.epilogue_input_bytes + written
         resources["L2"] = l2_bytes / (card.l2_gbps * 1e9)
         return Costs(
             resources=resources,
@@ -297,7 +297,10 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         if not plan.finishes:
             return storing
         results = 1 + problem.saves_linear
-        function, has_input = problem.activation or problem.derivative, bool(problem.source_dtype)
+        function, has_input = (
+            problem.activation or problem.derivative,
+            bool(problem.epilogue_input_dtype),
+        )
         instructions = results * self.STAGING_INSTRUCTIONS + problem.bias + problem.format.scaled
         instructions += ACTIVATION_INSTRUCTIONS[function] * (2 if problem.derivative else 1)
         instructions += self.INPUT_INSTRUCTIONS * has_input
@@ -305,7 +308,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         arithmetic = max(
             instructions / self.ARITHMETIC_PER_CYCLE, transcendentals / TRANSCENDENTALS_PER_CYCLE
         )
-        loading = (has_input and not plan.stages_source) / self.SINGLE_VALUES_PER_CYCLE
+        loading = (has_input and not plan.stages_epilogue_input) / self.SINGLE_VALUES_PER_CYCLE
         return max(results * storing, values * (arithmetic + loading))
 
     def _stored_bytes(self, plan: wgmma_plan.Plan) -> int:
@@ -396,7 +399,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
 
     def _reading_cost(self, plan: mma_sync_plan.Plan) -> float:
         """Each warp converts the weights that it reads, which costs more than reading them."""
-        per_column = 2 if plan.weights.instructions_per_register else 1
+        per_column = 2 if plan.conversion_instructions else 1
         return plan.warp_m + per_column * plan.warp_n
 
     def _schedules(
@@ -455,7 +458,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
         copies = []
         if a.padded and not problem.prologue:
             copies.append(problem.batch * a.bytes)
-        if plan.weights.copied:
+        if plan.copies_b:
             copies.append(problem.batch * b.bytes)
         if problem.column_sums and not plan.sums_columns:
             copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
@@ -480,7 +483,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
         tiles_m, tiles_n = plan.tile_counts
         loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
         hbm_rate = card.sustained_gbps * 1e9
-        resources["L2"] = (loaded + problem.source_bytes + stored) / (card.l2_gbps * 1e9)
+        resources["L2"] = (loaded + problem.epilogue_input_bytes + stored) / (card.l2_gbps * 1e9)
         resources["HBM"] = hbm_bytes * (b_cost if problem.thin else 1) / hbm_rate
         launches = LAUNCH_SECONDS + sum(LAUNCH_SECONDS + 2 * size / hbm_rate for size in copies)
         if not plan.finishes:
@@ -506,7 +509,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
         mmas = plan.tile_m // MMA_M * (plan.tile_n // MMA_N) * plan.slices
         converted = plan.warps * plan.slices * plan.warp_n // 4
         # The conversions are logic instructions, which issue at half rate.
-        issued = mmas + loads + 2 * converted * plan.weights.instructions_per_register
+        issued = mmas + loads + 2 * converted * plan.conversion_instructions
         if dtype == "float32":
             issued += self.ROUNDING_INSTRUCTIONS * read_bytes / (4 * WARP)
         if not plan.tma:  # Each `cp.async` also needs its address.
@@ -531,7 +534,9 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
             return storing
         function = ACTIVATION_INSTRUCTIONS[problem.activation or problem.derivative]
         arithmetic = values * (self.EPILOGUE_INSTRUCTIONS + function) / (self.SCHEDULERS * WARP)
-        return max(arithmetic, storing * (1 + problem.saves_linear + bool(problem.source_dtype)))
+        return max(
+            arithmetic, storing * (1 + problem.saves_linear + bool(problem.epilogue_input_dtype))
+        )
 
 
 def even_splits(plan: TiledPlan, wanted: Iterator[int]) -> list[int]:
@@ -611,7 +616,9 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
         stored = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
         tiles_m, tiles_n = plan.cluster_tiles
-        loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + problem.source_bytes
+        loaded = (
+            tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + problem.epilogue_input_bytes
+        )
         # L2 gives at least what the best published matmul would draw with such tiles.
         l2_rate = max(card.l2_gbps * 1e9, card.sustained_tflops * 1e12 / self.PAIR_FLOPS_PER_BYTE)
         hbm_rate = card.sustained_gbps * 1e9
@@ -666,7 +673,7 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         if not plan.finishes:
             return values * storing
         transcendentals = 2 * ((problem.activation or problem.derivative) in ("gelu", "silu"))
-        loading = bool(problem.source_dtype) / self.VALUES_PER_CYCLE
+        loading = bool(problem.epilogue_input_dtype) / self.VALUES_PER_CYCLE
         moving = storing * (1 + problem.saves_linear) + loading
         return values * max(moving, transcendentals / TRANSCENDENTALS_PER_CYCLE)
 

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +12,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import launch
+from pallas_kernels import launch as pallas_launch
 from pallas_kernels._jax.mosaic import Ref, round_loads_to_tf32
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import WARP
-from pallas_kernels.launch import CLUSTER
-from pallas_kernels.matmul import epilogue
-from pallas_kernels.matmul.formats import GROUP, PANEL, Operand, Packed
-from pallas_kernels.matmul.plan import sum_parts
-from pallas_kernels.matmul.tcgen05_plan import CONVERSIONS, CONVERTERS, LINE, MAX_STAGES, Plan
+from pallas_kernels.launch import CLUSTER, WARPGROUP
+from pallas_kernels.matmul import plan as matmul_plan
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import GROUP, Converted
+from pallas_kernels.matmul.operands import Operand
+from pallas_kernels.matmul.plan import Stored
+from pallas_kernels.matmul.tcgen05_plan import CONVERTERS, LINE, MAX_STAGES, Plan
 from pallas_kernels.thread import instructions, registers, tcgen05
 from pallas_kernels.thread.instructions import (
-    CHUNK,
     MBARRIER_BYTES,
     expect_bytes,
     fence_async_proxy,
     load_floats,
-    load_matrices,
-    load_shared_twice,
     load_words,
     store_floats,
     to_float,
@@ -103,57 +101,6 @@ WARP_COLUMNS = 16
 def column_of(plan: Plan, lane: Register) -> Register:
     """The column that a lane holds. A word of a plain (k, n) array has an even and an odd one."""
     return lane & -16 | (lane & 7) << 1 | lane >> 3 & 1 if plan.problem.format.paired else lane
-
-
-def fragments(plan: Plan, stage: Sequence[Register], column: Register, k: int) -> list[Register]:
-    """`GROUP` values along k from `k` on, for the 16 columns of the tile from `column` on.
-
-    `stage` has the addresses of the tile of b, and of any scales.
-    """
-    form, dtype, lane = plan.problem.format, plan.problem.dtype, registers.thread() % WARP
-    if not isinstance(form, Packed):
-        box = stage[0] + column // LINE * box_bytes(plan.operands[1])
-        words = _load(box, lane, column % LINE // CHUNK, range(k, k + GROUP, WARP))
-        return [
-            instructions.pair_from_int8(word >> shift, dtype) for word in words for shift in (0, 8)
-        ]
-    panel = stage[0] + column // PANEL * (plan.tile_k // form.per_word * LINE)
-    depth, first = GROUP // form.per_word, k // form.per_word
-    row, chunk = lane % 8 + lane // 16 * 8, column % PANEL // 8 + lane // 8 % 2
-    words = _load(panel, row, chunk, range(first, first + depth, 16))
-
-    minus_excess = instructions.constant_pair(-form.excess(dtype), dtype)
-
-    @functools.cache
-    def per_column(row: int, lower: int) -> Register:
-        size = ITEMSIZE[form.scale_dtype]
-        own, offset = stage[1] + (column + lane // 4) * size, (row * plan.tile_n + 8 * lower) * size
-        return load_shared_twice(own, offset, form.scale_dtype, dtype)
-
-    @functools.cache
-    def minus_zero(row: int, lower: int) -> Register:
-        return instructions.fma_pairs(
-            per_column(row + 1, lower), instructions.constant_pair(-1, dtype), minus_excess, dtype
-        )
-
-    def value(nth: int, index: int) -> Register:
-        x, lower = CONVERSIONS[type(form)](words[index], nth, dtype), index % 2
-        row = (k + nth * depth) // (form.group_size or GROUP) * (1 + form.zeros)
-        if form.excess(dtype) or form.zeros:
-            x = instructions.add_pairs(
-                x, minus_zero(row, lower) if form.zeros else minus_excess, dtype
-            )
-        return (
-            instructions.multiply_pairs(x, per_column(row, lower), dtype) if form.group_size else x
-        )
-
-    return [value(nth, index) for nth in range(form.per_word) for index in range(len(words))]
-
-
-def _load(box: Register, row: Register, chunk: Register, starts: range) -> list[Register]:
-    """Each lane gives a row and a chunk of the swizzled box, relative to each of `starts`."""
-    address = box + row * LINE + (chunk ^ row % 8) * CHUNK
-    return [word for start in starts for word in load_matrices(address, start * LINE, True)]
 
 
 # What the warps of one block do for a work tile, but for the epilogue, and how they meet.
@@ -295,6 +242,8 @@ class Block:
 
     def convert(self, index: Register) -> None:
         plan, warp = self.plan, registers.thread() // WARP
+        format, dtype = plan.problem.format, plan.problem.dtype
+        assert isinstance(format, Converted)
         lane = warp % WARPS * WARP + warp // WARPS % CONVERTERS * WARP_COLUMNS
         tmem, full = self.tmem + (lane << 16), tcgen05.in_leader(self.full, plan.blocks)
         parts = [(x, k) for x in range(plan.groups) for k in range(0, plan.tile_k, GROUP)]
@@ -304,7 +253,8 @@ class Block:
             cursor.await_phase(self.landed)
             stage = [self._stage(cursor, i) for i in range(1, len(plan.operands))]
             for group, k in parts:
-                words = fragments(plan, stage, lane + group * LANES, k)
+                column = lane + group * LANES
+                words = format.tcgen05_fragments(dtype, stage, column, k, plan.tile_n, plan.tile_k)
                 if (group, k) == parts[0]:
                     last_reader.await_previous_phase(self.empty)
                     tcgen05.fence("after")
@@ -361,19 +311,7 @@ class Block:
 # Takes a tile's sums from tensor memory to global memory, while the next tile's MMAs run.
 #
 # A thread has one column. So its scale and its bias are one register each, and a warp reads the
-# source and writes the result in runs of 32 neighbours.
-
-
-class Inputs(NamedTuple):
-    """Each array is (batch, m, n), with 1 for any axis along which it does not change."""
-
-    scales: Sequence[Any] = ()
-    bias: Any = None
-    source: Any = None
-
-    def finish(self, plan: Plan, sums: jax.Array) -> list[jax.Array]:
-        scales = functools.reduce(operator.mul, self.scales) if self.scales else None
-        return epilogue.finish(plan.problem, sums, scales, self.bias, self.source)
+# epilogue's input and writes the result in runs of 32 neighbours.
 
 
 def run(
@@ -382,10 +320,13 @@ def run(
     index: jax.Array,
     work: Any,
     warpgroup: jax.Array,
-    inputs: Inputs,
+    epilogue: Epilogue[Ref],
     outs: Sequence[Ref],
 ) -> None:
-    """`outs` are (batch × split_k, m, n). The warpgroups take alternate subtiles."""
+    """The warpgroups take alternate subtiles. `outs` are (batch × split_k, m, n).
+
+    Each of the epilogue's arrays is (batch, m, n), with 1 for any axis along which it is constant.
+    """
     values, first_row = [registers.Vector(plan.subtile_m)], work.m * plan.tile_m
 
     def in_subtile(method: Any, group: int, row: Any, *args: Any, **effects: Any) -> Any:
@@ -399,15 +340,15 @@ def run(
 
     def start(group: int) -> Callable[[jax.Array], None]:
         """Loads what it can before the wait for the sums, and gives the rest of the work."""
-        early = jax.tree.map(lambda x: loaded(x, group, 0) if x.shape[1] == 1 else x, inputs)
-        if (source := inputs.source) is not None:
-            in_subtile(lambda at, x: at.prefetch(x, source), group, 0, source)
+        early = jax.tree.map(lambda x: loaded(x, group, 0) if x.shape[1] == 1 else x, epilogue)
+        if epilogue.input is not None:
+            in_subtile(lambda at, x: at.prefetch(x, epilogue.input), group, 0, epilogue.input)
 
         def subtile(nth: jax.Array) -> None:
             row = (nth * plan.epilogue_warpgroups + warpgroup) * plan.subtile_m
             given = jax.tree.map(lambda x: loaded(x, group, row) if x.ndim == 3 else x, early)
             sums = in_block(lambda x, i, r: [x.sums(i, group, r)], index, row, results=values)
-            results = given.finish(plan, sums[0]) if plan.finishes else sums
+            results = given.apply(sums[0])
             in_subtile(_Subtile.store, group, row, list(outs), results, writes=outs)
 
         return subtile
@@ -460,7 +401,7 @@ class _Subtile:
         return [load_floats(place, dtype, 1)[0] for place in places]
 
     def prefetch(self, address: Register, ref: Ref) -> None:
-        """Starts the whole tile's source on its way to L2. Each lane takes other rows."""
+        """Starts the whole tile's input on its way to L2. Each lane takes other rows."""
         (top, stride), plan = self._top(address, ref), self.plan
         for start in range(0, min(plan.tile_m, plan.problem.m), WARP):
             row = minimum(self.row + start + registers.thread() % WARP, plan.problem.m - 1)
@@ -486,38 +427,16 @@ class _Subtile:
             only_if(inside & whole, lambda: store_rows(sure, plan.subtile_m))
 
 
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def execute(
-    plan: Plan,
-    a: jax.Array,
-    b: jax.Array,
-    scales: Any,
-    bias: jax.Array | None,
-    source: jax.Array | None = None,
-) -> Any:
-    """Returns (batch, m, n), and any second result. Every input has a batch axis, perhaps of 1."""
-    problem, (a_operand, b_operand, *_) = plan.problem, plan.operands
-    operands = [
-        a_operand.arrange(a, k_first=problem.transpose_a),
-        problem.format.arrange(b, problem, b_operand),
-    ]
-    if problem.format.scales_both:
-        factors = [scales[0], scales[1].mT]
-    else:
-        staged, by_column = problem.format.split_scales(problem.dtype, scales)
-        operands += staged
-        factors = [] if by_column is None else [by_column[:, None]]
-    inputs = Inputs(factors, None if bias is None else bias[:, None], source)
+def launch(plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
+    problem = plan.problem
     shape = problem.batch * plan.split_k, problem.m, problem.n
-    matrix = jax.ShapeDtypeStruct(shape, plan.out_dtype)
-    (results,) = launch.launch(
+    (matrices,) = pallas_launch.launch(
         functools.partial(_body, plan),
         operands,
-        inputs if plan.finishes else Inputs(),
+        epilogue.with_row_axis(),
         card=plan.card,
         name="pallas_matmul",
-        out_type=[[matrix] * (1 + (problem.saves_linear and plan.finishes))],
+        out_type=[[jax.ShapeDtypeStruct(shape, plan.out_dtype)] * epilogue.results],
         clusters=plan.clusters,
         cluster=plan.blocks,
         warpgroups=plan.warpgroups,
@@ -529,14 +448,10 @@ def execute(
         unsafe_no_auto_barriers=True,
         reduction_scratch_bytes=0,
     )
-    if not plan.finishes:
-        total = sum_parts(results[0].reshape(problem.batch, -1, *shape[1:]))
-        results = jax.tree.map(lambda x: x[..., : problem.n], inputs).finish(plan, total)
-    results = [x.astype(problem.out_dtype) for x in results]
-    if problem.column_sums:
-        sums = jnp.broadcast_to(b.sum(axis=1, dtype=jnp.float32), (problem.batch, problem.n))
-        results.append(sums.astype(problem.column_sums))
-    return results[0] if len(results) == 1 else tuple(results)
+    return Stored(matrices)
+
+
+execute = functools.partial(matmul_plan.execute, launch)
 
 
 def _in_block(plan: Plan, smem: Ref, method: Callable[..., Any], *args: Any, **types: Any) -> Any:
@@ -548,11 +463,11 @@ def _in_block(plan: Plan, smem: Ref, method: Callable[..., Any], *args: Any, **t
 
 
 def _body(
-    plan: Plan, operands: Sequence[Ref], inputs: Inputs, outs: Sequence[Ref], smem: Ref
+    plan: Plan, operands: Sequence[Ref], epilogue: Epilogue[Ref], outs: Sequence[Ref], smem: Ref
 ) -> None:
     """The first warpgroup loads and multiplies. Then come the epilogue's, and any converters."""
     in_block, scheduler = functools.partial(_in_block, plan, smem), plan.scheduler
-    warpgroup = lax.axis_index(launch.WARPGROUP)
+    warpgroup = lax.axis_index(WARPGROUP)
 
     def issue(block: Block, index: Register, *given: Any) -> None:
         warp = warp_index()
@@ -563,7 +478,7 @@ def _body(
         in_block(issue, index, scheduler.work_tile(index), operands)
 
     def finish(index: jax.Array) -> None:
-        run(plan, in_block, index, scheduler.work_tile(index), warpgroup - 1, inputs, outs)
+        run(plan, in_block, index, scheduler.work_tile(index), warpgroup - 1, epilogue, outs)
 
     def role(chosen: jax.Array, work: Callable[[jax.Array], Any]) -> None:
         pl.when(chosen)(lambda: pl.loop(0, scheduler.count())(work))

@@ -4,38 +4,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul import formats
-from pallas_kernels.matmul.formats import INT32_TERMS, Operand, Packed, matrix
+from pallas_kernels.matmul.formats import INT32_TERMS, Scales
+from pallas_kernels.matmul.operands import Operand, matrix
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.thread import instructions
-from pallas_kernels.thread.registers import Register
 from pallas_kernels.thread.tcgen05 import COLUMNS, LANES
 
 MAX_STAGES = 16
-
-# `(word, nth, dtype)` gives the nth value of both halves of a register, plus the format's excess.
-CONVERSIONS: dict[type, Callable[[Register, int, str], Register]] = {
-    Packed: lambda word, nth, dtype: instructions.pair_from_int8(word >> 8 * nth, dtype),
-    formats.Fp8: lambda word, nth, dtype: instructions.pair_from_e4m3(
-        word if nth else word << 8, dtype
-    ),
-    formats.Int4: lambda word, nth, dtype: instructions.splice_bits(
-        word >> 4 * nth, 0xF, formats.BASES[dtype][0]
-    ),
-}
-# The classes that this kernel reads. A subclass has an encoding of its own, so it does not count.
-TAKEN_FORMATS = (formats.Dense, formats.EightBit, formats.Int8, *CONVERSIONS)
-
-
-# The geometry that follows from a problem and a config.
-
-
 LINE = 128  # The bytes of a row in shared memory, which is also the swizzle's span.
 BARRIERS_BYTES = 1024
 CONVERTERS = 2  # Warpgroups. Each warp of one converts 16 of its quarter's 32 lanes.
@@ -155,6 +137,18 @@ class Plan(TiledPlan):
     def smem_bytes(self) -> int:
         return round_up(BARRIERS_BYTES + self.stages * self.stage_bytes, SMEM_ALIGNMENT)
 
+    def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        problem, (a_operand, b_operand, *_) = self.problem, self.operands
+        a = a_operand.arrange(a, k_first=problem.transpose_a)
+        return [a, problem.format.arrange(b, problem, b_operand)]
+
+    def split_scales(self, scales: Scales) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
+        if not self.problem.format.scales_both:
+            return super().split_scales(scales)
+        # This kernel takes only pairs that do not change along k, so the epilogue applies both.
+        a_scales, b_scales = scales
+        return [], (a_scales, b_scales.mT)
+
 
 def a_k_major(problem: Problem) -> bool:
     """Whether the kernel reads a with k contiguous. Only 16-bit operands can do without."""
@@ -180,8 +174,6 @@ _TAKEN |= {"bias", "activation", "residual", "derivative", "saves_linear", "colu
 
 
 def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
-    if type(problem.format) not in TAKEN_FORMATS:
-        yield f"the sm100 kernel, for {card.name}, takes no {problem.weights} weights"
     if problem.dtype == "int8" and not card.arch.tcgen05_int8:
         yield f"{card.name} is {card.arch.name}, whose tcgen05 instructions take no int8"
     if problem.format.scale_block:

@@ -29,10 +29,13 @@ from pallas_kernels.hopper.smem import transposed
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Roles
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP
-from pallas_kernels.matmul import epilogue, prologue
-from pallas_kernels.matmul.formats import Groups, Operand, pad_to
-from pallas_kernels.matmul.plan import TileScheduler, WorkTile, sum_parts
-from pallas_kernels.matmul.wgmma_plan import CONSUMERS, OUT_SLOTS, SOURCE_SLOTS, STRIP, Plan
+from pallas_kernels.matmul import plan as matmul_plan
+from pallas_kernels.matmul import prologue
+from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import GROUP, Converted, Groups
+from pallas_kernels.matmul.operands import Operand, pad_to
+from pallas_kernels.matmul.plan import Stored, TileScheduler, WorkTile
+from pallas_kernels.matmul.wgmma_plan import CONSUMERS, INPUT_SLOTS, OUT_SLOTS, STRIP, Plan
 
 # Takes an operand's tiles to shared memory, where `wgmma` reads them in tiles of 8 rows.
 #
@@ -278,18 +281,9 @@ class Mainloop:
 LAYOUT = plgpu.Layout.WGMMA
 
 
-def promotion_readable(plan: Plan, scales: Sequence[jax.Array]) -> list[jax.Array]:
-    """Only inline code can stop at the end of a vector of scales."""
-    sides = zip(scales, (plan.problem.m, plan.problem.n), plan.covered, strict=True)
-    return [
-        x if plan.card.arch.inline_ptx or x.shape[1] < size else pad_to(x, (covered, x.shape[2]))
-        for x, size, covered in sides
-    ]
-
-
 @dataclasses.dataclass(frozen=True)
 class Scales:
-    """Those of one consumer's part of a tile. `gmems` and `starts` are a's, then b's."""
+    """The scales of one consumer's part of a tile. `gmems` and `starts` are a's, then b's."""
 
     plan: Plan
     gmems: Sequence[Ref]  # Each (outer, k).
@@ -329,7 +323,7 @@ class Scales:
         plan, format = self.plan, self.plan.problem.format
 
         def multiply(acc: Ref) -> jax.Array:
-            for nth, (left, right) in enumerate(format.windows(plan, stage, group, ks)):
+            for nth, (left, right) in enumerate(_windows(plan, stage, group, ks)):
                 plgpu.wgmma(acc, left, right)
                 if nth == 0:  # It counts the depth in 16-bit values.
                     depth = left.shape[1] * ITEMSIZE[plan.problem.dtype] // 2
@@ -345,12 +339,16 @@ class Scales:
         for side, ref in enumerate(self.gmems):
             if (ref.shape[1] == 1) != (block is None):
                 continue
-            axis = side ^ plan.swap
-            shared: Any = self._load(side, 0, plan.columns, block) if axis else None
+            axis = self._accumulator_axis(side)
+            of_columns: Any = self._load(side, 0, plan.columns, block) if axis else None
             for index in range(count):
-                own = shared if axis else self._load(side, index * WGMMA_M, WGMMA_M, block)
+                own = of_columns if axis else self._load(side, index * WGMMA_M, WGMMA_M, block)
                 factors[index].append((own, axis))
         return factors
+
+    def _accumulator_axis(self, side: int) -> int:
+        """Returns the axis that the scales of a (side 0) or of b (side 1) run along."""
+        return 1 - side if self.plan.swap else side
 
     def _load(self, side: int, offset: int, size: int, block: jax.Array | None) -> Any:
         """A vector, or a scalar if they are all one. Past an edge, any value in bounds will do."""
@@ -362,7 +360,7 @@ class Scales:
         if ref.shape[0] < extent:
             outer, _ = divide(start, plan.problem.format.scale_block or 1)
             return ref[lax.min(outer, jnp.int32(ref.shape[0] - 1)), k]
-        layout = LAYOUT.reduce(1 - (side ^ plan.swap))
+        layout = LAYOUT.reduce(1 - self._accumulator_axis(side))
         if plan.card.arch.inline_ptx:
             return mosaic.load_clamped(ref, [(start, 0, 1), (k, 0, 0)], (size,), layout)
         return plgpu.load(ref.at[pl.ds(start, size), k], layout=layout, optimized=False)
@@ -415,22 +413,22 @@ def write_row(plan: Plan, x: Ref, vectors: Sequence[Ref], rows: Ref, scratch: Sc
     plgpu.barrier_arrive(scratch.written)
 
 
-# Brings the epilogue its source: a residual, or where to take an activation's derivative.
+# Brings the epilogue its input: a residual, or where to take an activation's derivative.
 
 
 type Corner = tuple[jax.Array, jax.Array]  # Of a subtile, along m and n.
 
-FEW_REGISTERS = 16  # A source that takes no more can wait in registers during the main loop.
+FEW_REGISTERS = 16  # An input that takes no more can wait in registers during the main loop.
 
 
-def scratch_types(plan: Plan) -> list[Any] | None:
-    if not plan.stages_source:
+def input_scratch_types(plan: Plan) -> list[Any] | None:
+    if not plan.stages_epilogue_input:
         return None
-    count = CONSUMERS * SOURCE_SLOTS
+    count = CONSUMERS * INPUT_SLOTS
     return [smem.tiles(count, plan.subtile, plan.out_dtype), plgpu.Barrier(num_barriers=count)]
 
 
-class Source:
+class EpilogueInput:
     """One consumer's part of a tile. Making one starts its loads, so make it before the main loop.
 
     This one loads value by value, which works for any shape, type and layout.
@@ -464,7 +462,7 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class StagedSource:
+class StagedEpilogueInput:
     """The same by TMA. The first subtiles come to shared memory, and the rest wait in L2."""
 
     plan: Plan
@@ -476,7 +474,7 @@ class StagedSource:
 
     def __post_init__(self) -> None:
         for index in range(len(self.corners)):
-            if index < SOURCE_SLOTS:
+            if index < INPUT_SLOTS:
                 self._load(index)
             else:
                 plgpu.async_prefetch(self._window(index))
@@ -488,24 +486,21 @@ class StagedSource:
         return [plgpu.load(view, layout=plgpu.Layout.WGMMA)]
 
     def release(self, index: int) -> None:
-        if index + SOURCE_SLOTS < len(self.corners):
-            self._load(index + SOURCE_SLOTS)
+        if index + INPUT_SLOTS < len(self.corners):
+            self._load(index + INPUT_SLOTS)
 
     def _load(self, index: int) -> None:
         slot = self._slot(index)
         plgpu.copy_gmem_to_smem(self._window(index), self.slots.at[slot], self.barriers.at[slot])
 
     def _slot(self, index: int) -> jax.Array:
-        return self.consumer * SOURCE_SLOTS + index % SOURCE_SLOTS
+        return self.consumer * INPUT_SLOTS + index % INPUT_SLOTS
 
     def _window(self, index: int) -> Ref:
         return self.gmem.at[*map(pl.ds, self.corners[index], self.plan.subtile)]
 
 
 # Takes accumulators to global memory in subtiles, so that staging leaves room for stages.
-
-
-type Vectors = list[jax.Array | None]  # Scales and bias.
 
 
 def staging_type(plan: Plan) -> Any:
@@ -541,13 +536,13 @@ def _stores_linearly(plan: Plan) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Epilogue:
+class TileWriter:
     """Stores one consumer's part of a tile, whose corner is at (`m_start`, `n_start`)."""
 
     plan: Plan
     out_gmems: Sequence[Ref]  # The result, and the linear part if that is saved.
     out_smem: Ref
-    vector_gmems: Sequence[Ref | None]
+    epilogue: Epilogue[Ref]  # Its vectors are those of this tile's matrix.
     m_start: jax.Array
     n_start: jax.Array
 
@@ -567,7 +562,7 @@ class Epilogue:
         offsets = ((c, r) if self.plan.swap else (r, c) for c, r in self._subtiles)
         return [(self.m_start + m, self.n_start + n) for m, n in offsets]
 
-    def prefetch(self) -> list[Vectors]:
+    def prefetch(self) -> list[Epilogue[jax.Array]]:
         """When swapped, an accumulator's scales and bias are two registers: load them early."""
         plan = self.plan
         if not plan.swap:
@@ -578,8 +573,8 @@ class Epilogue:
 
     def store(
         self,
-        prefetched: Sequence[Vectors],
-        source: Source | StagedSource | None,
+        prefetched: Sequence[Epilogue[jax.Array]],
+        epilogue_input: EpilogueInput | StagedEpilogueInput | None,
         values: Sequence[jax.Array],
     ) -> None:
         plan, width, stores = self.plan, self._width, itertools.count()
@@ -590,9 +585,9 @@ class Epilogue:
             vectors = [
                 prefetched[i] if plan.swap else self._vectors(column, width, None) for i in accs
             ]
-            sources = source.read(index) if source else [None for _ in accs]
+            inputs = epilogue_input.read(index) if epilogue_input else [None for _ in accs]
             sums = [values[acc][:, column : column + width] for acc in accs]
-            results = zip(*map(self._finish, sums, vectors, sources), strict=True)
+            results = zip(*map(self._finish, sums, vectors, inputs), strict=True)
             for out_gmem, parts in zip(self.out_gmems, results, strict=True):
                 count = next(stores)
                 # The previous tile may have ended on either slot.
@@ -601,10 +596,10 @@ class Epilogue:
                 self._stage(slot, parts)
                 plgpu.commit_smem()
                 self._send(slot, out_gmem, *corner)
-            if source:
-                source.release(index)
+            if epilogue_input:
+                epilogue_input.release(index)
 
-    def _vectors(self, offset: int, size: int, parity: int | None) -> Vectors:
+    def _vectors(self, offset: int, size: int, parity: int | None) -> Epilogue[jax.Array]:
         layout = plgpu.Layout.WGMMA.reduce(1 if self.plan.swap else 0)
         first, stride = self.n_start + offset, 1 if parity is None else 2
         start, size = first if parity is None else first >> 1, size // stride
@@ -619,19 +614,18 @@ class Epilogue:
             view = ref.at[window] if parity is None else ref.at[window, parity]
             return plgpu.load(view, layout=layout, optimized=False)
 
-        return [None if ref is None else load(ref) for ref in self.vector_gmems]
+        return self.epilogue.map_vectors(load)
 
-    def _finish(self, value: jax.Array, vectors: Vectors, source: Any) -> list[jax.Array]:
+    def _finish(
+        self, value: jax.Array, vectors: Epilogue[jax.Array], epilogue_input: jax.Array | None
+    ) -> list[jax.Array]:
         plan = self.plan
-        if not plan.finishes:
-            return [value]
 
         def spread(vector: jax.Array) -> jax.Array:
             wide = lax.broadcast_in_dim(vector.astype("float32"), value.shape, [1 - plan.swap])
             return plgpu.layout_cast(wide, plgpu.Layout.WGMMA)
 
-        scales, bias = (None if vector is None else spread(vector) for vector in vectors)
-        results = epilogue.finish(plan.problem, value, scales, bias, source)
+        results = vectors.map_vectors(spread).with_input(epilogue_input).apply(value)
         return [warp_specialized.rounded(result, plan.out_dtype) for result in results]
 
     def _stage(self, slot: Ref, parts: Sequence[jax.Array]) -> None:
@@ -664,8 +658,8 @@ class Epilogue:
 
         def copy(count: int) -> None:
             window = out_gmem.at[pl.ds(m_start, count), pl.ds(n_start, columns)]
-            source = slot if count == rows else slot.at[pl.ds(0, count)]
-            plgpu.copy_smem_to_gmem(source, window, commit_group=False)
+            staged = slot if count == rows else slot.at[pl.ds(0, count)]
+            plgpu.copy_smem_to_gmem(staged, window, commit_group=False)
 
         if _stores_linearly(plan) and plan.covered != (plan.problem.m, plan.out_columns):
             whole, rest = divmod(plan.problem.m, rows)
@@ -682,12 +676,6 @@ class Epilogue:
 # Sums b along k while the tensor cores multiply it, which gives a bias its gradient.
 #
 # Every tile along m reads the same columns of b. The first few consumers along m take 64 each.
-
-
-def column_sums_out_type(plan: Plan) -> jax.ShapeDtypeStruct:
-    problem = plan.problem
-    dtype = problem.column_sums if plan.stored_parts == 1 else "float32"
-    return jax.ShapeDtypeStruct((problem.batch * plan.stored_parts, problem.n), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -801,7 +789,7 @@ class Dataflow:
       load: `load(gmems, stage, work, k, barrier)` issues them, for the `k`th tile along k.
       mmas: `mmas(*smems, accumulators, consumer)` multiplies a stage.
       out_matrix: `out_matrix(out_gmem, work)` is the matrix that a tile lies in.
-      source_matrix: The same for the epilogue's source.
+      input_matrix: The same for the epilogue's input.
       prefetch: As for `core.launch`.
       scratch: The type of `own_scratch`, for a subclass of `Block`.
     """
@@ -813,7 +801,7 @@ class Dataflow:
     load: Callable[..., None]
     mmas: Callable[..., Mmas]
     out_matrix: Callable[[Ref, WorkTile], Ref]
-    source_matrix: Callable[[Ref, WorkTile], Ref]
+    input_matrix: Callable[[Ref, WorkTile], Ref]
     prefetch: Callable[..., None] | None = None
     scratch: Any = None
 
@@ -838,15 +826,14 @@ class Block:
     scheduler: TileScheduler
     warpgroup: jax.Array
     gmems: list[Ref]  # a, b, any scales of the main loop, and any vectors of a prologue.
-    vector_gmems: list[Ref | None]
-    source_gmem: Ref | None
+    epilogue: Epilogue[Ref]
     out_gmems: list[Ref]
     sums_gmem: Ref | None
     rows_gmem: Ref | None
     buffers: Sequence[Any]  # The stages and the inbox's parts, which may share their bytes.
     pipeline: Pipeline
     out_smem: Ref
-    source_scratch: list[Ref] | None
+    input_scratch: list[Ref] | None
     inbox: Inbox | None
     order: OrderBarrier | None
     prologue_scratch: Scratch | None
@@ -906,25 +893,23 @@ class Block:
 
     def _consume(self, index: jax.Array, work: Any) -> None:
         plan, (stages, parts) = self.plan, self.buffers
-        epilogue, format = self._epilogue(work), plan.problem.format
-        sums, scales = self._column_sums(work, epilogue), self._scales(work, epilogue)
+        writer, format = self._writer(work), plan.problem.format
+        sums, scales = self._column_sums(work, writer), self._scales(work, writer)
         count = plan.consumer_rows // WGMMA_M
 
         def accumulate(*accs: Ref) -> None:
-            early = epilogue.prefetch(), self._start_source(work, epilogue)
+            early = writer.prefetch(), self._start_input(work, writer)
             if scales and plan.promotion:
                 values = self._promoted(index, work, scales)
             else:
                 mmas = self.flow.mmas(*stages, accs, self.warpgroup)
                 fold = (sums.add, sums.zeros()) if sums else ()
-                total = self._mainloop(work).consume(
-                    index, mmas, format.unroll(plan), self._turn(), *fold
-                )
+                total = self._mainloop(work).consume(index, mmas, plan.unroll, self._turn(), *fold)
                 values = [acc[...] for acc in accs] + ([total] if sums else [])
             values = scales.finish(values) if scales else values
 
             def finish(values: Sequence[jax.Array]) -> None:
-                epilogue.store(*early, values[:count])
+                writer.store(*early, values[:count])
                 if sums:
                     sums.store(values[-1])
 
@@ -950,38 +935,40 @@ class Block:
         with self._turn():
             return self._mainloop(work).consume_serially(index, add, scales.zeros())
 
-    def _scales(self, work: WorkTile, epilogue: Epilogue) -> Scales | None:
+    def _scales(self, work: WorkTile, writer: TileWriter) -> Scales | None:
         if not self.plan.problem.format.scales_both:
             return None
         gmems = [in_batch(gmem, work) for gmem in self.gmems[2:]]
-        return Scales(self.plan, gmems, (epilogue.m_start, epilogue.n_start))
+        return Scales(self.plan, gmems, (writer.m_start, writer.n_start))
 
-    def _epilogue(self, work: Any) -> Epilogue:
+    def _writer(self, work: Any) -> TileWriter:
         plan = self.plan
         row = 0 if plan.pingpong else self.warpgroup * plan.consumer_rows
-        return Epilogue(
+        return TileWriter(
             plan,
             [self.flow.out_matrix(gmem, work) for gmem in self.out_gmems],
             self.out_smem.at[self.warpgroup],
-            [None if ref is None else in_batch(ref, work) for ref in self.vector_gmems],
+            self.epilogue.map_vectors(lambda ref: in_batch(ref, work)),
             m_start=work.m * plan.tile_m + (0 if plan.swap else row),
             n_start=work.n * plan.tile_n + (row if plan.swap else 0),
         )
 
-    def _column_sums(self, work: WorkTile, epilogue: Epilogue) -> ColumnSums | None:
+    def _column_sums(self, work: WorkTile, writer: TileWriter) -> ColumnSums | None:
         if self.sums_gmem is None:
             return None
-        rank = lax.div(epilogue.m_start, jnp.int32(self.plan.consumer_rows))
+        rank = lax.div(writer.m_start, jnp.int32(self.plan.consumer_rows))
         own = self.flow.out_matrix(self.sums_gmem, work)
-        return ColumnSums(self.plan, self.buffers[0][1], own, rank, epilogue.n_start)
+        return ColumnSums(self.plan, self.buffers[0][1], own, rank, writer.n_start)
 
-    def _start_source(self, work: WorkTile, epilogue: Epilogue) -> Source | StagedSource | None:
-        if self.source_gmem is None:
+    def _start_input(
+        self, work: WorkTile, writer: TileWriter
+    ) -> EpilogueInput | StagedEpilogueInput | None:
+        if self.epilogue.input is None:
             return None
-        given = self.plan, self.flow.source_matrix(self.source_gmem, work), epilogue.corners()
-        if self.source_scratch:
-            return StagedSource(*given, self.warpgroup, *self.source_scratch)
-        return Source(*given)
+        given = self.plan, self.flow.input_matrix(self.epilogue.input, work), writer.corners()
+        if self.input_scratch:
+            return StagedEpilogueInput(*given, self.warpgroup, *self.input_scratch)
+        return EpilogueInput(*given)
 
 
 # Three warpgroups start with 168 registers a thread. The producer then gives up most of its own.
@@ -991,17 +978,16 @@ REGISTERS = (40, 232)
 MANY_COPIES, SMALL_ACCUMULATOR, REGISTERS_FOR_MANY_COPIES = 8, 128, (56, 224)
 
 
-def launch(
-    plan: Plan, operands: list[jax.Array], vectors: list[jax.Array | None], source: jax.Array | None
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Returns matrices as (batch, stored_parts, m, out_columns), and any column sums likewise.
+def execute(plan: Plan, *arrays: Any) -> jax.Array | tuple[jax.Array, ...]:
+    """Runs a matmul on this kernel. `plan.execute` describes the arrays and the result."""
+    if not plan.card.arch.distributed_smem:  # A card's config then still works, in two launches.
+        plan = dataclasses.replace(plan, cluster_k=False)
+    return matmul_plan.execute(launch, plan, *arrays)
 
-    Every input has a batch axis, perhaps of 1.
-    """
-    matrices, sums = run(plan, dataflow(plan), plan.scheduler, operands, vectors, source)
-    parts = plan.problem.batch, plan.stored_parts
-    matrices = [matrix.reshape(*parts, plan.problem.m, plan.out_columns) for matrix in matrices]
-    return matrices, None if sums is None else sums.reshape(*parts, -1)
+
+def launch(plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
+    matrices, sums = run(plan, dataflow(plan), plan.scheduler, operands, epilogue)
+    return Stored([x.reshape(-1, plan.problem.m, plan.out_columns) for x in matrices], sums)
 
 
 def dataflow(plan: Plan) -> Dataflow:
@@ -1016,7 +1002,7 @@ def dataflow(plan: Plan) -> Dataflow:
         load=functools.partial(_load_stage, plan),
         mmas=functools.partial(_stage_mmas, plan),
         out_matrix=out_matrix,
-        source_matrix=in_batch,
+        input_matrix=in_batch,
         prefetch=functools.partial(_prefetch_weights, plan) if plan.problem.thin else None,
     )
 
@@ -1026,15 +1012,11 @@ def run(
     flow: Dataflow,
     scheduler: TileScheduler,
     operands: list[jax.Array],
-    vectors: Sequence[jax.Array | None] = (None, None),
-    source_matrix: jax.Array | None = None,
+    epilogue: Epilogue[jax.Array],
     block: type[Block] = Block,
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Computes the scheduler's tiles. `vectors` are the scales and the bias.
-
-    Returns the matrices that the epilogue stores, and any column sums.
-    """
-    matrices = [flow.out_type] * (2 if plan.problem.saves_linear and plan.finishes else 1)
+) -> Stored:
+    """Computes the scheduler's tiles. Each stored matrix has the type `flow.out_type`."""
+    matrices = [flow.out_type] * epilogue.results
     teams, multicast = CONSUMERS if plan.pingpong else 1, plan.multicast != "none"
     pipeline = Pipeline.of(
         flow.buffers, CONSUMERS // teams, multicast, copies=flow.copies, teams=teams
@@ -1045,11 +1027,10 @@ def run(
     *results, _ = warp_specialized.run(
         lambda *refs: _roles(block(plan, flow, scheduler, *refs)),
         operands,
-        list(vectors),
-        source_matrix,
+        epilogue.map_vectors(functools.partial(_readable_vector, plan)),
         card=plan.card,
         name=flow.name,
-        out_type=[matrices, column_sums_out_type(plan) if plan.sums_columns else None, own_rows],
+        out_type=[matrices, plan.column_sums_type if plan.sums_columns else None, own_rows],
         clusters=scheduler.clusters,
         cluster=plan.cluster_size,
         consumers=CONSUMERS,
@@ -1060,14 +1041,14 @@ def run(
             plgpu.RefUnion(*buffers) if plan.inbox_in_stages else buffers,
             dataclasses.replace(pipeline, buffers=()),
             staging_type(plan),
-            scratch_types(plan),
+            input_scratch_types(plan),
             inbox and dataclasses.replace(inbox, parts=()),
             OrderBarrier.among(CONSUMERS) if plan.takes_turns else None,
             Scratch.types() if own_rows else None,
             flow.scratch,
         ],
     )
-    return results[0], results[1]
+    return Stored(results[0], results[1])
 
 
 def _roles(block: Block) -> Roles:
@@ -1094,8 +1075,64 @@ def kernel_out_type(plan: Plan) -> jax.ShapeDtypeStruct:
 
 def _stage_mmas(plan: Plan, *given: Any) -> Mmas:
     *smems, accs, consumer = given
-    multiply = plan.problem.format.mmas(plan, accs, row_groups(plan, consumer), consumer)
-    return lambda slot: multiply(*stage_tiles(plan, smems, slot))
+    format, groups = plan.problem.format, row_groups(plan, consumer)
+    if isinstance(format, Converted):
+        return _mmas_from_registers(plan, format, smems, accs, groups, consumer)
+
+    def multiply(slot: jax.Array) -> Iterator[None]:
+        stage = stage_tiles(plan, smems, slot)
+        by_group = [_windows(plan, stage, group, pl.ds(0, plan.tile_k)) for group in groups]
+        for windows in zip(*by_group, strict=True):
+            for acc, (left, right) in zip(accs, windows, strict=True):
+                plgpu.wgmma(acc, left, right)
+                yield
+
+    return multiply
+
+
+def _mmas_from_registers(
+    plan: Plan,
+    format: Converted,
+    smems: Sequence[Ref],
+    accs: Sequence[Ref],
+    groups: Groups,
+    consumer: jax.Array,
+) -> Mmas:
+    """The format converts the next fragment of b while the `wgmma` before it runs."""
+    dtype = plan.problem.dtype
+    convert = format.converter(plan.card.arch, dtype, zero=consumer >> 8)
+
+    def multiply(slot: jax.Array) -> Iterator[None]:
+        a, *weights = stage_tiles(plan, smems, slot)
+        fragments = format.wgmma_fragments(dtype, convert, weights, groups, plan.tile_k)
+        for k in range(0, plan.tile_k, GROUP):
+            activations = transposed(a.at[:, pl.ds(k, GROUP)])
+            for acc in accs:
+                plgpu.wgmma(acc, next(fragments), activations)
+                yield
+
+    return multiply
+
+
+def _windows(
+    plan: Plan, stage: Sequence[Ref], group: int | jax.Array, span: pl.Slice
+) -> Iterator[tuple[Ref, Ref]]:
+    """Yields the operands of each `wgmma` that one row group takes for a `span` of a stage's k."""
+    lines = [op.line for op in plan.operands if op.ragged and op.axes[0] != "k"]
+    depth = min([span.size, *lines])
+    left, right = (1, 0) if plan.swap else (0, 1)
+
+    def window(side: int, outer: pl.Slice, ks: pl.Slice, k_first: bool) -> Ref:
+        by_k = plan.operands[side].axes[0] == "k"
+        view = stage[side].at[ks, outer] if by_k else stage[side].at[outer, ks]
+        return view if by_k == k_first else transposed(view)
+
+    for start in range(span.start, span.start + span.size, depth):
+        ks = pl.ds(start, depth)
+        yield (
+            window(left, pl.ds(group * WGMMA_M, WGMMA_M), ks, k_first=False),
+            window(right, pl.ds(0, plan.columns), ks, k_first=True),
+        )
 
 
 def _load_stage(plan: Plan, gmems: Any, stage: Any, work: WorkTile, k: Any, barrier: Ref) -> None:
@@ -1125,55 +1162,7 @@ def _registers(plan: Plan, flow: Dataflow) -> tuple[int, int]:
     return REGISTERS_FOR_MANY_COPIES if busy_producer else REGISTERS
 
 
-# Carries out a plan: the copies that the kernel needs before it, and the sum after it.
-
-
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def execute(
-    plan: Plan,
-    a: jax.Array,
-    b: jax.Array,
-    scales: Any,
-    bias: jax.Array | None,
-    source: jax.Array | None = None,
-    *prologue_vectors: jax.Array,
-) -> Any:
-    """Returns (batch, m, n), and any second result. Every input has a batch axis, perhaps of 1."""
-    if not plan.card.arch.distributed_smem:  # A card's config then still works, in two launches.
-        plan = dataclasses.replace(plan, cluster_k=False)
-    problem = plan.problem
-    a_operand, b_operand = plan.operands
-    operands = [
-        a if problem.prologue else a_operand.arrange(a, k_first=problem.transpose_a),
-        problem.format.arrange(b, problem, b_operand),
-    ]
-    if problem.format.scales_both:
-        operands, scales = operands + promotion_readable(plan, scales), None
-    else:
-        staged, scales = problem.format.split_scales(problem.dtype, scales)
-        operands += staged
-    operands += prologue_vectors
-    if plan.finishes:
-        vectors = [None if v is None else execute_readable(plan, v) for v in (scales, bias)]
-        matrices, sums = launch(plan, operands, vectors, source)
-        results = [matrix[:, 0, :, : problem.n] for matrix in matrices]
-    else:
-        (parts,), sums = launch(plan, operands, [None, None], None)
-        scales, bias = (None if v is None else v[:, None, : problem.n] for v in (scales, bias))
-        finished = epilogue.finish(
-            problem, sum_parts(parts[..., : problem.n]), scales, bias, source
-        )
-        results = [matrix.astype(problem.out_dtype) for matrix in finished]
-    if problem.column_sums:
-        total = b.sum(axis=1, dtype=jnp.float32) if sums is None else sum_parts(sums)
-        results.append(
-            jnp.broadcast_to(total, (problem.batch, problem.n)).astype(problem.column_sums)
-        )
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def execute_readable(plan: Plan, vector: jax.Array) -> jax.Array:
+def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
     """Scales and bias are read a subtile at a time. Only inline code can stop at their end."""
     if vector.shape[1] % plan.subtile[1] and plan.card.arch.inline_ptx:
         return vector

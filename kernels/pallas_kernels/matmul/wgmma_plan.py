@@ -8,12 +8,15 @@ import functools
 import math
 from collections.abc import Iterator
 
+import jax
+
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT
 from pallas_kernels.hopper.smem import rows_tile
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul.formats import Operand, matrix
+from pallas_kernels.matmul.formats import GROUP, Scales
+from pallas_kernels.matmul.operands import Operand, matrix, pad_to
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
 
@@ -27,7 +30,7 @@ CONSUMERS = 2
 
 SUBTILE_BYTES = 8192  # Four of these fit beside four 48 KiB stages.
 SMALL_INBOX_BYTES = 16 * 1024
-OUT_SLOTS = SOURCE_SLOTS = 2
+OUT_SLOTS = INPUT_SLOTS = 2
 STRIP = 8  # The fewest columns that an accumulator can have.
 
 
@@ -104,6 +107,15 @@ class Plan(TiledPlan):
         return WGMMA_M * (2 if self.paired else 1)
 
     @property
+    def unroll(self) -> int:
+        """The stages in one trip of the main loop.
+
+        A running `wgmma` still reads its registers, so a trip needs two sets of them to alternate.
+        """
+        one_wgmma_a_stage = self.consumer_rows == WGMMA_M and self.tile_k == GROUP
+        return 2 if self.problem.format.in_registers and one_wgmma_a_stage else 1
+
+    @property
     def cluster(self) -> tuple[int, int]:
         """Blocks of a cluster along m and along n."""
         return 1 + (self.multicast == "b"), 1 + (self.multicast == "a")
@@ -121,7 +133,7 @@ class Plan(TiledPlan):
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
         return self.stored_parts == 1 and (
-            self.card.arch.inline_ptx or not self.problem.source_dtype
+            self.card.arch.inline_ptx or not self.problem.epilogue_input_dtype
         )
 
     @property
@@ -208,9 +220,13 @@ class Plan(TiledPlan):
         return aligned and rows_tile(self.problem.m) and interleaves and not wraps
 
     @property
-    def stages_source(self) -> bool:
-        """Whether TMA loads the source, in the output's subtiles. If not, threads load it."""
-        if self.problem.source_dtype != self.out_dtype or self.cluster_k or not self.finishes:
+    def stages_epilogue_input(self) -> bool:
+        """Whether TMA loads the epilogue's input, in subtiles. If not, threads load it."""
+        if (
+            self.problem.epilogue_input_dtype != self.out_dtype
+            or self.cluster_k
+            or not self.finishes
+        ):
             return False
         # `ldmatrix` transposes only 16-bit values.
         return self.stages_tiled and not (
@@ -241,9 +257,9 @@ class Plan(TiledPlan):
         if self.problem.prologue:
             buffers.append(SMEM_ALIGNMENT)  # Where its warps exchange their sums.
             barriers += 8
-        if self.stages_source:
-            buffers.append(SOURCE_SLOTS * slot)
-            barriers += 8 * CONSUMERS * SOURCE_SLOTS
+        if self.stages_epilogue_input:
+            buffers.append(INPUT_SLOTS * slot)
+            barriers += 8 * CONSUMERS * INPUT_SLOTS
         if self.cluster_k:
             buffers.append(max(0, self.inbox_bytes - stages * self.inbox_in_stages))
             barriers += 8 * (1 + self.inbox_in_stages)
@@ -258,6 +274,23 @@ class Plan(TiledPlan):
         """What a stage holds: the operands, and any scales."""
         scales = self.problem.format.staged_scales(self.problem, self.tile_n, self.tile_k)
         return [*self.operands, *scales]
+
+    def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        problem, (a_operand, b_operand) = self.problem, self.operands
+        if not problem.prologue:
+            a = a_operand.arrange(a, k_first=problem.transpose_a)
+        return [a, problem.format.arrange(b, problem, b_operand)]
+
+    def split_scales(self, scales: Scales) -> tuple[list[jax.Array], tuple[jax.Array, ...]]:
+        if not self.problem.format.scales_both or self.card.arch.inline_ptx:
+            return super().split_scales(scales)
+        # Only inline code can stop at the end of a vector, so these must cover the tiles.
+        sides = zip(scales, (self.problem.m, self.problem.n), self.covered, strict=True)
+        padded = [
+            x if x.shape[1] < size else pad_to(x, (covered, x.shape[2]))
+            for x, size, covered in sides
+        ]
+        return padded, ()
 
 
 def a_k_major(problem: Problem) -> bool:

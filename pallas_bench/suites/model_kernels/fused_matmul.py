@@ -61,8 +61,8 @@ def fused_matmul_case(name: str, problem: Problem) -> Case:
         )
         if problem.bias
         else None,
-        spec((problem.batch, problem.m, problem.n), problem.source_dtype)
-        if problem.source_dtype
+        spec((problem.batch, problem.m, problem.n), problem.epilogue_input_dtype)
+        if problem.epilogue_input_dtype
         else None,
         *[spec((problem.k,), problem.dtype)] * prologue.vectors,
     ]

@@ -1,4 +1,4 @@
-"""Every registered format on every generation is right or is refused, and none is guessed at."""
+"""Every registered format on every generation is right, or is refused for a stated reason."""
 
 import contextlib
 import itertools
@@ -8,14 +8,20 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.hardware import CARDS
 from pallas_kernels.matmul import formats
-from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.search import MATMUL
 from random_quantized import EightBits, Weights, emulated, problem_of, tiered
 from support import assert_close, normal, wide
 
 M, N, K = 8, 136, 256
 ONE_OF_EACH_GENERATION = {card.arch: card.name for card in reversed(CARDS.values())}.values()
 CASES = list(itertools.product(formats.FORMATS, ONE_OF_EACH_GENERATION))
+# Every push checks each class of format on each of the three kernels. The last variant of a class
+# has the most features.
+LAST_OF_EACH_CLASS = {type(format): name for name, format in formats.FORMATS.items()}.values()
+ON_EVERY_PUSH = [
+    index
+    for index, (name, card) in enumerate(CASES)
+    if name in LAST_OF_EACH_CLASS and card in ("a100", "h100", "b200")
+]
 
 
 def operands_in(format):
@@ -36,7 +42,7 @@ def operands_in(format):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    "case", tiered(CASES, quick=[CASES.index(("int8/scaled", "b300"))], slow=range(0, 350, 43))
+    "case", tiered(CASES, quick=[CASES.index(("int8/scaled", "b300"))], slow=ON_EVERY_PUSH)
 )
 def test_every_format_on_every_generation(case):
     name, card = case
@@ -52,12 +58,10 @@ def test_every_format_on_every_generation(case):
         assert_close(multiply(a, b), want)
 
 
-@pytest.mark.parametrize("parent", [*formats.PACKED, formats.Int8, formats.Dense])
-def test_a_new_format_is_refused_by_each_kernel_that_has_no_reader_for_it(parent, monkeypatch):
-    """Hopper's kernel asks the format itself how to read it."""
-    new = type("New", (parent,), {"family": "new", "name": "new"})()
-    monkeypatch.setitem(formats.FORMATS, "new", new)
-    problem = Problem(M, N, K, "float16", "float16", "new")
-    for card in (card for card in CARDS.values() if card.arch.family != "sm90"):
-        with pytest.raises(pk.ConfigError, match="takes no new weights"):
-            MATMUL.plan(problem, card)
+@pytest.mark.parametrize("missing", ["encode", "per_word", "converter", "convert_register"])
+def test_a_format_that_lacks_a_part_cannot_be_made(missing):
+    parts = {name: getattr(formats.Fp8, name) for name in formats.Packed.__abstractmethods__}
+    assert type("Whole", (formats.Packed,), parts)().dtype == "float8_e4m3fn"
+    del parts[missing]
+    with pytest.raises(TypeError, match=missing):
+        type("Incomplete", (formats.Packed,), parts)()

@@ -31,7 +31,11 @@ def check(plan, seed):
     """Returns the emulation, for its counters."""
     problem = plan.problem
     args, linear = operands(dataclasses.replace(problem, activation=None), seed)
-    source = normal(9, linear.shape, problem.source_dtype) if problem.source_dtype else None
+    source = (
+        normal(9, linear.shape, problem.epilogue_input_dtype)
+        if problem.epilogue_input_dtype
+        else None
+    )
     want = wide(getattr(jax.nn, problem.activation)(linear)) if problem.activation else linear
     if problem.derivative:
         want = wide(epilogue.pulled_back(problem.derivative, source, jnp.asarray(linear)))

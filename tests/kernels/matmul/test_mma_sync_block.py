@@ -25,15 +25,15 @@ def by_groups(card, problem, a, b, shape, work, **fields):
     config = pk.MatmulConfig(tile_m=64, tile_n=64, tile_k=32, split_k=1, **fields)
     plan = MATMUL.plan(problem, CARDS[card], config)
 
-    def body(operands, bounds, out, buffer):
+    def body(operands, epilogue, bounds, out, buffer):
         group, zero = lax.axis_index(GRID), jnp.int32(0)
         own = work(Work(group, zero, zero, zero), bounds[group], bounds[group + 1])
-        mma_sync.compute_tile(plan, own, operands, (None, None), None, [out], buffer)
+        mma_sync.compute_tile(plan, own, operands, epilogue, [out], buffer)
 
     with pb.emulate(card):
         return wide(
             launch.launch(
-                *(body, mma_sync.arranged(plan, a, b, None)[0], jnp.array(BOUNDS)),
+                *(body, *plan.kernel_inputs(a, b), jnp.array(BOUNDS)),
                 name="by_groups",
                 out_type=jax.ShapeDtypeStruct(shape, "float32"),
                 clusters=len(GROUPS),

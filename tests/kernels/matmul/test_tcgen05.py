@@ -110,7 +110,9 @@ def check(plan, seed):
     p = plan.problem
     args, linear = operands(p, seed)
     bias = normal(seed + 3, (p.batch, p.n), "bfloat16") if p.bias else None
-    source = normal(seed + 4, linear.shape, p.source_dtype) if p.source_dtype else None
+    source = (
+        normal(seed + 4, linear.shape, p.epilogue_input_dtype) if p.epilogue_input_dtype else None
+    )
     linear = linear + wide(bias)[:, None] if p.bias else linear
     want = wide(getattr(jax.nn, p.activation)(linear)) if p.activation else linear
     if p.derivative:

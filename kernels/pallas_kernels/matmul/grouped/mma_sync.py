@@ -18,6 +18,7 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
 from pallas_kernels.matmul import mma_sync, mma_sync_plan
+from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import empty_value, locate, most_row_tiles
 from pallas_kernels.matmul.mma_sync import Work
@@ -82,7 +83,7 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Arra
     shape = tiles.problem.batch, tiles.problem.m, tiles.problem.n
     out = launch.launch(
         functools.partial(_weight_gradient if gradient else _forward, tiles),
-        *mma_sync.arranged(tiles, x[None], y[None] if gradient else y, scales),
+        *tiles.kernel_inputs(x[None], y[None] if gradient else y, scales),
         sizes,
         name="pallas_ragged_dot" + "_weight_gradient" * gradient,
         out_type=jax.ShapeDtypeStruct(shape, tiles.out_dtype),
@@ -96,7 +97,7 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Arra
 def _forward(
     plan: mma_sync_plan.Plan,
     operands: Sequence[Ref],
-    scales: Ref | None,
+    epilogue: Epilogue[Ref],
     sizes: Ref,
     out: Ref,
     buffer: Ref,
@@ -110,7 +111,7 @@ def _forward(
         work = Work(group.number, jnp.int32(0), m, n * plan.tile_n, m_end=group.stop)
 
         def multiply() -> None:
-            mma_sync.compute_tile(plan, work, operands, (scales, None), None, [out], buffer)
+            mma_sync.compute_tile(plan, work, operands, epilogue, [out], buffer)
 
         fill = functools.partial(_fill, plan, work, empty_value(invalid), out)
         lax.cond(group.number < sizes.shape[0], multiply, fill)
@@ -137,7 +138,7 @@ def _fill(plan: mma_sync_plan.Plan, work: Work, value: jax.Array, out: Ref) -> N
 def _weight_gradient(
     plan: mma_sync_plan.Plan,
     operands: Sequence[Ref],
-    scales: None,
+    epilogue: Epilogue[Ref],
     sizes: Ref,
     out: Ref,
     buffer: Ref,
@@ -150,5 +151,5 @@ def _weight_gradient(
     lax.cond(
         invalid,
         lambda: _fill(plan, work, empty_value(invalid), out),
-        lambda: mma_sync.compute_tile(plan, work, operands, (None, None), None, [out], buffer),
+        lambda: mma_sync.compute_tile(plan, work, operands, epilogue, [out], buffer),
     )

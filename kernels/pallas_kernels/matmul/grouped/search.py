@@ -134,7 +134,7 @@ class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync.Plan, mma_sync_pla
     def costs(self, plan: mma_sync.Plan) -> Costs:
         problem, (a, b, *_) = plan.problem, plan.tiles.sides
         copies = [a.bytes] if a.padded else []
-        if plan.tiles.weights.copied:
+        if plan.tiles.copies_b:
             copies.append(b.bytes * (1 if problem.weight_gradient else problem.groups))
         return MMA_SYNC.tile_costs(plan.modelled, problem.bytes(problem.busy_groups), copies)
 

@@ -21,7 +21,7 @@ from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER, GRID
 from pallas_kernels.matmul import wgmma, wgmma_plan
-from pallas_kernels.matmul.formats import Operand, matrix
+from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import (
     Group,
@@ -30,8 +30,9 @@ from pallas_kernels.matmul.grouped.scheduler import (
     most_row_tiles,
     next_with_rows,
 )
+from pallas_kernels.matmul.operands import Operand, matrix
 from pallas_kernels.matmul.problem import MatmulConfig
-from pallas_kernels.matmul.wgmma import Block, Epilogue, Mainloop, in_batch, loaders
+from pallas_kernels.matmul.wgmma import Block, Mainloop, TileWriter, in_batch, loaders
 from pallas_kernels.matmul.wgmma_plan import CONSUMERS
 
 # The grouped matmul's geometry, as that of a dense one. Costs are those of random routing.
@@ -248,10 +249,7 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Arra
 def forward_launch(
     plan: RowTiles, x: jax.Array, w: jax.Array, scales: Any, sizes: jax.Array
 ) -> jax.Array:
-    problem, (a, b) = plan.problem, plan.operands
-    operands = [a.arrange(x[None], k_first=False), problem.format.arrange(w, problem, b)]
-    staged, scales = problem.format.split_scales(problem.dtype, scales)
-    scales = None if scales is None else wgmma.execute_readable(plan, scales)
+    operands, epilogue = plan.kernel_inputs(x[None], w, scales)
     flow = dataclasses.replace(
         wgmma.dataflow(plan),
         name="pallas_ragged_dot",
@@ -259,9 +257,8 @@ def forward_launch(
         out_matrix=lambda out_gmem, work: out_gmem.at[0],
         prefetch=None,  # Which weights come first depends on the kernel before.
     )
-    given = plan, flow, plan.scheduler, [*operands, *staged, sizes], [scales, None]
-    (out,), _ = wgmma.run(*given, block=RowBlock)
-    return out[0, :, : problem.n]
+    (out,), _ = wgmma.run(plan, flow, plan.scheduler, [*operands, sizes], epilogue, RowBlock)
+    return out[0, :, : plan.problem.n]
 
 
 def _load_stage(plan: RowTiles, gmems: Any, stage: Any, work: Any, k: Any, barrier: Ref) -> None:
@@ -286,15 +283,15 @@ class RowBlock(GroupedBlock):
     def _consume(self, index: jax.Array, work: GroupTile) -> None:
         consume = functools.partial(super()._consume, index, work)
         if self.plan.halves:
-            has_rows = self._epilogue(work).m_start < work.group.stop
+            has_rows = self._writer(work).m_start < work.group.stop
             lax.cond(has_rows, consume, lambda: self._mainloop(work).skip(index))
         else:
             consume()
 
-    def _epilogue(self, work: GroupTile) -> "ClippedEpilogue":
-        whole = super()._epilogue(work._replace(m=jnp.int32(0)))
+    def _writer(self, work: GroupTile) -> "ClippedWriter":
+        whole = super()._writer(work._replace(m=jnp.int32(0)))
         fields: Any = vars(whole) | {"m_start": work.m + whole.m_start}
-        return ClippedEpilogue(**fields, stop=work.group.stop)
+        return ClippedWriter(**fields, stop=work.group.stop)
 
     def _finish(self, rows: jax.Array, invalid: jax.Array) -> None:
         plan, zero = self.plan, jnp.int32(0)
@@ -304,13 +301,13 @@ class RowBlock(GroupedBlock):
             block = lax.axis_index(GRID) * plan.cluster_size
             block += lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
             rest = Group(zero, rows, jnp.int32(plan.problem.m))
-            epilogue = self._epilogue(GroupTile(zero, 0, rows, zero, rest, zero, invalid))
+            writer = self._writer(GroupTile(zero, 0, rows, zero, rest, zero, invalid))
             consumers = plan.clusters * plan.cluster_size * CONSUMERS
-            epilogue.fill(empty_value(invalid), rows, block * CONSUMERS + self.warpgroup, consumers)
+            writer.fill(empty_value(invalid), rows, block * CONSUMERS + self.warpgroup, consumers)
 
 
 @dataclasses.dataclass(frozen=True)
-class ClippedEpilogue(Epilogue):
+class ClippedWriter(TileWriter):
     """Stores no row from `stop` on. TMA cannot clip there, so the threads store."""
 
     stop: jax.Array
@@ -368,7 +365,7 @@ def weight_gradient_launch(
         prefetch=None,
         scratch=plgpu.Barrier(num_arrivals=len(operands)),
     )
-    (out,), _ = wgmma.run(plan, flow, plan.scheduler, [*operands, sizes], block=GradientBlock)
+    (out,), _ = wgmma.run(plan, flow, plan.scheduler, [*operands, sizes], Epilogue(), GradientBlock)
     return out[..., : plan.problem.n]
 
 
