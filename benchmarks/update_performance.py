@@ -13,7 +13,7 @@ from absl import flags
 from pallas_bench.cli import command_line
 from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import extras, table
-from pallas_bench.results import numbers, store, verdicts
+from pallas_bench.results import Key, numbers, store, verdicts
 from pallas_bench.suites.headlines import HEADLINES
 from pallas_kernels.files import write_atomically
 
@@ -30,7 +30,7 @@ def updated(page: str, runs: Sequence[store.Run]) -> str:
     lines = page.split("\n")
     for one in HEADLINES:
         cells = ["", ""]
-        if row := rows.get((one.suite, one.case, one.impl)):
+        if row := rows.get(Key(one.suite, one.case, one.impl)):
             rate = numbers.figure((vars(row) | row.extra)[one.rate])
             unit = UNITS.get(one.rate) or extras.heading(one.rate)
             flagged = " (flagged)" if row.warnings else ""
@@ -47,11 +47,13 @@ def inspected(page: str, runs: Sequence[store.Run]) -> str:
         raise UsageError("no row of the page was compiled")
     lines = page.split("\n")
     for one in found:
-        row = rows[one.suite, one.case, one.impl]
+        row = rows[Key(one.suite, one.case, one.impl)]
         said = row.prediction or {}
         cells = [numbers.duration(row.floor_ms), numbers.duration(said.get("time_ms"))]
         cells.append(numbers.percent(said.get("slot_use")))
-        pair = [rows.get((one.suite, one.case, impl)) for impl in ("pallas_as_jax", "jax_pallas")]
+        pair = [
+            rows.get(Key(one.suite, one.case, impl)) for impl in ("pallas_as_jax", "jax_pallas")
+        ]
         for key in ("instructions_per_mflop", "loader_instructions"):
             counts = [f"{x.code[key]:.0f}" for x in pair if x and x.code and x.code[key]]
             cells.append(" / ".join(counts) if len(counts) == 2 else "")

@@ -13,6 +13,10 @@ import numpy as np
 
 from pallas_kernels.tuning import Tunable, fields_of
 
+# How a row was timed. A `Case` asks for the "device" clock, which on an NVIDIA card is CUPTI's.
+type Clock = Literal["cupti", "wall", "wall_sync"]
+type CacheState = Literal["cold", "warm"]
+
 BASELINE = "xla"
 JAX_PALLAS, TOKAMAX = "jax_pallas", "tokamax"  # The names of the suites' `Peer`s.
 # The emulator and the interpreter each get through this much in a few seconds.

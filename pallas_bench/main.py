@@ -21,13 +21,13 @@ __all__: list[str] = []
 def main(arguments: Sequence[str]) -> int:
     request = flags.parse(arguments)
     with flags.working_directory(request):
-        selected = selection.select(selection.sources(request.options), request.options)
+        variants = selection.select(selection.origins(request.options), request.options)
         if request.options.benchmark_list_tests:
-            names = [one.case.name for one in selected]
+            names = [of_case[0].case.name for of_case in selection.by_case(variants)]
             as_json = json.dumps({"benchmarks": [{"name": name} for name in names]})
             summary.print_lines([as_json] if request.benchmark_format == "json" else names)
             return Exit.OK
-        outcome = runner.execute(selected, request)
+        outcome = runner.execute(variants, request)
     assert outcome.folder
     logdir = shlex.quote(str(outcome.folder.parent))
     where = [

@@ -54,19 +54,19 @@ def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: 
     `run(cases, config={"stages": [2, 4]})`. Bad input raises `ValueError`.
     """
     arguments = [text for name, value in flags.items() for text in _as_flags(name, value)]
-    sources = []
+    origins = []
     if isinstance(cases, str | os.PathLike):
         arguments.append(f"--cases={os.fspath(cases)}")
     else:
         listed = [cases] if isinstance(cases, Case) else list(cases)
         if strays := [case for case in listed if not isinstance(case, Case)]:
             raise TypeError(f"run takes Cases, not {type(strays[0]).__name__}")
-        # One source a case, so that a task carries no more than it needs.
-        sources = [Origin(SUITE, pickled=cloudpickle.dumps([case])) for case in listed]
-    request = command_flags.parse(arguments, needs_cases=not sources)
+        # Each case is pickled alone, so that a task carries no more than it needs.
+        origins = [Origin(SUITE, pickled=cloudpickle.dumps([case])) for case in listed]
+    request = command_flags.parse(arguments, needs_cases=not origins)
     with command_flags.working_directory(request):
-        sources = [*selection.sources(request.options), *sources]
-        outcome = runner.execute(selection.select(sources, request.options), request)
+        origins = [*selection.origins(request.options), *origins]
+        outcome = runner.execute(selection.select(origins, request.options), request)
     runner.deliver(outcome, request)
     return Results(outcome)
 
@@ -106,10 +106,8 @@ def bench(
     own = Impl("pallas" if requirements.holds_kernel(traced.jaxpr) else "jax", fn)
     least = case.bytes or tree_bytes((case.inputs, traced.out_info))
     case = dataclasses.replace(case, impls=[own, *others], bytes=least)
-    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
-    outcome = runner.execute_here(
-        selection.Selected(Origin(SUITE, pickled=b""), case, picks), request
-    )
+    variants = selection.variants_of(Origin(SUITE, pickled=b""), case)
+    outcome = runner.execute_here(variants, request)
     return Results(outcome)
 
 

@@ -1,4 +1,4 @@
-"""Flags → cases → rows → reports."""
+"""One run from start to end: it measures the chosen variants, judges them and writes reports."""
 
 import dataclasses
 import pathlib
@@ -10,7 +10,7 @@ from pallas_bench.cli import command_line
 from pallas_bench.codegen import assembler, compiler
 from pallas_bench.errors import Exit, UsageError, cause_of
 from pallas_bench.execute import selection
-from pallas_bench.execute.selection import Selected
+from pallas_bench.execute.selection import Variant
 from pallas_bench.execute.session import Session, local_session, open_session
 from pallas_bench.options import Options, Request
 from pallas_bench.report import gates, google_benchmark, kernels, summary, tables, upload
@@ -43,21 +43,21 @@ class Outcome:
         return map(summary.for_terminal, lines)
 
 
-def execute(selected: Sequence[Selected], request: Request) -> Outcome:
+def execute(variants: Sequence[Variant], request: Request) -> Outcome:
     options = request.options
     if options.mode == "tune":
-        selected = traced.with_kernels_of_models(selected)
-    _check_ready(selected, request)
+        variants = traced.with_kernels_of_models(variants)
+    _check_ready(variants, request)
     findings: list[gates.Finding] = []
-    with Progress() as progress, open_session(selected, options, progress) as session:
+    with Progress() as progress, open_session(variants, options, progress) as session:
         recorder = session.recorder
         try:
             if options.mode == "tune":
-                search.tune(session, selected)
+                search.tune(session, variants)
                 recorder.finish()
                 findings = _shortfall(session)
             else:
-                findings = _measure_and_judge(session, selected, options)
+                findings = _measure_and_judge(session, variants, options)
         finally:  # A comparison that is refused leaves the run itself whole.
             recorder.save()
             failure = recorder.failure
@@ -68,17 +68,17 @@ def execute(selected: Sequence[Selected], request: Request) -> Outcome:
     return Outcome(run, recorder.folder, findings, status, unwritten)
 
 
-def execute_here(one: Selected, request: Request) -> Outcome:
-    """Runs one case in this process, and saves nothing."""
+def execute_here(variants: Sequence[Variant], request: Request) -> Outcome:
+    """Runs the variants of one case in this process, and saves nothing."""
     options = request.options
-    _check_ready([one], request)
-    with local_session(one, options, Progress(quiet=True)) as session:
-        findings = _measure_and_judge(session, [one], options)
+    _check_ready(variants, request)
+    with local_session(variants, options, Progress(quiet=True)) as session:
+        findings = _measure_and_judge(session, variants, options)
     return Outcome(run := session.recorder.run, None, findings, _status(run, options, findings))
 
 
 def deliver(outcome: Outcome, request: Request) -> None:
-    """Writes `--benchmark_out` and uploads. Then one error names whatever could not be written."""
+    """Writes `--benchmark_out` and uploads. Raises one error for all that could not be written."""
     problems = []
     if outcome.unwritten:
         first, *others = outcome.unwritten
@@ -102,11 +102,11 @@ def deliver(outcome: Outcome, request: Request) -> None:
         raise UsageError("; ".join(problems))
 
 
-def _check_ready(selected: Sequence[Selected], request: Request) -> None:
-    """Finds now what would otherwise fail after the measuring."""
+def _check_ready(variants: Sequence[Variant], request: Request) -> None:
+    """Raises the errors that would otherwise come only after all the measuring."""
     if request.options.mode == "tune":
-        search.check_tunable(selected)
-    has_kernel = any(pick.impl.kind == "pallas" for one in selected for pick in one.picks)
+        search.check_tunable(variants)
+    has_kernel = any(variant.impl.kind == "pallas" for variant in variants)
     if has_kernel:
         assembler.require_supported()
     if (mode := request.options.mode) in ("inspect", "verify"):
@@ -121,20 +121,21 @@ def _check_ready(selected: Sequence[Selected], request: Request) -> None:
 
 
 def _measure_and_judge(
-    session: Session, selected: Sequence[Selected], options: Options
+    session: Session, variants: Sequence[Variant], options: Options
 ) -> list[gates.Finding]:
-    agenda = session.planner.agenda(selected)
-    session.carry_out(agenda)
+    plan = session.planner.plan(variants)
+    session.carry_out(plan)
     session.recorder.finish()
     judged, standing = [], None
     if baseline := session.baseline:
         run = session.recorder.run
         chosen = selection.selected_by(run, baseline)
-        rules = options.threshold, chosen, options.force, verdicts.CONFIRMED_DRIFT
-        comparison = verdicts.compare(baseline, run, *rules)
+        comparison = verdicts.compare(
+            baseline, run, options.threshold, chosen, options.force, verdicts.CONFIRMED_DRIFT
+        )
         for _ in range(CONFIRMATIONS):
             if suspects := verdicts.suspects(comparison):
-                again = session.measure_again(agenda, suspects)
+                again = session.measure_again(plan, suspects)
                 comparison = verdicts.confirm(comparison, baseline, again)
         judged.append(gates.comparison_finding(comparison, baseline, session.recorder.run))
         standing = comparison.standing
@@ -147,7 +148,7 @@ def _measure_and_judge(
     if standing and not session.stop.interrupted.is_set():
         session.recorder.context["gate"] = standing
     if options.profile:
-        session.profile(agenda)
+        session.profile(plan)
     # A gate that failed has said already which rows it lacks.
     return judged if any(one.status for one in judged) else [*_shortfall(session), *judged]
 
@@ -160,10 +161,9 @@ def _shortfall(session: Session) -> list[gates.Finding]:
 
 
 def _status(run: Run, options: Options, findings: Sequence[gates.Finding]) -> Exit:
-    # A tuning candidate that fails costs only itself, unless its result was wrong.
+    # A tuning candidate that fails does not fail the run, unless its result was wrong.
     failed = any(row.failed and (not row.trial or row.status == "wrong") for row in run.rows)
-    if options.mode != "tune":
-        failed |= bool(kernels.unchecked(run.rows))
+    failed |= bool(kernels.unchecked(run.rows))
     if options.mode == "inspect":
         failed |= any(row.code_fault and not row.peer for row in run.rows)
     statuses = [Exit.ROW_FAILED if failed else Exit.OK, *(one.status for one in findings)]

@@ -9,7 +9,7 @@ from on_card import processes
 from on_card.steps import Result, Turn
 from pallas_bench.report import summary
 from pallas_bench.results import numbers, store
-from pallas_bench.results.rows import Row
+from pallas_bench.results.rows import Key, Row
 from pallas_bench.suites.headlines import HEADLINES, Headline
 from pallas_kernels import tuning
 from pallas_kernels.files import write_atomically
@@ -147,7 +147,7 @@ def _harness(
 def _timed(run: store.Run, headlines: Iterable[Headline]) -> list[tuple[Headline, Row]]:
     """Only a card's times are ever shown."""
     rows = {row.key: row for row in run.rows if row.status == "ok" and row.time_ms}
-    keyed = [(one, rows.get((one.suite, one.case, one.impl))) for one in headlines]
+    keyed = [(one, rows.get(Key(one.suite, one.case, one.impl))) for one in headlines]
     return [(one, row) for one, row in keyed if row and run.context.get("card")]
 
 

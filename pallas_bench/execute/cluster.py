@@ -93,7 +93,7 @@ class ClusterPool:
         for future, task in waiting.items():
             with contextlib.suppress(Exception):
                 future.cancel()
-            stopped = reason and [variant.row.stopped(reason) for variant in task.variants]
+            stopped = reason and [row.stopped(reason) for row in task.rows]
             yield task, stopped or _failed(task, "the cluster has no workers")
 
     def restart(self) -> None:
@@ -123,7 +123,7 @@ class ClusterPool:
 
 
 def _failed(task: Task, message: str) -> list[Row]:
-    return [variant.row.ended("error", message) for variant in task.variants]
+    return [row.ended("error", message) for row in task.rows]
 
 
 # The rest runs on the cluster's workers.

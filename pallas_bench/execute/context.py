@@ -24,7 +24,7 @@ LIBRARIES = (
 )
 
 
-def describe(device: Device, options: Options, sources: Sequence[Origin]) -> dict[str, Any]:
+def describe(device: Device, options: Options, origins: Sequence[Origin]) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("pallas-bench", "jax", "jaxlib", *CUDA, *LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -43,8 +43,8 @@ def describe(device: Device, options: Options, sources: Sequence[Origin]) -> dic
         "commit": commit,
         "dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),
         "working_directory": os.getcwd(),
-        # A run with no sources is in a notebook's own process, and is never resumed.
-        "fingerprints": fingerprints.take(sources, options, versions) if sources else {},
+        # A run with no origins is in a notebook's own process, and is never resumed.
+        "fingerprints": fingerprints.take(origins, options, versions) if origins else {},
         "flags": {key: value for key, value in options.as_dict().items() if key not in UNSTORED},
         "arguments": options.arguments,
         "xla_flags": os.environ.get("XLA_FLAGS", ""),

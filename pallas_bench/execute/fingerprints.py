@@ -34,7 +34,7 @@ IGNORED_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASS|^JAX_.*(PLATFORM|CACHE)", 
 
 
 def take(
-    sources: Sequence[suites.Origin], options: Options, versioned: Collection[str]
+    origins: Sequence[suites.Origin], options: Options, versioned: Collection[str]
 ) -> dict[str, str]:
     """A hash for each thing, by its name in a message. `versioned` packages need none."""
     found = {f"the package {name}": _hash_files(_files_of(name)) for name in OUR_PACKAGES}
@@ -46,17 +46,17 @@ def take(
         found["the tuning cache"] = _hash_files([pathlib.Path(os.path.expanduser(chosen))])
     of_jax = [x for x in os.environ if x.startswith("JAX_") and not IGNORED_VARIABLE.search(x)]
     found["a JAX_* variable"] = _hash(*(f"{name}={os.environ[name]}" for name in sorted(of_jax)))
-    if own := [source for source in sources if not source.built_in]:
+    if own := [origin for origin in origins if not origin.built_in]:
         found |= _of_user_code(own, {*OUR_PACKAGES, *versioned, *sys.stdlib_module_names})
     return found
 
 
-def _of_user_code(sources: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:
-    found = {"the notebook's cases": _hash(*(source.pickled for source in sources))}
+def _of_user_code(origins: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:
+    found = {"the notebook's cases": _hash(*(origin.pickled for origin in origins))}
     to_search = []
-    for source in (source for source in sources if source.file):
-        found[f"the file {source.file}"] = _hash(source.text)
-        to_search.append((pathlib.Path(os.path.expanduser(str(source.file))).parent, source.text))
+    for origin in (origin for origin in origins if origin.file):
+        found[f"the file {origin.file}"] = _hash(origin.text)
+        to_search.append((pathlib.Path(os.path.expanduser(str(origin.file))).parent, origin.text))
     # These include the modules whose names were computed.
     to_hash = {name for name in [*sys.modules] if "." not in name and _is_loaded_user_code(name)}
 

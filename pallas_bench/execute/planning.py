@@ -1,4 +1,8 @@
-"""Decides what each machine does with each row, so that every machine reports something true."""
+"""Turns the chosen variants into tasks, according to what this machine can run.
+
+A card from Ampere on checks and times every row. On any other machine, a Pallas row is compiled
+at full size and emulated at a small one, and only the other rows are timed.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +11,6 @@ import pathlib
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 
@@ -25,52 +28,73 @@ from pallas_bench.case import (
 )
 from pallas_bench.codegen import compiler
 from pallas_bench.emulator import context
-from pallas_bench.execute.selection import Pick, Selected, variant_name
+from pallas_bench.execute import selection
+from pallas_bench.execute.selection import Variant
 from pallas_bench.measure.device import Device
 from pallas_bench.options import Options, as_list_flag
 from pallas_bench.results import Key, Row
 from pallas_bench.results.plain import strict_json
-from pallas_bench.suites import FLAGS, SUITES, LeftOut, Origin, headlines, own_shapes
+from pallas_bench.results.rows import Action
+from pallas_bench.suites import FLAGS, SUITES, LeftOut, headlines, own_shapes
 from pallas_bench.suites.shapes import FORMS
-from pallas_bench.worker.tasks import Task, Variant
+from pallas_bench.worker.tasks import Task
 from pallas_kernels import hardware
 from pallas_kernels.tuning import identity_of
 
-VARIANTS_PER_HOST_TASK = 4
-CPU_SECONDS = 6
-# Fields of a `Case` that neither its rows' times nor their checks depend on.
+ROWS_PER_HOST_TASK = 4
+CPU_SECONDS = 6  # The timing that a run's rows share on a CPU, unless `--max_time` is given.
+# The fields of a `Case` or an `Impl` that affect neither the times of its rows nor their checks.
 NO_BEARING_ON_A_ROW = ("name", "title", "cpu_title", "impls", "stand_in", "on_cpu")
 
 
 @dataclasses.dataclass
-class Agenda:
+class RunPlan:
+    """All the work of one run.
+
+    Attributes:
+      on_device: The tasks for the workers that have the device. They run first.
+      on_host: The tasks that only compile, emulate or interpret.
+      settled: The rows that need no work, such as those that are skipped.
+      order: The order of the rows in the results.
+      copies: Without a card, identical work is timed once. For the key of a row that is timed,
+        these are the rows of other cases that take its result.
+    """
+
     on_device: list[Task] = dataclasses.field(default_factory=list)
     on_host: list[Task] = dataclasses.field(default_factory=list)
     settled: list[Row] = dataclasses.field(default_factory=list)
     order: list[Key] = dataclasses.field(default_factory=list)
-    # By the key of a row that a CPU times, the rows of other cases that are the very same work.
     copies: dict[Key, list[Row]] = dataclasses.field(default_factory=dict)
-    _timed: dict[Any, Sequence[Variant]] = dataclasses.field(default_factory=dict)
+    _rows_by_work: dict[object, Sequence[Row]] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> list[Row]:
-        """As they are before any work is done."""
+        """The run's rows, as they are before any work is done."""
         tasks = (*self.on_device, *self.on_host)
-        return [*self.settled, *(variant.row for task in tasks for variant in task.variants)]
+        return [*self.settled, *(row for task in tasks for row in task.rows)]
 
-    def is_repeat(self, case: Case, variants: Sequence[Variant]) -> bool:
-        """Whether the very same work is timed and judged already. If so, notes copies."""
-        impls = [impl_named(case, variant.impl) for variant in variants]
-        configs = {variant.row.impl: variant.config for variant in variants}
-        key = variants[0].row.suite, inputs_hash(case), _identity([case, impls, configs])
-        if (first := self._timed.setdefault(key, variants)) is not variants:
-            for source, copy in zip(first, variants, strict=True):
-                self.copies.setdefault(source.row.key, []).append(copy.row)
-        return first is not variants
+    def reserve(self, *rows: Row) -> None:
+        """Gives these rows the next places in the results."""
+        self.order += [row.key for row in rows]
+
+    def time_once(self, case: Case, task: Task) -> None:
+        """Adds a task, unless an earlier one does the same work. Its rows then become copies."""
+        impls = [impl_named(case, row.impl_name) for row in task.rows]
+        configs = {row.impl: row.config for row in task.rows}
+        work = task.origin.suite, inputs_hash(case), _identity([case, impls, configs])
+        if originals := self._rows_by_work.get(work):
+            for original, copy in zip(originals, task.rows, strict=True):
+                self.copies.setdefault(original.key, []).append(copy)
+        else:
+            self._rows_by_work[work] = task.rows
+            self.on_device.append(task)
 
 
-def _identity(x: Any) -> object:
-    """Equal for cases, or `Impl`s, that must give the same rows. An unknown object is itself."""
+def _identity(x: object) -> object:
+    """Returns a key that is equal for cases, or `Impl`s, that must give the same rows.
+
+    An object of an unknown type, such as a function, equals only itself.
+    """
     if isinstance(x, Case | Impl):
         return _identity({k: v for k, v in vars(x).items() if k not in NO_BEARING_ON_A_ROW})
     if isinstance(x, functools.partial):
@@ -85,36 +109,40 @@ def _identity(x: Any) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
+    """Makes the rows and the tasks of a run on one device."""
+
     device: Device
     options: Options
     folder: pathlib.Path
-    timed_before: Collection[Key] = ()
+    timed_before: Collection[Key] = ()  # The rows that have a time in the gate's baseline.
 
     @property
     def card(self) -> hardware.Card:
-        """The card that rows are compiled for, and their configs chosen for."""
+        """The card that rows are compiled for, and that their configs are chosen for."""
         return self.options.target(self.device.card)
 
     def runs(self, impl: Impl) -> bool:
+        """Whether the device itself can run this implementation."""
         return impl.kind != "pallas" or self.device.card is not None
 
-    def variant(
-        self, one: Selected, pick: Pick, small: Case | None = None, interpreted: bool = False
-    ) -> Variant:
-        case, named = small or one.case, pick.name != pick.impl.name
-        impl = impl_named(case, pick.impl.name)
-        peer = one.source.built_in and isinstance(pick.impl, Peer)
-        row = Row(
-            suite=one.source.suite,
+    def row(self, variant: Variant, small: Case | None = None, interpreted: bool = False) -> Row:
+        """Returns the blank row of a variant, at full size or on the smaller case `small`."""
+        case = small or variant.case
+        impl = impl_named(case, variant.impl.name)
+        spells_overrides = variant.name != impl.name
+        peer = variant.origin.built_in and isinstance(variant.impl, Peer)
+        return Row(
+            suite=variant.origin.suite,
             case=case.name,
-            impl=pick.name,
-            variant_of=impl.name if named else None,
-            overrides=pick.config if named else None,
+            impl=variant.name,
+            variant_of=impl.name if spells_overrides else None,
+            overrides=variant.overrides if spells_overrides else None,
+            config=variant.overrides or None,
             absence="left_out" if isinstance(case, LeftOut) else None,
             kind=impl.kind,
             peer=peer,
-            must_check=not peer and self._must_check(one, impl),
-            stands_in_for=one.case.name if small else None,
+            must_check=not peer and self._must_check(variant, impl),
+            stands_in_for=variant.case.name if small else None,
             interpreted=interpreted,
             shape=case.shape,
             title=case.title or None,
@@ -124,212 +152,250 @@ class Planner:
             flops=case.flops or None,
             bytes=impl.bytes or case.bytes or None,
             note=impl.note,
-            repeat=_repeat_command(one.source, one.case, pick, self.options),
+            repeat=_repeat_command(variant, self.options),
             extra=strict_json(case.extra),
         )
-        # The estimate that skips slow rows is rough, and a gate must not lose a row to it.
-        however_slow = row.key in self.timed_before
-        return Variant(row, impl.name, pick.config, self.card, interpreted, however_slow)
 
-    def _must_check(self, one: Selected, impl: Impl) -> bool:
-        """Whether this is a user's own kernel, or ours at a user's own shape."""
+    def _must_check(self, variant: Variant, impl: Impl) -> bool:
+        """Whether this is a user's own kernel, or one of ours at a user's own shape."""
         if impl.kind != "pallas" or not impl.interpret or impl.missing:
             return False
-        suite = one.source.suite
-        own = not one.source.built_in or (suite in FORMS and bool(own_shapes(self.options, suite)))
-        return own and self.options.mode != "tune"
+        if self.options.mode == "tune":  # A search fails only if a candidate is wrong.
+            return False
+        if not variant.origin.built_in:
+            return True
+        suite = variant.origin.suite
+        return suite in FORMS and bool(own_shapes(self.options, suite))
 
-    def task(self, action: Any, one: Selected, variants: Sequence[Variant]) -> Task:
-        case = one.case
-        names = {variant.impl for variant in variants}
-        donates = any(impl.carry for impl in case.impls if impl.name in names)
-        wall = action == "measure" and (case.clock != "device" or case.once or donates)
-        how = self.options, self.folder, wall, case.data_parallel
-        return Task(action, one.source, case.name, tuple(variants), *how)
+    def task(self, action: Action, variant: Variant, rows: Sequence[Row]) -> Task:
+        """Returns a task for rows of the case that `variant` belongs to."""
+        case = variant.case
+        donates = any(impl_named(case, row.impl_name).carry for row in rows)
+        needs_wall_clock = case.clock != "device" or case.once or donates
+        return Task(
+            action=action,
+            origin=variant.origin,
+            case=case.name,
+            rows=tuple(rows),
+            card=self.card,
+            options=self.options,
+            folder=self.folder,
+            on_wall_clock=action == "measure" and needs_wall_clock,
+            data_parallel=case.data_parallel,
+            # The estimate that skips slow rows is rough, and a gate must not lose a row to it.
+            never_too_slow=frozenset(row.impl for row in rows if row.key in self.timed_before),
+            by_kernel=action == "verify" and _is_checked_by_kernel(variant, rows[0]),
+        )
 
-    def agenda(self, selected: Sequence[Selected]) -> Agenda:
-        agenda = Agenda()
-        for one in selected:
-            if one.case.data_parallel and len(self.device.peers) < 2:
-                if len(selected) == 1:  # It was asked for by name.
-                    self._skip(agenda, one, "it needs several devices")
-            elif all(impl.missing for impl in one.case.impls):
-                self._skip(agenda, one)
+    def plan(self, variants: Sequence[Variant]) -> RunPlan:
+        plan, cases = RunPlan(), selection.by_case(variants)
+        for of_case in cases:
+            case = of_case[0].case
+            if case.data_parallel and len(self.device.peers) < 2:
+                if len(cases) == 1:  # It was asked for by name, so say why it has no result.
+                    self._plan_skips(plan, of_case, "it needs several devices")
+            elif all(impl.missing for impl in case.impls):
+                self._plan_skips(plan, of_case)
             elif self.options.mode == "inspect":
-                self._inspect(agenda, one)
+                self._plan_inspect(plan, of_case)
             elif self.options.mode == "verify":
-                self._verify(agenda, one)
+                self._plan_verify(plan, of_case)
             else:
-                self._bench(agenda, one)
+                self._plan_bench(plan, of_case)
         if self.options.budget:
-            for queue in (agenda.on_device, agenda.on_host):
-                queue.sort(key=lambda task: headlines.rank(task.source.suite, task.case))
-        if self.device.platform == "cpu" and not self.options.max_time and agenda.on_device:
-            # A CPU's speed wanders over seconds, so a short run can afford to watch for longer.
-            share = CPU_SECONDS / sum(len(task.variants) for task in agenda.on_device)
+            for tasks in (plan.on_device, plan.on_host):
+                tasks.sort(key=lambda task: headlines.rank(task.origin.suite, task.case))
+        if self.device.platform == "cpu" and not self.options.max_time and plan.on_device:
+            # A CPU's speed drifts over seconds, so a run with few rows times each for longer.
+            share = CPU_SECONDS / sum(len(task.rows) for task in plan.on_device)
             options = dataclasses.replace(self.options, max_time=min(max(share, 0.1), 2.0))
-            agenda.on_device = [dataclasses.replace(t, options=options) for t in agenda.on_device]
-        return agenda
+            plan.on_device = [dataclasses.replace(task, options=options) for task in plan.on_device]
+        return plan
 
-    def _skip(self, agenda: Agenda, one: Selected, why: str | None = None) -> None:
-        for pick in one.picks:
-            row = self.variant(one, pick).row.ended("skipped", why or str(pick.impl.missing))
-            agenda.order.append(row.key)
-            agenda.settled.append(row)
+    # Each of the methods below plans the variants of one case.
 
-    def _inspect(self, agenda: Agenda, one: Selected) -> None:
-        picks = [p for p in one.picks if p.impl.kind == "pallas"]
-        picks += _baseline(one.picks) if picks else []
-        variants = []
-        for pick in picks:
-            variant = self.variant(one, pick)
-            ours = pick.impl.kind == "pallas" and pick.impl.interpret
-            if ours and context.knows(variant.card):
-                variant = dataclasses.replace(variant, emulated=self._emulated(one, pick))
-            variants.append(variant)
-        agenda.order += [variant.row.key for variant in variants]
-        self._add_host(agenda, "compile", one, variants)
+    def _plan_skips(self, plan: RunPlan, variants: Sequence[Variant], why: str = "") -> None:
+        for variant in variants:
+            row = self.row(variant).ended("skipped", why or str(variant.impl.missing))
+            plan.reserve(row)
+            plan.settled.append(row)
 
-    def _emulated(self, one: Selected, pick: Pick) -> tuple[Variant, ...]:
-        """The case or its stand-in if either is small enough, and then a sample if it needs one."""
-        found = []
-        if can_interpret(one.case):
-            found.append(self.variant(one, pick, stand_in_of(one.case), interpreted=True))
-        if _needs_sample(one):
-            full = self.variant(one, pick, interpreted=True)
-            found.append(dataclasses.replace(full, sampled=True))
-        return tuple(found)
+    def _plan_inspect(self, plan: RunPlan, variants: Sequence[Variant]) -> None:
+        """Compiles each kernel and the baseline. The emulator then counts what a kernel does."""
+        if not (kernels := _kernels(variants)):
+            return
+        for batch in itertools.batched([*kernels, *_baseline(variants)], ROWS_PER_HOST_TASK):
+            task = self.task("compile", batch[0], [self.row(variant) for variant in batch])
+            checks = tuple(check for variant in batch for check in self._inspect_checks(variant))
+            plan.reserve(*task.rows)
+            plan.on_host.append(dataclasses.replace(task, checks=checks))
 
-    def _verify(self, agenda: Agenda, one: Selected) -> None:
-        """A task for each row, since one may take minutes."""
-        small = stand_in_of(one.case)
-        for pick in _every_config([pick for pick in one.picks if pick.impl.kind == "pallas"]):
-            full = self.variant(one, pick, interpreted=not self.runs(pick.impl))
-            agenda.order.append(full.row.key)
+    def _inspect_checks(self, variant: Variant) -> Iterator[Task]:
+        if variant.impl.kind != "pallas" or not self._emulates(variant.impl):
+            return
+        if can_interpret(variant.case):
+            small = self.row(variant, stand_in_of(variant.case), interpreted=True)
+            yield self.task("measure", variant, [small])
+        if _needs_sample(variant):
+            yield self.task("verify", variant, [self.row(variant, interpreted=True)])
+
+    def _plan_verify(self, plan: RunPlan, variants: Sequence[Variant]) -> None:
+        """Checks each kernel at full size and on its stand-in.
+
+        Every row is a task of its own, since one may take minutes.
+        """
+        case = variants[0].case
+        small = stand_in_of(case)
+        for variant in _with_every_config(_kernels(variants)):
+            full = self.row(variant, interpreted=not self.runs(variant.impl))
+            plan.reserve(full)
+            task = self.task("verify", variant, [full])
             if not full.interpreted:
-                agenda.on_device.append(self.task("verify", one, [full]))
-            elif _checked_by_kernel(one) and pick.impl.interpret:
-                by_kernel = dataclasses.replace(full, by_kernel=True)
-                agenda.on_host.append(self.task("verify", one, [by_kernel]))
-            elif one.case.counts and (small or not can_interpret(one.case)):
+                plan.on_device.append(task)
+            elif not task.by_kernel and case.counts and (small or not can_interpret(case)):
                 reason = "a whole model is emulated only as its stand-in"
-                agenda.settled.append(full.row.ended("skipped", reason))
+                plan.settled.append(full.ended("skipped", reason))
             else:
-                agenda.on_host.append(self.task("verify", one, [full]))
-            if small and pick.impl.interpret:
-                stand_in = self.variant(one, pick, small, interpreted=True)
-                agenda.order.append(stand_in.row.key)
+                plan.on_host.append(task)
+
+            if small and variant.impl.interpret:
+                stand_in = self.row(variant, small, interpreted=True)
+                plan.reserve(stand_in)
                 if context.knows(self.card):
-                    agenda.on_host.append(self.task("verify", one, [stand_in]))
+                    plan.on_host.append(self.task("verify", variant, [stand_in]))
                 else:
-                    reason = f"the emulator does not know {stand_in.card.arch.name}"
-                    agenda.settled.append(stand_in.row.ended("skipped", reason))
+                    reason = f"the emulator does not know {self.card.arch.name}"
+                    plan.settled.append(stand_in.ended("skipped", reason))
 
-    def _bench(self, agenda: Agenda, one: Selected) -> None:
+    def _plan_bench(self, plan: RunPlan, variants: Sequence[Variant]) -> None:
+        """Compiles each kernel, times what the device can run, and emulates what it cannot."""
+        first, case = variants[0], variants[0].case
         platforms = {None, self.device.platform, "cuda" if self.device.capability else None}
-        picks = [pick for pick in one.picks if pick.impl.platform in platforms]
-        full = {pick.name: self.variant(one, pick) for pick in picks}
-        agenda.order += [variant.row.key for variant in full.values()]
-        absent = [pick for pick in picks if not self.runs(pick.impl)]
-        compiled = [full[pick.name] for pick in picks if pick.impl.kind == "pallas"]
+        variants = [variant for variant in variants if variant.impl.platform in platforms]
+        runnable = [variant for variant in variants if self.runs(variant.impl)]
+        cardless = [variant for variant in variants if not self.runs(variant.impl)]
+        plan.reserve(*map(self.row, variants))
+
+        compiled = _kernels(variants)
         # A card counts the baseline's launches itself, and a whole model takes minutes to compile.
-        if absent and compiler.available() and not (one.case.counts or one.case.on_cpu):
-            compiled += [full[pick.name] for pick in _baseline(picks)]
-        self._add_host(agenda, "compile", one, compiled)
-        native = [pick for pick in picks if self.runs(pick.impl)]
-        timed = [[full[pick.name] for pick in native]]
+        if cardless and compiler.available() and not (case.counts or case.on_cpu):
+            compiled += _baseline(variants)
+        plan.on_host += self._host_tasks("compile", first, [*map(self.row, compiled)])
 
-        def on(small: Case) -> list[Variant]:
-            there = {impl.name for impl in small.impls}
-            return [self.variant(one, pick, small) for pick in native if pick.impl.name in there]
+        # Each list holds the rows of one size, which are timed in the same rounds.
+        on_cpu = self.device.platform == "cpu"
+        timed = [[self.row(variant) for variant in runnable]]
+        if on_cpu and (cpu_case := named_after(case, case.on_cpu)):
+            timed = [[] if case.on_cpu is case.stand_in else self._rows_on(cpu_case, runnable)]
+            plan.reserve(*timed[0])
+        if (cardless or on_cpu) and (small := stand_in_of(case)):
+            timed.append(self._rows_on(small, runnable))
 
-        if self.device.platform == "cpu" and (small := named_after(one.case, one.case.on_cpu)):
-            timed = [[] if one.case.on_cpu is one.case.stand_in else on(small)]
-            agenda.order += [variant.row.key for variant in timed[0]]
-        if (absent or self.device.platform == "cpu") and (small := stand_in_of(one.case)):
-            timed.append(on(small))
-        if can_interpret(one.case):
-            self._interpret(agenda, one, absent, timed[-1])
-        by_kernel = _checked_by_kernel(one)
-        if (_needs_sample(one) or by_kernel) and compiler.available():
-            for pick in (p for p in absent if p.impl.interpret and context.knows(self.card)):
-                variant = self.variant(one, pick, interpreted=True)
-                variant = dataclasses.replace(variant, by_kernel=by_kernel)
-                agenda.on_host.append(self.task("verify", one, [variant]))
-        agenda.order += [variant.row.key for variant in timed[-1]]
-        for variants in filter(None, timed):
-            # Beside a kernel, a baseline is timed in the same rounds.
-            shareable = self.device.card is None and all(v.row.kind != "pallas" for v in variants)
-            if not (
-                shareable and agenda.is_repeat(sized(one.case, variants[0].row.case), variants)
-            ):
-                agenda.on_device.append(self.task("measure", one, variants))
-
-    def _interpret(
-        self, agenda: Agenda, one: Selected, picks: Sequence[Pick], timed: list[Variant]
-    ) -> None:
-        checked = []
-        for pick in (pick for pick in picks if pick.impl.interpret):
-            variant = self.variant(one, pick, stand_in_of(one.case), interpreted=True)
-            agenda.order.append(variant.row.key)
-            if reason := interpreter_gap(pick.impl, variant.card):
-                agenda.settled.append(variant.row.ended("unsupported", reason))
-            else:
-                checked.append(variant)
+        emulated = self._plan_small_checks(plan, cardless) if can_interpret(case) else []
         if self.options.time_interpreted:
-            timed += checked
+            timed[-1] += emulated
         else:
-            self._add_host(agenda, "measure", one, checked)
+            plan.on_host += self._host_tasks("measure", first, emulated)
+        self._plan_full_size_checks(plan, cardless)
 
-    def _add_host(
-        self, agenda: Agenda, action: str, one: Selected, variants: Sequence[Variant]
-    ) -> None:
-        batches = itertools.batched(variants, VARIANTS_PER_HOST_TASK)
-        agenda.on_host += [self.task(action, one, batch) for batch in batches]
+        plan.reserve(*timed[-1])
+        for rows in filter(None, timed):
+            task = self.task("measure", first, rows)
+            # A baseline must be timed in the same rounds as its kernel, so it cannot be a copy.
+            if self.device.card or any(row.kind == "pallas" for row in rows):
+                plan.on_device.append(task)
+            else:
+                plan.time_once(sized(case, rows[0].case), task)
+
+    def _plan_small_checks(self, plan: RunPlan, kernels: Sequence[Variant]) -> list[Row]:
+        """Returns the rows that check these kernels without a card, on a stand-in if need be."""
+        rows = []
+        for variant in kernels:
+            if not variant.impl.interpret:
+                continue
+            row = self.row(variant, stand_in_of(variant.case), interpreted=True)
+            plan.reserve(row)
+            if reason := interpreter_gap(variant.impl, self.card):
+                plan.settled.append(row.ended("unsupported", reason))
+            else:
+                rows.append(row)
+        return rows
+
+    def _plan_full_size_checks(self, plan: RunPlan, kernels: Sequence[Variant]) -> None:
+        for variant in kernels:
+            if compiler.available() and self._emulates(variant.impl):
+                task = self.task("verify", variant, [self.row(variant, interpreted=True)])
+                if task.by_kernel or _needs_sample(variant):
+                    plan.on_host.append(task)
+
+    def _emulates(self, impl: Impl) -> bool:
+        return bool(impl.interpret) and context.knows(self.card)
+
+    def _rows_on(self, small: Case, variants: Sequence[Variant]) -> list[Row]:
+        """Returns the rows of those variants whose `Impl` the smaller case has too."""
+        names = {impl.name for impl in small.impls}
+        return [self.row(variant, small) for variant in variants if variant.impl.name in names]
+
+    def _host_tasks(self, action: Action, variant: Variant, rows: Sequence[Row]) -> list[Task]:
+        batches = itertools.batched(rows, ROWS_PER_HOST_TASK)
+        return [self.task(action, variant, batch) for batch in batches]
 
 
-def _baseline(picks: Sequence[Pick]) -> list[Pick]:
-    return [pick for pick in picks if pick.name == BASELINE and pick.impl.kind == "xla"]
+def _kernels(variants: Sequence[Variant]) -> list[Variant]:
+    return [variant for variant in variants if variant.impl.kind == "pallas"]
 
 
-def _every_config(picks: Sequence[Pick]) -> Iterator[Pick]:
-    """Each config that an `Impl` lists, unless `--config` chose. The first keeps its name."""
-    for pick in picks:
-        configs = () if pick.config else pick.impl.configs
-        listed = [identity_of(config) | dict(pick.impl.config) for config in configs]
-        named = {variant_name(pick.name, config): config for config in listed}
-        for index, (name, config) in enumerate(named.items()):
-            yield Pick(name if index else pick.name, pick.impl, config)
-        if not named:
-            yield pick
+def _baseline(variants: Sequence[Variant]) -> list[Variant]:
+    """Returns the baseline's variant, if it is among these and XLA compiles it."""
+    return [v for v in variants if v.name == BASELINE and v.impl.kind == "xla"]
+
+
+def _with_every_config(variants: Sequence[Variant]) -> Iterator[Variant]:
+    """Yields a variant for each config that an `Impl` lists, unless `--config` has chosen."""
+    for variant in variants:
+        impl = variant.impl
+        if variant.overrides or not impl.configs:
+            yield variant
+            continue
+        listed = (variant.fixing(identity_of(x) | dict(impl.config)) for x in impl.configs)
+        default, *others = {one.name: one for one in listed}.values()
+        yield dataclasses.replace(default, name=variant.name)
+        yield from others
 
 
 def interpreter_gap(impl: Impl, card: hardware.Card) -> str | None:
-    """Why the interpreter cannot run a kernel that cannot be emulated either."""
+    """Returns why the interpreter cannot run a kernel, if the emulator cannot run it either."""
     emulated = compiler.available() and context.knows(card)
     return impl.interpret if isinstance(impl.interpret, str) and not emulated else None
 
 
 def can_interpret(case: Case) -> bool:
+    """Whether a case, or its stand-in, is small enough to run whole without a card."""
     return is_small(case) or case.stand_in is not None
 
 
-def _needs_sample(one: Selected) -> bool:
-    """Whether a user's kernel runs at full size, where it may have faults that a stand-in hides.
+def _needs_sample(variant: Variant) -> bool:
+    """Whether the emulator runs a sample of the full size, to find faults that a stand-in hides.
 
-    The suites leave theirs to `--mode=verify`. Samples of a whole model's kernels settle no value.
+    It does so for a user's kernels. The suites leave theirs to `--mode=verify`.
     """
-    emulated_whole = is_small(one.case) and not one.case.stand_in
-    return not (one.source.built_in or one.case.counts or emulated_whole)
+    case = variant.case
+    emulated_whole = is_small(case) and not case.stand_in
+    return not (variant.origin.built_in or case.counts or emulated_whole)
 
 
-def _checked_by_kernel(one: Selected) -> bool:
-    """Whether this is one of the suites' whole models, whose stand-in has other configs."""
-    return one.source.built_in and bool(one.case.counts and one.case.stand_in)
+def _is_checked_by_kernel(variant: Variant, row: Row) -> bool:
+    """Whether a row is that of a suite's whole model, at full size and without a card.
+
+    Such a model is too large to emulate, and its stand-in's kernels choose other configs.
+    """
+    whole_model = variant.origin.built_in and bool(variant.case.counts and variant.case.stand_in)
+    at_full_size = row.interpreted and not row.stands_in_for
+    return whole_model and at_full_size and bool(variant.impl.interpret)
 
 
 def combine(measured: Row | None, compiled: Row | None) -> Row:
-    """One row from what running it and compiling it each found."""
+    """Merges what running a row found with what compiling it found."""
     if not (measured and compiled):
         return next(row for row in (measured, compiled) if row)
     if measured.interpreted:
@@ -348,24 +414,26 @@ def combine(measured: Row | None, compiled: Row | None) -> Row:
     return row
 
 
-def _repeat_command(source: Origin, case: Case, pick: Pick, options: Options) -> str | None:
-    if not source.flag:
+def _repeat_command(variant: Variant, options: Options) -> str | None:
+    """Returns the command that runs only this variant and its baseline, if any command can."""
+    origin, case = variant.origin, variant.case
+    if not origin.flag:
         return None
-    impls = {pick.impl.name} | ({BASELINE} & {impl.name for impl in case.impls})
-    suite = None if source.file else SUITES.get(source.suite)
-    command = ["python", "-m", "pallas_bench.main", source.flag]
-    command += [
+    impls = {variant.impl.name} | ({BASELINE} & {impl.name for impl in case.impls})
+    command = [
+        *("python", "-m", "pallas_bench.main", origin.flag),
         f"--benchmark_filter=^{re.escape(case.name)}$",
         f"--impls={as_list_flag(sorted(impls))}",
+        *(f"--config={name}={value}" for name, value in variant.overrides.items()),
     ]
-    command += [f"--config={name}={value}" for name, value in pick.config.items()]
-    own = set(suite.flags if suite else ())
+    suite = None if origin.file else SUITES.get(origin.suite)
+    kept = set(suite.flags if suite else ())
     if suite and suite.case_flags:
-        if suite.always_from_flags or own_shapes(options, source.suite):
+        if suite.always_from_flags or own_shapes(options, origin.suite):
             command.append(f"--{suite.case_flags[0]}={case.shape}")
         else:
-            own -= set(suite.only_with_shapes)
-        own -= set(suite.case_flags)
-    foreign = set(FLAGS) - own
-    command += [f for f in options.repeat_flags if f.lstrip("-").partition("=")[0] not in foreign]
+            kept -= set(suite.only_with_shapes)
+        kept -= set(suite.case_flags)
+    dropped = set(FLAGS) - kept
+    command += [f for f in options.repeat_flags if f.lstrip("-").partition("=")[0] not in dropped]
     return shlex.join(command)

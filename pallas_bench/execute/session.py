@@ -11,28 +11,29 @@ import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from pallas_bench.case import footprint
 from pallas_bench.errors import UsageError
-from pallas_bench.execute import context, devices, environment, planning
+from pallas_bench.execute import context, devices, environment, planning, selection
 from pallas_bench.execute.baselines import Baseline
 from pallas_bench.execute.cluster import ClusterPool
-from pallas_bench.execute.selection import Selected
+from pallas_bench.execute.selection import Variant
 from pallas_bench.execute.this_process import ThisProcess
 from pallas_bench.execute.worker import Pool, Stop, Worker
 from pallas_bench.measure.device import Device, probe
 from pallas_bench.options import Options
 from pallas_bench.report.progress import Progress
 from pallas_bench.results import Key, Row, store, verdicts
+from pallas_bench.results.rows import Action
 from pallas_bench.worker.tasks import Task
 
 H100_MEMORY_BYTES = 80 * 2**30
-OWN_TO_A_COPY = ("case", "stands_in_for", "title", "cpu_title", "repeat")
 
 
 @dataclasses.dataclass(frozen=True)
 class Session:
+    """A run in progress: its workers, and the recorder of its rows."""
+
     planner: planning.Planner
     recorder: store.Recorder
     device_pool: Pool | ClusterPool | ThisProcess
@@ -44,24 +45,26 @@ class Session:
     def record(self, row: Row) -> None:
         self.recorder.add(row if row.failed else dataclasses.replace(row, repeat=None))
 
-    def carry_out(self, agenda: planning.Agenda) -> None:
+    def carry_out(self, plan: planning.RunPlan) -> None:
         """Times first and compiles afterwards, so that nothing competes with the timing.
 
-        Tasks whose rows the recorder has already, from an interrupted run, are not repeated.
+        A resumed run does not repeat the tasks whose rows the recorder has already.
         """
-        todo: dict[Key, set[str]] = {}
-        for task in (*agenda.on_device, *agenda.on_host):
-            for variant in task.variants:
-                todo.setdefault(variant.row.key, set()).add(task.action)
-        for copy in (copy for copies in agenda.copies.values() for copy in copies):
+        # A row may need several actions. `todo` has those that are left, and `found` has the form
+        # in which each finished action returned the row.
+        todo: dict[Key, set[Action]] = {}
+        for task in (*plan.on_device, *plan.on_host):
+            for row in task.rows:
+                todo.setdefault(row.key, set()).add(task.action)
+        for copy in (copy for copies in plan.copies.values() for copy in copies):
             todo.setdefault(copy.key, set()).add("measure")
-        found: dict[str, dict[Key, Row]] = collections.defaultdict(dict)
+        found: dict[Action, dict[Key, Row]] = collections.defaultdict(dict)
         for row in self.recorder.run.rows:
             for action in todo.get(row.key, set()) - set(row.pending):
                 found[action][row.key] = row
                 todo[row.key].remove(action)
 
-        def arrive(action: str, row: Row) -> None:
+        def arrive(action: Action, row: Row) -> None:
             if row.unfinished and row.key in found[action]:
                 return  # An earlier attempt got further.
             found[action][row.key] = row
@@ -70,19 +73,19 @@ class Session:
             ran = found["measure"].get(row.key) or found["verify"].get(row.key)
             whole = planning.combine(ran, found["compile"].get(row.key))
             self.record(dataclasses.replace(whole, pending=sorted(todo.get(row.key, ()))))
-            for copy in agenda.copies.get(row.key, ()) if action == "measure" else ():
-                own: Any = {name: getattr(copy, name) for name in OWN_TO_A_COPY}
-                arrive(action, dataclasses.replace(row, **own, same_as=row.case))
+            if action == "measure":
+                for copy in plan.copies.get(row.key, ()):
+                    arrive(action, _with_result_of(copy, row))
 
         def needed(tasks: Sequence[Task]) -> list[Task]:
-            return [t for t in tasks if any(t.action in todo[v.row.key] for v in t.variants)]
+            return [t for t in tasks if any(t.action in todo[row.key] for row in t.rows)]
 
-        self.recorder.reserve(agenda.order)
-        for row in agenda.settled:
+        self.recorder.reserve(plan.order)
+        for row in plan.settled:
             arrive("measure", row)
         stages = (
-            (self.device_pool, needed(agenda.on_device)),
-            (self.host_pool, needed(agenda.on_host)),
+            (self.device_pool, needed(plan.on_device)),
+            (self.host_pool, needed(plan.on_host)),
         )
         self.progress.expect(sum(len(tasks) for _, tasks in stages))
         for pool, tasks in stages:
@@ -91,25 +94,26 @@ class Session:
                     arrive(task.action, row)
                 self.progress.advance(rows)
 
-    def measure_again(self, agenda: planning.Agenda, keys: Collection[Key]) -> list[Row]:
-        """The cases that have these rows, in processes that have run nothing else."""
-        tasks = [t for t in agenda.on_device if any(v.row.key in keys for v in t.variants)]
-        return self._afresh(tasks)
+    def measure_again(self, plan: planning.RunPlan, keys: Collection[Key]) -> list[Row]:
+        """Times the cases that have these rows again, in processes that have run nothing else."""
+        tasks = [task for task in plan.on_device if any(row.key in keys for row in task.rows)]
+        return self._in_new_processes(tasks)
 
-    def profile(self, agenda: planning.Agenda) -> None:
+    def profile(self, plan: planning.RunPlan) -> None:
+        """Adds a trace to each row that was timed."""
         rows = {row.key: row for row in self.recorder.run.rows}
         tasks = [
-            dataclasses.replace(task, action="profile", variants=variants)
-            for task in agenda.on_device
-            if (variants := tuple(v for v in task.variants if verdicts.timed(rows.get(v.row.key))))
+            dataclasses.replace(task, action="profile", rows=timed)
+            for task in plan.on_device
+            if (timed := tuple(row for row in task.rows if verdicts.timed(rows.get(row.key))))
         ]
-        for traced in self._afresh(tasks):
+        for traced in self._in_new_processes(tasks):
             row = rows[traced.key]
             failure = [] if traced.status == "ok" else [f"no profile: {traced.message}"]
             warnings = [*row.warnings, *traced.warnings, *failure]
             self.record(dataclasses.replace(row, warnings=warnings, profile=traced.profile))
 
-    def _afresh(self, tasks: Sequence[Task]) -> list[Row]:
+    def _in_new_processes(self, tasks: Sequence[Task]) -> list[Row]:
         self.device_pool.restart()
         self.progress.expect(len(tasks))
         found = []
@@ -119,9 +123,22 @@ class Session:
         return found
 
 
+def _with_result_of(copy: Row, measured: Row) -> Row:
+    """Returns the measured row, under the names of another case that does the same work."""
+    return dataclasses.replace(
+        measured,
+        case=copy.case,
+        stands_in_for=copy.stands_in_for,
+        title=copy.title,
+        cpu_title=copy.cpu_title,
+        repeat=copy.repeat,
+        same_as=measured.case,
+    )
+
+
 @contextlib.contextmanager
 def open_session(
-    selected: Sequence[Selected], options: Options, progress: Progress
+    variants: Sequence[Variant], options: Options, progress: Progress
 ) -> Iterator[Session]:
     """Finds the device and makes the run folder. A run that is refused leaves no folder."""
     stop = Stop(time.monotonic() + (options.budget or math.inf))
@@ -133,18 +150,19 @@ def open_session(
         stack.callback(early_log.unlink, missing_ok=True)
         device_pool, device = devices.open_pool(options, early_log, progress)
         stack.callback(device_pool.close)
-        _check_fit(selected, options, device)
-        described = context.describe(device, options, [one.source for one in selected])
+        _check_fit(variants, options, device)
+        origins = [of_case[0].origin for of_case in selection.by_case(variants)]
+        described = context.describe(device, options, origins)
         baseline = None
         if given:
-            planned = planning.Planner(device, options, logdir).agenda(selected).rows
+            planned = planning.Planner(device, options, logdir).plan(variants).rows
             baseline = given.for_run(store.Run(described, planned), options.force)
 
         folder = resumed or store.create_folder(logdir, described["commit"])
         stack.enter_context(store.in_use(folder))
         fresh = store.Run(described | {"run": folder.name, "finished": False}, [])
         if baseline:
-            fresh.context["gate"] = verdicts.Standing.UNDECIDED  # So it stays, if it is killed.
+            fresh.context["gate"] = verdicts.Standing.UNDECIDED  # A killed run keeps this.
         earlier = store.load(folder) if resumed else fresh
         context.check_resumable(earlier.context, described)
         log = folder / "log.txt"
@@ -175,10 +193,12 @@ def open_session(
 
 
 @contextlib.contextmanager
-def local_session(one: Selected, options: Options, progress: Progress) -> Iterator[Session]:
-    """For one case in this process. Its folder goes when it ends."""
-    device, pool = probe(), ThisProcess(one.case)
-    _check_fit([one], options, device)
+def local_session(
+    variants: Sequence[Variant], options: Options, progress: Progress
+) -> Iterator[Session]:
+    """Opens a session for one case in this process. Its folder is removed when it ends."""
+    device, pool = probe(), ThisProcess(variants[0].case)
+    _check_fit(variants, options, device)
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         recorder = store.Recorder(folder, context.describe(device, options, []))
@@ -186,7 +206,7 @@ def local_session(one: Selected, options: Options, progress: Progress) -> Iterat
         yield Session(planner, recorder, pool, pool, progress, Stop())
 
 
-def _check_fit(selected: Sequence[Selected], options: Options, device: Device) -> None:
+def _check_fit(variants: Sequence[Variant], options: Options, device: Device) -> None:
     if options.time_interpreted and device.platform != "cpu":
         raise UsageError("--time_interpreted is a rehearsal on the CPU; add --device=cpu")
     if options.card not in ("auto", (card := options.target(device.card)).name):
@@ -195,17 +215,17 @@ def _check_fit(selected: Sequence[Selected], options: Options, device: Device) -
             f"compile and emulate for {options.card}"
         )
     most = max(device.memory_bytes, H100_MEMORY_BYTES)
-    for one in selected:
-        if (needed := footprint(one.case)) > most:
+    for variant in variants:
+        if (needed := footprint(variant.case)) > most:
             raise UsageError(
-                f"{one.case.name} needs {needed:,} bytes for its inputs and output; "
+                f"{variant.case.name} needs {needed:,} bytes for its inputs and output; "
                 f"neither this device nor an H100 has more than {most:,}"
             )
 
 
 @contextlib.contextmanager
 def _stopping_on_signals(stop: Stop) -> Iterator[None]:
-    """Ctrl-C, or a CI job's cancellation, ends the run in order and keeps what was measured."""
+    """Makes Ctrl-C, or the cancelling of a CI job, end the run cleanly with what it has."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

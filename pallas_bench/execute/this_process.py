@@ -15,9 +15,9 @@ class ThisProcess:
 
     def map(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, list[Row]]]:
         for task in tasks:
-            yield task, serve.perform(task, self.case, announce=lambda name: None)
+            yield task, serve.perform(task, self.case)
 
     def restart(self) -> None:
-        """There is no process to replace."""
+        """Does nothing, since there is no worker process to replace."""
 
     close = restart

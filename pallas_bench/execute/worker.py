@@ -16,41 +16,53 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from pallas_bench.execute.environment import Launch
 from pallas_bench.execute.supervisor import SupervisedProcess
 from pallas_bench.measure.device import Device
 from pallas_bench.results import Row
-from pallas_bench.worker import measuring
+from pallas_bench.results.rows import Status
+from pallas_bench.worker import measuring, messages
 from pallas_bench.worker.tasks import Task
 
 START_SECONDS = 180
 TASKS_PER_PROCESS = 150  # JAX's caches only grow.
 MAX_LOG_BYTES = 2**25
 PROFILER_SECONDS = 60  # To start or stop a trace. Longer than this is a hang.
-MOST_PROFILER_FAULTS = 2  # In a row. After that, the worker times on the wall clock.
+MAX_PROFILER_FAULTS = 2  # After this many in a row, the worker times on the wall clock.
 STOPPING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SIGNAL_SECONDS = 5  # How long after a worker this process may get the same signal.
-# The last words of LLVM, of a failed check in XLA or Mosaic, and of a C++ assertion.
+# What LLVM, a failed check in XLA or Mosaic, and a C++ assertion each log before they abort.
 COMPILER_ABORT = re.compile(r"LLVM ERROR: .*|(?<=\] )Check failed: .*|Assertion `.*' failed")
 
 
 class WorkerFailure(Exception):
-    def __init__(self, status: str, message: str, traceback: str | None = None) -> None:
+    """A task did not finish. The row that is to blame gets this status and message."""
+
+    def __init__(self, status: Status, message: str, traceback: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.traceback = status, message, traceback
+
+
+class RunStopped(WorkerFailure):
+    """The run was interrupted, or its budget ran out. No row is to blame."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("skipped", reason)
 
 
 class WorkerDied(WorkerFailure):
     """The process ended without raising. `signal_number` is 0 unless a signal killed it."""
 
-    def __init__(self, message: str, last_words: str | None, signal_number: int) -> None:
-        super().__init__("error", message, last_words)
+    def __init__(self, message: str, log_tail: str | None, signal_number: int) -> None:
+        super().__init__("error", message, log_tail)
         self.signal_number = signal_number
 
 
 class Limit(NamedTuple):
+    """A time limit. Limits compare by their deadlines."""
+
     deadline: float
     seconds: float
 
@@ -85,6 +97,8 @@ class Stop:
 
 
 class Worker:
+    """One worker process at a time. After a failure, the next task starts a new one."""
+
     def __init__(self, launch: Launch, log: pathlib.Path, stop: Stop) -> None:
         self._launch, self.log, self.stop = launch, log, stop
         self._process: SupervisedProcess | None = None
@@ -100,22 +114,24 @@ class Worker:
         if self._device is None:
             self._spawn()
             try:
-                _, self._device = self._receive(Limit.from_now(START_SECONDS))
+                ready = self._receive(Limit.from_now(START_SECONDS))
+                assert isinstance(ready, messages.Ready)
+                self._device = ready.device
             except BaseException:
                 self.close()
                 raise
         return self._device
 
     def run(self, task: Task) -> list[Row]:
-        """One row for each variant. One that fails costs only itself: the rest run again."""
-        if self._profiler_faults < MOST_PROFILER_FAULTS or not self._traces(task):
+        """Returns the task's rows. If one fails, the others run again in a new process."""
+        if self._profiler_faults < MAX_PROFILER_FAULTS or not self._traces(task):
             return self._run(task)
         rows = self._run(dataclasses.replace(task, on_wall_clock=True))
-        return _on_wall_clock(rows, f"the profiler failed {MOST_PROFILER_FAULTS} times in a row")
+        return _on_wall_clock(rows, f"the profiler failed {MAX_PROFILER_FAULTS} times in a row")
 
     def _run(self, task: Task) -> list[Row]:
         rows: list[Row] = []
-        while task.variants:
+        while task.rows:
             attempt = Attempt()
             try:
                 return rows + self._attempt(task, attempt)
@@ -123,7 +139,7 @@ class Worker:
                 self.close()
                 if stopped := self._reason_to_stop(failure):
                     kept = _on_wall_clock(attempt.wall_rows, stopped)
-                    return rows + (kept or [v.row.stopped(stopped) for v in task.variants])
+                    return rows + (kept or [row.stopped(stopped) for row in task.rows])
                 died = isinstance(failure, WorkerDied)
                 # CUPTI can crash a process after it has stopped, but a hang then is a kernel's.
                 hung_while_tracing = failure.status == "timeout" and attempt.tracing
@@ -136,16 +152,23 @@ class Worker:
                         f"it ran again after a crash that followed a trace ({failure.message})"
                     )
                     return rows + _warned(self._run(task), retried)
-                blamed = attempt.running
-                spared = tuple(v for v in task.variants if blamed and v.row.impl != blamed)
-                ending = failure.status, failure.message, failure.traceback
-                rows += [v.row.ended(*ending) for v in task.variants if v not in spared]
-                task = dataclasses.replace(task, variants=spared)
+                # If the worker had not begun any row, every row takes the blame.
+                spared = tuple(r for r in task.rows if attempt.running not in (None, r.impl))
+                rows += [
+                    row.ended(failure.status, failure.message, failure.traceback)
+                    for row in task.rows
+                    if attempt.running in (None, row.impl)
+                ]
+                task = dataclasses.replace(task, rows=spared)
         return rows
 
     def _reason_to_stop(self, failure: WorkerFailure) -> str | None:
-        """Slurm signals every process of a job, and may reach a worker, or its ptxas, first."""
-        if failure.status == "skipped":
+        """Returns why the whole run is ending, if that is what caused this failure.
+
+        Slurm signals every process of a job, and may reach a worker or its ptxas before it reaches
+        us. So this waits briefly for our own signal.
+        """
+        if isinstance(failure, RunStopped):
             return failure.message
         signalled = isinstance(failure, WorkerDied) and failure.signal_number in STOPPING_SIGNALS
         interrupted = self.stop.interrupted.wait(SIGNAL_SECONDS if signalled else 0.1)
@@ -154,7 +177,7 @@ class Worker:
     def _traces(self, task: Task) -> bool:
         device = self.expected or self._device
         on_a_card = bool(device and device.capability)
-        return on_a_card and task.action == "measure" and measuring.wants_device_clock(task)
+        return on_a_card and task.action == "measure" and task.wants_device_clock
 
     def close(self) -> None:
         if self._process:
@@ -165,7 +188,7 @@ class Worker:
 
     def _attempt(self, task: Task, attempt: Attempt) -> list[Row]:
         if reason := self.stop.reason:
-            raise WorkerFailure("skipped", reason)
+            raise RunStopped(reason)
         if self._tasks_done >= TASKS_PER_PROCESS:
             self.close()
         if self._traced and task.on_wall_clock:  # CUPTI may stay attached, and slow launches.
@@ -182,28 +205,28 @@ class Worker:
         profiler_broken = False
         while True:
             phase_limit = Limit.from_now(phase_seconds or math.inf)
-            kind, payload = self._receive(min(case_limit, phase_limit))
-            if kind == "begin":
-                attempt.running = payload
-            elif kind == "wall_rows":  # The profiler is about to start.
-                attempt.wall_rows, self._traced = payload, True
-                attempt.tracing = True
-                phase_seconds = min(phase_seconds or math.inf, _profiler_seconds(payload))
-            elif kind == "traced":
-                phase_seconds, attempt.tracing = task.options.phase_timeout, False
-            elif kind == "profiler_broken":
-                profiler_broken = True
-            else:
-                break
+            match self._receive(min(case_limit, phase_limit)):
+                case messages.PhaseStarted(impl):
+                    attempt.running = impl
+                case messages.TraceStarting(wall_rows):
+                    attempt.wall_rows = wall_rows
+                    attempt.tracing = self._traced = True
+                    phase_seconds = min(phase_seconds or math.inf, _profiler_seconds(wall_rows))
+                case messages.TraceEnded():
+                    phase_seconds, attempt.tracing = task.options.phase_timeout, False
+                case messages.ProfilerBroken():
+                    profiler_broken = True
+                case messages.Finished(rows):
+                    break
         if profiler_broken:  # Only a new process can trace again.
             self._profiler_faults += 1
             self.close()
         elif attempt.wall_rows:
             self._profiler_faults = 0
-        return list(payload)
+        return rows
 
     def _require_expected(self, found: Device) -> None:
-        """JAX falls back to the CPU when a card fails, and a time belongs to its own device."""
+        """Refuses a process on another device. JAX falls back to the CPU when a card fails."""
         if self.expected and _identity(found) != _identity(self.expected):
             raise WorkerFailure(
                 "error",
@@ -227,31 +250,32 @@ class Worker:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(self._process.pid, self._launch.cores)
 
-    def _receive(self, limit: Limit) -> tuple[str, Any]:
+    def _receive(self, limit: Limit) -> messages.Message:
+        """Waits for the worker's next message. Raises `WorkerFailure` if none will come."""
         assert self._connection and self._process
         while True:
             if reason := self.stop.reason:
-                raise WorkerFailure("skipped", reason)
+                raise RunStopped(reason)
             if time.monotonic() >= limit.deadline:
-                message = f"no result in {limit.seconds:g} s"
-                raise WorkerFailure("timeout", message, self._last_words())
+                cause = f"no result in {limit.seconds:g} s"
+                raise WorkerFailure("timeout", cause, self._log_tail())
             self._cap_log()
             died = self._process.poll() is not None
             if self._connection.poll(0.1):
                 break
-            if died:  # A child of its own holds the connection open.
+            if died:  # One of its own children still holds the connection open.
                 raise self._death()
         try:
-            kind, payload = self._connection.recv()
+            message: messages.Message = self._connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
         self._cap_log()
-        if kind == "raised":
-            raise WorkerFailure("error", *payload)
-        return kind, payload
+        if isinstance(message, messages.Raised):
+            raise WorkerFailure("error", message.message, message.traceback)
+        return message
 
     def _cap_log(self) -> None:
-        """Workers append, so they go on writing at the new end."""
+        """Truncates a log that has grown too large. Workers append, so they follow its new end."""
         with contextlib.suppress(OSError):
             if self.log.stat().st_size > MAX_LOG_BYTES:
                 os.truncate(self.log, MAX_LOG_BYTES // 2)
@@ -262,7 +286,7 @@ class Worker:
     def _death(self) -> WorkerDied:
         assert self._process
         cause = self._cause_of_death()
-        return WorkerDied(cause, self._last_words(), max(0, -(self._process.returncode or 0)))
+        return WorkerDied(cause, self._log_tail(), max(0, -(self._process.returncode or 0)))
 
     def _cause_of_death(self) -> str:
         assert self._process
@@ -270,15 +294,15 @@ class Worker:
             code = self._process.wait(10)
         except subprocess.TimeoutExpired:
             return "the worker closed its connection"
-        if code and (said := COMPILER_ABORT.findall(self._last_words() or "")):
+        if code and (said := COMPILER_ABORT.findall(self._log_tail() or "")):
             return f"the compiler crashed on it: {said[-1][:300]}"
         if code >= 0:
             return f"the worker died with exit status {code}"
         hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
         return f"the worker died of signal {-code} ({signal.strsignal(-code)}){hint}"
 
-    def _last_words(self) -> str | None:
-        """What the worker logged. One that still lives is first made to log its stack."""
+    def _log_tail(self) -> str | None:
+        """Returns the end of the worker's log. A living worker is first made to log its stack."""
         assert self._process
         if self._process.poll() is None:
             self._process.send_signal(signal.SIGUSR1)
@@ -294,7 +318,7 @@ def _identity(device: Device) -> str:
 
 
 def _profiler_seconds(wall_rows: Sequence[Row]) -> int:
-    """A phase under the profiler may also hold a few calls of the slowest row."""
+    """Returns the limit for a phase under the profiler, with room for the slowest row's calls."""
     return PROFILER_SECONDS + round(10 * max(row.time_ms or 0 for row in wall_rows) / 1e3)
 
 
@@ -312,7 +336,7 @@ def _on_wall_clock(rows: list[Row], cause: str) -> list[Row]:
 
 
 class Pool:
-    """Each worker runs one task at a time, and starts only when it is first needed."""
+    """Workers that each run one task at a time. A process starts when it is first needed."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers

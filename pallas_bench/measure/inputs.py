@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_bench.case import Case, tree_bytes
+from pallas_bench.case import CacheState, Case, tree_bytes
 
 # Larger arrays repeat this many draws. It is prime, so that no two rows or tiles line up.
 DRAWS = 1_048_573
@@ -59,7 +59,9 @@ def duplicate(tree: Any) -> Any:
     return jax.tree.map(leaf, tree)
 
 
-def rotation(args: Sequence[Any], cache_bytes: int | None) -> tuple[list[Sequence[Any]], str]:
+def rotation(
+    args: Sequence[Any], cache_bytes: int | None
+) -> tuple[list[Sequence[Any]], CacheState]:
     """Sets of arguments that total three times the cache, and "cold"; or one set and "warm"."""
     size = tree_bytes(args)
     count = math.ceil(3 * cache_bytes / size) if cache_bytes and size else MAX_SETS + 1

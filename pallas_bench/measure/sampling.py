@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pallas_bench.case import Clock
 from pallas_bench.measure import clocks, nvml
 
 NOISE_TARGET = 0.005
@@ -24,7 +25,7 @@ MOST_DRIFT = 1.5
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    clock: str  # "cupti", "wall" or "wall_sync"
+    clock: Clock
     warmup_seconds: float
     block_seconds: float
     max_seconds: float

@@ -6,12 +6,11 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from pallas_bench.case import CacheState, Clock
 from pallas_bench.results.plain import has_type
 
 type Status = Literal["ok", "compiled", "skipped", "unsupported", "wrong", "error", "timeout"]
 type Action = Literal["measure", "verify", "compile", "profile"]
-type Clock = Literal["cupti", "wall", "wall_sync"]
-type CacheState = Literal["cold", "warm"]
 
 FAILED = ("wrong", "error", "timeout")
 GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.

@@ -9,55 +9,57 @@ from collections.abc import Sequence
 
 from pallas_bench.case import stand_in_of
 from pallas_bench.errors import Unsupported, UsageError
-from pallas_bench.execute import planning
-from pallas_bench.execute.selection import Pick, Selected, variant_name
+from pallas_bench.execute import planning, selection
+from pallas_bench.execute.selection import Variant
 from pallas_bench.execute.session import Session
 from pallas_bench.results import Row
+from pallas_bench.results.rows import Status
 from pallas_bench.worker.rates import DISPATCH_MS
-from pallas_bench.worker.tasks import Variant
 from pallas_kernels import tuning
 from pallas_kernels.hardware import Card
 from pallas_kernels.tuning import Config, ConfigError, Tunable, fields_of, identity_of, tuning_cache
 
 CANDIDATES, REHEARSAL_CANDIDATES = 24, 2
 FINALISTS = 3
-PRUNE_RATIO = 1.5  # The model is rough, but not this rough.
-WALL_TIE = 1.02
-DISPATCH_BOUND = 1.5  # Wall time this far above device time measures Python.
+PRUNE_RATIO = 1.5  # A config that is predicted to be this much slower than the best is not tried.
+WALL_TIE = 1.02  # Wall times within this ratio count as equal.
+DISPATCH_BOUND = 1.5  # A wall time this far above the device time is set by Python's dispatch.
 COMPILE_BATCH = 8
 TRIAL_SECONDS = 60  # For each phase of a trial.
 SECONDS_PER_PROBLEM = 120
-# The shares of a problem's time after which no trial starts, and no neighbour does.
+# After these shares of a problem's time, no new candidate is tried, and then no new neighbour.
 TRIALS_END, NEIGHBOURS_END = 0.6, 0.8
 
 
-def tune(session: Session, selected: Sequence[Selected]) -> None:
+def tune(session: Session, variants: Sequence[Variant]) -> None:
     # A resumed run keeps the searches that it finished.
     done_before = {row.key for row in session.recorder.run.rows if not row.unfinished}
-    searches = [s for s in _searches(session, selected) if s.outcome.key not in done_before]
+    searches = [s for s in _searches(session, variants) if s.outcome.key not in done_before]
     session.progress.expect(sum(search.limit + 1 for search in searches))
     for done, search in enumerate(searches):
         left = session.stop.deadline - time.monotonic()
         search.run(SECONDS_PER_PROBLEM if math.isinf(left) else left / (len(searches) - done))
 
 
-def check_tunable(selected: Sequence[Selected]) -> None:
-    if not any(pick.impl.tunable for one in selected for pick in one.picks):
+def check_tunable(variants: Sequence[Variant]) -> None:
+    if not any(variant.impl.tunable for variant in variants):
         raise UsageError("--mode=tune: no chosen implementation offers a search space")
 
 
-def _searches(session: Session, selected: Sequence[Selected]) -> list["Search"]:
-    """One search for each kernel and problem, however many rows share them."""
+def _searches(session: Session, variants: Sequence[Variant]) -> list["Search"]:
+    """Returns one search for each kernel and problem, however many variants share them."""
     found: dict[tuple[str, str], Search] = {}
-    for one in selected:
-        for pick in sorted(one.picks, key=lambda pick: bool(pick.impl.config)):
-            if tunable := pick.impl.tunable:
+    for of_case in selection.by_case(variants):
+        # An `Impl` that fixes no config field is preferred, since a winner applies to it.
+        for variant in sorted(of_case, key=lambda variant: bool(variant.impl.config)):
+            if tunable := variant.impl.tunable:
                 key = tunable.kernel, tunable.problem
-                found.setdefault(key, Search(session, one, pick, tunable))
+                found.setdefault(key, Search(session, variant, tunable))
     return list(found.values())
 
 
 def prune(tunable: Tunable, card: Card, limit: int) -> list[Config]:
+    """Returns at most `limit` configs, leaving out those that the cost model finds far slower."""
     configs = list(tunable.search_space(card))
     if tunable.predict:
         seconds = [tunable.predict(card, config).seconds for config in configs]
@@ -67,10 +69,10 @@ def prune(tunable: Tunable, card: Card, limit: int) -> list[Config]:
 
 
 def pick_winner(finalists: Sequence[Row]) -> Row | None:
-    """Wall time decides, as it sees the gaps between launches.
+    """Returns the finalist with the best wall time, which includes the gaps between launches.
 
-    Where it ties, device time decides. So it does where Python's dispatch sets the wall time: that
-    is about the same for every config, and hides any difference below it.
+    Device time breaks a tie. Finalists also count as tied if Python's dispatch sets their wall
+    times, since dispatch takes about as long for every config and hides any smaller difference.
     """
     timed = [row for row in finalists if row.time_ms and row.wall_ms]
     times = [(row.wall_ms or 0, row.time_ms or 0) for row in timed]
@@ -78,22 +80,23 @@ def pick_winner(finalists: Sequence[Row]) -> Row | None:
     near = min(DISPATCH_MS, DISPATCH_BOUND * fastest)
     dispatching = [wall for wall, ms in times if DISPATCH_BOUND * ms < wall <= near]
     tie = WALL_TIE * max([fastest, *dispatching])
-    level = (row for row in timed if (row.wall_ms or 0) <= tie)
-    return min(level, key=lambda row: row.time_ms or 0, default=None)
+    tied = (row for row in timed if (row.wall_ms or 0) <= tie)
+    return min(tied, key=lambda row: row.time_ms or 0, default=None)
 
 
 @dataclasses.dataclass
 class Search:
+    """The search for one kernel's best config on one problem."""
+
     session: Session
-    one: Selected
-    pick: Pick
+    variant: Variant
     tunable: Tunable
     trials: dict[str, tuple[Config, Row]] = dataclasses.field(default_factory=dict)
 
     @property
     def rehearsal(self) -> bool:
-        """With no card, the same loop runs in simulation, and its winner means nothing."""
-        return not self.session.planner.runs(self.pick.impl)
+        """Whether there is no card. The search then runs in the emulator, and stores nothing."""
+        return not self.session.planner.runs(self.variant.impl)
 
     @property
     def card(self) -> Card:
@@ -101,7 +104,7 @@ class Search:
 
     @property
     def outcome(self) -> Row:
-        return self._variant(None).row
+        return self._row(None)
 
     @property
     def limit(self) -> int:
@@ -113,8 +116,8 @@ class Search:
         steps_before = self.session.progress.done
         if stop := self.session.stop.reason:
             self._settle(self.outcome.stopped(stop))
-        elif reason := self._obstacle():
-            self._settle(self.outcome.ended(*reason))
+        elif obstacle := self._obstacle():
+            self._settle(self.outcome.ended(*obstacle))
         else:
             self._try(prune(self.tunable, card, self.limit), start + TRIALS_END * seconds)
             if (ranked := self._ranked()) and self.tunable.neighbours and not self.rehearsal:
@@ -125,30 +128,33 @@ class Search:
             self._confirm()
         self.session.progress.skip_to(steps_before + self.limit + 1)
 
-    def _obstacle(self) -> tuple[str, str] | None:
+    def _obstacle(self) -> tuple[Status, str] | None:
+        """Returns the status and the message of a search that cannot start."""
         try:
             self.tunable.search_space(self.card)
         except (Unsupported, ConfigError) as error:
             return "unsupported", str(error)
         if not self.rehearsal:
             return None
-        if not planning.can_interpret(self.one.case):
+        if not planning.can_interpret(self.variant.case):
             return "skipped", "no card, and too large to rehearse"
-        gap = planning.interpreter_gap(self.pick.impl, self.card)
-        if gap or not self.pick.impl.interpret:
+        gap = planning.interpreter_gap(self.variant.impl, self.card)
+        if gap or not self.variant.impl.interpret:
             return "unsupported", f"no card, and {gap or 'it is not run without one'}"
         return None
 
-    def _variant(self, config: Config | None, measured: bool = True) -> Variant:
-        """The row of one trial, or without a config the row of the search's outcome."""
-        fields = {} if config is None else identity_of(config)
-        name = variant_name(self.pick.impl.name, fields) if fields else self.pick.impl.name
-        rehearsed = self.rehearsal and measured
-        small, pick = stand_in_of(self.one.case), Pick(name, self.pick.impl, fields)
-        return self.session.planner.variant(self.one, pick, small if rehearsed else None, rehearsed)
+    def _row(self, config: Config | None, full_size: bool = False) -> Row:
+        """Returns the blank row of one trial, or without a config the row of the outcome.
+
+        A rehearsal compiles at `full_size`, but runs on the case's stand-in.
+        """
+        variant = self.variant if config is None else self.variant.fixing(identity_of(config))
+        if full_size or not self.rehearsal:
+            return self.session.planner.row(variant)
+        return self.session.planner.row(variant, stand_in_of(variant.case), interpreted=True)
 
     def _measure(self, configs: Sequence[Config]) -> list[Row]:
-        task = self.session.planner.task("measure", self.one, [*map(self._variant, configs)])
+        task = self.session.planner.task("measure", self.variant, [*map(self._row, configs)])
         options = dataclasses.replace(task.options, time_interpreted=self.rehearsal)
         if self.rehearsal:
             options = dataclasses.replace(options, benchmark_repetitions=1)
@@ -160,18 +166,19 @@ class Search:
         return rows
 
     def _try(self, configs: Sequence[Config], deadline: float) -> None:
-        """Compiles a few candidates at a time, on all cores; times them while the cores rest."""
+        """Compiles a batch of candidates on all cores, and then times them with the cores idle."""
         planner = self.session.planner
-        new = [c for c in configs if self._variant(c).row.impl not in self.trials]
+        new = [c for c in configs if self._row(c).impl not in self.trials]
         for batch in itertools.batched(new, COMPILE_BATCH):
             if self.session.stop.reason or (self.trials and time.monotonic() > deadline):
                 return
-            builds = [planner.task("compile", self.one, [self._variant(c, False)]) for c in batch]
+            blanks = [self._row(config, full_size=True) for config in batch]
+            builds = [planner.task("compile", self.variant, [blank]) for blank in blanks]
             compiled = {rows[0].impl: rows[0] for _, rows in self.session.host_pool.map(builds)}
             for config in batch:
                 if self.trials and time.monotonic() > deadline:
                     return
-                blank = self._variant(config).row
+                blank = self._row(config)
                 built = compiled[blank.impl]
                 if built.code_fault:
                     row = blank.ended("unsupported", f"dropped: {built.code_fault}")
@@ -185,6 +192,7 @@ class Search:
                 self._settle(row)
 
     def _ranked(self) -> list[Config]:
+        """Returns the configs that have been timed, the fastest first."""
         timed = [(config, row) for config, row in self.trials.values() if row.time_ms]
         # If the profiler failed in some trials, only the wall clock is common to all of them.
         one_clock = len({row.clock for _, row in timed}) == 1

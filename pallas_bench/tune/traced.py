@@ -7,28 +7,30 @@ import cloudpickle
 
 from pallas_bench.case import Case, Impl, impl_named
 from pallas_bench.errors import Unsupported, UsageError
-from pallas_bench.execute.selection import Pick, Selected
+from pallas_bench.execute.selection import Variant, by_case
 from pallas_bench.suites import Origin
 from pallas_bench.suites.model_kernels.cases import case_for, problems_of
 
 
-def with_kernels_of_models(selected: Sequence[Selected]) -> list[Selected]:
-    """A case whose Pallas rows have no configs of their own gives way to the kernels in them."""
-    own = [one for one in selected if any(pick.impl.tunable for pick in one.picks)]
-    found: dict[str, Selected] = {}
-    for one in (one for one in selected if one not in own):
-        for case in _kernel_cases(one):
-            source = Origin(one.source.suite, pickled=cloudpickle.dumps([case]))
-            pick = Pick("pallas", impl_named(case, "pallas"), {})
-            found.setdefault(case.name, Selected(source, case, [pick]))
-    return [*own, *found.values()]
+def with_kernels_of_models(variants: Sequence[Variant]) -> list[Variant]:
+    """Replaces each case that offers no configs with cases for the kernels that it calls."""
+    kept: list[Variant] = []
+    kernels: dict[str, Variant] = {}
+    for of_case in by_case(variants):
+        if any(variant.impl.tunable for variant in of_case):
+            kept += of_case
+            continue
+        for case in _kernel_cases(of_case):
+            origin = Origin(of_case[0].origin.suite, pickled=cloudpickle.dumps([case]))
+            variant = Variant(origin, case, impl_named(case, "pallas"), "pallas")
+            kernels.setdefault(case.name, variant)
+    return [*kept, *kernels.values()]
 
 
-def _kernel_cases(one: Selected) -> Iterator[Case]:
-    impls = [
-        pick.impl for pick in one.picks if pick.impl.kind == "pallas" and not pick.impl.missing
-    ]
-    for problem in dict.fromkeys(x for impl in impls for x in _problems(one.case, impl)):
+def _kernel_cases(variants: Sequence[Variant]) -> Iterator[Case]:
+    traced = [v for v in variants if v.impl.kind == "pallas" and not v.impl.missing]
+    problems = (problem for v in traced for problem in _problems(v.case, v.impl))
+    for problem in dict.fromkeys(problems):
         if case := case_for(problem):
             yield case
 

@@ -1,4 +1,4 @@
-"""Turns a variant into a function to call: its config chosen, its target set."""
+"""Binds a row to its case and its `Impl`, chooses its config, and sets where its kernels run."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,9 @@ from pallas_bench.emulator.context import Emulation
 from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
 from pallas_bench.errors import Unsupported
 from pallas_bench.measure import inputs
-from pallas_bench.worker import rates
-from pallas_bench.worker.tasks import Task, Variant
+from pallas_bench.results import Row
+from pallas_bench.worker import messages, rates
+from pallas_bench.worker.tasks import Task
 from pallas_kernels import tuning
 from pallas_kernels.launch import INTERPRET
 from pallas_kernels.tuning import fields_of
@@ -43,30 +44,47 @@ def require_memory(needed: int, available: int) -> None:
 
 
 class Job:
-    """One variant's part of a task. `row` is a copy, for the action to fill in."""
+    """A worker's state for one row of a task.
 
-    def __init__(self, task: Task, case: Case, variant: Variant, announce: Any) -> None:
-        self.task, self.variant, self.options = task, variant, task.options
-        self.full_case, self.announce = case, announce
-        self.case = sized(case, variant.row.case)
-        self.impl, self.full_impl = (impl_named(x, variant.impl) for x in (self.case, case))
-        host, extra = os.uname().nodename, dict(variant.row.extra)
-        self.row = dataclasses.replace(variant.row, host=host, warnings=[], extra=extra)
-        self.proved = False  # Whether it has passed a check that could have failed.
-        # Tells the parent which row to blame if the process dies.
-        self.begin = functools.partial(announce, self.row.impl)
+    Attributes:
+      row: A copy of the task's row, for the action to fill in.
+      case: The case that runs, which may be a stand-in.
+      impl: The row's `Impl` in that case.
+      full_case: The full-size case, which decides the config.
+      proved: Whether the row has passed a check that could have failed.
+    """
+
+    def __init__(self, task: Task, full_case: Case, row: Row, tell: messages.Tell) -> None:
+        self.task, self.options, self.card = task, task.options, task.card
+        self.full_case = full_case
+        self.case = sized(full_case, row.case)
+        self.impl = impl_named(self.case, row.impl_name)
+        self.tell = tell
+        self.row = dataclasses.replace(
+            row, host=os.uname().nodename, warnings=[], extra=dict(row.extra)
+        )
+        self.proved = False
+
+    def begin(self) -> None:
+        """Starts a phase, which has its own time limit. If the process dies, this row is blamed."""
+        self.tell(messages.PhaseStarted(self.row.impl))
 
     def make_inputs(self, *names: str) -> Sequence[Any]:
-        """Each row's first check has its own: a recycled buffer may hold the last right answer."""
+        """Returns the case's inputs, with a seed that depends on `names`.
+
+        Each row's first check has its own inputs, since a recycled buffer may still hold the right
+        answer for those of the last row.
+        """
         return inputs.make(self.case, inputs.seed_for(self.options.seed, self.case.name, *names))
 
     def arguments(self, given: Sequence[Any]) -> Sequence[Any]:
+        """Returns the arguments of the `Impl`'s function, with copies of those that it donates."""
         args = tuple(self.impl.prepare(*given)) if self.impl.prepare else tuple(given)
         return (*inputs.duplicate(args[: self.impl.carry]), *args[self.impl.carry :])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Records the errors that cost only this row, and that leave the worker sound."""
+        """Catches the errors that concern only this row and leave the worker usable."""
         self.begin()
         try:
             yield
@@ -79,19 +97,24 @@ class Job:
 
 
 def bind(job: Job) -> Callable[..., Any]:
-    """Records the choice in the row. A stand-in runs with the config of its full-size case."""
-    impl, full, variant, row = job.impl, job.full_impl, job.variant, job.row
-    if impl.kind == "pallas" and not row.stands_in_for and variant.card.known:
-        row.floor_ms = rates.floor_ms(row, variant.card)
+    """Chooses the row's config, records it in the row, and returns the function to call.
+
+    A stand-in runs with the config of its full-size case.
+    """
+    impl, row, card = job.impl, job.row, job.card
+    full = impl_named(job.full_case, impl.name)
+    if impl.kind == "pallas" and not row.stands_in_for and card.known:
+        row.floor_ms = rates.floor_ms(row, card)
     if not (tunable := full.tunable):
         return impl.fn
-    given = {**full.config, **variant.config}
+    given = {**full.config, **(row.config or {})}
+    # If no config with these fields can work, the row still says which fields they were.
     row.config, row.config_source = given or None, "given" if given else None
-    config, row.config_source = tuning.choose(tunable, variant.card, given)
+    config, row.config_source = tuning.choose(tunable, card, given)
     row.config, row.config_type = fields_of(config), type(config).__name__
     row.config_label = tunable.label(config)
     if tunable.predict and not row.stands_in_for:
-        prediction = tunable.predict(variant.card, config)
+        prediction = tunable.predict(card, config)
         row.prediction = dataclasses.asdict(prediction)
         row.prediction["time_ms"] = row.prediction.pop("seconds") * 1e3
     return functools.partial(impl.fn, config=config)
@@ -101,7 +124,7 @@ def bind(job: Job) -> Callable[..., Any]:
 def emulating(emulation: Emulation, job: Job) -> Iterator[None]:
     """Runs a row's kernels as their compiled PTX. Hazards that are waived become its warnings."""
     row = job.row
-    emulation.waivers = Waivers(WAIVABLE if row.peer else ())  # A peer's are not ours to fix.
+    emulation.waivers = Waivers(WAIVABLE if row.peer else ())  # We cannot fix a peer's.
     target = emulation.card
     if row.stands_in_for and row.config:
         target = dataclasses.replace(target, sms=STAND_IN_SMS)

@@ -68,7 +68,7 @@ def first_oracle(job: Job) -> Oracle:
     A sum may be so near zero by chance that, on the case's `scale`, zeros would pass.
     """
     case, oracle = job.case, Oracle(job.case, job.make_inputs(job.row.impl))
-    may_be_unlucky = job.variant.interpreted and case.scale and not case.expected
+    may_be_unlucky = job.row.interpreted and case.scale and not case.expected
     if may_be_unlucky and oracle.proves_nothing(accuracy.held_to(case, job.impl)):
         return Oracle(case, job.make_inputs(job.row.impl, "again"))
     return oracle
@@ -77,7 +77,7 @@ def first_oracle(job: Job) -> Oracle:
 def check(job: Job) -> tuple[Callable[..., Any], float]:
     """Returns the compiled function, and the milliseconds of its first call."""
     fn, oracle = binding.bind(job), first_oracle(job)
-    if job.variant.interpreted:
+    if job.row.interpreted:
         fn, ms, result = _without_a_card(job, fn, oracle)
     else:
         job.row.checked_on = "card" if job.impl.kind == "pallas" else None
@@ -91,7 +91,7 @@ def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     if job.impl.kind == "pallas":
         if not requirements.holds_kernel(traced.jaxpr):  # As under `pk.target("xla")`.
             raise binding.NoKernel
-        requirements.check(traced.jaxpr, job.variant.card)
+        requirements.check(traced.jaxpr, job.card)
     lowered = traced.lower()
     if not (options := dict(job.impl.compiler_options)):
         return lowered.compile()
@@ -104,7 +104,7 @@ def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[Any, float, Any]:
     """In the emulator if this machine can compile and it knows the kernel, else the interpreter."""
-    row, card = job.row, job.variant.card
+    row, card = job.row, job.card
     if compiler.available() and knows(card):
         row.checked_on = row.device = "emulator"
         try:

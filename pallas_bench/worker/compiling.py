@@ -16,7 +16,7 @@ NO_SASS = "nvdisasm was not found, so the SASS was not scanned for overwritten w
 
 
 def compile_row(job: binding.Job) -> None:
-    impl, row, card, fn = job.impl, job.row, job.variant.card, binding.bind(job)
+    impl, row, card, fn = job.impl, job.row, job.card, binding.bind(job)
     if impl.missing or not compiler.available():
         raise binding.Skipped(impl.missing or compiler.INSTALL_HINT)
     args = jax.eval_shape(impl.prepare, *job.case.inputs) if impl.prepare else job.case.inputs
@@ -35,13 +35,13 @@ def compile_row(job: binding.Job) -> None:
         row.warn(NO_SASS)
     if problem := _full_size_error(program, card):
         row.status, row.message = "error", problem
-    for variant in job.variant.emulated:
+    for check in job.task.checks_of(row):
         if not row.failed:
-            _emulate(row, binding.Job(job.task, job.full_case, variant, job.announce))
+            _emulate(row, binding.Job(check, job.full_case, check.rows[0], job.tell))
 
 
 def _full_size_error(program: compiler.Program, card: Card) -> str | None:
-    """Faults of the full-size code, which the compiler accepts and a stand-in may not have."""
+    """Finds the faults that the compiler accepts, and that a stand-in's code may not have."""
     if program.smem_bytes > (limit := card.arch.dynamic_smem_bytes):
         asked = f"a launch asks for {program.smem_bytes:,} bytes of shared memory"
         return f"{asked}, and {card.name} allows {limit:,}"
@@ -60,14 +60,18 @@ def _full_size_error(program: compiler.Program, card: Card) -> str | None:
     return None
 
 
-def _emulate(row: Row, small: binding.Job) -> None:
-    """Checks a row's stand-in, the row itself or a sample of it. The first gives the counters."""
-    if small.variant.sampled:
-        with small.running():
-            verifying.verify(small)
+def _emulate(row: Row, check: binding.Job) -> None:
+    """Runs one check of a compiled row, and adds what it finds to that row.
+
+    The check runs the row's stand-in, the row itself, or a sample of its blocks. The row keeps the
+    counters of its first check.
+    """
+    if check.task.action == "verify":
+        with check.running():
+            verifying.verify(check)
     else:
-        measuring.measure([small])
-    found = small.row
+        measuring.measure([check])
+    found = check.row
     if not row.counters:
         row.counters, row.counted_on, row.sampled = found.counters, found.counted_on, found.sampled
         row.least_bytes, row.costliest = found.least_bytes, found.costliest

@@ -7,28 +7,23 @@ from typing import Any
 
 import jax
 
-from pallas_bench.case import footprint
+from pallas_bench.case import CacheState, Clock, footprint
 from pallas_bench.measure import clocks, cuda, device, inputs, sampling
-from pallas_bench.worker import binding, checking, rates
+from pallas_bench.worker import binding, checking, messages, rates
 from pallas_bench.worker.binding import Job
-from pallas_bench.worker.tasks import Task
 
 MEMORY_FACTOR = 4  # Inputs, a widened copy for the reference, and the outputs under comparison.
 FALLBACK = "timed on the wall clock instead"
 
+# The samples of each of an `Impl`'s `parts`, by its job and its name.
 type Parts = dict[tuple[Job, str], sampling.Series]
-type Tell = Callable[[str, Any], None]  # Sends the parent a kind of message, and its payload.
 
 
-def tell_nobody(kind: str, payload: Any) -> None:
-    """For a task that runs in the caller's own process."""
-
-
-def measure(jobs: list[Job], tell: Tell = tell_nobody) -> None:
+def measure(jobs: list[Job]) -> None:
     case, here = jobs[0].case, device.probe()
     passed: dict[Job, sampling.Series] = {}
     for job in jobs:
-        row, interpreted = job.row, job.variant.interpreted
+        row, interpreted = job.row, job.row.interpreted
         if not interpreted:
             row.device, row.platform = here.kind, here.platform
         row.gpu_id = cuda.own_uuid() if here.capability else None
@@ -43,11 +38,15 @@ def measure(jobs: list[Job], tell: Tell = tell_nobody) -> None:
     if case.once:  # A long job, whose one call was both checked and timed.
         _fill(passed, {}, "wall_sync")
     elif passed:
-        _time(passed, jobs, tell)
+        _time(passed, jobs)
 
 
-def _time(passed: dict[Job, sampling.Series], jobs: list[Job], tell: Tell) -> None:
-    """The rows are whole on the wall clock before the profiler starts, since it may crash."""
+def _time(passed: dict[Job, sampling.Series], jobs: list[Job]) -> None:
+    """Times the rows that passed their check, on the wall clock and then with the profiler.
+
+    The profiler may crash the process, so the parent first gets the rows with their wall times.
+    """
+    tell = jobs[0].tell
     # Inputs that no row has seen, so that none can repeat an earlier answer.
     oracle = checking.Oracle(jobs[0].case, jobs[0].make_inputs())
     parts, schedule = _rotate(passed, oracle.given), _schedule([*passed])
@@ -60,7 +59,7 @@ def _time(passed: dict[Job, sampling.Series], jobs: list[Job], tell: Tell) -> No
 
     unfilled = {job: copy.deepcopy(job.row) for job in passed}
     _fill(passed, parts, "wall")
-    tell("wall_rows", [job.row for job in jobs])
+    tell(messages.TraceStarting([job.row for job in jobs]))
     for job, row in unfilled.items():
         job.row = row
 
@@ -71,15 +70,15 @@ def _time(passed: dict[Job, sampling.Series], jobs: list[Job], tell: Tell) -> No
         failure = str(error)
     if failure and not clocks.profiler_works():
         failure += ", and it has stopped working in this process (the log has XLA's messages)"
-        tell("profiler_broken", None)
-    tell("traced", None)
+        tell(messages.ProfilerBroken())
+    tell(messages.TraceEnded())
     _check_again(passed, oracle)
     for job in passed if failure else ():
         job.row.warn(f"{failure}; {FALLBACK}")
     _fill(passed, parts, "wall" if failure else "cupti")
 
 
-def _fill(passed: dict[Job, sampling.Series], parts: Parts, clock: str) -> None:
+def _fill(passed: dict[Job, sampling.Series], parts: Parts, clock: Clock) -> None:
     card = device.probe().card
     for job, series in passed.items():
         if job.row.status == "ok":
@@ -92,28 +91,33 @@ def _fill(passed: dict[Job, sampling.Series], parts: Parts, clock: str) -> None:
     rates.fill_speedups([job.row for job in passed])
 
 
-def _other_device(fn: Any) -> str | None:
-    """JAX runs a function where its arguments are, or on `jax.default_device`."""
+def _other_device(fn: Callable[..., Any]) -> str | None:
+    """Returns the kind of device that `fn` runs on, if it is not the run's own.
+
+    JAX runs a function where its arguments are, or on `jax.default_device`.
+    """
     shardings = jax.tree.leaves(fn.output_shardings) if isinstance(fn, jax.stages.Compiled) else []
     kinds = {one.device_kind for sharding in shardings for one in sharding.device_set}
     return min(kinds - {device.largest().device_kind}, default=None)
 
 
 def _require_fit(job: Job, here: device.Device) -> None:
+    """Raises `Skipped` if a row lacks a package, or is too large or too slow for this device."""
     case, size = job.case, footprint(job.case)
     if job.impl.missing:
         raise binding.Skipped(job.impl.missing)
-    if job.variant.interpreted:
+    if job.row.interpreted:
         return
     binding.require_memory(MEMORY_FACTOR * size, here.memory_bytes)
-    if here.card or job.variant.however_slow or (case.flops < 2**28 and size < 2**24):
+    surely_quick = case.flops < 2**28 and size < 2**24
+    if here.card or surely_quick or job.row.impl in job.task.never_too_slow:
         return
     if device.estimate_seconds(case.flops, size) > case.slowest_call:
         raise binding.Skipped(f"a call would take over {case.slowest_call:g} s on this device")
 
 
 def _check_again(passed: dict[Job, sampling.Series], oracle: checking.Oracle) -> None:
-    """Carried arguments have moved on from the inputs, so they start afresh."""
+    """Judges each row again after timing. Carried arguments start again from the inputs."""
     for job, series in passed.items():
         if job.row.status != "ok":
             continue
@@ -128,11 +132,12 @@ def _check_again(passed: dict[Job, sampling.Series], oracle: checking.Oracle) ->
 
 def _rotate(passed: dict[Job, sampling.Series], given: Sequence[Any]) -> Parts:
     """Makes each series call on rotating inputs. Returns a series for each part of an `Impl`."""
-    rotations: dict[Any, tuple[list[Sequence[Any]], str]] = {}
+    rotations: dict[object, tuple[list[Sequence[Any]], CacheState]] = {}
     parts: Parts = {}
     for job, series in passed.items():
         job.begin()
         impl, cold = job.impl, job.options.cache == "cold"
+        # Rows that prepare their inputs alike share buffers, unless they donate them.
         if (shared := job if impl.carry else impl.prepare) not in rotations:
             cache_bytes = device.probe().cache_bytes if cold else None
             rotations[shared] = inputs.rotation(job.arguments(given), cache_bytes)
@@ -145,13 +150,9 @@ def _rotate(passed: dict[Job, sampling.Series], given: Sequence[Any]) -> Parts:
     return parts
 
 
-def wants_device_clock(task: Task) -> bool:
-    return not task.on_wall_clock and task.options.clock != "wall"
-
-
 def _schedule(jobs: Sequence[Job]) -> sampling.Schedule:
     here, case, task = device.probe(), jobs[0].case, jobs[0].task
-    on_gpu, traced = here.platform != "cpu", here.capability and wants_device_clock(task)
+    on_gpu, traced = here.platform != "cpu", here.capability and task.wants_device_clock
     max_seconds = task.options.max_time or (1.0 if on_gpu else 0.1)
     return sampling.Schedule(
         clock="cupti" if traced else "wall" if case.clock == "device" else case.clock,

@@ -3,12 +3,9 @@
 A model's stand-in shows that its layers fit together, but its small kernels choose other configs.
 """
 
-import dataclasses
-
 from pallas_bench.case import Case, stand_in_of
 from pallas_bench.results import Row
 from pallas_bench.worker import binding, checking
-from pallas_bench.worker.tasks import Variant
 
 
 def check(job: binding.Job) -> None:
@@ -22,7 +19,7 @@ def check(job: binding.Job) -> None:
         raise binding.Skipped("none of its kernels chooses its config by size")
     row.checked_on = row.device = "emulator"
     for problem in problems:
-        case = case_for(problem, job.variant.card)
+        case = case_for(problem, job.card)
         if not case:
             row.doubt(
                 f"{checking.PROVES_NOTHING} about {problem.key}, for which no suite has a case"
@@ -40,10 +37,17 @@ def check(job: binding.Job) -> None:
 
 def _check_one(model: binding.Job, case: Case) -> Row:
     small = stand_in_of(case) or case
-    row = Row(suite=model.row.suite, case=small.name, impl="pallas", kind="pallas")
-    row = dataclasses.replace(row, shape=small.shape, stands_in_for=case.name, interpreted=True)
-    variant = Variant(row, "pallas", {}, model.variant.card, interpreted=True)
-    job = binding.Job(model.task, case, variant, lambda _: model.begin())
+    row = Row(
+        suite=model.row.suite,
+        case=small.name,
+        impl="pallas",
+        kind="pallas",
+        shape=small.shape,
+        stands_in_for=case.name,
+        interpreted=True,
+    )
+    # A crash is blamed on the model's row, which is the only one that the parent knows.
+    job = binding.Job(model.task, case, row, lambda _: model.begin())
     with job.running():
         checking.check(job)
     return job.row

@@ -11,13 +11,13 @@ import jax
 
 from pallas_bench.measure import clocks, device, inputs
 from pallas_bench.results import file_name
-from pallas_bench.worker import binding, measuring
+from pallas_bench.worker import binding, messages
 
 CALLS = 3
 MAX_KERNELS = 10
 
 
-def profile(jobs: list[binding.Job], tell: measuring.Tell) -> None:
+def profile(jobs: list[binding.Job]) -> None:
     first, calls = jobs[0], []
     given = inputs.make(first.case, first.options.seed)
     for job in jobs:
@@ -43,11 +43,11 @@ def profile(jobs: list[binding.Job], tell: measuring.Tell) -> None:
             except clocks.ClockError as error:
                 job.row.warn(f"no table of kernels: {error}")
                 if not clocks.profiler_works():
-                    tell("profiler_broken", None)
+                    job.tell(messages.ProfilerBroken())
 
 
 def by_kernel(launches: list[clocks.Launch]) -> list[dict[str, Any]]:
-    """The costliest kernels in one call. Where two overlap, the earlier has that time."""
+    """Returns the costliest kernels of one call. Time that two share counts for the earlier."""
     times = clocks.busy_ms([launch[:2] for launch in launches], 1)
     kernels: dict[str, dict[str, Any]] = {}
     for launch, ms in zip(launches, times, strict=True):

@@ -8,9 +8,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
 import jax
 
@@ -19,39 +17,35 @@ from pallas_bench.case import Case
 from pallas_bench.measure import device
 from pallas_bench.results import Row
 from pallas_bench.suites import user_cases
-from pallas_bench.worker import compiling, measuring, profiling, verifying
+from pallas_bench.worker import compiling, measuring, messages, profiling, verifying
 from pallas_bench.worker.binding import Job
 from pallas_bench.worker.tasks import Task
 from pallas_kernels.tuning import TuningWarning
 
-MAX_TRACE = 2**15
-ONE_BY_ONE = {"verify": verifying.verify, "compile": compiling.compile_row}
+MAX_TRACEBACK = 2**15
 
 
-def perform(
-    task: Task,
-    case: Case,
-    announce: Callable[[str], None],
-    tell: measuring.Tell = measuring.tell_nobody,
-) -> list[Row]:
-    jobs = [Job(task, case, variant, announce) for variant in task.variants]
+def perform(task: Task, case: Case, tell: messages.Tell = messages.tell_nobody) -> list[Row]:
+    """Carries out a task on its full-size case, and returns its rows."""
+    jobs = [Job(task, case, row, tell) for row in task.rows]
     if task.action == "measure":
-        measuring.measure(jobs, tell)
+        measuring.measure(jobs)
     elif task.action == "profile":
-        profiling.profile(jobs, tell)
+        profiling.profile(jobs)
     else:
+        act = verifying.verify if task.action == "verify" else compiling.compile_row
         for job in jobs:
             with job.running():
-                ONE_BY_ONE[task.action](job)
+                act(job)
     return [job.row for job in jobs]
 
 
 def serve(connection: Connection) -> None:
-    """Answers tasks until one raises; the process may be damaged then, so it is replaced."""
+    """Answers tasks until one raises. The process may then be damaged, so it ends."""
     task = None
     try:
         jax.config.parse_flags_with_absl()
-        connection.send(("ready", device.probe()))
+        connection.send(messages.Ready(device.probe()))
         while True:
             try:
                 task = connection.recv()
@@ -62,25 +56,26 @@ def serve(connection: Connection) -> None:
         trace = traceback.format_exc()
         with contextlib.suppress(OSError):  # The log's disk may be full.
             print(trace, file=sys.stderr, flush=True)
-        place = task and task.source.file and user_cases.place_of(error, task.source.file)
+        place = task and task.origin.file and user_cases.place_of(error, task.origin.file)
         message = _one_line(error) + (f" ({place})" if place else "")
-        connection.send(("raised", (message, trace[-MAX_TRACE:])))
+        connection.send(messages.Raised(message, trace[-MAX_TRACEBACK:]))
 
 
 def _answer(task: Task, connection: Connection) -> None:
-    case = suites.load(task.source, task.options)[task.case]
+    case = suites.load(task.origin, task.options)[task.case]
 
-    def tell(kind: str, payload: Any) -> None:
-        if kind in ("rows", "wall_rows"):
-            payload = [_with_tuning_warnings(row, caught) for row in payload]
-        connection.send((kind, payload))
+    def tell(message: messages.Message) -> None:
+        if isinstance(message, messages.TraceStarting | messages.Finished):
+            rows = [_with_tuning_warnings(row, caught) for row in message.rows]
+            message = dataclasses.replace(message, rows=rows)
+        connection.send(message)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TuningWarning)
-        rows = perform(task, case, lambda name: tell("begin", name), tell)
+        rows = perform(task, case, tell)
     for warning in caught:
         print(f"{warning.category.__name__}: {warning.message}", file=sys.stderr)
-    tell("rows", rows)
+    tell(messages.Finished(rows))
 
 
 def _with_tuning_warnings(row: Row, caught: list[warnings.WarningMessage]) -> Row:
@@ -91,7 +86,7 @@ def _with_tuning_warnings(row: Row, caught: list[warnings.WarningMessage]) -> Ro
 
 
 def _one_line(error: BaseException) -> str:
-    """Errors from the interpreter arrive wrapped in tracebacks, with the cause at the end."""
+    """Sums up an error. One from the interpreter holds a traceback, with its cause at the end."""
     if compat.is_race(error):
         return "the interpreter found a data race"
     text = str(error)

@@ -1,42 +1,53 @@
-"""The unit of work that crosses to a worker, and the rows that it starts from."""
+"""The unit of work that the parent sends to a worker."""
 
 import dataclasses
 import pathlib
-from collections.abc import Mapping
-from typing import Any, Literal
 
 from pallas_bench.options import Options
 from pallas_bench.results import Row
+from pallas_bench.results.rows import Action
 from pallas_bench.suites import Origin
 from pallas_kernels.hardware import Card
 
 
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    """The work for one row: an `Impl`, perhaps with config fields set on top of its own."""
-
-    row: Row
-    impl: str
-    config: Mapping[str, Any]
-    card: Card  # The card that its config is chosen for.
-    interpreted: bool = False  # Run without a card: emulated, or else interpreted.
-    however_slow: bool = False
-    sampled: bool = False  # Too large to emulate whole.
-    by_kernel: bool = False  # A whole model, whose kernels are emulated one by one.
-    emulated: tuple["Variant", ...] = ()  # What `--mode=inspect` runs after compiling this.
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    action: Literal["measure", "verify", "compile", "profile"]
-    source: Origin
+    """One action on some rows of one case. It holds no functions, so any process can run it.
+
+    Attributes:
+      origin: Where the worker finds the case again.
+      case: The name of the full-size case, even if the rows are those of its stand-in.
+      rows: The rows to fill in. Each names its `Impl`, and has the config fields that are fixed.
+      card: The card that configs are chosen for, and that kernels are compiled for.
+      folder: The run folder.
+      on_wall_clock: Time on the wall clock, even if the device can report kernel times.
+      data_parallel: As in `Case`.
+      never_too_slow: The names of rows that are timed however slow the device seems to be.
+      by_kernel: The case is a whole model, whose kernels "verify" emulates one by one.
+      checks: Tasks of one row each. "compile" runs them after it compiles the row of that name,
+        and adds what they find to that row.
+    """
+
+    action: Action
+    origin: Origin
     case: str
-    variants: tuple[Variant, ...]
+    rows: tuple[Row, ...]
+    card: Card
     options: Options
     folder: pathlib.Path
-    on_wall_clock: bool = False  # Even where the device reports kernel times.
-    data_parallel: str = ""  # As in `Case`.
+    on_wall_clock: bool = False
+    data_parallel: str = ""
+    never_too_slow: frozenset[str] = frozenset()
+    by_kernel: bool = False
+    checks: tuple["Task", ...] = ()
 
     @property
     def on_stand_in(self) -> bool:
-        return self.variants[0].row.stands_in_for is not None
+        return self.rows[0].stands_in_for is not None
+
+    @property
+    def wants_device_clock(self) -> bool:
+        return not self.on_wall_clock and self.options.clock != "wall"
+
+    def checks_of(self, row: Row) -> list["Task"]:
+        return [check for check in self.checks if check.rows[0].impl == row.impl]

@@ -24,23 +24,23 @@ MEMORY_FACTOR = 2 * measuring.MEMORY_FACTOR
 
 
 def verify(job: binding.Job) -> None:
-    if job.variant.by_kernel:
+    if job.task.by_kernel:
         model_kernels.check(job)
     else:
         _verify_whole(job)
 
 
 def _verify_whole(job: binding.Job) -> None:
-    impl, variant, row, fn = job.impl, job.variant, job.row, binding.bind(job)
+    impl, row, fn = job.impl, job.row, binding.bind(job)
     if impl.missing:
         raise binding.Skipped(impl.missing)
     factor, memory = measuring.MEMORY_FACTOR, device.probe().memory_bytes
-    if variant.interpreted:
+    if row.interpreted:
         factor, memory = MEMORY_FACTOR, memory // min(os.cpu_count() or 1, device.MAX_HOST_WORKERS)
     binding.require_memory(factor * footprint(job.case), memory)
     oracle = checking.first_oracle(job)
     shared = None if impl.carry else job.arguments(oracle.given)
-    sampling = Sampling(variant.card) if variant.interpreted else None
+    sampling = Sampling(job.card) if row.interpreted else None
     row.checked_on = "emulator" if sampling else "card"
     row.device = "emulator" if sampling else device.probe().kind
 

@@ -22,11 +22,11 @@ SOFTMAX = "softmax_bf16_1024x1024"
 F16 = "f16_matmul_m=4096,n=4096,k=4096"
 
 
-def agenda(card, folder=pathlib.Path(), **flags):
+def planned(card, folder=pathlib.Path(), **flags):
     options = Options(benchmark_filter=f"^({SOFTMAX}|{F16})$", impls=("pallas",), **flags)
     selected = selection.select([Origin("matmul"), Origin("reduction")], options)
     here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
-    return planning.Planner(here, options, folder).agenda(selected), selected
+    return planning.Planner(here, options, folder).plan(selected), selected
 
 
 @pytest.mark.compiles
@@ -47,17 +47,18 @@ def test_a_launch_over_the_cards_shared_memory_is_an_error(monkeypatch):
         compiler.compile_for(H100, pk.sum, spec((256,))), smem_bytes=2**18
     )
     monkeypatch.setattr(compiler, "compile_for", lambda *_, **__: program)
-    plan, selected = agenda(None)
-    (row,) = serve.perform(plan.on_host[0], selected[0].case, print)
+    plan, selected = planned(None)
+    (row,) = serve.perform(plan.on_host[0], selected[0].case)
     assert row.status == "error" and "262,144 bytes of shared memory" in row.message
 
 
 @pytest.mark.parametrize("name", ["a100", "l4", "rtx5090", "b200"])
 def test_a_real_card_times_every_kernel_and_is_what_they_are_compiled_for(name):
-    plan, _ = agenda(CARDS[name])
+    plan, _ = planned(CARDS[name])
     assert [task.case for task in plan.on_device] == [F16, SOFTMAX]
-    variants = [variant for task in plan.on_device + plan.on_host for variant in task.variants]
-    assert {(variant.card.name, variant.interpreted) for variant in variants} == {(name, False)}
+    tasks = plan.on_device + plan.on_host
+    found = {(task.card.name, row.interpreted) for task in tasks for row in task.rows}
+    assert found == {(name, False)}
 
 
 @pytest.mark.parametrize(

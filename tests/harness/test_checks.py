@@ -26,11 +26,10 @@ def double(x):
 def rows(mine, xla=double, kind="xla", x=X, **fields):
     impls = [pb.Impl("xla", xla)] if xla else []
     case = pb.Case("c", [x], [*impls, pb.Impl("mine", mine, kind=kind)], **fields)
-    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
     options = Options(benchmark_repetitions=2, max_time=0.01, cache="warm")
     planner = planning.Planner(device.probe(), options, pathlib.Path())
-    (task,) = planner.agenda([selection.Selected(Origin("s"), case, picks)]).on_device
-    return serve.perform(task, case, lambda name: None)
+    (task,) = planner.plan(selection.variants_of(Origin("s"), case)).on_device
+    return serve.perform(task, case)
 
 
 @pytest.mark.parametrize("fields", [{}, {"xla": None, "reference": double}])

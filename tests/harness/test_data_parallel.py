@@ -66,10 +66,10 @@ def test_inspecting_opens_the_device_only_to_learn_its_card(two_cards, tmp_path,
 def test_a_pallas_row_never_runs_under_the_xla_target(h100):
     impl = pb.Impl("pallas", pk.softmax)
     case = pb.Case("c", [spec((8, 8), "float32")], [impl], reference=jax.nn.softmax)
-    one = selection.Selected(Origin("test"), case, [selection.Pick("pallas", impl, {})])
-    (task,) = planning.Planner(h100, Options(), pathlib.Path()).agenda([one]).on_device
+    variants = selection.variants_of(Origin("test"), case)
+    (task,) = planning.Planner(h100, Options(), pathlib.Path()).plan(variants).on_device
     with pk.target("xla"):
-        (row,) = serve.perform(task, case, lambda name: None)
+        (row,) = serve.perform(task, case)
     assert (row.status, row.time_ms) == ("error", None)
     assert "holds no Pallas kernel" in row.message
 

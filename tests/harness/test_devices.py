@@ -22,12 +22,10 @@ from support import PLANTED
 AMD = device.Device(platform="gpu", kind="MI300X", memory_bytes=2**37, cache_bytes=1)
 
 
-def agenda(here, suite, **flags):
+def planned(here, suite, **flags):
     options = Options(**flags)
-    sources = [Origin(suite)] if suite else selection.sources(options)
-    return planning.Planner(here, options, pathlib.Path()).agenda(
-        selection.select(sources, options)
-    )
+    origins = [Origin(suite)] if suite else selection.origins(options)
+    return planning.Planner(here, options, pathlib.Path()).plan(selection.select(origins, options))
 
 
 def test_uuids_come_from_the_driver_in_nvmls_spelling(monkeypatch):
@@ -105,7 +103,7 @@ def test_a_tpu_is_no_gpu(monkeypatch, tmp_path):
 
 def test_only_nvidia_cards_get_cudnn_rows(h100):
     def impls(here):
-        return {row.impl for row in agenda(here, "attention").rows}
+        return {row.impl for row in planned(here, "attention").rows}
 
     assert impls(h100) - impls(AMD) == {"cudnn"}
 
@@ -127,8 +125,8 @@ def test_wall_clock_cases_get_a_process_that_was_never_traced(h100, monkeypatch,
         monkeypatch.syspath_prepend(folder)
     processes = []
     cases = (str(PLANTED / "sleepers.py"),)
-    (traced,) = agenda(h100, None, cases=cases, benchmark_repetitions=1).on_device
-    assert agenda(h100, "ops", benchmark_filter="^permute").on_device[0].on_wall_clock
+    (traced,) = planned(h100, None, cases=cases, benchmark_repetitions=1).on_device
+    assert planned(h100, "ops", benchmark_filter="^permute").on_device[0].on_wall_clock
     wall = dataclasses.replace(traced, on_wall_clock=True)
     worker = Worker(environment.device_worker(Options(), False), tmp_path / "log", Stop())
     try:

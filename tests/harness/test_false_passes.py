@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench import runner, suites
+from pallas_bench.case import impl_named
 from pallas_bench.cli import flags
 from pallas_bench.codegen import machine_code, wgmma_registers
 from pallas_bench.emulator import grid
@@ -54,9 +55,8 @@ def case(fn, shape, xla=lambda x: 2 * x, small=None, name="pallas", **fields):
     return pb.Case("c", [spec((*shape, 128), "float32")], impls, stand_in=stand_in, slowest_call=0)
 
 
-def selected(case, source=None):
-    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
-    return selection.Selected(source or suites.Origin("mine", pickled=b""), case, picks)
+def selected(case, origin=None):
+    return selection.variants_of(origin or suites.Origin("mine", pickled=b""), case)
 
 
 def run(case, mode="bench"):
@@ -136,7 +136,7 @@ def test_a_stand_in_does_not_vouch_for_a_size_that_is_unsupported(interpret, exp
 @compiles
 def test_a_budget_that_stops_the_stand_in_of_a_users_shape_fails_the_run():
     options = flags.parse(["--suite=sweep", "--shapes=64x64x64,4096x4096x4096"]).options
-    plan = agenda(selection.select(selection.sources(options), options), options)
+    plan = planned(selection.select(selection.origins(options), options), options)
     ran = [row.stopped("the budget ran out") if row.stands_in_for else row for row in plan.rows]
     found = completeness.shortfall(Run({"mode": "bench", "flags": {"suite": ["sweep"]}}, ran))
     assert found.rows and all(row.stands_in_for for row in found.rows)
@@ -187,8 +187,8 @@ class Terms:
     count: int
 
 
-def agenda(chosen, options=None):
-    return planning.Planner(device.probe(), options or Options(), pathlib.Path()).agenda(chosen)
+def planned(chosen, options=None):
+    return planning.Planner(device.probe(), options or Options(), pathlib.Path()).plan(chosen)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_result_is_copied_only_to_a_case_that_is_run_and_judged_alike(of_case,
         impls = [pb.Impl("xla", jnp.exp), pb.Impl("mine", jnp.expm1, **of_impl)]
         return selected(pb.Case(name, [spec((8,))], impls, **of_case))
 
-    assert bool(agenda([one("a", {}, {}), one("b", of_case, of_impl)]).copies) == shared
+    assert bool(planned(one("a", {}, {}) + one("b", of_case, of_impl)).copies) == shared
 
 
 @compiles
@@ -223,17 +223,13 @@ def test_a_result_is_copied_only_to_a_case_that_is_run_and_judged_alike(of_case,
 )
 def test_every_kernel_that_a_run_selects_is_emulated(arguments):
     options = flags.parse([*arguments, "--device=cpu"]).options
-    plan = agenda(selection.select(selection.sources(options), options), options)
+    plan = planned(selection.select(selection.origins(options), options), options)
     emulated = {
-        (variant.row.stands_in_for or variant.row.case, variant.row.impl)
+        (row.stands_in_for or row.case, row.impl)
         for task in plan.on_host
-        for variant in task.variants
-        if variant.interpreted
-        and not next(
-            impl
-            for impl in suites.load(task.source, options)[task.case].impls
-            if impl.name == variant.impl
-        ).missing
+        for row in task.rows
+        if row.interpreted
+        and not impl_named(suites.load(task.origin, options)[task.case], row.impl_name).missing
     }
     ours = [row for row in plan.rows if row.ours and not row.stands_in_for]
     assert emulated == {(row.case, row.impl) for row in ours}
@@ -259,8 +255,8 @@ def test_a_models_kernels_are_checked_under_the_full_sizes_configs(monkeypatch, 
         return pb.Case("model", [spec((8, 128)), spec((128, size))], impls, counts={"tokens": 8})
 
     full = dataclasses.replace(model(50257), stand_in=model(64))
-    tasks = agenda([selected(full, suites.Origin("gpt2"))]).on_host
-    (task,) = (task for task in tasks if task.variants[0].by_kernel)
+    tasks = planned(selected(full, suites.Origin("gpt2"))).on_host
+    (task,) = (task for task in tasks if task.by_kernel)
     chosen = MATMUL.tunable(Problem(8, 50257, 128, "bfloat16", "bfloat16")).complete(H100, {})
     sound = type(MATMUL).run
 
@@ -269,7 +265,7 @@ def test_a_models_kernels_are_checked_under_the_full_sizes_configs(monkeypatch, 
         return jax.tree.map(jnp.negative, results) if wrong and plan.config == chosen else results
 
     monkeypatch.setattr(type(MATMUL), "run", faulty_under_that_config)
-    (row,) = serve.perform(task, full, lambda name: None)
+    (row,) = serve.perform(task, full)
     assert (row.status, row.coverage) == (("wrong", None) if wrong else ("ok", {"kernels": 1}))
 
 

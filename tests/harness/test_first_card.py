@@ -219,14 +219,15 @@ def test_the_card_is_compared_with_the_emulator_in_every_output(tmp_path, value,
 def test_the_flags_for_a_card_choose_the_headline_cases():
     def chosen(arguments):
         options = flags.parse(arguments).options
-        return selection.select(selection.sources(options), options)
+        return selection.by_case(selection.select(selection.origins(options), options))
 
     found = chosen(runs.choosing(list(runs.KERNELS.values()))) + chosen(runs.choosing(runs.MODELS))
-    assert sorted(one.case.name for one in found) == sorted(one.case for one in HEADLINES)
+    assert sorted(group[0].case.name for group in found) == sorted(one.case for one in HEADLINES)
     tuned = chosen(runs.TUNING)
-    assert {one.case.name for one in tuned} == {one.case for one in runs.TUNED}
-    assert {pick.name for one in tuned for pick in one.picks} == {"pallas", "pallas_auto"}
-    assert [one.source.suite for one in chosen(runs.SMOKE)] == ["sweep", "reduction", "attention"]
+    assert {group[0].case.name for group in tuned} == {one.case for one in runs.TUNED}
+    assert {variant.name for group in tuned for variant in group} == {"pallas", "pallas_auto"}
+    smoke = [group[0].origin.suite for group in chosen(runs.SMOKE)]
+    assert smoke == ["sweep", "reduction", "attention"]
 
 
 @pytest.mark.parametrize("card", [{"name": "h100"}, None])

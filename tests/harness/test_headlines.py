@@ -24,10 +24,10 @@ def test_the_documented_commands_time_every_headline_first():
     for command in re.findall(r"pallas_bench\.main (.*--device=gpu.*)", PAGE):
         options = flags.parse(shlex.split(command, comments=True)).options
         # No headline is in the suite that would download a model.
-        sources = [source for source in selection.sources(options) if source.suite != "onnx"]
+        origins = [origin for origin in selection.origins(options) if origin.suite != "onnx"]
         planner = planning.Planner(card, options, pathlib.Path())
-        tasks = planner.agenda(selection.select(sources, options)).on_device
-        planned.append([[variant.row.key for variant in task.variants] for task in tasks])
+        tasks = planner.plan(selection.select(origins, options)).on_device
+        planned.append([[row.key for row in task.rows] for task in tasks])
     everything, (seven_billion,) = planned
     keys = [(one.suite, one.case, one.impl) for one in HEADLINES]
     (own_run,) = (key for key in keys if key in seven_billion)

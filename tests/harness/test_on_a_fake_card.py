@@ -25,7 +25,7 @@ from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites import Origin
 from pallas_bench.tune import search
-from pallas_bench.worker import rates, serve
+from pallas_bench.worker import messages, rates, serve
 from pallas_kernels import hardware, tuning
 from pallas_kernels.tuning import tuning_cache
 from support import spec
@@ -48,14 +48,13 @@ def launching(cupti, name, *kernel_ms, early_ms=0, seen=None):
 
 
 def chosen(case):
-    picks = [selection.Pick(impl.name, impl, {}) for impl in case.impls]
-    return selection.Selected(Origin("test"), case, picks)
+    return selection.variants_of(Origin("test"), case)
 
 
-def measure(card, *impls, options=OPTIONS, tell=lambda *message: None, **fields):
+def measure(card, *impls, options=OPTIONS, tell=messages.tell_nobody, **fields):
     case = pb.Case("c", [X], impls, **{"reference": lambda x: x, "flops": 10**9} | fields)
-    (task,) = planning.Planner(card, options, pathlib.Path()).agenda([chosen(case)]).on_device
-    return serve.perform(task, case, lambda name: None, tell)
+    (task,) = planning.Planner(card, options, pathlib.Path()).plan(chosen(case)).on_device
+    return serve.perform(task, case, tell)
 
 
 def test_device_time_comes_through_jaxs_trace_reader_on_rotating_buffers(h100, cupti):
@@ -131,8 +130,8 @@ def test_every_row_falls_back_to_the_wall_clock_together(h100, cupti, fault):
     """Without a fault, a row that launches no kernel is the cause, and the process is sound."""
     cupti.fault, told = fault, []
     impls = launching(cupti, "xla", 1.0), launching(cupti, "other", *[1.0] * bool(fault))
-    rows = measure(h100, *impls, tell=lambda kind, _: told.append(kind))
-    assert ("profiler_broken" in told) == bool(fault)
+    rows = measure(h100, *impls, tell=told.append)
+    assert (messages.ProfilerBroken in map(type, told)) == bool(fault)
     assert [(row.clock, len(row.samples_ms)) for row in rows] == [("wall", 4)] * 2
     assert all("wall clock instead" in " ".join(row.warnings) for row in rows)
 
@@ -141,9 +140,9 @@ def test_rows_are_checked_and_timed_before_the_profiler_starts(h100, cupti):
     calls, told = itertools.count(), []
     tires = pb.Impl("tires", lambda x: x + (next(calls) > 2), kind="host")
 
-    def tell(kind, rows):
-        if kind == "wall_rows":
-            told.append((cupti.traces, [(row.status, row.clock) for row in rows]))
+    def tell(message):
+        if isinstance(message, messages.TraceStarting):
+            told.append((cupti.traces, [(row.status, row.clock) for row in message.rows]))
 
     measure(h100, pb.Impl("xla", lambda x: x), tires, tell=tell)
     assert told == [(0, [("ok", "wall"), ("wrong", None)])]
@@ -243,13 +242,13 @@ def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
     selected = selection.select([Origin("matmul")], options)
 
     def plan(device):
-        agenda = planning.Planner(device, options, pathlib.Path()).agenda(selected)
+        planned = planning.Planner(device, options, pathlib.Path()).plan(selected)
         return [
             [
-                (t.action, t.on_stand_in, [v.impl for v in t.variants if v.impl != "torch"])
+                (t.action, t.on_stand_in, [r.impl for r in t.rows if r.impl != "torch"])
                 for t in tasks
             ]
-            for tasks in (agenda.on_device, agenda.on_host)
+            for tasks in (planned.on_device, planned.on_host)
         ]
 
     compiled = ("compile", False, ["pallas", "jax_pallas"])
@@ -265,9 +264,9 @@ def test_an_ampere_card_times_the_portable_kernels(h100):
     device = dataclasses.replace(h100, card=a100, capability=8.0)
     options = Options(benchmark_filter="^softmax_bf16_1024x1024$")
     selected = selection.select([Origin("reduction")], options)
-    (task,) = planning.Planner(device, options, pathlib.Path()).agenda(selected).on_device
-    assert [(v.impl, v.interpreted) for v in task.variants] == [("xla", False), ("pallas", False)]
-    assert task.variants[1].card == a100
+    (task,) = planning.Planner(device, options, pathlib.Path()).plan(selected).on_device
+    assert [(r.impl, r.interpreted) for r in task.rows] == [("xla", False), ("pallas", False)]
+    assert task.card == a100
 
 
 def test_a_failed_inspection_keeps_the_timing():
@@ -296,15 +295,11 @@ TRIALS = {
 
 class ScriptedPool:
     def map(self, tasks):
-        return [
-            (task, [self.row(task.action, variant) for variant in task.variants]) for task in tasks
-        ]
+        return [(task, [self.row(task.action, row) for row in task.rows]) for task in tasks]
 
-    def row(self, action, variant):
-        setting = variant.config["setting"]
-        row = dataclasses.replace(
-            variant.row, config=dict(variant.config), config_type="Knob", warnings=[]
-        )
+    def row(self, action, blank):
+        setting = blank.config["setting"]
+        row = dataclasses.replace(blank, config_type="Knob", warnings=[])
         if action == "compile":
             row.code = {"spill_bytes": 8 * (setting == "spills"), "serialized": False}
         elif isinstance(TRIALS[setting], str):
@@ -324,7 +319,7 @@ def test_the_tuner_survives_bad_candidates_and_stores_the_wall_clock_winner(h100
     session = Session(
         planner, recorder, ScriptedPool(), ScriptedPool(), Progress(quiet=True), Stop()
     )
-    search.tune(session, [chosen(case)])
+    search.tune(session, chosen(case))
 
     statuses = [row.status for row in recorder.run.rows]
     assert statuses == ["ok", "unsupported", "error", "timeout", "wrong", "ok", "ok", "ok"]
@@ -341,7 +336,7 @@ def test_trials_on_different_clocks_are_ranked_by_the_wall_clock():
     traced = row(clock="cupti", time_ms=0.02, wall_ms=0.05)
     untraced = row(clock="wall", time_ms=0.03, wall_ms=0.03)
     trials = {"a": (Knob("a"), traced), "b": (Knob("b"), untraced)}
-    assert search.Search(None, None, None, None, trials)._ranked() == [Knob("b"), Knob("a")]
+    assert search.Search(None, None, None, trials)._ranked() == [Knob("b"), Knob("a")]
 
 
 @pytest.mark.parametrize(

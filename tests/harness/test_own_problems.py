@@ -30,17 +30,16 @@ BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
 
 def selected(*arguments):
     options = flags.parse(arguments).options
-    return selection.select(selection.sources(options), options), options
+    return selection.select(selection.origins(options), options), options
 
 
 def names(*arguments):
-    return [one.case.name for one in selected(*arguments)[0]]
+    return [group[0].case.name for group in selection.by_case(selected(*arguments)[0])]
 
 
 def kernels_of(fn, *specs):
     case = pb.Case("model", specs, [pb.Impl("pallas", fn)], reference=fn)
-    chosen = selection.Selected(Origin("mine"), case, [selection.Pick("pallas", case.impls[0], {})])
-    return traced.with_kernels_of_models([chosen])
+    return traced.with_kernels_of_models(selection.variants_of(Origin("mine"), case))
 
 
 def test_a_winner_for_a_traced_problem_is_what_the_model_then_runs(tmp_path):
@@ -53,7 +52,7 @@ def test_a_winner_for_a_traced_problem_is_what_the_model_then_runs(tmp_path):
         "softmax_1x256x256,bfloat16",
         "matmul_1x256x256x256,bfloat16,dense,bfloat16,relu,residual=bfloat16",
     ]
-    (case,) = pickle.loads(found[1].source.pickled)  # As a worker gets it.
+    (case,) = pickle.loads(found[1].origin.pickled)  # As a worker gets it.
     tunable = impl_named(case, "pallas").tunable
     tuning.store_entry(
         tmp_path / "c", tuning.entry_for(tunable, H100, tunable.search_space(H100)[-1], 1)
@@ -120,7 +119,7 @@ def test_each_suite_takes_the_shapes_in_its_own_form():
 def test_a_rows_command_selects_it_again(shapes):
     chosen, options = selected("--suite=reduction,attention", f"--shapes={shapes}", "--dtypes=f16")
     for one in (chosen[0], chosen[-1]):
-        command = planning._repeat_command(one.source, one.case, one.picks[-1], options)
+        command = planning._repeat_command(one, options)
         assert names(*shlex.split(command)[3:]) == [one.case.name]
 
 

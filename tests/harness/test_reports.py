@@ -22,16 +22,16 @@ CODE = {"card": "h100", "registers": 168, "spill_bytes": 0, "serialized": False,
 CODE |= {"smem_bytes": 2**17, "occupancy": 0.1875}
 
 
-def agenda(card):
+def matmul_plan(card):
     options = Options(suite=("matmul",))
     here = dataclasses.replace(device.host(), card=card, platform="gpu" if card else "cpu")
     selected = selection.select([Origin("matmul")], options)
-    return planning.Planner(here, options, pathlib.Path()).agenda(selected)
+    return planning.Planner(here, options, pathlib.Path()).plan(selected)
 
 
 def made_up(card, seed=0):
     """The matmul suite's own rows, with invented figures."""
-    rng, planned = np.random.default_rng(seed), agenda(card)
+    rng, planned = np.random.default_rng(seed), matmul_plan(card)
     rows = {row.key: row for row in planned.rows}
     kind = "made-up card" if card else "CPU (made up)"
     for row in rows.values():
@@ -143,12 +143,12 @@ def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
 
 
 def test_a_cpu_times_each_distinct_problem_once():
-    planned = agenda(None)
-    work = [(v.row.inputs_hash, v.row.impl) for task in planned.on_device for v in task.variants]
+    planned = matmul_plan(None)
+    work = [(row.inputs_hash, row.impl) for task in planned.on_device for row in task.rows]
     assert len(work) == len(set(work))
     copies = {row.key for rows in planned.copies.values() for row in rows}
     assert copies and copies | {row.key for row in planned.rows} == set(planned.order)
-    assert agenda(H100).copies == {}
+    assert matmul_plan(H100).copies == {}
 
 
 def test_the_profile_adds_up_each_kernels_launches():

@@ -50,7 +50,7 @@ def describe(tmp_path, monkeypatch):
 
     def described():
         options = flags.parse(FLAGS.split()).options
-        return context.describe(CPU, options, selection.sources(options))
+        return context.describe(CPU, options, selection.origins(options))
 
     return described
 

@@ -19,16 +19,16 @@ from support import PLANTED, bench
 FILE = str(PLANTED / "verify_cases.py")
 
 
-def agenda(here, **flags):
+def planned(here, **flags):
     options = Options(cases=(FILE,), **flags)
-    (one,) = selection.select(selection.sources(options), options)
-    return planning.Planner(here, options, pathlib.Path()).agenda([one]), one.case
+    (variants,) = selection.by_case(selection.select(selection.origins(options), options))
+    return planning.Planner(here, options, pathlib.Path()).plan(variants), variants[0].case
 
 
 def quick_check(name):
-    plan, case = agenda(device.probe(), benchmark_filter=name)
+    plan, case = planned(device.probe(), benchmark_filter=name)
     (task,) = (task for task in plan.on_host if task.action == "measure")
-    (row,) = serve.perform(task, case, lambda name: None)
+    (row,) = serve.perform(task, case)
     return row
 
 
@@ -72,14 +72,14 @@ def test_a_machine_that_cannot_compile_uses_the_interpreter(monkeypatch):
 
 def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in(monkeypatch):
     card = dataclasses.replace(device.probe(), card=hardware.H100)
-    plan, case = agenda(card, mode="verify", benchmark_filter="sound")
+    plan, case = planned(card, mode="verify", benchmark_filter="sound")
     (on_card,), (emulated,) = plan.on_device, plan.on_host
     assert (on_card.on_stand_in, emulated.on_stand_in) == (False, True)
     # This CPU stands in for the card, with XLA's function as the kernel.
     monkeypatch.setattr(requirements, "holds_kernel", lambda jaxpr: True)
     xla, ours = case.impls
     faked = dataclasses.replace(ours, fn=lambda x, config: xla.fn(x))
-    (row,) = serve.perform(on_card, dataclasses.replace(case, impls=[xla, faked]), print)
+    (row,) = serve.perform(on_card, dataclasses.replace(case, impls=[xla, faked]))
     assert (row.status, row.checked_on, row.interpreted) == ("ok", "card", False)
     assert row.coverage == {"runs": 6, "values": 2**22, "values_judged": 2**22}
 
@@ -87,8 +87,6 @@ def test_a_card_runs_the_full_size_and_the_emulator_its_stand_in(monkeypatch):
 def test_every_matmul_row_is_planned_at_full_size():
     options = Options(mode="verify")
     selected = selection.select([Origin("matmul")], options)
-    plan = planning.Planner(device.probe(), options, pathlib.Path()).agenda(selected)
-    full = {(task.case, task.variants[0].impl) for task in plan.on_host if not task.on_stand_in}
-    assert full == {
-        (s.case.name, i.name) for s in selected for i in s.case.impls if i.kind == "pallas"
-    }
+    plan = planning.Planner(device.probe(), options, pathlib.Path()).plan(selected)
+    full = {(task.case, task.rows[0].impl) for task in plan.on_host if not task.on_stand_in}
+    assert full == {(v.case.name, v.name) for v in selected if v.impl.kind == "pallas"}

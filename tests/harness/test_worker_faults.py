@@ -10,6 +10,7 @@ import pytest
 import fake_card
 from pallas_bench.execute import devices, planning, selection, worker
 from pallas_bench.options import Options
+from pallas_bench.worker import messages
 from support import bench
 
 pytestmark = pytest.mark.slow
@@ -56,8 +57,8 @@ def start(tmp_path, monkeypatch):
         options = Options(cases=(str(file),), device="gpu", benchmark_repetitions=4, max_time=0.01)
         pool, device = devices.open_pool(options, tmp_path / "log", None)
         pools.append(pool)
-        selected = selection.select(selection.sources(options), options)
-        tasks = planning.Planner(device, options, tmp_path).agenda(selected).on_device
+        selected = selection.select(selection.origins(options), options)
+        tasks = planning.Planner(device, options, tmp_path).plan(selected).on_device
 
         def measure(name, **flags):
             (task,) = (task for task in tasks if task.case == name)
@@ -111,11 +112,11 @@ def test_a_hang_after_the_profiler_has_stopped_is_the_rows_own(start, monkeypatc
     receive, kinds = running._receive, []
 
     def silent_in_the_last_check(limit):
-        if kinds[-2:] == ["traced", "begin"] and "hung" not in kinds:
+        if kinds[-2:] == [messages.TraceEnded, messages.PhaseStarted] and "hung" not in kinds:
             kinds.append("hung")
             raise worker.WorkerFailure("timeout", "no result")
         message = receive(limit)
-        kinds.append(message[0])
+        kinds.append(type(message))
         return message
 
     monkeypatch.setattr(running, "_receive", silent_in_the_last_check)
