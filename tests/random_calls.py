@@ -20,8 +20,8 @@ from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels import hardware, op
 from pallas_kernels.attention import problem as attention_problem
 from pallas_kernels.attention.search import ATTENTION
-from pallas_kernels.conv import autodiff
 from pallas_kernels.conv import problem as conv_problem
+from pallas_kernels.conv.api import run_pass
 from pallas_kernels.conv.search import CONV
 from pallas_kernels.matmul import problem as matmul_problem
 from pallas_kernels.matmul.search import MATMUL
@@ -131,7 +131,7 @@ def conv(rng, seed):
     given, answers = random_convs.arrays(problem, seed, shift)
     call = op.Call(problem, hardware.current_card(), config)
     operands = (given[name] for name in conv_problem.OPERANDS[problem.computes])
-    got = jax.jit(functools.partial(autodiff.run_pass, call))(*operands)
+    got = jax.jit(functools.partial(run_pass, call))(*operands)
     grad, x, kernel = map(wide, given.values())
     passes = functools.partial(random_convs.value_and_gradients, random_convs.plain)
     error = rounding_of(passes, x, kernel, grad)(list(answers).index(problem.computes))

@@ -16,8 +16,7 @@ import random_rows
 from pallas_bench.emulator.context import emulating
 from pallas_bench.emulator.sampling import Sampling
 from pallas_kernels import op
-from pallas_kernels.conv import autodiff
-from pallas_kernels.conv.api import problem_of
+from pallas_kernels.conv.api import problem_of, run_pass
 from pallas_kernels.conv.problem import OPERANDS
 from pallas_kernels.hardware import H100
 from support import assert_close, normal, spec, wide
@@ -66,7 +65,7 @@ def test_convolutions_that_random_calls_found(image, kernel, computes, fields):
     problem = problem_of(spec(image, "float32"), spec(kernel, "float32"))
     given, answers = random_convs.arrays(problem)
     call = op.Call(dataclasses.replace(problem, computes=computes), H100, pk.ConvConfig(**fields))
-    got = emulated(functools.partial(autodiff.run_pass, call), *map(given.get, OPERANDS[computes]))
+    got = emulated(functools.partial(run_pass, call), *map(given.get, OPERANDS[computes]))
     assert_close(got, answers[computes], 2**-9)
 
 

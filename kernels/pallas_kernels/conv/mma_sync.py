@@ -16,12 +16,11 @@ import jax.numpy as jnp
 
 from pallas_kernels.conv.problem import ConvConfig, Problem, summed_and_produced
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul import mma_sync, mma_sync_plan
 from pallas_kernels.matmul import problem as matmul_problem
 from pallas_kernels.matmul.operands import pad_to
-from pallas_kernels.matmul.plan import launch_and_finish
+from pallas_kernels.matmul.plan import PlanOnMatmul, launch_and_finish
 from pallas_kernels.search import config_of
 from pallas_kernels.thread import registers
 from pallas_kernels.thread.instructions import CHUNK
@@ -37,18 +36,11 @@ from pallas_kernels.thread.tiles import Matrix
 # | kernel_grad | taps × input channels | output channels | pixels |
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    problem: Problem
-    tiles: mma_sync_plan.Plan
+type Plan = PlanOnMatmul[Problem, ConvConfig, mma_sync_plan.Plan]
 
-    @property
-    def card(self) -> Card:
-        return self.tiles.card
 
-    @property
-    def config(self) -> ConvConfig:
-        return config_of(self.tiles, ConvConfig)
+def plan_of(problem: Problem, tiles: mma_sync_plan.Plan) -> Plan:
+    return PlanOnMatmul(problem, tiles, config_of(tiles, ConvConfig))
 
 
 def window_channels(problem: Problem) -> int:

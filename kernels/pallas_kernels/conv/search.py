@@ -29,7 +29,7 @@ from pallas_kernels.search import Costs, combinations, options
 from pallas_kernels.thread.instructions import CHUNK
 
 
-class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
+class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
     """Hopper's kernel."""
 
     dense = WGMMA
@@ -37,9 +37,6 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
     execute = staticmethod(wgmma.execute)
 
     TILE_MS = (64, 128, 192, 256)
-
-    def tiles(self, plan: wgmma.Plan) -> wgmma_plan.Plan:
-        return plan.tiles
 
     def given_errors(self, problem: Problem, card: Card, given: ConvConfig) -> Iterator[str]:
         yield from super().given_errors(problem, card, given)
@@ -74,7 +71,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
                 for split_k in options(given, "split_k", *splits):
                     tiles = dataclasses.replace(draft, split_k=split_k)
                     tiles = WGMMA.with_stages(tiles, MatmulConfig(stages=given.stages))
-                    yield wgmma.Plan(layout, tiles)
+                    yield wgmma.plan_of(layout, tiles)
 
     def _drafts(self, layout: Layout, card: Card, given: ConvConfig) -> Iterator[wgmma_plan.Plan]:
         matmul, multiple = wgmma.plan_as_matmul(layout), self._tile_n_multiple(layout)
@@ -98,10 +95,10 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
             )
 
     def preference_group(self, plan: wgmma.Plan) -> Hashable:
-        return plan.layout
+        return wgmma.layout_of(plan)
 
     def costs(self, plan: wgmma.Plan) -> Costs:
-        problem, layout = plan.problem, plan.layout
+        problem, layout = plan.problem, wgmma.layout_of(plan)
         copies = []
         if layout.border or layout.rows_contiguous:
             channel_bytes = layout.rows * layout.planes * ITEMSIZE[problem.dtype]
@@ -113,15 +110,12 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma.Plan, wgmma_plan.Plan]):
         return dataclasses.replace(costs, slot_use=costs.slot_use * useful_share)
 
 
-class MmaSync(OnMatmul[Problem, ConvConfig, mma_sync.Plan, mma_sync_plan.Plan]):
+class MmaSync(OnMatmul[Problem, ConvConfig, mma_sync_plan.Plan]):
     """Ampere's kernel, which also runs on every later card."""
 
     dense = MMA_SYNC
     fields = SM80_FIELDS
     execute = staticmethod(mma_sync.execute)
-
-    def tiles(self, plan: mma_sync.Plan) -> mma_sync_plan.Plan:
-        return plan.tiles
 
     def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
         return MMA_SYNC.problem_errors(mma_sync.as_matmul(problem), card)
@@ -131,7 +125,7 @@ class MmaSync(OnMatmul[Problem, ConvConfig, mma_sync.Plan, mma_sync_plan.Plan]):
     ) -> Iterator[mma_sync.Plan]:
         matmul = mma_sync.as_matmul(problem)
         for tiles in MMA_SYNC.candidates(matmul, card, as_matmul_config(given)):
-            yield mma_sync.Plan(problem, tiles)
+            yield mma_sync.plan_of(problem, tiles)
 
     def variety(self, plan: mma_sync.Plan) -> Hashable:
         return MMA_SYNC.variety(plan.tiles)

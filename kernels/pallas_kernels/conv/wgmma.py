@@ -26,7 +26,6 @@ from pallas_kernels.conv.problem import (
     tile_k,
 )
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import Card
 from pallas_kernels.hopper import smem
 from pallas_kernels.hopper.smem import transposed
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
@@ -36,7 +35,7 @@ from pallas_kernels.matmul import problem as matmul_problem
 from pallas_kernels.matmul import wgmma, wgmma_plan
 from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.operands import Operand
-from pallas_kernels.matmul.plan import WorkTile, sum_parts
+from pallas_kernels.matmul.plan import PlanOnMatmul, WorkTile, sum_parts
 from pallas_kernels.matmul.wgmma import Dataflow, Mmas
 
 # The "lines" tiling: a tile is some neighbouring pixels of one line, in consecutive images.
@@ -167,28 +166,18 @@ def mmas(
 MOST_TILE_M = 256  # One TMA load brings the whole tile.
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    layout: Layout
-    tiles: wgmma_plan.Plan
+type Plan = PlanOnMatmul[Problem, ConvConfig, wgmma_plan.Plan]
 
-    @property
-    def problem(self) -> Problem:
-        return self.layout.problem
 
-    @property
-    def card(self) -> Card:
-        return self.tiles.card
+def plan_of(layout: Layout, tiles: wgmma_plan.Plan) -> Plan:
+    fields = {name: getattr(tiles, name) for name in TILE_FIELDS}
+    fields |= {"tiling": layout.tiling, "multicast": tiles.multicast == "b"}
+    return PlanOnMatmul(layout.problem, tiles, ConvConfig(**fields))
 
-    @property
-    def right_k_major(self) -> bool:
-        return self.tiles.problem.transpose_b
 
-    @property
-    def config(self) -> ConvConfig:
-        fields = {name: getattr(self.tiles, name) for name in TILE_FIELDS}
-        fields |= {"tiling": self.layout.tiling, "multicast": self.tiles.multicast == "b"}
-        return ConvConfig(**fields)
+def layout_of(plan: Plan) -> Layout:
+    assert plan.config.tiling
+    return Layout(plan.problem, plan.config.tiling)
 
 
 def plan_as_matmul(layout: Layout) -> matmul_problem.Problem:
@@ -266,7 +255,7 @@ def launch(
         flow = dataclasses.replace(
             flow,
             copies=tiles.pixels + 2 + TAPS,
-            load=functools.partial(load_lines, plan.layout, tiles),
+            load=functools.partial(load_lines, layout_of(plan), tiles),
             mmas=functools.partial(mmas, tiles),
         )
     (out,), _ = wgmma.run(tiles, flow, tiles.scheduler, [left, right], epilogue)
@@ -277,18 +266,18 @@ def _image_windows(plan: Plan, images: Ref, weights: Ref, work: WorkTile, k: jax
     """Taps change fastest, so a last part that overruns k finds channels past the end: zeros."""
     tiles, taps = plan.tiles, plan.problem.taps
     channel_tile, tap = divide(k, taps)
-    row, plane = plan.layout.source(work.m * tiles.tile_m, work.batch, tap)
+    row, plane = layout_of(plan).source(work.m * tiles.tile_m, work.batch, tap)
     summed = pl.ds(channel_tile * tiles.tile_k, tiles.tile_k)
     produced = pl.ds(work.n * tiles.tile_n, tiles.tile_n)
     if plan.problem.computes == "input_grad":
         tap = taps - 1 - tap  # The input's gradient is a convolution with the flipped filter.
-    sides = (produced, summed) if plan.right_k_major else (summed, produced)
+    sides = (produced, summed) if plan.tiles.problem.transpose_b else (summed, produced)
     return [images.at[pl.ds(row, tiles.tile_m), plane, summed]], weights.at[tap, *sides]
 
 
 def _gradient_windows(plan: Plan, images: Ref, grads: Ref, work: WorkTile, k: jax.Array) -> Windows:
     """Each `wgmma` has a tap of its own, so that few channels still fill a tall tile."""
-    tiles, layout = plan.tiles, plan.layout
+    tiles, layout = plan.tiles, layout_of(plan)
     row_tile, plane = divide(k, layout.planes)
     row = row_tile * tiles.tile_k
 
@@ -312,7 +301,11 @@ def _mmas(
     first = 0 if plan.tiles.pingpong else consumer * len(accs)
 
     def multiply(slot: jax.Array) -> Iterator[None]:
-        right = transposed(right_smem.at[slot]) if plan.right_k_major else right_smem.at[slot]
+        right = (
+            transposed(right_smem.at[slot])
+            if plan.tiles.problem.transpose_b
+            else right_smem.at[slot]
+        )
         stage = smem.as_tiles(left_smem.at[slot])
         for index, acc in enumerate(accs):
             left = stage.at[pl.ds((first + index) * WGMMA_M, WGMMA_M)]
@@ -335,13 +328,15 @@ def execute(
     residual: jax.Array | None = None,
 ) -> jax.Array:
     """Takes the pass's two arrays in the order of `problem.OPERANDS`, and the epilogue's."""
-    problem, layout = plan.problem, plan.layout
+    problem, layout = plan.problem, layout_of(plan)
     left = layout.arrange(images, shifted=True)
     if problem.computes == "kernel_grad":
         right = layout.arrange(other, shifted=False)
     else:
         right = other.reshape(problem.taps, problem.in_channels, problem.out_channels)
-        right = right.mT if problem.computes == "forward" and plan.right_k_major else right
+        right = (
+            right.mT if problem.computes == "forward" and plan.tiles.problem.transpose_b else right
+        )
     if layout.rows_contiguous:
         left, right = left.transpose(1, 2, 0), right.transpose(1, 2, 0)
 

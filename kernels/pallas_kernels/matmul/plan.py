@@ -125,6 +125,25 @@ class TiledPlan(abc.ABC):
             yield f"{tiles} need {self.smem_bytes:,} bytes of shared memory; a block has {most:,}"
 
 
+@dataclasses.dataclass(frozen=True)
+class PlanOnMatmul[OwnProblem, Config, Tiles: TiledPlan]:
+    """The plan of another op that runs on a matmul's kernel: a convolution or a grouped matmul.
+
+    Attributes:
+      problem: What that op computes.
+      tiles: The matmul's plan that it runs on.
+      config: The same choices, as that op's own type of config.
+    """
+
+    problem: OwnProblem
+    tiles: Tiles
+    config: Config
+
+    @property
+    def card(self) -> Card:
+        return self.tiles.card
+
+
 class WorkTile(NamedTuple):
     """A block's unit of work: the `m`-th by `n`-th tile of a matrix, over one `part` of k."""
 

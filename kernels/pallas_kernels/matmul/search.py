@@ -4,7 +4,6 @@ The cost models only rank configs. Their constants come from published figures, 
 fitted on a card. docs/tuning.md and docs/generations.md explain each term.
 """
 
-import abc
 import dataclasses
 import itertools
 import math
@@ -24,7 +23,7 @@ from pallas_kernels.matmul import (
     wgmma_plan,
 )
 from pallas_kernels.matmul.formats import FP8
-from pallas_kernels.matmul.plan import TiledPlan
+from pallas_kernels.matmul.plan import PlanOnMatmul, TiledPlan
 from pallas_kernels.matmul.problem import MatmulConfig, Problem, label
 from pallas_kernels.op import Op
 from pallas_kernels.search import (
@@ -32,7 +31,6 @@ from pallas_kernels.search import (
     SMEM_BYTES_PER_CYCLE,
     Costs,
     Kernel,
-    Plan,
     combinations,
     options,
     with_first,
@@ -687,24 +685,22 @@ MATMUL = Op[Problem, MatmulConfig, TiledPlan](
 )
 
 
-class OnMatmul[OwnProblem, C: Config, P: Plan, Tiles: TiledPlan](Kernel[OwnProblem, C, P]):
+class OnMatmul[OwnProblem: Hashable, C: Config, Tiles: TiledPlan](
+    Kernel[OwnProblem, C, PlanOnMatmul[OwnProblem, C, Tiles]]
+):
     """The kernel of another op that runs on a dense matmul's main loop, and obeys its rules."""
 
     dense: _Matmul[Tiles]
 
     def __init__(self) -> None:
-        def on_tiles(preferred: Callable[[Tiles], bool]) -> Callable[[P], bool]:
-            return lambda plan: preferred(self.tiles(plan))
+        def on_tiles(preferred: Callable[[Tiles], bool]) -> Callable[[PlanOnMatmul], bool]:
+            return lambda plan: preferred(plan.tiles)
 
         self.family = self.dense.family
         self.preferences = [on_tiles(preferred) for preferred in self.dense.preferences]
 
-    @abc.abstractmethod
-    def tiles(self, plan: P) -> Tiles:
-        """Returns the dense matmul's plan that has this plan's config."""
+    def config_errors(self, plan: PlanOnMatmul[OwnProblem, C, Tiles]) -> Iterator[str]:
+        return self.dense.config_errors(plan.tiles)
 
-    def config_errors(self, plan: P) -> Iterator[str]:
-        return self.dense.config_errors(self.tiles(plan))
-
-    def distance(self, plan: P) -> tuple[int, ...]:
-        return self.dense.distance(self.tiles(plan))
+    def distance(self, plan: PlanOnMatmul[OwnProblem, C, Tiles]) -> tuple[int, ...]:
+        return self.dense.distance(plan.tiles)

@@ -10,7 +10,7 @@ from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.matmul.case import matmul_tolerance
 from pallas_kernels import hardware
 from pallas_kernels.conv import wgmma
-from pallas_kernels.conv.autodiff import run_pass
+from pallas_kernels.conv.api import run_pass
 from pallas_kernels.conv.problem import OPERANDS, ConvConfig, Layout, Problem
 from pallas_kernels.conv.search import CONV
 from pallas_kernels.op import Call

@@ -45,7 +45,7 @@ def test_the_producer_of_a_whole_line_of_pixels_does_not_spill():
 def test_a_batch_of_two_fills_its_tiles(side, channels):
     problem = problem_of(*operands(2, side, channels, channels))
     plan = CONV.plan(problem, H100, ConvConfig())
-    assert plan.layout.tiling == "pixels"
+    assert plan.config.tiling == "pixels"
     assert plan.tiles.covered[0] <= 1.5 * 2 * side * side
 
 

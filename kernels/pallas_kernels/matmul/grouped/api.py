@@ -16,7 +16,7 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.api import checked_types, whole_if_quantized
-from pallas_kernels.matmul.autodiff import as_floats
+from pallas_kernels.matmul.autodiff import as_floats, wanted_gradients
 from pallas_kernels.matmul.formats import QuantizedWeights
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
@@ -135,13 +135,7 @@ def grouped_matmul(
 
 def _forward(call: Call, *primals: Any) -> tuple[jax.Array, Any]:
     operands = jax.tree.map(lambda x: x.value, primals)
-    # () for a gradient that is needed, else None. A bool would be traced.
-    wanted = [
-        ()
-        if x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
-        else None
-        for x in primals[:3]
-    ]
+    wanted = wanted_gradients(dict(zip(("x", "y", "scales"), primals, strict=False)))
     return grouped_matmul(call, *operands), (operands, wanted)
 
 
@@ -151,7 +145,7 @@ def _backward(call: Call[GroupedProblem], saved: Any, grad: Any) -> tuple[Any, .
     (x, y, scales, sizes), wanted = saved
     matmul = call.problem.matmul
     by_weights = functools.partial(_by_weights, call.card, sizes)
-    of_x, of_y = wanted[0] is not None, wanted[1:] != [None, None]
+    of_x, of_y = "x" in wanted, "y" in wanted or "scales" in wanted
     if call.problem.weight_gradient:
         grad = grad.astype(x.dtype)
         dx = by_weights(y, grad, transposed=True) if of_x else None
@@ -163,8 +157,8 @@ def _backward(call: Call[GroupedProblem], saved: Any, grad: Any) -> tuple[Any, .
     if not of_y:
         return dx, None, None, None
     sides = (grad, x) if matmul.transpose_b else (x, grad)
-    pulled = zip(pull_back(_of_weights(call.card, sizes, *sides)), wanted[1:], strict=True)
-    return dx, *(None if want is None else one for one, want in pulled), None
+    dy, dscales = pull_back(_of_weights(call.card, sizes, *sides))
+    return dx, dy if "y" in wanted else None, dscales if "scales" in wanted else None, None
 
 
 grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)

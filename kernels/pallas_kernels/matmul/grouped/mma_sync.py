@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels import launch
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
 from pallas_kernels.matmul import mma_sync, mma_sync_plan
@@ -22,6 +21,7 @@ from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import empty_value, locate, most_row_tiles
 from pallas_kernels.matmul.mma_sync import Work
+from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig
 from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.registers import GlobalArray, Register
@@ -29,48 +29,35 @@ from pallas_kernels.thread.registers import GlobalArray, Register
 # The grouped matmul's geometry, as that of a dense one.
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """`typical` has the config, for the matmul of a typical group."""
+# Its `tiles` are for the matmul of a typical group.
+type Plan = PlanOnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]
 
-    problem: GroupedProblem
-    typical: mma_sync_plan.Plan
 
-    @property
-    def card(self) -> Card:
-        return self.typical.card
+def whole_tiles(plan: Plan) -> mma_sync_plan.Plan:
+    """Returns the same tiles, over all the groups' rows."""
+    typical, rows = plan.tiles.problem, plan.problem.matmul.m
+    if plan.problem.weight_gradient:
+        return dataclasses.replace(plan.tiles, problem=dataclasses.replace(typical, k=rows))
+    return dataclasses.replace(plan.tiles, problem=dataclasses.replace(typical, m=rows))
 
-    @property
-    def config(self) -> MatmulConfig:
-        return self.typical.config
 
-    @property
-    def tiles(self) -> mma_sync_plan.Plan:
-        """For the whole arrays."""
-        rows = self.problem.matmul.m
-        return self._resized(k=rows) if self.problem.weight_gradient else self._resized(m=rows)
+def modelled_tiles(plan: Plan) -> mma_sync_plan.Plan:
+    """Returns as many tiles as random routing gives, where each group's last one is half full."""
+    if plan.problem.weight_gradient:
+        return plan.tiles
+    typical, busy, tile_m = plan.tiles.problem, plan.problem.busy_groups, plan.tiles.tile_m
+    tiles_m = math.ceil(max(busy, plan.problem.matmul.m / tile_m + busy / 2))
+    problem = dataclasses.replace(typical, m=min(tile_m, typical.m), batch=tiles_m)
+    return dataclasses.replace(plan.tiles, problem=problem)
 
-    @property
-    def modelled(self) -> mma_sync_plan.Plan:
-        """With as many tiles as random routing gives. A group's last one is half full."""
-        if self.problem.weight_gradient:
-            return self.typical
-        busy, tile_m = self.problem.busy_groups, self.typical.tile_m
-        tiles_m = math.ceil(max(busy, self.problem.matmul.m / tile_m + busy / 2))
-        return self._resized(m=min(tile_m, self.typical.problem.m), batch=tiles_m)
 
-    @property
-    def blocks(self) -> int:
-        """Enough for any sizes, and for the rows after the last group. Spare ones end at once."""
-        problem, tiles = self.problem, self.tiles
-        if problem.weight_gradient:
-            return tiles.blocks
-        tiles_m = most_row_tiles(problem.matmul.m, problem.groups + 1, tiles.tile_m)
-        return tiles_m * tiles.tile_counts[1]
-
-    def _resized(self, **sizes: int) -> mma_sync_plan.Plan:
-        problem = dataclasses.replace(self.typical.problem, **sizes)  # type: ignore[arg-type]
-        return dataclasses.replace(self.typical, problem=problem)
+def _blocks(plan: Plan) -> int:
+    """Returns enough blocks for any sizes, and for the rows after the last group."""
+    problem, tiles = plan.problem, whole_tiles(plan)
+    if problem.weight_gradient:
+        return tiles.blocks
+    tiles_m = most_row_tiles(problem.matmul.m, problem.groups + 1, tiles.tile_m)
+    return tiles_m * tiles.tile_counts[1]
 
 
 # Finds each block's group, and runs the dense kernel's tile on that group's rows.
@@ -79,7 +66,7 @@ class Plan:
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
 @functools.partial(jax.jit, static_argnums=0)
 def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array) -> jax.Array:
-    tiles, gradient = plan.tiles, plan.problem.weight_gradient
+    tiles, gradient = whole_tiles(plan), plan.problem.weight_gradient
     shape = tiles.problem.batch, tiles.problem.m, tiles.problem.n
     out = launch.launch(
         functools.partial(_weight_gradient if gradient else _forward, tiles),
@@ -87,7 +74,7 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Arra
         sizes,
         name="pallas_ragged_dot" + "_weight_gradient" * gradient,
         out_type=jax.ShapeDtypeStruct(shape, tiles.out_dtype),
-        clusters=plan.blocks,
+        clusters=_blocks(plan),  # Those that find no tile end at once.
         scratch=[mma_sync.buffer_type(tiles)],
         **mma_sync.launch_options(tiles),
     )

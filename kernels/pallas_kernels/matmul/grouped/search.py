@@ -7,16 +7,17 @@ from collections.abc import Hashable, Iterator
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
-from pallas_kernels.matmul import mma_sync_plan, wgmma_plan
+from pallas_kernels.matmul import mma_sync_plan
 from pallas_kernels.matmul.grouped import mma_sync, wgmma
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig, label
 from pallas_kernels.matmul.search import LINE_BYTES, MMA_SYNC, WGMMA, OnMatmul, useful_sizes
 from pallas_kernels.op import Op
 from pallas_kernels.search import Costs, combinations, options, with_first
 
 
-class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Plan, wgmma_plan.Plan]):
+class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Tiles]):
     """Hopper's kernel."""
 
     dense = WGMMA
@@ -28,9 +29,6 @@ class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Plan, wgmma_plan.Plan])
     TIE = 1.15
     # A tie goes to a plan that multiplies at most this share of rows beyond their groups' ends.
     MOST_OVERHANG = 0.1
-
-    def tiles(self, plan: wgmma.Plan) -> wgmma_plan.Plan:
-        return plan.tiles
 
     def given_errors(
         self, problem: GroupedProblem, card: Card, given: MatmulConfig
@@ -74,7 +72,8 @@ class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Plan, wgmma_plan.Plan])
             for chosen in combinations(given, fields):
                 chosen |= {"swap": swap, "stages": 1, "panel": 1, "split_k": 1}
                 draft = make(grouped=problem, problem=matmul, card=card, **chosen)
-                yield wgmma.Plan(WGMMA.with_stages(draft, given))
+                tiles = WGMMA.with_stages(draft, given)
+                yield PlanOnMatmul(problem, tiles, tiles.config)
 
     def reorder(self, plans: list[wgmma.Plan]) -> list[wgmma.Plan]:
         problem, slowest = plans[0].problem, self.TIE * self.rank(plans[0])[0]
@@ -98,15 +97,12 @@ class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Plan, wgmma_plan.Plan])
         return WGMMA.tile_costs(plan.tiles, problem.bytes(problem.busy_groups), copies)
 
 
-class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync.Plan, mma_sync_plan.Plan]):
+class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]):
     """Ampere's kernel, which also runs on every later card."""
 
     dense = MMA_SYNC
     fields = MMA_SYNC.fields
     execute = staticmethod(mma_sync.execute)
-
-    def tiles(self, plan: mma_sync.Plan) -> mma_sync_plan.Plan:
-        return plan.typical
 
     def problem_errors(self, problem: GroupedProblem, card: Card) -> Iterator[str]:
         return MMA_SYNC.problem_errors(problem.typical, card)
@@ -126,17 +122,20 @@ class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync.Plan, mma_sync_pla
         tma = False if problem.weight_gradient else given.tma
         given = dataclasses.replace(given, split_k=1, tma=tma)
         for typical in MMA_SYNC.candidates(problem.typical, card, given):
-            yield mma_sync.Plan(problem, typical)
+            yield PlanOnMatmul(problem, typical, typical.config)
 
     def variety(self, plan: mma_sync.Plan) -> Hashable:
-        return MMA_SYNC.variety(plan.typical)
+        return MMA_SYNC.variety(plan.tiles)
 
     def costs(self, plan: mma_sync.Plan) -> Costs:
-        problem, (a, b, *_) = plan.problem, plan.tiles.sides
+        problem, whole = plan.problem, mma_sync.whole_tiles(plan)
+        a, b, *_ = whole.sides
         copies = [a.bytes] if a.padded else []
-        if plan.tiles.copies_b:
+        if whole.copies_b:
             copies.append(b.bytes * (1 if problem.weight_gradient else problem.groups))
-        return MMA_SYNC.tile_costs(plan.modelled, problem.bytes(problem.busy_groups), copies)
+        return MMA_SYNC.tile_costs(
+            mma_sync.modelled_tiles(plan), problem.bytes(problem.busy_groups), copies
+        )
 
 
 RAGGED_DOT = Op[GroupedProblem, MatmulConfig, wgmma.Plan | mma_sync.Plan](

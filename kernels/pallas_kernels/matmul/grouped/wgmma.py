@@ -15,7 +15,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import Card
 from pallas_kernels.hopper import smem
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 from pallas_kernels.indexing import divide, round_up
@@ -31,6 +30,7 @@ from pallas_kernels.matmul.grouped.scheduler import (
     next_with_rows,
 )
 from pallas_kernels.matmul.operands import Operand, matrix
+from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig
 from pallas_kernels.matmul.wgmma import Block, Mainloop, TileWriter, in_batch, loaders
 from pallas_kernels.matmul.wgmma_plan import CONSUMERS
@@ -131,21 +131,7 @@ class GradientTiles(Tiles):
         return operand(problem.m, self.tile_m), operand(problem.n, self.tile_n)
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    tiles: Tiles
-
-    @property
-    def problem(self) -> GroupedProblem:
-        return self.tiles.grouped
-
-    @property
-    def card(self) -> Card:
-        return self.tiles.card
-
-    @property
-    def config(self) -> MatmulConfig:
-        return self.tiles.config
+type Plan = PlanOnMatmul[GroupedProblem, MatmulConfig, Tiles]
 
 
 # A block that finds its tiles by walking through the groups.
