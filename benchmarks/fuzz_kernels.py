@@ -33,7 +33,7 @@ CALLS_PER_PROCESS = 100  # JAX's caches only grow.
 
 
 def attempt(family: str, seed: int, card: str) -> tuple[int, str | None]:
-    """The launches that a call made, or what went wrong."""
+    """Returns how many launches a call made, and a description of its failure if it failed."""
     drawn: list[str] = []
     try:
         return random_calls.check(family, seed, drawn.append, hardware.CARDS[card]), None

@@ -27,12 +27,12 @@ BLOCK = 1024
 
 
 def chain(x: jax.Array, products: int) -> jax.Array:
-    """The products are of different matrices, so that none can be merged or dropped."""
+    """Runs a chain of matmuls of different matrices, so that none can be merged or dropped."""
     return jax.lax.fori_loop(0, products, lambda i, _: (x + (products - 1 - i)) @ x + 0 * _, x)
 
 
-def timed_case(more: bool) -> pb.Case:
-    counts = {"xla": 10, "mine": 12 if more else 10}
+def timed_case(more_work: bool) -> pb.Case:
+    counts = {"xla": 10, "mine": 12 if more_work else 10}
     impls = [pb.Impl(name, functools.partial(chain, products=n)) for name, n in counts.items()]
     return pb.Case("chain", [jax.ShapeDtypeStruct((192, 192), jnp.float32)], impls)
 
@@ -49,8 +49,8 @@ def halving(x: jax.Array, steps: int) -> jax.Array:
     return plgpu.kernel(body, out_type=out, grid=(x.size // BLOCK,), grid_names=("block",))(x)
 
 
-def counted_case(more: bool) -> pb.Case:
-    kernel = pb.Impl("pallas", functools.partial(halving, steps=44 if more else 40))
+def counted_case(more_work: bool) -> pb.Case:
+    kernel = pb.Impl("pallas", functools.partial(halving, steps=44 if more_work else 40))
     x = jax.ShapeDtypeStruct((4 * BLOCK,), jnp.float32)
     return pb.Case("halving", [x], [pb.Impl("xla", lambda x: 2 * x), kernel])
 
@@ -61,14 +61,14 @@ def trials(name: str, case: Callable[[bool], pb.Case], count: int) -> None:
         baseline = pb.run(case(False), logdir=logdir).folder
         for trial in range(1, count + 1):
             runs = {}
-            for more in (False, True):
-                run = runs[more] = pb.run(case(more), logdir=logdir, baseline=baseline)
+            for more_work in (False, True):
+                run = runs[more_work] = pb.run(case(more_work), logdir=logdir, baseline=baseline)
                 with contextlib.redirect_stdout(io.StringIO()):
                     statuses = run.status, compare.main([str(baseline), str(run.folder)])
                 if not set(statuses) <= {Exit.OK, Exit.GATE_FAILED}:
                     sys.exit(f"a row failed:\n{run}")
-                failed["--baseline", more] += bool(statuses[0])
-                failed["compare", more] += bool(statuses[1])
+                failed["--baseline", more_work] += bool(statuses[0])
+                failed["compare", more_work] += bool(statuses[1])
             tallies = (
                 f"{gate} {failed[gate, False]} false alarms, {failed[gate, True]} caught"
                 for gate in ("--baseline", "compare")

@@ -3,8 +3,6 @@
 It runs XLA's ops. Pallas rows multiply by the same quantised values and scales.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -32,7 +30,9 @@ passes over the harbour once every ten seconds, as the charts say it should.
 PRECISIONS = ("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("bfloat16", "int4")
 
 
-def logits(found: weights.Weights, tokens: jax.Array, dtype: str, weight_type: str | None) -> Any:
+def logits(
+    found: weights.Weights, tokens: jax.Array, dtype: str, weight_type: str | None
+) -> jax.Array:
     quantizer = Ops(weight_type=weight_type) if weight_type else None
     arrays = found.load(dtype)
     arrays = found.quantize(arrays, quantizer) if quantizer else arrays

@@ -16,6 +16,7 @@ from absl import flags
 from flax import nnx
 
 from pallas_bench import suites
+from pallas_bench.case import Impl
 from pallas_bench.cli import command_line
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.errors import Exit, Unsupported, UsageError
@@ -24,6 +25,7 @@ from pallas_bench.suites.peers import tokamax
 from pallas_kernels.files import write_atomically
 from pallas_kernels.hardware import H100
 from pallas_models.lm import gpt2, llama, weights
+from pallas_models.lm.layers import KeysAndValues, Sizes
 from pallas_models.ops import PALLAS, XLA, Ops
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
@@ -35,20 +37,19 @@ spec = functools.partial(jax.ShapeDtypeStruct, dtype=DTYPE)
 type Work = Callable[[], compiler.Program]
 
 
-def _block(family: weights.Family, size: str) -> tuple[Any, Any, Any]:
-    """A model's config, and its first block as a graph and the types of its state."""
+def _block(family: weights.Family, size: str) -> tuple[Sizes, nnx.GraphDef[Any], nnx.State]:
+    """Returns a model's config, and its first block as a graph and the shapes of its state."""
     found = weights.random(family, size)
-    outline: Any = dataclasses.replace(
-        found, config=dataclasses.replace(found.config, layers=1)
-    ).outline(DTYPE)
+    one_layer = dataclasses.replace(found, config=dataclasses.replace(found.config, layers=1))
+    outline = one_layer.outline(DTYPE)
     return found.config, *nnx.split(outline.merge(outline.specs).blocks[0])
 
 
 def training_block(ops: Ops) -> compiler.Program:
-    """A GPT-2 block's forward and backward passes, on 16 sequences of 1,024."""
+    """Compiles a GPT-2 block's forward and backward passes, on 16 sequences of 1,024."""
     config, graph, state = _block(gpt2.FAMILY, "gpt2")
 
-    def passes(state: Any, x: jax.Array, grad: jax.Array) -> Any:
+    def passes(state: nnx.State, x: jax.Array, grad: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda s, x: nnx.merge(graph, s)(x, ops, None, 0)[0], state, x)
         return out, pull_back(grad)
 
@@ -57,11 +58,16 @@ def training_block(ops: Ops) -> compiler.Program:
 
 
 def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> compiler.Program:
-    """One token through one block. The position is fixed, since all layers share its arithmetic."""
+    """Compiles one token's pass through one block.
+
+    The position is a constant, since a model computes what follows from it once for all layers.
+    """
     config, graph, state = _block(family, size)
     ops = dataclasses.replace(ops, decoding=True)
 
-    def step(cache: Any, state: Any, x: jax.Array, *shared: Any) -> Any:
+    def step(
+        cache: KeysAndValues, state: nnx.State, x: jax.Array, *shared: llama.Rotation
+    ) -> tuple[KeysAndValues, jax.Array]:
         x, cache = nnx.merge(graph, state)(x, ops, *shared, cache, keys - 2)
         return cache, x
 
@@ -76,7 +82,7 @@ def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> co
 def _rows_of(suite: str, name: str, **given: Any) -> dict[str, Work]:
     case = suites.load(suites.Origin(suite), Options(suite_flags=tuple(given.items())))[name]
 
-    def work(impl: Any) -> compiler.Program:
+    def work(impl: Impl) -> compiler.Program:
         args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
         fixed = {"config": impl.tunable.complete(H100, impl.config)} if impl.tunable else {}
         return compiler.compile_for(H100, functools.partial(impl.fn, **fixed), *args)

@@ -13,7 +13,7 @@ from absl import flags
 from pallas_bench.cli import command_line
 from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import extras, table
-from pallas_bench.results import Key, numbers, store, verdicts
+from pallas_bench.results import numbers, store, verdicts
 from pallas_bench.suites.headlines import HEADLINES
 from pallas_kernels.files import write_atomically
 
@@ -23,41 +23,45 @@ PROVENANCE = re.compile(r"^\*\*Measured:\*\* .*$", re.MULTILINE)
 
 
 def updated(page: str, runs: Sequence[store.Run]) -> str:
-    """Every measured cell is replaced, so that none outlives the line that names its run."""
+    """Returns the page with new times.
+
+    Every measured cell is replaced, so that none outlives the line that names its run.
+    """
     rows = {row.key: row for run in runs for row in run.rows if verdicts.timed(row)}
-    if not any((one.suite, one.case, one.impl) in rows for one in HEADLINES):
+    if not any(headline.key in rows for headline in HEADLINES):
         raise UsageError("no row of the page was timed")
     lines = page.split("\n")
-    for one in HEADLINES:
+    for headline in HEADLINES:
         cells = ["", ""]
-        if row := rows.get(Key(one.suite, one.case, one.impl)):
-            rate = numbers.figure((vars(row) | row.extra)[one.rate])
-            unit = UNITS.get(one.rate) or extras.heading(one.rate)
+        if row := rows.get(headline.key):
+            rate = numbers.figure((vars(row) | row.extra)[headline.rate])
+            unit = UNITS.get(headline.rate) or extras.heading(headline.rate)
             flagged = " (flagged)" if row.warnings else ""
             cells[0] = f"{numbers.duration(row.time_ms)}, {rate} {unit}{flagged}"
             cells[1] = numbers.ratio(row.speedup)
-        _fill(lines, one.title, -2, cells)
-    said = "; ".join(dict.fromkeys(map(_provenance, runs)))
-    return PROVENANCE.sub(lambda _: f"**Measured:** {said}.", "\n".join(lines))
+        _fill(lines, headline.title, -2, cells)
+    provenance = "; ".join(dict.fromkeys(map(_provenance, runs)))
+    return PROVENANCE.sub(lambda _: f"**Measured:** {provenance}.", "\n".join(lines))
 
 
 def inspected(page: str, runs: Sequence[store.Run]) -> str:
+    """Returns the page with new floors, predictions and counts of instructions."""
     rows = {row.key: row for run in runs for row in run.rows if row.code}
-    if not (found := [one for one in HEADLINES if (one.suite, one.case, one.impl) in rows]):
+    if not (found := [headline for headline in HEADLINES if headline.key in rows]):
         raise UsageError("no row of the page was compiled")
     lines = page.split("\n")
-    for one in found:
-        row = rows[Key(one.suite, one.case, one.impl)]
-        said = row.prediction or {}
-        cells = [numbers.duration(row.floor_ms), numbers.duration(said.get("time_ms"))]
-        cells.append(numbers.percent(said.get("slot_use")))
+    for headline in found:
+        row = rows[headline.key]
+        prediction = row.prediction or {}
+        cells = [numbers.duration(row.floor_ms), numbers.duration(prediction.get("time_ms"))]
+        cells.append(numbers.percent(prediction.get("slot_use")))
         pair = [
-            rows.get(Key(one.suite, one.case, impl)) for impl in ("pallas_as_jax", "jax_pallas")
+            rows.get(headline.key._replace(impl=impl)) for impl in ("pallas_as_jax", "jax_pallas")
         ]
         for key in ("instructions_per_mflop", "loader_instructions"):
             counts = [f"{x.code[key]:.0f}" for x in pair if x and x.code and x.code[key]]
             cells.append(" / ".join(counts) if len(counts) == 2 else "")
-        _fill(lines, one.title, 2, cells, spare=2)
+        _fill(lines, headline.title, 2, cells, spare=2)
     return "\n".join(lines)
 
 

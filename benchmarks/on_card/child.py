@@ -1,4 +1,4 @@
-"""What the jobs run in processes of their own, since it may open the card.
+"""The parts of jobs that may open the card, and so run in processes of their own.
 
 python -m on_card.child machine FILE
 python -m on_card.child sample NAME card|SEED [FILE.npz]
@@ -13,7 +13,7 @@ import importlib.metadata
 import pathlib
 import platform
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -66,7 +66,7 @@ def row(name: str, where: str) -> None:
         jax.block_until_ready(call(*(impl.prepare(*given) if impl.prepare else given)))
 
 
-def _running_on(where: str) -> contextlib.AbstractContextManager[Any]:
+def _running_on(where: str) -> contextlib.AbstractContextManager[None]:
     if where != "card":
         return pallas_bench.emulate("h100", seed=int(where))
     if not device.probe().hopper:
@@ -75,7 +75,7 @@ def _running_on(where: str) -> contextlib.AbstractContextManager[Any]:
 
 
 if __name__ == "__main__":
-    actions: dict[str, Any] = {"machine": machine, "sample": sample, "row": row}
+    actions: dict[str, Callable[..., None]] = {"machine": machine, "sample": sample, "row": row}
     if len(sys.argv) < 3 or sys.argv[1] not in actions:
         sys.exit(__doc__)
     actions[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
-"""Which tests have been taken, and how each ended. Several pytest processes share one.
+"""A file through which several pytest processes share out tests and record how each ended.
 
-It is also the pytest plugin that keeps it: `-p on_card.ledger --ledger=FILE --lane=NAME`.
+Each process is a "lane". This module is also the pytest plugin that they run: `-p on_card.ledger
+--ledger=FILE --lane=NAME`.
 """
 
 import collections
@@ -14,7 +15,7 @@ import pytest
 from pallas_kernels import files
 
 WAITING, RUNNING, TIMED_OUT = "not run", "running", "timed out"
-MOST_TIMEOUTS = 2  # Of one test function. Its other cases would most likely hang too.
+MAX_TIMEOUTS = 2  # Of one test function. Its other cases would most likely hang too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Ledger:
     path: pathlib.Path
 
     def read(self) -> dict[str, Entry]:
-        """The last word on each test."""
+        """Returns the latest entry of each test."""
         lines = self.path.read_text("utf-8").split("\n")[:-1] if self.path.exists() else []
         return {entry.test: entry for entry in (Entry(**json.loads(line)) for line in lines)}
 
@@ -47,10 +48,10 @@ class Ledger:
         entries = self.read().values()
         hung = collections.Counter(function_of(e.test) for e in entries if e.state == TIMED_OUT)
         tests = (entry.test for entry in entries if entry.state == WAITING)
-        return [test for test in tests if hung[function_of(test)] < MOST_TIMEOUTS]
+        return [test for test in tests if hung[function_of(test)] < MAX_TIMEOUTS]
 
     def take(self, tests: list[str], lane: str) -> str | None:
-        """The next test for this lane. The first lane to ask lists them all."""
+        """Claims the next waiting test for this lane. The first lane to ask lists all the tests."""
         with files.lock(self.path):
             if not self.read():
                 self.write(*(Entry(test, WAITING) for test in interleaved(tests)))
@@ -64,14 +65,14 @@ def function_of(test: str) -> str:
 
 
 def interleaved(tests: list[str]) -> list[str]:
-    """Every function's first case, then its second: a short run still covers every kernel."""
+    """Puts every function's first case first, so that a short run covers every kernel."""
     seen: collections.Counter[str] = collections.Counter()
 
-    def turn(test: str) -> int:
+    def case_number(test: str) -> int:
         seen[function_of(test)] += 1
         return seen[function_of(test)]
 
-    return sorted(tests, key=turn)
+    return sorted(tests, key=case_number)
 
 
 _reports: list[pytest.TestReport] = []

@@ -5,44 +5,49 @@ import sys
 
 from on_card import processes, runs
 from on_card.sample_checks import find_tool
-from on_card.steps import Result, Turn
+from on_card.steps import JobContext, Result
+from pallas_bench.suites import headlines
 
-# The cost model puts this one furthest above its floor.
-PREDICTED_WORST = next(one for one in runs.KERNELS.values() if one.title.startswith("tf32"))
+# The cost model puts this headline furthest above its floor.
+PREDICTED_WORST = headlines.TF32
 SHOWN = ("Compute (SM) Throughput", "DRAM Throughput", "L2 Cache Throughput", "Achieved Occupancy")
 IMPORT_SECONDS = 10
 
 
-def profile(turn: Turn) -> Result:
-    if turn.worst:
-        headline, why = runs.KERNELS[turn.worst], "as asked"
-    elif found := runs.worst(turn):
+def profile(context: JobContext) -> Result:
+    if context.worst:
+        headline, why = runs.KERNELS[context.worst], "as asked"
+    elif found := runs.worst(context):
         headline, why = found[0], f"at {found[1]:.2f}x its floor"
     else:
         headline, why = PREDICTED_WORST, "predicted to be the worst"
     title = f"{headline.title} ({why})"
     if not (ncu := find_tool("ncu")):
-        return Result(turn.rehearsal, f"{title}: not run: this machine has no ncu")
-    log, report = turn.folder / "log.txt", turn.folder / "worst.ncu-rep"
+        return Result(context.rehearsal, f"{title}: not run: this machine has no ncu")
+    log, report = context.folder / "log.txt", context.folder / "worst.ncu-rep"
     command = [
         *(ncu, "--set", "full", "--kernel-name", "regex:pallas_", "--launch-count", "4"),
         *("--clock-control", "none"),  # By default ncu locks the card's clocks.
         *("--export", str(report), sys.executable, "-m", "on_card.child", "row", headline.case),
-        "0" if turn.rehearsal else "card",
+        "0" if context.rehearsal else "card",
     ]
-    status = turn.run(command, log, seconds=max(turn.left - IMPORT_SECONDS, turn.left / 2))
+    status = context.run(
+        command, log, seconds=max(context.seconds_left - IMPORT_SECONDS, context.seconds_left / 2)
+    )
     if not report.exists():
-        return Result(turn.rehearsal, f"{title}: no report; {processes.why_it_ended(status, log)}")
-    table = turn.folder / "details.csv"
+        return Result(
+            context.rehearsal, f"{title}: no report; {processes.why_it_ended(status, log)}"
+        )
+    table = context.folder / "details.csv"
     reading = [ncu, "--import", str(report), "--page", "details"]
-    turn.run([*reading, "--csv", "--log-file", str(table)], log)
-    turn.run([*reading, "--log-file", str(turn.folder / "details.txt")], log)
+    context.run([*reading, "--csv", "--log-file", str(table)], log)
+    context.run([*reading, "--log-file", str(context.folder / "details.txt")], log)
     found_figures = figures(table.read_text("utf-8", "replace")) if table.exists() else None
     return Result(status == 0, f"{title}: {found_figures or 'see the report'}")
 
 
 def figures(details: str) -> str | None:
-    """Of the first launch, from the details page as CSV."""
+    """Returns the first launch's main figures, from Nsight Compute's details page as CSV."""
     rows = list(csv.DictReader(line for line in details.splitlines() if not line.startswith("==")))
     first = {row.get("Metric Name"): row for row in rows if row.get("ID") == "0"}
     shown = [f"{name} {first[name]['Metric Value']}%" for name in SHOWN if name in first]

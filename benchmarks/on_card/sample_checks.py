@@ -13,17 +13,17 @@ import numpy as np
 
 from on_card import processes
 from on_card.samples import SAMPLES
-from on_card.steps import ON_CPU, UNPOOLED, Result, Turn
+from on_card.steps import ON_CPU, UNPOOLED, JobContext, Result
 
 SAMPLE_SECONDS = 60
 REHEARSED = ["matmul_bf16"]
-# Only these lines say that the tool saw the program through.
+# compute-sanitizer prints such a line only if it watched the program to its end.
 SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) .*$", re.MULTILINE)
 
 
 class Finding(NamedTuple):
     ok: bool
-    word: str
+    verdict: str
     detail: str = ""
 
 
@@ -31,21 +31,21 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(f"/usr/local/cuda/bin/{name}")
 
 
-def sanitizer(tool: str) -> Callable[[Turn], Result]:
-    def job(turn: Turn) -> Result:
+def sanitizer(tool: str) -> Callable[[JobContext], Result]:
+    def job(context: JobContext) -> Result:
         if not (program := find_tool("compute-sanitizer")):
-            return Result(turn.rehearsal, "not run: this machine has no compute-sanitizer")
+            return Result(context.rehearsal, "not run: this machine has no compute-sanitizer")
 
         def check(name: str) -> Finding:
-            log = turn.folder / f"{name}.txt"
+            log = context.folder / f"{name}.txt"
             # XLA probes for features with calls that are meant to fail.
             options = ["--tool", tool, "--report-api-errors", "no", "--print-limit", "20"]
-            command = [program, *options, *_sample(name, "1" if turn.rehearsal else "card")]
-            status = turn.run(command, log, UNPOOLED, seconds=SAMPLE_SECONDS)
+            command = [program, *options, *_sample(name, "1" if context.rehearsal else "card")]
+            status = context.run(command, log, UNPOOLED, seconds=SAMPLE_SECONDS)
             return sanitizer_finding(status, log)
 
-        result = _over_samples(turn, check)
-        return Result(result.ok or turn.rehearsal, result.line)  # It needs a card to watch.
+        result = _over_samples(context, check)
+        return Result(result.ok or context.rehearsal, result.line)  # It needs a card to watch.
 
     return job
 
@@ -64,29 +64,29 @@ def sanitizer_finding(status: int | None, log: pathlib.Path) -> Finding:
     return Finding(True, "clean")
 
 
-def emulator_against_card(turn: Turn) -> Result:
-    card = ("stand-in", "1", ON_CPU) if turn.rehearsal else ("card", "card", {})
+def emulator_against_card(context: JobContext) -> Result:
+    card = ("stand-in", "1", ON_CPU) if context.rehearsal else ("card", "card", {})
 
     def check(name: str) -> Finding:
         files = []
         for side, where, variables in (card, ("emulator", "0", ON_CPU)):
-            log, file = (turn.folder / f"{name}.{side}.{end}" for end in ("txt", "npz"))
+            log, file = (context.folder / f"{name}.{side}.{end}" for end in ("txt", "npz"))
             command = [*_sample(name, where), str(file)]
-            if (status := turn.run(command, log, variables, seconds=SAMPLE_SECONDS)) != 0:
+            if (status := context.run(command, log, variables, seconds=SAMPLE_SECONDS)) != 0:
                 return Finding(False, f"failed on the {side}", processes.why_it_ended(status, log))
             files.append(file)
-        if (finding := compare(*files)).word == "identical":
+        if (finding := compare(*files)).verdict == "identical":
             for file in files:
                 file.unlink()
         return finding
 
-    result = _over_samples(turn, check)
-    note = "a second emulation stood in for the card; " if turn.rehearsal else ""
+    result = _over_samples(context, check)
+    note = "a second emulation stood in for the card; " if context.rehearsal else ""
     return Result(result.ok, note + result.line)
 
 
 def compare(card: pathlib.Path, emulator: pathlib.Path) -> Finding:
-    """Sums may be taken in another order, so a difference within the type's rounding passes."""
+    """Compares two sets of outputs. Sums may be reordered, so rounding differences pass."""
     unequal, size, errors, within = 0, 0, [], True
     with np.load(card) as real, np.load(emulator) as emulated:
         for index, tolerance in enumerate(real["tolerances"]):
@@ -106,17 +106,21 @@ def _sample(name: str, where: str) -> list[str]:
     return [sys.executable, "-m", "on_card.child", "sample", name, where]
 
 
-def _over_samples(turn: Turn, check: Callable[[str], Finding]) -> Result:
+def _over_samples(context: JobContext, check: Callable[[str], Finding]) -> Result:
     def in_time(name: str) -> Finding:
-        return check(name) if turn.left else Finding(False, "not run")
+        return check(name) if context.seconds_left else Finding(False, "not run")
 
-    names = REHEARSED if turn.rehearsal else list(SAMPLES)
-    with concurrent.futures.ThreadPoolExecutor(turn.lanes) as pool:
+    names = REHEARSED if context.rehearsal else list(SAMPLES)
+    with concurrent.futures.ThreadPoolExecutor(context.lanes) as pool:
         findings = dict(zip(names, pool.map(in_time, names), strict=True))
-    lines = (f"{name}\t{one.word}\t{one.detail}\n" for name, one in findings.items())
-    (turn.folder / "findings.tsv").write_text("".join(lines), "utf-8")
-    words = [one.word for one in findings.values()]
-    tally = ", ".join(f"{words.count(word)} {word}" for word in dict.fromkeys(words))
-    bad = [f"{name}: {one.detail}" for name, one in findings.items() if one.detail and not one.ok]
+    lines = (f"{name}\t{finding.verdict}\t{finding.detail}\n" for name, finding in findings.items())
+    (context.folder / "findings.tsv").write_text("".join(lines), "utf-8")
+    verdicts = [finding.verdict for finding in findings.values()]
+    tally = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in dict.fromkeys(verdicts))
+    bad = [
+        f"{name}: {finding.detail}"
+        for name, finding in findings.items()
+        if finding.detail and not finding.ok
+    ]
     line = "; ".join([f"of {len(names)} samples, {tally}", *bad])
-    return Result(all(one.ok for one in findings.values()), line)
+    return Result(all(finding.ok for finding in findings.values()), line)

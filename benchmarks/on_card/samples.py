@@ -21,7 +21,7 @@ class Sample:
     sms: int = 2  # So few that each block takes several tiles, as in a large problem.
 
     def run(self) -> list[np.ndarray]:
-        """The same program on the same inputs, whichever card or emulator runs it."""
+        """Runs the same program on the same inputs, on whichever card or emulator is current."""
         rng = np.random.default_rng(0)
         arrays = [inputs.normal(rng, spec) for spec in self.specs]
         with pk.target(dataclasses.replace(hardware.H100, sms=self.sms)):
@@ -33,7 +33,7 @@ def _specs(*shapes: tuple[int, ...], dtype: str = "bfloat16") -> list[jax.ShapeD
 
 
 def _matmul(m: int, n: int, k: int, dtype: str = "bfloat16", **config: Any) -> Sample:
-    fn = functools.partial(pk.matmul, config=dataclasses.replace(_ALONE, **config))
+    fn = functools.partial(pk.matmul, config=dataclasses.replace(_NO_MULTICAST, **config))
     return Sample(fn, _specs((m, k), (k, n), dtype=dtype))
 
 
@@ -51,7 +51,7 @@ def _cross_entropy(logits: jax.Array) -> jax.Array:
 
 def _quantized(**options: Any) -> Sample:
     def fn(x: jax.Array, w: jax.Array) -> jax.Array:
-        return pk.matmul(x, pk.quantize(w, **options), config=_ALONE)
+        return pk.matmul(x, pk.quantize(w, **options), config=_NO_MULTICAST)
 
     return Sample(fn, _specs((16, 1024), (1024, 384)))
 
@@ -69,7 +69,7 @@ def _masked(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return _CAUSAL(q, k, v, local_window_size=(70, 0), segment_ids=segments)
 
 
-_ALONE = pk.MatmulConfig(multicast="none")  # So that a fault in multicast shows in one sample.
+_NO_MULTICAST = pk.MatmulConfig(multicast="none")  # A fault in multicast then fails one sample.
 _INT8 = [*_specs((64, 640)), *_specs((640, 384), dtype="int8")]
 _HEADS = _specs((1, 200, 2, 64), (1, 200, 1, 64), (1, 200, 1, 64))
 _CAUSAL = functools.partial(pk.attention, is_causal=True)
@@ -77,8 +77,10 @@ _IMAGES = _specs((2, 7, 7, 64), (3, 3, 64, 64))
 SAMPLES = {
     "matmul_bf16": _matmul(256, 256, 576, tile_m=128, tile_n=128, pingpong=False),
     "softmax": Sample(_with_gradients(pk.softmax), _specs((12, 1001))),
-    "matmul_int8_packed": Sample(lambda x, w: pk.matmul(x, pk.quantize(w), config=_ALONE), _INT8),
-    "matmul_int8": Sample(functools.partial(pk.matmul, config=_ALONE), _INT8),
+    "matmul_int8_packed": Sample(
+        lambda x, w: pk.matmul(x, pk.quantize(w), config=_NO_MULTICAST), _INT8
+    ),
+    "matmul_int8": Sample(functools.partial(pk.matmul, config=_NO_MULTICAST), _INT8),
     "matmul_tf32": _matmul(128, 256, 320, "float32"),
     "matmul_pingpong": _matmul(256, 256, 256, "float16", tile_m=64, tile_n=128, pingpong=True),
     "matmul_multicast": _matmul(256, 256, 576, tile_m=128, tile_n=128, multicast="b"),
@@ -86,7 +88,7 @@ SAMPLES = {
     "matmul_cluster_k": _matmul(64, 256, 1024, split_k=4, cluster_k=True),
     "matmul_ragged_lines": _matmul(140, 200, 200, tile_m=64, tile_k=128, swap=True, split_k=1),
     "matmul_ragged_gelu": Sample(
-        lambda a, b, bias: pk.matmul(a, b, config=_ALONE, bias=bias, activation="gelu"),
+        lambda a, b, bias: pk.matmul(a, b, config=_NO_MULTICAST, bias=bias, activation="gelu"),
         _specs((131, 203), (203, 267), (267,)),
     ),
     "matmul_int4": _quantized(dtype="int4", zeros=True),

@@ -26,20 +26,23 @@ from pallas_kernels.files import write_atomically
 LINE_LENGTH = 700
 ARCHIVE_BYTES = 15 * 2**20  # Rented machines often limit what may be copied off them.
 ESSENTIAL = (store.RESULTS, "table.json")
-MOST_LANES = 8
+MAX_LANES = 8
 ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-# No pool: processes that share the card give memory back, and memcheck sees each array's bounds.
+# Without XLA's memory pool, processes that share the card give memory back, and memcheck sees each
+# array's bounds.
 UNPOOLED = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
 
 class Result(NamedTuple):
+    """Whether a job passed, and its line in the summary."""
+
     ok: bool
     line: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
-    """What a job is given. Whatever it writes in `folder` goes into the archive."""
+class JobContext:
+    """A job's folder, deadline and settings. Whatever it writes in `folder` is archived."""
 
     folder: pathlib.Path
     deadline: float
@@ -48,13 +51,13 @@ class Turn:
     worst: str | None = None
 
     @property
-    def left(self) -> float:
+    def seconds_left(self) -> float:
         return 0 if self.interrupted.is_set() else max(0, self.deadline - time.monotonic())
 
     @property
     def lanes(self) -> int:
-        """How many children may run at once, where none of them is timed."""
-        return max(1, min(MOST_LANES, device.cores() // 2))
+        """The number of children that may run at once, if none of them is being timed."""
+        return max(1, min(MAX_LANES, device.cores() // 2))
 
     def run(
         self,
@@ -65,7 +68,10 @@ class Turn:
         seconds: float = math.inf,
         stalled: Callable[[], bool] = lambda: False,
     ) -> int | None:
-        """The child's exit status, or None if it was stopped."""
+        """Runs a child, and returns its exit status, or None if it was stopped.
+
+        It is stopped at the job's deadline, after `seconds`, or once `stalled()` is true.
+        """
         common = {
             "HF_HUB_OFFLINE": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -77,14 +83,15 @@ class Turn:
             command,
             log,
             {**common, **(variables or {})},
-            lambda: not self.left or time.monotonic() > limit or stalled(),
+            lambda: not self.seconds_left or time.monotonic() > limit or stalled(),
         )
 
 
 def compilation_cache() -> dict[str, str]:
-    """Lets a replaced worker, a later job or a second run skip XLA's compiling and autotuning.
+    """Returns the variables that turn on JAX's compilation cache.
 
-    JAX's key leaves out the version of ptxas, so each version has a folder of its own.
+    A replaced worker, a later job or a second run then skips XLA's compiling and autotuning. JAX's
+    key leaves out the version of ptxas, so each version has a folder of its own.
     """
     root = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return {
@@ -95,8 +102,8 @@ def compilation_cache() -> dict[str, str]:
 
 class Job(NamedTuple):
     name: str
-    share: float  # Of the time that is left, against the shares of the jobs that follow.
-    run: Callable[[Turn], Result]
+    share: float  # The time that is left is divided in proportion to the remaining jobs' shares.
+    run: Callable[[JobContext], Result]
 
 
 def run(
@@ -107,6 +114,7 @@ def run(
     rehearsal: bool = False,
     worst: str | None = None,
 ) -> Exit:
+    """Runs a step's jobs in order within `seconds`, and writes its archive and summary to `out`."""
     start = time.monotonic()
     stem = _free_name(out, f"{'rehearsal' if rehearsal else 'step'}{step}")
     results = {job.name: Result(False, "not run") for job in jobs}
@@ -131,27 +139,27 @@ def run(
             allowed = left * job.share / shares if job.share else 0
             with contextlib.suppress(OSError):  # The terminal may have gone.
                 print(f"{job.name}: up to {allowed:.0f} s", file=sys.stderr, flush=True)
-            turn = Turn(
+            context = JobContext(
                 pathlib.Path(scratch, job.name), now + allowed, interrupted, rehearsal, worst
             )
-            results[job.name] = _attempt(job, turn)
+            results[job.name] = _attempt(job, context)
         print(save(), end="")
     if interrupted.is_set():
         return Exit.INTERRUPTED
     return Exit.OK if all(result.ok for result in results.values()) else Exit.ROW_FAILED
 
 
-def _attempt(job: Job, turn: Turn) -> Result:
-    turn.folder.mkdir()
+def _attempt(job: Job, context: JobContext) -> Result:
+    context.folder.mkdir()
     try:
-        return job.run(turn)
+        return job.run(context)
     except Exception as error:  # A fault in one job must not cost the others.
-        (turn.folder / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
+        (context.folder / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
         return Result(False, f"{type(error).__name__}: {error}")
 
 
 def _free_name(out: pathlib.Path, stem: str) -> str:
-    """What an earlier run brought back from a card is never overwritten."""
+    """Returns a name that is not yet in `out`, so that no earlier run's results are lost."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
@@ -202,7 +210,7 @@ def _line(name: str, result: Result) -> str:
 
 
 def _drop_largest(folder: pathlib.Path, excess: int, record: pathlib.Path) -> bool:
-    """Deletes files of at least `excess` bytes in all. False if there is none to delete."""
+    """Deletes the largest files until `excess` bytes are gone. Returns False if it had none."""
     files = [p for p in folder.glob("*/**/*") if p.is_file() and p.name not in ESSENTIAL]
     for path in sorted(files, key=lambda path: -path.stat().st_size):
         if excess > 0:

@@ -23,7 +23,10 @@ class _Marking(Ops):
 
 
 def count(fn: Callable[..., Any], *args: Any) -> np.ndarray:
-    """(all, handed over), in the products and convolutions of `fn(ops, *args)`."""
+    """Counts the FLOPs in the matmuls and convolutions of `fn(ops, *args)`.
+
+    Returns two numbers: all of those FLOPs, and the part that goes through `ops`.
+    """
     jaxpr = jax.make_jaxpr(fn, static_argnums=0)(_Marking(), *args)
     counts = np.zeros(2, np.int64)
     for flops, handed in products(jaxpr):
@@ -32,6 +35,7 @@ def count(fn: Callable[..., Any], *args: Any) -> np.ndarray:
 
 
 def products(jaxpr: Any, handed: bool = False) -> Iterator[tuple[int, bool]]:
+    """Yields the FLOPs of each matmul and convolution, and whether it went through `Ops`."""
     for equation in jaxpr.eqns:
         marked = handed or SCOPE in str(equation.source_info.name_stack)
         params, name = equation.params, equation.primitive.name

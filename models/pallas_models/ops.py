@@ -1,4 +1,4 @@
-"""Whose operations a model runs on: XLA's or ours. Both sum in float32."""
+"""`Ops` chooses whose operations a model runs on: XLA's or our kernels. Both sum in float32."""
 
 import dataclasses
 import math
@@ -22,23 +22,31 @@ from pallas_kernels.reduction import api, reference
 from pallas_models.quantized import XlaWeights
 
 type Pair = tuple[jax.Array, jax.Array]
-type Rows = jax.Array | prologue.Deferred  # What `Ops.matmul` takes.
+type Rows = jax.Array | prologue.Deferred  # An array, or an op for a matmul to fuse.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ops:
-    """Each method means what the `pallas_kernels` function of its name does.
+    """The operations that the models are written in.
 
-    The others stand for several ops in a row, which XLA fuses by itself and our kernels by name.
+    A method that has the name of a `pallas_kernels` function means the same as that function. Each
+    of the others is a sequence of ops, which XLA fuses by itself and for which we have one fused
+    kernel.
+
+    Attributes:
+      pallas: Use our kernels.
+      implementation: The attention to use if `pallas` is False.
+      decoding: Nothing is differentiated, so a norm or SwiGLU may be fused into the next matmul.
+      weight_type: The type that `quantize` makes.
     """
 
     pallas: bool = False
-    implementation: Literal["xla", "cudnn"] = "xla"  # Of attention, if it is not ours.
-    decoding: bool = False  # If so, nothing is differentiated, and a matmul may take a prologue.
-    weight_type: str = "int8"  # What `quantize` makes.
+    implementation: Literal["xla", "cudnn"] = "xla"
+    decoding: bool = False
+    weight_type: str = "int8"
 
-    def quantize(self, w: jax.Array) -> Any:
-        """int4 gets zero points, and the largest groups that divide k."""
+    def quantize(self, w: jax.Array) -> pk.QuantizedWeights | XlaWeights:
+        """Quantises a matrix. int4 gets zero points, and the largest groups that divide k."""
         if self.weight_type == "int4":
             size = max(GROUP_SIZES[0], math.gcd(len(w), GROUP_SIZES[-1]))
             packed = pk.quantize(w, dtype="int4", group_size=size, zeros=True)
@@ -47,6 +55,7 @@ class Ops:
         return packed if self.pallas else XlaWeights.of(packed, self.weight_type)
 
     def matmul(self, x: Rows, w: Any, transpose_b: bool = False, **options: Any) -> jax.Array:
+        """Multiplies by `w`, which is an array or what this same `Ops` has quantised."""
         if isinstance(x, prologue.Deferred):
             return matmul_after(x, w, transpose_b, **options)
         if self.pallas:
@@ -77,7 +86,11 @@ class Ops:
     def norm_with_skip(
         self, x: jax.Array, *vectors: jax.Array, epsilon: float
     ) -> tuple[Rows, jax.Array]:
-        """A layer norm, or with only a scale an RMS norm, and x again for a skip connection."""
+        """Returns the normalised x, and x itself for a skip connection.
+
+        With a scale and a bias it is a layer norm, and with only a scale an RMS norm. Taking the
+        skip from here lets our backward kernel add the two gradients of x.
+        """
         if self._defers(deferred := prologue.norm(x, *vectors, epsilon=epsilon)):
             return deferred, x
         if self.pallas:
@@ -86,6 +99,7 @@ class Ops:
         return norm(x, *vectors, epsilon=epsilon), x
 
     def swiglu(self, gate_and_up: jax.Array) -> Rows:
+        """Returns silu(gate) * up, where the two are the halves of the last axis."""
         if self._defers(deferred := prologue.swiglu(gate_and_up)):
             return deferred
         gate, up = jnp.split(gate_and_up, 2, axis=-1)
@@ -94,17 +108,24 @@ class Ops:
     def mlp(
         self, x: Rows, up: Layer, down: Layer, activation: str, residual: jax.Array
     ) -> jax.Array:
+        """Applies two linear layers with an activation between them, and adds `residual`."""
         if self.pallas and not isinstance(x, prologue.Deferred):
             return mlp(x, up, down, activation, residual)
         hidden = self.matmul(x, up[0], bias=up[1], activation=activation)
         return self.matmul(hidden, down[0], bias=down[1], residual=residual)
 
     def self_attention(
-        self, qkv: jax.Array, heads: int, cache: Pair | None, start: Any, rotation: Pair | None
+        self,
+        qkv: jax.Array,
+        heads: int,
+        cache: Pair | None,
+        start: jax.Array | int,
+        rotation: Pair | None,
     ) -> tuple[jax.Array, Pair]:
-        """Causal attention on the heads of q, k and v side by side, and all the keys and values.
+        """Returns causal attention's output, and all the keys and values so far.
 
-        With a cache, the new ones go in at `start`. `rotation` has RoPE's cosines and sines.
+        `qkv` has the heads of q, k and v side by side. With a cache, the new keys and values go in
+        at `start`. `rotation` has RoPE's cosines and sines.
         """
         length = None if cache is None else jnp.asarray(start + qkv.shape[1], jnp.int32)
         if self.pallas and cache is not None:
@@ -123,6 +144,7 @@ class Ops:
         return self.attention(q, k, v, True, kv_length=length), (k, v)
 
     def _defers(self, deferred: prologue.Deferred) -> bool:
+        """Returns whether to leave this op for the next matmul to compute as its prologue."""
         return self.pallas and self.decoding and deferred.fusible and not hardware.on_xla()
 
 

@@ -1,4 +1,4 @@
-"""Quantised weights as XLA multiplies by them best, for the baselines of our kernels."""
+"""Quantised weights in the form that XLA multiplies fastest, for our kernels' baselines."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from pallas_kernels.matmul import reference
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class XlaWeights:
-    """What `pk.QuantizedWeights` holds, with the values as (..., n, k)."""
+    """The same values as a `pk.QuantizedWeights`, stored as (..., n, k)."""
 
     values: jax.Array
     scales: jax.Array  # (..., n), or (..., groups, n)
@@ -29,15 +29,17 @@ class XlaWeights:
         return self.scales.ndim == self.values.ndim
 
     def dequantize(self, dtype: jax.typing.DTypeLike) -> jax.Array:
-        """As (..., n, k)."""
+        """Returns the weights as (..., n, k) floats."""
         scales = self.scales.mT if self.grouped else self.scales[..., None]
         values = self.values.astype(dtype).reshape(*scales.shape, -1)
         if self.zeros is not None:
             values -= self.zeros.mT[..., None].astype(dtype)
         return (values * scales[..., None]).astype(dtype).reshape(self.values.shape)
 
-    def matmul(self, x: jax.Array, out_dtype: Any = None, **epilogue: Any) -> jax.Array:
-        """`x` times one matrix, with the options of `pk.matmul`."""
+    def matmul(
+        self, x: jax.Array, out_dtype: jax.typing.DTypeLike | None = None, **epilogue: Any
+    ) -> jax.Array:
+        """Multiplies `x` by one matrix, with the options of `pk.matmul`."""
         if not self.grouped:
             return reference.matmul(x, self.values, True, out_dtype, scales=self.scales, **epilogue)
         (groups, n), rows = self.scales.shape, math.prod(x.shape[:-1])

@@ -5,6 +5,8 @@ A run with `--budget` takes their cases first, and docs/performance.md has a lin
 
 from typing import NamedTuple
 
+from pallas_bench.results.rows import Key
+
 
 class Headline(NamedTuple):
     title: str
@@ -12,6 +14,10 @@ class Headline(NamedTuple):
     case: str
     rate: str  # The figure to report: a field of the row, or a key of its `extra`.
     impl: str = "pallas"
+
+    @property
+    def key(self) -> Key:
+        return Key(self.suite, self.case, self.impl)
 
 
 def _int8(packed: bool, m: int, n: int) -> Headline:
@@ -24,9 +30,10 @@ def _int8(packed: bool, m: int, n: int) -> Headline:
     return Headline(title, "matmul", case, rate, "pallas_auto")
 
 
-_TF32 = "f32_matmul_m=1024,n=1024,k=1024,stages=4,tile_m=64,tile_n=128"
+_TF32_CASE = "f32_matmul_m=1024,n=1024,k=1024,stages=4,tile_m=64,tile_n=128"
 _ATTENTION = "bf16_4x4096x4096x16x16x128_causal"
 _FP8 = "f8_f8_blocks_deepseek_v3_out_m=4096"
+TF32 = Headline("tf32, 1024³", "matmul", _TF32_CASE, "tflops", "pallas_auto")
 HEADLINES = [
     _int8(True, 7040, 12160),
     _int8(True, 64, 12160),
@@ -34,7 +41,7 @@ HEADLINES = [
     Headline("Causal attention, forward", "attention", f"forward_{_ATTENTION}", "tflops"),
     Headline("Full sum, 1 GiB", "reduction", "sum_bf16_32768x16384", "gbps"),
     Headline("Softmax, 1 GiB, 4,096 wide", "reduction", "softmax_bf16_131072x4096", "gbps"),
-    Headline("tf32, 1024³", "matmul", _TF32, "tflops", "pallas_auto"),
+    TF32,
     _int8(False, 7040, 12160),
     _int8(False, 64, 12160),
     *(_int8(packed, m, 5760) for packed in (True, False) for m in (7040, 64)),

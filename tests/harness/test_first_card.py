@@ -62,8 +62,8 @@ END
 
 
 def python_job(name, code):
-    def run(turn):
-        status = turn.run([sys.executable, "-c", code], turn.folder / "log.txt")
+    def run(context):
+        status = context.run([sys.executable, "-c", code], context.folder / "log.txt")
         return steps.Result(status == 0, f"status\n{status}")
 
     return steps.Job(name, 1, run)
@@ -86,16 +86,16 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def turn(tmp_path):
+def context(tmp_path):
     (tmp_path / "job").mkdir()
-    return steps.Turn(tmp_path / "job", time.monotonic() + 300, threading.Event())
+    return steps.JobContext(tmp_path / "job", time.monotonic() + 300, threading.Event())
 
 
 def test_a_hang_a_crash_and_a_bug_each_cost_one_job(tmp_path):
     jobs = [
         python_job("hangs", HANG),
         python_job("crashes", "import os; print('last words'); os.kill(os.getpid(), 9)"),
-        steps.Job("raises", 1, lambda turn: 1 / 0),
+        steps.Job("raises", 1, lambda context: 1 / 0),
         python_job("works", "pass")._replace(share=20),
     ]
     assert steps.run("1", jobs, tmp_path, seconds=20) == 2
@@ -111,27 +111,29 @@ def test_a_hang_a_crash_and_a_bug_each_cost_one_job(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_stubborn_child_dies_with_a_worker_in_another_session(turn, monkeypatch):
+def test_a_stubborn_child_dies_with_a_worker_in_another_session(context, monkeypatch):
     monkeypatch.setattr(steps.processes, "GRACE_SECONDS", 0.1)
     code = (
         "import signal, subprocess, sys; signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
         f"worker = subprocess.Popen([sys.executable, '-c', {HANG!r}], start_new_session=True)\n"
         "print('worker', worker.pid); worker.wait()"
     )
-    log = turn.folder / "log.txt"
+    log = context.folder / "log.txt"
 
     def started():
         return re.search(r"^worker (\d+)\n", log.read_text(), re.M)
 
-    assert turn.run([sys.executable, "-c", code], log, stalled=started) is None
+    assert context.run([sys.executable, "-c", code], log, stalled=started) is None
     with pytest.raises((FileNotFoundError, ProcessLookupError)):
-        while turn.left:
+        while context.seconds_left:
             if ") Z " in pathlib.Path(f"/proc/{started()[1]}/stat").read_text():
                 raise ProcessLookupError  # Dead, on a machine where nothing collects orphans.
 
 
 def test_no_job_starts_after_the_deadline(tmp_path):
-    overruns = steps.Job("overruns", 1, lambda turn: time.sleep(0.6) or steps.Result(True, "late"))
+    overruns = steps.Job(
+        "overruns", 1, lambda context: time.sleep(0.6) or steps.Result(True, "late")
+    )
     assert steps.run("1", [overruns, python_job("next", "pass")], tmp_path, seconds=0.5) == 2
     assert left_behind(tmp_path)[0][1:3] == ["ok   overruns: late", "FAIL next: not run"]
 
@@ -146,9 +148,9 @@ def test_an_interrupted_step_leaves_its_archive(tmp_path):
 
 
 def test_a_large_archive_keeps_the_results_and_an_earlier_archive_stays(tmp_path, monkeypatch):
-    def writes(turn):
+    def writes(context):
         for name, size in (("results.json", 50_000), ("trace", 40_000), ("log.txt", 100)):
-            (turn.folder / name).write_bytes(np.random.default_rng(size).bytes(size))
+            (context.folder / name).write_bytes(np.random.default_rng(size).bytes(size))
         return steps.Result(True, "")
 
     monkeypatch.setattr(steps, "ARCHIVE_BYTES", 60_000)
@@ -162,8 +164,8 @@ def test_a_large_archive_keeps_the_results_and_an_earlier_archive_stays(tmp_path
 
 @pytest.mark.slow
 @pytest.mark.weekly
-def test_a_hung_or_crashed_test_costs_only_itself(turn, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "MOST_LANES", 1)
+def test_a_hung_or_crashed_test_costs_only_itself(context, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "MAX_LANES", 1)
     (tmp_path / "test_planted.py").write_text(
         "import os, sys, time, pytest\n"
         "@pytest.mark.parametrize('case', range(4))\n"
@@ -174,17 +176,17 @@ def test_a_hung_or_crashed_test_costs_only_itself(turn, tmp_path, monkeypatch):
         "def test_needs_the_whole_card(request): assert request.config.option.lane == 'alone'\n"
     )
     chosen = [str(tmp_path / "test_planted.py"), f"--rootdir={tmp_path}"]
-    ok, line = first_card.on_card_tests.run(turn, chosen, limit=1.5)
+    ok, line = first_card.on_card_tests.run(context, chosen, limit=1.5)
     assert not ok
     tally = "2 timed out, 2 not run, 1 crashed, 1 failed, 1 passed, 1 passed only alone"
     assert set(line.split("; ")[0].split(", ")) == {"of 8 tests", *tally.split(", ")}
     assert "test_planted.py::test_crashes" in line
 
 
-def test_a_test_file_that_cannot_be_imported_fails_the_job_and_the_rest_run(turn, tmp_path):
+def test_a_test_file_that_cannot_be_imported_fails_the_job_and_the_rest_run(context, tmp_path):
     (tmp_path / "test_broken.py").write_text("import no_such_module\n")
     (tmp_path / "test_fine.py").write_text("def test_fine(): pass\n")
-    result = first_card.on_card_tests.run(turn, [str(tmp_path), f"--rootdir={tmp_path}"])
+    result = first_card.on_card_tests.run(context, [str(tmp_path), f"--rootdir={tmp_path}"])
     assert result == (False, "of 1 tests, 1 passed; a test file could not be imported")
 
 
@@ -221,7 +223,9 @@ def test_the_flags_for_a_card_choose_the_headline_cases():
         options = flags.parse(arguments).options
         return selection.by_case(selection.select(selection.origins(options), options))
 
-    found = chosen(runs.choosing(list(runs.KERNELS.values()))) + chosen(runs.choosing(runs.MODELS))
+    found = chosen(runs.flags_for(list(runs.KERNELS.values()))) + chosen(
+        runs.flags_for(runs.MODELS)
+    )
     assert sorted(group[0].case.name for group in found) == sorted(one.case for one in HEADLINES)
     tuned = chosen(runs.TUNING)
     assert {group[0].case.name for group in tuned} == {one.case for one in runs.TUNED}
@@ -231,40 +235,42 @@ def test_the_flags_for_a_card_choose_the_headline_cases():
 
 
 @pytest.mark.parametrize("card", [{"name": "h100"}, None])
-def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(turn, tmp_path, monkeypatch, card):
+def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(
+    context, tmp_path, monkeypatch, card
+):
     (shipped := tmp_path / "shipped.json").write_text("")
     monkeypatch.setattr(tuning, "TABLE", shipped)
     entry = tuning.Entry(card="h100", kernel="matmul", problem="p", config={}, jax="0", source="s")
     fast, slow = runs.TUNED[:2]
 
     def harness(command, *_):
-        (turn.folder / "latest").mkdir(exist_ok=True)
+        (context.folder / "latest").mkdir(exist_ok=True)
         rows = [
             Row(suite=one.suite, case=one.case, impl=one.impl, time_ms=ms, floor_ms=floor)
             for one, ms, floor in ((fast, 5.0, 4.0), (slow, 3.0, 1.0))
         ]
-        store.Recorder(turn.folder / "latest", {"card": card}, rows)
+        store.Recorder(context.folder / "latest", {"card": card}, rows)
         if "--mode=tune" in command:
-            tuning.store_entry(turn.folder / "table.json", entry)
+            tuning.store_entry(context.folder / "table.json", entry)
         return 0
 
     monkeypatch.setattr(steps.processes, "run", harness)
-    assert ("3.00 ms" in runs.headlines_of("matmul")(turn).line) == bool(card)
-    assert runs.worst(turn) == (card and (slow, 3.0))
-    runs.tune(dataclasses.replace(turn, rehearsal=True))
+    assert ("3.00 ms" in runs.headlines_of("matmul")(context).line) == bool(card)
+    assert runs.worst(context) == (card and (slow, 3.0))
+    runs.tune(dataclasses.replace(context, rehearsal=True))
     assert not tuning.read_cache(shipped)
-    assert runs.tune(turn).ok == bool(card)
+    assert runs.tune(context).ok == bool(card)
     assert tuning.read_cache(shipped) == (entry,) * bool(card)
 
 
-def test_a_short_job_still_gives_each_phase_a_minute_and_caches_compiles(turn, monkeypatch):
+def test_a_short_job_still_gives_each_phase_a_minute_and_caches_compiles(context, monkeypatch):
     started = []
 
     def harness(command, log, variables, overdue):
         started.append((flags.parse(command[3:]).options, variables))
 
     monkeypatch.setattr(steps.processes, "run", harness)
-    runs.smoke(dataclasses.replace(turn, deadline=time.monotonic() + 52))
+    runs.smoke(dataclasses.replace(context, deadline=time.monotonic() + 52))
     ((options, variables),) = started
     assert options.phase_timeout == 60 and options.timeout > options.budget
     assert variables["JAX_COMPILATION_CACHE_DIR"].startswith(os.environ["XDG_CACHE_HOME"])

@@ -13,10 +13,11 @@ from pallas_models.ops import PALLAS, XLA
 
 @jax.custom_vjp
 def xla_direct(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`lax`'s convolution, and on an accelerator its own gradients.
+    """Computes `lax`'s convolution, with gradients that are also fast on a CPU.
 
-    Inside a loop, XLA for CPUs runs convolutions that are not NHWC by HWIO some 30 times slower,
-    and the gradients are not. There they are written out in that layout.
+    Inside a loop, XLA for CPUs is some 30 times slower on a convolution that is not NHWC by HWIO,
+    as JAX's own gradients are not. So on a CPU the gradients are written out in that layout. An
+    accelerator gets JAX's own.
     """
     return XLA.conv2d(x, kernel)
 
@@ -26,15 +27,17 @@ def _gradients(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Ar
 
 
 def _gradients_on_cpu(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Array, ...]:
-    apart = lax.optimization_barrier  # Or XLA folds the transposes back into the convolutions.
+    barrier = lax.optimization_barrier  # Keeps XLA from folding the transposes back in.
     by_channel = lax.conv_general_dilated(
-        apart(x.transpose(3, 1, 2, 0)),
-        apart(grad.transpose(1, 2, 0, 3)),
+        barrier(x.transpose(3, 1, 2, 0)),
+        barrier(grad.transpose(1, 2, 0, 3)),
         (1, 1),
         [(len(kernel) // 2,) * 2] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
     )
-    return XLA.conv2d(grad, apart(kernel[::-1, ::-1].mT)), apart(by_channel).transpose(1, 2, 0, 3)
+    return XLA.conv2d(grad, barrier(kernel[::-1, ::-1].mT)), barrier(by_channel).transpose(
+        1, 2, 0, 3
+    )
 
 
 xla_direct.defvjp(

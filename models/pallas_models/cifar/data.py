@@ -10,7 +10,7 @@ import re
 import tarfile
 import urllib.request
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class File(NamedTuple):
 
 
 def load(source: str) -> Dataset:
-    """`source` is a folder, a tar archive, or "download"."""
+    """Loads the data from `source`, which is a folder, a tar archive, or "download"."""
     path = download() if source == "download" else pathlib.Path(os.path.expanduser(source))
     try:
         files = _in_folder(path) if path.is_dir() else _in_archive(path)
@@ -66,7 +66,7 @@ def load(source: str) -> Dataset:
 
 
 def download() -> pathlib.Path:
-    """The binary archive, from the cache if a whole copy is there."""
+    """Returns the path of the binary archive, and downloads it unless a whole copy is cached."""
     cache = pathlib.Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
     path = cache / "pallas_bench" / "cifar-10-binary.tar.gz"
     try:
@@ -92,7 +92,7 @@ def _digest(path: pathlib.Path) -> str:
 
 
 def _in_folder(folder: pathlib.Path) -> dict[str, File]:
-    """Also takes the folder that an archive was extracted into, or saved in."""
+    """Reads the batches in a folder, or in an archive or extracted folder inside it."""
     files: dict[str, File] = {}
     entries = sorted(folder.iterdir())
     for path in entries:
@@ -106,7 +106,7 @@ def _in_folder(folder: pathlib.Path) -> dict[str, File]:
 
 
 def _in_archive(path: pathlib.Path) -> dict[str, File]:
-    """Members are read into memory, so that nothing is ever extracted."""
+    """Reads the batches in a tar archive into memory, so that nothing is extracted to disk."""
     if BATCH_NAME.fullmatch(path.name):
         raise InputError(f"{path} is a single batch; name its folder")
     files: dict[str, File] = {}
@@ -185,12 +185,12 @@ def _split(file: File, planes: np.ndarray, labels: np.ndarray) -> Split:
 
 
 def _text(value: str | bytes) -> str:
-    """Python 2's strings arrive as bytes."""
+    """Decodes a Python 2 string, which unpickles as bytes."""
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 class _IntegerType:
-    def __init__(self, code: str | bytes, *_: Any) -> None:
+    def __init__(self, code: str | bytes, *_: object) -> None:
         if not re.fullmatch("[iu][1248]", _text(code)):
             raise pickle.UnpicklingError(f"it holds an array of {_text(code)}, not of integers")
         self.dtype = np.dtype(_text(code))
@@ -208,12 +208,16 @@ class _Array:
         _, shape, kind, by_columns, data = state
         self.fill(data, kind, shape, "F" if by_columns else "C")
 
-    def fill(self, data: bytes, kind: _IntegerType, shape: Any, order: Any) -> "_Array":
+    def fill(
+        self, data: bytes, kind: _IntegerType, shape: tuple[int, ...], order: Literal["C", "F"]
+    ) -> "_Array":
         self.values = np.frombuffer(data, kind.dtype).reshape(shape, order=order)
         return self
 
 
 class _ArrayUnpickler(pickle.Unpickler):
+    """Loads a pickle that may hold only integer arrays, so that it cannot run code."""
+
     def find_class(self, module: str, name: str) -> Any:
         builders: dict[str, Any] = {
             "numpy.ndarray": None,  # Only ever an argument of `_reconstruct`.

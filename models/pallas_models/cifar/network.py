@@ -44,7 +44,7 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Each width is a group's channels, and `side` the images' height and width."""
+    """The network's size: the channels of each group, and the images' height and width."""
 
     widths: tuple[int, ...] = (64, 256, 256)
     side: int = 32
@@ -59,23 +59,23 @@ class Config:
 
     @property
     def forward_flops(self) -> int:
-        """Of the 3×3 convolutions, computed directly, for one image."""
+        """The FLOPs of one image's 3×3 convolutions, if they are computed directly."""
         return sum(layer.flops for layer in self.layers)
 
     @property
     def training_flops(self) -> int:
-        """The first convolution's input is frozen, and needs no gradient."""
+        """The FLOPs of training on one image. The first convolution needs no input gradient."""
         return 3 * self.forward_flops - self.layers[0].flops
 
 
 class Frozen(nnx.Variable):
-    """Fitted once, and never trained."""
+    """A value that is fitted to the data once, and never trained."""
 
 
 class Block(nnx.Module):
     def __init__(self, layer: Layer, pools: bool, rngs: nnx.Rngs) -> None:
         self.pools = pools
-        self.filters = nnx.Param(_passing_through(rngs.params(), layer))
+        self.filters = nnx.Param(_identity_init(rngs.params(), layer))
         self.norm = nnx.BatchNorm(layer.out_channels, momentum=0.6, use_scale=False, rngs=rngs)
 
     def __call__(self, x: jax.Array, convolve: Convolution, training: bool) -> jax.Array:
@@ -98,7 +98,7 @@ class Network(nnx.Module):
         self.head = nnx.Param(HEAD_SCALE * rngs.params.normal((config.widths[-1], CLASSES)))
 
     def __call__(self, images: jax.Array, arithmetic: Arithmetic, training: bool) -> jax.Array:
-        """From (batch, side, side, 3) values in 0 to 255 to float32 logits."""
+        """Maps (batch, side, side, 3) values from 0 to 255 to float32 logits."""
         whitening = self.whitening[...].astype(arithmetic.dtype)
         x = jax.nn.gelu(self._patches(images).astype(arithmetic.dtype) @ whitening)
         for block in self.blocks:
@@ -106,7 +106,7 @@ class Network(nnx.Module):
         return HEAD_SCALE * (x.max(axis=(1, 2)).astype(jnp.float32) @ self.head[...])
 
     def _patches(self, images: jax.Array) -> jax.Array:
-        """Each 2×2 patch's normalised values, so that a 2×2 convolution is one product."""
+        """Returns each 2×2 patch's normalised values, so that a 2×2 convolution is one matmul."""
         x = (images - self.mean[...]) / self.spread[...]
         return jnp.concatenate([x[:, :-1, :-1], x[:, :-1, 1:], x[:, 1:, :-1], x[:, 1:, 1:]], -1)
 
@@ -119,8 +119,8 @@ def _fit_whitening(patches: jax.Array) -> jax.Array:
     return jnp.concatenate([scaled, -scaled], axis=1)
 
 
-def _passing_through(key: jax.Array, layer: Layer) -> jax.Array:
-    """The first filters copy their input channels, which speeds up early training."""
+def _identity_init(key: jax.Array, layer: Layer) -> jax.Array:
+    """Initialises filters so that the first ones copy their inputs, which speeds up training."""
     shape = (3, 3, layer.in_channels, layer.out_channels)
     identity = jnp.zeros(shape).at[1, 1].set(jnp.eye(*shape[2:]))
     if layer.out_channels <= layer.in_channels:

@@ -15,15 +15,15 @@ from jax import lax
 
 from pallas_models.cifar.network import CLASSES, Arithmetic, Network
 
-FULL_BATCH, LEAST_STEPS_PER_EPOCH = 2000, 20
+FULL_BATCH, MIN_STEPS_PER_EPOCH = 2000, 20
 LABEL_SMOOTHING = 0.2
-MOST_SHIFT = 2
+MAX_SHIFT = 2
 FILTER_RATE, BIAS_RATE, HEAD_RATE, WEIGHT_DECAY = 0.24, 106.0, 5.2, 0.004
 PROBED_CHANNELS = 8
 
 
 class Draw(NamedTuple):
-    """Which images a step takes, and how each is changed."""
+    """The random choices of a step: which images it takes, and how it mirrors and shifts each."""
 
     chosen: jax.Array
     mirrored: jax.Array
@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
 
 class History(NamedTuple):
-    """The first two have a value for each step. `probes` lets the first step be checked."""
+    """Each step's loss and learning rate, and parts of the first step's gradients to check."""
 
     loss: jax.Array
     learning_rate: jax.Array
@@ -39,8 +39,8 @@ class History(NamedTuple):
 
 
 def batch_for(images: int) -> int:
-    """A small training set gets small batches, and so about as many steps."""
-    return min(images, max(2, min(FULL_BATCH, images // LEAST_STEPS_PER_EPOCH)))
+    """Returns the batch size. A small training set gets small batches, to keep its steps many."""
+    return min(images, max(2, min(FULL_BATCH, images // MIN_STEPS_PER_EPOCH)))
 
 
 def train(
@@ -52,7 +52,7 @@ def train(
     remaining = optax.linear_schedule(1.0, 0.0, steps)
     optimizer = _optimizer(remaining, batch)
 
-    def step(carry: Any, numbered: Any) -> tuple[Any, jax.Array]:
+    def step(carry: Any, numbered: tuple[jax.Array, Draw]) -> tuple[Any, jax.Array]:
         (params, others, moments, probes), (number, draw) = carry, numbered
         network = nnx.merge(graph, params, others, copy=True)
         loss, grads = loss_and_grads(network, images, labels, draw, arithmetic)
@@ -70,7 +70,7 @@ def train(
 def loss_and_grads(
     network: Network, images: jax.Array, labels: jax.Array, draw: Draw, arithmetic: Arithmetic
 ) -> tuple[jax.Array, nnx.State]:
-    """Also moves the network's running statistics."""
+    """Returns a batch's loss and gradients, and updates the network's running statistics."""
 
     def loss(network: Network) -> jax.Array:
         logits = network(augment(images, draw), arithmetic, training=True)
@@ -81,12 +81,12 @@ def loss_and_grads(
 
 
 def probes_of(grads: nnx.State) -> list[jax.Array]:
-    """Each convolution's gradient, for a few of its input channels."""
+    """Returns each convolution's gradient for a few of its input channels."""
     return [grad[:, :, -PROBED_CHANNELS:] for grad in jax.tree.leaves(grads) if grad.ndim == 4]
 
 
 def predict(network: Network, images: jax.Array, arithmetic: Arithmetic, batch: int) -> jax.Array:
-    """The mean of the logits for each image and for its mirror image."""
+    """Returns the mean of the logits for each image and for its mirror image."""
     both = jnp.concatenate([images, images[:, :, ::-1]])
     batches = jnp.pad(both, [(0, -len(both) % batch), (0, 0), (0, 0), (0, 0)])
     batches = batches.reshape(-1, batch, *images.shape[1:])
@@ -95,15 +95,19 @@ def predict(network: Network, images: jax.Array, arithmetic: Arithmetic, batch: 
 
 
 def draw_steps(key: jax.Array, count: int, batch: int, steps: int) -> Draw:
-    """An epoch mirrors the images that the last did not, and drops a batch that is not full."""
+    """Draws the random choices of every step.
+
+    Each epoch mirrors the images that the one before did not, and drops its last batch if that is
+    not full.
+    """
     steps_per_epoch = count // batch
     epochs = math.ceil(steps / steps_per_epoch)
     bits = jax.random.bits(key, (4, epochs, count), jnp.uint32)  # Each call is slow to compile.
     index = jnp.argsort(bits[0], axis=1)[:, : steps_per_epoch * batch].reshape(-1, batch)[:steps]
     epoch = jnp.arange(steps)[:, None] // steps_per_epoch
     mirrored = (bits[1, 0, index] % 2 == 1) ^ (epoch % 2 == 1)
-    shift = jnp.moveaxis(bits[2:, epoch, index], 0, -1) % (2 * MOST_SHIFT + 1)
-    return Draw(index, mirrored, shift.astype(jnp.int32) - MOST_SHIFT)
+    shift = jnp.moveaxis(bits[2:, epoch, index], 0, -1) % (2 * MAX_SHIFT + 1)
+    return Draw(index, mirrored, shift.astype(jnp.int32) - MAX_SHIFT)
 
 
 def augment(images: jax.Array, draw: Draw) -> jax.Array:
@@ -116,7 +120,7 @@ def augment(images: jax.Array, draw: Draw) -> jax.Array:
 
 
 def _optimizer(remaining: optax.Schedule, batch: int) -> optax.GradientTransformation:
-    """Muon for the filters, and Nesterov's momentum for the biases and the head."""
+    """Uses Muon for the filters, and Nesterov's momentum for the biases and the head."""
     noise = math.sqrt(batch / FULL_BATCH)
 
     def momentum(rate: float) -> optax.GradientTransformation:
@@ -135,16 +139,21 @@ def _optimizer(remaining: optax.Schedule, batch: int) -> optax.GradientTransform
 
 
 def _muon_on_one_stack() -> optax.GradientTransformation:
-    """Padding does not change Muon's iteration, so the layers can share its launches."""
+    """Runs Muon on all the filters as one padded array, so that they share its launches.
+
+    Padding with zeros does not change Muon's iteration.
+    """
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(1, 2, 3), output_axis=4)
     muon = optax.contrib.scale_by_muon(ns_steps=3, beta=0.6, weight_dimension_numbers=axes)
 
-    def stack(tree: Any) -> jax.Array:
+    def stack(tree: optax.Updates) -> jax.Array:
         layers = jax.tree.leaves(tree)
         shape = np.max([x.shape for x in layers], axis=0)
         return jnp.stack([jnp.pad(x, [(0, more) for more in shape - x.shape]) for x in layers])
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         stacked: Any
         stacked, state = muon.update(stack(grads), state)
         layers, tree = jax.tree.flatten(grads)
@@ -155,5 +164,8 @@ def _muon_on_one_stack() -> optax.GradientTransformation:
 
 
 def _keeping_norm(update: Any, filters: Any) -> jax.Array:
-    """Batch norm ignores the filters' scale, so holding it still keeps the rate meaningful."""
+    """Adds to an update whatever brings the filters back to a fixed norm.
+
+    Batch norm ignores the filters' scale, so a fixed norm keeps the learning rate meaningful.
+    """
     return update + filters * (math.sqrt(filters.shape[-1]) / jnp.linalg.norm(filters) - 1)

@@ -66,7 +66,7 @@ class TextEncoder(nnx.Module):
         self.final_layer_norm = LayerNorm(width)
 
     def __call__(self, ids: jax.Array, ops: Ops) -> jax.Array:
-        """A vector for each token."""
+        """Returns a vector for each token."""
         x = self.embeddings["token_embedding"]["weight"][ids]
         x += self.embeddings["position_embedding"]["weight"][...]
         for layer in self.encoder["layers"]:
@@ -75,7 +75,7 @@ class TextEncoder(nnx.Module):
 
 
 def tokenizer(folder: pathlib.Path, config: Config) -> Callable[[str], list[int]]:
-    """A function from text to ids, marked at both ends and padded to the encoder's length."""
+    """Returns a function from text to ids, with start and end marks, padded to full length."""
     vocabulary, merges = _read_vocabulary(folder)
     if not isinstance(vocabulary, dict) or not {START, END} <= vocabulary.keys():
         raise InputError(f"the vocabulary in {folder} lacks {START} or {END}, so it is not CLIP's")
@@ -109,7 +109,10 @@ def tokenizer(folder: pathlib.Path, config: Config) -> Callable[[str], list[int]
 
 
 def _added_tokens(folder: pathlib.Path) -> list[str]:
-    """Words such as textual inversion's, which would be split into letters and lose their sense."""
+    """Returns the words added to the vocabulary, such as those of textual inversion.
+
+    Our tokenizer would split such a word into letters, and it would lose its meaning.
+    """
 
     def stored(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).exists() else {}
@@ -137,6 +140,7 @@ def _read_vocabulary(folder: pathlib.Path) -> tuple[Any, Any]:
 
 
 def _description(vocabulary: dict[str, int], merges: Any) -> dict[str, Any]:
+    """Returns CLIP's tokenizer in the JSON form of the `tokenizers` library."""
     exact = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     plain = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
     words = {"type": "Split", "pattern": {"Regex": PIECES}, "behavior": "Removed", "invert": True}

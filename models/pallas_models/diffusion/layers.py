@@ -1,11 +1,11 @@
 """The layers that Stable Diffusion's three models share.
 
-Parameters are named and shaped as in diffusers, but for 3x3 kernels, which are (3, 3, in, out).
-Images are (batch, height, width, channels). A new layer holds only shapes; `bind` fills it.
+Parameters are named and shaped as in diffusers, except that 3x3 kernels are (3, 3, in, out). Images
+are (batch, height, width, channels). A new layer holds only shapes, and `bind` gives it its
+weights.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may hav
 # Products with fewer rows or channels, such as the time embedding's, cannot fill one wgmma.
 TILE = 64
 
-# Blocks of one shape are then traced and lowered once.
+# This decorates a block's `__call__`, so that blocks of one shape are traced and lowered once.
 block = jax.jit(static_argnames="ops")
 
 
@@ -31,8 +31,11 @@ def shapes(model: nnx.Module) -> dict[str, jax.ShapeDtypeStruct]:
     }
 
 
-def bind[M: nnx.Module](model: M, weights: Mapping[str, Any]) -> M:
-    """A copy that holds the weights. Callers keep the dict, which `jit` flattens far faster."""
+def bind[M: nnx.Module](model: M, weights: Mapping[str, jax.Array]) -> M:
+    """Returns a copy of the model that holds these weights.
+
+    Callers pass the dict around and not the model, because `jit` flattens a dict far faster.
+    """
     return jax.tree.unflatten(jax.tree.structure(model), [weights[n] for n in shapes(model)])
 
 
@@ -41,7 +44,7 @@ def parameter(*shape: int) -> nnx.Param:
 
 
 class Linear(nnx.Module):
-    """With `pointwise`, its weight is shaped as a 1x1 convolution's."""
+    """A linear layer. With `pointwise`, its weight has the shape of a 1x1 convolution's."""
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = True, pointwise: bool = False
@@ -58,7 +61,7 @@ class Linear(nnx.Module):
 
 
 class Conv(nnx.Module):
-    """3x3, with a border of zeros."""
+    """A 3x3 convolution, with a border of zeros."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         self.weight, self.bias = parameter(3, 3, inputs, outputs), parameter(outputs)
@@ -145,7 +148,7 @@ class Attention(nnx.Module):
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, heads: int, ops: Ops, is_causal: bool = False
 ) -> jax.Array:
-    """Over (batch, length, heads * size)."""
+    """Computes attention on arrays of shape (batch, length, heads * head size)."""
     size = q.shape[-1] // heads
     ops = ops if size <= max(HEAD_SIZES) else XLA
     # Zeros add nothing to a score, and their columns of the output are dropped.

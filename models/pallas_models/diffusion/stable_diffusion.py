@@ -17,7 +17,7 @@ from pallas_models.ops import Ops
 GUIDANCE = 7.5
 PARTS: dict[str, Any] = {"text_encoder": clip.TextEncoder, "unet": unet.UNet, "vae": vae.VAE}
 
-type Weights = Mapping[str, Mapping[str, Any]]  # By part, and then by parameter name.
+type Weights = Mapping[str, Mapping[str, jax.Array]]  # By part, and then by parameter name.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Schedule:
             raise ValueError("beta_end must lie between beta_start and 1")
 
     def steps(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each step's timestep, and the signal's share of the variance before and after it."""
+        """Returns each step's timestep, and the signal's share of the variance before and after."""
         roots = np.linspace(self.beta_start**0.5, self.beta_end**0.5, self.num_train_timesteps)
         signal = np.cumprod(1 - roots**2).astype(np.float32)
         timesteps = 1 + np.arange(count, dtype=np.int32)[::-1] * (len(signal) // count)
@@ -42,7 +42,7 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """The configs, named after the folders that hold them. Methods are given the weights."""
+    """The configs of a model's parts, named after their folders. The methods take the weights."""
 
     text_encoder: clip.Config
     unet: unet.Config
@@ -71,12 +71,12 @@ class Pipeline:
     def predict_noise(
         self, ops: Ops, weights: Weights, latents: jax.Array, timestep: jax.Array, text: jax.Array
     ) -> jax.Array:
-        """One UNet step: the noise in one latent image, given each of the texts."""
+        """Runs the UNet once, to predict the noise in one latent image under each text."""
         batch = latents.astype(text.dtype).repeat(len(text), axis=0)
         return bind(self._models["unet"], weights["unet"])(batch, timestep, text, ops)
 
     def decode(self, ops: Ops, weights: Weights, latents: jax.Array) -> jax.Array:
-        """An image of (height, width, 3), from 0 to 1."""
+        """Returns an image of shape (height, width, 3), with values from 0 to 1."""
         dtype = weights["vae"]["post_quant_conv.bias"].dtype
         scaled = (latents / self.vae.scaling_factor).astype(dtype)
         pixels = bind(self._models["vae"], weights["vae"])(scaled, ops)[0]
@@ -85,7 +85,10 @@ class Pipeline:
     def generate(
         self, ops: Ops, steps: int, weights: Weights, latents: jax.Array, ids: jax.Array
     ) -> jax.Array:
-        """`latents` is float32 noise. `ids` has a row for the empty text and one for the prompt."""
+        """Draws an image from `latents`, which are float32 noise.
+
+        `ids` has one row for the empty text and one for the prompt.
+        """
         text = self.encode(ops, weights, ids)
 
         def step(latents: jax.Array, at: Any) -> tuple[jax.Array, None]:
@@ -97,7 +100,10 @@ class Pipeline:
         return self.decode(ops, weights, latents)
 
 
-def ddim_step(latents: jax.Array, predictions: jax.Array, before: Any, after: Any) -> jax.Array:
+def ddim_step(
+    latents: jax.Array, predictions: jax.Array, before: jax.Array, after: jax.Array
+) -> jax.Array:
+    """Takes one guided step. `before` and `after` are as `Schedule.steps` gives them."""
     unprompted, prompted = predictions.astype(latents.dtype)
     noise = unprompted + GUIDANCE * (prompted - unprompted)
     clean = (latents - jnp.sqrt(1 - before) * noise) / jnp.sqrt(before)
@@ -121,7 +127,7 @@ SD_1_4 = Pipeline(
     vae.Config(block_out_channels=(128, 256, 512, 512), layers_per_block=2),
     Schedule(beta_start=0.00085, beta_end=0.012, set_alpha_to_one=False),
 )
-# Every kind of layer, at a size that a CPU can time.
+# This has every kind of layer, at a size that a CPU can time.
 TINY = Pipeline(
     clip.Config(
         vocab_size=256,
@@ -140,7 +146,7 @@ TINY = Pipeline(
     vae.Config(block_out_channels=(64, 64), layers_per_block=1),
     SD_1_4.scheduler,
 )
-# Few enough launches for the interpreter.
+# This has few enough launches to be checked without a card.
 ONE_LEVEL = dataclasses.replace(
     TINY, unet=dataclasses.replace(TINY.unet, sample_size=8, block_out_channels=(64,))
 )

@@ -25,7 +25,7 @@ LATENT_CHANNELS = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Every level has attention but the deepest."""
+    """The UNet's sizes. Every level except the deepest has attention."""
 
     sample_size: int
     block_out_channels: tuple[int, ...]
@@ -49,7 +49,7 @@ class Config:
 
 class FeedForward(nnx.Module):
     def __init__(self, width: int) -> None:
-        # Place 1 is dropout in diffusers.
+        # The keys are diffusers' indices, where 1 is the dropout.
         self.net: nnx.Dict[Any] = nnx.Dict(
             {"0": nnx.Dict(proj=Linear(width, 8 * width)), "2": Linear(4 * width, width)}
         )
@@ -91,7 +91,10 @@ class Transformer(nnx.Module):
 
 
 class Level(nnx.Module):
-    """A Resnet for each of `inputs`; a Transformer follows the first `attentions` of them."""
+    """One resolution of the UNet, with a Resnet for each of the widths in `inputs`.
+
+    A Transformer follows each of the first `attentions` Resnets.
+    """
 
     def __init__(
         self,
@@ -146,9 +149,11 @@ class UNet(nnx.Module):
     def __call__(
         self, latents: jax.Array, timestep: jax.Array, text: jax.Array, ops: Ops
     ) -> jax.Array:
-        """The whole batch is at one timestep."""
+        """Predicts the noise in a batch of latents, which are all at the same timestep."""
         x = self.conv_in(latents, ops)
-        time = self.time_embedding["linear_1"](_waves(timestep, x.shape[-1]).astype(x.dtype), ops)
+        time = self.time_embedding["linear_1"](
+            _timestep_embedding(timestep, x.shape[-1]).astype(x.dtype), ops
+        )
         time = self.time_embedding["linear_2"](jax.nn.silu(time), ops)
         skips = [x]
         for level in self.down_blocks:
@@ -166,6 +171,6 @@ class UNet(nnx.Module):
         return self.conv_out(jax.nn.silu(self.conv_norm_out(x)), ops)
 
 
-def _waves(timestep: jax.Array, width: int) -> jax.Array:
+def _timestep_embedding(timestep: jax.Array, width: int) -> jax.Array:
     angles = timestep * jnp.exp(-math.log(10_000) * jnp.arange(width // 2) / (width // 2))
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)])

@@ -75,5 +75,5 @@ class VAE(nnx.Module):
         self.decoder = Decoder(config)
 
     def __call__(self, latents: jax.Array, ops: Ops) -> jax.Array:
-        """Red, green and blue, from about -1 to 1."""
+        """Returns red, green and blue values, from about -1 to 1."""
         return self.decoder(self.post_quant_conv(latents, ops), ops)

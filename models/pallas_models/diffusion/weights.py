@@ -63,7 +63,7 @@ FIXED: dict[str, dict[str, Any]] = {
 
 
 def find(name: str) -> pathlib.Path:
-    """The folder `name`, or a download of that hub model's configs, tokenizer and weights."""
+    """Returns the folder `name`, or downloads that hub model's configs, tokenizer and weights."""
     weights = [f"{part}/{stem}.safetensors" for part, stem in STEMS.items()]
     return hub.folder(name, [*CONFIGS.values(), "tokenizer/*", *weights])
 
@@ -86,7 +86,9 @@ def read_pipeline(folder: pathlib.Path) -> Pipeline:
     return pipeline
 
 
-def read_weights(folder: pathlib.Path, pipeline: Pipeline, dtype: Any = DTYPE) -> Weights:
+def read_weights(
+    folder: pathlib.Path, pipeline: Pipeline, dtype: jax.typing.DTypeLike = DTYPE
+) -> Weights:
     weights: dict[str, dict[str, jax.Array]] = {part: {} for part in PARTS}
     for part in PARTS:
         checkpoint, names = _open(folder, part, pipeline)
@@ -98,7 +100,10 @@ def read_weights(folder: pathlib.Path, pipeline: Pipeline, dtype: Any = DTYPE) -
 
 
 def random_weights(pipeline: Pipeline, seed: int) -> Weights:
-    """Scaled to keep activations near 1. Repeating one pool of draws needs no compilation."""
+    """Returns random weights, scaled to keep the activations near 1.
+
+    They are cut from one repeating pool of NumPy's draws, so nothing has to be compiled.
+    """
     rng = np.random.default_rng(seed)
     draws = rng.standard_normal(DRAWS, np.float32)
 
@@ -118,7 +123,7 @@ def random_weights(pipeline: Pipeline, seed: int) -> Weights:
 
 
 def stored_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """What diffusers has for a parameter of this shape."""
+    """Returns the shape in which diffusers stores a parameter of this shape."""
     return (shape[3], shape[2], 3, 3) if _is_3x3(shape) else shape
 
 
@@ -127,23 +132,24 @@ def _is_3x3(shape: tuple[int, ...]) -> bool:
 
 
 def _open(folder: pathlib.Path, part: str, pipeline: Pipeline) -> tuple[Checkpoint, dict[str, str]]:
-    """Also gives the name that each of our parameters is stored under."""
+    """Opens and checks a part's checkpoint. Also returns each parameter's name in it."""
     stem = STEMS[part]
-    halved = (folder / part / f"{stem}.fp16.safetensors").exists()
-    checkpoint = Checkpoint(folder / part, f"{stem}.fp16" if halved else stem)
+    has_fp16 = (folder / part / f"{stem}.fp16.safetensors").exists()
+    checkpoint = Checkpoint(folder / part, f"{stem}.fp16" if has_fp16 else stem)
     names = {}
     for name, spec in pipeline.shapes[part].items():
         older = re.sub(r"to_(q|k|v|out\.0)", lambda found: OLD_VAE_NAMES[found[0]], name)
         spellings = (f"text_model.{name}", older)
         names[name] = next((other for other in spellings if other in checkpoint.shapes), name)
         checkpoint.check(names[name], stored_shape(spec.shape))
-    # The VAE's encoder and CLIP's buffers go unused, but a UNet with more is another model.
+    # The VAE's encoder and CLIP's buffers go unused. A UNet with extra tensors is another model.
     if part == "unet" and (unused := sorted(checkpoint.shapes.keys() - names.values())):
         raise InputError(f"{folder / part} has {unused[0]}, which Stable Diffusion 1.x has not")
     return checkpoint, names
 
 
 def _config(kind: Any, path: pathlib.Path, fixed: Mapping[str, Any]) -> Any:
+    """Reads a config file into the dataclass `kind`, and checks the settings in `fixed`."""
     stored = read_json(path)
     settings = Settings(stored, str(path))
     for name, value in fixed.items():

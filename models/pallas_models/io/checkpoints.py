@@ -44,13 +44,14 @@ class Checkpoint:
     def __init__(self, folder: pathlib.Path, stem: str = "model") -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, safetensors.safe_open] = {}
         for name in shard_names(folder, stem):
             file = _open(folder / name)
-            for key in file.keys():  # noqa: SIM118 (it is no dict)
+            for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 self.shapes[key], self._files[key] = tuple(file.get_slice(key).get_shape()), file
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises `InputError` unless the checkpoint has a float tensor of this name and shape."""
         if name not in self.shapes:
             raise InputError(f"the weights in {self.folder} have no tensor {name}")
         if self.shapes[name] != tuple(shape):
@@ -66,7 +67,7 @@ class Checkpoint:
         return self._files[name].get_tensor(name)
 
 
-def _open(path: pathlib.Path) -> Any:
+def _open(path: pathlib.Path) -> safetensors.safe_open:
     if not os.path.isfile(path):
         raise InputError(f"{path} is missing; only safetensors weights are read")
     try:

@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class DownloadError(InputError):
-    """Something that a network would have brought."""
+    """Weights or data could not be downloaded."""

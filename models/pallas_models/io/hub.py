@@ -16,9 +16,10 @@ RETRY_SECONDS = (1, 2, 4)
 
 
 def folder(name: str, patterns: Sequence[str], otherwise: str = HOW_TO_GO_ON) -> pathlib.Path:
-    """The folder `name`, or else one with that hub model's files that match the patterns.
+    """Returns the folder `name`, or else a folder with that hub model's matching files.
 
-    The network is used only if some pattern matches nothing in the cache.
+    The network is used only if some pattern matches nothing in the cache. If the download fails,
+    the message ends with the advice in `otherwise`.
     """
     path = pathlib.Path(os.path.expanduser(name))
     if os.path.isdir(path):
@@ -41,14 +42,14 @@ def folder(name: str, patterns: Sequence[str], otherwise: str = HOW_TO_GO_ON) ->
         pass
     try:
         return _download(name, patterns)
-    except Exception as error:  # Which ones depends on the hub's HTTP client.
+    except Exception as error:  # The types of error depend on the hub's HTTP client.
         raise DownloadError(
             f"{name} is no folder here, and downloading it failed ({_cause(error)}); {otherwise}"
         ) from None
 
 
 def _download(name: str, patterns: Sequence[str]) -> pathlib.Path:
-    """`snapshot_download` retries some of its requests, but not the one for the revision."""
+    """Retries while the hub is busy, which `snapshot_download` does for only some requests."""
     from huggingface_hub import constants, snapshot_download, utils
 
     for seconds in RETRY_SECONDS:

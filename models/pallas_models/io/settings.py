@@ -22,13 +22,15 @@ INERT = re.compile(
 
 
 class Settings:
+    """A config's values. Reading one removes it, so that unknown options can be refused."""
+
     def __init__(self, values: Mapping[str, Any], where: str) -> None:
         self._unread, self.where = dict(values), where
 
-    def size(self, name: str, default: Any = REQUIRED, most: int = MAX_SIZE) -> int:
+    def size(self, name: str, default: Any = REQUIRED, maximum: int = MAX_SIZE) -> int:
         value = _whole(self._take(name, default))
-        if type(value) is not int or not 0 < value <= most:
-            raise self.error(name, value, f"must be a whole number from 1 to {most:,}")
+        if type(value) is not int or not 0 < value <= maximum:
+            raise self.error(name, value, f"must be a whole number from 1 to {maximum:,}")
         return value
 
     def number(self, name: str, default: Any = REQUIRED) -> float:
@@ -38,7 +40,7 @@ class Settings:
         return float(value)
 
     def one_of(self, name: str, *choices: Any) -> Any:
-        """The first choice is the default."""
+        """Reads a value that must be among `choices`. The first choice is the default."""
         value = self._take(name, choices[0])
         if (value := value.strip().lower() if isinstance(value, str) else value) not in choices:
             known = " or ".join(map(json.dumps, choices))
@@ -46,6 +48,7 @@ class Settings:
         return value
 
     def token(self, name: str, vocabulary: int) -> int | None:
+        """Reads a token's id, and returns None if it is missing or outside the vocabulary."""
         value = _whole(self._take(name, None))
         return value if type(value) is int and 0 <= value < vocabulary else None
 
@@ -55,12 +58,13 @@ class Settings:
         return Settings(value, f"{self.where}, in {name}")
 
     def refuse_the_rest(self) -> None:
+        """Raises `InputError` for any unread option that might change the model's output."""
         for name, value in self._unread.items():
             if value is not None and not INERT.fullmatch(name):
                 hint = "is not implemented; remove it if it leaves the logits as they are"
                 raise self.error(name, value, hint)
 
-    def error(self, name: str, value: Any, problem: str) -> InputError:
+    def error(self, name: str, value: object, problem: str) -> InputError:
         return InputError(f"{self.where}: {name}={json.dumps(value)[:80]} {problem}")
 
     def _take(self, name: str, default: Any) -> Any:
@@ -70,6 +74,6 @@ class Settings:
         return default if value is None else value
 
 
-def _whole(value: Any) -> Any:
-    """Some tools write every number with a point."""
+def _whole(value: object) -> object:
+    """Turns a float such as 768.0 into an int, since some tools write every number so."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

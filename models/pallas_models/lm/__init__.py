@@ -1,1 +1,1 @@
-"""What the language models share."""
+"""The language models, GPT-2 and Llama, with their weights, decoding and training."""

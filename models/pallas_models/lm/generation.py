@@ -12,11 +12,13 @@ from pallas_models.ops import Ops
 
 CACHE_MULTIPLE = 128
 
+type Carry = tuple[jax.Array, list[KeysAndValues]]  # The last token, and each layer's cache.
+
 
 def prefill(
     model: LanguageModel, tokens: jax.Array, ops: Ops
 ) -> tuple[jax.Array, list[KeysAndValues]]:
-    """The (batch, vocabulary) logits that follow the tokens, and each layer's keys and values."""
+    """Returns the (batch, vocabulary) logits of the next token, and each layer's cache."""
     hidden, cache = model(tokens, ops)
     return model.vocabulary.logits(hidden[:, -1], ops), cache
 
@@ -30,17 +32,17 @@ def generate(
     seed: int = 0,
     scan: Callable[..., Any] = lax.scan,
 ) -> tuple[jax.Array, jax.Array]:
-    """`count` tokens as (count, batch), and the logits that each was chosen from."""
+    """Returns `count` new tokens as (count, batch), and the logits that each was chosen from."""
 
-    def choose(logits: jax.Array, position: Any) -> jax.Array:
+    def choose(logits: jax.Array, position: jax.Array | int) -> jax.Array:
         if not temperature:
             return logits.argmax(axis=-1)
         key = jax.random.fold_in(jax.random.key(seed % 2**31), position)
-        # With the peak at 0, the lowest temperatures still give the likeliest token.
-        below = logits - logits.max(axis=-1, keepdims=True)
-        return jax.random.categorical(key, below / max(temperature, 1e-30))
+        # With the maximum at 0, even the lowest temperature cannot overflow.
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        return jax.random.categorical(key, shifted / max(temperature, 1e-30))
 
-    def step(carry: Any, position: jax.Array) -> Any:
+    def step(carry: Carry, position: jax.Array) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
         token, cache = carry
         hidden, cache = model(token[:, None], ops, cache, position)
         # Otherwise JAX 0.11 runs the head a second time, to write straight into the stacked logits.
@@ -60,7 +62,7 @@ def generate(
 
 
 def python_scan(step: Callable[..., Any], carry: Any, inputs: jax.Array) -> Any:
-    """`lax.scan` without its compiling."""
+    """Does what `lax.scan` does, in a Python loop that compiles nothing."""
     outputs = []
     for one in inputs:
         carry, output = step(carry, one)

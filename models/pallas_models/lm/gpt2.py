@@ -1,7 +1,6 @@
 """GPT-2, with the tensor names of Hugging Face's checkpoints."""
 
 import dataclasses
-from typing import Any
 
 import jax
 from flax import nnx
@@ -9,7 +8,7 @@ from jax import lax
 
 from pallas_models.io.settings import MAX_LAYERS, Settings
 from pallas_models.lm import layers
-from pallas_models.lm.layers import KeysAndValues, Linear, Take
+from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops, Rows
 
@@ -49,9 +48,11 @@ def read_config(settings: Settings) -> Config:
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, config: Config, take: Take, name: str, last: bool = False) -> None:
-        self.scale = nnx.Param(layers.take_scale(take, f"{name}.weight", config.width, last))
-        self.bias = nnx.Param(take(f"{name}.bias", (config.width,), 0.1 * config.width**-0.5))
+    def __init__(
+        self, config: Config, get_tensor: GetTensor, name: str, last: bool = False
+    ) -> None:
+        self.scale = nnx.Param(layers.norm_scale(get_tensor, f"{name}.weight", config.width, last))
+        self.bias = nnx.Param(get_tensor(f"{name}.bias", (config.width,), 0.1 * config.width**-0.5))
         self.epsilon = config.epsilon
 
     def __call__(self, x: jax.Array, ops: Ops) -> jax.Array:
@@ -62,16 +63,16 @@ class LayerNorm(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, take: Take, name: str) -> None:
+    def __init__(self, config: Config, get_tensor: GetTensor, name: str) -> None:
         def linear(part: str, inputs: int, outputs: int) -> Linear:
-            weight = take(f"{name}.{part}.weight", (inputs, outputs), inputs**-0.5)
-            return Linear(weight, take(f"{name}.{part}.bias", (outputs,), 0.02))
+            weight = get_tensor(f"{name}.{part}.weight", (inputs, outputs), inputs**-0.5)
+            return Linear(weight, get_tensor(f"{name}.{part}.bias", (outputs,), 0.02))
 
         self.config = config
-        self.attention_norm = LayerNorm(config, take, f"{name}.ln_1")
+        self.attention_norm = LayerNorm(config, get_tensor, f"{name}.ln_1")
         self.qkv = linear("attn.c_attn", config.width, 3 * config.width)
         self.merge = linear("attn.c_proj", config.width, config.width)
-        self.mlp_norm = LayerNorm(config, take, f"{name}.ln_2")
+        self.mlp_norm = LayerNorm(config, get_tensor, f"{name}.ln_2")
         self.up = linear("mlp.c_fc", config.width, config.hidden)
         self.down = linear("mlp.c_proj", config.hidden, config.width)
 
@@ -85,13 +86,13 @@ class Block(nnx.Module):
 
 
 class GPT2(layers.LanguageModel):
-    def __init__(self, config: Config, take: Take) -> None:
-        self.vocabulary = layers.Vocabulary(config, take, "wte.weight")
-        self.positions = nnx.Param(take("wpe.weight", (config.context, config.width), 1.0))
-        self.blocks = nnx.List([Block(config, take, f"h.{i}") for i in range(config.layers)])
-        self.norm = LayerNorm(config, take, "ln_f", last=True)
+    def __init__(self, config: Config, get_tensor: GetTensor) -> None:
+        self.vocabulary = layers.Vocabulary(config, get_tensor, "wte.weight")
+        self.positions = nnx.Param(get_tensor("wpe.weight", (config.context, config.width), 1.0))
+        self.blocks = nnx.List([Block(config, get_tensor, f"h.{i}") for i in range(config.layers)])
+        self.norm = LayerNorm(config, get_tensor, "ln_f", last=True)
 
-    def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[Any, ...]:
+    def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[jax.Array]:
         positions = lax.dynamic_slice_in_dim(self.positions[...], start, tokens.shape[1])
         return (self.vocabulary.embed(tokens) + positions,)
 

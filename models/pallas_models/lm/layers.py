@@ -11,16 +11,16 @@ from flax import nnx
 from pallas_models.ops import Ops, Pair, Rows
 
 VOCABULARY_MULTIPLE = 128
-NEVER = -3e4  # The logit of a padding token. float16 can hold it.
+PADDING_LOGIT = -3e4  # The logit of a padding token. float16 can hold it.
 
 type KeysAndValues = tuple[jax.Array, jax.Array]  # Each (batch, positions, heads, head size).
 
 
-class Take(Protocol):
-    """Gives the tensor of that name in a checkpoint. Random weights use the statistics."""
+class GetTensor(Protocol):
+    """Returns a checkpoint's tensor by name. Random weights are drawn with `std` and `mean`."""
 
     def __call__(
-        self, name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0
+        self, name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
     ) -> jax.Array: ...
 
 
@@ -45,12 +45,15 @@ class Sizes:
 
 
 class Linear(nnx.Module):
-    """A matrix as its checkpoint has it: (in, out), or (out, in) if `transposed`."""
+    """A linear layer whose matrix is as in its checkpoint: (in, out), or (out, in) if `transposed`.
+
+    `quantize` replaces the matrix with quantised weights.
+    """
 
     def __init__(
         self, weight: jax.Array, bias: jax.Array | None = None, transposed: bool = False
     ) -> None:
-        self.weight = nnx.Param(weight)
+        self.weight: nnx.Param[Any] = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
         self.transposed = transposed
 
@@ -71,9 +74,9 @@ class Linear(nnx.Module):
 class Vocabulary(nnx.Module):
     """The embedding and the head. Both are padded once, here, so that no call has to."""
 
-    def __init__(self, sizes: Sizes, take: Take, table_name: str) -> None:
+    def __init__(self, sizes: Sizes, get_tensor: GetTensor, table_name: str) -> None:
         def padded(name: str) -> jax.Array:
-            table = take(name, (sizes.vocabulary, sizes.width), 1.0)
+            table = get_tensor(name, (sizes.vocabulary, sizes.width), 1.0)
             return jnp.pad(table, [(0, -sizes.vocabulary % VOCABULARY_MULTIPLE), (0, 0)])
 
         self.size = sizes.vocabulary
@@ -84,23 +87,34 @@ class Vocabulary(nnx.Module):
         return self.table[...][tokens]
 
     def logits(self, x: jax.Array, ops: Ops) -> jax.Array:
-        """In float32: GPT-2's lie near -100, where bfloat16 has steps of 0.5."""
+        """Returns float32 logits. GPT-2's lie near -100, where bfloat16 has steps of 0.5."""
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return self.output_layer()(x, ops, out_dtype=wide)[..., : self.size]
 
     def losses(self, x: jax.Array, labels: jax.Array, ops: Ops) -> jax.Array:
-        """A bias rules out the padding, since a slice would copy the largest activation."""
+        """Returns each position's cross entropy.
+
+        A bias rules out the padding tokens, since a slice would copy the largest activation.
+        """
         columns = jnp.arange(len(self.table[...]))
-        never = jnp.where(columns < self.size, 0, NEVER).astype(x.dtype)
-        return ops.cross_entropy(self.output_layer()(x, ops, bias=never), labels)
+        padding_bias = jnp.where(columns < self.size, 0, PADDING_LOGIT).astype(x.dtype)
+        return ops.cross_entropy(self.output_layer()(x, ops, bias=padding_bias), labels)
 
     def output_layer(self) -> Linear:
         return Linear(self.table[...], None, True) if self.head is None else self.head
 
 
-def take_scale(take: Take, name: str, width: int, last: bool) -> jax.Array:
-    """A norm's scale. Random signs in the last keep a tied head from repeating its input."""
-    return take(name, (width,), width**-0.5) if last else take(name, (width,), 0.1, mean=1.0)
+def norm_scale(get_tensor: GetTensor, name: str, width: int, last: bool) -> jax.Array:
+    """Returns a norm's scale.
+
+    With random weights, the last norm's scale has random signs. Otherwise a tied head would always
+    predict its own input.
+    """
+    return (
+        get_tensor(name, (width,), width**-0.5)
+        if last
+        else get_tensor(name, (width,), 0.1, mean=1.0)
+    )
 
 
 def attend(
@@ -111,7 +125,7 @@ def attend(
     start: jax.Array | int,
     rotation: Pair | None = None,
 ) -> tuple[jax.Array, KeysAndValues]:
-    """Causal attention with the heads merged again, and all the keys and values so far."""
+    """Returns causal attention with its heads merged, and all the keys and values so far."""
     heads = qkv.reshape(*qkv.shape[:2], -1, sizes.head_size)
     attended, cached = ops.self_attention(heads, sizes.heads, cached, start, rotation)
     return attended.reshape(*qkv.shape[:2], -1), cached
@@ -123,7 +137,7 @@ class LanguageModel(nnx.Module):
     norm: Any
 
     def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[Any, ...]:
-        """The first block's input, and then whatever else every block takes."""
+        """Returns the first block's input, followed by any arguments that every block takes."""
         raise NotImplementedError
 
     def __call__(
@@ -133,7 +147,10 @@ class LanguageModel(nnx.Module):
         cache: Sequence[KeysAndValues] | None = None,
         start: jax.Array | int = 0,
     ) -> tuple[jax.Array, list[KeysAndValues]]:
-        """The head's input for (batch, length) tokens that begin at `start`, and the new cache."""
+        """Runs (batch, length) tokens from position `start`.
+
+        Returns the input of the head, and the new cache.
+        """
         x, *shared = self.embed(tokens, start)
         updated, ops = [], dataclasses.replace(ops, decoding=bool(cache))
         for index, block in enumerate(self.blocks):
@@ -142,8 +159,8 @@ class LanguageModel(nnx.Module):
         return self.norm(x, ops), updated
 
 
-def quantize(model: Any, ops: Ops) -> None:
-    """Quantises every matrix, in place. The embedding stays: a token reads one row of it."""
+def quantize(model: LanguageModel, ops: Ops) -> None:
+    """Quantises every matrix in place, except the embedding, of which a token reads one row."""
     model.vocabulary.head = model.vocabulary.output_layer()  # No longer tied.
     # An error in the head goes straight into the logits, so it keeps 8 bits.
     model.vocabulary.head.quantize(dataclasses.replace(ops, weight_type="int8"))

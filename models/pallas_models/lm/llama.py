@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from flax import nnx
 
 from pallas_models.io.settings import MAX_LAYERS, Settings
 from pallas_models.lm import layers
-from pallas_models.lm.layers import KeysAndValues, Linear, Take
+from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops, Rows
 
@@ -19,8 +18,12 @@ type Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each (position
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """Llama 3 slows long waves by `factor`. The bounds count turns in its first context."""
+class RopeScaling:
+    """Llama 3's scaling of RoPE, which divides the low frequencies by `factor`.
+
+    A frequency is low if it makes fewer than `low` turns over the original `context`, and it stays
+    as it is above `high` turns. Between the two, the scale is interpolated.
+    """
 
     factor: float
     low: float
@@ -31,7 +34,7 @@ class Stretch:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(layers.Sizes):
     theta: float
-    stretch: Stretch | None
+    rope_scaling: RopeScaling | None
 
     @property
     def block_weights(self) -> int:
@@ -50,9 +53,9 @@ def read_config(settings: Settings) -> Config:
     if (head_size := settings.size("head_dim", width // heads)) % 2:
         raise settings.error("head_dim", head_size, "must be even")
     vocabulary = settings.size("vocab_size")
-    theta, stretch = _read_rope(settings)
+    theta, rope_scaling = _read_rope(settings)
     config = Config(
-        layers=settings.size("num_hidden_layers", most=MAX_LAYERS),
+        layers=settings.size("num_hidden_layers", maximum=MAX_LAYERS),
         width=width,
         hidden=settings.size("intermediate_size"),
         heads=heads,
@@ -64,44 +67,50 @@ def read_config(settings: Settings) -> Config:
         tied=settings.one_of("tie_word_embeddings", False, True),
         first_token=settings.token("bos_token_id", vocabulary),
         theta=theta,
-        stretch=stretch,
+        rope_scaling=rope_scaling,
     )
     settings.refuse_the_rest()
     return config
 
 
-def _read_rope(settings: Settings) -> tuple[float, Stretch | None]:
-    """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
-    theta, stretch = settings.number("rope_theta", 10_000), None
+def _read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
+    """Reads RoPE's settings, from where transformers 4 or transformers 5 stores them."""
+    theta, rope_scaling = settings.number("rope_theta", 10_000), None
     settings.one_of("partial_rotary_factor", 1)
     for rope in map(settings.section, ("rope_scaling", "rope_parameters")):
         theta = rope.number("rope_theta", theta)
         rope.one_of("partial_rotary_factor", 1)
         if "llama3" in [rope.one_of(key, "default", "llama3") for key in ("rope_type", "type")]:
-            stretch = Stretch(
+            rope_scaling = RopeScaling(
                 factor=rope.number("factor"),
                 low=rope.number("low_freq_factor"),
                 high=rope.number("high_freq_factor"),
                 context=rope.size("original_max_position_embeddings"),
             )
-            if stretch.high <= stretch.low:
-                raise rope.error("high_freq_factor", stretch.high, "must exceed low_freq_factor")
+            if rope_scaling.high <= rope_scaling.low:
+                raise rope.error(
+                    "high_freq_factor", rope_scaling.high, "must exceed low_freq_factor"
+                )
         rope.refuse_the_rest()
-    return theta, stretch
+    return theta, rope_scaling
 
 
 def frequencies(config: Config) -> np.ndarray:
-    """Radians a position, for each pair of a head's features."""
+    """Returns RoPE's angle per position, in radians, for each pair of a head's features."""
     plain = config.theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    if not (stretch := config.stretch):
+    if not (rope_scaling := config.rope_scaling):
         return plain
-    turns = plain * stretch.context / (2 * math.pi)
-    return plain * np.interp(turns, [stretch.low, stretch.high], [1 / stretch.factor, 1])
+    turns = plain * rope_scaling.context / (2 * math.pi)
+    return plain * np.interp(
+        turns, [rope_scaling.low, rope_scaling.high], [1 / rope_scaling.factor, 1]
+    )
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, config: Config, take: Take, name: str, last: bool = False) -> None:
-        self.scale = nnx.Param(layers.take_scale(take, f"{name}.weight", config.width, last))
+    def __init__(
+        self, config: Config, get_tensor: GetTensor, name: str, last: bool = False
+    ) -> None:
+        self.scale = nnx.Param(layers.norm_scale(get_tensor, f"{name}.weight", config.width, last))
         self.epsilon = config.epsilon
 
     def __call__(self, x: jax.Array, ops: Ops) -> jax.Array:
@@ -112,21 +121,21 @@ class RMSNorm(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, take: Take, name: str) -> None:
+    def __init__(self, config: Config, get_tensor: GetTensor, name: str) -> None:
         def linear(part: str, inputs: int, **outputs: int) -> Linear:
-            """Projections of one input are joined, so that a token pays for one launch."""
+            """Joins the projections of one input, so that a token pays for only one launch."""
             matrices = [
-                take(f"{name}.{part}.{which}_proj.weight", (size, inputs), inputs**-0.5)
+                get_tensor(f"{name}.{part}.{which}_proj.weight", (size, inputs), inputs**-0.5)
                 for which, size in outputs.items()
             ]
             return Linear(jnp.concatenate(matrices), transposed=True)
 
         queries, keys = (count * config.head_size for count in (config.heads, config.kv_heads))
         self.config = config
-        self.attention_norm = RMSNorm(config, take, f"{name}.input_layernorm")
+        self.attention_norm = RMSNorm(config, get_tensor, f"{name}.input_layernorm")
         self.qkv = linear("self_attn", config.width, q=queries, k=keys, v=keys)
         self.merge = linear("self_attn", queries, o=config.width)
-        self.mlp_norm = RMSNorm(config, take, f"{name}.post_attention_layernorm")
+        self.mlp_norm = RMSNorm(config, get_tensor, f"{name}.post_attention_layernorm")
         self.gate_and_up = linear("mlp", config.width, gate=config.hidden, up=config.hidden)
         self.down = linear("mlp", config.hidden, down=config.width)
 
@@ -146,22 +155,44 @@ class Block(nnx.Module):
 
 
 class Llama(layers.LanguageModel):
-    def __init__(self, config: Config, take: Take) -> None:
+    def __init__(self, config: Config, get_tensor: GetTensor) -> None:
         self.config = config
-        self.vocabulary = layers.Vocabulary(config, take, "embed_tokens.weight")
-        self.blocks = nnx.List([Block(config, take, f"layers.{i}") for i in range(config.layers)])
-        self.norm = RMSNorm(config, take, "norm", last=True)
+        self.vocabulary = layers.Vocabulary(config, get_tensor, "embed_tokens.weight")
+        self.blocks = nnx.List(
+            [Block(config, get_tensor, f"layers.{i}") for i in range(config.layers)]
+        )
+        self.norm = RMSNorm(config, get_tensor, "norm", last=True)
 
-    def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[Any, ...]:
+    def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[jax.Array, Rotation]:
         positions = start + jnp.arange(tokens.shape[1])
         angles = positions[:, None, None] * frequencies(self.config).astype(np.float32)
         return self.vocabulary.embed(tokens), (jnp.cos(angles), jnp.sin(angles))
 
 
-def _size(*numbers: int, **more: Any) -> dict[str, Any]:
-    names = "num_hidden_layers hidden_size intermediate_size num_attention_heads "
-    names += "num_key_value_heads vocab_size max_position_embeddings"
-    return dict(zip(names.split(), numbers, strict=True), rms_norm_eps=1e-5, bos_token_id=1) | more
+def _size(
+    *,
+    layers: int,
+    width: int,
+    hidden: int,
+    heads: int,
+    kv_heads: int,
+    vocabulary: int,
+    context: int,
+    **more: float,
+) -> dict[str, float]:
+    """Returns the contents of a config.json for a model of these sizes."""
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "rms_norm_eps": 1e-5,
+        "bos_token_id": 1,
+        **more,
+    }
 
 
 FAMILY = Family(
@@ -170,10 +201,28 @@ FAMILY = Family(
     read_config=read_config,
     sizes={
         "smollm2-135m": _size(
-            30, 576, 1536, 9, 3, 49152, 8192, rope_theta=100_000, tie_word_embeddings=True
+            layers=30,
+            width=576,
+            hidden=1536,
+            heads=9,
+            kv_heads=3,
+            vocabulary=49152,
+            context=8192,
+            rope_theta=100_000,
+            tie_word_embeddings=True,
         ),
-        "llama-7b": _size(32, 4096, 11008, 32, 32, 32000, 4096),
-        "tiny": _size(2, 128, 256, 2, 1, 300, 1024),
+        "llama-7b": _size(
+            layers=32,
+            width=4096,
+            hidden=11008,
+            heads=32,
+            kv_heads=32,
+            vocabulary=32000,
+            context=4096,
+        ),
+        "tiny": _size(
+            layers=2, width=128, hidden=256, heads=2, kv_heads=1, vocabulary=300, context=1024
+        ),
     },
     hub_names={"smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     prefix="model.",

@@ -9,14 +9,19 @@ import tokenizers
 
 from pallas_models.io import checkpoints
 from pallas_models.io.errors import InputError
+from pallas_models.lm.layers import Sizes
 from pallas_models.lm.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)
 class Codec:
-    """Random weights have no tokenizer: they read a text's bytes, and write token numbers."""
+    """Converts between text and tokens.
 
-    config: Any
+    Random weights have no tokenizer. A text's bytes are then its tokens, and tokens are written as
+    their numbers.
+    """
+
+    config: Sizes
     tokenizer: Any = None
 
     def encode(self, text: str) -> list[int]:
@@ -26,9 +31,11 @@ class Codec:
                 f"the tokenizer gives token {max(tokens)}, but the model has only "
                 f"{self.config.vocabulary:,}"
             )
-        if not tokens and self.config.first_token is None:
+        if tokens:
+            return tokens
+        if self.config.first_token is None:
             raise InputError("the prompt is empty, and the model's config has no bos_token_id")
-        return tokens or [self.config.first_token]
+        return [self.config.first_token]
 
     def decode(self, tokens: Sequence[int]) -> str:
         if not self.tokenizer:
@@ -40,7 +47,7 @@ def codec(weights: Weights) -> Codec:
     if weights.folder is None:
         return Codec(weights.config)
     path = weights.folder / "tokenizer.json"
-    # A stored truncation would cut a long prompt without a word.
+    # A stored truncation would silently cut a long prompt.
     document = checkpoints.read_json(path) | {"truncation": None, "padding": None}
     try:
         tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(document))

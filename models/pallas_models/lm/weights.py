@@ -1,4 +1,4 @@
-"""From a hub name, a folder or "random" to a model."""
+"""Finds and loads a language model's weights, from a hub name, a folder or "random"."""
 
 import dataclasses
 import functools
@@ -33,12 +33,12 @@ class Family:
       sizes: Configs by name, the default first.
       hub_names: Where the trained weights of those sizes are.
       prefix: What a checkpoint may put before the names that the model asks for.
-      buffers: Matches a checkpoint's tensors that are no weights.
+      buffers: Matches a checkpoint's tensors that are not weights.
     """
 
     name: str
-    model: Callable[[Any, layers.Take], Any]
-    read_config: Callable[[Settings], Any]
+    model: Callable[[Any, layers.GetTensor], layers.LanguageModel]
+    read_config: Callable[[Settings], layers.Sizes]
     sizes: Mapping[str, Mapping[str, Any]]
     hub_names: Mapping[str, str]
     prefix: str
@@ -47,28 +47,31 @@ class Family:
 
 @dataclasses.dataclass(frozen=True)
 class Outline:
-    """A model less its arrays. `jax.jit` takes a flat list faster than it does an `nnx.State`."""
+    """A model's structure without its arrays.
 
-    graph: Any
-    tree: Any
+    The arrays travel as a flat list, which `jax.jit` takes faster than an `nnx.State`.
+    """
+
+    graph: nnx.GraphDef[layers.LanguageModel]
+    tree: jax.tree_util.PyTreeDef
     specs: list[jax.ShapeDtypeStruct]
 
-    def merge(self, arrays: Sequence[jax.Array]) -> Any:
+    def merge(self, arrays: Sequence[jax.Array | jax.ShapeDtypeStruct]) -> layers.LanguageModel:
         return nnx.merge(self.graph, jax.tree.unflatten(self.tree, arrays))
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """A model's size and where its values come from: `folder`, or else a seed."""
+    """A model's config, and where its values come from: `folder`, or else a random seed."""
 
     family: Family
     name: str
-    config: Any
+    config: layers.Sizes
     folder: pathlib.Path | None = None
 
     @property
     def size(self) -> str:
-        """The named size that this is, or else the last part of its own name."""
+        """The name of the family's size that has this config, or else the model's own name."""
         sizes = (
             name for name in self.family.sizes if random(self.family, name).config == self.config
         )
@@ -84,23 +87,27 @@ class Weights:
             return arrays_of(self.family.model(self.config, functools.partial(_draw, dtype, seed)))
         file = checkpoints.Checkpoint(self.folder)
 
-        def take(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+        def get_tensor(
+            name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
+        ) -> jax.Array:
             return jnp.asarray(file.read(self._stored(file, name), shape), dtype)
 
-        return arrays_of(self.family.model(self.config, take))
+        return arrays_of(self.family.model(self.config, get_tensor))
 
     def check(self) -> None:
-        """Requires every tensor that the config implies, and no other. It reads few values."""
+        """Checks that the checkpoint has exactly the tensors that the config implies."""
         assert self.folder
         file = checkpoints.Checkpoint(self.folder)
         taken = []
 
-        def take(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+        def get_tensor(
+            name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
+        ) -> jax.Array:
             file.check(stored := self._stored(file, name), shape)
             taken.append(stored)
             return jnp.zeros(shape)
 
-        jax.eval_shape(lambda: arrays_of(self.family.model(self.config, take)))
+        jax.eval_shape(lambda: arrays_of(self.family.model(self.config, get_tensor)))
         unused, table = set(file.shapes) - set(taken), taken[0]
         if self.config.tied and HEAD in unused:  # Some files repeat a tied embedding.
             unused.remove(HEAD)
@@ -128,7 +135,11 @@ class Weights:
 
 
 def find(family: Family, source: str | None, download: bool = True) -> Weights:
-    """Resolves `--weights`. Without `download`, a named size stands for its trained weights."""
+    """Resolves the value of `--weights`.
+
+    Without `download`, a known model gets random weights of its size, which is enough to name its
+    cases.
+    """
     default = next(iter(family.sizes))
     source = source or family.hub_names[default]
     kind, _, size = source.partition(":")
@@ -154,30 +165,32 @@ def random(family: Family, size: str) -> Weights:
     return Weights(family, f"random:{size}", family.read_config(Settings(family.sizes[size], size)))
 
 
-def arrays_of(model: Any) -> Arrays:
+def arrays_of(model: nnx.Module) -> Arrays:
     return jax.tree.leaves(nnx.state(model))
 
 
 def _draw(
-    dtype: str, seed: int, name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0
+    dtype: str, seed: int, name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
 ) -> jax.Array:
-    return _normal(zlib.crc32(f"{seed} {name}".encode()) >> 1, spread, mean, shape, dtype)
+    return _normal(zlib.crc32(f"{seed} {name}".encode()) >> 1, std, mean, shape, dtype)
 
 
 @jax.jit(static_argnums=(3, 4))
-def _normal(seed: int, spread: float, mean: float, shape: tuple[int, ...], dtype: str) -> Any:
+def _normal(seed: int, std: float, mean: float, shape: tuple[int, ...], dtype: str) -> jax.Array:
     draws = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
-    return (draws * spread + mean).astype(dtype)
+    return (draws * std + mean).astype(dtype)
 
 
 @functools.cache
-def _outline(family: Family, config: Any, dtype: str, quantized_for: Ops | None) -> Outline:
+def _outline(
+    family: Family, config: layers.Sizes, dtype: str, quantized_for: Ops | None
+) -> Outline:
     graphs = []
 
-    def zeros(name: str, shape: tuple[int, ...], spread: float, mean: float = 0.0) -> jax.Array:
+    def zeros(name: str, shape: tuple[int, ...], std: float, mean: float = 0.0) -> jax.Array:
         return jnp.zeros(shape, dtype)
 
-    def build() -> Any:
+    def build() -> nnx.State:
         model = family.model(config, zeros)
         if quantized_for:
             layers.quantize(model, quantized_for)

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -56,8 +56,13 @@ def in_onnx_runtime(
     return run
 
 
-def in_jax(model: onnx.ModelProto, sample: Mapping[str, np.ndarray]) -> Callable[..., Any]:
-    """A function of inputs shaped as `sample`: values that decide a shape are fixed at its."""
+def in_jax(
+    model: onnx.ModelProto, sample: Mapping[str, np.ndarray]
+) -> Callable[..., list[jax.Array]]:
+    """Converts a model to a JAX function of inputs that are shaped as those in `sample`.
+
+    Any value that decides a shape is fixed at what it is for `sample`.
+    """
     model = _at_a_known_opset(model)
     _adapt(model.graph)
     try:
@@ -69,13 +74,13 @@ def in_jax(model: onnx.ModelProto, sample: Mapping[str, np.ndarray]) -> Callable
             fn, weights = call_onnx.call_onnx_model(
                 model, {name: jnp.asarray(values) for name, values in sample.items()}
             )
-    except Exception as error:  # It meets an attribute that it lacks with any type of error.
+    except Exception as error:  # An unknown attribute can raise any type of error.
         raise CannotRun(f"jaxonnxruntime cannot convert it: {_gist(error)}") from None
     return lambda *inputs: fn(weights, dict(zip(sample, inputs, strict=True)))
 
 
 def _at_a_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy, converted to the nearest opset in which jaxonnxruntime has all of its operators."""
+    """Returns a copy in the nearest opset at which jaxonnxruntime has all of its operators."""
     own = next((entry.version for entry in model.opset_import if not entry.domain), OPSETS[0])
     opsets = sorted({own, *OPSETS}, key=lambda opset: (opset < own, abs(opset - own)))
     lacking = {opset: _lacking(model, opset) for opset in opsets}
@@ -105,7 +110,7 @@ def _lacking(model: onnx.ModelProto, opset: int) -> set[str]:
 
 
 def _adapt(graph: onnx.GraphProto) -> None:
-    """Meets what jaxonnxruntime assumes without checking."""
+    """Changes a graph in place to meet the assumptions that jaxonnxruntime does not check."""
     for index, node in enumerate(graph.node):
         node.name = f"{node.op_type}_{index}"  # It tells nodes apart by name, which is optional.
     constants = [a.t for node in graph.node for a in node.attribute if a.HasField("t")]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import pathlib
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +15,7 @@ from pallas_models.io.errors import InputError
 
 USUAL_PATHS = ("onnx/model.onnx", "model.onnx")
 HOW_TO_GO_ON = "pass --onnx_models=FILE.onnx, which needs no network"
-MAX_BYTES = 2**31 - 1  # Protocol buffers end here.
+MAX_BYTES = 2**31 - 1  # The largest size of a protocol buffer.
 MAX_INPUT_VALUES = 2**28
 SEQUENCE_LENGTH, IMAGE_SIDE, IMAGE_CHANNELS = 128, 224, 3
 
@@ -25,8 +24,8 @@ SEQUENCE_LENGTH, IMAGE_SIDE, IMAGE_CHANNELS = 128, 224, 3
 class Input:
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    table_rows: int | None  # Of the smallest stored table that it indexes.
+    dtype: np.dtype
+    table_rows: int | None  # The rows of the smallest stored table that this input indexes.
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         if "mask" in self.name.lower():
@@ -37,7 +36,7 @@ class Input:
 
 
 def find(name: str) -> pathlib.Path:
-    """A file, a folder, `owner/model` on the hub, or `owner/model/path.onnx` there."""
+    """Resolves a file, a folder, `owner/model` on the hub, or `owner/model/path.onnx` there."""
     path = pathlib.Path(os.path.expanduser(name))
     if os.path.isfile(path):
         return path
@@ -55,7 +54,7 @@ def find(name: str) -> pathlib.Path:
 
 
 def read_inputs(path: pathlib.Path) -> list[Input]:
-    """Also checks that the file, and any weights beside it, are whole."""
+    """Returns a model's inputs, after checking that its file and external weights are whole."""
     graph = _parse(path).graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     if path.stat().st_size + sum(_outside_bytes(path, t) for t in stored.values()) > MAX_BYTES:
@@ -69,7 +68,7 @@ def read_inputs(path: pathlib.Path) -> list[Input]:
 
 
 def load(path: pathlib.Path) -> onnx.ModelProto:
-    """With the weights beside it, which onnx would not read through the hub cache's links."""
+    """Loads a model and its external weights, which onnx will not read through the hub's links."""
     model = _parse(path)
     for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
         info = external_data_helper.ExternalDataInfo(tensor)
@@ -99,6 +98,7 @@ def _parse(path: pathlib.Path) -> onnx.ModelProto:
 
 
 def _outside_bytes(path: pathlib.Path, tensor: onnx.TensorProto) -> int:
+    """Checks a tensor, and returns how many of its bytes are stored in another file."""
     try:
         if not external_data_helper.uses_external_data(tensor):
             onnx.checker.check_tensor(tensor)
@@ -116,7 +116,13 @@ def _outside_bytes(path: pathlib.Path, tensor: onnx.TensorProto) -> int:
     return info.length or left
 
 
-def _input(path: pathlib.Path, info: Any, graph: Any, stored: dict[str, Any]) -> Input:
+def _input(
+    path: pathlib.Path,
+    info: onnx.ValueInfoProto,
+    graph: onnx.GraphProto,
+    stored: dict[str, onnx.TensorProto],
+) -> Input:
+    """Describes one input, and picks a usual size for each axis that the model leaves open."""
     tensor = info.type.tensor_type
     known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else np.dtype(object)

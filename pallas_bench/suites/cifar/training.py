@@ -138,8 +138,8 @@ def _whole_run(
             functools.partial(run, Arithmetic(CONVOLUTIONS[name], dtype)),
             finish=lambda output, *_: (output[0], output[2][:CHECKED_IMAGES]),
             describe=describe,
-            note=f"one run on {count:,} of CIFAR-10's {TRAINING_IMAGES:,} training images, with its "
-            f"start and its test but no compiling; {_describe_method(name, dtype)}",
+            note=f"one run on {count:,} of CIFAR-10's {TRAINING_IMAGES:,} training images, "
+            f"with its start and its test but no compiling; {_describe_method(name, dtype)}",
         )
 
     tests, _ = _specs(test_count, config.side)

@@ -48,10 +48,8 @@ def _train(weights: Weights, options: Options, batch: int, length: int, parallel
         return jnp.concatenate([(tokens + i) % weights.config.vocabulary for i in shifts])
 
     def prepare(arrays: Arrays, tokens: jax.Array) -> tuple[training.State, jax.Array]:
-        state = training.start(arrays)
-        return (
-            training.spread(state, tokens_of_all_devices(tokens)) if parallel else (state, tokens)
-        )
+        state = training.initial_state(arrays)
+        return training.shard(state, tokens_of_all_devices(tokens)) if parallel else (state, tokens)
 
     def build(ops: Ops) -> Callable[..., Any]:
         def step(state: training.State, tokens: jax.Array) -> tuple[training.State, jax.Array]:

@@ -163,7 +163,7 @@ def test_pallas_and_xla_agree_on_decoded_logits(family, weight_type):
 def test_twenty_training_steps_lower_the_loss(ops):
     found, arrays = tiny(gpt2.FAMILY)
     step = jax.jit(functools.partial(training.step, outline=found.outline("bfloat16"), ops=ops))
-    state, losses = training.start(arrays), []
+    state, losses = training.initial_state(arrays), []
     for _ in range(20):
         state, loss = step(state, tokens(2, 2, 65))
         losses.append(float(loss))
