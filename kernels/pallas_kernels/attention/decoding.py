@@ -1,9 +1,14 @@
-"""Few queries: the heads that share keys become one head's rows, and the keys may be split."""
+"""Decoding: attention for a few queries over a long cache, and the kernel that extends that cache.
+
+With so few queries, a tile of rows would be nearly empty and most SMs would have no work. Two
+changes fix that, and both use the ordinary forward kernels:
+- The query heads that share keys are folded into the rows of one head, so each key is read once.
+- The keys are cut into `splits` parts, each for a block of its own, and XLA merges the results.
+"""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,70 +19,55 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hardware, launch
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels.attention import registers
 from pallas_kernels.attention.problem import MOST_SPLITS, Operands, Problem
-from pallas_kernels.attention.registers import ROWS
+from pallas_kernels.attention.registers import WARPGROUP_ROWS
 from pallas_kernels.attention.softmax import LOG2_E, LOWEST_ROW_MAX, LogSumExp
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
 
-# Few queries: the heads that share keys become one head's rows, and the keys may be split.
-
-
-MOST_FUSED_SPLITS = 16  # XLA takes two launches to merge many more.
+MOST_SPLITS_IN_ONE_MERGE = 16  # XLA takes two launches to merge many more.
 MERGE_CYCLES = 4000  # An estimate for one such launch, in an SM's cycles.
+HEAD_MULTIPLE = 16  # `append` takes a head in two halves, each a multiple of 8 values.
+
+type Pair = tuple[jax.Array, jax.Array]
 
 
-def split_counts(problem: Problem, card: Card) -> list[int]:
-    """Those worth trying."""
-    filling = min(max(1, card.sms // (problem.batch * problem.kv_heads)), MOST_SPLITS)
-    counts = {1, 2, 4, 8, MOST_FUSED_SPLITS, filling} if problem.decoding else {1}
-    return sorted({min(count, math.ceil(problem.keys / ROWS)) for count in counts})
-
-
-def merge_cycles(splits: int) -> int:
-    return ((splits > 1) + (splits > MOST_FUSED_SPLITS)) * MERGE_CYCLES
-
-
-def attend(
-    forward: Callable[[bool, Operands], Any],
+def run_forward(
+    kernel: Callable[[bool, Operands], tuple[jax.Array, LogSumExp | None]],
     problem: Problem,
     splits: int,
     with_lse: bool,
     operands: Operands,
-) -> tuple[jax.Array, Any]:
-    """Runs a forward kernel, which takes q as (batch, kv_heads, rows, size) when decoding.
+) -> tuple[jax.Array, LogSumExp | None]:
+    """Runs `kernel(with_lse, operands)`. If the problem is decoding, it folds and merges around it.
 
-    Returns the output and, if asked, the (batch, heads, padded queries) `LogSumExp`.
+    Returns the output and, if `with_lse`, the log-sum-exp as (batch, heads, padded queries).
     """
     if not problem.decoding:
-        out, lse = forward(with_lse, operands)
-        return out, lse
+        return kernel(with_lse, operands)
 
-    batch, queries, kv_heads, group = (
-        problem.batch,
-        problem.queries,
-        problem.kv_heads,
-        problem.group,
-    )
-    q = operands.q
-    out, lse = forward(with_lse or splits > 1, _folded(problem, operands))
-    out, lse = jax.tree.map(lambda x: x[:, :, : queries * group], (out, lse))
+    batch, queries = problem.batch, problem.queries
+    folded_axes = batch, problem.kv_heads, queries, problem.group
+    results = kernel(with_lse or splits > 1, _fold_heads(problem, operands))
+    out, lse = jax.tree.map(lambda x: x[:, :, : queries * problem.group], results)
     if splits > 1:
-        out, lse = _merge(splits, out, lse)
-    out = out.reshape(batch, kv_heads, queries, group, -1).swapaxes(1, 2).reshape(q.shape)
+        out, lse = _merge_splits(splits, out, lse)
+    out = out.reshape(*folded_axes, -1).swapaxes(1, 2).reshape(operands.q.shape)
 
-    def unfolded(x: jax.Array) -> jax.Array:
-        x = x.reshape(batch, kv_heads, queries, group).mT.reshape(batch, -1, queries)
-        return jnp.pad(x, [(0, 0), (0, 0), (0, -queries % ROWS)])
+    def unfold_heads(per_row: jax.Array) -> jax.Array:
+        per_query = per_row.reshape(folded_axes).mT.reshape(batch, -1, queries)
+        return jnp.pad(per_query, [(0, 0), (0, 0), (0, -queries % WARPGROUP_ROWS)])
 
-    return out.astype(q.dtype), jax.tree.map(unfolded, lse) if with_lse else None
+    return out.astype(operands.q.dtype), jax.tree.map(unfold_heads, lse) if with_lse else None
 
 
-def _folded(problem: Problem, operands: Operands) -> Operands:
-    (q, k, v, bias, masks), queries, group = operands, problem.queries, problem.group
+def _fold_heads(problem: Problem, operands: Operands) -> Operands:
+    """Makes q (batch, kv_heads, queries × group, head size), and the bias and masks to match."""
+    queries, group, masks = problem.queries, problem.group, operands.masks
 
-    def like_scores(x: jax.Array | None) -> jax.Array | None:
+    def fold_like_scores(x: jax.Array | None) -> jax.Array | None:
         if x is None or x.shape[1:3] == (1, 1):
             return x
         batch, heads, _, keys = x.shape
@@ -85,51 +75,67 @@ def _folded(problem: Problem, operands: Operands) -> Operands:
         x = x.reshape(batch, -1, group, queries, keys).swapaxes(2, 3)
         return x.reshape(batch, -1, queries * group, keys)
 
-    q = q.reshape(problem.batch, queries, problem.kv_heads, group, -1).swapaxes(1, 2)
+    q = operands.q.reshape(problem.batch, queries, problem.kv_heads, group, -1).swapaxes(1, 2)
     q = q.reshape(problem.batch, problem.kv_heads, queries * group, -1)
-    ids = masks.segments and (jnp.repeat(masks.segments[0], group, axis=1), masks.segments[1])
-    masks = masks._replace(segments=ids, dense=like_scores(masks.dense))
-    return Operands(q, k, v, like_scores(bias), masks)
+    if masks.segments is not None:
+        query_ids, key_ids = masks.segments
+        masks = masks._replace(segments=(jnp.repeat(query_ids, group, axis=1), key_ids))
+    masks = masks._replace(dense=fold_like_scores(masks.dense))
+    return operands._replace(q=q, bias=fold_like_scores(operands.bias), masks=masks)
 
 
-def _merge(splits: int, outs: jax.Array, lse: LogSumExp) -> tuple[jax.Array, LogSumExp]:
-    """A chain fixes the order of the additions, and takes fewer launches than a reduction."""
+def _merge_splits(splits: int, outs: jax.Array, lse: LogSumExp) -> tuple[jax.Array, LogSumExp]:
+    """Averages the splits' outputs, each weighted by its share of the softmax's sum.
 
-    def parts(x: jax.Array) -> tuple[jax.Array, ...]:
+    A chain of additions fixes their order, and takes XLA fewer launches than a reduction does.
+    """
+
+    def by_split(x: jax.Array) -> tuple[jax.Array, ...]:
         return jnp.unstack(x.reshape(-1, splits, *x.shape[1:]), axis=1)
 
-    def per_value(x: jax.Array) -> tuple[jax.Array, ...]:
-        return parts(jnp.broadcast_to(x[..., None], outs.shape))
+    def like_outs(per_row: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(per_row[..., None], outs.shape)
 
-    logs, shift = list(per_value(lse.log2)), None
-    if lse.shift is not None:  # Every part is measured from the largest shift.
-        shifts = per_value(lse.shift)
+    log_sums, shift = list(by_split(like_outs(lse.log2))), None
+    if lse.shift is not None:  # Measure every split's sum from the largest shift.
+        shifts = by_split(like_outs(lse.shift))
         shift = functools.reduce(jnp.maximum, shifts)
-        for index, own in enumerate(shifts):
-            logs[index] += jnp.maximum((own - shift) * LOG2_E, LOWEST_ROW_MAX / 2)
-    (peak, out), *rest = zip(logs, parts(outs), strict=True)
-    total = jnp.ones_like(peak)
-    for log, part in rest:
-        higher = jnp.maximum(peak, log)
-        shrink, weight = jnp.exp2(peak - higher), jnp.exp2(log - higher)
-        peak, total, out = higher, total * shrink + weight, out * shrink + part * weight
-    merged = LogSumExp(peak + jnp.log2(total), shift)
+        for split, own_shift in enumerate(shifts):
+            log_sums[split] += jnp.maximum((own_shift - shift) * LOG2_E, LOWEST_ROW_MAX / 2)
+
+    (largest, out), *others = zip(log_sums, by_split(outs), strict=True)
+    total = jnp.ones_like(largest)
+    for log_sum, split_out in others:
+        new_largest = jnp.maximum(largest, log_sum)
+        rescale, weight = jnp.exp2(largest - new_largest), jnp.exp2(log_sum - new_largest)
+        total = total * rescale + weight
+        out = out * rescale + split_out * weight
+        largest = new_largest
+    merged = LogSumExp(largest + jnp.log2(total), shift)
     return out / total, jax.tree.map(lambda x: x[..., 0], merged)
 
 
-# Starts a decoding step in one launch: rotates new queries and keys, and extends the cache.
+def split_counts(problem: Problem, card: Card) -> list[int]:
+    """Returns the numbers of splits that are worth trying."""
+    if not problem.decoding:
+        return [1]
+    fills_card = min(max(1, card.sms // (problem.batch * problem.kv_heads)), MOST_SPLITS)
+    key_tiles = math.ceil(problem.keys / WARPGROUP_ROWS)
+    counts = 1, 2, 4, 8, MOST_SPLITS_IN_ONE_MERGE, fills_card
+    return sorted({min(count, key_tiles) for count in counts})
 
 
-type Pair = tuple[jax.Array, jax.Array]
-
-LAYOUT = plgpu.Layout.WGMMA.reduce(0)  # It takes any multiple of 8 values.
-HEAD_MULTIPLE = 16  # RoPE takes a head in halves.
+def merge_cycles(splits: int) -> int:
+    """Estimates the time that XLA takes to merge the splits."""
+    if splits == 1:
+        return 0
+    return MERGE_CYCLES if splits <= MOST_SPLITS_IN_ONE_MERGE else 2 * MERGE_CYCLES
 
 
 def append(
     qkv: jax.Array, cache: Pair, start: jax.Array | int, rotation: Pair | None = None
 ) -> tuple[jax.Array, Pair]:
-    """Returns q, and the cache with the new keys and values written in place.
+    """Starts a decoding step in one launch: rotates the new q and k, and extends the cache.
 
     Args:
       qkv: (B, T, N + 2K, H), the heads of q, k and v. H is a multiple of 16.
@@ -137,55 +143,63 @@ def append(
       start: The first new position. It is clamped as in `lax.dynamic_update_slice`.
       rotation: RoPE's cosines and sines, each with T × H / 2 values. They turn q and k, pairing
         each feature of a head's first half with the one half a head later.
+
+    Returns:
+      q, and the cache with the new keys and values written in place.
     """
     rotation = jax.tree.map(lambda x: x.reshape(qkv.shape[1], -1), rotation)
-    return _append(
-        hardware.current_card(), qkv, cache, jnp.asarray(start, jnp.int32)[None], rotation
-    )
+    start = jnp.asarray(start, jnp.int32)[None]
+    return _launch_append(hardware.current_card(), qkv, cache, start, rotation)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _append(
+def _launch_append(
     card: Card, qkv: jax.Array, cache: Pair, start: jax.Array, rotation: Pair | None
 ) -> tuple[jax.Array, Pair]:
-    batch, tokens, every, size = qkv.shape
-    q_type = jax.ShapeDtypeStruct((batch, tokens, every - 2 * cache[0].shape[2], size), qkv.dtype)
-    refs = [jax.new_ref(x) for x in cache]
+    batch, tokens, packed_heads, head_size = qkv.shape
+    heads = packed_heads - 2 * cache[0].shape[2]
+    k_cache, v_cache = (jax.new_ref(x) for x in cache)
     q = launch.launch(
-        _one_head,
+        _append_kernel,
         qkv,
         start,
         rotation,
-        *refs,
+        k_cache,
+        v_cache,
         card=card,
         name="pallas_cache_append",
-        out_type=q_type,
-        clusters=batch * tokens * every,
+        out_type=jax.ShapeDtypeStruct((batch, tokens, heads, head_size), qkv.dtype),
+        clusters=batch * tokens * packed_heads,
     )
-    return q, (jax.freeze(refs[0]), jax.freeze(refs[1]))
+    return q, (jax.freeze(k_cache), jax.freeze(v_cache))
 
 
-def _one_head(qkv: Ref, start: Ref, rotation: Pair | None, keys: Ref, values: Ref, q: Ref) -> None:
-    (_, tokens, every, size), heads, kv_heads = qkv.shape, q.shape[2], keys.shape[2]
-    row, head = divide(lax.axis_index(GRID), every)
+def _append_kernel(
+    qkv: Ref, start: Ref, rotation: tuple[Ref, Ref] | None, k_cache: Ref, v_cache: Ref, q: Ref
+) -> None:
+    """Each block takes one head of one token, and writes it to q or to one of the caches."""
+    _, tokens, packed_heads, head_size = qkv.shape
+    heads, kv_heads = q.shape[2], k_cache.shape[2]
+    row, head = divide(lax.axis_index(GRID), packed_heads)
     batch, token = divide(row, tokens)
-    halves = [pl.ds(0, size // 2), pl.ds(size // 2, size // 2)]
+    half_slices = [pl.ds(0, head_size // 2), pl.ds(head_size // 2, head_size // 2)]
 
-    def load(ref: Ref) -> jax.Array:
-        return plgpu.load(ref, layout=LAYOUT, optimized=False).astype(jnp.float32)
+    def load(gmem: Ref) -> jax.Array:
+        # This layout takes any multiple of 8 values.
+        return plgpu.load(gmem, layout=registers.PER_COLUMN, optimized=False).astype(jnp.float32)
 
-    def store(ref: Ref, *index: jax.Array, parts: list[jax.Array]) -> None:
-        for half, part in zip(halves, parts, strict=True):
-            mosaic.store_with_conflicts(ref.at[batch, *index, half], part.astype(ref.dtype))
+    def store(gmem: Ref, position: jax.Array, head: jax.Array, halves: Sequence[jax.Array]) -> None:
+        for columns, half in zip(half_slices, halves, strict=True):
+            target = gmem.at[batch, position, head, columns]
+            mosaic.store_with_conflicts(target, half.astype(gmem.dtype))
 
-    plain = turned = [load(qkv.at[batch, token, head, half]) for half in halves]
+    halves = rotated = [load(qkv.at[batch, token, head, columns]) for columns in half_slices]
     if rotation:
-        (first, second), (cos, sin) = plain, (load(ref.at[token]) for ref in rotation)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-    position = jnp.clip(start[0], 0, keys.shape[1] - tokens) + token
-    key_head, value_head = head - heads, head - heads - kv_heads
-    pl.when(key_head < 0)(lambda: store(q, token, head, parts=turned))
-    pl.when((key_head >= 0) & (value_head < 0))(
-        lambda: store(keys, position, key_head, parts=turned)
-    )
-    pl.when(value_head >= 0)(lambda: store(values, position, value_head, parts=plain))
+        first, second = halves
+        cos, sin = (load(gmem.at[token]) for gmem in rotation)
+        rotated = [first * cos - second * sin, second * cos + first * sin]
+    position = jnp.clip(start[0], 0, k_cache.shape[1] - tokens) + token
+    k_head, v_head = head - heads, head - heads - kv_heads
+    pl.when(k_head < 0)(lambda: store(q, token, head, rotated))
+    pl.when((k_head >= 0) & (v_head < 0))(lambda: store(k_cache, position, k_head, rotated))
+    pl.when(v_head >= 0)(lambda: store(v_cache, position, v_head, halves))

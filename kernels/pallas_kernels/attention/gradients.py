@@ -1,4 +1,22 @@
-"""XLA's part in the backward pass of any generation."""
+"""The arithmetic of the backward pass, which the kernels of every generation share.
+
+The forward pass is `S = Q @ K.T`, `P = softmax(scale * S)` and `O = P @ V`. It saves O and each
+row's log-sum-exp, `lse`. Given dO, the gradient of O, a backward kernel computes for each tile:
+
+    P  = exp(scale * S - lse)      `probabilities`
+    dP = dO @ V.T
+    dS = P * (dP - delta)          `score_gradients`, where `delta` is each row's sum of O * dO
+    dV += P.T @ dO
+    dK += scale * dS.T @ Q
+    dQ += scale * dS @ K
+
+The last line needs care if the keys have a large mean. Each row of dS sums to 0, so in exact
+arithmetic the mean adds nothing to dQ. But dS is rounded to 16 bits, and `delta` comes from a
+rounded O, so a row sums to a small error instead, which the mean multiplies. `KeyMeanCorrection`
+takes that product out again.
+"""
+
+from __future__ import annotations
 
 import functools
 import operator
@@ -9,98 +27,112 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
 from pallas_kernels.attention.masks import TileLoop, Tiling, clip
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.registers import ROWS, STRIP, broadcast_per_row
+from pallas_kernels.attention.registers import STRIP_COLUMNS, WARPGROUP_ROWS, broadcast_per_row
+from pallas_kernels.attention.softmax import LOG2_E, LogSumExp
 from pallas_kernels.indexing import divide
 
-# XLA's part in the backward pass of any generation.
-
-
-def delta(out: jax.Array, out_grad: jax.Array) -> jax.Array:
-    """Each row's sum of `out * out_grad`, as (batch, heads, queries rounded up to 64)."""
-    sums = (out.astype(jnp.float32) * out_grad.astype(jnp.float32)).sum(axis=-1).mT
-    return jnp.pad(sums, [(0, 0), (0, 0), (0, -out.shape[1] % ROWS)])
-
-
-def packed_ref(problem: Problem, qkv: jax.Array) -> Ref:
-    """The one array that takes all three gradients, if the problem is packed."""
-    return jax.new_ref(jax.lax.empty(qkv.shape, qkv.dtype)) if problem.packed else None
-
-
-# Keeps an offset that all keys share out of q's gradient.
-#
-# A row's score gradients sum to 0, so such an offset adds nothing to `score_grads @ k`. Rounded to
-# 16 bits, and with `delta` taken from a rounded output, they sum to a small residue instead, which
-# multiplies the offset. So the kernels for q's gradient add up each row's residue, and then visit
-# some tiles of keys again to subtract the residue times the mean of those keys.
-
-
-# One unmasked tile in this many is visited again. The error of their mean then shrinks with the
-# sequence's length as fast as the gradient itself does.
-SAMPLING = 8
+# The correction visits one in this many of the unmasked key tiles again. As the sequence grows, the
+# error of their mean then shrinks as fast as the gradient itself does.
+SAMPLING_INTERVAL = 8
 SMALLEST_UNIT = 2.0**-30
 
 
-def empty() -> jax.Array:
-    """The sums are one strip wide, so that threads exchange them only once, at the end."""
-    return registers.zeros(ROWS, STRIP)
+def probabilities(logits: jax.Array, lse: LogSumExp) -> jax.Array:
+    """Recomputes a tile of P. `lse` has been broadcast to the tile's shape.
+
+    Without a bias, the logits are `scale * log2(e) * S`. With one they are `scale * S + bias`, and
+    change to base 2 only after the shift is subtracted, as in the forward pass.
+    """
+    if lse.shift is not None:
+        # Keys past the end have no bias. Under a huge one, their probabilities would overflow.
+        logits = jnp.minimum(logits - lse.shift, 0) * LOG2_E
+    return jnp.exp2(logits - lse.log2)
 
 
-def add(sums: jax.Array, rounded_grads: jax.Array) -> jax.Array:
-    strips = registers.strips(rounded_grads.astype(jnp.float32))
-    return functools.reduce(operator.add, strips, sums)
+def score_gradients(probs: jax.Array, prob_grads: jax.Array, delta: jax.Array) -> jax.Array:
+    """Returns a tile of dS from P and dP. `delta` has been broadcast to the tile's shape."""
+    return probs * (prob_grads - delta)
 
 
-def second_walk(tiling: Tiling, walk: TileLoop) -> TileLoop:
-    """The tiles to visit again. A key that a row does not see must not enter that row's mean.
+def delta(out: jax.Array, out_grad: jax.Array) -> jax.Array:
+    """Has XLA sum `out * out_grad` over each row, as (batch, heads, queries rounded up to 64)."""
+    sums = (out.astype(jnp.float32) * out_grad.astype(jnp.float32)).sum(axis=-1).mT
+    return jnp.pad(sums, [(0, 0), (0, 0), (0, -out.shape[1] % WARPGROUP_ROWS)])
 
-    Every row sees all of an unmasked tile, so the plain mean of a few such tiles will do. If there
-    are none, or a bias could hide any key, it is the mean of all tiles under the softmax's weights.
+
+def packed_gradient_ref(problem: Problem, qkv: jax.Array) -> jax.Ref | None:
+    """If q, k and v are packed in one array, returns the one that takes all three gradients."""
+    return jax.new_ref(jax.lax.empty(qkv.shape, qkv.dtype)) if problem.packed else None
+
+
+def zero_row_sums() -> jax.Array:
+    """Starts the sums of dS's rows. They are one strip wide, so threads add them up only once."""
+    return registers.zeros(WARPGROUP_ROWS, STRIP_COLUMNS)
+
+
+def add_to_row_sums(row_sums: jax.Array, rounded_score_grads: jax.Array) -> jax.Array:
+    strips = registers.strips(rounded_score_grads.astype(jnp.float32))
+    return functools.reduce(operator.add, strips, row_sums)
+
+
+def correction_loop(tiling: Tiling, loop: TileLoop) -> TileLoop:
+    """Returns the key tiles that the correction visits, out of those of the main `loop`.
+
+    A key that a row does not see must not enter that row's mean. Every row sees all of an unmasked
+    tile, so the plain mean of a few such tiles will do. If there are none, or if a bias could hide
+    any key, the correction visits all tiles and weights each key by its probability.
     """
     if tiling.problem.biased:
-        return walk
-    unmasked = walk.steps - walk.masked
-    steps = jnp.where(unmasked > 0, divide(unmasked + SAMPLING - 1, SAMPLING)[0], walk.steps)
-    masked = jnp.where(unmasked > 0, 0, steps)
-    # Where the compiler sees that a loop takes one step at most, it hoists its descriptors.
-    steps, masked = lax.optimization_barrier((steps, masked))
-    return TileLoop(steps, masked, lambda step: walk.tile(walk.steps - steps + step))
+        return loop
+    unmasked = loop.steps - loop.masked_steps
+    steps = jnp.where(
+        unmasked > 0, divide(unmasked + SAMPLING_INTERVAL - 1, SAMPLING_INTERVAL)[0], loop.steps
+    )
+    masked_steps = jnp.where(unmasked > 0, 0, steps)
+    # If the compiler sees that a loop takes at most one step, it hoists that loop's descriptors.
+    steps, masked_steps = lax.optimization_barrier((steps, masked_steps))
+    return TileLoop(steps, masked_steps, lambda step: loop.tile_at(loop.steps - steps + step))
 
 
-class Correction(NamedTuple):
-    """Score gradients that take each row's residue away, in a `unit` of each row's own.
+class KeyMeanCorrection(NamedTuple):
+    """Extra score gradients that bring the sum of each row of dS back to 0.
 
-    In float16 they would otherwise underflow. The caller counts q's gradient in that unit while it
-    adds their product with the keys.
+    A kernel for dQ adds up each row of the rounded dS in its main loop. In the `correction_loop` it
+    then multiplies these extra gradients by the keys, which subtracts the row's sum times the keys'
+    mean from dQ.
+
+    The extra gradients are so small that float16 would flush them to 0. Each row therefore has a
+    unit of its own, and the kernel holds dQ in that unit while it adds the correction.
     """
 
     unit: jax.Array
-    multiple: jax.Array  # Of each key's weight.
+    per_key: jax.Array  # In units: the extra gradient of a key, or its factor to the probability.
 
     @classmethod
-    def of(cls, sums: jax.Array, tiling: Tiling, walk: TileLoop) -> "Correction":
-        """`walk` is the second walk."""
-        share = 0 - sums.sum(axis=1)
+    def of(cls, row_sums: jax.Array, tiling: Tiling, loop: TileLoop) -> KeyMeanCorrection:
+        """Takes the sums of dS's rows, and the `correction_loop`."""
+        per_key = 0 - row_sums.sum(axis=1)
         if not tiling.problem.biased:
-            keys = jnp.where(walk.masked < walk.steps, walk.steps * tiling.tile_columns, 1)
-            share *= 1 / keys.astype(jnp.float32)
-        unit = clip(abs(share), SMALLEST_UNIT, 1.0)
-        return cls(unit, share / unit)
+            keys = jnp.where(loop.masked_steps < loop.steps, loop.steps * tiling.tile_columns, 1)
+            per_key *= 1 / keys.astype(jnp.float32)
+        unit = clip(abs(per_key), SMALLEST_UNIT, 1.0)
+        return cls(unit, per_key / unit)
 
-    def into_units(self, q_grad: jax.Array) -> jax.Array:
+    def to_units(self, q_grad: jax.Array) -> jax.Array:
         return q_grad * broadcast_per_row(1 / self.unit, q_grad)
 
     def from_units(self, q_grad: jax.Array, scale: float) -> jax.Array:
+        """Undoes `to_units`, and applies the call's scale in the same multiplication."""
         return q_grad * broadcast_per_row(self.unit * scale, q_grad)
 
-    def weighted(self, weights: jax.Array) -> jax.Array:
-        """For a masked or biased tile, from the softmax's weights."""
-        return weights * broadcast_per_row(self.multiple, weights)
+    def weighted_gradients(self, probs: jax.Array) -> jax.Array:
+        """Returns the extra gradients of a masked or biased tile, from its probabilities."""
+        return probs * broadcast_per_row(self.per_key, probs)
 
-    def even(self, columns: int) -> jax.Array:
-        """For any other tile."""
-        spread = lax.broadcast_in_dim(self.multiple, (ROWS, columns), [0])
-        return plgpu.layout_cast(spread, registers.LAYOUT)
+    def uniform_gradients(self, columns: int) -> jax.Array:
+        """Returns the extra gradients of an unmasked tile, which are the same for every key."""
+        tile = lax.broadcast_in_dim(self.per_key, (WARPGROUP_ROWS, columns), [0])
+        return plgpu.layout_cast(tile, registers.LAYOUT)

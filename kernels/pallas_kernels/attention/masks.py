@@ -1,37 +1,43 @@
 """Which scores count, and so which tiles a block skips, masks, or takes whole.
 
-A block keeps a tile of rows and walks over tiles of columns. The rows are queries, except in the
-kernels for the gradients of k and v, which work on transposed scores.
+A block keeps a tile of rows and loops over tiles of columns. The rows are queries and the columns
+are keys, except in the kernels for the gradients of k and v, which work on transposed scores.
+
+There are two kinds of mask. `is_causal`, a window and sequence lengths leave each row one run of
+columns, a `Band`, so a kernel finds its tiles by arithmetic. Segment ids and dense masks can leave
+any pattern. For those, XLA lists each block's tiles before the launch, in `make_tables`.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
 from pallas_kernels.attention.problem import Masks, Problem
-from pallas_kernels.attention.registers import STRIP
+from pallas_kernels.attention.registers import STRIP_COLUMNS
 from pallas_kernels.indexing import divide
 
-# Which scores count, and so which tiles a block skips, masks, or takes whole.
-#
-# A block keeps a tile of rows and walks over tiles of columns. The rows are queries, except in the
-# kernels for the gradients of k and v, which work on transposed scores.
-
-
-WORD = 32  # The most columns of a dense mask in one integer.
+WORD_BITS = 32  # A dense mask is packed into integers, each with at most this many columns.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """How a kernel cuts up one head's scores. When decoding, a query has a row for each head."""
+    """How a kernel cuts one head's scores into tiles.
+
+    Attributes:
+      transposed: The rows are keys and the columns are queries.
+      rows_per_query: When decoding, a query has one row for each head that shares its keys.
+    """
 
     problem: Problem
     tile_rows: int
@@ -39,57 +45,61 @@ class Tiling:
     transposed: bool = False
     rows_per_query: int = 1
 
-    def oriented[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
-        """That of the rows, and that of the columns."""
+    def as_rows_and_columns[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
+        """Puts something about the queries and the same about the keys in the scores' order."""
         return (of_keys, of_queries) if self.transposed else (of_queries, of_keys)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.oriented(self.problem.queries * self.rows_per_query, self.problem.keys)
+        problem = self.problem
+        return self.as_rows_and_columns(problem.queries * self.rows_per_query, problem.keys)
 
     @property
-    def tiles(self) -> tuple[int, int]:
-        rows, columns = self.shape
-        return math.ceil(rows / self.tile_rows), math.ceil(columns / self.tile_columns)
+    def row_tiles(self) -> int:
+        return math.ceil(self.shape[0] / self.tile_rows)
+
+    @property
+    def column_tiles(self) -> int:
+        return math.ceil(self.shape[1] / self.tile_columns)
 
     @property
     def padded_shape(self) -> tuple[int, int]:
-        return self.tiles[0] * self.tile_rows, self.tiles[1] * self.tile_columns
+        return self.row_tiles * self.tile_rows, self.column_tiles * self.tile_columns
 
     @property
     def reach(self) -> tuple[int | None, int | None]:
-        left, right = self.problem.reach
-        return self.oriented(left, right)
+        """How many columns before and after its own position a row sees. None is no limit."""
+        before, after = self.problem.reach
+        return (after, before) if self.transposed else (before, after)
 
     @property
-    def word(self) -> int:
-        return math.gcd(WORD, self.tile_columns)
+    def columns_per_word(self) -> int:
+        return math.gcd(WORD_BITS, self.tile_columns)
 
     @property
-    def cuts_columns(self) -> bool:
+    def has_partial_tile(self) -> bool:
         """Whether the columns that count can end inside a tile."""
         problem = self.problem
-        _, padded = self.oriented(problem.padded_queries, problem.cached or problem.padded_keys)
-        return padded or self.shape[1] % self.tile_columns > 0
+        _, has_lengths = self.as_rows_and_columns(
+            problem.padded_queries, problem.cached or problem.padded_keys
+        )
+        return has_lengths or self.shape[1] % self.tile_columns > 0
 
     @property
-    def has_edges(self) -> bool:
-        """Whether any step needs a mask."""
-        return self.cuts_columns or self.reach != (None, None) or self.problem.needs_tile_lists
+    def needs_mask(self) -> bool:
+        """Whether any tile can be partly hidden."""
+        return self.has_partial_tile or self.reach != (None, None) or self.problem.needs_tile_lists
 
-    def first_row(self, rank: Any) -> Any:
-        """Rank 0 is the tile that a causal mask leaves the most of."""
-        return (rank if self.transposed else self.tiles[0] - 1 - rank) * self.tile_rows
+    def first_row[T: (int, jax.Array)](self, rank: T) -> T:
+        """Returns where a tile of rows starts. A causal mask leaves rank 0 the most columns."""
+        return (rank if self.transposed else self.row_tiles - 1 - rank) * self.tile_rows
 
     @functools.cached_property
     def steps_by_rank(self) -> tuple[int, ...]:
-        """For the scheduler, which takes every length to be full and knows of no segments."""
-        (rows, columns), (before, after) = self.shape, self.reach
-        offset = (
-            -self.problem.first_query_position
-            if self.transposed
-            else self.problem.first_query_position
-        )
+        """The scheduler's estimate of each tile's steps: for full lengths, and with no segments."""
+        rows, columns = self.shape
+        before, after = self.reach
+        offset = self.problem.first_query_position * (-1 if self.transposed else 1)
 
         def steps(first_row: int) -> int:
             last_row = min(first_row + self.tile_rows, rows) - 1
@@ -98,52 +108,169 @@ class Tiling:
             stop = columns if after is None else min(last + after + 1, columns)
             return max(1, math.ceil(stop / self.tile_columns) - start // self.tile_columns)
 
-        return tuple(steps(self.first_row(rank)) for rank in range(self.tiles[0]))
+        return tuple(steps(self.first_row(rank)) for rank in range(self.row_tiles))
 
 
 class TileLoop(NamedTuple):
-    """A block's tiles of columns. The first `masked` steps need the mask, and the rest do not."""
+    """The tiles of columns that a block visits, one in each step.
+
+    The first `masked_steps` steps need the mask, and the rest do not.
+    """
 
     steps: jax.Array
-    masked: jax.Array
-    tile: Callable[[Any], jax.Array]  # Of a step.
+    masked_steps: jax.Array
+    tile_at: Callable[[jax.Array | int], jax.Array]  # Gives a step's tile of columns.
 
-    def part(self, index: jax.Array, parts: int) -> "TileLoop":
+    def split(self, index: jax.Array, parts: int) -> TileLoop:
+        """Returns one of `parts` runs of these steps, which are as equal in length as can be."""
         start, stop = (divide(self.steps * (index + i), parts)[0] for i in (0, 1))
-        masked = clip(self.masked - start, 0, stop - start)
-        return TileLoop(stop - start, masked, lambda step: self.tile(step + start))
+        masked_steps = clip(self.masked_steps - start, 0, stop - start)
+        return TileLoop(stop - start, masked_steps, lambda step: self.tile_at(step + start))
+
+    def run[T](self, tiling: Tiling, body: Callable[[bool, jax.Array, T], T], carry: T) -> T:
+        """Runs `body(masked, step, carry)` in two loops: the masked steps, and then the rest."""
+        start = jnp.int32(0)
+        if tiling.needs_mask:
+            carry = lax.fori_loop(start, self.masked_steps, functools.partial(body, True), carry)
+            start = self.masked_steps
+        return lax.fori_loop(start, self.steps, functools.partial(body, False), carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Everything that hides scores of one head, inside a kernel."""
+
+    band: Band
+    tables: MaskTables[Ref]
+    batch: jax.Array
+    head: jax.Array
+
+    @classmethod
+    def of(cls, tiling: Tiling, tables: MaskTables[Ref], batch: jax.Array, head: jax.Array) -> Mask:
+        key_length, query_length = (
+            None if lengths is None else lengths[_broadcast_index(lengths, batch)]
+            for lengths in (tables.key_lengths, tables.query_lengths)
+        )
+        return cls(Band.of(tiling, key_length, query_length), tables, batch, head)
+
+    def with_band(self, **changes: Any) -> Mask:
+        return dataclasses.replace(self, band=dataclasses.replace(self.band, **changes))
+
+    def tile_loop(self, first_row: jax.Array) -> TileLoop:
+        """Returns the tiles of columns that the tile of rows from `first_row` on must visit."""
+        lists = self.tables.tile_lists
+        if lists is None:
+            return self.band.tile_loop(first_row)
+        row_tile = divide(first_row, self.band.tiling.tile_rows)[0]
+        own = *_broadcast_index(lists, self.batch, self.head), row_tile
+        return TileLoop(lists[*own, 0], lists[*own, 1], lambda step: lists[*own, 2 + step])
+
+    def skipped_tile(self, first_row: jax.Array, step: jax.Array) -> jax.Array:
+        """Continues `tile_loop` past its last step, through the tiles that it leaves out."""
+        if self.tables.tile_lists is not None:
+            return self.tile_loop(first_row).tile_at(step)
+        return divide(self.band.bounds(first_row).begin + step, self.band.tiling.column_tiles)[1]
+
+    def apply(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
+        """Sets the hidden scores to -inf. They start at `first_row`, in this tile of columns."""
+        first_row = registers.prevent_hoisting(first_row, tile)
+        first_column = tile * self.band.tiling.tile_columns
+        scores = self.band.apply(scores, first_row, first_column)
+        scores = self._apply_segments(scores, first_row, first_column)
+        return self._apply_dense(scores, first_row, tile)
+
+    def _apply_segments(
+        self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array
+    ) -> jax.Array:
+        if self.tables.segment_ids is None:
+            return scores
+        strip = len(scores), STRIP_COLUMNS
+        row_gmem, column_gmem = (broadcast_at(ids, self.batch) for ids in self.tables.segment_ids)
+        row_ids = registers.load_broadcast(0, row_gmem, first_row, strip)
+
+        def same_segment(start: int) -> jax.Array:
+            return row_ids == registers.load_broadcast(1, column_gmem, first_column + start, strip)
+
+        return _keep_where(same_segment, scores)
+
+    def _apply_dense(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
+        if self.tables.dense_bits is None:
+            return scores
+        tiling, strip = self.band.tiling, (len(scores), STRIP_COLUMNS)
+        words_gmem = broadcast_at(self.tables.dense_bits, self.batch, self.head)
+        words_per_tile = tiling.tile_columns // tiling.columns_per_word
+        # Each thread shifts by its own column in a strip, so the bit to test is a constant.
+        words = [
+            registers.load_broadcast(0, words_gmem.at[tile * words_per_tile + i], first_row, strip)
+            >> registers.iota(strip, 1)
+            for i in range(words_per_tile)
+        ]
+
+        def bit_is_set(start: int) -> jax.Array:
+            word, bit = divmod(start, tiling.columns_per_word)
+            return (words[word] & (1 << bit)) != 0
+
+        return _keep_where(bit_is_set, scores)
+
+    def real_queries(self, first_row: jax.Array) -> jax.Array | None:
+        """Counts the queries from `first_row` on that are not padding. None means all of them."""
+        return self.band.rows - first_row if self.band.tiling.problem.padded_queries else None
+
+    def zero_padded_keys(self, grad: jax.Array, first_key: jax.Array) -> jax.Array:
+        """Zeroes the rows of dK or dV that belong to keys past the sequence's length."""
+        if self.tables.key_lengths is None:
+            return grad
+        is_real = registers.iota((len(grad), STRIP_COLUMNS), 0) < self.band.rows - first_key
+        return registers.map_strips(lambda strip, _: jnp.where(is_real, strip, 0), grad)
+
+
+class TileBounds(NamedTuple):
+    """The tiles of columns that any of some rows sees, and those that all of them see whole."""
+
+    begin: jax.Array
+    unmasked_begin: jax.Array
+    unmasked_end: jax.Array
+    end: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Band:
-    """What a causal mask, a window and lengths leave: for each row, one run of columns.
+    """What `is_causal`, a window and sequence lengths leave: for each row, one run of columns.
 
-    `rows` and `columns` are how many count. The kernels deal with later rows as they store them.
+    Attributes:
+      rows: How many rows count. The kernels deal with the later ones when they store them.
+      columns: How many columns count.
+      offset: The column at the first row's own position.
+      has_partial_tile: Whether `apply` must hide the columns from `columns` on.
     """
 
     tiling: Tiling
-    rows: Any
-    columns: Any
-    offset: Any  # The column of the first row's own position.
-    cuts_columns: bool
+    rows: jax.Array
+    columns: jax.Array
+    offset: jax.Array
+    has_partial_tile: bool
 
     @classmethod
-    def of(cls, tiling: Tiling, key_length: Any, query_length: Any) -> "Band":
+    def of(
+        cls, tiling: Tiling, key_length: jax.Array | None, query_length: jax.Array | None
+    ) -> Band:
         problem = tiling.problem
         keys, queries = (
-            jnp.int32(most) if given is None else clip(given, 0, most)
-            for given, most in ((key_length, problem.keys), (query_length, problem.queries))
+            jnp.int32(full) if given is None else clip(given, 0, full)
+            for given, full in ((key_length, problem.keys), (query_length, problem.queries))
         )
         offset = keys - problem.queries if problem.cached else jnp.int32(0)
-        rows, columns = tiling.oriented(queries * tiling.rows_per_query, keys)
+        rows, columns = tiling.as_rows_and_columns(queries * tiling.rows_per_query, keys)
         offset = 0 - offset if tiling.transposed else offset
-        return cls(tiling, rows, columns, offset, tiling.cuts_columns)
+        return cls(tiling, rows, columns, offset, tiling.has_partial_tile)
 
     def start(self, row: jax.Array) -> jax.Array:
+        """Returns the first column that a row sees."""
         before, _ = self.tiling.reach
         return jnp.int32(0) if before is None else jnp.maximum(self._position(row) - before, 0)
 
     def stop(self, row: jax.Array) -> jax.Array:
+        """Returns the column after the last that a row sees."""
         _, after = self.tiling.reach
         if after is None:
             return self.columns
@@ -152,216 +279,178 @@ class Band:
     def _position(self, row: jax.Array) -> jax.Array:
         return divide(row, self.tiling.rows_per_query)[0] + self.offset
 
-    def bounds(self, first_row: jax.Array) -> tuple[jax.Array, ...]:
-        """In tiles: where the run starts, where its unmasked part starts and stops, and its end."""
+    def bounds(self, first_row: jax.Array) -> TileBounds:
         size = self.tiling.tile_columns
         last_row = jnp.maximum(jnp.minimum(first_row + self.tiling.tile_rows, self.rows) - 1, 0)
         start, stop = self.start(first_row), self.stop(last_row)
         begin = divide(start, size)[0]
-        any_seen = (first_row < self.rows) & (start < stop)
-        end = jnp.where(any_seen, divide(stop + size - 1, size)[0], begin)
-        clear_begin = clip(divide(self.start(last_row) + size - 1, size)[0], begin, end)
-        return (
-            begin,
-            clear_begin,
-            clip(divide(self.stop(first_row), size)[0], clear_begin, end),
-            end,
-        )
+        any_visible = (first_row < self.rows) & (start < stop)
+        end = jnp.where(any_visible, divide(stop + size - 1, size)[0], begin)
+        unmasked_begin = clip(divide(self.start(last_row) + size - 1, size)[0], begin, end)
+        unmasked_end = clip(divide(self.stop(first_row), size)[0], unmasked_begin, end)
+        return TileBounds(begin, unmasked_begin, unmasked_end, end)
 
-    def walk(self, first_row: jax.Array) -> TileLoop:
-        """The masked tiles at the end, those at the start, and then the rest from the last."""
-        begin, clear_begin, clear_end, end = self.bounds(first_row)
-        late, early = end - clear_end, clear_begin - begin
+    def tile_loop(self, first_row: jax.Array) -> TileLoop:
+        """Visits the masked tiles at the end, those at the start, and then the rest, backwards."""
+        begin, unmasked_begin, unmasked_end, end = self.bounds(first_row)
+        masked_at_end = end - unmasked_end
+        masked_at_start = unmasked_begin - begin
 
-        def tile(step: Any) -> jax.Array:
-            if self.tiling.reach[0] is None:
+        def tile_at(step: jax.Array | int) -> jax.Array:
+            if self.tiling.reach[0] is None:  # No tile at the start is masked.
                 return end - 1 - step
-            rest = jnp.where(step < late + early, begin + step - late, end - 1 - step + early)
-            return jnp.where(step < late, end - 1 - step, rest)
+            later_tile = jnp.where(
+                step < masked_at_end + masked_at_start,
+                begin + step - masked_at_end,
+                end - 1 - step + masked_at_start,
+            )
+            return jnp.where(step < masked_at_end, end - 1 - step, later_tile)
 
-        return TileLoop(end - begin, late + early, tile)
+        return TileLoop(end - begin, masked_at_end + masked_at_start, tile_at)
 
     def apply(self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array) -> jax.Array:
-        (before, after), strip = self.tiling.reach, (len(scores), STRIP)
+        """Sets the scores outside the band to -inf."""
+        before, after = self.tiling.reach
+        strip = len(scores), STRIP_COLUMNS
         row = first_row + registers.iota(strip, 0)
-        column = first_column + registers.iota(strip, 1)
-        if after is not None or self.cuts_columns:
-            room = self.stop(row) - column
-            scores = _keep(lambda start: room > start, scores)
+        column = first_column + registers.iota(strip, 1)  # In the tile's first strip.
+        if after is not None or self.has_partial_tile:
+            to_stop = self.stop(row) - column
+            scores = _keep_where(lambda start: to_stop > start, scores)
         if before is not None:
-            early = self._position(row) - before - column
-            scores = _keep(lambda start: early <= start, scores)
+            to_start = self._position(row) - before - column
+            scores = _keep_where(lambda start: to_start <= start, scores)
         return scores
 
 
-class MaskTables(NamedTuple):
-    """What a kernel reads of the masks. An axis of batches or heads may be 1."""
-
-    key_lengths: Any
-    query_lengths: Any
-    segments: Any = None  # Of the rows and of the columns, padded to whole tiles.
-    words: Any = None  # A dense mask's bits: (B, N, words, padded rows).
-    walks: Any = None  # (B, N, tiles of rows, 2 + tiles of columns): a `TileLoop`'s fields.
+def _keep_where(is_visible: Callable[[int], jax.Array], scores: jax.Array) -> jax.Array:
+    """Sets the other scores to -inf. `is_visible` takes the first column of each strip."""
+    return registers.map_strips(
+        lambda strip, start: jnp.where(is_visible(start), strip, -jnp.inf), scores
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class Mask:
-    """Everything that hides scores of one head, inside a kernel."""
-
-    band: Band
-    tables: MaskTables
-    batch: jax.Array
-    head: jax.Array
-
-    @classmethod
-    def of(cls, tiling: Tiling, tables: MaskTables, batch: jax.Array, head: jax.Array) -> "Mask":
-        lengths = (None if ref is None else ref[_index(ref, batch)] for ref in tables[:2])
-        return cls(Band.of(tiling, *lengths), tables, batch, head)
-
-    def with_band(self, **changes: Any) -> "Mask":
-        return dataclasses.replace(self, band=dataclasses.replace(self.band, **changes))
-
-    def without_padding(self, grad: jax.Array, first_key: jax.Array) -> jax.Array:
-        """Zeroes a gradient's rows for the keys that do not count."""
-        if self.tables.key_lengths is None:
-            return grad
-        real = registers.iota((len(grad), STRIP), 0) < self.band.rows - first_key
-        return registers.map_strips(lambda x, _: jnp.where(real, x, 0), grad)
-
-    def counted_queries(self, first_row: jax.Array) -> jax.Array | None:
-        """How many rows from this one on are not padding, if any can be."""
-        return self.band.rows - first_row if self.band.tiling.problem.padded_queries else None
-
-    def walk(self, first_row: jax.Array) -> TileLoop:
-        if (walks := self.tables.walks) is None:
-            return self.band.walk(first_row)
-        at = *_index(walks, self.batch, self.head), divide(first_row, self.band.tiling.tile_rows)[0]
-        return TileLoop(walks[*at, 0], walks[*at, 1], lambda step: walks[*at, 2 + step])
-
-    def skipped(self, first_row: jax.Array, step: jax.Array) -> jax.Array:
-        """The steps after a walk's last, up to the number of tiles, name the tiles that it left."""
-        if self.tables.walks is not None:
-            return self.walk(first_row).tile(step)
-        return divide(self.band.bounds(first_row)[0] + step, self.band.tiling.tiles[1])[1]
-
-    def apply(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
-        """Hidden scores become -inf. They may be only some of the tile's rows."""
-        tiling, strip = self.band.tiling, (len(scores), STRIP)
-        first_row, first_column = (
-            registers.prevent_hoisting(first_row, tile),
-            tile * tiling.tile_columns,
-        )
-        scores = self.band.apply(scores, first_row, first_column)
-        if self.tables.segments is not None:
-            of_rows, of_columns = (part_of(ref, self.batch) for ref in self.tables.segments)
-            own = registers.load_broadcast(0, of_rows, first_row, strip)
-            scores = _keep(
-                lambda start: (
-                    own == registers.load_broadcast(1, of_columns, first_column + start, strip)
-                ),
-                scores,
-            )
-        if self.tables.words is not None:
-            words, count = (
-                part_of(self.tables.words, self.batch, self.head),
-                tiling.tile_columns // tiling.word,
-            )
-            bits = [
-                registers.load_broadcast(0, words.at[tile * count + index], first_row, strip)
-                >> registers.iota(strip, 1)
-                for index in range(count)
-            ]
-            scores = _keep(
-                lambda start: (bits[start // tiling.word] & (1 << (start % tiling.word))) != 0,
-                scores,
-            )
-        return scores
-
-
-def clip(value: Any, least: Any, most: Any) -> jax.Array:
+def clip(value: jax.Array, least: ArrayLike, most: ArrayLike) -> jax.Array:
     return jnp.minimum(jnp.maximum(value, least), most)
 
 
-def part_of(ref: Ref, *index: jax.Array) -> Ref:
-    """Indexes leading axes, of which those of size 1 are broadcast."""
-    return ref.at[_index(ref, *index)]
+def broadcast_at(ref: Ref, *index: jax.Array) -> Ref:
+    """Returns `ref.at[index]`, where an axis of size 1 serves every index."""
+    return ref.at[_broadcast_index(ref, *index)]
 
 
-def _index(ref: Ref, *index: jax.Array) -> tuple[Any, ...]:
+def _broadcast_index(ref: Ref, *index: jax.Array) -> tuple[jax.Array | int, ...]:
     return tuple(at if size > 1 else 0 for at, size in zip(index, ref.shape, strict=False))
 
 
-def _keep(seen: Callable[[int], jax.Array], scores: jax.Array) -> jax.Array:
-    """`seen` takes a strip's first column."""
-    return registers.map_strips(lambda x, start: jnp.where(seen(start), x, -jnp.inf), scores)
+# XLA's pass before the launch.
 
 
-# XLA's pass over segment ids and dense masks, which lists the tiles that each block must visit.
+class MaskTables[Array](NamedTuple):
+    """What a kernel reads of the masks: arrays outside it, and refs inside.
+
+    Attributes:
+      key_lengths: (B,), and so is `query_lengths`. Here and below, B and N may be 1.
+      segment_ids: The ids of the rows and those of the columns, padded to whole tiles.
+      dense_bits: A dense mask as bits, (B, N, words in a row, padded rows).
+      tile_lists: (B, N, tiles of rows, 2 + tiles of columns). Each list holds a `TileLoop`: its
+        steps, its masked steps, and the tile of each step. The skipped tiles follow those.
+    """
+
+    key_lengths: Array | None
+    query_lengths: Array | None
+    segment_ids: Sequence[Array] | None = None
+    dense_bits: Array | None = None
+    tile_lists: Array | None = None
 
 
-type Verdict = tuple[jax.Array, jax.Array]  # For each tile: some of its scores may count; all do.
+class _Visibility(NamedTuple):
+    """What one mask leaves of each tile, as (B, N, tiles of rows, tiles of columns) booleans."""
+
+    partly: jax.Array  # False only if every score of the tile is hidden.
+    wholly: jax.Array  # True only if none is.
 
 
-def tables(tiling: Tiling, masks: Masks) -> MaskTables:
+def make_tables(tiling: Tiling, masks: Masks) -> MaskTables[jax.Array]:
+    """Puts a call's masks in the form that a kernel with this tiling reads."""
     if not tiling.problem.needs_tile_lists:
         return MaskTables(masks.key_lengths, masks.query_lengths)
-    segments = words = None
-    verdicts = [_by_band(tiling, masks)]
+    segment_ids = dense_bits = None
+    visibilities = [_band_visibility(tiling, masks)]
     if masks.segments is not None:
-        segments = [
+        unpadded = tiling.as_rows_and_columns(*masks.segments)
+        segment_ids = [
             jnp.pad(ids, [(0, 0), (0, size - ids.shape[1])], mode="edge")
-            for ids, size in zip(tiling.oriented(*masks.segments), tiling.padded_shape, strict=True)
+            for ids, size in zip(unpadded, tiling.padded_shape, strict=True)
         ]
-        verdicts.append(_by_segments(tiling, *segments))
+        visibilities.append(_segment_visibility(tiling, *segment_ids))
     if masks.dense is not None:
-        words = _words(tiling, masks.dense)
-        verdicts.append(_by_words(tiling, words))
-    some, every = verdicts[0]
-    for more_some, more_every in verdicts[1:]:
-        some, every = some & more_some, every & more_every
-    # Masked tiles, then whole ones, then those to skip.
-    turn = jnp.where(some, every.astype(jnp.int32), 2)
-    order = lax.sort((turn, lax.broadcasted_iota(jnp.int32, turn.shape, 3)), num_keys=1)[1]
-    counts = [(turn < n).sum(axis=3, keepdims=True, dtype=jnp.int32) for n in (2, 1)]
-    walks = jnp.concatenate([*counts, order], axis=3)
-    return MaskTables(masks.key_lengths, masks.query_lengths, segments, words, walks)
+        dense_bits = _pack_bits(tiling, masks.dense)
+        visibilities.append(_dense_visibility(tiling, dense_bits))
+    tile_lists = _list_tiles(visibilities)
+    return MaskTables(masks.key_lengths, masks.query_lengths, segment_ids, dense_bits, tile_lists)
 
 
-def _by_band(tiling: Tiling, masks: Masks) -> Verdict:
-    lengths = (None if x is None else x.reshape(-1, 1, 1, 1) for x in masks[:2])
-    row, column = (lax.broadcasted_iota(jnp.int32, (1, 1, *tiling.tiles), axis) for axis in (2, 3))
-    begin, clear_begin, clear_end, end = Band.of(tiling, *lengths).bounds(row * tiling.tile_rows)
-    return (begin <= column) & (column < end), (clear_begin <= column) & (column < clear_end)
+def _list_tiles(visibilities: Sequence[_Visibility]) -> jax.Array:
+    """Sorts the tiles of columns: the masked ones, then the unmasked, then those to skip."""
+    partly, wholly = visibilities[0]
+    for other in visibilities[1:]:
+        partly, wholly = partly & other.partly, wholly & other.wholly
+    kind = jnp.where(partly, wholly.astype(jnp.int32), 2)  # 0 is masked, and 1 is unmasked.
+    _, order = lax.sort((kind, lax.broadcasted_iota(jnp.int32, kind.shape, 3)), num_keys=1)
+    steps = (kind < 2).sum(axis=3, keepdims=True, dtype=jnp.int32)
+    masked_steps = (kind < 1).sum(axis=3, keepdims=True, dtype=jnp.int32)
+    return jnp.concatenate([steps, masked_steps, order], axis=3)
 
 
-def _by_segments(tiling: Tiling, of_rows: jax.Array, of_columns: jax.Array) -> Verdict:
-    """Exact for ids in rising order, also if a lower id pads the end, and safe for any others."""
-    rows = of_rows.reshape(-1, 1, tiling.tiles[0], 1, tiling.tile_rows)
-    columns = of_columns.reshape(-1, 1, 1, tiling.tiles[1], tiling.tile_columns)
+def _band_visibility(tiling: Tiling, masks: Masks) -> _Visibility:
+    key_lengths, query_lengths = (
+        None if lengths is None else lengths.reshape(-1, 1, 1, 1)
+        for lengths in (masks.key_lengths, masks.query_lengths)
+    )
+    shape = 1, 1, tiling.row_tiles, tiling.column_tiles
+    row_tile, column_tile = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (2, 3))
+    bounds = Band.of(tiling, key_lengths, query_lengths).bounds(row_tile * tiling.tile_rows)
+    return _Visibility(
+        partly=(bounds.begin <= column_tile) & (column_tile < bounds.end),
+        wholly=(bounds.unmasked_begin <= column_tile) & (column_tile < bounds.unmasked_end),
+    )
 
-    def within(ids: jax.Array, others: jax.Array) -> jax.Array:
+
+def _segment_visibility(tiling: Tiling, row_ids: jax.Array, column_ids: jax.Array) -> _Visibility:
+    """Compares the ranges of the ids in each tile of rows and in each tile of columns.
+
+    This finds every hidden tile if the ids rise, also where a lower id pads the end. With other
+    ids, it may keep a tile that could have been skipped.
+    """
+    rows = row_ids.reshape(-1, 1, tiling.row_tiles, 1, tiling.tile_rows)
+    columns = column_ids.reshape(-1, 1, 1, tiling.column_tiles, tiling.tile_columns)
+
+    def any_in_range(ids: jax.Array, others: jax.Array) -> jax.Array:
         least, most = others.min(axis=4, keepdims=True), others.max(axis=4, keepdims=True)
         return ((least <= ids) & (ids <= most)).any(axis=4)
 
     one_id = (rows.min(axis=4) == columns.max(axis=4)) & (rows.max(axis=4) == columns.min(axis=4))
-    return within(rows, columns) & within(columns, rows), one_id
+    return _Visibility(any_in_range(rows, columns) & any_in_range(columns, rows), one_id)
 
 
-def _words(tiling: Tiling, dense: jax.Array) -> jax.Array:
+def _pack_bits(tiling: Tiling, dense: jax.Array) -> jax.Array:
     dense = dense.mT if tiling.transposed else dense
-    dense = padded(jnp.broadcast_to(dense, (*dense.shape[:2], *tiling.shape)), tiling.padded_shape)
-    bits = dense.reshape(*dense.shape[:3], -1, tiling.word).astype(jnp.int32)
+    dense = jnp.broadcast_to(dense, (*dense.shape[:2], *tiling.shape))
+    dense = pad_scores(dense, tiling.padded_shape)
+    bits = dense.reshape(*dense.shape[:3], -1, tiling.columns_per_word).astype(jnp.int32)
     return (bits << lax.broadcasted_iota(jnp.int32, bits.shape, 4)).sum(axis=4, dtype=jnp.int32).mT
 
 
-def _by_words(tiling: Tiling, words: jax.Array) -> Verdict:
-    rows, columns = tiling.tiles
-    tiles = words.reshape(*words.shape[:2], columns, -1, rows, tiling.tile_rows)
-    full = lax.population_count(tiles) == tiling.word
-    return (tiles != 0).any(axis=(3, 5)).mT, full.all(axis=(3, 5)).mT
+def _dense_visibility(tiling: Tiling, words: jax.Array) -> _Visibility:
+    tiles = words.reshape(
+        *words.shape[:2], tiling.column_tiles, -1, tiling.row_tiles, tiling.tile_rows
+    )
+    all_set = lax.population_count(tiles) == tiling.columns_per_word
+    return _Visibility((tiles != 0).any(axis=(3, 5)).mT, all_set.all(axis=(3, 5)).mT)
 
 
-def padded(scores: jax.Array, shape: tuple[int, int]) -> Any:
-    """Adds zeros to the last two axes."""
-    more = [(0, size - now) for size, now in zip(shape, scores.shape[2:], strict=True)]
-    return jnp.pad(scores, [(0, 0), (0, 0), *more])
+def pad_scores(array: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    """Pads the last two axes of a (B, N, rows, columns) array with zeros, to this shape."""
+    padding = [(0, size - now) for size, now in zip(shape, array.shape[2:], strict=True)]
+    return jnp.pad(array, [(0, 0), (0, 0), *padding])

@@ -5,14 +5,16 @@ import functools
 from collections.abc import Iterator
 
 from pallas_kernels.attention.masks import Tiling
-from pallas_kernels.attention.mma_sync_tiles import THREADS, WIDTH
 from pallas_kernels.attention.problem import AttentionConfig, Problem
-from pallas_kernels.attention.registers import ROWS
+from pallas_kernels.attention.registers import WARPGROUP_ROWS
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.search import config_of
 
+THREADS = 128
+BUFFER_COLUMNS = 64  # A head lies in shared memory as panels of this many columns.
+LARGEST_HEAD_FOR_DKDV = 128  # With a larger head, dK and dV do not fit in registers together.
 TILE_Q, TILE_KV = (128, 64), (128, 64, 32)
 QUERY_STAGES = 2  # A step of the key gradients needs q and out_grad from its start to its end.
 HOPPER_FIELDS = ("pingpong", "multicast", "fused_backward")
@@ -49,14 +51,14 @@ class Plan:
     @property
     def query_gradient_tiling(self) -> Tiling:
         return Tiling(
-            self.problem, ROWS, self._backward_columns(self.problem.mma_head_size // 2, 1)
+            self.problem, WARPGROUP_ROWS, self._backward_columns(self.problem.mma_head_size // 2, 1)
         )
 
     @property
     def key_gradient_tiling(self) -> Tiling:
         size = self.problem.mma_head_size
         columns = self._backward_columns(size if size <= 128 else size // 2, QUERY_STAGES)
-        return Tiling(self.problem, ROWS, columns, transposed=True)
+        return Tiling(self.problem, WARPGROUP_ROWS, columns, transposed=True)
 
     def _backward_columns(self, sums: int, stages: int) -> int:
         """The most that fit beside the `sums`' registers and two tiles of the block's own rows."""
@@ -65,11 +67,13 @@ class Plan:
             columns
             for columns, registers in BACKWARD_TILE_REGISTERS.items()
             if sums + columns * (3 + self.problem.biased) // 2 <= registers
-            and self._bytes(2 * ROWS + 2 * stages * columns) <= most
+            and self._bytes(2 * WARPGROUP_ROWS + 2 * stages * columns) <= most
         )
 
     def _bytes(self, rows: int) -> int:
-        return rows * round_up(self.problem.head_size, WIDTH) * ITEMSIZE[self.problem.dtype]
+        return (
+            rows * round_up(self.problem.head_size, BUFFER_COLUMNS) * ITEMSIZE[self.problem.dtype]
+        )
 
     @property
     def smem_bytes(self) -> int:
@@ -80,7 +84,7 @@ class Plan:
         """For the output and the scores, and for what a bias or a mask needs beside the scores."""
         problem = self.problem
         loaded = problem.biased + problem.needs_tile_lists / 2
-        columns = problem.mma_head_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.has_edges
+        columns = problem.mma_head_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.needs_mask
         return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
 
     @property

@@ -51,7 +51,7 @@ def attend(
     """
     seen = visible(problem, masks)
     if problem.cached:
-        k, v = (zeros_past(masks.key_lengths, x) for x in (k, v))
+        k, v = (zero_past_length(x, masks.key_lengths) for x in (k, v))
     if bias is not None:
         bias = bias.astype(jnp.float32)
         seen &= bias > -jnp.inf
@@ -87,7 +87,7 @@ def visible(problem: Problem, masks: Masks) -> jax.Array:
     return seen
 
 
-def zeros_past(lengths: Any, x: jax.Array) -> jax.Array:
+def zero_past_length(x: jax.Array, lengths: jax.Array) -> jax.Array:
     """Of (B, S, K, H), keeps each sequence's first positions."""
     counted = jnp.arange(x.shape[1], dtype=jnp.int32) < lengths[:, None]
     return jnp.where(counted[..., None, None], x, 0)

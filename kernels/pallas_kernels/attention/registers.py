@@ -1,4 +1,8 @@
-"""Tiles in registers. `wgmma` and `mma.sync` lay an accumulator out alike, 16 rows to a warp."""
+"""Tiles in registers, in the layout of an accumulator.
+
+`wgmma` and `mma.sync` lay an accumulator out alike. Each of four warps holds 16 of every 64 rows.
+In each strip of 8 columns, a thread holds two neighbouring columns of two of its warp's rows.
+"""
 
 from collections.abc import Callable
 
@@ -10,9 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax.mosaic import Ref
 
-ROWS = 64  # Of one warpgroup's matmul.
-STRIP = 8  # Columns in which each thread holds one pair of values a row.
+WARPGROUP_ROWS = 64  # The rows of one accumulator of four warps. On Hopper this is `WGMMA_M`.
+STRIP_COLUMNS = 8
 LAYOUT = plgpu.Layout.WGMMA
+# The layouts of a vector with one value for each row of a tile, or for each column.
 PER_ROW, PER_COLUMN = LAYOUT.reduce(1), LAYOUT.reduce(0)
 
 
@@ -21,33 +26,41 @@ def zeros(rows: int, columns: int) -> jax.Array:
 
 
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Returns a tile that holds each value's row (axis 0) or column (axis 1)."""
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=LAYOUT)
 
 
 def broadcast_per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeats each row's value along that row, to the shape of `like`."""
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
 def load_broadcast(axis: int, gmem: Ref, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A tile with one of a vector's values in each row (axis 0) or column."""
+    """Loads one value for each row (axis 0) or column (axis 1), and broadcasts them to a tile."""
     window = gmem.at[pl.ds(start, shape[axis])]
     vector = plgpu.load(window, layout=PER_COLUMN if axis else PER_ROW, optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), LAYOUT)
 
 
-def strips(value: jax.Array) -> list[jax.Array]:
-    return [value[:, start : start + STRIP] for start in range(0, value.shape[1], STRIP)]
+def strips(tile: jax.Array) -> list[jax.Array]:
+    return [
+        tile[:, start : start + STRIP_COLUMNS] for start in range(0, tile.shape[1], STRIP_COLUMNS)
+    ]
 
 
-def map_strips(function: Callable[[jax.Array, int], jax.Array], value: jax.Array) -> jax.Array:
-    """A strip's first column is a constant, where an index for each column takes registers."""
-    parts = [function(strip, index * STRIP) for index, strip in enumerate(strips(value))]
+def map_strips(function: Callable[[jax.Array, int], jax.Array], tile: jax.Array) -> jax.Array:
+    """Applies `function(strip, its first column)` to each strip of a tile.
+
+    That first column is a constant, whereas an `iota` as wide as the tile would take registers.
+    """
+    parts = [function(strip, index * STRIP_COLUMNS) for index, strip in enumerate(strips(tile))]
     return jnp.concatenate(parts, axis=1)
 
 
-def prevent_hoisting(value: jax.Array, counter: jax.Array) -> jax.Array:
-    """Adds a 0 that the compiler cannot see, as `counter` is never negative.
+def prevent_hoisting(value: jax.Array, loop_counter: jax.Array) -> jax.Array:
+    """Returns `value`, but makes the compiler believe that it depends on a loop's counter.
 
-    Otherwise it works out all that follows from `value` before the loop, and spills it.
+    Otherwise the compiler computes all that follows from `value` before the loop, and spills it.
+    The counter must not be negative.
     """
-    return value + jnp.minimum(lax.optimization_barrier(counter), 0)
+    return value + jnp.minimum(lax.optimization_barrier(loop_counter), 0)

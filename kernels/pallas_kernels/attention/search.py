@@ -15,9 +15,9 @@ from pallas_kernels.attention import (
     wgmma_forward,
     wgmma_plan,
 )
-from pallas_kernels.attention.mma_sync_tiles import THREADS
+from pallas_kernels.attention.mma_sync_plan import THREADS
 from pallas_kernels.attention.problem import TILE_SIZES, AttentionConfig, Problem, label
-from pallas_kernels.attention.registers import ROWS
+from pallas_kernels.attention.registers import WARPGROUP_ROWS
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.op import Op
@@ -103,7 +103,7 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     def _backward_cycles(self, problem: Problem, card: Card, fused: bool) -> float:
         scores = wgmma_backward.TILE_Q[problem.head_size] * wgmma_backward.TILE_KV
         matmul = 2 * scores * problem.head_size / self.FLOPS_PER_CYCLE
-        tiles = wgmma_backward.scheduler(problem, card, fused)
+        tiles = wgmma_backward.key_tile_scheduler(problem, card, fused)
         if not fused:
             key_gradients = tiles.makespan * (4 * matmul + self.STEP_CYCLES)
             # The kernel for q's gradient has enough tiles to fill the card evenly.
@@ -135,7 +135,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         self, problem: Problem, card: Card, given: AttentionConfig
     ) -> Iterator[mma_sync_plan.Plan]:
         fields = {
-            "tile_q": (ROWS,) if problem.decoding else mma_sync_plan.TILE_Q,
+            "tile_q": (WARPGROUP_ROWS,) if problem.decoding else mma_sync_plan.TILE_Q,
             "tile_kv": mma_sync_plan.TILE_KV,
             "stages": (1, 2, 3),
             "splits": decoding.split_counts(problem, card),

@@ -1,13 +1,55 @@
-"""The forward kernel, for long runs of queries and for decoding alike.
+"""Attention's forward kernel on Hopper, with the schedule of FlashAttention-3.
 
-Each step issues the scores of one key tile and the weighted values of the one before, and does
-the softmax while the second runs. The tiles that need a mask come first.
+For each head it computes `S = Q @ K.T`, `P = softmax(scale * S)` and `O = P @ V`. It takes the keys
+one tile at a time, so S and P never leave registers.
+
+Blocks. The grid is persistent: each SM keeps one block, which takes one work tile after another.
+A work tile is `tile_q` queries of one head, and a step applies `tile_kv` keys to them.
+
+Warps. A block has one producer warpgroup, which only issues TMA loads, and one to three consumer
+warpgroups. Each consumer owns 64 of the queries, and keeps their O and softmax state in registers.
+
+Pipelines. Q, K and V each pass through a ring of stages in shared memory, with two mbarriers for
+each stage. TMA signals "full" when a tile has landed, and the consumers `wait` on that. They
+`release` the stage by arriving on "empty", which the producer awaits before it loads there again.
+The rings run on from one work tile to the next, so the next tile's loads overlap this one's store.
+
+Overlap within a consumer. `wgmma` is asynchronous, and the second matmul runs one step behind the
+first, so the tensor cores have work while the consumer computes the softmax:
+
+    step 0    S = Q @ K[0].T, wait for it, P = softmax(S)
+    step i    issue S = Q @ K[i].T
+              issue O += P @ V[i - 1]
+              wait for S, release K[i]
+              next P = softmax(S)              <- while O += P @ V[i - 1] runs
+              wait for O, release V[i - 1]
+              rescale O to the new row maxima
+    at last   O += P @ V[last], divide O by the row sums, and store it
+
+Overlap between consumers (`pingpong`). A ring of mbarriers makes the consumers take turns to issue
+a step's two matmuls. One consumer's softmax then runs under the matmuls of another.
+
+Masks. Key tiles that no query of the work tile sees are never loaded. The tiles that a mask's edge
+crosses come first, in a loop of their own, so the loop over the others holds no masking code.
+
+Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out.
+
+Options. With `multicast`, the two blocks of a cluster take neighbouring queries and share each load
+of K and V. When decoding, the query heads that share keys are the rows of one tile, and `splits`
+blocks each take a part of the keys. XLA then merges their results.
+
+Reading Pallas. This Python runs once, to trace the kernel, so a Python `if` chooses at compile
+time. `pl.when`, `pl.loop` and `lax.fori_loop` become branches and loops on the card. The code
+describes a whole warpgroup: an array is spread over its registers, a `Ref` points to global memory,
+shared memory or an accumulator, and `ref.at[pl.ds(start, size)]` is a slice of that memory.
 """
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +64,7 @@ from pallas_kernels.attention.problem import Operands
 from pallas_kernels.attention.scheduler import WorkTile
 from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
 from pallas_kernels.attention.wgmma_plan import Plan
-from pallas_kernels.attention.wgmma_tiles import Consumer, Tile
+from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
 from pallas_kernels.hopper import warp_specialized
 from pallas_kernels.hopper.pipeline import Pipeline
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier
@@ -32,235 +74,316 @@ from pallas_kernels.launch import CLUSTER
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def attend(plan: Plan, scale: float, with_lse: bool, operands: Operands) -> tuple[jax.Array, Any]:
-    kernel = functools.partial(launch, plan, scale)
-    return decoding.attend(kernel, plan.problem, plan.splits, with_lse, operands)
+def attend(
+    plan: Plan, scale: float, with_lse: bool, operands: Operands
+) -> tuple[jax.Array, LogSumExp | None]:
+    """Returns the output and, if `with_lse`, each query's log-sum-exp for the backward pass."""
+    kernel = functools.partial(_launch, plan, scale)
+    return decoding.run_forward(kernel, plan.problem, plan.splits, with_lse, operands)
 
 
-def launch(plan: Plan, scale: float, with_lse: bool, operands: Operands) -> Sequence[Any]:
-    """Returns the output in q's form and, if asked, each row's `LogSumExp`.
+def _launch(
+    plan: Plan, scale: float, with_lse: bool, operands: Operands
+) -> tuple[jax.Array, LogSumExp | None]:
+    """Declares the kernel's arrays, shared memory and barriers, and runs a `_Block` on each SM.
 
-    q is (batch, rows, heads, size), or (batch, heads, rows, size) when decoding. The second result
-    is (batch, heads, rows rounded up to 64). In both, the batch axis is `splits` times as long.
+    q and the output are (batch, rows, heads, head size), or (batch, heads, rows, head size) when
+    decoding. In both results, each of the `splits` has its own entry along the batch axis.
     """
     problem, consumers = plan.problem, plan.consumers
-    heads, rows = problem.folded_heads, plan.tiling.shape[0]
-    batch, stages = problem.batch * plan.splits, wgmma_tiles.buffers(problem, plan.card.arch, rows)
-    axes = (heads, rows) if problem.decoding else (rows, heads)
+    batch, heads, rows = problem.batch * plan.splits, problem.folded_heads, plan.tiling.shape[0]
+    middle_axes = (heads, rows) if problem.decoding else (rows, heads)
+    out = jax.ShapeDtypeStruct((batch, *middle_axes, problem.head_size), plan.out_dtype)
     lse = jax.ShapeDtypeStruct((batch, heads, round_up(rows, WGMMA_M)), jnp.float32)
-    stream = Pipeline.of([stages(plan.stages, plan.tile_kv)], consumers, plan.multicast)
-    return wgmma_tiles.launch(
+
+    smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, plan.card.arch, rows)
+    q_stages = smem_tiles(count=plan.query_stages, rows=plan.tile_q)
+    kv_stages = smem_tiles(count=plan.stages, rows=plan.tile_kv)
+    results = wgmma_tiles.launch(
         "pallas_attention_decode" if problem.decoding else "pallas_attention",
-        functools.partial(_Block, plan, scale),
+        functools.partial(_Block, plan=plan, scale=scale),
         scheduler=plan.scheduler,
         consumers=consumers,
-        inputs=[*operands[:3], masks.tables(plan.tiling, operands.masks)],
-        outputs=[
-            jax.ShapeDtypeStruct((batch, *axes, problem.head_size), plan.out_dtype),
-            LogSumExp(lse) if with_lse else None,
-        ],
-        scratch=[
-            Pipeline.of([stages(plan.query_stages, plan.tile_q)], consumers),
-            stream,
-            stream,
-            stages(consumers, WGMMA_M, plan.out_dtype),
-            OrderBarrier.among(consumers) if plan.pingpong else None,
-            plgpu.Barrier(num_arrivals=consumers) if problem.cached else None,
-        ],
+        inputs={
+            "q_gmem": operands.q,
+            "k_gmem": operands.k,
+            "v_gmem": operands.v,
+            "mask_tables": masks.make_tables(plan.tiling, operands.masks),
+        },
+        outputs={"out_gmem": out, "lse_gmem": lse if with_lse else None},
+        scratch={
+            "q_pipeline": Pipeline.of([q_stages], consumers),
+            "k_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
+            "v_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
+            "out_smem": smem_tiles(count=consumers, rows=WGMMA_M, dtype=plan.out_dtype),
+            "pingpong": OrderBarrier.among(consumers) if plan.pingpong else None,
+            "values_zeroed": plgpu.Barrier(num_arrivals=consumers) if problem.cached else None,
+        },
     )
+    return results["out_gmem"], LogSumExp(results["lse_gmem"]) if with_lse else None
 
 
-class _Extent(NamedTuple):
+class _Work(NamedTuple):
+    """Where a work tile lies, and which keys it visits."""
+
     batch: jax.Array
-    split: jax.Array
     head: jax.Array
-    first_row: jax.Array
+    split: jax.Array  # Which part of the keys it takes. This is 0 unless the plan has `splits`.
+    first_row: jax.Array  # The block's first query.
     mask: Mask
-    walk: TileLoop
+    loop: TileLoop  # How many steps it takes, how many are masked, and each step's key tile.
 
 
-class _State(NamedTuple):
-    softmax: Softmax
-    weights: jax.Array  # Of the last step. Their matmul is not yet in `out`.
-    out: jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Block:
+    """One block's refs, and what its producer and its consumers do with each work tile.
+
+    A pipeline's methods take the number of tiles that have passed through it before, which gives
+    the stage. That is `tile.tiles_done` for Q, and `tile.steps_done + step` for K and V. `produce`
+    and `consume` return their number of steps, which the scheduler adds to `steps_done`.
+    """
+
     plan: Plan
     scale: float
-    consumer: Consumer
+    consumer: Consumer  # The warpgroup that is running.
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    tables: MaskTables
+    mask_tables: MaskTables[Ref]  # The sequence lengths and segment ids, if the call has any.
     out_gmem: Ref
-    lse_gmem: LogSumExp | None
-    queries: Pipeline
-    keys: Pipeline
-    values: Pipeline
-    out_smem: Tile
-    order: OrderBarrier | None
-    scrubbed: Ref  # A barrier, if there is a cache.
+    lse_gmem: Ref | None
+    q_pipeline: Pipeline
+    k_pipeline: Pipeline
+    v_pipeline: Pipeline
+    out_smem: SmemTile
+    pingpong: OrderBarrier | None
+    values_zeroed: Ref | None  # The barrier of `_MainLoop._zero_stale_values`.
 
     def produce(self, tile: WorkTile) -> jax.Array:
-        plan, work = self.plan, self._extent(tile)
-        kv_head = divide(work.head, plan.problem.folded_heads // plan.problem.kv_heads)[0]
+        """Loads Q, and then K[0], K[1], V[0], K[2], V[1] and so on, as the consumers need them."""
+        plan, problem = self.plan, self.plan.problem
+        work = self._locate(tile)
+        kv_head = divide(work.head, problem.folded_heads // problem.kv_heads)[0]
 
-        def load(pipeline: Pipeline, gmem: Ref, first_head: int, step: Any) -> None:
-            rows = pl.ds(work.walk.tile(step) * plan.tile_kv, plan.tile_kv)
-            window = gmem.at[work.batch, rows, first_head + kv_head]
-            pipeline.produce(tile.steps_done + step, window)
+        def load(pipeline: Pipeline, gmem: Ref, head_offset: int, step: jax.Array | int) -> None:
+            keys = pl.ds(work.loop.tile_at(step) * plan.tile_kv, plan.tile_kv)
+            source = gmem.at[work.batch, keys, head_offset + kv_head]
+            pipeline.produce(tile.steps_done + step, source)
 
-        load_keys = functools.partial(load, self.keys, self.k_gmem, plan.problem.kv_head_offsets[0])
-        load_values = functools.partial(
-            load, self.values, self.v_gmem, plan.problem.kv_head_offsets[1]
-        )
+        # The offsets are 0 unless the heads of q, k and v are packed in one array.
+        k_offset, v_offset = problem.kv_head_offsets
+        load_k = functools.partial(load, self.k_pipeline, self.k_gmem, k_offset)
+        load_v = functools.partial(load, self.v_pipeline, self.v_gmem, v_offset)
+
         rows = pl.ds(work.first_row, plan.tile_q)
-        self.queries.produce(
-            tile.tiles_done, self._window(self.q_gmem, work.batch, work.head, rows)
-        )
-        load_keys(0)
+        q_source = self._rows_of_head(self.q_gmem, work.batch, work.head, rows)
+        self.q_pipeline.produce(tile.tiles_done, q_source)
+        load_k(0)
 
-        @pl.loop(jnp.int32(1), work.walk.steps)
+        @pl.loop(jnp.int32(1), work.loop.steps)
         def _(step: jax.Array) -> None:
-            load_keys(step)
-            load_values(step - 1)
+            load_k(step)
+            load_v(step - 1)
 
-        load_values(work.walk.steps - 1)
-        return work.walk.steps
+        load_v(work.loop.steps - 1)
+        return work.loop.steps
 
     def consume(self, tile: WorkTile) -> jax.Array:
-        plan, work = self.plan, self._extent(tile)
+        """Computes the output of this consumer's 64 queries, and stores it."""
+        work = self._locate(tile)
         first_row = work.first_row + self.consumer.index * WGMMA_M
-        out, softmax = self._attend(tile, work, first_row)
-        inverse, lse = softmax.finish(work.mask.counted_queries(first_row), biased=False)
-        part = work.batch * plan.splits + work.split
-        window = self._window(self.out_gmem, part, work.head, pl.ds(first_row, WGMMA_M))
-        out *= registers.broadcast_per_row(inverse, out)
-        self.consumer.store([out], [self.consumer.slot_of(self.out_smem)], [window])
+        q_smem = self.consumer.rows_of(*self.q_pipeline.read(tile.tiles_done))
+        out, softmax = _MainLoop(self, tile, work, first_row, q_smem).run()
+
+        inverse_sum, lse = softmax.finish(work.mask.real_queries(first_row), biased=False)
+        out_batch = work.batch * self.plan.splits + work.split
+        target = self._rows_of_head(self.out_gmem, out_batch, work.head, pl.ds(first_row, WGMMA_M))
+        out *= registers.broadcast_per_row(inverse_sum, out)
+        wgmma_tiles.store([out], via=[self.consumer.own_tile(self.out_smem)], to=[target])
         if self.lse_gmem is not None:
-            wgmma_tiles.store_per_row(self.lse_gmem.log2.at[part, work.head], first_row, lse.log2)
-        return work.walk.steps
+            wgmma_tiles.store_per_row(self.lse_gmem.at[out_batch, work.head], first_row, lse.log2)
+        return work.loop.steps
 
-    def _extent(self, tile: WorkTile) -> _Extent:
+    def _locate(self, tile: WorkTile) -> _Work:
+        """Turns the scheduler's indices into a `_Work`. Every warpgroup does this for itself."""
         plan = self.plan
-        sequence, split = divide(tile.stream, plan.splits)
-        batch, head = divide(sequence, plan.problem.folded_heads)
-        mask, first_row = (
-            Mask.of(plan.tiling, self.tables, batch, head),
-            plan.tiling.first_row(tile.rank),
-        )
-        walk = mask.walk(first_row)
-        if plan.multicast:
+        batch_and_head, split = divide(tile.flat_head, plan.splits)  # `divide` is `divmod`.
+        batch, head = divide(batch_and_head, plan.problem.folded_heads)
+        mask = Mask.of(plan.tiling, self.mask_tables, batch, head)
+        first_row = plan.tiling.first_row(tile.rank)
+        loop = mask.tile_loop(first_row)
+        if plan.multicast:  # Both blocks of the cluster visit the same keys.
             first_row += lax.axis_index(CLUSTER) * plan.tile_q
-        if plan.splits > 1:  # They share the keys that count, however long the cache is.
-            walk = walk.part(split, plan.splits)
+        if plan.splits > 1:
+            loop = loop.split(split, plan.splits)
         if plan.splits > 1 or plan.problem.has_extra_masks:
-            # A block with no tile takes the first, all masked, and so needs no code of its own.
-            idle, tile_of = walk.steps == 0, walk.tile
-            mask = mask.with_band(columns=jnp.where(idle, 0, mask.band.columns), cuts_columns=True)
-            walk = TileLoop(
-                jnp.maximum(walk.steps, 1),
-                walk.masked,
-                lambda step: jnp.where(idle, 0, tile_of(step)),
-            )
-        return _Extent(batch, split, head, first_row, mask, walk)
+            mask, loop = _with_at_least_one_step(mask, loop)
+        return _Work(batch, head, split, first_row, mask, loop)
 
-    def _window(self, gmem: Ref, batch: jax.Array, head: jax.Array, rows: Any) -> Ref:
-        decoding = self.plan.problem.decoding
-        return gmem.at[batch, head, rows] if decoding else gmem.at[batch, rows, head]
+    def _rows_of_head(self, gmem: Ref, batch: jax.Array, head: jax.Array, rows: pl.Slice) -> Ref:
+        if self.plan.problem.decoding:
+            return gmem.at[batch, head, rows]
+        return gmem.at[batch, rows, head]
 
-    def _attend(
-        self, tile: WorkTile, work: _Extent, first_row: jax.Array
-    ) -> tuple[jax.Array, Softmax]:
-        plan, size = self.plan, self.plan.problem.head_size
-        q_smem = self.consumer.rows_of(self.queries.read(tile.tiles_done)[0])
 
-        def issue_scores(step: Any, acc: Ref) -> None:
-            self.consumer.start(acc, q_smem, *self.keys.read(tile.steps_done + step))
+class _State(NamedTuple):
+    """What a consumer carries in registers from one step to the next."""
 
-        def absorb(masked: bool, step: Any, softmax: Softmax, scores: jax.Array) -> Any:
-            self.keys.release(tile.steps_done + step)
-            if masked:
-                scores = work.mask.apply(scores, first_row, work.walk.tile(step))
-            absorbed = softmax.update(scores, self.scale * LOG2_E)
-            # Its loop also stops ptxas from hoisting the next `wgmma` wait over the softmax.
-            self.values.wait(tile.steps_done + step)
-            return absorbed
+    softmax: Softmax  # Each row's running maximum and sum.
+    probs: jax.Array  # P of the step before, in 16 bits. `P @ V` is not in `out` yet.
+    out: jax.Array  # O, in float32. It has not been divided by the row sums.
 
-        def begin(scores_acc: Ref) -> _State:
-            self.queries.wait(tile.tiles_done)
-            self.keys.wait(tile.steps_done)
-            issue_scores(0, scores_acc)
-            scores = warp_specialized.result(scores_acc)
-            softmax, weights, _ = absorb(plan.masks_first_step, 0, Softmax.empty(WGMMA_M), scores)
-            return _State(
-                softmax,
-                warp_specialized.rounded(weights, plan.problem.dtype),
-                registers.zeros(WGMMA_M, size),
-            )
 
-        def advance(masked: bool, step: Any, state: _State, scores_acc: Ref, out_acc: Ref) -> Any:
-            item = tile.steps_done + step
-            total = self.consumer.resume(out_acc, state.out)
-            self.keys.wait(item)
-            with self.consumer.in_turn(self.order):
-                issue_scores(step, scores_acc)
-                wgmma_tiles.accumulate(out_acc, state.weights, *self.values.read(item - 1))
-            scores = warp_specialized.result(scores_acc, still_running=len(q_smem))
-            softmax, weights, shrink = absorb(masked, step, state.softmax, scores)
-            out = total()
-            self.values.release(item - 1)
-            out *= registers.broadcast_per_row(shrink, out)
-            return _State(softmax, warp_specialized.rounded(weights, plan.problem.dtype), out)
+@dataclasses.dataclass(frozen=True)
+class _MainLoop:
+    """One consumer's steps over the keys of one work tile.
 
-        def run(masked: bool, start: jax.Array, stop: jax.Array, state: _State) -> _State:
-            def step(index: jax.Array, state: _State) -> _State:
-                body = functools.partial(advance, masked, index, state)
-                return warp_specialized.with_accumulators(body, plan.tile_kv, size)
+    Pallas lets `wgmma` write only to accumulators, which live for the length of one function.
+    `with_accumulators(function, *widths)` calls it with a new one of 64 rows for each width.
+    `result(acc)` waits for the `wgmma`s and reads the accumulator as an array.
+    """
 
-            return lax.fori_loop(start, stop, step, state)
+    block: _Block
+    tile: WorkTile
+    work: _Work
+    first_row: jax.Array  # This consumer's first query.
+    q_smem: SmemTile  # This consumer's 64 rows of Q.
 
-        def end(state: _State, out_acc: Ref) -> jax.Array:
-            item = tile.steps_done + work.walk.steps - 1
-            total = self.consumer.resume(out_acc, state.out)
-            wgmma_tiles.accumulate(out_acc, state.weights, *self.values.read(item))
-            out = total()
-            self.values.release(item)
-            return out
-
-        state = warp_specialized.with_accumulators(begin, plan.tile_kv)
+    def run(self) -> tuple[jax.Array, Softmax]:
+        """Returns O, not yet divided by the row sums, and the softmax that holds those sums."""
+        plan, loop = self.block.plan, self.work.loop
+        state = warp_specialized.with_accumulators(self._first_step, plan.tile_kv)
         if plan.problem.cached:
-            self._scrub(tile, work)
-        start = jnp.int32(1)
+            self._zero_stale_values()
+
+        first_unmasked = jnp.int32(1)
         if plan.masks_later_steps:
-            start = jnp.maximum(work.walk.masked, 1)
-            state = run(True, jnp.int32(1), start, state)
-        state = run(False, start, work.walk.steps, state)
-        self.queries.release(tile.tiles_done)
-        return warp_specialized.with_accumulators(
-            functools.partial(end, state), size
-        ), state.softmax
+            first_unmasked = jnp.maximum(loop.masked_steps, 1)
+            state = self._steps(jnp.int32(1), first_unmasked, state, masked=True)
+        state = self._steps(first_unmasked, loop.steps, state, masked=False)
+        self.block.q_pipeline.release(self.tile.tiles_done)
 
-    def _scrub(self, tile: WorkTile, work: _Extent) -> None:
-        """Zeroes the values past the cache's length: a weight of 0 does not cancel a NaN."""
-        tile_kv = self.plan.tile_kv
-        live = work.mask.band.columns - work.walk.tile(0) * tile_kv
-        (v_smem,) = self.values.read(tile.steps_done)
+        last_matmul = functools.partial(self._last_matmul, state)
+        out = warp_specialized.with_accumulators(last_matmul, plan.problem.head_size)
+        return out, state.softmax
 
-        @pl.when(live < tile_kv)
+    def _first_step(self, scores_acc: Ref) -> _State:
+        """Computes S and P for the first key tile. There is no `P @ V` to overlap them with yet."""
+        block, plan = self.block, self.block.plan
+        block.q_pipeline.wait(self.tile.tiles_done)
+        block.k_pipeline.wait(self.tile.steps_done)
+        self._issue_scores(0, scores_acc)
+        scores = warp_specialized.result(scores_acc)
+        softmax, probs, _ = self._softmax(0, Softmax.empty(WGMMA_M), scores, plan.masks_first_step)
+        probs = warp_specialized.rounded(probs, plan.problem.dtype)
+        return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.head_size))
+
+    def _steps(self, start: jax.Array, stop: jax.Array, state: _State, masked: bool) -> _State:
+        plan = self.block.plan
+
+        def body(step: jax.Array, state: _State) -> _State:
+            one_step = functools.partial(self._step, step, state, masked)
+            widths = plan.tile_kv, plan.problem.head_size
+            return warp_specialized.with_accumulators(one_step, *widths)
+
+        return lax.fori_loop(start, stop, body, state)
+
+    def _step(
+        self, step: jax.Array, state: _State, masked: bool, scores_acc: Ref, out_acc: Ref
+    ) -> _State:
+        """Computes this step's S and P, and under that softmax the previous step's `P @ V`."""
+        block = self.block
+        item = self.tile.steps_done + step
+        wait_for_out = block.consumer.resume(out_acc, state.out)  # The accumulator starts from O.
+        block.k_pipeline.wait(item)
+        with self._turn_on_tensor_cores():
+            self._issue_scores(step, scores_acc)
+            wgmma_tiles.issue_matmul_add(out_acc, state.probs, *block.v_pipeline.read(item - 1))
+
+        # `P @ V` keeps running. It is one `wgmma` group for each buffer of a tile.
+        scores = warp_specialized.result(scores_acc, still_running=len(self.q_smem))
+        softmax, probs, rescale = self._softmax(step, state.softmax, scores, masked)
+
+        out = wait_for_out()
+        block.v_pipeline.release(item - 1)
+        out *= registers.broadcast_per_row(rescale, out)
+        return _State(softmax, warp_specialized.rounded(probs, block.plan.problem.dtype), out)
+
+    def _turn_on_tensor_cores(self) -> contextlib.AbstractContextManager[None]:
+        """With ping-pong, waits for this consumer's turn on entry, and passes it on at the exit."""
+        if self.block.pingpong is None:
+            return contextlib.nullcontext()
+        return self.block.pingpong.turn(self.block.consumer.index)
+
+    def _issue_scores(self, step: jax.Array | int, scores_acc: Ref) -> None:
+        """Issues `S = Q @ K[step].T`."""
+        (k_smem,) = self.block.k_pipeline.read(self.tile.steps_done + step)
+        self.block.consumer.issue_matmul_transposed(scores_acc, self.q_smem, k_smem)
+
+    def _softmax(
+        self, step: jax.Array | int, softmax: Softmax, scores: jax.Array, masked: bool
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """Releases K[step], masks S, updates the online softmax, and waits for V[step].
+
+        Returns the new softmax state, P, and the factor that brings O to the new row maxima.
+        """
+        block = self.block
+        block.k_pipeline.release(self.tile.steps_done + step)
+        if masked:  # Hidden scores become -inf.
+            scores = self.work.mask.apply(scores, self.first_row, self.work.loop.tile_at(step))
+        softmax, probs, rescale = softmax.update(scores, block.scale * LOG2_E)
+        # Only the next matmul reads these values. We wait here because the wait is a loop, which
+        # stops ptxas from moving the wait for `P @ V` ahead of the softmax.
+        block.v_pipeline.wait(self.tile.steps_done + step)
+        return softmax, probs, rescale
+
+    def _last_matmul(self, state: _State, out_acc: Ref) -> jax.Array:
+        """Adds the last step's `P @ V`, and returns O."""
+        block = self.block
+        item = self.tile.steps_done + self.work.loop.steps - 1
+        wait_for_out = block.consumer.resume(out_acc, state.out)
+        wgmma_tiles.issue_matmul_add(out_acc, state.probs, *block.v_pipeline.read(item))
+        out = wait_for_out()
+        block.v_pipeline.release(item)
+        return out
+
+    def _zero_stale_values(self) -> None:
+        """Zeroes the rows of V in shared memory that lie past the length of a decoding cache.
+
+        Those rows may hold NaN, which a probability of 0 does not cancel. The loop visits the last
+        keys first, so only the first step's tile can have such rows.
+        """
+        block, tile_kv = self.block, self.block.plan.tile_kv
+        real_rows = self.work.mask.band.columns - self.work.loop.tile_at(0) * tile_kv
+        (v_smem,) = block.v_pipeline.read(self.tile.steps_done)
+
+        def zero_64_rows(index: jax.Array) -> None:
+            for buffer in v_smem:
+                rows = buffer.at[pl.ds(index * WGMMA_M, WGMMA_M)]
+                stale = registers.iota(rows.shape, 0) >= real_rows - index * WGMMA_M
+                values = plgpu.load(rows, layout=registers.LAYOUT)
+                rows[...] = jnp.where(stale, 0, values)
+
+        @pl.when(real_rows < tile_kv)
         def _() -> None:
-            @pl.when(self.consumer.index == 0)
+            @pl.when(block.consumer.index == 0)
             def _() -> None:
-                @pl.loop(divide(live, WGMMA_M)[0], tile_kv // WGMMA_M)
-                def _(index: jax.Array) -> None:
-                    for chunk in (block.at[pl.ds(index * WGMMA_M, WGMMA_M)] for block in v_smem):
-                        stale = registers.iota(chunk.shape, 0) >= live - index * WGMMA_M
-                        held = plgpu.load(chunk, layout=plgpu.Layout.WGMMA)
-                        chunk[...] = jnp.where(stale, 0, held)
+                pl.loop(divide(real_rows, WGMMA_M)[0], tile_kv // WGMMA_M)(zero_64_rows)
+                plgpu.commit_smem()  # This fence makes the stores visible to `wgmma`.
 
-                plgpu.commit_smem()
+            plgpu.barrier_arrive(block.values_zeroed)
+            plgpu.barrier_wait(block.values_zeroed)
 
-            plgpu.barrier_arrive(self.scrubbed)
-            plgpu.barrier_wait(self.scrubbed)
+
+def _with_at_least_one_step(mask: Mask, loop: TileLoop) -> tuple[Mask, TileLoop]:
+    """Gives a work tile that sees no key one step, on key tile 0 with every key hidden.
+
+    That step yields zeros, so the kernel needs no separate code for an empty loop.
+    """
+    empty = loop.steps == 0
+    mask = mask.with_band(columns=jnp.where(empty, 0, mask.band.columns), has_partial_tile=True)
+    return mask, TileLoop(
+        steps=jnp.maximum(loop.steps, 1),
+        masked_steps=loop.masked_steps,
+        tile_at=lambda step: jnp.where(empty, 0, loop.tile_at(step)),
+    )

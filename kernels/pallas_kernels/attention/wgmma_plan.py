@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def masks_first_step(self) -> bool:
-        return self.splits > 1 or self.tiling.has_edges or self.problem.has_extra_masks
+        return self.splits > 1 or self.tiling.needs_mask or self.problem.has_extra_masks
 
     @property
     def masks_later_steps(self) -> bool:

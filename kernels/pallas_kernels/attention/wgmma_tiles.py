@@ -1,214 +1,181 @@
-"""Hands tiles out in order at run time, for a kernel whose tiles wait for earlier ones.
+"""What Hopper's forward and backward kernels share: the launch, and operations on tiles."""
 
-A fixed assignment would give some of those earlier tiles to a block that is not resident yet, if
-the kernel gets fewer SMs than it has blocks. A ticket is only ever held by a block that is running.
-"""
+from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels.attention import registers
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.registers import PER_ROW, prevent_hoisting
-from pallas_kernels.attention.scheduler import TileScheduler
+from pallas_kernels.attention.scheduler import TileCounter, TileScheduler, WorkTile
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
-from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Roles
-from pallas_kernels.launch import GRID
+from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 
-# Hands tiles out in order at run time, for a kernel whose tiles wait for earlier ones.
-#
-# A fixed assignment would give some of those earlier tiles to a block that is not resident yet, if
-# the kernel gets fewer SMs than it has blocks. A ticket is only ever held by a block that is running.
+# Some rows of one head in shared memory, as buffers side by side. There is usually one buffer.
+# `smem_tiles` says when there are more.
+type SmemTile = Sequence[Ref]
 
-
-@dataclasses.dataclass(frozen=True)
-class Tickets:
-    """The producer draws a ticket, and every warpgroup of its block reads it.
-
-    The ticket is passed on in global memory, since the fused kernel has no shared memory to spare.
-    """
-
-    gmem: Ref  # Each block's current ticket, and then the count of those that have been drawn.
-    drawn: Ref
-    read: Ref
-
-    @staticmethod
-    def new_ref(blocks: int) -> Ref:
-        return jax.new_ref(jnp.zeros(blocks + 1, jnp.int32))
-
-    @staticmethod
-    def barriers(consumers: int) -> list[plgpu.Barrier]:
-        return [plgpu.Barrier(), plgpu.Barrier(num_arrivals=consumers + 1)]
-
-    def draw(self, earlier: jax.Array) -> jax.Array:
-        """For the producer, which has drawn `earlier` tickets before this one."""
-        pl.when(earlier > 0)(lambda: plgpu.barrier_wait(self.read))
-        mosaic.fetch_and_increment(self.gmem.at[pl.ds(self.gmem.shape[0] - 1, 1)], self._own)
-        plgpu.barrier_arrive(self.drawn)
-        return self.receive(earlier)
-
-    def receive(self, _: jax.Array) -> jax.Array:
-        """For a consumer."""
-        plgpu.barrier_wait(self.drawn)
-        # ptxas serialises `wgmma`s in a loop that it thinks some lanes could leave early.
-        ticket = mosaic.warp_uniform(mosaic.load_acquire(self._own))
-        plgpu.barrier_arrive(self.read)
-        return ticket
-
-    @property
-    def _own(self) -> Ref:
-        return self.gmem.at[pl.ds(lax.axis_index(GRID), 1)]
-
-
-# What the three attention kernels share: the launch, a consumer's steps and helpers for tiles.
-
-
-type Tile = Sequence[Ref]  # In shared memory, as blocks of columns.
-
-# Registers per thread in the producer and in a consumer, by the number of consumers. With only
-# one, every thread can have the most from the start.
+# The registers of each thread in the producer and in a consumer, by the number of consumers. With
+# one consumer, every thread can have the maximum from the start.
 REGISTERS = {2: (24, 240), 3: (32, 160)}
+
+
+class Block[Steps](Protocol):
+    """A kernel's two roles. Each handles one work tile, and returns how many steps that took."""
+
+    def produce(self, tile: WorkTile) -> Steps: ...
+
+    def consume(self, tile: WorkTile) -> Steps: ...
+
+
+def launch(
+    name: str,
+    make_block: Callable[..., Block[Any]],
+    *,
+    scheduler: TileScheduler,
+    consumers: int,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    scratch: Mapping[str, Any],
+    zero_steps: int | tuple[int, ...] = 0,
+) -> dict[str, Any]:
+    """Runs a persistent kernel over the scheduler's work tiles, and returns its outputs by name.
+
+    Args:
+      make_block: Takes `consumer` and the refs as keyword arguments.
+      inputs: Arrays, or pytrees of them, by the names of their refs. `outputs` has array types and
+        `scratch` has shared memory and barriers. An entry that is None arrives as None.
+      zero_steps: A 0 for each count of steps that the block's roles return.
+    """
+    names = [*inputs, *outputs, *scratch]
+
+    def roles(warpgroup: jax.Array, schedule_gmem: Ref | None, *refs: Any) -> Roles:
+        *block_refs, counter_barriers = refs
+        block = make_block(
+            consumer=Consumer(warpgroup, scheduler.card.arch),
+            **dict(zip(names, block_refs, strict=True)),
+        )
+        if scheduler.is_dynamic:
+            counter = TileCounter(gmem=schedule_gmem, **counter_barriers)
+            return (
+                lambda: scheduler.for_each_claimed_tile(counter.claim_next, block.produce),
+                lambda: scheduler.for_each_claimed_tile(counter.read_claimed, block.consume),
+            )
+        return (
+            lambda: scheduler.for_each_tile(schedule_gmem, block.produce, zero_steps),
+            lambda: scheduler.for_each_tile(schedule_gmem, block.consume, zero_steps),
+        )
+
+    results = warp_specialized.run(
+        roles,
+        TileCounter.new_ref(scheduler.clusters) if scheduler.is_dynamic else scheduler.successors(),
+        *inputs.values(),
+        card=scheduler.card,
+        name=name,
+        out_type=list(outputs.values()),
+        clusters=scheduler.clusters,
+        cluster=scheduler.cluster,
+        consumers=consumers,
+        registers=REGISTERS.get(consumers),
+        scratch=[
+            *scratch.values(),
+            TileCounter.barriers(consumers) if scheduler.is_dynamic else None,
+        ],
+    )
+    return dict(zip(outputs, results, strict=True))
+
+
+def smem_tiles(
+    problem: Problem, arch: Arch, q_rows: int, *, count: int, rows: int, dtype: str | None = None
+) -> SmemTile:
+    """Declares `count` tiles in shared memory, each with `rows` rows of one head.
+
+    TMA can cut an array into `wgmma`'s 8-row tiles only if its length is a multiple of 8. If the
+    keys or the `q_rows` rows of q are not, a tile is copied one 128-byte swizzle line of columns at
+    a time, and each such line has a buffer of its own.
+    """
+    by_lines = not (smem.rows_tile(q_rows) and smem.rows_tile(problem.keys))
+    shape = rows, problem.head_size
+    return smem.column_blocks(count, shape, dtype or problem.dtype, by_lines, arch)
 
 
 @dataclasses.dataclass(frozen=True)
 class Consumer:
-    """A compute warpgroup. Its index is read once, since each read is a shuffle."""
+    """A consumer warpgroup. Its index is read once and kept, since each read costs a shuffle."""
 
     index: jax.Array
     arch: Arch
 
-    def rows_of(self, tile: Tile, item: jax.Array | None = None) -> Tile:
-        """With a loop's `item`, the `wgmma` descriptors of these rows stay inside that loop."""
-        index = self.index if item is None else prevent_hoisting(self.index, item)
-        return [block.at[pl.ds(index * WGMMA_M, WGMMA_M)] for block in tile]
+    def rows_of(self, tile: SmemTile, loop_counter: jax.Array | None = None) -> SmemTile:
+        """Returns this consumer's 64 rows of a tile.
 
-    def slot_of(self, stages: Tile) -> Tile:
-        """Of a buffer with a stage for each consumer."""
-        return [block.at[self.index] for block in stages]
+        Given a loop's counter, the `wgmma` descriptors of those rows are computed inside that loop,
+        and so hold no registers between its steps.
+        """
+        index = self.index
+        if loop_counter is not None:
+            index = registers.prevent_hoisting(index, loop_counter)
+        return [buffer.at[pl.ds(index * WGMMA_M, WGMMA_M)] for buffer in tile]
 
-    def start(self, acc: Ref, a: Tile, b: Tile) -> None:
-        """Issues `a @ b.T` into a new accumulator, as one `wgmma` group for each block."""
-        for index, (left, right) in enumerate(zip(a, b, strict=True)):
-            plgpu.wgmma(acc, left, smem.transposed(right))
+    def own_tile(self, tiles: SmemTile) -> SmemTile:
+        """Returns this consumer's tile, where `smem_tiles` has declared one for each consumer."""
+        return [buffer.at[self.index] for buffer in tiles]
+
+    def issue_matmul_transposed(self, acc: Ref, a: SmemTile, b: SmemTile) -> None:
+        """Issues `acc = a @ b.T` into a new accumulator, as one `wgmma` group for each buffer."""
+        for index, (a_buffer, b_buffer) in enumerate(zip(a, b, strict=True)):
+            plgpu.wgmma(acc, a_buffer, smem.transposed(b_buffer))
             if index == 0:
-                mosaic.overwrite_accumulator(self.arch, depth=left.shape[1])
+                mosaic.overwrite_accumulator(self.arch, depth=a_buffer.shape[1])
 
     def resume(self, acc: Ref, earlier: jax.Array) -> Callable[[], jax.Array]:
-        """Starts a new accumulator from `earlier`. The function returned awaits the total."""
+        """Starts a new accumulator from the sums `earlier`.
+
+        Returns a function that waits for all `wgmma`s and gives the total.
+        """
         if not self.arch.accumulator_stores:
             return lambda: earlier + warp_specialized.result(acc)
         acc[...] = earlier
         return lambda: warp_specialized.result(acc)
 
-    def in_turn(self, order: OrderBarrier | None) -> Any:
-        return order.turn(self.index) if order else contextlib.nullcontext()
 
-    def store(
-        self, values: Sequence[jax.Array], stages: Sequence[Tile], windows: Sequence[Ref]
-    ) -> None:
-        """`stages` are this consumer's own. TMA drops the rows past the end of the array."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for value, blocks in zip(values, stages, strict=True):
-            value, width = warp_specialized.rounded(value, blocks[0].dtype), blocks[0].shape[-1]
-            for index, block in enumerate(blocks):
-                part = value[:, index * width : (index + 1) * width]
-                smem.as_tiles(block)[...] = part
-        plgpu.commit_smem()
-        for blocks, window in zip(stages, windows, strict=True):
-            for block, part in zip(blocks, smem.split_like(window, blocks), strict=True):
-                plgpu.copy_smem_to_gmem(smem.as_rows(block), part)
+def issue_matmul_add(acc: Ref, a: jax.Array, b: SmemTile) -> None:
+    """Issues `acc += a @ b` with `a` in registers, as one `wgmma` group for each buffer."""
+    for acc_columns, buffer in zip(smem.split_like(acc, b), b, strict=True):
+        plgpu.wgmma(acc_columns, a, buffer)
 
 
-def buffers(problem: Problem, arch: Arch, rows: int) -> Callable[..., Tile]:
-    """A function from a count, a height and perhaps a type to the stages of such tiles of a head.
+def store(values: Sequence[jax.Array], via: Sequence[SmemTile], to: Sequence[Ref]) -> None:
+    """Rounds each value into its tile of shared memory, and has TMA copy that to global memory.
 
-    TMA can cut only a multiple of 8 `rows`, or keys, into `wgmma`'s tiles. Other lengths are copied
-    one swizzle line at a time.
+    No other warpgroup may use those tiles. TMA drops the rows past the end of an array.
     """
-    by_lines = not (smem.rows_tile(rows) and smem.rows_tile(problem.keys))
-
-    def stages(count: int, height: int, dtype: str = problem.dtype) -> Tile:
-        return smem.column_blocks(count, (height, problem.head_size), dtype, by_lines, arch)
-
-    return stages
-
-
-def accumulate(acc: Ref, a: Any, b: Tile) -> None:
-    """Issues `acc += a @ b`, as one `wgmma` group for each block."""
-    for columns, block in zip(smem.split_like(acc, b), b, strict=True):
-        plgpu.wgmma(columns, a, block)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last store may still read the tiles.
+    for value, tile in zip(values, via, strict=True):
+        value, width = warp_specialized.rounded(value, tile[0].dtype), tile[0].shape[-1]
+        for index, buffer in enumerate(tile):
+            columns = value[:, index * width : (index + 1) * width]
+            smem.as_tiles(buffer)[...] = columns
+    plgpu.commit_smem()
+    for tile, gmem in zip(via, to, strict=True):
+        for buffer, target in zip(tile, smem.split_like(gmem, tile), strict=True):
+            plgpu.copy_smem_to_gmem(smem.as_rows(buffer), target)
 
 
-def load(tile: Tile) -> jax.Array:
-    blocks = [plgpu.load(block, layout=plgpu.Layout.WGMMA) for block in tile]
-    return jnp.concatenate(blocks, axis=1).astype(jnp.float32)
+def store_per_row(gmem: Ref, first_row: jax.Array, vector: jax.Array) -> None:
+    """Stores one value for each of a consumer's rows, such as their log-sum-exp.
 
-
-def launch(
-    name: str,
-    make_block: Callable[..., Any],
-    *,
-    scheduler: TileScheduler,
-    consumers: int,
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    scratch: Sequence[Any],
-    no_steps: Any = 0,
-) -> Sequence[Any]:
-    """Runs `make_block(consumer, *inputs, *outputs, *scratch)`, with refs, on every tile.
-
-    The block's `produce` and `consume` take a `WorkTile`, and return how many steps it took.
-    If they return several counts, `no_steps` has a 0 for each.
+    The length of `gmem` is a multiple of 64, so the rows lie wholly inside it or wholly outside.
     """
-    card, by_ticket = scheduler.card, scheduler.lag > 0
 
-    def roles(warpgroup: jax.Array, order: Ref | None, *refs: Any) -> Roles:
-        *own, barriers = refs
-        block = make_block(Consumer(warpgroup, card.arch), *own)
-        if by_ticket:
-            tickets = Tickets(order, *barriers)
-            return (
-                lambda: scheduler.for_each_ticket(tickets.draw, block.produce),
-                lambda: scheduler.for_each_ticket(tickets.receive, block.consume),
-            )
-        each_tile = functools.partial(scheduler.for_each_tile, order, no_steps=no_steps)
-        return lambda: each_tile(block.produce), lambda: each_tile(block.consume)
-
-    return warp_specialized.run(
-        roles,
-        Tickets.new_ref(scheduler.clusters) if by_ticket else scheduler.successors(),
-        *inputs,
-        card=card,
-        name=name,
-        out_type=list(outputs),
-        clusters=scheduler.clusters,
-        cluster=scheduler.cluster,
-        consumers=consumers,
-        registers=REGISTERS.get(consumers),
-        scratch=[*scratch, Tickets.barriers(consumers) if by_ticket else None],
-    )
-
-
-def load_per_row(row_gmem: Ref, start: jax.Array) -> jax.Array:
-    """Rows past the end are never stored, so any values in bounds will do for them."""
-    window = pl.ds(jnp.minimum(start, row_gmem.shape[0] - WGMMA_M), WGMMA_M)
-    return plgpu.load(row_gmem.at[window], layout=PER_ROW, optimized=False)
-
-
-def store_per_row(row_gmem: Ref, start: jax.Array, vector: jax.Array) -> None:
-    """`row_gmem` is a multiple of 64 long, so a warpgroup is inside it or outside."""
-
-    @pl.when(start < row_gmem.shape[0])
+    @pl.when(first_row < gmem.shape[0])
     def _() -> None:
-        row_gmem[pl.ds(start, WGMMA_M)] = vector
+        gmem[pl.ds(first_row, WGMMA_M)] = vector
