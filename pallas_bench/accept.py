@@ -1,4 +1,4 @@
-"""`python -m pallas_bench.accept RUN`: takes a change on purpose, though it failed a gate."""
+"""`python -m pallas_bench.accept RUN`: accepts a change that failed a gate but is meant."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from pallas_kernels.tuning import Tunable, fields_of
+from pallas_kernels.tuning import Config, Tunable, fields_of
 
 # How a row was timed. A `Case` asks for the "device" clock, which on an NVIDIA card is CUPTI's.
 type Clock = Literal["cupti", "wall", "wall_sync"]
@@ -19,7 +19,7 @@ type CacheState = Literal["cold", "warm"]
 
 BASELINE = "xla"
 JAX_PALLAS, TOKAMAX = "jax_pallas", "tokamax"  # The names of the suites' `Peer`s.
-# The emulator and the interpreter each get through this much in a few seconds.
+# The emulator and the interpreter can each run a case of this size in a few seconds.
 SMALL_FLOPS, SMALL_BYTES = 2**28, 2**22
 _INPUTS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray, np.generic, int, float, complex)
 
@@ -40,28 +40,28 @@ class Impl:
 
     Attributes:
       fn: Takes the case's inputs, or what `prepare` made of them.
-      kind: "xla" and "pallas" are jitted, and "host" is called as it is. Where no card can run
-        it, a "pallas" one is compiled for `--card` and emulated. By default, "pallas" if the
-        name starts with that, else "xla".
-      prepare: Untimed: turns the inputs into a tuple of arguments.
-      finish: Untimed: `finish(output, *inputs)` is what gets checked.
+      kind: "xla" and "pallas" functions are jitted, and a "host" function is called as it is.
+        Where no card can run a "pallas" function, it is compiled for `--card` and emulated. The
+        default is "pallas" if the name starts with that word, and otherwise "xla".
+      prepare: Turns the inputs into a tuple of arguments. It is not timed.
+      finish: `finish(output, *inputs)` returns what gets checked. It is not timed.
       carry: This many leading arguments are donated, and `fn` returns a tuple that starts
         with their next values.
-      configs: Dataclasses of one class for `--mode=tune` to try, the default first: yours, ours or
-        JAX's. `fn` is passed one as `config=`.
+      configs: The configs for `--mode=tune` to try, with the default first. They are instances of
+        one dataclass, which may be yours, ours or JAX's. `fn` is passed one as `config=`.
       tunable: In place of `configs`, the search space and cost model that a kernel of
         `pallas_kernels` offers. Its type is private.
       config: Fields of the config to fix.
-      platform: Run only on this: "cpu", "gpu", or "cuda" for NVIDIA's alone.
-      interpret: False skips the check on machines with no card, and lets the run pass with the
-        kernel unchecked. `--mode=verify` still checks it at full size. A string says why JAX's
-        interpreter cannot run the kernel; the emulator still does.
+      platform: The only platform to run on: "cpu", "gpu", or "cuda" for NVIDIA's GPUs alone.
+      interpret: Set it to False to skip the check on machines with no card. The run then passes
+        with the kernel unchecked, and `--mode=verify` still checks it at full size. Set it to a
+        string to say why JAX's interpreter cannot run the kernel. The emulator still runs it.
       missing: What must be installed before it can run, if anything. Its rows are skipped.
       note: Shown under every table that has this row.
-      tolerance: In place of the case's, for one that rounds more.
-      bytes: In place of the case's, for one whose weights are smaller.
-      describe: Untimed: `describe(output, *inputs)` returns a dict for the row's `extra`. Two
-        keys go to TensorBoard instead: "image", a uint8 array of (height, width, 3), and
+      tolerance: Replaces the case's tolerance, for an implementation that rounds more.
+      bytes: Replaces the case's `bytes`, for an implementation whose weights are smaller.
+      describe: `describe(output, *inputs)` returns a dict for the row's `extra`, and is not timed.
+        Two keys go to TensorBoard instead: "image", a uint8 array of (height, width, 3), and
         "curves", a dict of lists with a value for each step.
       parts: Functions of the same arguments as `fn`, such as its first stage. They are timed in
         the same rounds, as `extra["<name>_ms"]`.
@@ -126,8 +126,8 @@ class Case:
       expected: In place of `reference`, for an answer that JAX cannot trace or that depends on
         choices in the result. `expected(result, *inputs)` is called as it is.
       flops: Useful operations in one call.
-      counts: What one call of a model gets through, such as {"tokens": 10}. Each gives a rate.
-      once: A long job. After compiling, its one call is both checked and timed.
+      counts: What one call processes, such as {"tokens": 10}. Each count is reported as a rate.
+      once: Set it for a long job. It is called only once, and that call is checked and timed.
       bytes: The least memory traffic in one call.
       tolerance: The largest error allowed, relative to the reference's root mean square; or
         a tuple with one for each part of the output. By default it follows from `precision` and
@@ -137,8 +137,8 @@ class Case:
       precision: The tensor-core type whose peak bounds the rate, if any.
       clock: "device" is kernel time where the device reports it. "wall" waits once after many
         calls, and "wall_sync" after each.
-      stand_in: A smaller case with at least this one's Pallas `Impl`s, for the emulator to check
-        with this one's configs. A case that is small itself needs none.
+      stand_in: A smaller case, which the emulator checks under the full-size case's configs. It
+        must have the same Pallas `Impl`s. A case that is small itself needs no stand-in.
       on_cpu: A smaller case that a CPU times in place of this one. It may be the stand-in.
       data_parallel: The name of a case whose work this one does on every visible device at once.
         `flops` and `counts` are one device's. It has rows only where there are several devices.
@@ -176,8 +176,8 @@ class Case:
 
     def __post_init__(self) -> None:
         _check_name("a Case", self.name)
-        if problem := self._problem():
-            raise ValueError(f"Case {self.name!r}: {problem}")
+        if error := self._first_error():
+            raise ValueError(f"Case {self.name!r}: {error}")
         if not all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.inputs)):
             object.__setattr__(self, "make_inputs", self.make_inputs or Given(tuple(self.inputs)))
             object.__setattr__(self, "inputs", jax.tree.map(_spec, self.inputs))
@@ -186,7 +186,7 @@ class Case:
             shapes = ("x".join(map(str, x.shape)) or "1" for x in jax.tree.leaves(self.inputs))
             object.__setattr__(self, "shape", "+".join(dict.fromkeys(shapes)))
 
-    def _problem(self) -> str | None:
+    def _first_error(self) -> str | None:
         if not isinstance(self.inputs, list | tuple) or not all(
             isinstance(x, _INPUTS) for x in jax.tree.leaves(self.inputs)
         ):
@@ -217,12 +217,13 @@ def _spec(x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _with_tunable(impl: Impl, case_name: str) -> Impl:
+    """Gives an `Impl` that lists `configs` the `Tunable` that the tuner and its cache need."""
     if impl.tunable or not impl.configs:
         return impl
     fn = impl.fn
     while isinstance(fn, functools.partial):
         fn = fn.func
-    try:  # Helpers count as well, so hash the function's whole file where it has one.
+    try:  # The function's helpers decide its speed too, so hash its whole file if it has one.
         source = "".join(inspect.findsource(inspect.unwrap(fn))[0])
     except (OSError, TypeError):
         source = ""
@@ -235,7 +236,8 @@ def _with_tunable(impl: Impl, case_name: str) -> Impl:
     return dataclasses.replace(impl, tunable=dataclasses.replace(tunable, label=label))
 
 
-def _what_varies(listed: Sequence[Any], config: Any) -> str:
+def _what_varies(listed: Sequence[Config], config: Config) -> str:
+    """Labels a config with only those fields in which the listed configs differ."""
     others = [fields_of(other) for other in listed]
     own = fields_of(config).items()
     return " ".join(f"{k}={x}" for k, x in own if any(other.get(k) != x for other in others))
@@ -251,28 +253,31 @@ def tree_bytes(tree: Any) -> int:
 
 
 def inputs_hash(case: Case) -> str:
-    """Of the inputs' shapes and types, so that a gate can tell when a name gets other work."""
+    """Hashes the inputs' shapes and types, so that a gate can tell when a case has changed."""
     types = [(tuple(map(int, x.shape)), str(x.dtype)) for x in jax.tree.leaves(case.inputs)]
     return hashlib.sha256(repr(types).encode()).hexdigest()[:8]
 
 
 def footprint(case: Case) -> int:
-    """The least memory that a case needs. A model may read the same bytes many times."""
+    """Returns the least memory that a case needs, in bytes.
+
+    A model may read the same memory many times, so its traffic says nothing about its size.
+    """
     return max(0 if case.counts else case.bytes, tree_bytes(case.inputs))
 
 
 def is_small(case: Case) -> bool:
-    """Whether it can be checked whole without a card."""
+    """Whether a case is small enough to be checked whole without a card."""
     return case.flops <= SMALL_FLOPS and footprint(case) <= SMALL_BYTES
 
 
 def named_after(case: Case, small: Case | None) -> Case | None:
-    """A stand-in or a CPU's size, under the name that its rows have."""
+    """Returns a case's `stand_in` or `on_cpu` under the name that its rows have: `case@shape`."""
     if not small:
         return None
     says_its_shape = small.name != case.name and str(small.shape) in small.name
-    own = small.name if says_its_shape else f"{small.shape}, for {case.name}"
-    return dataclasses.replace(small, name=f"{case.name}@{small.shape}", title=small.title or own)
+    title = small.name if says_its_shape else f"{small.shape}, for {case.name}"
+    return dataclasses.replace(small, name=f"{case.name}@{small.shape}", title=small.title or title)
 
 
 def stand_in_of(case: Case) -> Case | None:
@@ -280,11 +285,11 @@ def stand_in_of(case: Case) -> Case | None:
 
 
 def sized(case: Case, name: str) -> Case:
-    """The case itself, or the smaller one whose rows have this name."""
+    """Returns the case itself, or its smaller form, whichever has this name."""
     sizes = case, stand_in_of(case), named_after(case, case.on_cpu)
     return next(one for one in sizes if one and one.name == name)
 
 
-def _check_name(what: str, name: Any) -> None:
+def _check_name(what: str, name: object) -> None:
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise ValueError(f"{what} needs a name that is one line of text, not {name!r}")

@@ -25,6 +25,7 @@ from jax.experimental.mosaic.gpu import core as mosaic
 from jax.experimental.mosaic.gpu import dialect as mosaic_dialect
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
+from jax.extend.core import Jaxpr, JaxprEqn
 from jaxlib.mlir import ir
 
 # Takes a function that launches one Pallas kernel, its operands' types, and the operand that
@@ -41,7 +42,7 @@ def is_race(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def raising_on_races() -> Iterator[None]:
-    """JAX 0.11 only sets a flag on a race, and drops it when the next kernel starts."""
+    """Raises if the interpreter finds a race. JAX 0.11 only sets a flag, and soon drops it."""
     detectors = []
     make = gpu_callbacks.GPURaceDetectionState
 
@@ -65,7 +66,7 @@ def register_cuda_plugin() -> None:
             importlib.import_module(f"jax_plugins.{newest}").initialize()
 
 
-def compile_only_devices(target_config: str, count: int) -> list[Any]:
+def compile_only_devices(target_config: str, count: int) -> list[jax.Device]:
     register_cuda_plugin()
     topology = topologies.get_topology_desc(
         "absent", "cuda", target_config=target_config, topology=f"1x1x{count}"
@@ -74,8 +75,8 @@ def compile_only_devices(target_config: str, count: int) -> list[Any]:
 
 
 @contextlib.contextmanager
-def default_device(device: Any) -> Iterator[None]:
-    """Mosaic reads the generation off the mesh or else this device, and takes a CPU for Hopper."""
+def default_device(device: jax.Device) -> Iterator[None]:
+    """Makes Mosaic lower for this device's generation. On a CPU, it would assume Hopper."""
     capability = tuple(map(int, device.compute_capability.split(".")))
     with (
         mock.patch("jax.extend.backend.get_default_device", lambda: device),
@@ -86,7 +87,7 @@ def default_device(device: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_any_mesh() -> Iterator[None]:
-    """`jax.set_mesh(None)` refuses to run while JAX is tracing."""
+    """Leaves the current mesh. Unlike `jax.set_mesh(None)`, it works while JAX is tracing."""
     with (
         sharding_impls._internal_use_concrete_mesh(mesh_lib.empty_concrete_mesh),
         jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh),
@@ -95,18 +96,18 @@ def outside_any_mesh() -> Iterator[None]:
 
 
 def triton_target(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
-    """The Triton back end asks for the generation by another way, which knows only real cards."""
+    """Makes the Triton back end lower for this generation. It would ask for a real card."""
     info = types.SimpleNamespace(compute_capability=10 * capability[0] + capability[1])
     return mock.patch.object(triton_registration.gpu_info_lib, "get_gpu_info", lambda: info)
 
 
 def cuda_folder() -> str:
-    """Where Mosaic looks for `bin/nvdisasm`."""
+    """Returns the folder in which Mosaic looks for `bin/nvdisasm`."""
     return mosaic.cuda_root
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Those of a program, of the functions that it calls, and of its kernels."""
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yields the equations of a program, of the functions that it calls, and of its kernels."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
@@ -114,12 +115,12 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def core_count(sms: int) -> contextlib.AbstractContextManager[Any]:
-    """Persistent kernels, JAX's among them, size their grids by the device's `core_count`."""
+    """Sets every device's `core_count`, by which persistent kernels size their grids."""
     return mock.patch.object(jax.Device, "core_count", sms, create=True)
 
 
 def force_dumps(module: Any) -> int:
-    """Mosaic dumps a kernel only the first time that it sees its hash, so this changes them.
+    """Changes the hash of each kernel, since Mosaic dumps one only when its hash is new.
 
     Returns the most shared memory that a launch asks for; ptxas knows only the static part.
     """
@@ -163,7 +164,7 @@ def interpret_triton_kernels() -> None:
     """From now on, `force_gpu_interpret_mode` sends `pallas_call` to the interpreter for Triton."""
     lower_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
 
-    def lower(ctx: Any, *args: Any, interpret: Any, **params: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *args: Any, interpret: Any, **params: Any) -> Any:
         if isinstance(interpret, InterpretGPUParams) and params["mesh"] is None:
             params.pop("kernel_arg_transforms", None)  # JAX 0.11 adds it for Mosaic's.
             interpret = True
@@ -181,13 +182,13 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
 
     @contextlib.contextmanager
     def trace_with_own_lines(*meshes: Any) -> Iterator[None]:
-        """In a gradient rule, JAX gives every operation the line of the forward call."""
+        """Keeps a kernel's own source lines. In a gradient rule, JAX uses the forward call's."""
         state = source_info_util._source_info_context
         unplaced = source_info_util.SourceInfo(None, state.context.name_stack)
         with trace_as_usual(*meshes), mock.patch.object(state, "context", unplaced):
             yield
 
-    def lower_launch(ctx: Any, *args: Any, **params: Any) -> Any:
+    def lower_launch(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         if not (substitute := substitute_now()):
             raise NotImplementedError("a Mosaic GPU kernel needs a GPU, or pallas_bench.emulate")
         aliases = {result: operand for operand, result in params.get("input_output_aliases", ())}
@@ -197,7 +198,7 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
         launch = functools.partial(mosaic.mosaic_gpu_p.bind, **kept)
         return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
 
-    def lower_triton_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
+    def lower_triton_kernel(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         if not (substitute := substitute_now()):
             return lower_call_as_usual(ctx, *args, **params)
         aliases = {result: operand for operand, result in params["input_output_aliases"]}
@@ -206,7 +207,7 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
             ctx.set_tokens_out(ctx.tokens_in)
         return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
 
-    def lower_pallas_kernel(ctx: Any, *args: Any, **params: Any) -> Any:
+    def lower_pallas_kernel(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         if not (substitute_now() and isinstance(params["meshes"][0], pallas_gpu.Mesh)):
             return lower_as_usual(ctx, *args, **params)
         with mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", lower_launch):

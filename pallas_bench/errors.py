@@ -1,4 +1,4 @@
-"""Exit statuses, and the errors that are no bug of ours."""
+"""Exit statuses, and the errors that are reported to the user without a traceback."""
 
 import enum
 
@@ -12,11 +12,11 @@ class Exit(enum.IntEnum):
 
 
 class UsageError(ValueError):
-    """Bad flags or input. Shown as one message, without a traceback."""
+    """The flags or the input are bad."""
 
 
 def cause_of(error: Exception) -> str:
-    """For a message about a failed write."""
+    """Describes why a write failed, in a few words for a message."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     return f"{type(error).__name__}: {error}"

@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
             brief |= request.benchmark_report_aggregates_only
             sys.stdout.write(google_benchmark.render(outcome.run, request.benchmark_format, brief))
         sys.stdout.flush()
-    except (BrokenPipeError, SystemExit):  # The reader has left. rich exits when it sees that.
+    except (BrokenPipeError, SystemExit):  # The pipe was closed. rich then raises SystemExit.
         command_line.discard_output()
     except OSError as error:
         command_line.discard_output()

@@ -72,7 +72,11 @@ def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: 
 
 
 def bench(
-    fn: Callable[..., Any], /, *arrays: Any, baseline: Callable[..., Any] | None = None, **how: Any
+    fn: Callable[..., Any],
+    /,
+    *arrays: Any,
+    baseline: Callable[..., Any] | None = None,
+    **settings: Any,
 ) -> Results:
     """Checks `fn(*arrays)` against `baseline(*arrays)` and times both, in this process.
 
@@ -81,20 +85,21 @@ def bench(
     Args:
       baseline: The same computation in JAX ops. Without it or a `reference`, nothing is checked,
         and the status of a Pallas kernel is 2.
-      **how: Of `Case`: reference, flops, bytes, tolerance, scale, precision, clock and title. Of
-        the flags: mode, card, cache, seed, max_time, benchmark_repetitions and min_speedup.
+      **settings: These fields of `Case`: reference, flops, bytes, tolerance, scale, precision,
+        clock and title. These flags: mode, card, cache, seed, max_time, benchmark_repetitions and
+        min_speedup.
 
     Returns:
       The rows, `fn`'s first. A wrong result or a hazard is a row's `status`; other errors raise.
     """
-    if unknown := [name for name in how if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
+    if unknown := [name for name in settings if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
         known = ", ".join(("baseline", *CASE_KEYS, *BENCH_FLAGS))
         raise TypeError(f"bench has no keyword {unknown[0]!r}; it takes {known}")
-    flags = [text for name in BENCH_FLAGS for text in _as_flags(name, how.get(name))]
+    flags = [text for name in BENCH_FLAGS for text in _as_flags(name, settings.get(name))]
     request = command_flags.parse(flags, needs_cases=False)
     if request.options.mode == "tune":
         raise ValueError("bench takes no configs to tune; give a Case to pallas_bench.run")
-    fields: Any = {name: how[name] for name in CASE_KEYS if name in how}
+    fields = {name: settings[name] for name in CASE_KEYS if name in settings}
     if not (baseline or fields.get("reference")):
         fields["expected"] = checking.nothing_to_compare
     others = [Impl(BASELINE, baseline)] if baseline else []
@@ -104,14 +109,14 @@ def bench(
     with compiler.tracing_for(card) if compiler.available() else pk.target(card):
         traced = jax.jit(lambda *xs: fn(*xs)).trace(*case.inputs)
     own = Impl("pallas" if requirements.holds_kernel(traced.jaxpr) else "jax", fn)
-    least = case.bytes or tree_bytes((case.inputs, traced.out_info))
-    case = dataclasses.replace(case, impls=[own, *others], bytes=least)
+    least_bytes = case.bytes or tree_bytes((case.inputs, traced.out_info))
+    case = dataclasses.replace(case, impls=[own, *others], bytes=least_bytes)
     variants = selection.variants_of(Origin(SUITE, pickled=b""), case)
     outcome = runner.execute_here(variants, request)
     return Results(outcome)
 
 
-def _as_flags(name: str, value: Any) -> list[str]:
+def _as_flags(name: str, value: object) -> list[str]:
     if value is None:
         return []
     if value is True or value is False:
@@ -123,5 +128,5 @@ def _as_flags(name: str, value: Any) -> list[str]:
     return [f"--{name}={_joined(value)}"]
 
 
-def _joined(value: Any) -> str:
+def _joined(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

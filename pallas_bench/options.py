@@ -1,4 +1,4 @@
-"""What a run was asked to do. It crosses to the workers, which build the cases from it again."""
+"""What a run was asked to do. Workers get the options too, and build the cases from them."""
 
 import contextlib
 import csv
@@ -6,39 +6,58 @@ import dataclasses
 import io
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 from pallas_bench.errors import UsageError
 from pallas_kernels.hardware import CARDS, H100, Card
+
+type Scalar = bool | int | float | str
 
 MAX_COMBINATIONS = 1000
 
 
 class Flag:
-    """absl's `DEFINE_<kind>`, less the name. `parse` turns its value into the one that is used."""
+    """The declaration of a flag, whose name is given elsewhere.
 
-    def __init__(self, kind: str, default: Any, text: str, parse: Any = None, **how: Any) -> None:
-        self.kind, self.default, self.text, self.how = kind, default, text, how
-        self.parse = parse or (lambda value: value)
+    Attributes:
+      kind: Chooses absl's function `DEFINE_<kind>`.
+      text: The flag's help.
+      parse: Turns absl's value into the one that the harness uses.
+      absl_arguments: Further keyword arguments of absl's function, such as `lower_bound`.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        default: object,
+        text: str,
+        parse: Callable[[Any], Any] = lambda value: value,
+        **absl_arguments: object,
+    ) -> None:
+        self.kind, self.default, self.text = kind, default, text
+        self.parse, self.absl_arguments = parse, absl_arguments
 
 
-def _flag(*details: Any, **how: Any) -> Any:
-    flag = Flag(*details, **how)
+def _flag(*args: Any, **kwargs: Any) -> Any:
+    """Declares a dataclass field that is set by the flag of its name. Takes `Flag`'s arguments."""
+    flag = Flag(*args, **kwargs)
     return dataclasses.field(default=flag.parse(flag.default), metadata={"flag": flag})
 
 
 def _choice(choices: str, text: str) -> Any:
+    """Declares a flag that takes one of these space-separated words. The first is the default."""
     values = choices.split()
     return _flag("enum", values[0], text, enum_values=values, case_sensitive=False)
 
 
 def names(listed: Sequence[str] | None) -> tuple[str, ...]:
+    """Drops the empty and the repeated items of a list flag."""
     return tuple(dict.fromkeys(filter(None, listed or ())))
 
 
-def as_list_flag(items: Iterable[Any]) -> str:
-    """absl reads a list as a line of CSV, so an item with a comma needs quotes."""
+def as_list_flag(items: Iterable[object]) -> str:
+    """Writes the value of a list flag. absl reads it as CSV, so a comma in an item is quoted."""
     csv.writer(line := io.StringIO(), lineterminator="").writerow(items)
     return line.getvalue()
 
@@ -55,7 +74,8 @@ def parse_threshold(text: str) -> float:
     return value / 100 if percent else value
 
 
-def _config(given: Sequence[str] | None) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+def _config(given: Sequence[str] | None) -> tuple[tuple[str, tuple[Scalar, ...]], ...]:
+    """Parses the uses of `--config` into each field's name and values."""
     fields: dict[str, list[str]] = {}
     for text in given or ():
         name, _, listed = (part.strip() for part in text.partition("="))
@@ -71,7 +91,7 @@ def _config(given: Sequence[str] | None) -> tuple[tuple[str, tuple[Any, ...]], .
     return grid
 
 
-def _scalar(text: str) -> Any:
+def _scalar(text: str) -> Scalar:
     for convert in (int, float):
         with contextlib.suppress(ValueError):
             return convert(text)
@@ -83,11 +103,11 @@ class Options:
     """The flags that bear on a run's rows, parsed. A run stores them."""
 
     suite: tuple[str, ...] = _flag("list", None, "The suites to run, or all.", names)
-    all_suites: bool = False  # They were chosen as "all", and so none of them by name.
+    all_suites: bool = False  # `--suite=all` was given.
     cases: tuple[str, ...] = _flag(
         "multi_string", None, "A Python file that defines your own Cases. Repeatable.", names
     )
-    mode: str = _choice(
+    mode: Literal["bench", "verify", "inspect", "tune"] = _choice(
         "bench verify inspect tune",
         "Measure; check thoroughly, with no timing; read machine code; or search configs.",
     )
@@ -98,7 +118,9 @@ class Options:
     impls: tuple[str, ...] = _flag(
         "list", None, "Only these implementations, such as pallas,xla.", names
     )
-    device: str = _choice("auto gpu cpu", "gpu fails at once where JAX has none.")
+    device: Literal["auto", "gpu", "cpu"] = _choice(
+        "auto gpu cpu", "gpu fails at once where JAX has none."
+    )
     card: str = _choice(
         " ".join(["auto", *CARDS]), "The card to compile and emulate for: this machine's, or h100."
     )
@@ -108,10 +130,12 @@ class Options:
         "float", None, "Seconds that one phase of a case, such as a compile or a call, may take."
     )
     budget: float | None = _flag("float", None, "Seconds for the run, which then stops cleanly.")
-    config: tuple[tuple[str, tuple[Any, ...]], ...] = _flag(
+    config: tuple[tuple[str, tuple[Scalar, ...]], ...] = _flag(
         "multi_string", None, "FIELD=A,B: a Pallas row for each combination. Repeatable.", _config
     )
-    clock: str = _choice("auto wall", "wall times on the host, and never starts the profiler.")
+    clock: Literal["auto", "wall"] = _choice(
+        "auto wall", "wall times on the host, and never starts the profiler."
+    )
     cache: str = _choice("cold warm", "Whether inputs are out of the L2 cache or in it.")
     cpu_cores: int = _flag(
         "integer", 1, "Cores for timing on a CPU, or 0 for all. One is far steadier.", lower_bound=0
@@ -155,10 +179,10 @@ class Options:
     repeat_flags: tuple[str, ...] = ()
 
     def target(self, real: Card | None) -> Card:
-        """The card that Pallas rows are for, on a machine that has this one or none."""
+        """Returns the card that Pallas rows are for: the machine's real one, or else `--card`."""
         return real or CARDS.get(self.card, H100)
 
-    def overrides_for(self, config_type: type) -> list[dict[str, Any]]:
+    def overrides_for(self, config_type: type) -> list[dict[str, Scalar]]:
         """Returns each combination of `--config`'s values, if this class has all of its fields."""
         values = dict(self.config)
         fields = {field.name for field in dataclasses.fields(config_type)}
@@ -174,7 +198,7 @@ class Options:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """The options, and where the results go. A run does not store the second part."""
+    """A run's options, and the flags that say where its results go, which are not stored."""
 
     options: Options
     upload: str | None = _flag(

@@ -22,10 +22,11 @@ MAX_FLAGFILE_DEPTH = 10
 
 
 class HelpRequested(Exception):
-    """absl's own --help exits 1, and lists only the main module's flags."""
+    """Carries the text of `--help`. absl's own exits with 1, and lists only one module's flags."""
 
 
 def run(command: Callable[[Sequence[str]], int]) -> NoReturn:
+    """Runs a command on the process's arguments, and exits with its status."""
     try:
         status = command(sys.argv[1:])
         sys.stdout.flush()
@@ -47,19 +48,19 @@ def run(command: Callable[[Sequence[str]], int]) -> NoReturn:
 
 
 def complain(error: Exception, status: Exit = Exit.OK) -> Exit:
-    """Gives the exit status, in which a failed write must not hide a failed row or gate."""
+    """Prints an error and returns the exit status. That of a failed row or gate takes priority."""
     with contextlib.suppress(OSError):
         print(without_controls(f"error: {error}"), file=sys.stderr)
     return status or Exit.USAGE
 
 
 def discard_output() -> None:
-    """Or Python would try the write again as it exits."""
+    """Drops unwritten output, which Python would otherwise try to write again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def expand_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
-    """As absl does, but a BOM, indentation, a comment or quotes are no obstacle."""
+    """Expands `--flagfile`. Unlike absl, it accepts a BOM, indentation, comments and quotes."""
     expanded, remaining = [], iter(arguments)
     for argument in remaining:
         name, has_value, path = argument.partition("=")
@@ -76,7 +77,7 @@ def expand_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
 
 
 def _flag_in(line: str) -> str:
-    """Drops a comment at the end, and quotes around the whole value, which keep a # in it."""
+    """Returns a line's flag without its comment. A value that holds a # must be in quotes."""
     if quoted := re.fullmatch(r"""([^=\s]*=|)(["'])(.*?)\2(\s+#.*)?""", line):
         return quoted[1] + quoted[3]
     return re.sub(r"\s+#.*", "", line)
@@ -86,7 +87,7 @@ def define(declared: Mapping[str, Flag]) -> flags.FlagValues:
     values = flags.FlagValues()
     for name, flag in declared.items():
         add = getattr(flags, f"DEFINE_{flag.kind}")
-        add(name, flag.default, help=flag.text, flag_values=values, **flag.how)
+        add(name, flag.default, help=flag.text, flag_values=values, **flag.absl_arguments)
     return values
 
 
@@ -119,7 +120,7 @@ def help_text(values: flags.FlagValues, usage: str) -> str:
 
 
 def check_writable(path: str, flag: str) -> None:
-    """Changes nothing: a run that is refused later must not have emptied the file."""
+    """Refuses a file that cannot be written. It is not opened, since that would empty it."""
     file = pathlib.Path(os.path.expanduser(path))
     try:
         writable = not file.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)

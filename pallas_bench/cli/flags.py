@@ -70,20 +70,20 @@ def parse(arguments: Sequence[str], needs_cases: bool = True) -> Request:
     return _resumed(arguments, values) if values.resume else _parse(arguments, needs_cases)
 
 
-def working_directory(request: Request) -> contextlib.AbstractContextManager[Any]:
+def working_directory(request: Request) -> contextlib.AbstractContextManager[None]:
     """Enters the folder that a resumed run began in, which its relative paths start from."""
     resumed = request.options.resume
     return _in_folder_of(store.load(resumed)) if resumed else contextlib.nullcontext()
 
 
-def _in_folder_of(run: store.Run) -> contextlib.AbstractContextManager[Any]:
+def _in_folder_of(run: store.Run) -> contextlib.AbstractContextManager[None]:
     folder = run.context.get("working_directory", "")
     # It is gone if the project was moved, and the user is then likely to be in its new place.
     return contextlib.chdir(folder) if os.path.isdir(folder) else contextlib.nullcontext()
 
 
 def _resumed(arguments: Sequence[str], values: flags.FlagValues) -> Request:
-    """A resumed run has the flags that it had. Others may be added if they change no row."""
+    """Returns a resumed run's stored flags, with any new ones that change no row."""
     path = values.resume
     if path.lower() in (store.LATEST, "true"):
         path = os.path.join(values.logdir, store.LATEST)
@@ -105,7 +105,7 @@ def _resumed(arguments: Sequence[str], values: flags.FlagValues) -> Request:
 
 
 def _baseline_path(path: str) -> str:
-    """`LOGDIR/latest` stays a link, since as a baseline it may mean an older run than its own."""
+    """Makes a path absolute. `LOGDIR/latest` stays a link, since it may mean an older run."""
     link = store.latest_link(path)
     return str(link.absolute()) if link else os.path.realpath(os.path.expanduser(path))
 
@@ -121,7 +121,7 @@ def _parse(arguments: Sequence[str], needs_cases: bool) -> Request:
     if values.min_speedup is not None and not 0 < values.min_speedup < math.inf:
         raise UsageError(f"--min_speedup must be a positive number, not {values.min_speedup:g}")
     for name in ("baseline", "upload", "scheduler", "benchmark_out"):
-        if values[name].value == "":  # As an unset variable gives; it must not turn a gate off.
+        if values[name].value == "":  # An unset shell variable must not turn a gate off.
             raise UsageError(f"--{name} is empty")
     for name in ("baseline", "min_speedup", "profile"):
         modes = ("bench", "inspect") if name == "baseline" else ("bench",)
@@ -165,6 +165,7 @@ def _split_jax_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _serialized(values: flags.FlagValues, left_out: Sequence[str]) -> list[str]:
+    """Turns the flags that were given back into arguments, apart from those in `left_out`."""
     given = [name for name in values if values[name].present and name not in left_out]
     if values.mode == "tune" and "config" in left_out:  # A trial is repeated with --config.
         given.remove("mode")

@@ -12,7 +12,10 @@ from pallas_kernels import ptxas
 
 
 def tool(name: str) -> str | None:
-    """The ptxas that Mosaic runs. Any other tool is JAX's own, or else the system's."""
+    """Returns the path of a CUDA tool.
+
+    For ptxas, it is the one that Mosaic runs. Any other tool is JAX's own, or else the system's.
+    """
     if name == "ptxas":
         return ptxas.choose()
     folders = [f"{compat.cuda_folder()}/bin", *os.get_exec_path(), "/usr/local/cuda/bin"]
@@ -20,7 +23,7 @@ def tool(name: str) -> str | None:
 
 
 def disassembler_variables() -> dict[str, str]:
-    """Shows Mosaic where nvdisasm is. It looks only in the `bin` of one folder."""
+    """Returns the environment under which Mosaic finds nvdisasm. It looks in only one folder."""
     if not (path := tool("nvdisasm")):
         return {}
     return {"MOSAIC_GPU_CUDA_ROOT": str(pathlib.Path(path).resolve().parents[1])}

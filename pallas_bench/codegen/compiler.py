@@ -35,15 +35,18 @@ class Program:
     smem_bytes: int  # Of the launch that asks for the most.
 
 
+MAX_CACHED_PROGRAMS = 64
 _programs: dict[bytes, Program] = {}
 
 
 def available() -> bool:
+    """Whether the packages that compile without a card are installed."""
     return ptxas.cuda_major() is not None
 
 
 @functools.cache
-def _devices(card: Card, count: int = 1) -> list[Any]:
+def _devices(card: Card, count: int = 1) -> list[jax.Device]:
+    """Returns devices that XLA can compile for, made from a description of the card."""
     major, minor = card.arch.capability
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     description = f"""
@@ -111,17 +114,19 @@ def compile_for(
     key = hashlib.sha256(f"{card} {sass} {(text := lowered.as_text())}".encode()).digest()
     if key not in _programs:
         _programs[key] = _compile(card, lowered, sass, triton.CALL_TARGET in text)
-        if len(_programs) > 64:
+        if len(_programs) > MAX_CACHED_PROGRAMS:
             del _programs[next(iter(_programs))]
     return _programs[key]
 
 
-def _mesh_like(mesh: Any, card: Card) -> jax.sharding.Mesh:
+def _mesh_like(
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh, card: Card
+) -> jax.sharding.Mesh:
     devices = np.reshape(_devices(card, mesh.size), mesh.axis_sizes)
     return jax.sharding.Mesh(devices, mesh.axis_names, mesh.axis_types)
 
 
-def _compile(card: Card, lowered: Any, sass: bool, has_triton: bool) -> Program:
+def _compile(card: Card, lowered: jax.stages.Lowered, sass: bool, has_triton: bool) -> Program:
     parts = ["PTX", "PTXAS", "HOST_LLVM", *(["SASS"] if sass else [])]
     dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in parts}
     smem_bytes = compat.force_dumps(lowered.compiler_ir())
@@ -148,7 +153,7 @@ def _compile(card: Card, lowered: Any, sass: bool, has_triton: bool) -> Program:
 
 @contextlib.contextmanager
 def _captured_stdout() -> Iterator[IO[bytes]]:
-    """Dumps go to standard output. `MOSAIC_GPU_DUMP_TO` would add 70 MB of MLIR a kernel."""
+    """Captures the dumps. Sending them to `MOSAIC_GPU_DUMP_TO` would add 70 MB for each kernel."""
     sys.stdout.flush()
     saved = os.dup(1)
     with tempfile.TemporaryFile() as file:

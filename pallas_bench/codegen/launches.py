@@ -34,9 +34,10 @@ type _Computation = dict[str, _Op]  # In order, so the root is last.
 
 
 def count(hlo: str) -> Counts:
-    """In one call. A loop counts each time round, or once if its trips are decided at run time.
+    """Counts the launches in one call of a program.
 
-    A library call or a copy counts as one launch, and a conditional as its busiest branch.
+    A loop's body counts once for each trip, or only once if the trips are decided at run time. A
+    library call or a copy counts as one launch, and a conditional as its busiest branch.
     """
     computations, entry = _parse(hlo)
 
@@ -98,7 +99,7 @@ def _fusion_bytes(ops: _Computation) -> int:
 
 
 def _read(name: str, ops: _Computation) -> int:
-    """How much of a fusion's value its users need."""
+    """Returns how many bytes of a value inside a fusion its users read."""
     parts = (
         _read(user, ops) if op.opcode == "bitcast" else _read_by(op, name, ops)
         for user, op in ops.items()
@@ -108,7 +109,10 @@ def _read(name: str, ops: _Computation) -> int:
 
 
 def _read_by(op: _Op, name: str, ops: _Computation) -> int:
-    """A slice reads only what it returns, and an update in place reads none of its target."""
+    """Returns how many bytes of the operand `name` an op reads.
+
+    A slice reads only what it returns, and an update in place reads none of its target.
+    """
     if name == op.operands[0] and op.opcode in (*_SLICES, "dynamic-update-slice"):
         return _bytes(op) if op.opcode in _SLICES else 0
     return _bytes(ops[name])

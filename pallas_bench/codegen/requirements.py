@@ -1,8 +1,7 @@
 """What a traced function needs of a card. On the wrong one, the compiler may abort the process."""
 
-from typing import Any
-
 import jax
+from jax.extend.core import Jaxpr
 
 from pallas_bench import compat
 from pallas_bench.errors import Unsupported
@@ -10,7 +9,7 @@ from pallas_kernels.hardware import CARDS, Card
 
 # The last is one of our ops under an Auto mesh, whose kernels appear only when it is lowered.
 _KERNELS = ("pallas_call", "mpmd_map", "mosaic_gpu_p", "pallas_partitioned")
-# By the start of a primitive's name: what it is, and the major capabilities that have it.
+# For the start of a primitive's name: the feature, the GPUs that have it, and their major versions.
 _INSTRUCTIONS = {
     "wgmma": ("wgmma", "a Hopper GPU", range(9, 10)),
     "tcgen05": ("tcgen05", "a Blackwell data-centre GPU", range(10, 12)),
@@ -25,11 +24,11 @@ _INSTRUCTIONS = {
 }
 
 
-def holds_kernel(jaxpr: Any) -> bool:
+def holds_kernel(jaxpr: Jaxpr) -> bool:
     return any(equation.primitive.name in _KERNELS for equation in compat.equations(jaxpr))
 
 
-def check(jaxpr: Any, card: Card) -> None:
+def check(jaxpr: Jaxpr, card: Card) -> None:
     """Raises `Unsupported` if the function has a kernel that this card or this JAX cannot run."""
     names = set()
     for equation in compat.equations(jaxpr):

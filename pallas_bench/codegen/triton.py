@@ -22,7 +22,7 @@ def dump_options(folder: str) -> dict[str, Any]:
 
 
 def read_dump(folder: str, hlo: str, arch: Arch, sass: bool) -> list[MachineCode]:
-    """The dump has XLA's own kernels too. Pallas's have the names that their calls give them."""
+    """Returns the Pallas kernels in XLA's dump. Their names tell them apart from XLA's own."""
     calls = [line for line in hlo.splitlines() if CALL_TARGET in line]
     names = {re.findall(r'\bname = "(\w+)"', call)[-1] for call in calls}
     launches = "".join(f.read_text() for f in pathlib.Path(folder).glob("*thunk_sequence.txt"))
@@ -47,13 +47,13 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 
 def _assemble(file: pathlib.Path, ptx: str, sass: bool) -> tuple[str, str]:
-    """XLA keeps neither ptxas's log nor the SASS, so this runs ptxas again."""
+    """Returns ptxas's log and the SASS. XLA keeps neither, so this runs ptxas again."""
     target, cubin = re.findall(r"\.target (\w+)", ptx)[0], file.with_suffix(".cubin")
     log = _run("ptxas", "-v", "-arch", target, file, "-o", cubin).stderr
     return log, _run("nvdisasm", "-c", cubin).stdout if sass else ""
 
 
-def _run(tool: str, *arguments: Any) -> subprocess.CompletedProcess[str]:
+def _run(tool: str, *arguments: str | pathlib.Path) -> subprocess.CompletedProcess[str]:
     if not (path := assembler.tool(tool)):
         raise DumpError(f"{tool} was not found; the inspect extra brings it")
     done = subprocess.run([path, *arguments], capture_output=True, text=True)

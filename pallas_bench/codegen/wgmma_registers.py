@@ -30,7 +30,7 @@ class _Running(NamedTuple):
 
 
 def overwrites(code: Sequence[Instruction], labels: Mapping[str, int]) -> list[Instruction]:
-    """Follows every path through the kernel. `labels` has each label's place in `code`."""
+    """Returns the faulty instructions on any path. `labels` has each label's index in `code`."""
     if not any(map(_left_operand, code)):
         return []
     found: set[int] = set()
@@ -72,7 +72,7 @@ def _successors(instruction: Instruction, place: int, labels: Mapping[str, int])
 
 
 def _left_operand(instruction: Instruction) -> range:
-    """Empty unless this is a `wgmma` whose left operand is in registers."""
+    """Returns the registers of a `wgmma`'s left operand, if that is in registers."""
     found = "GMMA" in instruction.opcode and re.match(r"R\d+, R(\d+)", instruction.operands)
     return range(int(found[1]), int(found[1]) + 4) if found else range(0)
 

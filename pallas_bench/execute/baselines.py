@@ -34,7 +34,7 @@ class Baseline:
         return cls(path, store.load(path), earlier)
 
     def for_run(self, new: Run, force: bool) -> Run:
-        """Needs only the context of `new` and the rows that it will have, so it can come first."""
+        """Returns the run to compare with. `new` needs only its context and its blank rows."""
         if self.earlier is not None:
             return self._newest_that_serves(new, force)
         if not force:
@@ -42,7 +42,11 @@ class Baseline:
         return self.named
 
     def _newest_that_serves(self, new: Run, force: bool) -> Run:
-        """After a gate has failed, runs with no gate have the same fault until one passes again."""
+        """Searches the history from the newest run back.
+
+        A run that had no gate is passed over if the last gate before it failed, since it most
+        likely has the same regression.
+        """
         ungated = None  # The newest run with no gate that could serve, unless a failure is older.
         reasons = []
         for run in self._history(new):
@@ -67,19 +71,20 @@ class Baseline:
         )
 
     def _history(self, new: Run) -> Iterator[Run]:
-        """The other runs that share a suite with `new`, newest first."""
+        """Yields the other runs that share a suite with `new`, newest first."""
         chosen = selection.suite_names(new)
         for folder in self.earlier or ():
             if os.path.exists(folder / store.RESULTS):  # It is absent if a run was killed at once.
                 run = store.load(folder)
                 others = selection.suite_names(run)
-                related = chosen & others or not (chosen and others)  # A notebook's have no flag.
+                # A notebook's cases are chosen by no flag, so its runs name no suite.
+                related = chosen & others or not (chosen and others)
                 if related and not run.is_same_run(new):
                     yield run
 
 
 def failed_rows(run: Run) -> list[Row]:
-    """Those that were wrong or crashed, and the user's kernels that were never checked."""
+    """Returns the rows that failed, and the user's kernels that were never checked."""
     unchecked = [kernel.row for kernel in kernels.unchecked(run.rows)]
     return [*(row for row in run.rows if row.failed), *unchecked]
 
@@ -96,7 +101,7 @@ def _check_fits(old: Run, new: Run) -> None:
 
 
 def _objection(old: Run, new: Run, force: bool) -> str | None:
-    """Why a run that the user did not name cannot be the baseline of `new`."""
+    """Returns why a run from the history cannot be the baseline of `new`, if it cannot."""
     if old.context.get("mode") != new.context.get("mode"):
         return f"it had --mode={old.context.get('mode')}"
     if force:
@@ -108,7 +113,7 @@ def _objection(old: Run, new: Run, force: bool) -> str | None:
     wanted = {row.key for row in new.rows}
     if failed := [row for row in failed_rows(old) if row.key in wanted]:
         return f"{failed[0].case} ({failed[0].impl}) failed in it"
-    # A row that the same flags did not give then is one that has been written since.
+    # If the same flags did not give a row then, it has been added since, which is no objection.
     selected = selection.selected_by(old, old)
     same_flags = all(
         old.flags.get(name) == strict_json(new.flags.get(name))

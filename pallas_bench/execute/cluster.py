@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pallas_bench.errors import UsageError
 from pallas_bench.execute import environment
@@ -24,12 +24,15 @@ from pallas_bench.results import Row
 from pallas_bench.worker.tasks import Task
 from pallas_kernels import files
 
+if TYPE_CHECKING:
+    import distributed
+
 CONNECT_SECONDS = 10
 WAIT_FOR_WORKERS_SECONDS = 120
 
 
 class ClusterPool:
-    """As `Pool`. Dask gives the task of a worker that dies to another."""
+    """A `Pool` whose workers are on a cluster. If one dies, Dask gives its task to another."""
 
     def __init__(self, options: Options) -> None:
         try:
@@ -53,12 +56,14 @@ class ClusterPool:
             raise
 
     def _shared_device(self) -> Device:
-        """What every worker has. Speedups and histories would mean little on a mixed cluster."""
+        """Returns the workers' device. It refuses a mixed cluster, whose times would differ."""
         try:
             self._client.wait_for_workers(1, timeout=WAIT_FOR_WORKERS_SECONDS)
             probe = functools.partial(self._client.submit, _probe, self._run, self._options)
-            how = {"pure": False, "allow_other_workers": True}
-            probes = [probe(workers=[address], **how) for address in self._client.nthreads()]
+            probes = [
+                probe(workers=[address], pure=False, allow_other_workers=True)
+                for address in self._client.nthreads()
+            ]
             devices = self._client.gather(probes)
         except Exception as error:
             raise UsageError(f"the cluster's workers could not start: {error}") from None
@@ -74,7 +79,7 @@ class ClusterPool:
         self._log, self._stop = log, stop
 
     def map(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, list[Row]]]:
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
         waiting = {}
         for task in tasks:
             future = self._client.submit(_perform, self._run, task, self.device, pure=False)
@@ -111,7 +116,7 @@ class ClusterPool:
             return self._client.status == "running" and bool(self._client.nthreads())
         return False
 
-    def _collect(self, future: Any, task: Task) -> tuple[Task, list[Row]]:
+    def _collect(self, future: "distributed.Future", task: Task) -> tuple[Task, list[Row]]:
         try:
             rows, log = future.result()
         except (Exception, concurrent.futures.CancelledError) as error:
@@ -129,13 +134,13 @@ def _failed(task: Task, message: str) -> list[Row]:
 # The rest runs on the cluster's workers.
 
 
-# By run and card: its process, and a lock that is held while that process is busy.
-_seats: dict[tuple[str, str | None], tuple[Worker, threading.Lock]] = {}
+# For each run and card: its worker, and a lock that is held while that worker is busy.
+_card_workers: dict[tuple[str, str | None], tuple[Worker, threading.Lock]] = {}
 
 
 @contextlib.contextmanager
-def _free_seat(run: str, options: Options) -> Iterator[Worker]:
-    """Waits for a card that no other task on this host has, in this process or another."""
+def _worker_on_a_free_card(run: str, options: Options) -> Iterator[Worker]:
+    """Waits for a card that no other task on this host is using, and yields its worker."""
     uuids = () if options.device == "cpu" else cuda.uuids()
     # Under Slurm every job calls its own card 0, so a lock takes the card's UUID.
     cards: dict[str, str | None] = {
@@ -151,19 +156,22 @@ def _free_seat(run: str, options: Options) -> Iterator[Worker]:
             except BlockingIOError:
                 time.sleep(0.05)
                 continue
-            if (run, card) not in _seats:
+            if (run, card) not in _card_workers:
                 handle, log = tempfile.mkstemp(prefix="pallas_bench-", suffix=".log")
                 os.close(handle)
                 launch = environment.device_worker(options, options.device == "cpu", card)
-                _seats[run, card] = Worker(launch, pathlib.Path(log), Stop()), threading.Lock()
-            worker, busy = _seats[run, card]
+                _card_workers[run, card] = (
+                    Worker(launch, pathlib.Path(log), Stop()),
+                    threading.Lock(),
+                )
+            worker, busy = _card_workers[run, card]
             with busy:
                 yield worker
             return
 
 
 def _probe(run: str, options: Options) -> Device:
-    with _free_seat(run, options) as worker:
+    with _worker_on_a_free_card(run, options) as worker:
         try:
             return worker.device()
         except WorkerFailure as failure:
@@ -171,7 +179,7 @@ def _probe(run: str, options: Options) -> Device:
 
 
 def _perform(run: str, task: Task, expected: Device) -> tuple[list[Row], bytes]:
-    with _free_seat(run, task.options) as worker:
+    with _worker_on_a_free_card(run, task.options) as worker:
         worker.expected = expected  # This host may have joined after the run began.
         start = worker.log.stat().st_size
         rows = worker.run(task)
@@ -181,8 +189,8 @@ def _perform(run: str, task: Task, expected: Device) -> tuple[list[Row], bytes]:
 
 
 def _close(run: str) -> None:
-    for key in [key for key in _seats if key[0] == run]:
-        worker, busy = _seats.pop(key)
+    for key in [key for key in _card_workers if key[0] == run]:
+        worker, busy = _card_workers.pop(key)
         worker.stop.interrupted.set()
         with busy:
             worker.close()

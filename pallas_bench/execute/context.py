@@ -53,7 +53,7 @@ def describe(device: Device, options: Options, origins: Sequence[Origin]) -> dic
 
 
 def check_resumable(before: dict[str, Any], now: dict[str, Any]) -> None:
-    """One run's rows must come from one device, and one version of the code and the inputs."""
+    """Refuses to mix rows from different devices, code or inputs in one run."""
     for key in ("device", "driver", "commit", "versions", "xla_flags"):
         if before.get(key) != now[key]:
             raise UsageError(
@@ -71,7 +71,7 @@ def check_resumable(before: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def _git(*arguments: str) -> str | None:
-    """Asks about the working directory's repository: that is the code that users benchmark."""
+    """Runs git in the working directory, whose repository holds the code that users benchmark."""
     try:
         done = subprocess.run(["git", *arguments], capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):

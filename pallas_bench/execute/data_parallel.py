@@ -14,9 +14,9 @@ class SharedPool(Pool):
     Their rows gain `scaling`: their rate per device, as a share of the rate on one device.
     """
 
-    def __init__(self, workers: Sequence[Worker], together: Worker) -> None:
+    def __init__(self, workers: Sequence[Worker], all_devices: Worker) -> None:
         super().__init__(workers)
-        self._together = together
+        self._all_devices = all_devices
         self._times: dict[tuple[str, str, str | None], float] = {}
 
     def map(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, list[Row]]]:
@@ -25,20 +25,20 @@ class SharedPool(Pool):
             yield task, rows
         for task in (task for task in tasks if task.data_parallel):
             self.restart()  # Idle workers hold their cards' memory.
-            for row in (rows := self._together.run(task)):
+            for row in (rows := self._all_devices.run(task)):
                 alone = self._times.get((task.data_parallel, row.impl, row.shape))
                 if alone and (ms := _time(row)):
                     row.extra["scaling"] = alone / ms
-            self._together.close()
+            self._all_devices.close()
             yield task, rows
 
     def join_run(self, log: pathlib.Path, stop: Stop) -> None:
         super().join_run(log, stop)
-        self._together.log, self._together.stop = log, stop
+        self._all_devices.log, self._all_devices.stop = log, stop
 
     def restart(self) -> None:
         super().restart()
-        self._together.close()
+        self._all_devices.close()
 
 
 def _time(row: Row) -> float | None:

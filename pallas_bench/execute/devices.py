@@ -7,8 +7,7 @@ from pallas_bench.execute import environment
 from pallas_bench.execute.cluster import ClusterPool
 from pallas_bench.execute.data_parallel import SharedPool
 from pallas_bench.execute.worker import Pool, Stop, Worker, WorkerFailure
-from pallas_bench.measure import device as facts
-from pallas_bench.measure.device import Device
+from pallas_bench.measure.device import Device, host, nvidia_present
 from pallas_bench.options import Options
 from pallas_bench.report.progress import Progress
 
@@ -21,24 +20,27 @@ INSTALL_CUDA = (
 def open_pool(
     options: Options, log: pathlib.Path, progress: Progress
 ) -> tuple[Pool | ClusterPool, Device]:
+    """Opens the device that `--device` asks for. With "auto", it falls back to the CPU."""
+
     def worker(on_cpu: bool, gpu: str | None = None) -> Worker:
         return Worker(environment.device_worker(options, on_cpu, gpu), log, Stop())
 
     # Inspecting runs nothing on a device, and opens one only to learn which card it is.
-    absent = options.card != "auto" or not facts.nvidia_present()
-    if options.mode == "inspect" and options.device != "gpu" and absent:
-        return Pool([worker(on_cpu=True)]), facts.host()
+    card_is_known = options.card != "auto" or not nvidia_present()
+    if options.mode == "inspect" and options.device != "gpu" and card_is_known:
+        return Pool([worker(on_cpu=True)]), host()
     if options.scheduler:
         return (pool := ClusterPool(options)), pool.device
     cause = ""
     if options.device != "cpu":
         try:
             device = (first := worker(on_cpu=False)).device()
-            if device.capability and device.peers != (0,):
+            if device.capability and device.indices != (0,):
                 first.close()  # It has every card open.
-                names = [environment.card_name(index) for index in device.peers]
+                names = [environment.card_name(index) for index in device.indices]
                 each = [worker(False, name) for name in names]
                 return _pool_on(device, each, worker(False, ",".join(names)))
+            # This worker has the settings for timing on a CPU only if a CPU was expected.
             as_launched = environment.expects_cpu() and not options.time_interpreted
             usable = options.device == "auto" and (device.platform != "cpu" or as_launched)
             if device.platform == "gpu" or usable:
@@ -48,9 +50,9 @@ def open_pool(
         except WorkerFailure as failure:
             cause = f" ({failure.message})"
         if options.device == "gpu":
-            advice = INSTALL_CUDA if facts.nvidia_present() else "it sees no NVIDIA card either"
+            advice = INSTALL_CUDA if nvidia_present() else "it sees no NVIDIA card either"
             raise UsageError(f"--device=gpu, but JAX found no GPU{cause}; {advice}")
-        if facts.nvidia_present():
+        if nvidia_present():
             progress.warn(
                 f"THIS MACHINE HAS AN NVIDIA CARD THAT JAX IS NOT USING{cause}. Everything below "
                 f"runs on the CPU. Unless you meant that, {INSTALL_CUDA}."
@@ -62,7 +64,7 @@ def open_pool(
         raise UsageError(f"JAX could not start: {failure.message}") from None
 
 
-def _pool_on(device: Device, each: list[Worker], together: Worker) -> tuple[Pool, Device]:
-    for worker in (*each, together):
+def _pool_on(device: Device, each: list[Worker], all_devices: Worker) -> tuple[Pool, Device]:
+    for worker in (*each, all_devices):
         worker.expected = device
-    return SharedPool(each, together), device
+    return SharedPool(each, all_devices), device

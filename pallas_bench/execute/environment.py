@@ -40,15 +40,16 @@ def device_worker(options: Options, on_cpu: bool, gpu: str | None = None) -> Lau
         flags = tuple(flag for flag in flags if not flag.startswith(VISIBLE_CARDS))
     if on_cpu and options.time_interpreted:
         variables["PJRT_NPROC"] = INTERPRETER_THREADS
-    launch = _pinned(variables, options) if on_cpu else Launch(variables, flags)
+    launch = _cpu_only(variables, options) if on_cpu else Launch(variables, flags)
     if on_cpu or expects_cpu():
-        # With several cores, where the system puts each thread moves a time by tens of percent.
+        # We time on one core by default. With several cores, the median varies by tens of percent
+        # between runs, depending on where the threads are placed.
         return dataclasses.replace(launch, cores=_allowed_cores()[: options.cpu_cores])
     return launch
 
 
 def expects_cpu() -> bool:
-    """A guess, made before JAX starts, that there is no accelerator."""
+    """Guesses, before JAX starts, whether the machine has no accelerator."""
     return not (device.nvidia_present() or glob.glob("/dev/kfd") or glob.glob("/dev/accel*"))
 
 
@@ -57,13 +58,13 @@ def _allowed_cores() -> tuple[int, ...]:
 
 
 def card_name(index: int) -> str:
-    """What `CUDA_VISIBLE_DEVICES` must be for a process to see only this one of our cards."""
+    """Returns the `CUDA_VISIBLE_DEVICES` under which a process sees only the card `index`."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[index].strip() if listed else str(index)
 
 
 def allows_card(options: Options, index: int) -> bool:
-    """Whether `--jax_cuda_visible_devices` leaves this one of CUDA's cards to the run."""
+    """Whether `--jax_cuda_visible_devices` lets the run use CUDA's card `index`."""
     given = [
         x.removeprefix(VISIBLE_CARDS) for x in options.jax_flags if x.startswith(VISIBLE_CARDS)
     ]
@@ -71,14 +72,14 @@ def allows_card(options: Options, index: int) -> bool:
 
 
 def host_workers(options: Options) -> list[Launch]:
-    """One a core, to compile, and to emulate or interpret.
+    """Returns one worker for each core, to compile, emulate and interpret.
 
-    Each stays on its core: the interpreter's threads hand Python's lock back and forth, and do
-    so more than twice as fast there.
+    Each is pinned to its core. The interpreter's threads hand Python's lock back and forth, which
+    is more than twice as fast on one core.
     """
     variables = _common(options) | {"PJRT_NPROC": INTERPRETER_THREADS}
     # A cached executable would come without its dumps.
-    launch = _pinned(variables, options, "--jax_enable_compilation_cache=false")
+    launch = _cpu_only(variables, options, "--jax_enable_compilation_cache=false")
     count = min(device.cores(), device.MAX_HOST_WORKERS)
     if not _allowed_cores():
         return [launch] * count
@@ -86,7 +87,7 @@ def host_workers(options: Options) -> list[Launch]:
     return [dataclasses.replace(launch, cores=(core,)) for core in cores]
 
 
-def _pinned(variables: dict[str, str], options: Options, *flags: str) -> Launch:
+def _cpu_only(variables: dict[str, str], options: Options, *flags: str) -> Launch:
     flags = (*options.jax_flags, "--jax_platforms=cpu", *flags)
     return Launch(variables | {"JAX_PLATFORMS": "cpu"}, flags)
 

@@ -36,7 +36,10 @@ IGNORED_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASS|^JAX_.*(PLATFORM|CACHE)", 
 def take(
     origins: Sequence[suites.Origin], options: Options, versioned: Collection[str]
 ) -> dict[str, str]:
-    """A hash for each thing, by its name in a message. `versioned` packages need none."""
+    """Returns a hash for each file, module or setting, keyed by its name in a message.
+
+    The packages in `versioned` get no hash, since the run records their versions.
+    """
     found = {f"the package {name}": _hash_files(_files_of(name)) for name in OUR_PACKAGES}
     for name, value in options.suite_flags:  # `--shapes` includes those of `--sizes_file`.
         if value:
@@ -47,11 +50,11 @@ def take(
     of_jax = [x for x in os.environ if x.startswith("JAX_") and not IGNORED_VARIABLE.search(x)]
     found["a JAX_* variable"] = _hash(*(f"{name}={os.environ[name]}" for name in sorted(of_jax)))
     if own := [origin for origin in origins if not origin.built_in]:
-        found |= _of_user_code(own, {*OUR_PACKAGES, *versioned, *sys.stdlib_module_names})
+        found |= _hash_user_code(own, {*OUR_PACKAGES, *versioned, *sys.stdlib_module_names})
     return found
 
 
-def _of_user_code(origins: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:
+def _hash_user_code(origins: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:
     found = {"the notebook's cases": _hash(*(origin.pickled for origin in origins))}
     to_search = []
     for origin in (origin for origin in origins if origin.file):
@@ -70,18 +73,18 @@ def _of_user_code(origins: Sequence[suites.Origin], known: set[str]) -> dict[str
         to_hash = set()
         for folder, text in to_search:
             to_hash |= _imported_by(text)
-            found |= _of_named_inputs(folder, text)
+            found |= _hash_named_inputs(folder, text)
         to_search = []
     return found
 
 
 def _imported_by(text: str) -> set[str]:
-    """Top-level names, from `import a.b as c, d` and the other forms."""
+    """Returns the top-level modules that this code imports, in any of the usual forms."""
     listed = ",".join(map("".join, IMPORT.findall(text)))
     return set(re.findall(r"(?:^|,) *(\w+)", listed))
 
 
-def _of_named_inputs(folder: pathlib.Path, text: str) -> dict[str, str]:
+def _hash_named_inputs(folder: pathlib.Path, text: str) -> dict[str, str]:
     found = {}
     for name in FILE_NAME.findall(text):
         places = [pathlib.Path(os.path.expanduser(name)), folder / name]
@@ -104,7 +107,7 @@ def _is_loaded_user_code(name: str) -> bool:
 
 
 def _files_of(name: str) -> list[pathlib.Path]:
-    """The file of a top-level module, or all those of a package. It imports nothing."""
+    """Returns the file of a top-level module, or every file of a package, without importing it."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -121,10 +124,10 @@ def _walk(root: str) -> Iterator[pathlib.Path]:
 
 
 def _model_files(flag: str, value: object) -> Iterator[pathlib.Path]:
-    """The weights or data that a flag names on this machine."""
+    """Yields the local files of the weights or the data that a flag names."""
     names: Iterable[str] = ()
     if flag == "weights" and isinstance(value, tuple):
-        names = [source for _, source in value]
+        names = [location for _, location in value]
     elif flag in ("data", "onnx_models"):
         names = value if isinstance(value, tuple) else [str(value)]
     for path in (pathlib.Path(os.path.expanduser(name)) for name in names):

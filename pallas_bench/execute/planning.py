@@ -191,7 +191,7 @@ class Planner:
         plan, cases = RunPlan(), selection.by_case(variants)
         for of_case in cases:
             case = of_case[0].case
-            if case.data_parallel and len(self.device.peers) < 2:
+            if case.data_parallel and len(self.device.indices) < 2:
                 if len(cases) == 1:  # It was asked for by name, so say why it has no result.
                     self._plan_skips(plan, of_case, "it needs several devices")
             elif all(impl.missing for impl in case.impls):

@@ -13,6 +13,7 @@ import numpy as np
 
 from pallas_bench.case import BASELINE, Case, Impl, footprint, impl_named
 from pallas_bench.measure import lines, rounding, tolerances
+from pallas_bench.measure.lines import Array
 
 TILE = (8, 32)
 TILE_ALLOWANCE = 4  # One tile's error scatters more than the whole output's.
@@ -37,13 +38,13 @@ def expected_output(case: Case, result: Any, inputs: Sequence[Any]) -> Any:
 
 
 def reference_output(case: Case, inputs: Sequence[Any]) -> Any:
-    """In float64, or for a large case in float32 at the highest precision."""
+    """Computes the reference in float64, or for a large case in float32 at full precision."""
     with _reference(case) as reference:
         return jax.block_until_ready(reference(*inputs))
 
 
 def rounding_errors(case: Case, inputs: Sequence[Any], tolerance: float) -> list[np.ndarray]:
-    """How far each value of the reference moves if the terms of its sums are `tolerance` off."""
+    """Returns how far each reference value moves if the terms of its sums are `tolerance` off."""
     with _reference(case) as reference:
         return rounding.errors(reference, inputs, tolerance)
 
@@ -59,15 +60,17 @@ def _reference(case: Case) -> Iterator[Callable[..., Any]]:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _widened(reference: Any, bits: int, kept: int, *inputs: Any) -> Any:
+def _widened(reference: Callable[..., Any], bits: int, kept: int, *inputs: Any) -> Any:
+    """Calls `reference` on floats of `bits` bits, and returns floats of `kept` bits."""
+
     def cast(tree: Any, bits: int) -> Any:
-        return jax.tree.map(lambda x: x.astype(_working(bits, x)) if _inexact(x) else x, tree)
+        return jax.tree.map(lambda x: x.astype(_working_type(bits, x)) if _inexact(x) else x, tree)
 
     return cast(jax.tree.map(_array, reference(*cast(inputs, bits))), kept)
 
 
 def held_to(case: Case, impl: Impl) -> Case:
-    """The case with the tolerance that applies to this implementation."""
+    """Returns the case with the tolerance that applies to this implementation."""
     return case if impl.tolerance is None else dataclasses.replace(case, tolerance=impl.tolerance)
 
 
@@ -78,9 +81,12 @@ def judge(
     masks: Sequence[np.ndarray] | None = None,
     rounding: RoundingErrors | None = None,
 ) -> Verdict:
-    """With `masks`, one for each array, only the values that they pick are judged.
+    """Compares each array of `output` with that of `expected`, and returns the worst verdict.
 
-    Without `rounding`, no row or column is held to a smaller scale than the typical one.
+    Args:
+      masks: For each array, the values to judge. By default, all of them are judged.
+      rounding: Lets each row and column be judged on its own scale. Without it, none is held to
+        a smaller scale than the typical one.
     """
     outputs, references = jax.tree.leaves_with_path(output), jax.tree.leaves_with_path(expected)
     if len(outputs) != len(references) or not outputs:
@@ -108,12 +114,12 @@ def judge(
     return dataclasses.replace(worst, doubt=doubt)
 
 
-def _name(path: Sequence[Any]) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return f"output{jax.tree_util.keystr(tuple(path))}"
 
 
-def _keys(path: Sequence[Any]) -> list[Any]:
-    """A list may stand for a tuple, but a dict must have the reference's keys."""
+def _keys(path: jax.tree_util.KeyPath) -> list[object]:
+    """Returns the dict keys in a path. These must match, but a list may stand for a tuple."""
     return [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
@@ -123,9 +129,11 @@ def _one_of(rounding: RoundingErrors, tolerance: float, index: int) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True)
 class _Pair:
+    """One array of an output, and the same array of the reference."""
+
     name: str
-    got: Any
-    want: Any
+    got: Array
+    want: Array
 
     def judge(
         self,
@@ -136,7 +144,8 @@ class _Pair:
     ) -> Verdict:
         whole = picked = self.got, self.want
         if mask is not None:
-            # Picked out, the values keep their error undiluted; left in place, their tiles.
+            # The whole error is taken over the picked values alone, so that it is not diluted.
+            # The tiles are judged in place, with the other values set to the reference's.
             got, want = np.asarray(self.got), np.asarray(self.want)
             whole = np.where(mask, got, want.astype(got.dtype)), want
             picked = got[mask], want[mask]
@@ -165,17 +174,17 @@ class _Pair:
             return Verdict(float(error), doubt=f"an {self.name} of zeros would pass too")
         return Verdict(float(error))
 
-    def _describe(self, line: lines.BadLine, got: Any) -> str:
+    def _describe(self, line: lines.BadLine, got: Array) -> str:
         within = np.s_[:, line.number] if line.axis else np.s_[line.number]
         what = f"{'column' if line.axis else 'row'} {line.number}"
         error = f"has relative error {line.error:.2g}" if line.error < math.inf else "should be 0"
         return f"{what}, judged on its own scale, {error}; {self._worst(got, within)}"
 
-    def _worst(self, got: Any, within: Any = np.s_[:]) -> str:
+    def _worst(self, got: Array, within: Any = np.s_[:]) -> str:
         """Names the value that is furthest off, among those `within` the array as a matrix."""
         got, want = np.asarray(got), np.asarray(self.want)
         places = np.arange(want.size).reshape(-1, want.shape[-1] if want.ndim else 1)[within]
-        kind = _working(64, got, want)
+        kind = _working_type(64, got, want)
         ours, theirs = (x.ravel()[places.ravel()].astype(kind) for x in (got, want))
         with np.errstate(all="ignore"):
             distance = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
@@ -190,9 +199,9 @@ class _Pair:
 
 @jax.jit
 def _errors(output: jax.Array, expected: jax.Array, least_scale: float) -> dict[str, Any]:
-    """Counts misplaced NaNs and infinities; gives the whole error, and the worst tile's."""
+    """Returns the whole error, the worst tile's, and the count of wrong NaNs and infinities."""
     shape = (-1, expected.shape[-1] if expected.ndim else 1)
-    kind = _working(_bits(expected) if _inexact(expected) else 32, output, expected)
+    kind = _working_type(_bits(expected) if _inexact(expected) else 32, output, expected)
     got, want = (x.reshape(shape).astype(kind) for x in (output, expected))
     same = (got == want) | (jnp.isnan(got) & jnp.isnan(want))
     finite = jnp.isfinite(got) & jnp.isfinite(want)
@@ -220,22 +229,22 @@ def _errors(output: jax.Array, expected: jax.Array, least_scale: float) -> dict[
     }
 
 
-def _array(x: Any) -> Any:
+def _array(x: Any) -> Array:
     if not isinstance(x, jax.Array):
         return np.asarray(x)
     return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
-def _inexact(x: Any) -> bool:
+def _inexact(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _bits(x: Any) -> int:
-    """Of one real number."""
+def _bits(x: Array) -> int:
+    """Returns the width of one real number of the array, which is half of a complex one."""
     return 8 * x.dtype.itemsize // (2 if jnp.iscomplexobj(x) else 1)
 
 
-def _working(bits: int, *arrays: Any) -> str:
-    """The type of 32 or 64 bits a real number that holds these arrays' values."""
+def _working_type(bits: int, *arrays: Array) -> str:
+    """Returns the type to compute in: at least 32 bits wide, and complex if any array is."""
     bits = max(bits, 32)
     return f"complex{2 * bits}" if any(map(jnp.iscomplexobj, arrays)) else f"float{bits}"

@@ -43,7 +43,7 @@ class Rotating:
 
 
 def wall_ms(call: Callable[[], Any], calls: int, wait_each: bool = False) -> float:
-    """Wall time, which includes dispatch, copies and the gaps between launches."""
+    """Returns the wall time of one call, with its dispatch, copies and gaps between launches."""
     start = time.perf_counter()
     output = None
     for _ in range(calls):
@@ -63,7 +63,7 @@ def _wait(output: Any) -> None:
 
 
 def traced_kernels(run: Callable[[], Any]) -> list[Interval]:
-    """When each kernel that `run` launches starts and ends, by CUPTI. `run` must wait for them.
+    """Returns the start and the end of each kernel that `run` launches. It must wait for them.
 
     Mosaic's own CUPTI timer gives only durations, which cannot show an overlap.
     """
@@ -89,9 +89,10 @@ def traced_launches(run: Callable[[], Any]) -> list[Launch]:
 
 
 def profiler_works() -> bool:
-    """XLA only logs an error of CUPTI's, and then ignores CUPTI for the rest of the process.
+    """Whether a trace of a call that is known to launch a kernel shows that kernel.
 
-    Every later trace is empty, so this traces a call that is known to launch a kernel.
+    XLA only logs an error from CUPTI, and then ignores CUPTI for the rest of the process. Every
+    later trace is empty.
     """
     x = jax.device_put(np.ones(8, np.float32))
     call = Rotating(jax.jit(jnp.negative).lower(x).compile(), [[x]], carry=0)
@@ -101,8 +102,8 @@ def profiler_works() -> bool:
         return False
 
 
-def _launches_in(profile: Any) -> list[Launch]:
-    """A GPU's plane has a line for each stream. Copies are on those too, with other details."""
+def _launches_in(profile: jax.profiler.ProfileData) -> list[Launch]:
+    """Returns the kernels on every stream of a trace. Copies have no `kernel_details`."""
     planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
     lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
     events = (event for line in lines for event in line.events)
@@ -111,7 +112,7 @@ def _launches_in(profile: Any) -> list[Launch]:
 
 
 def busy_ms(kernels: Sequence[Interval], launches: int) -> list[float]:
-    """For each call of `launches` kernels, the time in which any of them ran.
+    """Returns, for each call of `launches` kernels, the time in which any of them ran.
 
     With programmatic dependent launch, a kernel starts before the last has ended, even across
     calls. That time counts once, for the earlier kernel.

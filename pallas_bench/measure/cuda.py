@@ -9,7 +9,10 @@ import jax
 
 @functools.cache
 def uuids() -> tuple[str, ...]:
-    """In CUDA's order, and in NVML's spelling. An index means another card to each of the two."""
+    """Returns the cards' UUIDs in CUDA's order, as NVML spells them.
+
+    CUDA and NVML number the cards differently, so an index cannot be passed from one to the other.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -27,5 +30,5 @@ def uuids() -> tuple[str, ...]:
 
 
 def own_uuid() -> str | None:
-    """Of JAX's first card, which under `--jax_cuda_visible_devices` need not be CUDA's first."""
+    """Returns the UUID of JAX's first card, which need not be CUDA's first."""
     return dict(enumerate(uuids())).get(jax.local_devices()[0].local_hardware_id)

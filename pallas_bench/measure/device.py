@@ -9,7 +9,6 @@ import pathlib
 import platform
 import re
 import time
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +33,8 @@ class Device:
     capability: float | None = None  # NVIDIA's compute capability.
     driver: str | None = None
     ptxas: str | None = None  # The version that assembles Mosaic's kernels in that process.
-    # The local devices of this kind, which is the largest. Cards have CUDA's numbers.
-    peers: tuple[int, ...] = (0,)
+    # The indices of all local devices of the same kind. For cards, these are CUDA's numbers.
+    indices: tuple[int, ...] = (0,)
 
     @property
     def hopper(self) -> hardware.Card | None:
@@ -54,17 +53,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def largest() -> Any:
-    """The JAX device that a run is for, which is not a card that only drives a display."""
+def largest() -> jax.Device:
+    """Returns the JAX device with the most SMs, to pass over a card that only drives a display."""
     return max(jax.local_devices(), key=lambda one: getattr(one, "core_count", 0))
 
 
 @functools.cache
 def probe() -> Device:
-    """Opens JAX's default device, so only a worker may call it."""
+    """Describes this process's device. That opens the device, so only a worker may call it."""
     devices, device = jax.local_devices(), largest()
     if device.platform == "cpu":
-        return dataclasses.replace(host(), peers=tuple(range(len(devices))))
+        return dataclasses.replace(host(), indices=tuple(range(len(devices))))
     card, found = hardware.card_of(device), str(getattr(device, "compute_capability", ""))
     return Device(
         platform=device.platform,
@@ -75,12 +74,12 @@ def probe() -> Device:
         capability=float(found) if re.fullmatch(r"\d+\.\d+", found) else None,
         driver=nvml.driver_version(),
         ptxas=_ptxas_version(),
-        peers=tuple(d.local_hardware_id for d in devices if d.device_kind == device.device_kind),
+        indices=tuple(d.local_hardware_id for d in devices if d.device_kind == device.device_kind),
     )
 
 
 def host() -> Device:
-    """The CPU, described without starting JAX."""
+    """Describes the CPU, without starting JAX."""
     name, cache_bytes = platform.processor() or platform.machine(), UNKNOWN_CPU_CACHE_BYTES
     with contextlib.suppress(OSError, IndexError, ValueError):
         name = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
@@ -96,14 +95,14 @@ def host() -> Device:
 
 
 def _ptxas_version() -> str | None:
-    """A broken assembler is refused where a kernel needs it. XLA's rows can run without it."""
+    # XLA's rows can run with a broken assembler. It is refused later, if a kernel needs it.
     with contextlib.suppress(ptxas.PtxasError):
         return ptxas.version()
     return None
 
 
-def peak_bytes(compiled: Any) -> int | None:
-    """What XLA set aside for one call: arguments, temporaries, and outputs that reuse neither."""
+def peak_bytes(compiled: jax.stages.Compiled) -> int | None:
+    """Returns the memory that XLA sets aside for a call's arguments, temporaries and outputs."""
     if not (sizes := compiled.memory_analysis()):
         return None
     held = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes
@@ -111,11 +110,11 @@ def peak_bytes(compiled: Any) -> int | None:
 
 
 def estimate_seconds(flops: int, byte_count: int) -> float:
-    """Roughly how long XLA needs here, to keep a slow device off the largest cases."""
+    """Estimates XLA's time on this device, so that a slow one can skip the largest cases."""
     on_cpu = probe().platform == "cpu"
-    return flops / _flops_per_second(1024 if on_cpu else 4096) + byte_count / (
-        0.5e9 if on_cpu else 50e9
-    )
+    flops_per_second = _flops_per_second(1024 if on_cpu else 4096)
+    bytes_per_second = 0.5e9 if on_cpu else 50e9
+    return flops / flops_per_second + byte_count / bytes_per_second
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def normal(rng: np.random.Generator, spec: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def duplicate(tree: Any) -> Any:
-    """The same values in new buffers."""
+    """Returns the same values in new buffers."""
 
     def leaf(x: Any) -> Any:
         return jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else copy.deepcopy(x)
@@ -62,7 +62,11 @@ def duplicate(tree: Any) -> Any:
 def rotation(
     args: Sequence[Any], cache_bytes: int | None
 ) -> tuple[list[Sequence[Any]], CacheState]:
-    """Sets of arguments that total three times the cache, and "cold"; or one set and "warm"."""
+    """Returns sets of arguments to call with in turn, and the state that they keep the cache in.
+
+    The sets total three times the cache. If that would take too many, there is only one set, and
+    the cache is warm.
+    """
     size = tree_bytes(args)
     count = math.ceil(3 * cache_bytes / size) if cache_bytes and size else MAX_SETS + 1
     if count > MAX_SETS or (count - 1) * size > MAX_SET_BYTES:

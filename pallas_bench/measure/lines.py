@@ -3,12 +3,15 @@
 An array counts as a matrix whose columns are its last axis. A line is a row or a column.
 """
 
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+type Array = jax.Array | np.ndarray
 
 ALLOWANCE = 4  # One line's error scatters more than the whole output's.
 # A line with fewer values says little about its own scale, so it gets the typical one at least.
@@ -24,14 +27,14 @@ class BadLine(NamedTuple):
 
 
 def worst(
-    got: Any,
-    want: Any,
+    got: Array,
+    want: Array,
     tolerance: float,
     least_scale: float = 0.0,
     mask: np.ndarray | None = None,
     rounding_error: Callable[[], np.ndarray] | None = None,
 ) -> BadLine | None:
-    """The line that is furthest over its limit, if any is.
+    """Returns the line that is furthest over its limit, if any line is.
 
     Args:
       least_scale: No line is held to a smaller scale than this.
@@ -43,7 +46,7 @@ def worst(
     step = max(float(jnp.finfo(got.dtype).smallest_subnormal), float(np.finfo(np.float32).tiny))
     least_error = max(step, tolerance * least_scale)
 
-    def search(short_floor: float, rounding: Any) -> BadLine | None:
+    def search(short_floor: float, rounding: np.ndarray | None) -> BadLine | None:
         floors = least_error, max(least_error, short_floor)
         found = _worst_lines(got, want, mask, rounding, tolerance, *floors)
         axis = int(found[1][0] > found[0][0])
@@ -61,8 +64,8 @@ def worst(
     return search(typical_error, None) and search(typical_error, rounding_error())
 
 
-def typical(values: Any) -> float:
-    """The median size of the finite values that are not zero. A few huge ones do not move it."""
+def typical(values: Array) -> float:
+    """Returns the median magnitude of the values that are finite and not zero."""
     flat = np.asarray(values).ravel()
     stride = flat.size // MEDIAN_SAMPLE | 1  # Odd, so that it does not keep to a few columns.
     sizes = np.abs(flat[::stride]).astype(np.float64)
@@ -70,8 +73,8 @@ def typical(values: Any) -> float:
     return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
 
 
-def _worst_lines(got: Any, want: Any, *others: Any) -> list[tuple[Any, ...]]:
-    """A small output is judged with NumPy, which saves compiling. A large one stays where it is."""
+def _worst_lines(got: Array, want: Array, *others: Any) -> list[tuple[Any, ...]]:
+    """Calls `_measure` on the device, or for a small output with NumPy, to save compiling."""
     if want.size <= HOST_VALUES:
         with np.errstate(all="ignore"):
             return _measure(np, True, np.asarray(got), np.asarray(want), *others)
@@ -80,17 +83,20 @@ def _worst_lines(got: Any, want: Any, *others: Any) -> list[tuple[Any, ...]]:
 
 
 def _measure(
-    xp: Any,
+    xp: types.ModuleType,
     wide: bool,
-    got: Any,
-    want: Any,
-    mask: Any,
-    rounding: Any,
+    got: Array,
+    want: Array,
+    mask: np.ndarray | None,
+    rounding: np.ndarray | None,
     tolerance: float,
     floor: float,
     short_floor: float,
 ) -> list[tuple[Any, ...]]:
-    """For the rows and then the columns: the worst one's excess, its number and its error."""
+    """Returns the worst row and the worst column, computed with `xp`: NumPy or `jax.numpy`.
+
+    Each is given as its error over the allowed error, its index, and its relative error.
+    """
     shape = (-1, want.shape[-1] if want.ndim else 1)
     kind = "float64" if wide else "float32"
     if xp.iscomplexobj(got) or xp.iscomplexobj(want):
@@ -100,7 +106,7 @@ def _measure(
     if mask is not None:
         judged &= mask.reshape(shape)
 
-    def root_mean_square(x: Any, axis: int) -> Any:
+    def root_mean_square(x: Array, axis: int) -> Array:
         size = xp.where(judged, abs(x), 0)
         unit = size.max(axis, keepdims=True).clip(1e-30, 1e30)  # Keeps the squares in range.
         count = judged.sum(axis).clip(min=1)

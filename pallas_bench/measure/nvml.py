@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from typing import Any
 
 from pallas_bench.measure import cuda
@@ -20,7 +21,7 @@ HARMLESS = (THROTTLE_REASONS[0x2], THROTTLE_REASONS[0x4])
 
 
 @functools.cache
-def _library() -> Any:
+def _library() -> types.ModuleType | None:
     try:
         import pynvml
 
@@ -38,7 +39,7 @@ def driver_version() -> str | None:
 
 
 def gpu_state() -> dict[str, Any] | None:
-    """Clocks, throttle reasons and other users of this process's card, at this moment."""
+    """Returns the present clocks, throttle reasons and other users of this process's card."""
     if (nvml := _library()) and (uuid := cuda.own_uuid()):
         with contextlib.suppress(nvml.NVMLError):
             handle = nvml.nvmlDeviceGetHandleByUUID(uuid)

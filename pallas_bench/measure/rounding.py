@@ -7,7 +7,7 @@ relative error in every term of every sum, which is known as Monte Carlo arithme
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ _SUMS = {
 
 
 def errors(fn: Callable[..., Any], args: Sequence[Any], epsilon: float) -> list[np.ndarray]:
-    """For each array of `fn(*args)`, each value's typical error if terms are `epsilon` off."""
+    """Returns the typical error of each value of `fn(*args)` if its terms are `epsilon` off."""
     traced, leaves = jax.make_jaxpr(fn)(*args), jax.tree.leaves(args)
 
     @jax.jit
@@ -52,8 +52,14 @@ def _add_distance(total: Any, moved: jax.Array, exact: jax.Array) -> jax.Array:
     return total + jnp.where(jnp.isnan(distance), jnp.inf, distance)
 
 
-def _perturbed(size: Any, salt: Any, count: Any, primitive: str, operand: Any) -> Any:
-    """The error is a hash of the value, as a rounding error is. That compiles far faster too."""
+def _perturbed(
+    size: jax.Array, salt: jax.Array, count: Iterator[int], primitive: str, operand: Any
+) -> Any:
+    """Gives an operand of a sum a relative error of at most `size`.
+
+    The error is a hash of the value, as a real rounding error is. That also compiles far faster
+    than random numbers do.
+    """
     if primitive not in _SUMS or not jnp.issubdtype(jax.typeof(operand).dtype, jnp.inexact):
         return operand
     operand = jnp.asarray(operand, jax.typeof(operand).dtype)

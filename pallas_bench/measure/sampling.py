@@ -20,7 +20,7 @@ MIN_ROUNDS, MIN_SLOW_ROUNDS, MAX_ROUNDS = 40, 5, 100
 MAX_CALLS = 2000
 WARMUP_CALLS = 64  # Autotuners and tiered compilers count calls, not seconds.
 TRACED_LAUNCHES = 100  # In one block, unless a single call has more.
-MOST_DRIFT = 1.5
+MAX_DRIFT = 1.5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,13 +38,13 @@ class Schedule:
 class Series:
     """One implementation's samples, one a round, and how to take more."""
 
-    call: Any
+    call: Callable[..., Any]
     begin: Callable[[], None]  # Called before each block, so that a crash can be pinned on it.
     samples_ms: list[float] = dataclasses.field(default_factory=list)
     wall_ms: list[float] = dataclasses.field(default_factory=list)
     launches: int | None = None
     gpu_states: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    calls: int = 1
+    calls: int = 1  # The calls in one block, which gives one sample.
 
 
 def sample(series: Sequence[Series], schedule: Schedule) -> list[Series]:
@@ -123,22 +123,22 @@ def sample_on_device(series: Sequence[Series], order: Sequence[Series]) -> None:
 
 
 def drift(samples: Sequence[float]) -> tuple[float, float] | None:
-    """The fastest of the first third and of the last, if they differ too much to call it steady."""
+    """Returns the fastest sample of the first third and of the last, if they differ too much."""
     if (third := len(samples) // 3) < 2:
         return None
     ends = min(samples[:third]), min(samples[-third:])
-    return ends if max(ends) > MOST_DRIFT * min(ends) else None
+    return ends if max(ends) > MAX_DRIFT * min(ends) else None
 
 
 def noise(samples: Sequence[float]) -> float:
-    """The median's standard error over the median, from the median absolute deviation."""
+    """Estimates the median's relative standard error, from the median absolute deviation."""
     median = np.median(samples)
     sigma = 1.4826 * np.median(np.abs(np.asarray(samples) - median))
     return float(1.2533 * sigma / math.sqrt(len(samples)) / median)
 
 
 def speedup(baseline_ms: Sequence[float], ms: Sequence[float]) -> tuple[float, list[float]]:
-    """The ratio of medians and its 95% interval, by resampling whole rounds."""
+    """Returns the ratio of the medians, and its 95% interval from resampling whole rounds."""
     from scipy import stats  # Slow to import, and only the device's worker needs it.
 
     def ratio(old: Any, new: Any, axis: int = -1) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,8 +15,12 @@ from pallas_bench.case import BASELINE, Case, Impl
 BY_PRECISION = {"tf32": 2**-9, "f16": 2**-10, "bf16": 2**-7}
 
 
-def of_type(dtype: Any) -> float:
-    """Two roundings of a narrow float, or a sum of many terms in a wide one. Others are exact."""
+def of_type(dtype: jax.typing.DTypeLike) -> float:
+    """Returns the default tolerance for an output of this type.
+
+    It allows two roundings of a narrow float, or a sum of many terms in a wide one. Integers and
+    booleans must be exact.
+    """
     if not jnp.issubdtype(dtype, jnp.inexact):
         return 0.0
     info = jnp.finfo(dtype)
@@ -24,7 +28,7 @@ def of_type(dtype: Any) -> float:
 
 
 def of_outputs(case: Case, expected: Any) -> list[float]:
-    """One for each array of `expected`."""
+    """Returns a tolerance for each array of `expected`."""
     if isinstance(case.tolerance, tuple):
         pairs = zip(case.tolerance, expected, strict=True)
         return [tolerance for tolerance, part in pairs for _ in jax.tree.leaves(part)]
@@ -37,9 +41,13 @@ def of_outputs(case: Case, expected: Any) -> list[float]:
 
 
 def _defaults(case: Case, expected: list[Any]) -> Iterator[list[float]]:
-    """From the baseline's output types, or else the narrowest of the inputs' and reference's."""
+    """Yields lists of tolerances to try, the preferred one first.
 
-    def of_result(fn: Any) -> list[float]:
+    The first follows from the baseline's output types. The last follows from the narrowest type
+    among the inputs and the reference's outputs.
+    """
+
+    def of_result(fn: Callable[..., Any]) -> list[float]:
         return [of_type(x.dtype) for x in jax.tree.leaves(jax.eval_shape(fn, *case.inputs))]
 
     def baseline(impl: Impl, *inputs: Any) -> Any:
@@ -53,7 +61,8 @@ def _defaults(case: Case, expected: list[Any]) -> Iterator[list[float]]:
             with contextlib.suppress(Exception):  # Its `finish` may need real arrays.
                 yield of_result(functools.partial(baseline, impl))
     own = [of_type(x.dtype) for x in expected]
-    with contextlib.suppress(Exception):
-        own = of_result(case.reference)
+    if case.reference:
+        with contextlib.suppress(Exception):  # It may not be traceable at the inputs' own types.
+            own = of_result(case.reference)
     inputs = max((of_type(x.dtype) for x in jax.tree.leaves(case.inputs)), default=0)
     yield [tolerance and max(tolerance, inputs) for tolerance in own]

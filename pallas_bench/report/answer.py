@@ -51,6 +51,7 @@ def _kernels_right(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
 
 
 def _how(run: Run, kernel: Kernel) -> str:
+    """Says where, and at what size, a kernel that is right was checked."""
     check = kernel.check
     assert check
     if check.checked_on == "card":

@@ -31,7 +31,7 @@ def table(
     footnotes: Iterable[str] = (),
     notes: bool = True,
 ) -> Table:
-    """With `notes`, what the rows' implementations say of themselves goes below it."""
+    """Makes a table with `line(row)` for each row. With `notes`, a row's `note` is a footnote."""
 
     def lines(group: Sequence[Row]) -> list[Line]:
         made = map(line, group)
@@ -44,7 +44,7 @@ def table(
 
 
 def _heading(group: Sequence[Row]) -> str:
-    """A kernel's case goes by its name, which filters match, and a CPU's by the work that ran."""
+    """Returns a case's name, which filters match. Above a CPU's times, it returns the title."""
     row = next((row for row in group if row.timed_on_cpu), group[0])
     if row.timed_on_cpu:
         return row.label
@@ -52,7 +52,7 @@ def _heading(group: Sequence[Row]) -> str:
 
 
 def line(row: Row, *cells: str, remarks: Iterable[str | None] = ()) -> Line:
-    """The row's cells, or its status and the reason if it has none."""
+    """Returns a line of these cells. A row that failed or has none shows its status instead."""
     found = dict.fromkeys(filter(None, [row.message, *remarks, *row.warnings, row.code_fault]))
     notes = [extras.printable(" ".join(note[:MAX_REMARK].split("\n"))) for note in found]
     style = "red" if row.failed else "yellow" if row.warnings or row.code_fault else ""
@@ -62,7 +62,7 @@ def line(row: Row, *cells: str, remarks: Iterable[str | None] = ()) -> Line:
 
 
 def config(row: Row) -> str:
-    """A swept row has its fields in its name already."""
+    """Returns the config's label, unless the row's name spells out its fields already."""
     return "" if row.overrides else row.config_label or ""
 
 
@@ -80,7 +80,7 @@ def without_skipped(rows: Sequence[Row]) -> tuple[Sequence[Row], list[str]]:
 
 
 def skipped(rows: Sequence[Row], shown: Sequence[Row]) -> list[str]:
-    """Rows skipped for one reason take one footnote, not a line each."""
+    """Returns the footnotes for the rows that are not shown, one for each reason."""
     keys = {row.key for row in shown}
     counts = collections.Counter(row.message for row in rows if row.key not in keys)
     return [f"{count} of {len(rows)} rows skipped: {why}." for why, count in counts.items()]

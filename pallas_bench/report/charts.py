@@ -1,6 +1,6 @@
-"""The charts that TensorBoard opens on. It sorts groups by name, so theirs start with a digit.
+"""The main charts in TensorBoard. Their groups start with a digit, so that they sort first.
 
-A chart holds one kind of figure, which its group names: measured, predicted or counted.
+A chart holds only one kind of figure, and its group says which: measured, predicted or counted.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from pallas_bench.results import Row, Run, file_name, verdicts
 from pallas_bench.results.rows import grouped
 
 SUMMARY = "0 Summary"
-OF_CODE = {"registers": "registers", "spill_bytes": "spilled bytes", "launches": "launches"}
-EMULATED = {
+CODE_CHARTS = {"registers": "registers", "spill_bytes": "spilled bytes", "launches": "launches"}
+COUNTER_CHARTS = {
     "instructions": "instructions",
     "global_bytes": "global bytes",
     "excess_sectors": "uncoalesced sectors",
@@ -37,7 +37,7 @@ def points(run: Run) -> Iterator[Point]:
 
 
 def _title(row: Row) -> str:
-    """Only a tag's first slash may divide it."""
+    """Returns a row's label with no real slash, since a slash separates the parts of a tag."""
     return row.label.replace("/", "∕")
 
 
@@ -85,8 +85,10 @@ def _unmeasured(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
         tag = f"2 {suite}, PREDICTED, not measured: ms/{_title(row)}"
         floors[tag] = floors.get(tag) or row.floor_ms
         yield Point(line, tag, kernel.predicted_ms)
-        figures = {name: (row.code or {}).get(key) for key, name in OF_CODE.items()}
-        figures |= {f"emulated {name}": kernel.counters.get(key) for key, name in EMULATED.items()}
+        figures = {name: (row.code or {}).get(key) for key, name in CODE_CHARTS.items()}
+        figures |= {
+            f"emulated {name}": kernel.counters.get(key) for key, name in COUNTER_CHARTS.items()
+        }
         for name, value in figures.items():
             yield Point(line, f"3 {suite}, counted: {name}/{_title(row)}", value)
     yield from (Point(f"{card}/roofline floor", tag, ms) for tag, ms in floors.items())

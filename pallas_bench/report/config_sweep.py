@@ -10,6 +10,8 @@ from pallas_bench.results import Key, Row, Run, by_case, numbers
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
+    """The rows of one case's `--config` combinations. Unless `measured`, predictions rank them."""
+
     rows: list[Row]
     measured: bool
 
@@ -36,13 +38,13 @@ def sweeps(run: Run) -> Iterator[Sweep]:
 
 
 def _with_failure(row: Row, wrong: dict[Key, Row]) -> Row:
-    """A combination whose stand-in failed cannot win."""
+    """Gives a row the failure of its stand-in, if there is one, so that it cannot win."""
     failure = wrong.get(row.key)
     return row.ended(failure.status, failure.message or "") if failure else row
 
 
 def winners_as_python(run: Run) -> str:
-    """The winner of each `--config` sweep or tuning search, to paste."""
+    """Returns the winner of each `--config` sweep or tuning search, as Python to paste."""
     found = [
         (r, f"fastest, {numbers.duration(r.time_ms)}") for r in run.rows if r.trial == "winner"
     ]

@@ -7,9 +7,9 @@ import pathlib
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
-from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
@@ -58,11 +58,11 @@ def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes], again: bo
 
 
 def _unwritten(root: pathlib.Path, step: int) -> pathlib.Path:
-    """A file that exists until all of a step's events do, so that a retry writes them again."""
+    """Returns a marker file that exists while a step's events are incomplete, for a retry."""
     return root / f".unwritten-step{step}"
 
 
-def _save(file: pathlib.Path, when: float, summaries: Iterable[tuple[int, Any]]) -> None:
+def _save(file: pathlib.Path, when: float, summaries: Iterable[tuple[int, Summary]]) -> None:
     writer = RecordWriter(data := io.BytesIO())
     writer.write(event_pb2.Event(wall_time=when, file_version="brain.Event:2").SerializeToString())
     for step, one in summaries:
@@ -71,7 +71,7 @@ def _save(file: pathlib.Path, when: float, summaries: Iterable[tuple[int, Any]])
     write_atomically(file, data.getvalue())
 
 
-def _curves(row: Row) -> Iterator[tuple[int, Any]]:
+def _curves(row: Row) -> Iterator[tuple[int, Summary]]:
     for name, values in (row.curves or {}).items():
         for step, value in enumerate(values, 1):
             number = math.nan if value is None else value
@@ -79,6 +79,7 @@ def _curves(row: Row) -> Iterator[tuple[int, Any]]:
 
 
 def _claim_step(root: pathlib.Path, run: Run) -> tuple[int, bool]:
+    """Returns a run's step, and whether the index had the run already."""
     root.mkdir(parents=True, exist_ok=True)
     name = " ".join(str(run.context.get(key)) for key in ("run", "date", "device"))
     with lock(root / INDEX), open(root / INDEX, "a+b") as index:
@@ -99,19 +100,19 @@ def _wall_time(run: Run) -> float:
         return time.time()
 
 
-def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Any]:
+def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Summary]:
     # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a number.
     yield text_pb("table", table.code_block(summary.as_plain_text(run)))
     yield text_pb("context", summary.context_markdown(run))
     yield text_pb("commit", table.escape(str(run.context.get("commit") or "unknown")))
     for name, png in images.items():
         width, height = struct.unpack(">II", png[16:24])
-        image = summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
-        value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
-        yield summary_pb2.Summary(value=[value])
+        image = Summary.Image(width=width, height=height, encoded_image_string=png)
+        value = Summary.Value(tag=name.removesuffix(".png"), image=image)
+        yield Summary(value=[value])
 
 
-def _scalars(row: Row) -> Iterator[Any]:
+def _scalars(row: Row) -> Iterator[Summary]:
     metrics = {"tflops": row.tflops, "speedup": row.speedup, "time_ms": row.time_ms}
     if not row.precision:
         metrics["gbps"] = row.gbps
@@ -122,7 +123,7 @@ def _scalars(row: Row) -> Iterator[Any]:
             yield scalar_pb(f"{row.suite}/{row.case}/{name}", value, description)
 
 
-def _trial(row: Row, name: str) -> Iterator[Any]:
+def _trial(row: Row, name: str) -> Iterator[Summary]:
     facts = {"case": row.case, "impl": row.impl_name, "interpreted": row.interpreted}
     yield hparams.hparams_pb({**facts, "round": row.trial, **(row.config or {})}, trial_id=name)
     prefix = "trial/interpreted_" if row.interpreted else "trial/"

@@ -17,7 +17,7 @@ NAMED: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def names(rows: Iterable[Row]) -> list[str]:
-    """Times, then rates, then the rest."""
+    """Returns the keys of `extra` to show: first times, then rates, then those in `NAMED`."""
     found = dict.fromkeys(
         name for row in rows for name, value in row.extra.items() if type(value) in (int, float)
     )
@@ -39,7 +39,7 @@ def cell(row: Row, name: str) -> str:
 
 
 def text(row: Row) -> str | None:
-    """Quoted, so that a model's line breaks and control characters stay visible."""
+    """Returns a model's generated text in quotes, with its line breaks spelled out."""
     if not isinstance(said := row.extra.get("text"), str):
         return None
     quoted = json.dumps(said[:MAX_TEXT], ensure_ascii=False)
@@ -48,5 +48,5 @@ def text(row: Row) -> str | None:
 
 
 def printable(text: str) -> str:
-    """A row's words must not move the cursor."""
+    """Spells out the characters that cannot be printed, so that none moves the cursor."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

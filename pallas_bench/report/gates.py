@@ -38,10 +38,10 @@ class Finding:
 
     @property
     def tables(self) -> list[Table]:
-        return [one for one in (*self.details, self._gaps) if one.groups]
+        return [one for one in (*self.details, self.unjudged_table) if one.groups]
 
     @property
-    def _gaps(self) -> Table:
+    def unjudged_table(self) -> Table:
         lines = ((key, Line([key.impl], why, "yellow")) for key, why in self.unjudged)
         return Table("Not judged, or not in full", ["impl"], _by_case(lines))
 
@@ -53,8 +53,8 @@ class Finding:
 
 
 def markdown(findings: Sequence[Finding]) -> tuple[str, str]:
-    """The conclusions; and the tables, of which those of what was not judged come first."""
-    tables = [one._gaps for one in findings] + [t for one in findings for t in one.details]
+    """Returns the conclusions, and the tables. Those of the unjudged rows come first."""
+    tables = [one.unjudged_table for one in findings] + [t for one in findings for t in one.details]
     return (
         "\n\n".join(f"**{table.escape(one.conclusion)}**" for one in findings),
         "\n\n".join(table.as_markdown(one) for one in tables if one.groups),

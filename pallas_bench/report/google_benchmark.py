@@ -3,7 +3,7 @@
 import collections
 import json
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pallas_bench.case import BASELINE
@@ -22,7 +22,7 @@ type Entry = dict[str, Any]
 
 
 def entries(run: Run, aggregates_only: bool = False) -> list[Entry]:
-    """As Google's: one entry, or with repetitions an entry for each and then their aggregates."""
+    """Returns an entry for each case, or with repetitions one for each round and aggregate."""
     repeated = (run.flags.get("benchmark_repetitions") or 1) > 1
     listed = []
     for family, (name, row, baseline) in enumerate(_subjects(run, run.rows)):
@@ -31,10 +31,14 @@ def entries(run: Run, aggregates_only: bool = False) -> list[Entry]:
             failure = {"error_occurred": True, "error_message": f"{row.status}: {row.message}"}
             listed.append(common | failure | {"real_time": 0.0, "cpu_time": 0.0})
         elif not repeated:
-            listed.append(common | _figures(row, row.time_ms, baseline and baseline.time_ms))
+            listed.append(
+                common | _figures(row, row.time_ms, baseline.time_ms if baseline else None)
+            )
         else:
             samples = row.samples_ms or []
-            theirs: Sequence[Any] = (baseline and baseline.samples_ms) or [None] * len(samples)
+            theirs: Sequence[float | None] = (baseline and baseline.samples_ms) or [None] * len(
+                samples
+            )
             rounds = [_figures(row, *pair) for pair in zip(samples, theirs, strict=True)]
             common["repetitions"] = len(rounds)
             if not aggregates_only:
@@ -44,24 +48,28 @@ def entries(run: Run, aggregates_only: bool = False) -> list[Entry]:
 
 
 def medians(run: Run) -> list[Entry]:
-    """For github-action-benchmark, which reads an error as 0 ms and an aggregate as a series."""
+    """Returns one entry for each successful case, for github-action-benchmark.
+
+    That tool would read an error as 0 ms, and each aggregate as a benchmark of its own.
+    """
     subjects = _subjects(run, [row for row in run.rows if row.failed or not row.interpreted])
     return [
-        _common(name, family, row) | _figures(row, row.time_ms, baseline and baseline.time_ms)
+        _common(name, family, row)
+        | _figures(row, row.time_ms, baseline.time_ms if baseline else None)
         for family, (name, row, baseline) in enumerate(subjects)
         if row.time_ms and not row.failed
     ]
 
 
 def _subjects(run: Run, rows: Sequence[Row]) -> Iterator[tuple[str, Row, Row | None]]:
-    """Each case's name, the row that stands for it, and its baseline."""
+    """Yields each case's name, the row that represents it, and its baseline."""
 
-    def counts(row: Row) -> bool:
+    def is_reported(row: Row) -> bool:
         # On a card, XLA's time must not pass for that of a kernel which no longer runs.
         refused = row.ours and row.status in ("unsupported", "skipped") and not row.stands_in_for
         return bool(row.time_ms or row.failed or (refused and run.context.get("card")))
 
-    cases = by_case(row for row in rows if not row.trial and counts(row))
+    cases = by_case(row for row in rows if not row.trial and is_reported(row))
     uses = collections.Counter(case for _, case in cases)
     for (suite, case), group in cases.items():
         name = case if uses[case] == 1 else f"{suite}/{case}"
@@ -73,12 +81,13 @@ def _subjects(run: Run, rows: Sequence[Row]) -> Iterator[tuple[str, Row, Row | N
 
 
 def _precedence(row: Row) -> tuple[bool, ...]:
-    """A kernel that failed; our kernel; or else the first row that can be set against XLA."""
-    kernel = not (row.ours and row.failed), row.impl != "pallas", not row.ours
+    """Sorts a case's rows, so that the first is the one to represent it."""
     return (
-        *kernel,
+        not (row.ours and row.failed),  # A failed kernel must not be hidden by a sound one.
+        row.impl != "pallas",
+        not row.ours,
         row.ours and not row.time_ms,
-        row.impl.startswith(BASELINE),
+        row.impl.startswith(BASELINE),  # Rows such as xla_int8 say least when set against XLA.
         row.impl == BASELINE,
     )
 
@@ -100,7 +109,7 @@ def _common(name: str, family: int, row: Row) -> Entry:
     }
 
 
-def _figures(row: Row, ms: Any, baseline_ms: Any) -> Entry:
+def _figures(row: Row, ms: float, baseline_ms: float | None) -> Entry:
     # Tools require `cpu_time`, which means nothing for a kernel; it repeats the time.
     figures = {"real_time": ms, "cpu_time": ms, "speedup": baseline_ms and baseline_ms / ms}
     if row.flops:
@@ -112,7 +121,7 @@ def _figures(row: Row, ms: Any, baseline_ms: Any) -> Entry:
 
 
 def _aggregates(common: Entry, rounds: Sequence[Entry]) -> Iterator[Entry]:
-    functions: dict[str, Any] = {
+    functions: dict[str, Callable[[list[float]], float]] = {
         "mean": statistics.fmean,
         "median": statistics.median,
         "stddev": statistics.stdev,
@@ -136,7 +145,7 @@ def as_json(run: Run, listed: Sequence[Entry]) -> str:
 
 
 def _in_nanoseconds(entry: Entry) -> Entry:
-    """Google's compare.py prints whole numbers, so in milliseconds most kernels would take 0."""
+    """Converts an entry's times. Google's compare.py rounds, so most kernels would take 0 ms."""
     scale = 1 if entry.get("aggregate_unit") == "percentage" else 1e6
     times = {name: entry[name] * scale for name in ("real_time", "cpu_time")}
     return entry | times | {"time_unit": "ns"}

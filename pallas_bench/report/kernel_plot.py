@@ -1,7 +1,6 @@
 """The plot of kernels that no card ran: what is predicted for them, and what was counted."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -27,7 +26,7 @@ def _instructions(kernel: Kernel) -> float | None:
     return kernel.counters.get("instructions")
 
 
-PANELS: dict[str, Callable[[Kernel], Any]] = {
+PANELS: dict[str, Callable[[Kernel], float | None]] = {
     "PREDICTED by the cost model:\n% of the roofline": _predicted_share,
     "Compiled:\nregisters per thread": lambda kernel: (kernel.row.code or {}).get("registers"),
     "Compiled:\n% occupancy": _occupancy,
@@ -46,11 +45,11 @@ def draw(title: str, kernels: Sequence[Kernel], figure: Figure) -> None:
         ticks[y + (len(group) - 1) / 2] = group[0].label[:60]
         places |= {row.key: y + index for index, row in enumerate(group)}
         y += len(group) + 0.8
-    panels = {name: of for name, of in PANELS.items() if any(map(of, by_key.values()))}
+    panels = {name: read for name, read in PANELS.items() if any(map(read, by_key.values()))}
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     figure.set_size_inches(3.5 + 2.3 * len(panels), 1.7 + 0.17 * y)
-    for axes, (name, of) in zip(grid, panels.items(), strict=True):
-        values = {key: value for key, kernel in by_key.items() if (value := of(kernel))}
+    for axes, (name, read) in zip(grid, panels.items(), strict=True):
+        values = {key: value for key, kernel in by_key.items() if (value := read(kernel))}
         for key, value in values.items():
             axes.barh(places[key], value, 0.9, color=colour(key.impl))
             axes.text(value, places[key], f" {numbers.count(value)}", va="center", fontsize=7)

@@ -32,7 +32,7 @@ class Kernel:
 
     @property
     def failure(self) -> Row | None:
-        """The row that failed. Of a stand-in and a sample, the stand-in is easier to debug."""
+        """The row that failed. If a sample failed too, the stand-in is easier to debug."""
         small, sampled = self.stand_in, self.row.interpreted
         if small and small.failed and (sampled or not self.row.failed):
             return small.ended(small.status, f"on {small.shape}, {small.message}")
@@ -76,13 +76,13 @@ class Kernel:
 
     @property
     def roofline_share(self) -> float | None:
-        """Measured. A whole model's floor is too loose to say much."""
+        """The roofline's time over the measured time."""
         floor, ms = self.row.floor_ms, self.row.time_ms
         return floor / ms if floor and ms and self.timed else None
 
 
 def among(rows: Iterable[Row]) -> list[Kernel]:
-    """Peers' too. A stand-in whose full-size row never arrived stands for itself."""
+    """Returns every kernel, with peers. A stand-in without its full-size row counts as one."""
     rows = [row for row in rows if row.trial in (None, "winner")]
     pallas = [row for row in rows if row.kind == "pallas"]
     stand_ins = {row.full_size_key: row for row in pallas if row.stands_in_for}
@@ -100,7 +100,7 @@ def ours(rows: Iterable[Row]) -> list[Kernel]:
 
 
 def unchecked(rows: Iterable[Row]) -> list[Kernel]:
-    """The user's own kernels that neither passed a check nor failed one. They fail the run."""
+    """Returns the user's kernels that neither passed a check nor failed one. They fail the run."""
     required = [kernel for kernel in among(rows) if kernel.row.must_check]
     passed = {(k.row.suite, k.row.case, k.row.impl_name) for k in required if k.right}
 

@@ -24,7 +24,7 @@ type Draw = Callable[[Figure], None]
 
 
 def plots(run: Run) -> dict[str, Callable[[], bytes]]:
-    """The charts, and the images that rows made."""
+    """Returns a function for each of the run's charts, and for each image that a row made."""
     made: dict[str, Callable[[], bytes]] = {
         f"{file_name('.'.join(row.key))}.png": functools.partial(base64.b64decode, row.image)
         for row in run.rows
@@ -35,7 +35,10 @@ def plots(run: Run) -> dict[str, Callable[[], bytes]]:
 
 
 def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
-    """A suite's own name goes to the plot that has its kernels, whether or not a card ran them."""
+    """Yields each chart's name and its drawing.
+
+    The chart that shows a suite's kernels gets the suite's plain name, even if no card ran them.
+    """
     device, sweeps = run.context.get("device"), list(config_sweep.sweeps(run))
     for suite, rows in run.by_suite().items():
         name, title = file_name(suite), f"{suite}, measured on {device}"
@@ -73,13 +76,13 @@ def _rates(title: str, rows: Sequence[Row], figure: Figure) -> None:
 
 
 def _own_rate(row: Row) -> str | None:
-    """The name of a model's rate, such as tokens_per_s."""
+    """Returns the name of a model's own rate, such as tokens_per_s, if the row has one."""
     rates = (name for name in extras.names([row]) if name.endswith("_per_s"))
     return next((name for name in rates if name != "calls_per_s"), None)
 
 
 def _panel_for_each_case(title: str, rows: Sequence[Row], figure: Figure) -> None:
-    """A model's cases differ in unit, or by orders of magnitude."""
+    """Gives each case its own axes, since a model's cases differ in their units and sizes."""
     groups = list(by_case(rows).values())
     if len(groups) > MAX_CASE_PANELS:
         title = f"{title} (the first {MAX_CASE_PANELS} of {len(groups)} cases)"
@@ -119,7 +122,7 @@ def _nothing(suite: str, figure: Figure) -> None:
 def _bars(
     figure: Figure, title: str, rows: Sequence[Row], unit: str, value: Callable[[Any], Any]
 ) -> None:
-    """Horizontal bars, since case names are long."""
+    """Draws a bar for each row. The bars are horizontal, since the cases' names are long."""
     if len(rows) > MAX_BARS:
         title, rows = f"{title} (the first {MAX_BARS} of {len(rows)} rows)", rows[:MAX_BARS]
     axes = figure.subplots()
@@ -142,7 +145,7 @@ def _bars(
 
 
 def _heatmaps(run: Run, sweeps: Sequence[config_sweep.Sweep], figure: Figure) -> None:
-    """The last `--config` field that varies runs across, and the others down."""
+    """Draws a heat map of each sweep. The last field that varies runs across, the others down."""
     settings = [row.overrides or {} for row in sweeps[0].rows]
     *down, across = sorted(settings[0], key=lambda name: len({s[name] for s in settings}) > 1)
 

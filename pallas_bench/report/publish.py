@@ -1,4 +1,4 @@
-"""Writes every report of a run. One that fails costs no other."""
+"""Writes every report of a run. If one cannot be written, the others still are."""
 
 import contextlib
 import pathlib

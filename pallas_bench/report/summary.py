@@ -28,7 +28,7 @@ def print_lines(lines: Iterable[rich.text.Text | str], stderr: bool = False) -> 
 
 
 def for_terminal(line: rich.text.Text | str) -> rich.text.Text:
-    """Users' text is in titles, notes, messages and paths, and must not move the cursor."""
+    """Spells out control characters, since a line may hold a user's title, note or path."""
     style = "" if isinstance(line, str) else line.style
     return rich.text.Text(without_controls(str(line)), style)
 
@@ -36,7 +36,7 @@ def for_terminal(line: rich.text.Text | str) -> rich.text.Text:
 def console_lines(
     run: Run, conclusions: Sequence[str] = (), whole: bool = False
 ) -> Iterator[rich.text.Text | str]:
-    """The gates' conclusions and the answer, and then the brief tables, or the `whole` ones."""
+    """Yields the gates' conclusions, the answer, and the brief tables or the `whole` ones."""
     for line in (*conclusions, *answer.lines(run)):
         yield from (rich.text.Text(part, "bold") for part in table.wrapped(line, hanging=2))
     for one in tables.tables(run) if whole else tables.brief(run):
@@ -66,7 +66,7 @@ def _repeat_commands(run: Run) -> str:
 
 
 def markdown(run: Run, conclusions: str = "", verdicts: str = "") -> str:
-    """The gates' `conclusions`, the answer, the gates' tables, and the run's own."""
+    """Returns the gates' `conclusions`, the answer, the gates' tables and the run's tables."""
     lead = "\n".join(f"- {table.escape(line)}" for line in answer.lines(run))
     parts = [*filter(None, [conclusions, lead, verdicts])]
     parts += [*map(table.as_markdown, tables.brief_then_whole(run)), table.escape(tally(run))]

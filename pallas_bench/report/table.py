@@ -16,7 +16,7 @@ WIDTH = 100
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """Cells, of which there may be fewer than columns. Then the remark takes their place."""
+    """One line of a table. If it has fewer cells than columns, the remark follows them."""
 
     cells: Sequence[str]
     remark: str = ""
@@ -103,7 +103,7 @@ def code_block(text: str) -> str:
 
 
 def _grid(table: Table) -> tuple[list[str], list[list[str]]]:
-    """The columns and the cells, with the headings and remarks as columns of their own."""
+    """Returns the columns and the cells, with the headings and remarks in columns of their own."""
     columns, lines = ["case", *table.columns, "remark"], []
     for heading, group in table.groups:
         for index, line in enumerate(group):

@@ -14,17 +14,17 @@ STAND_IN = "case@shape: a smaller stand-in for that case."
 
 
 def tables(run: Run) -> list[Table]:
-    """Every row."""
+    """Returns the tables that show every row."""
     return _finished(run, _in_full)
 
 
 def brief(run: Run) -> list[Table]:
-    """For a benchmark, a line for each kernel. The other modes have nothing to leave out."""
+    """Returns tables with a line for each kernel. Outside `--mode=bench`, they show every row."""
     return _finished(run, _in_brief if run.context.get("mode", "bench") == "bench" else _in_full)
 
 
 def brief_then_whole(run: Run) -> list[Table]:
-    """The whole tables, after the brief one that sets timed kernels beside XLA."""
+    """Returns the brief table that sets timed kernels beside XLA, and then the whole tables."""
 
     def make(run: Run, rows: Sequence[Row]) -> list[Table]:
         timed = [k for k in kernels.ours(rows) if k.timed and not extras.names([k.row])]
@@ -35,7 +35,7 @@ def brief_then_whole(run: Run) -> list[Table]:
 
 
 def _finished(run: Run, make: Callable[[Run, Sequence[Row]], list[Table]]) -> list[Table]:
-    """Drops empty tables and columns, and the footnotes that an earlier table has."""
+    """Makes each suite's tables, without empty tables or columns, or repeated footnotes."""
     finished, said = [], set[object]()
     for suite, rows in run.by_suite().items():
         made = [Table("not run.", [], [("", [Line([], str(rows[0].message), "yellow")])])]
@@ -60,7 +60,7 @@ def _in_full(run: Run, rows: Sequence[Row]) -> list[Table]:
 
 
 def _in_brief(run: Run, rows: Sequence[Row]) -> list[Table]:
-    """A case keeps all its lines if it has no kernel, or has more to show than a time."""
+    """Shows only the kernels, except in a case that has none or has more to show than times."""
     # On a GPU or TPU that runs no kernel, the times are what was asked for.
     other_device = run.context.get("platform", "cpu") != "cpu" and not run.context.get("card")
     ours = [] if other_device else kernels.ours(rows)
@@ -91,7 +91,7 @@ def _measured(run: Run, rows: Iterable[Row]) -> list[Row]:
 
 
 def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
-    """Each full-size row, with what was found on its stand-in."""
+    """Tabulates the kernels that no card ran, each with what was found on its stand-in."""
     by_key = {kernel.row.key: kernel for kernel in unrun}
     # One that was not compiled still gets a line if its stand-in ran.
     alone = {k.row.key for k in unrun if not k.stand_in or k.stand_in.status == "skipped"}

@@ -2,17 +2,20 @@
 
 import pathlib
 import posixpath
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pallas_bench import suites
 from pallas_bench.errors import UsageError
 from pallas_bench.results import Run, store
 
+if TYPE_CHECKING:
+    import fsspec
+
 PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 
 
-def open_destination(url: str) -> tuple[Any, str]:
-    """Messages never quote the URL, which may hold a password."""
+def open_destination(url: str) -> tuple["fsspec.AbstractFileSystem", str]:
+    """Returns a URL's file system and path. Errors never quote the URL, which may be secret."""
     protocol = url.partition("://")[0] if "://" in url else "file"
     try:
         import fsspec
@@ -26,7 +29,7 @@ def open_destination(url: str) -> tuple[Any, str]:
 
 
 def upload(run: Run, folder: pathlib.Path, url: str) -> None:
-    """Then refreshes `<device>/<suite>.png`, so that a page can link to the newest plot."""
+    """Copies the run, and replaces `<device>/<suite>.png` so that a page can link to the newest."""
     filesystem, root = open_destination(url)
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     # results.json goes last, so a folder that has it is whole.
@@ -42,7 +45,7 @@ def upload(run: Run, folder: pathlib.Path, url: str) -> None:
                 declared = suites.declaration(suite, run.flags)
                 if declared and declared.plot_alias:
                     stable.setdefault(f"{declared.plot_alias}.png", plot)
-        copies += [(folder / source, f"{device}/{name}") for name, source in stable.items()]
+        copies += [(folder / plot, f"{device}/{name}") for name, plot in stable.items()]
     try:
         for path, name in copies:
             target = posixpath.join(root, name)

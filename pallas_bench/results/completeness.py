@@ -13,9 +13,12 @@ class Shortfall(NamedTuple):
 
 
 def shortfall(run: Run) -> Shortfall | None:
-    """A budget may cut a suite's timings short, but not the checks that a run was asked for."""
+    """Returns what a run failed to check, or None if it checked enough.
+
+    A budget may cut a suite's timings short, but not the checks that the run was asked for.
+    """
     if any(row.failed and not row.trial for row in run.rows):
-        return None
+        return None  # The failed row already decides the exit status.
     if not any(row.status in ("ok", "compiled") for row in run.rows):
         return Shortfall("no row was run, so nothing was checked", run.rows)
     mode = run.context.get("mode")

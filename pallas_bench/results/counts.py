@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pallas_bench.results.rows import Key
 from pallas_bench.results.store import Run
 
-OF_CODE = ("launches", "xla_launches", "xla_bytes", "spill_bytes", "serialized")
+CODE_COUNTS = ("launches", "xla_launches", "xla_bytes", "spill_bytes", "serialized")
 COMPILERS = ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "ptxas")
 
 
@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 
 def of_run(run: Run) -> dict[Key, Counts]:
-    """For each of our full-size Pallas rows that has any, with the counters of its stand-in."""
+    """Returns the counts of each of our full-size kernels, with the counters of its stand-in."""
     rows = [row for row in run.rows if row.ours and not row.trial]
     # A stand-in was run whole, so its counters replace those of a sample of the full size.
     counted = sorted((row for row in rows if row.counters), key=lambda row: bool(row.stands_in_for))
@@ -32,14 +32,14 @@ def of_run(run: Run) -> dict[Key, Counts]:
     found = {}
     for row in rows:
         if row.code and not (row.stands_in_for or row.failed or row.unfinished):
-            code = {name: row.code[name] for name in OF_CODE if row.code.get(name) is not None}
+            code = {name: row.code[name] for name in CODE_COUNTS if row.code.get(name) is not None}
             ran = emulated.get(row.key, row)
             found[row.key] = Counts(code, ran.counters or {}, ran.counted_on)
     return found
 
 
 def changes(old: Counts, new: Counts) -> tuple[list[Change], str]:
-    """The counts that both have, and why the emulator's are not among them, if they are not."""
+    """Returns the counts that both runs have, and why the emulator's are missing, if they are."""
     before, after, gap = old.code | old.counters, new.code, ""
     if not new.counters:
         gap = "the emulator did not run it, or a stand-in"
@@ -53,7 +53,7 @@ def changes(old: Counts, new: Counts) -> tuple[list[Change], str]:
 
 
 def compiler_changes(old: Run, new: Run) -> list[str]:
-    """Another JAX or ptxas gives other counts for the same source."""
+    """Lists the compilers whose versions differ, since that alone can move a kernel's counts."""
     before, after = (run.context.get("versions") or {} for run in (old, new))
     return [
         f"{name} {before.get(name, 'unknown')} -> {after.get(name, 'unknown')}"

@@ -1,4 +1,4 @@
-"""What all plots share: colours, text that stays text, and saving."""
+"""What all plots share: colours, style, and saving."""
 
 import io
 import warnings
@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.typing import ColorType
 
 from pallas_bench.results.rows import Row
 
@@ -30,25 +32,26 @@ STYLE: Any = {
 }
 
 
-def colour(impl: str) -> Any:
+def colour(impl: str) -> ColorType:
     return COLOURS.get(impl) or matplotlib.colormaps["tab20b"](zlib.crc32(impl.encode()) % 20)
 
 
-def _rehearsed(row: Row) -> bool:
+def _has_emulated_time(row: Row) -> bool:
     return row.interpreted and bool(row.time_ms)
 
 
 def series_name(row: Row) -> str:
-    return f"{row.impl} (interpreted, not a GPU time)" if _rehearsed(row) else row.impl
+    return f"{row.impl} (interpreted, not a GPU time)" if _has_emulated_time(row) else row.impl
 
 
-def log_axis(axis: Any) -> None:
-    """Plain numbers on a log axis, whose default labels need the math parser."""
+def log_axis(axis: Axis) -> None:
+    """Labels a log axis with plain numbers. Its default labels need the math parser."""
     axis.set_major_formatter(lambda value, _: f"{value:g}")
     axis.set_minor_formatter("")
 
 
 def render(draw: Callable[[Figure], None]) -> bytes:
+    """Returns the PNG of what `draw` puts on a new figure."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(layout="constrained")
@@ -59,10 +62,12 @@ def render(draw: Callable[[Figure], None]) -> bytes:
 
 
 def fill(row: Row) -> dict[str, Any]:
-    return {"facecolor": colour(row.impl), "hatch": "////" if _rehearsed(row) else None}
+    """Returns matplotlib's keyword arguments for the colour and hatching of a row's bar."""
+    return {"facecolor": colour(row.impl), "hatch": "////" if _has_emulated_time(row) else None}
 
 
 def finish(figure: Figure, title: str, rows: Sequence[Row]) -> None:
+    """Adds the title, and a legend of the rows' implementations."""
     examples = {series_name(row): row for row in rows}
     handles = [Patch(label=name, **fill(row)) for name, row in examples.items()]
     figure.legend(handles, list(examples), loc="outside lower center", ncols=min(len(handles), 4))

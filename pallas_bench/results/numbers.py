@@ -4,10 +4,10 @@ import csv
 import io
 import json
 from collections.abc import Iterable
-from typing import Any
 
 
 def figure(value: float | None) -> str:
+    """Writes a number with three significant digits, or a large one in full."""
     if value is None:
         return ""
     if value >= 999.5:
@@ -44,14 +44,14 @@ def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
 
 
-def csv_cell(value: Any) -> Any:
+def csv_cell(value: object) -> object:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
     # A spreadsheet would run such text as a formula.
     return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") else value
 
 
-def as_csv(lines: Iterable[Iterable[Any]]) -> str:
+def as_csv(lines: Iterable[Iterable[object]]) -> str:
     output = io.StringIO()
     csv.writer(output, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
     return output.getvalue()

@@ -1,4 +1,4 @@
-"""Values that any JSON reader or terminal accepts, and stored values of their declared types."""
+"""Makes values safe for any JSON reader or terminal, and checks the types of stored values."""
 
 import math
 import re
@@ -17,7 +17,7 @@ def without_controls(text: str) -> str:
 
 
 def strict_json(value: Any) -> Any:
-    """NaN and infinity become None, keys become text, and so does anything that JSON lacks."""
+    """Converts a value for strict JSON: NaN and infinity to None, and unknown types to text."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -28,7 +28,7 @@ def strict_json(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int):
         return value
-    return str(value).encode(errors="backslashreplace").decode()  # As in a Latin-1 file's name.
+    return str(value).encode(errors="backslashreplace").decode()  # A file name may not be UTF-8.
 
 
 def has_type(value: Any, hint: Any) -> bool:

@@ -4,7 +4,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,23 +16,29 @@ GROUPS = 7
 SURE_RATIO = 1.5  # With too few rounds for a test, a change this large needs none.
 
 
+type TimeVerdict = Literal["faster", "slower", "same", "inconclusive"]
+
+
 class Difference(NamedTuple):
-    word: str  # faster, slower, same or inconclusive.
+    word: TimeVerdict
     old_ms: float
     new_ms: float
     p_value: float | None  # After correction. None with too few rounds.
 
 
 def judge(pairs: Sequence[tuple[Row, Row]], threshold: float) -> list[Difference]:
+    """Compares each old row with its new one. A change within `threshold` counts as none."""
     undisturbed = [_best_of_groups(old, new) for old, new in pairs]
     p_values = holm([_p_value(*times) for times in undisturbed])
     found = []
     for times, p_value in zip(undisturbed, p_values, strict=True):
         old_ms, new_ms = map(statistics.median, times)
-        change, word = max(new_ms / old_ms, old_ms / new_ms), "inconclusive"
+        change = max(new_ms / old_ms, old_ms / new_ms)
+        significant = change > SURE_RATIO if p_value is None else p_value < ALPHA
+        word: TimeVerdict = "inconclusive"
         if change <= 1 + threshold:
             word = "same"
-        elif change > SURE_RATIO if p_value is None else p_value < ALPHA:
+        elif significant:
             word = "slower" if new_ms > old_ms else "faster"
         found.append(Difference(word, old_ms, new_ms, p_value))
     return found
@@ -54,7 +60,7 @@ def _best_of_groups(*rows: Row) -> list[list[float]]:
 
 
 def _p_value(old: Sequence[float], new: Sequence[float]) -> float | None:
-    """Yuen's test on log times: Welch's t-test, less the extreme fifth at each end."""
+    """Applies Yuen's test to log times. It is Welch's t-test without a fifth at each end."""
     from scipy import stats  # Slow to import, and most runs judge nothing.
 
     if min(len(old), len(new)) < FEWEST_ROUNDS:
@@ -66,7 +72,7 @@ def _p_value(old: Sequence[float], new: Sequence[float]) -> float | None:
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Corrects for the number of rows, so that more rows bring no more false alarms."""
+    """Applies Holm's correction, so that more rows bring no more false alarms."""
     order = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     corrected, floor = list(p_values), 0.0
     for rank, (p_value, index) in enumerate(order):

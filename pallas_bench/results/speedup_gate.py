@@ -22,7 +22,7 @@ class SpeedupGate:
 
     @property
     def status(self) -> Exit:
-        """Only a row that is not a kernel may be absent, as when PyTorch is not installed."""
+        # Only a row that is not a kernel may be skipped, as when PyTorch is not installed.
         unproved = any(
             row.kind == "pallas" or row.status != "skipped" or row.unfinished
             for row, _ in self.unjudged
@@ -31,7 +31,7 @@ class SpeedupGate:
 
 
 def judge(run: Run, least: float) -> SpeedupGate:
-    """Covers a case's own Pallas rows; where it has none, whatever is not the baseline."""
+    """Judges each case's own kernels. In a case with none, it judges all but the baseline."""
     covered: list[Row] = []
     kernels = {(row.suite, row.case) for row in run.rows if row.kind == "pallas"}
     for rows in by_case(run.rows).values():

@@ -25,7 +25,7 @@ RESULTS = "results.json"
 JOURNAL = "rows.jsonl"  # Rows newer than results.json; gone once a run has finished.
 LATEST = "latest"
 MAX_BYTES = 2**30
-# Of the keys of the context, and of its flags, that reports and gates read.
+# The types of those keys of the context, and of its flags, that reports and gates read.
 CONTEXT_TYPES: dict[str, Any] = {"device": str | None, "versions": dict, "fingerprints": dict}
 CONTEXT_TYPES |= dict.fromkeys(("benchmark_filter", "target", "gate", "working_directory"), str)
 CONTEXT_TYPES |= dict.fromkeys(("arguments", "suite", "cases", "impls"), list[str])
@@ -33,6 +33,8 @@ CONTEXT_TYPES |= dict.fromkeys(("arguments", "suite", "cases", "impls"), list[st
 
 @dataclasses.dataclass
 class Run:
+    """A run's rows, and its context: the device, the flags, the versions and the commit."""
+
     context: dict[str, Any]
     rows: list[Row]
 
@@ -49,7 +51,7 @@ class Run:
         return self.context.get("finished") is False or any(row.unfinished for row in self.rows)
 
     def is_same_run(self, other: "Run") -> bool:
-        """Also true of a copy. Runs in two logdirs may share a name, but not their rows too."""
+        """Whether `other` is this run or a copy of it. Two runs may share a name, but not rows."""
         return "run" in self.context and (self.name, self.rows) == (other.name, other.rows)
 
     @property
@@ -65,13 +67,13 @@ class Run:
         return rows_module.grouped(self.rows, lambda row: row.suite)
 
     def compiled_for(self, rows: Sequence[Row]) -> str:
-        """The rows' cards, for a title."""
+        """Names the cards that these rows were compiled for, for use in a title."""
         cards = {row.code.get("card", self.target) for row in rows if row.code} or {self.target}
         return " and ".join(sorted(cards)).upper()
 
 
 def start_log(logdir: pathlib.Path) -> pathlib.Path:
-    """A log for what happens before a run has a folder. Making it proves the logdir writable."""
+    """Makes a log for the time before a run has a folder. This proves the logdir writable."""
     try:
         logdir.mkdir(parents=True, exist_ok=True)
         handle, name = tempfile.mkstemp(dir=logdir, prefix=".starting-")
@@ -106,14 +108,14 @@ def create_folder(logdir: pathlib.Path, commit: str | None) -> pathlib.Path:
 
 
 def latest_link(path: str) -> pathlib.Path | None:
-    """The link `LOGDIR/latest`, if the path is that or its results.json."""
+    """Returns the link `LOGDIR/latest`, if the path names it or its results.json."""
     given = pathlib.Path(os.path.expanduser(path))
     link = given.parent if given.name == RESULTS else given
     return link if link.name == LATEST and os.path.islink(link) else None
 
 
 def runs_up_to_latest(path: str) -> list[pathlib.Path] | None:
-    """If the path is `LOGDIR/latest`, its run and the logdir's older ones, newest first."""
+    """If the path is `LOGDIR/latest`, returns its run and all older ones, newest first."""
     if not (link := latest_link(path)):
         return None
     started = {
@@ -128,7 +130,7 @@ def runs_up_to_latest(path: str) -> list[pathlib.Path] | None:
 
 
 def folder_of(path: str | os.PathLike[str]) -> pathlib.Path:
-    """The run folder that a user named, by itself or by its results.json."""
+    """Returns the run folder that a path names, either directly or by its results.json."""
     given = pathlib.Path(os.path.expanduser(path))
     folder = given.parent if given.name == RESULTS else given
     if not os.path.isfile(folder / RESULTS):
@@ -150,7 +152,7 @@ def in_use(folder: pathlib.Path) -> Iterator[None]:
 
 
 def file_name(text: str) -> str:
-    """A name that is safe in a path, and still differs where the texts do."""
+    """Returns a name that is safe in a path. Different texts get different names."""
     safe = re.sub(r"[^\w=,@+. ()-]", "_", text).strip(". ")
     if safe and safe == text and len(text.encode()) <= 120:
         return text
@@ -169,6 +171,7 @@ class Recorder:
     ) -> None:
         self.folder = folder
         self.context = context
+        # A key that maps to None only holds the place of a row that has not arrived.
         self._rows: dict[Key, Row | None] = {r.key: Row(**strict_json(vars(r))) for r in rows}
         self._next_rewrite = 0.0
         self.failure: OSError | None = None
@@ -194,7 +197,7 @@ class Recorder:
                 self.failure = error
 
     def finish(self) -> None:
-        """A run that was killed never gets here, and its rows cannot show what is absent."""
+        """Records whether every row was run. A run that is killed stays marked as unfinished."""
         self.context["finished"] = not any(row.unfinished for row in self.run.rows)
 
     def save(self) -> None:
@@ -213,7 +216,7 @@ class Recorder:
         self._next_rewrite = 0.0 if len(self._rows) < 200 else time.monotonic() + 50 * spent
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, allow_nan=False)
 
 
@@ -248,7 +251,7 @@ def load(path: str | os.PathLike[str]) -> Run:
 
 
 def _read(path: pathlib.Path) -> bytes:
-    """A pipe or a device has no size to ask for, so the read itself is limited."""
+    """Reads a file of limited size. A pipe or a device has no size to ask for beforehand."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

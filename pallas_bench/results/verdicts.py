@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from pallas_bench.case import BASELINE
 from pallas_bench.errors import Exit, UsageError
@@ -11,10 +12,16 @@ from pallas_bench.results import counts, significance
 from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
 
-JUDGED = ("same", "faster", "slower", "inconclusive", "less", "more")
-# How far a CPU's own speed may move all the rows of a case between two runs: where a slower row
-# can be measured again, and where it cannot.
+# What became of a row. "less" and "more" are about counts. The last four mean no comparison.
+type Word = (
+    significance.TimeVerdict | Literal["less", "more", "new", "missing", "failed", "unjudged"]
+)
+
+JUDGED: tuple[Word, ...] = ("same", "faster", "slower", "inconclusive", "less", "more")
+# A CPU's own speed can slow all the rows of a case by this share between two runs. The smaller
+# allowance applies when a slower row can be measured again to confirm it.
 CONFIRMED_DRIFT, UNCONFIRMED_DRIFT = 0.1, 1 / 3
+# Two rows do the same work if these fields agree.
 WORK = ("shape", "precision", "flops", "bytes", "inputs_hash")
 
 
@@ -35,8 +42,10 @@ def standing(run: Run) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """How one row compares with the same row of the baseline run."""
+
     key: Key
-    word: str  # One of `JUDGED`, or new, missing, failed or unjudged.
+    word: Word
     old_ms: float | None = None
     new_ms: float | None = None
     p_value: float | None = None
@@ -44,7 +53,7 @@ class Verdict:
     changes: Sequence[counts.Change] | None = None  # If it was judged by counts, those that moved.
     gap: str = ""  # What kept it from being judged in full.
     kernel: bool = False
-    gated: bool = True
+    gated: bool = True  # False if the row is only shown, and cannot fail the gate.
     retried: bool = False  # It was measured again in a fresh process.
 
     @property
@@ -53,13 +62,15 @@ class Verdict:
 
     @property
     def is_evidence(self) -> bool:
-        """A row that looks slower, in too few rounds to be tested, cannot carry a gate."""
+        """Whether this verdict can pass a gate. One that looks slower but is untested cannot."""
         untested = self.word == "inconclusive" and self.p_value is None and not self.retried
         return self.word in JUDGED and not (untested and (self.ratio or 1) > 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """The verdicts on all the rows of a run, and what they add up to."""
+
     verdicts: Sequence[Verdict]
     threshold: float
     drift: float = 0
@@ -104,7 +115,10 @@ def why_untimed(row: Row) -> str:
 
 
 def check_comparable(old: Run, new: Run) -> None:
-    """Needs only the context of `new` and the rows that it will have, so it can come first."""
+    """Raises `UsageError` if two runs cannot be compared.
+
+    It needs only the context of `new` and its blank rows, so it can be called before any timing.
+    """
 
     def refuse(reason: str) -> None:
         raise UsageError(f"{reason}; --force compares them anyway")
@@ -134,7 +148,7 @@ def compare(
     force: bool = False,
     cpu_drift: float = UNCONFIRMED_DRIFT,
 ) -> Comparison:
-    """`selected` says which of the old rows the new run was meant to have."""
+    """Judges `new` against `old`. `selected` says which old rows `new` was meant to have."""
     if not force:
         check_comparable(old, new)
     before, after = ({row.key: row for row in run.rows if not row.trial} for run in (old, new))
@@ -145,8 +159,8 @@ def compare(
     gated = _gating(new, counted)
     both = [key for key, row in after.items() if timed(row) and timed(before.get(key))]
     pairs = [(before[key], after[key]) for key in both if force or old.device == new.device]
-    for one, other in () if force else pairs:
-        if (one.clock, one.cache) != (other.clock, other.cache) and gated(other):
+    for one, other in pairs:
+        if not force and gated(other) and (one.clock, one.cache) != (other.clock, other.cache):
             raise UsageError(
                 f"{one.case} ({one.impl}) was timed on different clocks or caches ({one.clock}, "
                 f"{one.cache}; {other.clock}, {other.cache}); --force compares them anyway"
@@ -165,7 +179,10 @@ def compare(
 
 
 def _gating(new: Run, counted: Sequence[dict[Key, counts.Counts]]) -> Callable[[Row], bool]:
-    """Where kernels are judged by counts, a CPU's times for their baselines are only shown."""
+    """Returns a test of whether a row's verdict can fail the gate.
+
+    Where kernels are judged by their counts, a CPU's times for the rows beside them are only shown.
+    """
     whole = ({key for key, one in run.items() if "launches" in one.code} for run in counted)
     counting = new.context.get("platform") == "cpu" and set.intersection(*whole)
     kernels = {(row.suite, row.case) for row in new.rows if row.kind == "pallas"}
@@ -185,6 +202,7 @@ def _by_time(
         few = f"under {significance.FEWEST_ROUNDS} rounds" if found.p_value is None else ""
         gap = (few or "its change may be noise") if found.word == "inconclusive" else ""
         verdicts[row.key] = Verdict(row.key, *found, remark=few, gap=gap)
+    # A slowdown that every row of a case shares may be the CPU's own.
     for rows in by_case(row for _, row in pairs).values():
         ratios = {row.key: verdicts[row.key].ratio or 1 for row in rows}
         if len(rows) > 1 and 1 < (shared := min(ratios.values())) <= 1 + drift:
@@ -201,7 +219,7 @@ def _untested(
     counted: Sequence[dict[Key, counts.Counts]],
     threshold: float,
 ) -> Verdict | None:
-    """For a row that lacks a time in one run or in both. None if it is not one to judge."""
+    """Judges a row that lacks a time in either run. Returns None if it needs no verdict."""
     row = now or was
     assert row
     key, old_ms = row.key, was.time_ms if was and timed(was) else None
@@ -221,13 +239,13 @@ def _untested(
         grown = any(one.new > one.old * (1 + threshold) for one in changes)
         shrunk = any(one.old > one.new * (1 + threshold) for one in changes)
         gap = gap and f"judged only on {', '.join(one.name for one in changes)}: {gap}"
-        word = "more" if grown else "less" if shrunk else "same"
+        word: Word = "more" if grown else "less" if shrunk else "same"
         return Verdict(key, word, changes=[one for one in changes if one.old != one.new], gap=gap)
     if new:
         return Verdict(key, "new", gap="the baseline has no counts for it")
     # A stand-in's counters go to its full-size row, and a baseline is compiled only to be read.
-    helper = row.stands_in_for if row.kind == "pallas" else row.status == "compiled"
-    if not now or helper or row.peer:
+    auxiliary = row.stands_in_for if row.kind == "pallas" else row.status == "compiled"
+    if not now or auxiliary or row.peer:
         return None
     return Verdict(key, "unjudged", gap=why_untimed(now))
 
@@ -249,11 +267,15 @@ def _with_shared_causes(verdicts: Sequence[Verdict], threshold: float) -> list[V
 
 
 def suspects(comparison: Comparison) -> set[Key]:
+    """Returns the rows that look slower, and so are worth measuring again."""
     return {verdict.key for verdict in comparison.gated if verdict.word == "slower"}
 
 
 def confirm(comparison: Comparison, old: Run, again: Iterable[Row]) -> Comparison:
-    """A slower row stays slower unless a second measurement of it says otherwise."""
+    """Updates the verdicts with a second measurement.
+
+    A slower row that is not slower the second time becomes inconclusive.
+    """
     slower, before = suspects(comparison), {row.key: row for row in old.rows}
     pairs = [(before[row.key], row) for row in again if timed(row) and timed(before.get(row.key))]
     second = _by_time(pairs, comparison.threshold, comparison.drift)

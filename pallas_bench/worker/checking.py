@@ -3,9 +3,10 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from pallas_bench.case import Case, Given, tree_bytes
 from pallas_bench.codegen import compiler, requirements
@@ -21,12 +22,18 @@ PROVES_NOTHING = "the check proves nothing"
 NO_REFERENCE = "there is no baseline= or reference= to compare with"
 
 
+class FirstCall(NamedTuple):
+    compiled: Callable[..., Any]
+    ms: float
+    result: Any
+
+
 def nothing_to_compare(result: Any, *inputs: Any) -> Any:
-    """The `expected` of a case that `bench` was given no reference for."""
+    """Serves as the `expected` of a case for which `bench` was given no reference."""
     return result
 
 
-class Oracle:
+class Checker:
     """Judges results for one set of inputs. A reference is computed once, when first needed."""
 
     def __init__(self, case: Case, given: Sequence[Any]) -> None:
@@ -37,8 +44,11 @@ class Oracle:
     def result(self, job: Job, output: Any) -> Any:
         return job.impl.finish(output, *self.given) if job.impl.finish else output
 
-    def judge(self, job: Job, result: Any, masks: Any = None, when: str = "") -> None:
-        job.begin()  # Each phase has a time limit of its own.
+    def judge(
+        self, job: Job, result: Any, masks: Sequence[np.ndarray] | None = None, when: str = ""
+    ) -> None:
+        """Records the verdict in the job's row. `when` starts the message of a wrong result."""
+        job.begin()
         case, row = job.case, job.row
         held = accuracy.held_to(case, job.impl)
         if case.expected is nothing_to_compare:
@@ -62,31 +72,33 @@ class Oracle:
         return bool(accuracy.judge(case, self._reference(), self._reference()).doubt)
 
 
-def first_oracle(job: Job) -> Oracle:
-    """For a row's first check. An emulated row has no other, so an unlucky draw is replaced.
+def first_checker(job: Job) -> Checker:
+    """Returns the checker for a row's first check.
 
-    A sum may be so near zero by chance that, on the case's `scale`, zeros would pass.
+    By chance, a sum may be so near zero that an output of zeros would pass on the case's `scale`.
+    An emulated row gets no second check, so such inputs are drawn again.
     """
-    case, oracle = job.case, Oracle(job.case, job.make_inputs(job.row.impl))
+    case, checker = job.case, Checker(job.case, job.make_inputs(job.row.impl))
     may_be_unlucky = job.row.interpreted and case.scale and not case.expected
-    if may_be_unlucky and oracle.proves_nothing(accuracy.held_to(case, job.impl)):
-        return Oracle(case, job.make_inputs(job.row.impl, "again"))
-    return oracle
+    if may_be_unlucky and checker.proves_nothing(accuracy.held_to(case, job.impl)):
+        return Checker(case, job.make_inputs(job.row.impl, "again"))
+    return checker
 
 
 def check(job: Job) -> tuple[Callable[..., Any], float]:
-    """Returns the compiled function, and the milliseconds of its first call."""
-    fn, oracle = binding.bind(job), first_oracle(job)
+    """Checks a row. Returns its compiled function, and the milliseconds of its first call."""
+    fn, checker = binding.bind(job), first_checker(job)
     if job.row.interpreted:
-        fn, ms, result = _without_a_card(job, fn, oracle)
+        fn, ms, result = _without_a_card(job, fn, checker)
     else:
         job.row.checked_on = "card" if job.impl.kind == "pallas" else None
-        fn, ms, result = _first_call(job, fn, oracle)
-    oracle.judge(job, result)
+        fn, ms, result = _first_call(job, fn, checker)
+    checker.judge(job, result)
     return fn, ms
 
 
-def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> jax.stages.Compiled:
+    """Compiles a row's function. It refuses a Pallas row with no kernel that the card can run."""
     traced = jax.jit(fn, donate_argnums=range(job.impl.carry)).trace(*args)
     if job.impl.kind == "pallas":
         if not requirements.holds_kernel(traced.jaxpr):  # As under `pk.target("xla")`.
@@ -102,26 +114,26 @@ def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
         raise Unsupported(f"XLA cannot compile it with {', '.join(options)}: {cause}") from None
 
 
-def _without_a_card(job: Job, fn: Callable[..., Any], oracle: Oracle) -> tuple[Any, float, Any]:
-    """In the emulator if this machine can compile and it knows the kernel, else the interpreter."""
+def _without_a_card(job: Job, fn: Callable[..., Any], checker: Checker) -> FirstCall:
+    """Makes the first call in the emulator, or in JAX's interpreter if that cannot be done."""
     row, card = job.row, job.card
     if compiler.available() and knows(card):
         row.checked_on = row.device = "emulator"
         try:
             with binding.emulating(emulation := Emulation(card, job.options.seed), job):
-                return _first_call(job, fn, oracle, emulation)
+                return _first_call(job, fn, checker, emulation)
         except NotEmulated as error:
             row.warnings.append(f"checked in the interpreter, since {error}")
     row.checked_on = row.device = "interpreter"
     with binding.interpreting():
-        return _first_call(job, fn, oracle)
+        return _first_call(job, fn, checker)
 
 
 def _first_call(
-    job: Job, fn: Any, oracle: Oracle, emulation: Emulation | None = None
-) -> tuple[Any, float, Any]:
+    job: Job, fn: Callable[..., Any], checker: Checker, emulation: Emulation | None = None
+) -> FirstCall:
     impl, row = job.impl, job.row
-    args = jax.block_until_ready(job.arguments(oracle.given))
+    args = jax.block_until_ready(job.arguments(checker.given))
     if impl.kind != "host":
         job.begin()
         start = time.perf_counter()
@@ -130,7 +142,7 @@ def _first_call(
         if not row.interpreted and (peak := device.peak_bytes(fn)):
             row.extra |= {"peak_bytes": peak} if job.case.counts else {}
             # The inputs are kept for the reference, beside whatever was made of them.
-            beside = tree_bytes(oracle.given) if impl.prepare or impl.carry else 0
+            beside = tree_bytes(checker.given) if impl.prepare or impl.carry else 0
             binding.require_memory(peak + beside, device.probe().memory_bytes)
         if isinstance(job.case.make_inputs, Given):  # Every row then has the same answer.
             inputs.spoil_free_memory(fn.out_info)
@@ -143,5 +155,5 @@ def _first_call(
     if emulation:
         counting.fill(row, emulation.tally, job.case, output)
     if impl.describe:
-        rates.fill_description(row, impl.describe(output, *oracle.given))
-    return fn, ms, jax.block_until_ready(oracle.result(job, output))
+        rates.fill_description(row, impl.describe(output, *checker.given))
+    return FirstCall(fn, ms, jax.block_until_ready(checker.result(job, output)))

@@ -21,7 +21,7 @@ def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False)
     row.costliest = [
         {
             "site": re.sub(r".*/(site-packages|kernels(?=/pallas_kernels))/", "", site),
-            "source": _source(site),
+            "source": _source_line(site),
             "share": costs[site] / sum(costs.values()),
             **{name: round(tally.by_site[site][name]) for name in COSTS},
         }
@@ -29,6 +29,6 @@ def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False)
     ]
 
 
-def _source(site: str) -> str:
+def _source_line(site: str) -> str:
     file, _, line = site.rpartition(":")
     return linecache.getline(file, int(line)).strip() if line.isdigit() else ""

@@ -36,7 +36,7 @@ def measure(jobs: list[Job]) -> None:
             if row.status == "ok" and (job.options.time_interpreted or not interpreted):
                 passed[job] = sampling.Series(fn, job.begin, [ms], [ms])
     if case.once:  # A long job, whose one call was both checked and timed.
-        _fill(passed, {}, "wall_sync")
+        _fill_times(passed, {}, "wall_sync")
     elif passed:
         _time(passed, jobs)
 
@@ -48,17 +48,17 @@ def _time(passed: dict[Job, sampling.Series], jobs: list[Job]) -> None:
     """
     tell = jobs[0].tell
     # Inputs that no row has seen, so that none can repeat an earlier answer.
-    oracle = checking.Oracle(jobs[0].case, jobs[0].make_inputs())
-    parts, schedule = _rotate(passed, oracle.given), _schedule([*passed])
+    checker = checking.Checker(jobs[0].case, jobs[0].make_inputs())
+    parts, schedule = _rotate(passed, checker.given), _schedule([*passed])
     every_series = [*passed.values(), *parts.values()]
     order = sampling.sample(every_series, schedule)
-    _check_again(passed, oracle)
+    _check_again(passed, checker)
     if schedule.clock != "cupti":
-        _fill(passed, parts, schedule.clock)
+        _fill_times(passed, parts, schedule.clock)
         return
 
     unfilled = {job: copy.deepcopy(job.row) for job in passed}
-    _fill(passed, parts, "wall")
+    _fill_times(passed, parts, "wall")
     tell(messages.TraceStarting([job.row for job in jobs]))
     for job, row in unfilled.items():
         job.row = row
@@ -72,13 +72,13 @@ def _time(passed: dict[Job, sampling.Series], jobs: list[Job]) -> None:
         failure += ", and it has stopped working in this process (the log has XLA's messages)"
         tell(messages.ProfilerBroken())
     tell(messages.TraceEnded())
-    _check_again(passed, oracle)
+    _check_again(passed, checker)
     for job in passed if failure else ():
         job.row.warn(f"{failure}; {FALLBACK}")
-    _fill(passed, parts, "wall" if failure else "cupti")
+    _fill_times(passed, parts, "wall" if failure else "cupti")
 
 
-def _fill(passed: dict[Job, sampling.Series], parts: Parts, clock: Clock) -> None:
+def _fill_times(passed: dict[Job, sampling.Series], parts: Parts, clock: Clock) -> None:
     card = device.probe().card
     for job, series in passed.items():
         if job.row.status == "ok":
@@ -116,17 +116,18 @@ def _require_fit(job: Job, here: device.Device) -> None:
         raise binding.Skipped(f"a call would take over {case.slowest_call:g} s on this device")
 
 
-def _check_again(passed: dict[Job, sampling.Series], oracle: checking.Oracle) -> None:
+def _check_again(passed: dict[Job, sampling.Series], checker: checking.Checker) -> None:
     """Judges each row again after timing. Carried arguments start again from the inputs."""
     for job, series in passed.items():
         if job.row.status != "ok":
             continue
         with job.running():
             call = series.call
-            output = call.fn(*job.arguments(oracle.given)) if job.impl.carry else call()
-            result = oracle.result(job, jax.block_until_ready(output))
+            assert isinstance(call, clocks.Rotating)
+            output = call.fn(*job.arguments(checker.given)) if job.impl.carry else call()
+            result = checker.result(job, jax.block_until_ready(output))
             del output  # A model's may be too large to keep beside its reference's.
-            oracle.judge(job, result, when="after timing, ")
+            checker.judge(job, result, when="after timing, ")
             del result
 
 

@@ -23,17 +23,18 @@ MAX_DESCRIPTION_BYTES = 2**24
 
 
 def floor_ms(row: Row, card: Card) -> float | None:
-    """The roofline: the time at the card's sustained rate or bandwidth, whichever binds."""
+    """Returns the roofline: the least time that the card's sustained rates allow."""
     tflops = card.sustained_tflops * card.rate(row.precision)
     math_ms = (row.flops or 0) / (tflops * 1e9) if row.precision else 0
     return max(math_ms, (row.bytes or 0) / (card.sustained_gbps * 1e6)) or None
 
 
-def _peak(row: Row, card: Card) -> float:
+def _peak_tflops(row: Row, card: Card) -> float:
     return card.datasheet_tflops * card.rate(row.precision)
 
 
 def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
+    """Gives a row its times and rates, and warns of those that cannot be trusted."""
     row.samples_ms, row.launches = series.samples_ms, series.launches
     row.time_ms = ms = statistics.median(series.samples_ms)
     row.wall_ms = wall = statistics.median(series.wall_ms)
@@ -47,7 +48,7 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
         row.warnings.append(f"device time is {ms:.4g} ms but pipelined wall time {wall:.4g} ms")
     if card and card.known and not row.interpreted:
         row.bandwidth_share = row.gbps and row.gbps / card.datasheet_gbps
-        too_fast = (row.tflops or 0) > _peak(row, card) * card.clock_headroom
+        too_fast = (row.tflops or 0) > _peak_tflops(row, card) * card.clock_headroom
         if too_fast or (row.cache == "cold" and (row.bandwidth_share or 0) > 1):
             row.warnings.append("measuring fault: this rate is above the datasheet's peak")
     if states := series.gpu_states:
@@ -65,9 +66,10 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
 
 
 def fill_counts(row: Row, case: Case, card: Card | None) -> None:
+    """Adds the rates of a case's `counts`, such as tokens per second, to a row's `extra`."""
     assert row.time_ms
     counts = case.counts or ({} if case.clock == "device" or case.once else {"calls": 1})
-    devices = len(device.probe().peers) if case.data_parallel else 1
+    devices = len(device.probe().indices) if case.data_parallel else 1
     if case.data_parallel:
         row.extra["devices"] = devices
     for unit, count in counts.items():
@@ -76,7 +78,7 @@ def fill_counts(row: Row, case: Case, card: Card | None) -> None:
         else:
             row.extra[f"{unit}_per_s"] = devices * count * 1e3 / row.time_ms
     if case.counts and row.tflops and row.precision and card and card.known:
-        row.extra["mfu"] = row.tflops / _peak(row, card)
+        row.extra["mfu"] = row.tflops / _peak_tflops(row, card)
 
 
 def fill_speedups(rows: Sequence[Row]) -> None:

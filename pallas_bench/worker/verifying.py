@@ -14,8 +14,9 @@ from pallas_bench.emulator.sampling import Sampling
 from pallas_bench.measure import device
 from pallas_bench.worker import binding, checking, counting, measuring, model_kernels
 
-RUNS = 6  # On a card, repeats. In the emulator, seeds: this many cover every kind of schedule.
-LONG_RUN = 3e6  # The emulator's work, after which no further schedule is tried.
+# A card repeats the call this often. In the emulator, this many seeds cover every kind of schedule.
+RUNS = 6
+LONG_RUN = 3e6  # After this much work in the emulator, no further schedule is tried.
 WIDER_SAMPLE = 8
 UNSETTLED = "a sample showed no hazard, but an output needs more blocks than the emulator can run"
 ADVICE = "; give it a small stand_in, which a Case takes"
@@ -31,6 +32,11 @@ def verify(job: binding.Job) -> None:
 
 
 def _verify_whole(job: binding.Job) -> None:
+    """Runs and judges a row several times.
+
+    The emulator runs only a sample of a large launch's blocks. Then only the "settled" values are
+    judged: those that depend on no block outside the sample.
+    """
     impl, row, fn = job.impl, job.row, binding.bind(job)
     if impl.missing:
         raise binding.Skipped(impl.missing)
@@ -38,18 +44,18 @@ def _verify_whole(job: binding.Job) -> None:
     if row.interpreted:
         factor, memory = MEMORY_FACTOR, memory // min(os.cpu_count() or 1, device.MAX_HOST_WORKERS)
     binding.require_memory(factor * footprint(job.case), memory)
-    oracle = checking.first_oracle(job)
-    shared = None if impl.carry else job.arguments(oracle.given)
+    checker = checking.first_checker(job)
+    shared = None if impl.carry else job.arguments(checker.given)
     sampling = Sampling(job.card) if row.interpreted else None
     row.checked_on = "emulator" if sampling else "card"
     row.device = "emulator" if sampling else device.probe().kind
 
     @functools.cache
-    def compiled() -> Any:
-        return checking.compiled(job, fn, shared or job.arguments(oracle.given))
+    def compiled() -> jax.stages.Compiled:
+        return checking.compiled(job, fn, shared or job.arguments(checker.given))
 
     def call() -> Any:
-        return oracle.result(job, compiled()(*(shared or job.arguments(oracle.given))))
+        return checker.result(job, compiled()(*(shared or job.arguments(checker.given))))
 
     # A stand-in's values are judged anyway, so only `--mode=verify` pays for a wider sample.
     thorough = job.options.mode == "verify"
@@ -63,7 +69,7 @@ def _verify_whole(job: binding.Job) -> None:
             counting.fill(row, sampling.tally, job.case, result, sampled=settled is not None)
         if row.coverage["values_judged"] or settled is None:
             when = f"on run {run + 1} with --seed={job.options.seed}, "
-            oracle.judge(job, result, settled, when)
+            checker.judge(job, result, settled, when)
         if settled is not None and not row.failed and not _reaches_every_array(settled):
             row.rel_error = None
             raise binding.Skipped(UNSETTLED + ("" if job.case.stand_in else ADVICE))
@@ -79,6 +85,7 @@ def _reaches_every_array(settled: Sequence[np.ndarray]) -> bool:
 def _sample(
     sampling: Sampling | None, seed: int, call: Callable[[], Any], may_widen: bool
 ) -> tuple[Any, list[np.ndarray] | None]:
+    """Returns the call's result, and the masks of its settled values unless it ran whole."""
     if not sampling:
         return jax.block_until_ready(call()), None
     sampling.seed = seed

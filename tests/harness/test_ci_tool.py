@@ -180,7 +180,7 @@ def test_runs_that_share_a_logdir_do_not_collide(tmp_path):
 
 def test_each_local_card_of_the_first_kind_gets_a_worker(tmp_path, monkeypatch):
     card = device.Device(
-        platform="gpu", kind="k", memory_bytes=1, cache_bytes=1, capability=9.0, peers=(0, 2)
+        platform="gpu", kind="k", memory_bytes=1, cache_bytes=1, capability=9.0, indices=(0, 2)
     )
     monkeypatch.setattr(Worker, "device", lambda _: card)
     monkeypatch.setattr(device, "nvidia_present", lambda: True)

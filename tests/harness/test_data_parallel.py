@@ -27,7 +27,7 @@ TWO_CARDS = device.Device(
     cache_bytes=2**16,
     card=hardware.H100,
     capability=9.0,
-    peers=(0, 2),
+    indices=(0, 2),
 )
 
 

@@ -66,8 +66,8 @@ def test_workers_get_the_cards_that_jaxs_flag_names(monkeypatch, tmp_path):
     ]
     monkeypatch.setattr(cuda, "uuids", lambda: ("GPU-a", "GPU-b", "GPU-c"))
     monkeypatch.setattr(cluster.tempfile, "tempdir", str(tmp_path))
-    with cluster._free_seat("run", options) as seat:
-        assert seat._launch.variables["CUDA_VISIBLE_DEVICES"] == "2"
+    with cluster._worker_on_a_free_card("run", options) as worker:
+        assert worker._launch.variables["CUDA_VISIBLE_DEVICES"] == "2"
     cluster._close("run")
 
 
@@ -87,7 +87,7 @@ def test_jobs_that_each_call_their_card_0_take_different_locks(monkeypatch, tmp_
     monkeypatch.setattr(cluster.tempfile, "tempdir", str(tmp_path))
     for uuid in ("GPU-a", "GPU-b"):
         monkeypatch.setattr(cuda, "uuids", lambda uuid=uuid: (uuid,))
-        with cluster._free_seat(uuid, Options()):
+        with cluster._worker_on_a_free_card(uuid, Options()):
             pass
         cluster._close(uuid)
     assert len(list(tmp_path.glob("*.lock"))) == 2
