@@ -246,13 +246,15 @@ class Planner:
         """
         case = variants[0].case
         small = stand_in_of(case)
+        suites_model = variants[0].origin.built_in and case.counts
+        too_large = suites_model and (small or not can_interpret(case))
         for variant in _with_every_config(_kernels(variants)):
             full = self.row(variant, interpreted=not self.runs(variant.impl))
             plan.reserve(full)
             task = self.task("verify", variant, [full])
             if not full.interpreted:
                 plan.on_device.append(task)
-            elif not task.by_kernel and case.counts and (small or not can_interpret(case)):
+            elif too_large and not task.by_kernel:
                 reason = "a whole model is emulated only as its stand-in"
                 plan.settled.append(full.ended("skipped", reason))
             else:
@@ -381,7 +383,7 @@ def _needs_sample(variant: Variant) -> bool:
     """
     case = variant.case
     emulated_whole = is_small(case) and not case.stand_in
-    return not (variant.origin.built_in or case.counts or emulated_whole)
+    return not (variant.origin.built_in or emulated_whole)
 
 
 def _is_checked_by_kernel(variant: Variant, row: Row) -> bool:

@@ -28,6 +28,8 @@ class Verdict:
     rel_error: float | None
     problem: str | None = None
     doubt: str | None = None  # Why passing proves nothing.
+    # Only some values were judged, and zeros would pass for them, though not for the whole array.
+    blind_sample: bool = False
 
 
 def expected_output(case: Case, result: Any, inputs: Sequence[Any]) -> Any:
@@ -111,7 +113,8 @@ def judge(
     doubt = next((one.doubt for one in verdicts if one.doubt and one.rel_error is None), None)
     if not doubt and all(one.doubt for one in verdicts):
         doubt = verdicts[0].doubt
-    return dataclasses.replace(worst, doubt=doubt)
+    blind_sample = any(one.blind_sample for one in verdicts)
+    return dataclasses.replace(worst, doubt=doubt, blind_sample=blind_sample)
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:
@@ -151,7 +154,8 @@ class _Pair:
             picked = got[mask], want[mask]
         with jax.enable_x64(_bits(self.want) == 64 or not _inexact(self.got)):
             found = jax.device_get(_errors(*whole, scale))
-            error = found["error"] if mask is None else _errors(*picked, scale)["error"].item()
+            judged = found if mask is None else jax.device_get(_errors(*picked, scale))
+        error = judged["error"]
         if count := found["not_finite"]:
             what = f"{count:,} of {self.got.size:,} values differ by NaN or infinity"
             return Verdict(None, f"{what}; {self._worst(whole[0])}")
@@ -172,7 +176,7 @@ class _Pair:
             return Verdict(None, doubt=f"the reference's {self.name} is all NaN or infinity")
         if found["error_of_zeros"] <= tolerance:
             return Verdict(float(error), doubt=f"an {self.name} of zeros would pass too")
-        return Verdict(float(error))
+        return Verdict(float(error), blind_sample=bool(judged["error_of_zeros"] <= tolerance))
 
     def _describe(self, line: lines.BadLine, got: Array) -> str:
         within = np.s_[:, line.number] if line.axis else np.s_[line.number]

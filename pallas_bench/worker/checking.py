@@ -46,7 +46,7 @@ class Checker:
 
     def judge(
         self, job: Job, result: Any, masks: Sequence[np.ndarray] | None = None, when: str = ""
-    ) -> None:
+    ) -> accuracy.Verdict:
         """Records the verdict in the job's row. `when` starts the message of a wrong result."""
         job.begin()
         case, row = job.case, job.row
@@ -62,11 +62,13 @@ class Checker:
             row.rel_error = max(row.rel_error or 0, verdict.rel_error)
         if verdict.problem:
             row.status, row.message = "wrong", when + verdict.problem
-        elif not verdict.doubt:  # One check that could have failed is enough.
+        elif not (verdict.doubt or verdict.blind_sample):
+            # One check that could have failed is enough.
             job.proved = True
             row.clear_doubts()
-        elif not job.proved:
+        elif verdict.doubt and not job.proved:
             row.doubt(f"{PROVES_NOTHING}: {verdict.doubt}")
+        return verdict
 
     def proves_nothing(self, case: Case) -> bool:
         return bool(accuracy.judge(case, self._reference(), self._reference()).doubt)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ RUNS = 6
 LONG_RUN = 3e6  # After this much work in the emulator, no further schedule is tried.
 WIDER_SAMPLE = 8
 UNSETTLED = "a sample showed no hazard, but an output needs more blocks than the emulator can run"
+BLIND = "a sample showed no hazard, but zeros would pass for the values that it settles"
 ADVICE = "; give it a small stand_in, which a Case takes"
 # Beside the inputs and the reference in float32, a sample keeps several forms of its output.
 MEMORY_FACTOR = 2 * measuring.MEMORY_FACTOR
@@ -69,13 +70,19 @@ def _verify_whole(job: binding.Job) -> None:
             counting.fill(row, sampling.tally, job.case, result, sampled=settled is not None)
         if row.coverage["values_judged"] or settled is None:
             when = f"on run {run + 1} with --seed={job.options.seed}, "
-            checker.judge(job, result, settled, when)
+            if checker.judge(job, result, settled, when).blind_sample and not row.failed:
+                _leave_unchecked(job, BLIND)
         if settled is not None and not row.failed and not _reaches_every_array(settled):
-            row.rel_error = None
-            raise binding.Skipped(UNSETTLED + ("" if job.case.stand_in else ADVICE))
+            _leave_unchecked(job, UNSETTLED)
         work += sum(grid.work for grid in sampling.grids) if sampling else 0
         if row.failed or work > LONG_RUN or settled is not None:
             return
+
+
+def _leave_unchecked(job: binding.Job, reason: str) -> NoReturn:
+    """Ends a sample that says nothing about the values. Only a stand-in can then prove them."""
+    job.row.rel_error = None
+    raise binding.Skipped(reason if job.case.stand_in else reason + ADVICE)
 
 
 def _reaches_every_array(settled: Sequence[np.ndarray]) -> bool:

@@ -106,6 +106,26 @@ def test_the_full_size_is_sampled_beside_a_stand_in(tiny_samples, mode):
 
 
 @compiles
+@pytest.mark.parametrize("mode", MODES)
+def test_a_case_with_counts_is_sampled_too(tiny_samples, mode):
+    wrong_when_large = case(functools.partial(scaled, wrong_from=2), (64,), small=(2,))
+    status, kernel, _ = run(dataclasses.replace(wrong_when_large, counts={"tokens": 64}), mode)
+    assert (status, kernel.row.status) == (2, "wrong")
+
+
+@compiles
+@pytest.mark.parametrize(("small", "expected"), [(None, 2), ((2,), 0)])
+def test_a_sample_of_zeros_proves_nothing(tiny_samples, small, expected):
+    def only_row_1(seed):
+        return [jnp.zeros((64, 128)).at[1].set(1)]
+
+    sampled = dataclasses.replace(case(scaled, (64,), small=small), make_inputs=only_row_1)
+    status, kernel, _ = run(sampled)
+    assert (status, kernel.right, kernel.failure) == (expected, bool(small), None)
+    assert "zeros would pass for the values that it settles" in kernel.row.why_unchecked
+
+
+@compiles
 def test_the_full_size_launch_is_held_to_the_cards_limits_even_if_nothing_is_emulated():
     # Pallas's last grid axis is CUDA's x, which alone may pass 65,535.
     status, _, said = run(case(scaled, (70000, 2), small=(2, 2), interpret=False))
