@@ -1,4 +1,4 @@
-"""A stand-in for an H100: real JAX on the CPU, with the profiler's output and NVML faked.
+"""A fake H100: real JAX on the CPU, with the profiler's output and NVML faked.
 
 Fixtures install the parts in a test's own process. `variables` gives a whole command the card: its
 device workers then run Pallas kernels in the emulator, and every case has its stand-in's size.

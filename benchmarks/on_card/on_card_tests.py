@@ -12,7 +12,7 @@ from on_card.steps import UNPOOLED, JobContext, Result
 
 TEST_SECONDS = 120  # Some tests run a whole suite.
 ON_CARD = ["-m", "gpu", "tests/gpu"]
-REHEARSED = ["tests/harness/test_shape_lists.py"]
+REHEARSED = ["tests/harness/suites/test_shape_lists.py"]
 # Whatever plugins the machine has would slow each restart.
 VARIABLES = UNPOOLED | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 BAD = ("failed", "crashed")

@@ -18,7 +18,7 @@ from pallas_bench.results import Row
 from pallas_bench.suites import Origin
 from pallas_bench.worker import serve
 from pallas_kernels import hardware
-from support import bench, environment, spec
+from support import ROOT, bench, environment, spec
 
 TWO_CARDS = device.Device(
     platform="gpu",
@@ -123,6 +123,6 @@ assert not re.search("all-gather|all-to-all|collective-permute", program.hlo)
 @pytest.mark.parametrize("script", [EMULATED, COMPILED], ids=["emulated", "for_two_h100s"])
 def test_gpt2s_kernels_on_two_devices(script):
     variables = environment(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    folder = pathlib.Path(__file__).parents[1]
+    folder = ROOT / "tests"
     command = [sys.executable, "-c", ON_TWO_DEVICES + script]
     subprocess.run(command, check=True, env=variables, cwd=folder)
