@@ -71,11 +71,19 @@ class Epilogue[T]:
             out = out + widen(self.input)
         return [out, linear] if self.saves_linear else [out]
 
+    def load_vectors[U](self, load: Callable[[T], U]) -> Epilogue[U]:
+        """Returns the epilogue with the scales and then the bias loaded, and no input yet."""
+        return Epilogue(
+            scales=tuple(map(load, self.scales)),
+            bias=None if self.bias is None else load(self.bias),
+            activation=self.activation,
+            derivative=self.derivative,
+            saves_linear=self.saves_linear,
+        )
+
     def map_vectors(self, function: Callable[[T], T]) -> Epilogue[T]:
-        """Returns the epilogue with `function` applied to each of the scales, then to the bias."""
-        scales = tuple(map(function, self.scales))
-        bias = None if self.bias is None else function(self.bias)
-        return dataclasses.replace(self, scales=scales, bias=bias)
+        """Returns the epilogue with `function` applied to the scales and the bias."""
+        return self.load_vectors(function).with_input(self.input)
 
     def with_input(self, input: T | None) -> Epilogue[T]:
         return dataclasses.replace(self, input=input)

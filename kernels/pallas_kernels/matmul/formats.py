@@ -1041,9 +1041,8 @@ class Int4(Packed):
 
 
 PACKED: tuple[type[Packed], ...] = (PackedInt8, Fp8, Int4)  # The classes that `quantize` can make.
-FORMATS: dict[str, Format] = {
-    format.name: format for kind in (*PACKED, EightBit, Int8, Dense) for format in kind.variants()
-}
+_CLASSES: tuple[type[Format], ...] = (*PACKED, EightBit, Int8, Dense)
+FORMATS = {format.name: format for kind in _CLASSES for format in kind.variants()}
 
 
 def of(weights: ArrayLike | QuantizedWeights) -> Format:

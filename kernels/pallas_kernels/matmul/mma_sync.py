@@ -394,7 +394,7 @@ def run(
     def loaded(band: jax.Array, ref: Ref) -> jax.Array:
         return in_band(band, lambda at, x: [at.load(x, ref)], ref, results=values)[0]
 
-    with_vectors = epilogue.map_vectors(lambda ref: loaded(jnp.int32(0), ref))
+    with_vectors = epilogue.load_vectors(lambda ref: loaded(jnp.int32(0), ref))
 
     @pl.loop(0, math.ceil(min(plan.warp_m, plan.problem.m) / MMA_M))
     def _(band: jax.Array) -> None:

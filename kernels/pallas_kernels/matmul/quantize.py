@@ -163,7 +163,10 @@ def _checked_zeros(given: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     wide = zeros.astype(jnp.float32)
     if traced and not jnp.issubdtype(zeros.dtype, jnp.integer):
         raise TypeError(f"zeros must be whole numbers, so traced ones cannot be {zeros.dtype}")
-    if not traced and not ((wide == wide.round()) & (abs(wide) <= MOST_ZERO)).all():
+    if (
+        not traced
+        and not ((wide == wide.round()) & (wide >= -MOST_ZERO) & (wide <= MOST_ZERO)).all()
+    ):
         raise ValueError(f"zeros must be whole numbers from -{MOST_ZERO} to {MOST_ZERO}")
     return jnp.asarray(given).astype(jnp.float32)
 

@@ -614,7 +614,7 @@ class TileWriter:
             view = ref.at[window] if parity is None else ref.at[window, parity]
             return plgpu.load(view, layout=layout, optimized=False)
 
-        return self.epilogue.map_vectors(load)
+        return self.epilogue.load_vectors(load)
 
     def _finish(
         self, value: jax.Array, vectors: Epilogue[jax.Array], epilogue_input: jax.Array | None
