@@ -149,7 +149,7 @@ class MatmulConfig:
         behind the other's math. Otherwise each takes half of every tile.
       swap: Compute the transposed matmul, which lets `tile_m` go down to 8. int8 weights
         need it, since only `wgmma`'s left operand may come from registers.
-      split_k: Parts that k is cut into. They are added in a fixed order.
+      split_k: Parts that k is cut into. Up to 16 are added in a fixed order.
       cluster_k: The blocks of a cluster take the parts of a split k, and add them up. Otherwise a
         second launch adds them.
       multicast: The operand whose tile two neighbouring blocks load once and share. Under

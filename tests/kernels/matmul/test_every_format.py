@@ -31,12 +31,14 @@ def operands_in(format):
         of_b = "1x128" if format.by_column else "128x128" if format.blocks else "row"
         (a, b), scales, want = EightBits(dtype, format.dtype, "row", of_b).draw(0, M, N, K)
         return a, b, {"scales": scales, "transpose_b": True}, want
-    a = normal(0, (M, K), dtype)
     if isinstance(format, formats.Packed):
+        if format.scale_dtype == "float16":  # Then the variants cover both conversions.
+            dtype = "float16"
         weights = Weights(format.dtype, format.group_size, format.zeros, format.scale_dtype)
         b, values = weights.draw(1, (K, N))
     else:
         b = values = normal(1, (K, N), format.dtype or dtype)
+    a = normal(0, (M, K), dtype)
     return a, b, {}, wide(a) @ wide(values)
 
 

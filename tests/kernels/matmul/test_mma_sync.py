@@ -31,19 +31,19 @@ def check(plan, seed):
     """Returns the emulation, for its counters."""
     problem = plan.problem
     args, linear = operands(dataclasses.replace(problem, activation=None), seed)
-    source = (
+    epilogue_input = (
         normal(9, linear.shape, problem.epilogue_input_dtype)
         if problem.epilogue_input_dtype
         else None
     )
     want = wide(getattr(jax.nn, problem.activation)(linear)) if problem.activation else linear
     if problem.derivative:
-        want = wide(epilogue.pulled_back(problem.derivative, source, jnp.asarray(linear)))
-    wanted = [want + wide(source) if problem.residual else want]
+        want = wide(epilogue.pulled_back(problem.derivative, epilogue_input, jnp.asarray(linear)))
+    wanted = [want + wide(epilogue_input) if problem.residual else want]
     wanted += [linear] * problem.saves_linear
     wanted += [wide(args[1]).sum(axis=1)] if problem.column_sums else []
     with emulating(emulation := Emulation(plan.card, seed)):
-        got = jax.block_until_ready(MATMUL.run(plan, *args, source))
+        got = jax.block_until_ready(MATMUL.run(plan, *args, epilogue_input))
     for result, want in zip(jax.tree.leaves(got), wanted, strict=True):
         rounding = 2**-10 if problem.dtype == "float32" else 2e-5
         assert_close(result, want, rounding + float(jnp.finfo(result.dtype).eps), least_scale=1)

@@ -110,17 +110,17 @@ def check(plan, seed):
     p = plan.problem
     args, linear = operands(p, seed)
     bias = normal(seed + 3, (p.batch, p.n), "bfloat16") if p.bias else None
-    source = (
+    epilogue_input = (
         normal(seed + 4, linear.shape, p.epilogue_input_dtype) if p.epilogue_input_dtype else None
     )
     linear = linear + wide(bias)[:, None] if p.bias else linear
     want = wide(getattr(jax.nn, p.activation)(linear)) if p.activation else linear
     if p.derivative:
-        want = wide(epilogue.pulled_back(p.derivative, source, jnp.asarray(linear)))
-    wanted = [want + wide(source) if p.residual else want, *[linear] * p.saves_linear]
+        want = wide(epilogue.pulled_back(p.derivative, epilogue_input, jnp.asarray(linear)))
+    wanted = [want + wide(epilogue_input) if p.residual else want, *[linear] * p.saves_linear]
     wanted += [wide(args[1]).sum(axis=1)] if p.column_sums else []
     with emulating(emulation := Emulation(plan.card, seed)):
-        got = jax.block_until_ready(MATMUL.run(plan, *args, bias, source))
+        got = jax.block_until_ready(MATMUL.run(plan, *args, bias, epilogue_input))
     # float32 is rounded to tf32, and weights with a scale for each group to a's type.
     rounding = 2**-10 if p.dtype == "float32" else 2e-5
     rounding = float(jnp.finfo(p.dtype).eps) if len(plan.operands) > 2 else rounding
