@@ -1,6 +1,6 @@
-"""The types that the kernels take."""
+"""The types that the kernels take, and the matmul precisions that they can meet."""
 
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,6 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import hardware
 
-# The types that the kernels take.
-
-
 FLOATS = ("bfloat16", "float16", "float32")
 BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "int8": 8, "uint16": 16}
 BITS |= {"float8_e4m3fn": 8, "float8_e5m2": 8, "int4": 4}
@@ -19,11 +16,8 @@ ITEMSIZE = {name: bits // 8 for name, bits in BITS.items() if bits >= 8}
 
 
 def at_least_float32(x: jax.Array) -> jax.Array:
-    """A reference sums as the kernels do, and keeps float64 if it is given that."""
+    """Widens an array, so that a reference sums in float32 as the kernels do. float64 is kept."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-# Holds the kernels to the precision that a caller asks of JAX's matmuls and convolutions.
 
 
 # The values of `jax.default_matmul_precision` that one pass in tf32 satisfies. On a GPU, XLA too
@@ -61,8 +55,8 @@ def check_precision(op: str, *dtypes: DTypeLike) -> None:
     )
 
 
-def using_precision(precision: lax.PrecisionLike) -> Any:
-    """A context in which a `precision=` argument, unless it is None, replaces JAX's default."""
+def using_precision(precision: lax.PrecisionLike) -> AbstractContextManager[object]:
+    """Makes a `precision=` argument JAX's default inside a context, unless it is None."""
     if precision is None:
         return jax.default_matmul_precision(jax.default_matmul_precision.value)
     each = precision if isinstance(precision, list | tuple) else [precision]

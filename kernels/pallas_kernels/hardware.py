@@ -1,4 +1,4 @@
-"""GPU generations: the limits and features that kernels and the harness ask about."""
+"""GPU generations, the cards of each, and the choice of the card that kernels are traced for."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,6 @@ import jax
 
 from pallas_kernels import ptxas
 
-# GPU generations: the limits and features that kernels and the harness ask about.
-
-
 STATIC_SMEM_BYTES = 16  # Every Mosaic kernel declares one static byte, aligned to 16.
 SMEM_ALIGNMENT = 1024  # Mosaic starts each buffer on this boundary.
 SYSTEM_SMEM_BYTES = 1024  # What CUDA takes for itself from an SM, for each block.
@@ -22,21 +19,24 @@ WARP, SM_REGISTERS = 32, 65536
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arch:
-    """By default, what every generation from Ampere on has.
+    """A generation's limits and features. The defaults are what every one from Ampere on has.
 
     Attributes:
-      family: The key of an op's dispatch table, and the name of its kernels' folder.
+      family: Says which of an op's kernels is this generation's own.
       smem_bytes: The most shared memory that one block may use.
-      sm_threads: The most threads that an SM holds at once. `sm_blocks` is the most blocks.
+      sm_threads: The most threads that an SM holds at once.
+      sm_blocks: The most blocks that an SM holds at once.
       max_cluster: The most blocks that a cluster may have.
       distributed_smem: A block can read the shared memory of others in its cluster.
       dependent_launch: A kernel may start before the one before it has ended (PDL).
-      tma: It has bulk copies and the mbarriers that they signal. `fp8`: FP8 tensor cores.
+      tma: It has bulk copies and the mbarriers that they signal.
+      fp8: Its tensor cores take FP8.
       tcgen05_int8: `tcgen05.mma` has `kind::i8`.
       inline_ptx: Kernels may hold instructions that Pallas does not know.
       ref_layouts: Refs have a layout in memory, so they can be reshaped and viewed as tiles.
       accumulator_stores: An accumulator can be written, and not only added to.
-      load_opcode: In SASS, the asynchronous load. `store_opcode` is a result's store.
+      load_opcode: The SASS instruction for an asynchronous load.
+      store_opcode: The SASS instruction that stores a result.
     """
 
     capability: tuple[int, int]
@@ -65,7 +65,7 @@ class Arch:
         return self.smem_bytes - STATIC_SMEM_BYTES
 
     def block_limits(self, threads: int, registers: int, smem_bytes: int) -> dict[str, int]:
-        """How many such blocks each resource lets an SM hold at once."""
+        """Returns how many such blocks each resource lets an SM hold at once."""
         warps = -(-threads // WARP)
         # Each of an SM's four schedulers has a quarter of the registers, handed out in eights.
         warps_by_registers = 4 * (SM_REGISTERS // 4 // (WARP * -(-registers // 8) * 8))
@@ -113,37 +113,41 @@ ARCHS = {arch.capability: arch for arch in (SM80, SM86, SM89, SM90, SM100, SM103
 
 
 def arch_of(capability: tuple[int, int]) -> Arch:
-    """An unlisted one is like the last before it of its major version, or else like sm_86."""
+    """An unlisted generation copies the last earlier one of its major version, or else sm_86."""
     earlier = (x for known, x in ARCHS.items() if (capability[0], 0) <= known <= capability)
     like = max(earlier, key=lambda arch: arch.capability, default=SM86)
     return dataclasses.replace(like, capability=capability)
 
 
-# What the kernels and the cost model need to know about a card.
-
-
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """A GPU. Rates are dense bf16 TFLOP/s, summed in float32, and GB/s."""
+    """What the kernels and the cost models need to know about one product.
+
+    Attributes:
+      device_kind: Its name, as JAX reports it.
+      datasheet_tflops: The peak for dense bf16 matmuls that are summed in float32.
+      datasheet_gbps: The peak bandwidth of its memory.
+      known: False if the rates are borrowed from another card. They are then no bound on a time.
+      int8_rate: The int8 rate over the bf16 rate. A GeForce card has half the usual bf16 rate.
+      sustained_share: The rate of the best published bf16 matmul, over the datasheet's peak.
+      clock_headroom: The highest clock that it runs at, over the one that it is rated at.
+    """
 
     name: str
-    device_kind: str  # As JAX reports it.
+    device_kind: str
     arch: Arch
     sms: int
     boost_ghz: float
     datasheet_tflops: float
     datasheet_gbps: float
     l2_bytes: int = 50 * 2**20
-    # False where the rates are borrowed from another card, and so bound nothing.
     known: bool = True
-    int8_rate: float = 2  # Over the bf16 rate, which a GeForce card halves.
-    sustained_share: float = 798 / 989  # The best published bf16 matmul, over the datasheet's peak.
-    clock_headroom: float = (
-        1  # The highest clock that it runs at, over the one that it is rated at.
-    )
+    int8_rate: float = 2
+    sustained_share: float = 798 / 989
+    clock_headroom: float = 1
 
     def rate(self, precision: str | None) -> float:
-        """The tensor cores' rate for a type, over that for bf16."""
+        """Returns the tensor cores' rate for a type, over their rate for bf16."""
         return {"tf32": 0.5, "fp8": 2, "int8": self.int8_rate}.get(precision or "", 1)
 
     @property
@@ -163,11 +167,11 @@ class Card:
     def l2_gbps(self) -> float:
         if self.arch.family == "sm80":  # An assumed 32 bytes for each SM in each cycle.
             return 32 * self.sms * self.boost_ghz
-        # The least that fast.cu's best kernel without multicast draws, at its 777 TFLOP/s.
+        # fast.cu's best H100 kernel without multicast draws at least this, at its 777 TFLOP/s.
         return 8100 * self.sms / 132
 
     def resident_clusters(self, size: int) -> int:
-        """How many clusters of whole-SM blocks to count on running at once.
+        """Returns how many clusters are sure to run at once, if each block needs a whole SM.
 
         A cluster lies within one GPC. A GPC has up to 18 SMs, in pairs, and how many of them work
         differs from chip to chip. So this takes the worse of GPCs of 16 and of 18.
@@ -214,7 +218,7 @@ CARDS = {
 
 
 def card_of(device: Any) -> Card | None:
-    """The card behind a JAX device, if it is NVIDIA's and from Ampere on."""
+    """Returns the card behind a JAX device, if it is NVIDIA's and from Ampere on."""
     found = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
     if device.platform != "gpu" or not found or int(found[1]) < 8:
         return None
@@ -226,7 +230,7 @@ def card_of(device: Any) -> Card | None:
 
 
 def scaled(name: str, sms: int, arch: Arch = SM90) -> Card:
-    """A card with `sms` SMs like those of a listed card of its generation, and their rates."""
+    """Makes up a card with `sms` SMs, each as fast as those of a listed card of its generation."""
     alike = (card for card in CARDS.values() if card.arch.capability <= arch.capability)
     like = max(alike, key=lambda card: card.arch.capability)
     return dataclasses.replace(
@@ -241,10 +245,7 @@ def scaled(name: str, sms: int, arch: Arch = SM90) -> Card:
     )
 
 
-# The card that kernels are traced for. JAX's interpreter counts as one.
-
-
-# Two SMs, so that even a small problem gives each block several tiles.
+# JAX's interpreter counts as a card. With two SMs, a small problem gives a block several tiles.
 INTERPRETER = scaled("interpreter", 2, INTERPRETER_ARCH)
 XLA = scaled("xla", H100.sms, XLA_ARCH)
 
@@ -268,7 +269,7 @@ def target(name: str | Card) -> Iterator[None]:
 
 
 def current_card() -> Card:
-    """The card to trace for. Raises if its kernels would go to an assembler that is too old."""
+    """Returns the card to trace for. Raises if the assembler is too old for its kernels."""
     card = _chosen_or_default()
     if card.arch not in (INTERPRETER_ARCH, XLA_ARCH):
         ptxas.require_supported()

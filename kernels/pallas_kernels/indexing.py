@@ -6,7 +6,7 @@ from jax import lax
 
 
 def divide(value: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` for values that are not negative, without the cost of fixing up a sign."""
+    """Works as `divmod` for a value that is not negative, and saves the cost of fixing a sign."""
     if divisor.bit_count() == 1:
         return value >> (divisor.bit_length() - 1), value & (divisor - 1)
     quotient = lax.div(value, jnp.int32(divisor))

@@ -1,5 +1,7 @@
 """The library's one kernel launch, under `vmap`, `shard_map` and any setting of JAX's types."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import os
@@ -15,94 +17,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import _jax, hardware
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
-
-# Lays the items of any enclosing `vmap`s over a grid's y and z axes.
-
-
-MOST_BLOCKS_Y_Z = 65_535
-_Y, _Z = "item_y", "item_z"
-
-
-@dataclasses.dataclass(frozen=True)
-class MappedAxes:
-    """The `vmap`s around a launch, the innermost first. An item is one index into each of them.
-
-    Pallas gives each `vmap` a grid axis of its own, which a card refuses beyond 65,535. Here all
-    the mapped axes of an array are merged into its first, and the items are counted across y and z.
-
-    Attributes:
-      mapped: For each `vmap`, whether it maps each of the operands' leaves.
-    """
-
-    sizes: tuple[int, ...] = ()
-    mapped: tuple[tuple[bool, ...], ...] = ()
-
-    @property
-    def items(self) -> int:
-        return math.prod(self.sizes)
-
-    @property
-    def grid(self) -> dict[str, int]:
-        """The sizes of z and y, by name, where they are needed."""
-        if not self.sizes:
-            return {}
-        z = math.ceil(self.items / MOST_BLOCKS_Y_Z)
-        return {_Z: z, _Y: math.ceil(self.items / z)} if z > 1 else {_Y: self.items}
-
-    def under_vmap(self, size: int, mapped: Any, operands: Any) -> tuple["MappedAxes", Any]:
-        """Adds an outer `vmap`, and merges its axis with any that an operand has already."""
-        leaves, tree = jax.tree.flatten(operands)
-        now = tuple(jax.tree.leaves(mapped))
-        for index, x in enumerate(leaves):
-            if now[index] and any(level[index] for level in self.mapped):
-                leaves[index] = x.reshape(size * x.shape[1], *x.shape[2:])
-        outer = MappedAxes((*self.sizes, size), (*self.mapped, now))
-        return outer, jax.tree.unflatten(tree, leaves)
-
-    def out_type(self, of_one_item: Any) -> Any:
-        if not self.sizes:
-            return of_one_item
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.items, *x.shape), x.dtype), of_one_item
-        )
-
-    def on_own_item(
-        self, body: Callable[..., None], operands: int, outputs: int
-    ) -> Callable[..., None]:
-        """Makes a kernel's body see only its block's item of the operands and the outputs."""
-        if not self.sizes:
-            return body
-
-        def run(item: jax.Array, refs: Sequence[Any]) -> None:
-            leaves, tree = jax.tree.flatten(refs[:operands])
-            ins = [self._part(ref, index, item) for index, ref in enumerate(leaves)]
-            outs = jax.tree.map(lambda ref: ref.at[item], refs[operands : operands + outputs])
-            body(*jax.tree.unflatten(tree, ins), *outs, *refs[operands + outputs :])
-
-        def mapped_body(*refs: Any) -> None:
-            item, grid = lax.axis_index(_Y), self.grid
-            if _Z in grid:
-                item += lax.axis_index(_Z) * grid[_Y]
-            if math.prod(grid.values()) == self.items:
-                run(item, refs)
-            else:
-                pl.when(item < self.items)(lambda: run(item, refs))
-
-        return mapped_body
-
-    def _part(self, ref: Any, leaf: int, item: jax.Array) -> Any:
-        levels = [level[leaf] for level in self.mapped]
-        if not any(levels):
-            return ref
-        if all(levels):
-            return ref.at[item]
-        place, stride = jnp.int32(0), 1
-        for size, is_mapped in zip(self.sizes, levels, strict=True):
-            item, index = divide(item, size)
-            if is_mapped:
-                place, stride = place + index * stride, stride * size
-        return ref.at[place]
-
 
 GRID, CLUSTER, WARPGROUP = "grid", "cluster", "warpgroup"  # For `lax.axis_index`.
 INTERPRET = plgpu.InterpretGPUParams(detect_races=True)
@@ -125,7 +39,10 @@ def launch(
     prefetch: Callable[..., None] | None = None,
     **compiler_params: Any,
 ) -> Any:
-    """Runs `body(*operands, *outputs, *scratch)`, on refs, in `clusters` × `cluster` blocks.
+    """Runs `body(*operands, *outputs, *scratch)` in `clusters` clusters of `cluster` blocks each.
+
+    The body gets a ref for each array. An operand, an output or a scratch entry may be a pytree,
+    such as a `NamedTuple`, so that the body can take its refs by name.
 
     With programmatic dependent launch (PDL), blocks start while the kernel before still runs, and
     wait for it to end. Before that wait they call `prefetch`, on the same refs. It may only fill
@@ -192,7 +109,7 @@ def _run(
 
 
 def _isolated(kernel: Callable[..., Any], interpreted: bool, operands: Any) -> Any:
-    """Refs cross into the kernel's own program, and back, as their values."""
+    """Runs a kernel as a program of its own. A ref is passed in by value, and then written back."""
     from pallas_kernels._jax import meshes  # On first use: see `_jax/__init__.py`.
 
     leaves, tree = jax.tree.flatten(operands)
@@ -219,7 +136,7 @@ def _varies_over(x: Any) -> frozenset[Any]:
 
 
 def varying_alike[T](arrays: T, like: Any = ()) -> T:
-    """Types each array as varying over every `shard_map` axis that any of them, or `like`, does.
+    """Marks each array as varying over every `shard_map` axis on which they or `like` vary.
 
     An op calls this on its arguments before its gradient rule. The transpose of the cast is the
     `psum` that the gradient of a replicated argument needs.
@@ -231,3 +148,89 @@ def varying_alike[T](arrays: T, like: Any = ()) -> T:
 
     every = frozenset[Any]().union(*map(_varies_over, jax.tree.leaves((arrays, like))))
     return jax.tree.map(cast, arrays)
+
+
+MOST_BLOCKS_Y_Z = 65_535
+_Y, _Z = "item_y", "item_z"
+
+
+@dataclasses.dataclass(frozen=True)
+class MappedAxes:
+    """The `vmap`s around a launch, the innermost first. An item is one index into each of them.
+
+    Pallas gives each `vmap` a grid axis of its own, which a card refuses beyond 65,535. Here all
+    the mapped axes of an array are merged into its first, and the items are counted across y and z.
+
+    Attributes:
+      mapped: For each `vmap`, whether it maps each of the operands' leaves.
+    """
+
+    sizes: tuple[int, ...] = ()
+    mapped: tuple[tuple[bool, ...], ...] = ()
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """The sizes of the grid's z and y axes, by name. An axis that is not needed is left out."""
+        if not self.sizes:
+            return {}
+        z = math.ceil(self.items / MOST_BLOCKS_Y_Z)
+        return {_Z: z, _Y: math.ceil(self.items / z)} if z > 1 else {_Y: self.items}
+
+    def under_vmap(self, size: int, mapped: Any, operands: Any) -> tuple[MappedAxes, Any]:
+        """Adds an outer `vmap`, and merges its axis with any that an operand has already."""
+        leaves, tree = jax.tree.flatten(operands)
+        now = tuple(jax.tree.leaves(mapped))
+        for index, x in enumerate(leaves):
+            if now[index] and any(level[index] for level in self.mapped):
+                leaves[index] = x.reshape(size * x.shape[1], *x.shape[2:])
+        outer = MappedAxes((*self.sizes, size), (*self.mapped, now))
+        return outer, jax.tree.unflatten(tree, leaves)
+
+    def out_type(self, of_one_item: Any) -> Any:
+        if not self.sizes:
+            return of_one_item
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.items, *x.shape), x.dtype), of_one_item
+        )
+
+    def on_own_item(
+        self, body: Callable[..., None], operands: int, outputs: int
+    ) -> Callable[..., None]:
+        """Makes a kernel's body see only its block's item of the operands and the outputs."""
+        if not self.sizes:
+            return body
+
+        def run(item: jax.Array, refs: Sequence[Any]) -> None:
+            leaves, tree = jax.tree.flatten(refs[:operands])
+            ins = [self._part(ref, index, item) for index, ref in enumerate(leaves)]
+            outs = jax.tree.map(lambda ref: ref.at[item], refs[operands : operands + outputs])
+            body(*jax.tree.unflatten(tree, ins), *outs, *refs[operands + outputs :])
+
+        def mapped_body(*refs: Any) -> None:
+            item, grid = lax.axis_index(_Y), self.grid
+            if _Z in grid:
+                item += lax.axis_index(_Z) * grid[_Y]
+            if math.prod(grid.values()) == self.items:
+                run(item, refs)
+            else:
+                pl.when(item < self.items)(lambda: run(item, refs))
+
+        return mapped_body
+
+    def _part(self, ref: Any, leaf: int, item: jax.Array) -> Any:
+        """Returns an item's slice of an operand, which only some of the `vmap`s may map."""
+        levels = [level[leaf] for level in self.mapped]
+        if not any(levels):
+            return ref
+        if all(levels):
+            return ref.at[item]
+        place, stride = jnp.int32(0), 1
+        for size, is_mapped in zip(self.sizes, levels, strict=True):
+            item, index = divide(item, size)
+            if is_mapped:
+                place, stride = place + index * stride, stride * size
+        return ref.at[place]

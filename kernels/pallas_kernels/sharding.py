@@ -1,4 +1,4 @@
-"""Which axes of an op may be split over devices, and the split that its operands ask for."""
+"""How an op is split over devices: which axes may be, and which the operands ask for."""
 
 import dataclasses
 import functools
@@ -9,18 +9,19 @@ from typing import Any
 import jax
 from jax import lax
 
-# A factor's name for each of an array's leading axes, as in `einsum`. Axes with one name are split
-# alike. A device needs the whole of an axis that has None, or no entry.
+# A name for each of an array's leading axes, like the letters of an `einsum`. We call such a name a
+# factor. Axes with the same factor are split alike. An axis with None or no entry stays whole.
 type Axes = tuple[str | None, ...]
 type Split = Mapping[str, tuple[str, ...]]  # The mesh axes that each factor is split over.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """How one call of an op may be split. Each op's `sharding.py` makes it from the arguments.
+    """How one call of an op may be split. Each op's `api.py` makes it from the arguments.
 
     Attributes:
-      operands: By argument, the axes of each of its arrays, or a list with an entry for each.
+      operands: The axes of each argument. If it has several arrays, they share the axes, or a list
+        gives each its own.
       result: The axes of each result. A factor that is missing here is contracted.
       combined: Runs in the op's place where a contracted factor is split. It takes those mesh axes
         and then the op's arguments by name, and combines the devices' parts. It may give float32.
@@ -37,12 +38,12 @@ class Rule:
 
 
 def numbered(count: int, name: str = "batch") -> Axes:
-    """Counted from the right, so that they line up as broadcasting does."""
+    """Names `count` axes. They are numbered from the right, to line up as in broadcasting."""
     return tuple(f"{name}{index}" for index in reversed(range(count)))
 
 
 def factors_of(axes: Axes, shape: Sequence[int]) -> Axes:
-    """An entry for every axis. One that is broadcast, or empty, stays whole."""
+    """Gives every axis of an array an entry. An axis that is broadcast or empty stays whole."""
     padded = (*axes, *[None] * len(shape))
     return tuple(name if size > 1 else None for name, size in zip(padded, shape, strict=False))
 
@@ -52,8 +53,8 @@ class Splittable:
     """A function of arrays that each device can run on its own part. So are its derivatives.
 
     Attributes:
-      local: `(over, *parts)` to a list of parts, where `over` has the mesh axes that contracted
-        factors are split over.
+      local: Takes `(over, *parts)`, and returns one device's parts of the results. `over` has the
+        mesh axes that contracted factors are split over.
       leading: How many operands are the op's own, and not tangents or cotangents.
     """
 
@@ -69,7 +70,7 @@ class Splittable:
         return f"{list(self.operands)} -> {list(self.results)}"
 
     def sizes(self, operands: Sequence[Any]) -> dict[str, int]:
-        """The most parts that each factor has. Query heads, say, are split as their keys' are."""
+        """Returns the most parts that each factor allows. Key heads limit query heads, say."""
         sizes: dict[str, int] = {}
         for axes, x in zip((*self.operands, *self.results), (*operands, *self.types), strict=True):
             for name, size in zip(axes, x.shape, strict=True):
@@ -78,19 +79,20 @@ class Splittable:
         return sizes
 
     def split(self, operands: Sequence[Any], specs: Sequence[jax.P]) -> Split:
-        """Follows the operands' specs, and then any of the results', where they do not conflict.
+        """Splits each factor as the operands' specs ask, and then as the results' specs do.
 
-        Rows come before a contraction, so weights sharded over the batch's axis are gathered.
+        In a conflict, a factor of the result wins over a contracted one. So weights that are
+        sharded over the same mesh axis as the batch are gathered.
         """
         arrays = enumerate(zip((*self.operands, *self.results), specs, strict=False))
-        wishes = [
+        requested_axes = [
             ((index >= self.leading, name in self.contracted), name, over)
             for index, (axes, spec) in arrays
             for name, over in zip(axes, spec, strict=False)
             if name and over
         ]
         sizes, split = self.sizes(operands), dict[str, tuple[str, ...]]()
-        for _, name, over in sorted(wishes, key=lambda wish: wish[0]):
+        for _, name, over in sorted(requested_axes, key=lambda request: request[0]):
             taken = {axis for axes in split.values() for axis in axes}
             free = tuple(x for x in ((over,) if isinstance(over, str) else over) if x not in taken)
             if free and sizes[name] % math.prod(self.mesh.shape[x] for x in free) == 0:
@@ -98,7 +100,7 @@ class Splittable:
         return split
 
     def typed_split(self, operands: Sequence[Any]) -> Split:
-        """Over the Explicit axes, which the operands' types show."""
+        """Returns the split over the Explicit mesh axes, which the operands' types show."""
         return self.split(operands, [x.sharding.spec for x in operands])
 
     def on_parts(self, split: Split) -> Callable[..., list[jax.Array]]:
@@ -138,47 +140,54 @@ class Splittable:
             types=[jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in self.types],
         )
 
-    def before_gradient(self, moving: Sequence[int]) -> "Splittable":
-        """The same results, by the kernels that `pulled_back` starts with. XLA runs them once."""
+    def before_gradient(self, differentiated: Sequence[int]) -> "Splittable":
+        """Computes the results with the kernels that `pulled_back` starts with.
+
+        XLA then sees the same calls twice, and runs them once.
+        """
 
         def local(over: tuple[str, ...], *parts: jax.Array) -> Any:
-            return jax.vjp(*self._of(moving, over, parts))[0]
+            return jax.vjp(*self._function_of(differentiated, over, parts))[0]
 
         return dataclasses.replace(self, local=local)
 
-    def pushed_forward(self, moving: Sequence[int]) -> "Splittable":
-        """From the operands and the tangents of the `moving` ones, to the results' tangents."""
+    def pushed_forward(self, differentiated: Sequence[int]) -> "Splittable":
+        """Maps the operands, and the `differentiated` ones' tangents, to the results' tangents."""
 
         def local(over: tuple[str, ...], *parts: jax.Array) -> Any:
-            fn, *primals = self._of(moving, over, parts[: len(self.operands)])
+            fn, *primals = self._function_of(differentiated, over, parts[: len(self.operands)])
             return jax.jvp(fn, primals, list(parts[len(self.operands) :]))[1]
 
-        tangents = [self.operands[index] for index in moving]
+        tangents = [self.operands[index] for index in differentiated]
         return dataclasses.replace(self, local=local, operands=[*self.operands, *tangents])
 
-    def pulled_back(self, moving: Sequence[int], types: Sequence[Any]) -> "Splittable":
-        """From the operands and the results' cotangents, to those of the `moving` operands."""
+    def pulled_back(self, differentiated: Sequence[int], types: Sequence[Any]) -> "Splittable":
+        """Maps the operands and the results' cotangents to the `differentiated` ones' gradients."""
 
         def local(over: tuple[str, ...], *parts: jax.Array) -> Any:
-            _, pull_back = jax.vjp(*self._of(moving, over, parts[: len(self.operands)]))
+            _, pull_back = jax.vjp(
+                *self._function_of(differentiated, over, parts[: len(self.operands)])
+            )
             return pull_back(list(parts[len(self.operands) :]))
 
         return dataclasses.replace(
             self,
             local=local,
             operands=[*self.operands, *self.results],
-            results=[self.operands[index] for index in moving],
+            results=[self.operands[index] for index in differentiated],
             types=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types],
         )
 
-    def _of(self, moving: Sequence[int], over: tuple[str, ...], parts: Sequence[Any]) -> list[Any]:
-        """A function of the `moving` parts alone, and then those."""
+    def _function_of(
+        self, differentiated: Sequence[int], over: tuple[str, ...], parts: Sequence[Any]
+    ) -> list[Any]:
+        """Returns a function of the `differentiated` parts alone, followed by those parts."""
 
-        def fn(*moved: jax.Array) -> list[jax.Array]:
-            new = dict(zip(moving, moved, strict=True))
+        def fn(*values: jax.Array) -> list[jax.Array]:
+            new = dict(zip(differentiated, values, strict=True))
             return list(self.local(over, *(new.get(i, x) for i, x in enumerate(parts))))
 
-        return [fn, *(parts[index] for index in moving)]
+        return [fn, *(parts[index] for index in differentiated)]
 
 
 def specs(arrays: Sequence[Axes], split: Split) -> list[jax.P]:
@@ -186,6 +195,6 @@ def specs(arrays: Sequence[Axes], split: Split) -> list[jax.P]:
 
 
 def as_varying(x: jax.Array, axes: Axes, split: Split) -> jax.Array:
-    """Types a device's part as `shard_map` would."""
+    """Marks a device's part as varying over the mesh axes that split it, as `shard_map` would."""
     over = tuple(axis for name in axes for axis in split.get(name or "", ()))
     return lax.pcast(x, over, to="varying") if over else x

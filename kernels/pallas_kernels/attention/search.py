@@ -154,7 +154,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         return plan.excess_registers, self._cycles(plan)
 
     def tuning_order(self, plans: Sequence[mma_sync_plan.Plan]) -> list[mma_sync_plan.Plan]:
-        """Only a card can tell whether a larger tile repays its spills, so the tuner tries those."""
+        """Only a card can tell whether a larger tile repays its spills, so tuning tries them."""
         return [plans[0], *sorted(plans[1:], key=self._cycles)]
 
     def _cycles(self, plan: mma_sync_plan.Plan) -> float:

@@ -50,7 +50,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
 
     def _layouts(self, problem: Problem, given: ConvConfig) -> list[Layout]:
         takes_lines = wgmma.applies(problem)
-        # `tile_n` has another meaning in that tiling, so it applies only if the tiling is named too.
+        # `tile_n` has another meaning in that tiling, so the tiling must then be named too.
         if given.tile_n:
             channels = summed_and_produced(problem)[1]
             takes_lines = takes_lines and given.tiling == "lines" and given.tile_n % channels == 0

@@ -202,7 +202,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
 
         def merits(plan: wgmma_plan.Plan) -> tuple[bool, bool, int]:
-            """One launch is a sure gain. A full card or an overlapped activation is a likely one."""
+            """One launch is a sure gain. A full card or a hidden activation is a likely one."""
             fills_the_card = problem.thin and plan.busy_sms >= 0.9
             likely_gain = plan.takes_turns if activates else fills_the_card
             return plan.stored_parts == 1, likely_gain, self.tokens_per_conversion(plan)
@@ -403,7 +403,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
     def _schedules(
         self, draft: mma_sync_plan.Plan, given: MatmulConfig
     ) -> Iterator[mma_sync_plan.Plan]:
-        """Yields the splits that fill the SMs, with the stages that fit one or two blocks on each."""
+        """Yields splits that fill the SMs, with the stages that fit one or two blocks on each."""
         card, (a, b, *_) = draft.card, draft.tiles
         panel = given.panel or _panel(card, a.bytes, b.bytes)
         wanted = (int(per_sm * card.sms / draft.blocks) for per_sm in (0, 0.5, 1, 2, 3, 4))
