@@ -180,7 +180,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(Unavailable, match=r"pip install .*\[onnx\]"):
         suite.cases(Options())
 
