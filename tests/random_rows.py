@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.reduction import api, reference
-from pallas_kernels.reduction.api import Call
-from pallas_kernels.reduction.operation import Inputs
+from pallas_kernels.reduction import api, ops, reference
+from pallas_kernels.reduction.ops import Inputs
 from support import assert_close, normal, rounding_of, wide
 
 
@@ -151,11 +150,11 @@ def scheduled(name, rows, width, dtype, config):
     """As `draw`. A public call would pass the config to the forward pass alone."""
 
     def run(x, *vectors):
-        call = api.make_call(config)
-        op = api.forward_op(name == "layer_norm", reference.EPSILON)
-        forward = Call(call.card)(op, Inputs([x], vectors), ["float32"] * op.statistics)
+        runner = api.Runner.current(config)
+        op = ops.norm(name == "layer_norm", reference.EPSILON)
+        forward = runner.without_config()(op, Inputs([x], vectors), ["float32"] * op.statistics)
         (out,) = forward.matrices
-        grad, totals = api.backward(call, (x, vectors, forward.stats), _weights(out))
+        grad, totals = api.norm_backward(runner, (x, vectors, forward.stats), _weights(out))
         return out, grad, *totals
 
     vectors = [normal(seed, (width,), "float32") for seed in range(len(OPERATIONS[name][2]))]

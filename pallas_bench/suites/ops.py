@@ -18,8 +18,7 @@ from pallas_bench.suites.matmul.case import matmul_case
 from pallas_bench.suites.peers import pytorch
 from pallas_bench.suites.reduction.operations import pallas_impl, sum_tolerance
 from pallas_kernels.matmul.problem import Problem as MatmulProblem
-from pallas_kernels.reduction import api
-from pallas_kernels.reduction.api import operation
+from pallas_kernels.reduction import ops
 from pallas_kernels.reduction.geometry import THREADS, Problem
 
 SIZE = 4096
@@ -117,7 +116,9 @@ def _elementwise(name: str, rows: int, width: int) -> Case:
     op = ELEMENTWISE[name]
     fn = op.in_jax
     size = max(rows * width, THREADS)
-    problem = Problem(op=operation(fn), rows=1, width=size, dtype="float32", matrices=op.inputs)
+    problem = Problem(
+        op=ops.elementwise(fn), rows=1, width=size, dtype="float32", matrices=op.inputs
+    )
     ours = pallas_impl(functools.partial(pk.elementwise, fn), problem)
     return _case(name, op, rows, width, ours)
 
@@ -137,7 +138,7 @@ def _in_place(name: str, rows: int, width: int) -> Case:
 
 def _reduction(name: str, kind: str, axis: int | None, rows: int, width: int) -> Case:
     shape = (1, rows * width) if axis is None else (rows, width)
-    problem = Problem(api.ALONG_ROWS[kind], *shape, "float32")
+    problem = Problem(ops.ALONG_ROWS[kind], *shape, "float32")
     xla, ours = (functools.partial(getattr(module, kind), axis=axis) for module in (jnp, pk))
 
     def with_torch(torch: ModuleType, x: Any) -> Any:

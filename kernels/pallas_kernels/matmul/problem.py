@@ -8,7 +8,7 @@ import jax
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.formats import FORMATS, Format
-from pallas_kernels.reduction.operation import RowOp
+from pallas_kernels.reduction.ops import RowOp
 from pallas_kernels.search import validate
 
 MAX_SIZE = 2**31 - 2**16  # TMA coordinates are int32, and tiles overhang the edge.

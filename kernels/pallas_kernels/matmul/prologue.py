@@ -14,9 +14,9 @@ from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.hardware import Card
 from pallas_kernels.matmul.epilogue import ACTIVATIONS
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.reduction import api, geometry, kernel
+from pallas_kernels.reduction import geometry, kernel, ops
 from pallas_kernels.reduction.geometry import THREADS
-from pallas_kernels.reduction.operation import Inputs, RowOp
+from pallas_kernels.reduction.ops import Inputs, RowOp
 
 SEGMENT = 8192  # The values of the row that are computed at a time, which is 64 for each thread.
 SWIGLU = RowOp(
@@ -61,7 +61,7 @@ class Deferred(NamedTuple):
 
 def norm(x: jax.Array, *vectors: jax.Array, epsilon: float) -> Deferred:
     """Defers a layer norm if `vectors` are a scale and a bias, or an RMS norm if only a scale."""
-    return Deferred(api.forward_op(len(vectors) == 2, float(epsilon)), x, vectors)
+    return Deferred(ops.norm(len(vectors) == 2, float(epsilon)), x, vectors)
 
 
 def swiglu(gate_and_up: jax.Array) -> Deferred:

@@ -6,13 +6,13 @@ from jax import lax
 
 from pallas_kernels.dtypes import at_least_float32
 
-EPSILON = 1e-6  # As in Flax.
+EPSILON = 1e-6  # The norms' default, as in Flax.
 
 type Axes = int | tuple[int, ...] | None
 
 
 def reduce(kind: str, x: jax.Array, axis: Axes = None, keepdims: bool = False) -> jax.Array:
-    """`kind` is "sum" or "max"."""
+    """Computes `jnp.sum` or `jnp.max`, as `kind` names it."""
     return getattr(jnp, kind)(at_least_float32(x), axis=axis, keepdims=keepdims).astype(x.dtype)
 
 

@@ -50,7 +50,7 @@ class Rows(Kernel[Problem, RowConfig, Geometry]):
         return Costs(
             resources={"HBM": plan.bytes_moved / (card.sustained_gbps * 1e9)},
             launches=LAUNCH_SECONDS * (1 + merges + plan.streamed + bool(op.column_reductions)),
-            slot_use=min(1.0, plan.blocks * plan.parts * plan.sharers / card.sms),
+            slot_use=min(1.0, plan.blocks * plan.parts * plan.blocks_per_row / card.sms),
             bytes_moved=plan.bytes_moved,
         )
 
@@ -62,7 +62,10 @@ class Rows(Kernel[Problem, RowConfig, Geometry]):
     def reorder(self, plans: list[Geometry]) -> list[Geometry]:
         launches: dict[Hashable, Geometry] = {}  # Configs that come to the same launch count once.
         for x in plans:
-            launches.setdefault((x.threads, x.segment, x.resident, x.blocks, x.peers, x.sharers), x)
+            launches.setdefault(
+                (x.threads, x.segment, x.resident, x.blocks, x.blocks_per_group, x.blocks_per_row),
+                x,
+            )
         plans = list(launches.values())
         if plans[0].problem.op.reduces_both_ways:
             return with_first(_clustered(plans), plans)
@@ -81,8 +84,8 @@ def _shared(plans: list[Geometry]) -> Geometry:
     """
 
     def cost(plan: Geometry) -> tuple[int, float, int]:
-        filled = min(plan.rows * min(plan.sharers, plan.segments), plan.card.sms)
-        return -min(plan.resident_blocks, OVERLAPPING_BLOCKS), -filled, plan.sharers
+        filled = min(plan.rows * min(plan.blocks_per_row, plan.segments), plan.card.sms)
+        return -min(plan.resident_blocks, OVERLAPPING_BLOCKS), -filled, plan.blocks_per_row
 
     return min((plan for plan in plans if plan.resident), key=cost)
 

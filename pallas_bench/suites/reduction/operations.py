@@ -18,9 +18,9 @@ import pallas_kernels as pk
 from pallas_bench.case import Impl
 from pallas_bench.suites.peers import tokamax
 from pallas_kernels.dtypes import at_least_float32
-from pallas_kernels.reduction import api, reference
+from pallas_kernels.reduction import api, ops, reference
 from pallas_kernels.reduction.geometry import Problem
-from pallas_kernels.reduction.operation import RowOp
+from pallas_kernels.reduction.ops import RowOp
 from pallas_kernels.reduction.search import REDUCTION
 
 Array = jax.Array
@@ -70,7 +70,7 @@ class Operation:
 
 def _reduction(kind: str, axis: int | None) -> Operation:
     xla = functools.partial(reference.reduce, kind, axis=axis)
-    op = (api.DOWN_COLUMNS if axis == 0 else api.ALONG_ROWS)[kind]
+    op = (ops.DOWN_COLUMNS if axis == 0 else ops.ALONG_ROWS)[kind]
     ours = functools.partial(getattr(pk, kind), axis=axis)
     sums_rows = kind == "sum" and axis != 0
     return Operation(op, (MATRIX,), ours, xla, flattens=axis is None, sums_rows=sums_rows)
@@ -153,7 +153,7 @@ def _backward(
     """Describes a backward pass. `residuals` turns the inputs into what `ours` and `xla` take."""
 
     def call(*args: Any, config: pk.RowConfig) -> Any:
-        return ours(api.make_call(config), *args)
+        return ours(api.Runner.current(config), *args)
 
     return Operation(
         op,
@@ -173,10 +173,10 @@ OPERATIONS = {
     "row_max": _reduction("max", -1),
     "column_sum": _reduction("sum", 0),
     "softmax": Operation(
-        api.SOFTMAX, (MATRIX,), pk.softmax, reference.softmax, has_probabilities=True
+        ops.SOFTMAX, (MATRIX,), pk.softmax, reference.softmax, has_probabilities=True
     ),
     "softmax_backward": _backward(
-        api.SOFTMAX_BACKWARD,
+        ops.SOFTMAX_BACKWARD,
         (MATRIX, MATRIX),
         api.softmax_backward,
         _softmax_backward,
@@ -185,44 +185,44 @@ OPERATIONS = {
         has_probabilities=True,
     ),
     "layer_norm": Operation(
-        api.forward_op(True, reference.EPSILON),
+        ops.norm(True, reference.EPSILON),
         (MATRIX, VECTOR, VECTOR),
         pk.layer_norm,
         _norm,
         in_tokamax=tokamax.norm,
     ),
     "layer_norm_backward": _backward(
-        api.backward_op(True),
+        ops.norm_backward(True),
         (MATRIX, VECTOR, VECTOR, MATRIX),
-        api.backward,
+        api.norm_backward,
         _norm_backward,
         _norm,
         _norm_residuals,
     ),
     "rms_norm": Operation(
-        api.forward_op(False, reference.EPSILON),
+        ops.norm(False, reference.EPSILON),
         (MATRIX, VECTOR),
         pk.rms_norm,
         _norm,
         in_tokamax=tokamax.norm,
     ),
     "rms_norm_backward": _backward(
-        api.backward_op(False),
+        ops.norm_backward(False),
         (MATRIX, VECTOR, MATRIX),
-        api.backward,
+        api.norm_backward,
         _norm_backward,
         _norm,
         _norm_residuals,
     ),
     "cross_entropy": Operation(
-        api.CROSS_ENTROPY,
+        ops.CROSS_ENTROPY,
         (MATRIX, LABELS),
         pk.cross_entropy,
         reference.cross_entropy,
         has_probabilities=True,
     ),
     "cross_entropy_backward": _backward(
-        api.CROSS_ENTROPY_BACKWARD,
+        ops.CROSS_ENTROPY_BACKWARD,
         (MATRIX, LABELS, ROW_VALUES),
         api.cross_entropy_backward,
         _cross_entropy_backward,

@@ -22,7 +22,7 @@ from pallas_kernels import tuning
 from pallas_kernels.hardware import H100
 from pallas_kernels.matmul import prologue
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.reduction import api, geometry
+from pallas_kernels.reduction import geometry, ops
 from support import spec
 
 BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
@@ -87,7 +87,7 @@ def test_a_training_step_gives_each_of_its_kernels_once():
         BF16(64, 128, 128, transpose_b=True, derivative="gelu"),
         BF16(128, 64, 128, transpose_a=True, column_sums="bfloat16"),
         BF16(1, 128, 256, weights="packed", residual="bfloat16", prologue=prologue.SWIGLU),
-        geometry.Problem(api.backward_op(True), 16, 256, "bfloat16", matrices=3),
+        geometry.Problem(ops.norm_backward(True), 16, 256, "bfloat16", matrices=3),
     ],
     ids=lambda problem: problem.key,
 )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_kernels.hardware import H100
-from pallas_kernels.reduction import api
+from pallas_kernels.reduction import ops
 from pallas_kernels.reduction.geometry import Problem
 from pallas_kernels.reduction.search import REDUCTION
 from random_rows import OPERATIONS, check, draw
@@ -38,7 +38,7 @@ def test_compiled(name, seed):
 @settings(max_examples=300)
 @given(st.integers(128, 300_000), st.sampled_from(["float32", "bfloat16"]), st.integers(0, 7))
 def test_windows_stay_in_their_segment_and_count_each_column_once(width, dtype, shift):
-    geometry = default_geometry(Problem(op=api.SOFTMAX, rows=9, width=width, dtype=dtype))
+    geometry = default_geometry(Problem(op=ops.SOFTMAX, rows=9, width=width, dtype=dtype))
     if not geometry.windowed:
         return
     assert sum(count * length for _, count, length in geometry.runs) == width
@@ -60,7 +60,7 @@ def default_geometry(problem):
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 2**28), (4, 262_144)])
 def test_a_few_long_rows_fill_the_card(rows, width):
-    for op in (api.SOFTMAX, api.ALONG_ROWS["sum"]):
+    for op in (ops.SOFTMAX, ops.ALONG_ROWS["sum"]):
         geometry = default_geometry(Problem(op=op, rows=rows, width=width, dtype="float32"))
         assert geometry.blocks * geometry.parts >= H100.sms
 

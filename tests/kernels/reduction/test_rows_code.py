@@ -45,8 +45,8 @@ def test_rows_that_fit_on_chip_move_the_least_bytes(name):
     # Vectors and per-row statistics are left out on both sides.
     least = case.bytes - tree_bytes([x for x in case.inputs if x.ndim == 1])
     width, operation = case.extra["width"], case.extra["operation"].split()[0]
-    sharers = 1 if operation.endswith("norm_backward") else H100.arch.max_cluster
-    if width * BYTES_HELD_A_COLUMN.get(operation, 0) > sharers * H100.arch.smem_bytes:
+    blocks_per_row = 1 if operation.endswith("norm_backward") else H100.arch.max_cluster
+    if width * BYTES_HELD_A_COLUMN.get(operation, 0) > blocks_per_row * H100.arch.smem_bytes:
         assert 1.5 <= moved / least <= 1.75
     else:
         assert 1 <= moved / least <= (1.05 if width % 128 == 0 else 1.06)

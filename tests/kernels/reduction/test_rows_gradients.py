@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from pallas_kernels.hardware import H100, Arch, scaled
-from pallas_kernels.reduction import api, kernel
+from pallas_kernels.reduction import kernel, ops
 from pallas_kernels.reduction.geometry import Problem
 from pallas_kernels.reduction.search import REDUCTION
 from random_rows import GRADIENT_SCHEDULES, check, scheduled
@@ -33,7 +33,7 @@ def test_compiled(schedule):
 
 
 def test_the_interpreter_sees_a_missing_cluster_barrier(monkeypatch):
-    monkeypatch.setattr(kernel, "meet", lambda *_: None)
+    monkeypatch.setattr(kernel, "cluster_barrier", lambda *_: None)
     fn, args = scheduled("rms_norm", 2, 128, "float32", pk.RowConfig(cluster=2))
     with pytest.raises(Exception, match=r"(?i)\brace"):
         interpret(fn, *args)
@@ -50,7 +50,9 @@ def test_vmap_over_clusters():
 
 def geometries(centred, rows, width, dtype="bfloat16", card=H100):
     """The search space, of which the first is the default."""
-    problem = Problem(op=api.backward_op(centred), rows=rows, width=width, dtype=dtype, matrices=2)
+    problem = Problem(
+        op=ops.norm_backward(centred), rows=rows, width=width, dtype=dtype, matrices=2
+    )
     tunable = REDUCTION.tunable(problem)
     configs = tunable.search_space(card)
     assert configs[0] == tunable.complete(card, {})
@@ -80,7 +82,7 @@ def test_common_shapes_fill_the_card_and_may_be_tuned_to_no_cluster(centred, sha
     default, *others = geometries(centred, *shape)
     assert default.bytes_moved <= 1.05 * default.problem.bytes
     assert default.blocks >= 128
-    assert any(other.peers == 1 and other.blocks >= default.blocks for other in others)
+    assert any(other.blocks_per_group == 1 and other.blocks >= default.blocks for other in others)
 
 
 def test_a_few_rows_are_spread_over_one_cluster():
@@ -91,7 +93,7 @@ def test_a_few_rows_are_spread_over_one_cluster():
 def test_other_cards_get_no_cluster():
     choices = geometries(True, 1024, 7680, card=AMPERE)
     assert choices[0].resident
-    assert {geometry.peers for geometry in choices} == {1}
+    assert {geometry.blocks_per_group for geometry in choices} == {1}
 
 
 @pytest.mark.parametrize(

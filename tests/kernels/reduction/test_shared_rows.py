@@ -10,12 +10,12 @@ import pallas_kernels as pk
 import random_rows
 from pallas_bench.codegen import launches
 from pallas_kernels.hardware import H100
-from pallas_kernels.reduction import api
+from pallas_kernels.reduction import ops
 from pallas_kernels.reduction.geometry import Problem
 from pallas_kernels.reduction.search import REDUCTION
 from support import compile_clean, interpret, spec
 
-FORWARD = [api.SOFTMAX, api.forward_op(True, 1e-6), api.forward_op(False, 1e-6)]
+FORWARD = [ops.SOFTMAX, ops.norm(True, 1e-6), ops.norm(False, 1e-6)]
 
 
 def check(name, width, cluster, **how):
@@ -51,5 +51,5 @@ def test_long_rows_are_read_once_with_room_for_loads_to_overlap(op, width):
 def test_the_longest_row_is_one_clean_launch():
     program = compile_clean(pk.softmax, spec((2048, 262_144)))
     assert launches.count(program.hlo) == (1, 0, 0)
-    plan = REDUCTION.plan(Problem(api.SOFTMAX, 2048, 262_144, "bfloat16"), H100)
+    plan = REDUCTION.plan(Problem(ops.SOFTMAX, 2048, 262_144, "bfloat16"), H100)
     assert program.smem_bytes <= plan.resident_bytes
