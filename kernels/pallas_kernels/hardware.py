@@ -9,8 +9,6 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import ptxas
-
 STATIC_SMEM_BYTES = 16  # Every Mosaic kernel declares one static byte, aligned to 16.
 SMEM_ALIGNMENT = 1024  # Mosaic starts each buffer on this boundary.
 SYSTEM_SMEM_BYTES = 1024  # What CUDA takes for itself from an SM, for each block.
@@ -269,14 +267,7 @@ def target(name: str | Card) -> Iterator[None]:
 
 
 def current_card() -> Card:
-    """Returns the card to trace for. Raises if the assembler is too old for its kernels."""
-    card = _chosen_or_default()
-    if card.arch not in (INTERPRETER_ARCH, XLA_ARCH):
-        ptxas.require_supported()
-    return card
-
-
-def _chosen_or_default() -> Card:
+    """Returns the card to trace for: the one that `target` names, or the default device's."""
     if _chosen.value is not None:
         return _chosen.value
     device = jax.config.jax_default_device

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import _jax, hardware
+from pallas_kernels import _jax, hardware, ptxas
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 
@@ -78,6 +78,8 @@ def launch(
         )
 
     interpreted = card.arch == hardware.INTERPRETER_ARCH
+    if not interpreted:
+        ptxas.require_supported()
     # Pallas types its results as the same on every device, whatever they were computed from.
     return varying_alike(_run(kernel, MappedAxes(), interpreted, *operands), like=operands)
 
