@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,26 +21,36 @@ from pallas_kernels.launch import varying_alike
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule
 
-# `attention`, with `jax.nn.dot_product_attention`'s arguments and meanings.
-
-
-HEAD_SIZES = (64, 128)  # Those that Hopper's wgmma kernels take, and so worth padding to.
-HEAD_MULTIPLE = 8  # The kernels copy 16 bytes at a time.
-
-
+DTYPES = ("bfloat16", "float16")
+LARGEST_HEAD = 256
+HEAD_MULTIPLE = 8  # The kernels copy 16 bytes at a time, so other head sizes are padded.
+MOST_POSITIONS = 2**20  # Schedules are worked out tile by tile, while tracing.
 _LENGTHS = ("query_seq_lengths", "key_value_seq_lengths", "kv_length")
 
 
-def _sharding(q: jax.Array, bias: Any, mask: Any, segment_ids: Any, **_: Any) -> Rule:
+def _sharding(
+    q: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    segment_ids: jax.Array | tuple[jax.Array, jax.Array] | None,
+    **_: object,
+) -> Rule:
     """Sequences and heads may be split over devices, but positions may not."""
 
-    def each(arrays: Any, axes: Axes) -> list[Axes]:
+    def trailing_axes(arrays: object, axes: Axes) -> list[Axes]:
+        """Names the axes of each array, which may leave out the leading ones."""
         return [axes[len(axes) - x.ndim :] for x in jax.tree.leaves(arrays)]
 
-    (heads,), scores = each(q, ("batch", None, "heads", None)), ("batch", "heads", None, None)
-    operands: dict[str, Any] = dict.fromkeys("qkv", heads) | dict.fromkeys(_LENGTHS, ("batch",))
-    operands |= {"bias": each(bias, scores), "mask": each(mask, scores)}
-    return Rule(operands | {"segment_ids": each(segment_ids, ("batch", None))}, heads)
+    (qkv_axes,) = trailing_axes(q, ("batch", None, "heads", None))
+    score_axes = ("batch", "heads", None, None)
+    operands: dict[str, Axes | list[Axes]] = {
+        **dict.fromkeys(("q", "k", "v"), qkv_axes),
+        **dict.fromkeys(_LENGTHS, ("batch",)),
+        "bias": trailing_axes(bias, score_axes),
+        "mask": trailing_axes(mask, score_axes),
+        "segment_ids": trailing_axes(segment_ids, ("batch", None)),
+    }
+    return Rule(operands, qkv_axes)
 
 
 @public(_sharding, ["q", "k", "v", "bias", "mask", *_LENGTHS], tuples=["segment_ids"])
@@ -98,25 +109,30 @@ def attention(
         raise ValueError(
             "give kv_length for a cache or key_value_seq_lengths for padding, not both"
         )
-    cached = lengths("kv_length", kv_length, batch, keys)
-    padded = lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
+    cache_lengths = _checked_lengths("kv_length", kv_length, batch, keys)
+    key_lengths = _checked_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
     masks = Masks(
-        key_lengths=padded if cached is None else cached,
-        query_lengths=lengths("query_seq_lengths", query_seq_lengths, batch, queries),
-        segments=segments(segment_ids, batch, queries, keys),
-        dense=checked_mask(mask, (batch, heads, queries, keys)),
+        key_lengths=key_lengths if cache_lengths is None else cache_lengths,
+        query_lengths=_checked_lengths("query_seq_lengths", query_seq_lengths, batch, queries),
+        segments=_checked_segments(segment_ids, batch, queries, keys),
+        dense=_checked_mask(mask, (batch, heads, queries, keys)),
     )
-    bias = checked_bias(bias, (batch, heads, queries, keys))
-    scale = checked_scale(scale, head_size)
-    return_residual = flag("return_residual", return_residual)
+    bias = _checked_bias(bias, (batch, heads, queries, keys))
+    scale = _checked_scale(scale, head_size)
+    return_residual = _checked_flag("return_residual", return_residual)
     padding = -head_size % HEAD_MULTIPLE
     problem = Problem(
-        *(batch, queries, keys, heads, kv_heads, head_size + padding),
+        batch,
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_size + padding,
         dtype=q.dtype.name,
-        causal=flag("is_causal", is_causal),
-        window=window(local_window_size),
-        cached=cached is not None,
-        padded_keys=padded is not None,
+        causal=_checked_flag("is_causal", is_causal),
+        window=_checked_window(local_window_size),
+        cached=cache_lengths is not None,
+        padded_keys=key_lengths is not None,
         padded_queries=masks.query_lengths is not None,
         segmented=masks.segments is not None,
         masked=masks.dense is not None,
@@ -131,49 +147,50 @@ def attention(
             q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) for x in (q, k, v))
         call = Call(problem, hardware.current_card(), config)
         out, saved = attend(call, scale, return_residual, *varying_alike(((q, k, v), bias, masks)))
-        out, lse = out[..., :head_size], _natural(saved, queries) if return_residual else saved
+        out = out[..., :head_size]
+        if saved is not None:
+            lse = _natural_lse(saved, queries)
     if not return_residual:
         return out.reshape(shape)
     return out.reshape(shape), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])
 
 
 def causal_self_attention(qkv: jax.Array, heads: int) -> jax.Array:
-    """Causal `attention` on (B, T, N + 2K, H): the heads of q, k and v, as a projection makes them.
+    """Computes causal attention on q, k and v packed as (B, T, N + 2K, H), as a projection gives.
 
-    Neither they nor their gradients are copied apart or together.
+    The kernels read the three in place, and write their gradients into one array of that shape.
     """
-    batch, length, every, head_size = qkv.shape
-    kv_heads = (every - heads) // 2
+    batch, length, packed_heads, head_size = qkv.shape
+    kv_heads = (packed_heads - heads) // 2
     q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
     sizes = batch, length, length, heads, kv_heads, head_size
     problem = Problem(*sizes, dtype=qkv.dtype.name, causal=True, packed=True)
-    # Decoding takes q in another order.
+    # Decoding reorders q, and an odd head size is padded, so both copy anyway.
     if problem.decoding or head_size % HEAD_MULTIPLE or not qkv.size or hardware.on_xla():
         return on_one_device(attention)(q, k, v, True)
     check_operands(q, k, v)
     check_precision("attention", q.dtype)
     call = Call(problem, hardware.current_card())
-    return attend(call, checked_scale(None, head_size), False, (qkv,), None, Masks())[0]
+    return attend(call, _checked_scale(None, head_size), False, (qkv,), None, Masks())[0]
 
 
-def _natural(lse: LogSumExp, queries: int) -> jax.Array:
-    """From the kernels' form and (B, N, T), to one number for each of (B, T, N)."""
+def _natural_lse(lse: LogSumExp, queries: int) -> jax.Array:
+    """Turns the kernels' (B, N, padded T) log-sum-exp into a (B, T, N) one in base e.
+
+    A row that sees no key gets the value that JAX gives it.
+    """
     log2, shift = jax.tree.map(lambda x: x[..., :queries].mT, lse)
-    if shift is None:  # A row with no keys is huge in size.
+    if shift is None:  # The kernels leave such a row near float32's lowest or highest value.
         return jnp.where(abs(log2) > 1e37, reference.NO_KEYS, log2 * math.log(2))
-    # Measured from its peak, any other row's sum lies between 1 and the number of keys.
+    # Measured from its maximum, any other row's sum lies between 1 and the number of keys.
     return jnp.where(abs(log2) > 64, reference.NO_KEYS, shift + log2 * math.log(2))
 
 
-# Checks `attention`'s arguments, and puts them in the one form that the kernels take.
-
-
-DTYPES = ("bfloat16", "float16")
-LARGEST_HEAD = 256
-LONGEST = 2**20  # Schedules are worked out tile by tile, while tracing.
+# These functions check the arguments, and put them in the one form that the kernels take.
 
 
 def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    """Raises unless the kernels take the types and shapes of q, k and v."""
     if not (q.dtype.name in DTYPES and q.dtype == k.dtype == v.dtype):
         raise TypeError(
             f"attention takes q, k and v all in {' or all in '.join(DTYPES)}, "
@@ -190,18 +207,18 @@ def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
         raise ValueError(f"attention takes head sizes of 1 to {LARGEST_HEAD}, not {q.shape[-1]}")
     if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"q's {q.shape[-2]} heads must be a multiple of k's {k.shape[-2]}")
-    if max(q.shape[-3], k.shape[-3]) > LONGEST:
-        raise ValueError(f"attention takes at most {LONGEST:,} positions: {shapes}")
+    if max(q.shape[-3], k.shape[-3]) > MOST_POSITIONS:
+        raise ValueError(f"attention takes at most {MOST_POSITIONS:,} positions: {shapes}")
 
 
-def flag(name: str, value: Any) -> bool:
+def _checked_flag(name: str, value: ArrayLike | None) -> bool:
     if not isinstance(value, bool | np.bool_):
         hint = "; pass bias= and mask= by name" if value is None or np.ndim(value) else ""
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}{hint}")
     return bool(value)
 
 
-def checked_scale(given: Any, head_size: int) -> float:
+def _checked_scale(given: float | None, head_size: int) -> float:
     if given is None:
         return head_size**-0.5
     if isinstance(given, jax.core.Tracer) or not (
@@ -213,7 +230,7 @@ def checked_scale(given: Any, head_size: int) -> float:
     return value
 
 
-def window(given: Any) -> tuple[int, int] | None:
+def _checked_window(given: int | Sequence[int] | None) -> tuple[int, int] | None:
     if given is None:
         return None
     sides = tuple(given) if isinstance(given, tuple | list) else (given, given)
@@ -223,11 +240,11 @@ def window(given: Any) -> tuple[int, int] | None:
         )
     if min(sides) < 0:
         raise ValueError(f"local_window_size must not be negative, and is {given}")
-    return min(int(sides[0]), LONGEST), min(int(sides[1]), LONGEST)
+    return min(int(sides[0]), MOST_POSITIONS), min(int(sides[1]), MOST_POSITIONS)
 
 
-def lengths(name: str, given: Any, batch: int, most: int) -> jax.Array | None:
-    """(1,) or (batch,) int32. The kernels clip these, which saves a launch."""
+def _checked_lengths(name: str, given: ArrayLike | None, batch: int, most: int) -> jax.Array | None:
+    """Returns (1,) or (batch,) int32. The kernels clip those to `most`, which saves a launch."""
     if given is None:
         return None
     values = _integers(name, given)
@@ -238,25 +255,29 @@ def lengths(name: str, given: Any, batch: int, most: int) -> jax.Array | None:
     return jnp.asarray(values.astype(np.int32)).reshape(-1)
 
 
-def segments(given: Any, batch: int, queries: int, keys: int) -> tuple[jax.Array, ...] | None:
-    """The ids of the queries and of the keys, each (1 or batch, positions) int32."""
+def _checked_segments(
+    given: Any, batch: int, queries: int, keys: int
+) -> tuple[jax.Array, jax.Array] | None:
+    """Returns the ids of the queries and of the keys, each as (1 or batch, positions) int32."""
     if given is None:
         return None
     paired = isinstance(given, tuple) and len(given) == 2 and np.ndim(given[0]) > 0
     if not paired and queries != keys:
         raise ValueError(f"segment_ids must be a tuple of two for {queries} queries, {keys} keys")
-    found = []
-    for ids, length in zip(given if paired else (given, given), (queries, keys), strict=True):
-        ids = _integers("segment_ids", ids)
+
+    def checked(given_ids: ArrayLike, length: int) -> jax.Array:
+        ids = _integers("segment_ids", given_ids)
         if ids.shape not in ((length,), (1, length), (batch, length)):
             raise ValueError(f"segment_ids must have shape ({batch}, {length}), not {ids.shape}")
         if isinstance(ids, np.ndarray) and (ids != ids.astype(np.int32)).any():
             raise ValueError("segment_ids must fit in int32")
-        found.append(jnp.atleast_2d(jnp.asarray(ids.astype(np.int32))))
-    return tuple(found)
+        return jnp.atleast_2d(jnp.asarray(ids.astype(np.int32)))
+
+    query_ids, key_ids = given if paired else (given, given)
+    return checked(query_ids, queries), checked(key_ids, keys)
 
 
-def checked_mask(given: Any, scores: tuple[int, ...]) -> jax.Array | None:
+def _checked_mask(given: ArrayLike | None, scores: tuple[int, ...]) -> jax.Array | None:
     if given is None:
         return None
     if (values := jnp.asarray(given)).dtype != bool:
@@ -264,24 +285,26 @@ def checked_mask(given: Any, scores: tuple[int, ...]) -> jax.Array | None:
     return _like_scores("mask", values, scores)
 
 
-def checked_bias(given: Any, scores: tuple[int, ...]) -> jax.Array | None:
+def _checked_bias(given: ArrayLike | None, scores: tuple[int, ...]) -> jax.Array | None:
     if given is None:
         return None
     if jnp.issubdtype((values := jnp.asarray(given)).dtype, jnp.complexfloating):
         raise TypeError(f"bias must hold real numbers, not {values.dtype}")
-    kept = values.dtype.name in DTYPES
-    return _like_scores("bias", values if kept else values.astype(jnp.float32), scores)
+    if values.dtype.name not in DTYPES:
+        values = values.astype(jnp.float32)
+    return _like_scores("bias", values, scores)
 
 
 def _like_scores(name: str, values: jax.Array, scores: tuple[int, ...]) -> jax.Array:
+    """Gives a mask or a bias four axes, and checks that it broadcasts to the scores' shape."""
     shape = (1,) * (4 - values.ndim) + values.shape
     if len(shape) > 4 or any(n not in (1, full) for n, full in zip(shape, scores, strict=True)):
         raise ValueError(f"{name} must broadcast to (B, N, T, S) = {scores}, not be {values.shape}")
     return values.reshape(shape)
 
 
-def _integers(name: str, given: Any) -> Any:
-    """NumPy's stay NumPy's, since JAX would wrap those that need 64 bits."""
+def _integers(name: str, given: ArrayLike) -> jax.Array | np.ndarray:
+    """Returns an integer array. Host values stay in NumPy, as JAX would wrap them to 32 bits."""
     traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
     values = jnp.asarray(given) if traced else np.asarray(given)
     if not jnp.issubdtype(values.dtype, jnp.integer):

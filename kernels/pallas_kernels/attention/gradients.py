@@ -27,6 +27,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
 from pallas_kernels.attention.masks import TileLoop, Tiling, clip
 from pallas_kernels.attention.problem import Problem
@@ -66,6 +67,13 @@ def delta(out: jax.Array, out_grad: jax.Array) -> jax.Array:
 def packed_gradient_ref(problem: Problem, qkv: jax.Array) -> jax.Ref | None:
     """If q, k and v are packed in one array, returns the one that takes all three gradients."""
     return jax.new_ref(jax.lax.empty(qkv.shape, qkv.dtype)) if problem.packed else None
+
+
+def destination(own_gmem: Ref | None, packed_gmem: Ref | None) -> Ref:
+    """Returns the array that a gradient goes to. A kernel is given exactly one of these two."""
+    gmem = own_gmem if packed_gmem is None else packed_gmem
+    assert gmem is not None
+    return gmem
 
 
 def zero_row_sums() -> jax.Array:

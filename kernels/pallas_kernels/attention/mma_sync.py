@@ -170,7 +170,7 @@ def _forward_kernel(
     rows = pl.ds(block.first_row, plan.tile_q)
     if lse_gmem is not None:
         lse_gmem[out_batch, head, rows] = lse.log2
-    if lse_shift_gmem is not None:
+    if lse_shift_gmem is not None and lse.shift is not None:
         lse_shift_gmem[out_batch, head, rows] = lse.shift
 
 
@@ -591,8 +591,8 @@ def _dq_kernel(
     lse_shift_gmem: Ref | None,
     delta_gmem: Ref,
     out_grad_gmem: Ref,
-    packed_grad_gmem: Ref,
-    q_grad_gmem: Ref,
+    packed_grad_gmem: Ref | None,
+    q_grad_gmem: Ref | None,
     score_grads_gmem: Ref | None,
     q_smem: Ref,
     out_grad_smem: Ref,
@@ -656,7 +656,7 @@ def _dq_kernel(
     q_grad = correction.to_units(q_grad)
     q_grad = block.pipelined_loop(mask, correction_loop, groups, correction_step, q_grad)
     q_grad = correction.from_units(q_grad, block.scale)
-    gmem = packed_grad_gmem if problem.packed else q_grad_gmem
+    gmem = gradients.destination(q_grad_gmem, packed_grad_gmem)
     block.tiles.store(gmem.at[batch, :, head], q_grad, first_row)
 
     if score_grads_gmem is not None:  # dS is 0 in the tiles that the loop skipped.
@@ -720,9 +720,9 @@ def _dkdv_kernel(
     lse_shift_gmem: Ref | None,
     delta_gmem: Ref,
     out_grad_gmem: Ref,
-    packed_grad_gmem: Ref,
-    k_grad_gmem: Ref,
-    v_grad_gmem: Ref,
+    packed_grad_gmem: Ref | None,
+    k_grad_gmem: Ref | None,
+    v_grad_gmem: Ref | None,
     k_smem: Ref,
     v_smem: Ref,
     q_stages: Ref,
@@ -781,11 +781,11 @@ def _dkdv_kernel(
 
     if grads.k is not None:
         k_grad = grads.k * block.scale
-        gmem = packed_grad_gmem if problem.packed else k_grad_gmem
+        gmem = gradients.destination(k_grad_gmem, packed_grad_gmem)
         target, _ = block.kv_heads(gmem, gmem, batch, kv_head)
         block.tiles.store(target, first_mask.zero_padded_keys(k_grad, first_key), first_key)
     if grads.v is not None:
-        gmem = packed_grad_gmem if problem.packed else v_grad_gmem
+        gmem = gradients.destination(v_grad_gmem, packed_grad_gmem)
         _, target = block.kv_heads(gmem, gmem, batch, kv_head)
         block.tiles.store(target, first_mask.zero_padded_keys(grads.v, first_key), first_key)
 

@@ -1,4 +1,4 @@
-"""A problem and a full config: every size that the kernels need."""
+"""The plan of the `mma.sync` kernels: a problem, a full config, and the sizes that follow."""
 
 import dataclasses
 import functools
@@ -15,19 +15,28 @@ from pallas_kernels.search import config_of
 THREADS = 128
 BUFFER_COLUMNS = 64  # A head lies in shared memory as panels of this many columns.
 LARGEST_HEAD_FOR_DKDV = 128  # With a larger head, dK and dV do not fit in registers together.
-TILE_Q, TILE_KV = (128, 64), (128, 64, 32)
-QUERY_STAGES = 2  # A step of the key gradients needs q and out_grad from its start to its end.
+TILE_Q = (128, 64)
+TILE_KV = (128, 64, 32)
+# A step of the kernel for dK and dV reads Q and dO from its start to its end, so the next step's
+# must load into a second stage.
+QUERY_STAGES = 2
 HOPPER_FIELDS = ("pingpong", "multicast", "fused_backward")
-# Of 255. The rest hold addresses and the operands of `mma`. Above the first limit, ptxas may spill
-# a few in the forward kernel.
-SAFE_TILE_REGISTERS, MOST_TILE_REGISTERS = 176, 208
-DECODING_REGISTERS = 16  # For the folded heads' positions, and a split's bounds.
-# The most that a backward kernel's tiles may take, by its columns.
-BACKWARD_TILE_REGISTERS = {64: 168, 32: 192, 16: 192}
+
+# Limits on how many of a thread's 255 registers the tiles may take. The rest hold addresses and the
+# operands of `mma.sync`.
+SAFE_TILE_REGISTERS = 176  # With more, ptxas may spill a few in the forward kernel.
+MOST_TILE_REGISTERS = 208
+BACKWARD_TILE_REGISTERS = {64: 168, 32: 192, 16: 192}  # By the columns of a backward kernel's tile.
+
+DECODING_REGISTERS = 16  # These hold the positions of the folded heads, and a split's bounds.
+MASK_COLUMNS = 16  # A mask's row and column indices take as many registers as this many scores.
+B200_EXTRA_REGISTERS = 16  # On a B200, ptxas takes this many more beside the tiles.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
+    """`AttentionConfig` describes the fields."""
+
     problem: Problem
     card: Card
     tile_q: int
@@ -49,51 +58,67 @@ class Plan:
         return Tiling(problem, self.tile_q, self.tile_kv, rows_per_query=problem.rows_per_query)
 
     @property
-    def query_gradient_tiling(self) -> Tiling:
-        return Tiling(
-            self.problem, WARPGROUP_ROWS, self._backward_columns(self.problem.mma_head_size // 2, 1)
-        )
-
-    @property
-    def key_gradient_tiling(self) -> Tiling:
-        size = self.problem.mma_head_size
-        columns = self._backward_columns(size if size <= 128 else size // 2, QUERY_STAGES)
-        return Tiling(self.problem, WARPGROUP_ROWS, columns, transposed=True)
-
-    def _backward_columns(self, sums: int, stages: int) -> int:
-        """The most that fit beside the `sums`' registers and two tiles of the block's own rows."""
-        most = self.card.arch.dynamic_smem_bytes
-        return next(
-            columns
-            for columns, registers in BACKWARD_TILE_REGISTERS.items()
-            if sums + columns * (3 + self.problem.biased) // 2 <= registers
-            and self._bytes(2 * WARPGROUP_ROWS + 2 * stages * columns) <= most
-        )
-
-    def _bytes(self, rows: int) -> int:
-        return (
-            rows * round_up(self.problem.head_size, BUFFER_COLUMNS) * ITEMSIZE[self.problem.dtype]
-        )
-
-    @property
     def smem_bytes(self) -> int:
-        return self._bytes(self.tile_q + 2 * self.stages * self.tile_kv)
+        """The shared memory of a block of the forward kernel."""
+        return self._buffer_bytes(self.tile_q + 2 * self.stages * self.tile_kv)
 
     @property
     def tile_registers(self) -> int:
-        """For the output and the scores, and for what a bias or a mask needs beside the scores."""
+        """The registers of a thread that hold O and S, and what a bias or a mask adds to S."""
         problem = self.problem
-        loaded = problem.biased + problem.needs_tile_lists / 2
-        columns = problem.mma_head_size + self.tile_kv * (1 + loaded) + 16 * self.tiling.needs_mask
-        return int(self.tile_q * columns / THREADS) + DECODING_REGISTERS * problem.decoding
+        columns: float = problem.mma_head_size + self.tile_kv
+        if problem.biased:
+            columns += self.tile_kv
+        if problem.needs_tile_lists:
+            columns += self.tile_kv / 2
+        if self.tiling.needs_mask:
+            columns += MASK_COLUMNS
+        registers = int(self.tile_q * columns / THREADS)
+        return registers + DECODING_REGISTERS if problem.decoding else registers
 
     @property
     def excess_registers(self) -> int:
-        """Over what is safe from spills. On a B200, ptxas takes more beside the tiles."""
-        safe = SAFE_TILE_REGISTERS - 16 * (self.card.arch.family == "sm100")
+        """By how many registers the tiles exceed what is safe from spills."""
+        safe = SAFE_TILE_REGISTERS
+        if self.card.arch.family == "sm100":
+            safe -= B200_EXTRA_REGISTERS
         return max(0, self.tile_registers - safe)
 
+    @property
+    def query_gradient_tiling(self) -> Tiling:
+        columns = self._backward_columns(gradients=1, stages=1)
+        return Tiling(self.problem, WARPGROUP_ROWS, columns)
+
+    @property
+    def key_gradient_tiling(self) -> Tiling:
+        gradients = 2 if self.problem.head_size <= LARGEST_HEAD_FOR_DKDV else 1
+        columns = self._backward_columns(gradients, QUERY_STAGES)
+        return Tiling(self.problem, WARPGROUP_ROWS, columns, transposed=True)
+
+    def _backward_columns(self, gradients: int, stages: int) -> int:
+        """Returns the widest tile that fits a backward kernel which sums this many gradients.
+
+        In shared memory, such a kernel keeps its own rows of two arrays, and streams two others.
+        """
+        gradient_registers = gradients * self.problem.mma_head_size // 2
+        score_tiles = 4 if self.problem.biased else 3  # Each takes half a register per column.
+
+        def fits(columns: int) -> bool:
+            registers = gradient_registers + score_tiles * columns // 2
+            smem_bytes = self._buffer_bytes(2 * WARPGROUP_ROWS + 2 * stages * columns)
+            return (
+                registers <= BACKWARD_TILE_REGISTERS[columns]
+                and smem_bytes <= self.card.arch.dynamic_smem_bytes
+            )
+
+        return max(filter(fits, BACKWARD_TILE_REGISTERS))
+
+    def _buffer_bytes(self, rows: int) -> int:
+        columns = round_up(self.problem.head_size, BUFFER_COLUMNS)
+        return rows * columns * ITEMSIZE[self.problem.dtype]
+
     def config_errors(self) -> Iterator[str]:
+        """Yields each reason why this plan cannot run."""
         problem = self.problem
         for name in HOPPER_FIELDS:
             if getattr(self, name):

@@ -1,46 +1,68 @@
-"""What an attention call computes: everything that its config may depend on."""
+"""What an attention call computes, its arrays, and the config that decides only its speed.
+
+In shapes, B is the batch, T the queries, S the keys, N the heads of q, K the heads of k and v, and
+H the head size.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
+
+import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.indexing import round_up
 from pallas_kernels.search import validate
 
-# What an attention call computes: everything that its config may depend on.
-
-
-LONGEST_DECODE = 16
-FLAGS = (
-    *("causal", "cached", "padded_keys", "padded_queries"),
-    *("segmented", "masked", "biased", "gradients"),
+MOST_DECODING_QUERIES = 16
+TILE_SIZES = (64, 128, 192)
+MOST_STAGES = 8
+MOST_SPLITS = 64
+# The fields that a problem's key names if they are true, in that order.
+_KEY_FLAGS = (
+    "causal",
+    "cached",
+    "padded_keys",
+    "padded_queries",
+    "segmented",
+    "masked",
+    "biased",
+    "gradients",
 )
 
 
 class Masks(NamedTuple):
-    """The arrays, or refs, that say which keys a query sees. Any axis B, N, T or S may be 1."""
+    """The arrays that say which keys a query sees. Any axis B, N, T or S may have size 1."""
 
-    key_lengths: Any = None  # (B,), from `kv_length` or `key_value_seq_lengths`.
-    query_lengths: Any = None
-    segments: Any = None  # (B, T) and (B, S).
-    dense: Any = None  # (B, N, T, S).
+    key_lengths: jax.Array | None = None  # (B,), from `kv_length` or `key_value_seq_lengths`.
+    query_lengths: jax.Array | None = None  # (B,).
+    segments: tuple[jax.Array, jax.Array] | None = None  # The ids, as (B, T) and (B, S).
+    dense: jax.Array | None = None  # Booleans, as (B, N, T, S).
 
 
 class Operands(NamedTuple):
-    """If the problem is packed, q, k and v are one array."""
+    """A call's arrays. If the problem is packed, q, k and v are the same array."""
 
-    q: Any
-    k: Any
-    v: Any
-    bias: Any
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    bias: jax.Array | None
     masks: Masks
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`cached` means that only a run-time number of the `keys` count, and the queries come last.
+    """Everything about a call that its config may depend on.
 
-    If `packed`, the heads of q, k and v lie in that order in one array, as a projection makes them.
+    Attributes:
+      window: How many keys before and after its own position a query sees.
+      cached: The call has `kv_length`. Only that many keys count, and the queries come last.
+      padded_keys: The call has `key_value_seq_lengths`.
+      padded_queries: The call has `query_seq_lengths`.
+      segmented: The call has `segment_ids`.
+      masked: The call has a dense mask.
+      packed: The heads of q, k and v lie in that order in one array, as a projection makes them.
+      gradients: The backward pass follows.
     """
 
     batch: int
@@ -57,23 +79,23 @@ class Problem:
     padded_keys: bool = False
     padded_queries: bool = False
     segmented: bool = False
-    masked: bool = False  # By a dense mask.
+    masked: bool = False
     biased: bool = False
     packed: bool = False
-    gradients: bool = False  # Whether the backward pass follows.
+    gradients: bool = False
 
     @property
     def key(self) -> str:
         """The problem's name in tuning caches. Stored files depend on this spelling."""
         sizes = (self.batch, self.queries, self.keys, self.heads, self.kv_heads, self.head_size)
-        flags = [name for name in FLAGS if getattr(self, name)]
+        flags = [name for name in _KEY_FLAGS if getattr(self, name)]
         if self.window:
             flags.append("window{}+{}".format(*self.window))
         return ",".join(["x".join(map(str, sizes)), self.dtype, *flags])
 
     @property
     def group(self) -> int:
-        """Query heads that share one head of keys and values."""
+        """The number of query heads that share one head of keys and values."""
         return self.heads // self.kv_heads
 
     @property
@@ -83,7 +105,8 @@ class Problem:
 
     @property
     def decoding(self) -> bool:
-        return self.queries <= LONGEST_DECODE
+        """Whether there are so few queries that the kernels run as `decoding.py` describes."""
+        return self.queries <= MOST_DECODING_QUERIES
 
     @property
     def rows_per_query(self) -> int:
@@ -92,16 +115,17 @@ class Problem:
 
     @property
     def folded_heads(self) -> int:
+        """The number of heads that a forward kernel sees, after any have become rows."""
         return self.heads // self.rows_per_query
 
     @property
     def mma_head_size(self) -> int:
-        """The head size, in whole steps of `mma`."""
+        """The head size, rounded up to the 16 values that one `mma.sync` sums over."""
         return round_up(self.head_size, 16)
 
     @property
     def needs_tile_lists(self) -> bool:
-        """Whether only a pass over arrays can tell which tiles to skip."""
+        """Whether XLA must read the masks before the launch, to list the tiles to visit."""
         return self.segmented or self.masked
 
     @property
@@ -118,24 +142,17 @@ class Problem:
 
     @property
     def first_query_position(self) -> int:
-        """The first query's position among the keys, if any cache is full."""
+        """The first query's position among the keys, assuming that any cache is full."""
         return self.keys - self.queries if self.cached else 0
 
     @property
     def kv_bytes_per_head(self) -> int:
-        """One query head's share of a sequence's keys and values."""
-        return -(-2 * self.tile_bytes(self.keys) // self.group)
+        """One query head's share of the bytes of a sequence's keys and values."""
+        return math.ceil(2 * self.tile_bytes(self.keys) / self.group)
 
     def tile_bytes(self, rows: int) -> int:
+        """Returns the size of this many rows of one head."""
         return rows * self.head_size * ITEMSIZE[self.dtype]
-
-
-# The choices that decide how fast attention runs, but not what it computes.
-
-
-TILE_SIZES = (64, 128, 192)
-MOST_STAGES = 8
-MOST_SPLITS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,15 +160,15 @@ class AttentionConfig:
     """A schedule for attention. A heuristic fills in every field that is left as None.
 
     Attributes:
-      tile_q: Queries that one block takes at a time.
-      tile_kv: Keys in one step.
-      stages: Key tiles, and value tiles, that shared memory holds at once.
+      tile_q: The number of queries that one block takes at a time.
+      tile_kv: The number of keys in one step of the main loop.
+      stages: The number of key tiles, and of value tiles, that shared memory holds at once.
       pingpong: The warpgroups take turns on the tensor cores, so that one's softmax hides
         behind another's matmuls.
       multicast: Two neighbouring blocks load each key and value tile once and share it.
-      splits: Parts that the keys are cut into when decoding. XLA merges their results.
-      fused_backward: One kernel makes all three gradients, in five matmuls. Otherwise two take
-        seven. The other fields apply to the forward pass alone.
+      splits: When decoding, the number of parts that the keys are cut into. XLA merges the results.
+      fused_backward: One kernel computes all three gradients, in five matmuls. Otherwise two
+        kernels take seven. The fields above apply only to the forward pass.
       kernel: "sm90" is Hopper's `wgmma` kernel, and "sm80" the `mma.sync` one that any card runs.
         Only the first has `pingpong`, `multicast` and `fused_backward`.
     """
@@ -180,6 +197,7 @@ class AttentionConfig:
 
 
 def label(config: AttentionConfig) -> str:
+    """Describes a config in a few characters, for tables."""
     parts = [
         "sm80" if config.kernel == "sm80" else "",
         f"{config.tile_q}x{config.tile_kv} s{config.stages}",

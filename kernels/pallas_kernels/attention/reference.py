@@ -1,4 +1,4 @@
-"""`attention` in XLA's own operations."""
+"""Attention in XLA's own operations: the baseline to time, and what the "xla" target runs."""
 
 from typing import Any
 
@@ -21,12 +21,12 @@ def attention(
     kv_length: jax.Array | None = None,
     **options: Any,
 ) -> Any:
-    """The baseline: `jax.nn.dot_product_attention` with `options`, and nothing else to time."""
+    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` becomes a mask."""
     if kv_length is not None:
-        back = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
-        # If it is causal, the queries are the last positions.
-        seen = jnp.reshape(kv_length, (-1, 1, 1, 1)) - back * int(is_causal)
-        options["mask"] = jnp.arange(k.shape[1], dtype=jnp.int32) < seen
+        # In a causal call, the queries are the last positions that count.
+        later_queries = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
+        visible_keys = jnp.reshape(kv_length, (-1, 1, 1, 1)) - later_queries * int(is_causal)
+        options["mask"] = jnp.arange(k.shape[1], dtype=jnp.int32) < visible_keys
     operands = [q, k, v]
     # JAX 0.11 cannot run it in float16 on a CPU.
     if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
@@ -45,29 +45,29 @@ def attend(
     bias: jax.Array | None,
     masks: Masks,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp, with the kernels' meaning in every corner.
+    """Returns the output and the log-sum-exp, with the kernels' meaning in every edge case.
 
     Unlike in JAX, a query that sees no key gives zeros, and a cache's unused part may hold NaN.
     """
-    seen = visible(problem, masks)
-    if problem.cached:
-        k, v = (zero_past_length(x, masks.key_lengths) for x in (k, v))
+    seen = _visible(problem, masks)
+    k, v = zero_unused_cache(problem, masks, k, v)
     if bias is not None:
         bias = bias.astype(jnp.float32)
         seen &= bias > -jnp.inf
-    # Written out, since the gradient of JAX's own cannot be lowered under strict promotion.
+    # We write attention out, as the gradient of JAX's own cannot be lowered under strict promotion.
     k, v = (jnp.repeat(x, problem.group, axis=2) for x in (k, v))
     scores = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=jnp.float32) * scale
-    # A bias may lie below any finite stand-in for a hidden score.
+    # A bias may lie below any finite value, so hidden scores are -inf unless all of a row's are.
     hidden = jnp.where(seen.any(axis=3, keepdims=True), -jnp.inf, NO_KEYS).astype(scores.dtype)
     scores = jnp.where(seen, scores if bias is None else scores + bias, hidden)
-    weights, lse = jax.nn.softmax(scores).astype(q.dtype), jax.nn.logsumexp(scores, axis=3).mT
-    out = jnp.einsum("bnts,bsnh->btnh", weights, v, preferred_element_type=jnp.float32)
+    probs = jax.nn.softmax(scores).astype(q.dtype)
+    lse = jax.nn.logsumexp(scores, axis=3).mT
+    out = jnp.einsum("bnts,bsnh->btnh", probs, v, preferred_element_type=jnp.float32)
     return jnp.where(seen.any(axis=3).mT[..., None], out, 0).astype(q.dtype), lse
 
 
-def visible(problem: Problem, masks: Masks) -> jax.Array:
-    """Whether each query sees each key. It broadcasts to (B, N, T, S)."""
+def _visible(problem: Problem, masks: Masks) -> jax.Array:
+    """Returns whether each query sees each key, in a shape that broadcasts to (B, N, T, S)."""
     query = jnp.arange(problem.queries, dtype=jnp.int32).reshape(1, 1, -1, 1)
     key = jnp.arange(problem.keys, dtype=jnp.int32).reshape(1, 1, 1, -1)
     seen = jnp.ones((1, 1, 1, 1), bool) if masks.dense is None else masks.dense
@@ -87,7 +87,16 @@ def visible(problem: Problem, masks: Masks) -> jax.Array:
     return seen
 
 
-def zero_past_length(x: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Of (B, S, K, H), keeps each sequence's first positions."""
-    counted = jnp.arange(x.shape[1], dtype=jnp.int32) < lengths[:, None]
-    return jnp.where(counted[..., None, None], x, 0)
+def zero_unused_cache(
+    problem: Problem, masks: Masks, k: jax.Array, v: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Zeroes the keys and values past `kv_length`, which may hold NaN, if the call has one."""
+    if not problem.cached or masks.key_lengths is None:
+        return k, v
+    lengths = masks.key_lengths
+
+    def zero_past_length(x: jax.Array) -> jax.Array:
+        in_use = jnp.arange(x.shape[1], dtype=jnp.int32) < lengths[:, None]
+        return jnp.where(in_use[..., None, None], x, 0)
+
+    return zero_past_length(k), zero_past_length(v)

@@ -95,10 +95,9 @@ def differentiate(
     out_grad: jax.Array,
 ) -> tuple[list[jax.Array], None]:
     """Returns the gradients of q, k and v, or that of the packed array. There is never a bias."""
-    if plan.problem.cached:  # TMA would load whatever lies past the cache's length.
-        lengths = operands.masks.key_lengths
-        k, v = (reference.zero_past_length(x, lengths) for x in (operands.k, operands.v))
-        operands = operands._replace(k=k, v=v)
+    # TMA would load whatever lies past a cache's length.
+    k, v = reference.zero_unused_cache(plan.problem, operands.masks, operands.k, operands.v)
+    operands = operands._replace(k=k, v=v)
     # The fused kernel needs inline PTX, which JAX's interpreter cannot run.
     fused = plan.fused_backward and plan.card.arch.inline_ptx
     schedule = _in_one_kernel if fused else _in_two_kernels
@@ -280,7 +279,7 @@ class _DqBlock:
         correct = functools.partial(loops.correct, q_grad, row_sums)
         q_grad = warp_specialized.with_accumulators(correct, problem.head_size)
 
-        gmem: Ref = self.packed_grad_gmem if problem.packed else self.q_grad_gmem
+        gmem = gradients.destination(self.q_grad_gmem, self.packed_grad_gmem)
         target = gmem.at[work.batch, pl.ds(first_row, WGMMA_M), work.head]
         wgmma_tiles.store([q_grad], via=[self.consumer.own_tile(self.q_grad_smem)], to=[target])
         return work.loads
@@ -296,7 +295,7 @@ class _DqBlock:
     def _delta(self, item: jax.Array, out_grad_smem: SmemTile) -> jax.Array:
         """Sums `O * dO` over each row. O is this item of V's pipeline."""
         self.v_pipeline.wait(item)
-        out = _load_as_float32(self.consumer.rows_of(*self.v_pipeline.read(item)))
+        out = _load_as_float32(self.consumer.rows_of(self.v_pipeline.read(item)[0]))
         delta = (out * _load_as_float32(out_grad_smem)).sum(axis=1)
         plgpu.commit_smem()  # This fence orders those loads before TMA's next write to the stage.
         self.v_pipeline.release(item)
@@ -633,10 +632,9 @@ class _KeyBlock:
 
     def _gradient_slices(self, work: _KeyWork, first_key: jax.Array) -> list[Ref]:
         """Returns where this consumer's dK and dV go."""
-        keys = pl.ds(first_key, WGMMA_M)
-        if self.problem.packed:
-            return self._kv_slices(self.packed_grad_gmem, self.packed_grad_gmem, work, keys)
-        return self._kv_slices(self.k_grad_gmem, self.v_grad_gmem, work, keys)
+        k_gmem = gradients.destination(self.k_grad_gmem, self.packed_grad_gmem)
+        v_gmem = gradients.destination(self.v_grad_gmem, self.packed_grad_gmem)
+        return self._kv_slices(k_gmem, v_gmem, work, pl.ds(first_key, WGMMA_M))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -669,6 +667,8 @@ class _DkDvBlock(_KeyBlock):
 
             pl.loop(jnp.int32(0), work.unmasked_steps)(functools.partial(one_step, False))
             if problem.causal or problem.has_extra_masks:
+                # Only the compiler barrier in this call matters. It affects register allocation.
+                prevent_hoisting(tile.rank, work.unmasked_steps)
                 pl.loop(work.unmasked_steps, work.steps)(functools.partial(one_step, True))
             self.kv_pipeline.release(tile.tiles_done)
             k_grad = warp_specialized.result(k_grad_acc) * self.scale
@@ -810,6 +810,8 @@ class _FusedBlock(_KeyBlock):
                 steps = self._locate(same_tile).steps
                 pl.loop(unmasked_steps, steps)(functools.partial(one_step, True))
             self._signal_previous_add(tile, work.steps)
+            # Only the compiler barriers in this call matter. They affect register allocation.
+            self._recompute_indices(tile, work.steps)
             # The store overwrites the centred keys, so both consumers must be done with them.
             plgpu.barrier_arrive(self.both_consumers)
             plgpu.barrier_wait(self.both_consumers)

@@ -192,7 +192,7 @@ class _Block:
         """Computes the output of this consumer's 64 queries, and stores it."""
         work = self._locate(tile)
         first_row = work.first_row + self.consumer.index * WGMMA_M
-        q_smem = self.consumer.rows_of(*self.q_pipeline.read(tile.tiles_done))
+        q_smem = self.consumer.rows_of(self.q_pipeline.read(tile.tiles_done)[0])
         out, softmax = _MainLoop(self, tile, work, first_row, q_smem).run()
 
         inverse_sum, lse = softmax.finish(work.mask.real_queries(first_row), biased=False)
@@ -253,8 +253,8 @@ class _MainLoop:
         """Returns O, not yet divided by the row sums, and the softmax that holds those sums."""
         plan, loop = self.block.plan, self.work.loop
         state = warp_specialized.with_accumulators(self._first_step, plan.tile_kv)
-        if plan.problem.cached:
-            self._zero_stale_values()
+        if self.block.values_zeroed is not None:  # The call has `kv_length`.
+            self._zero_stale_values(self.block.values_zeroed)
 
         first_unmasked = jnp.int32(1)
         if plan.masks_later_steps:
@@ -347,7 +347,7 @@ class _MainLoop:
         block.v_pipeline.release(item)
         return out
 
-    def _zero_stale_values(self) -> None:
+    def _zero_stale_values(self, barrier: Ref) -> None:
         """Zeroes the rows of V in shared memory that lie past the length of a decoding cache.
 
         Those rows may hold NaN, which a probability of 0 does not cancel. The loop visits the last
@@ -371,8 +371,8 @@ class _MainLoop:
                 pl.loop(divide(real_rows, WGMMA_M)[0], tile_kv // WGMMA_M)(zero_64_rows)
                 plgpu.commit_smem()  # This fence makes the stores visible to `wgmma`.
 
-            plgpu.barrier_arrive(block.values_zeroed)
-            plgpu.barrier_wait(block.values_zeroed)
+            plgpu.barrier_arrive(barrier)
+            plgpu.barrier_wait(barrier)
 
 
 def _with_at_least_one_step(mask: Mask, loop: TileLoop) -> tuple[Mask, TileLoop]:

@@ -1,4 +1,4 @@
-"""A problem and a full config: every size that the forward kernel needs."""
+"""The plan of Hopper's forward kernel: a problem, a full config, and the sizes that follow."""
 
 import dataclasses
 import functools
@@ -8,29 +8,36 @@ from collections.abc import Iterator
 from pallas_kernels.attention.masks import Tiling
 from pallas_kernels.attention.problem import AttentionConfig, Problem
 from pallas_kernels.attention.scheduler import TileScheduler
+from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.smem import rows_tile
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.search import config_of
 
+HEAD_SIZES = (64, 128)
 BARRIER_BYTES = 1024
-# Scores, weights and output, by the number of consumers. With more, ptxas spills.
+# The most registers that a thread may spend on S, P and O, by the number of consumers. With more,
+# ptxas spills.
 MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
 
 
 def unsupported_feature(problem: Problem) -> str | None:
-    """What in a problem only the `mma.sync` kernels take."""
-    reasons = {
-        f"heads of {problem.head_size}": problem.head_size not in (64, 128),
-        "a bias": problem.biased,
-        "a dense mask": problem.masked,
-        "segment_ids with kv_length": problem.segmented and problem.cached,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    """Names something in a problem that only the `mma.sync` kernels take, if there is anything."""
+    if problem.head_size not in HEAD_SIZES:
+        return f"heads of {problem.head_size}"
+    if problem.biased:
+        return "a bias"
+    if problem.masked:
+        return "a dense mask"
+    if problem.segmented and problem.cached:
+        return "segment_ids with kv_length"
+    return None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
+    """`AttentionConfig` describes the fields."""
+
     problem: Problem
     card: Card
     tile_q: int
@@ -56,26 +63,28 @@ class Plan:
 
     @functools.cached_property
     def tiling(self) -> Tiling:
-        """The blocks of a cluster walk over the same keys."""
+        """The blocks of a cluster visit the same keys, so their queries count as one tile."""
         rows, problem = self.tile_q * self.cluster, self.problem
         return Tiling(problem, rows, self.tile_kv, rows_per_query=problem.rows_per_query)
 
     @property
     def out_dtype(self) -> str:
+        """The splits' outputs stay in float32 until XLA has merged them."""
         return "float32" if self.splits > 1 else self.problem.dtype
 
     @property
     def masks_first_step(self) -> bool:
+        """Whether a work tile's first key tile can need the mask."""
         return self.splits > 1 or self.tiling.needs_mask or self.problem.has_extra_masks
 
     @property
     def masks_later_steps(self) -> bool:
-        """Whether a tile's rows can have more than one key tile that needs the mask."""
+        """Whether a work tile can have more than one key tile that needs the mask."""
         problem = self.problem
         if problem.window or problem.needs_tile_lists:
             return True
-        aligned = not problem.cached and self.tile_kv % (self.tile_q * self.cluster) == 0
-        return problem.causal and problem.queries > 1 and not aligned
+        diagonal_in_one_tile = not problem.cached and self.tile_kv % self.tiling.tile_rows == 0
+        return problem.causal and problem.queries > 1 and not diagonal_in_one_tile
 
     @functools.cached_property
     def scheduler(self) -> TileScheduler:
@@ -92,18 +101,26 @@ class Plan:
 
     @property
     def query_stages(self) -> int:
-        """With room for two, the next tile's queries arrive during this tile."""
+        """If two stages of Q fit, the next work tile's queries load during this one."""
         with_two = self.smem_bytes + self.problem.tile_bytes(self.tile_q)
         return 2 if with_two <= self.card.arch.dynamic_smem_bytes else 1
 
     @property
     def smem_bytes(self) -> int:
-        """With one stage of queries."""
-        staging = self.tile_q * (2 if self.splits > 1 else 1)
-        rows = self.tile_q + staging + 2 * self.stages * self.tile_kv
-        return self.problem.tile_bytes(rows) + BARRIER_BYTES
+        """The shared memory that a block needs, if it has one stage of Q."""
+        q_bytes = self.problem.tile_bytes(self.tile_q)
+        kv_bytes = 2 * self.stages * self.problem.tile_bytes(self.tile_kv)
+        out_bytes = self.tile_q * self.problem.head_size * ITEMSIZE[self.out_dtype]
+        return q_bytes + kv_bytes + out_bytes + BARRIER_BYTES
+
+    @property
+    def tile_registers(self) -> int:
+        """The registers of a thread that hold S and O in float32, and P in 16 bits."""
+        scores, probs, out = self.tile_kv // 2, self.tile_kv // 4, self.problem.head_size // 2
+        return scores + probs + out
 
     def config_errors(self) -> Iterator[str]:
+        """Yields each reason why this plan cannot run."""
         problem = self.problem
         if self.tile_kv < WGMMA_M or self.stages < 2:
             yield "tile_kv=32 and stages=1 are for the sm80 kernel"
@@ -111,14 +128,14 @@ class Plan:
             yield f"splits is for decoding, not for {problem.queries} queries"
         if self.multicast and (problem.decoding or problem.cached):
             yield "multicast does not apply to decoding, or with kv_length"
-        lengths_tile = rows_tile(problem.queries) and rows_tile(problem.keys)
-        if self.fused_backward and (problem.cached or not lengths_tile):
+        lengths_fit_tma = rows_tile(problem.queries) and rows_tile(problem.keys)
+        if self.fused_backward and (problem.cached or not lengths_fit_tma):
             yield "fused_backward needs lengths that are multiples of 8, and no kv_length"
         if self.fused_backward and problem.has_extra_masks:
             yield "fused_backward takes no window, sequence lengths or segment_ids"
         if self.pingpong and self.consumers == 1:
             yield f"pingpong needs two warpgroups, and tile_q={self.tile_q} is one"
-        registers = (3 * self.tile_kv + 2 * problem.head_size) // 4
+        registers = self.tile_registers
         if registers > (most := MOST_TILE_REGISTERS[self.consumers]):
             need = f"tile_kv={self.tile_kv} with heads of {problem.head_size} takes {registers}"
             yield f"{need} registers a thread, and tile_q={self.tile_q} leaves {most}"

@@ -57,7 +57,7 @@ def launch(
     """
     names = [*inputs, *outputs, *scratch]
 
-    def roles(warpgroup: jax.Array, schedule_gmem: Ref | None, *refs: Any) -> Roles:
+    def roles(warpgroup: jax.Array, schedule_gmem: Ref, *refs: Any) -> Roles:
         *block_refs, counter_barriers = refs
         block = make_block(
             consumer=Consumer(warpgroup, scheduler.card.arch),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from pallas_kernels.attention.api import HEAD_SIZES
+from pallas_kernels.attention.wgmma_plan import HEAD_SIZES
 from pallas_kernels.dtypes import at_least_float32
 from pallas_models.ops import XLA, Ops
 
