@@ -6,11 +6,20 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.reduction import api, ops, reference
 from pallas_kernels.reduction.ops import Inputs
 from support import assert_close, normal, rounding_of, wide
+
+OTHER_CARDS = ("a100", "l4", "rtx5090", "b200")
+
+
+def weekly_except(cases, every_push):
+    """Marks the cases of a test as weekly, except those that are to run on every push."""
+    assert set(every_push) <= set(cases)
+    return [pytest.param(*x, marks=() if x in every_push else pytest.mark.weekly) for x in cases]
 
 
 def _cross_entropy(logits, labels):
@@ -49,13 +58,13 @@ OPERATIONS = {
 
 
 def _weights(out):
-    """Exact in every float type. In JAX ops, XLA might skip the rounding."""
+    """Returns cotangents that are exact in every float type, since XLA might skip a rounding."""
     weights = np.cos(np.arange(out.size)).reshape(out.shape)
     return jnp.asarray(np.round(weights * 128) / 128, out.dtype)
 
 
 def with_gradients(fn):
-    """The output, and the gradient of a weighted sum of it for every float input."""
+    """Makes `fn` also return, for each float input, the gradient of its output's weighted sum."""
 
     def run(*args):
         out, pull_back = jax.vjp(fn, *args)
@@ -66,7 +75,11 @@ def with_gradients(fn):
 
 
 def draw(name, seed):
-    """Seeds take turns over the ways to cover a row, and over the awkward values."""
+    """Returns a function that computes an op and its gradients, and arguments for it.
+
+    `seed % 5` chooses the rows: 0 has tiny ones, 1 tiles, 2 misaligned windows, 3 aligned windows,
+    and 4 rows of several segments, which are resident for seed 4 and streamed for seed 9.
+    """
     rng = random.Random(f"{name}{seed}")
     rows, width = [
         (rng.choice([1, 130, 259]), rng.choice([1, 3, 10, 77])),
@@ -85,7 +98,7 @@ def draw(name, seed):
 
 
 def operands(name, rows, width, dtype, rng, seed):
-    """Some rows are negative, far from zero, or hold infinities or NaN."""
+    """Returns an op's arguments. Some rows are negative, far from 0, or hold -inf or NaN."""
     x = wide(normal(seed, (rows, width), "float32"))
     for row, kind in zip(
         rng.sample(range(rows), min(rows, 4)), rng.sample(range(4), 4), strict=False
@@ -108,6 +121,7 @@ def operands(name, rows, width, dtype, rng, seed):
 
 
 def check(name, fn, args, run, gradients=True):
+    """Compares the results of `run(fn, *args)` with the named op's reference, in float64."""
     plain = OPERATIONS[name][1]
     reference = with_gradients(plain) if gradients else lambda *xs: [plain(*xs)]
     widened = [wide(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in args]
@@ -147,7 +161,7 @@ GRADIENT_SCHEDULES = {
 
 
 def scheduled(name, rows, width, dtype, config):
-    """As `draw`. A public call would pass the config to the forward pass alone."""
+    """Works as `draw` does, but gives the config to the gradient, which a public call cannot."""
 
     def run(x, *vectors):
         runner = api.Runner.current(config)

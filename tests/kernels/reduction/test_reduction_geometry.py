@@ -1,55 +1,63 @@
-"""The norms' gradients where column sums go through shared memory: resident rows and clusters."""
+"""How the memory-bound kernel covers a row, and which geometry the search chooses."""
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from pallas_kernels.hardware import H100, Arch, scaled
-from pallas_kernels.reduction import kernel, ops
+from pallas_kernels.reduction import ops
 from pallas_kernels.reduction.geometry import Problem
 from pallas_kernels.reduction.search import REDUCTION
-from random_rows import GRADIENT_SCHEDULES, check, scheduled
-from support import compile_clean, interpret
 
 AMPERE = scaled("ampere", 108, Arch(capability=(8, 6)))
-SCHEDULES = pytest.mark.parametrize("schedule", GRADIENT_SCHEDULES.values(), ids=GRADIENT_SCHEDULES)
+FORWARD = [ops.SOFTMAX, ops.norm(True, 1e-6), ops.norm(False, 1e-6)]
 
 
-@SCHEDULES
-def test_values(schedule):
-    check(schedule[0], *scheduled(*schedule), run=interpret)
+def default_geometry(problem):
+    return REDUCTION.plan(problem, H100, REDUCTION.tunable(problem).complete(H100, {}))
 
 
-@pytest.mark.compiles
-@SCHEDULES
-def test_compiled(schedule):
-    fn, args = scheduled(*schedule)
-    program = compile_clean(fn, *args)
-    clustered = any("fence.acquire" in kernel.ptx for kernel in program.kernels)
-    assert clustered == (schedule[-1].cluster > 1)
+@settings(max_examples=300)
+@given(st.integers(128, 300_000), st.sampled_from(["float32", "bfloat16"]), st.integers(0, 7))
+def test_windows_stay_in_their_segment_and_count_each_column_once(width, dtype, shift):
+    geometry = default_geometry(Problem(op=ops.SOFTMAX, rows=9, width=width, dtype=dtype))
+    if not geometry.windowed:
+        return
+    assert sum(count * length for _, count, length in geometry.runs) == width
+    for _, _, length in geometry.runs:
+        windows = geometry.windows(length)
+        late = shift % geometry.vector * any(window.shifted for window in windows)
+        counts = np.zeros(length, int)
+        for window in windows:
+            columns = window.start + late * window.shifted + np.arange(window.size)
+            assert columns[0] >= 0 and columns[-1] < length
+            keep = {"before": columns < late, "from": columns >= late + window.counted_from}
+            counts[columns[keep.get(window.counts, ...)]] += 1
+        assert (counts == 1).all()
 
 
-def test_the_interpreter_sees_a_missing_cluster_barrier(monkeypatch):
-    monkeypatch.setattr(kernel, "cluster_barrier", lambda *_: None)
-    fn, args = scheduled("rms_norm", 2, 128, "float32", pk.RowConfig(cluster=2))
-    with pytest.raises(Exception, match=r"(?i)\brace"):
-        interpret(fn, *args)
+@pytest.mark.parametrize(("rows", "width"), [(1, 2**28), (4, 262_144)])
+def test_a_few_long_rows_fill_the_card(rows, width):
+    for op in (ops.SOFTMAX, ops.ALONG_ROWS["sum"]):
+        geometry = default_geometry(Problem(op=op, rows=rows, width=width, dtype="float32"))
+        assert geometry.blocks * geometry.parts >= H100.sms
 
 
-def test_vmap_over_clusters():
-    fn, (x, scale) = scheduled("rms_norm", 2, 128, "float32", pk.RowConfig(cluster=2))
+@pytest.mark.parametrize("op", FORWARD, ids=lambda op: op.name)
+@pytest.mark.parametrize("width", [50_257, 114_688, 128_256, 262_144])
+def test_long_rows_are_read_once_with_room_for_loads_to_overlap(op, width):
+    plan = REDUCTION.plan(Problem(op, 2048, width, "bfloat16"), H100)
+    assert not plan.streamed and plan.resident_blocks >= 3
+    assert not REDUCTION.plan(Problem(op, 2048, width, "float32"), H100).streamed
 
-    def second_of_two(x, scale):
-        return [both[1] for both in jax.vmap(fn, (0, None))(jnp.stack([x * x, x]), scale)]
 
-    check("rms_norm", second_of_two, [x, scale], run=interpret)
+# The gradients of the norms.
 
 
 def geometries(centred, rows, width, dtype="bfloat16", card=H100):
-    """The search space, of which the first is the default."""
+    """Returns the search space of a norm's gradient. The first geometry is the default."""
     problem = Problem(
         op=ops.norm_backward(centred), rows=rows, width=width, dtype=dtype, matrices=2
     )
