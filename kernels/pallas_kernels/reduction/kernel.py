@@ -271,6 +271,8 @@ class _SegmentBlock:
                 steps += has_last_tile.astype(jnp.int32)
             totals = lax.fori_loop(0, steps, run_tile, totals)
 
+        if self.sums and geometry.partials_stride > geometry.problem.width:
+            self.sums.clear()  # The padding is added up and written out with the columns.
         for view, view_totals in zip(total_views, totals, strict=True):
             if self.sums:
                 self.sums.set(view, view_totals)
