@@ -690,7 +690,7 @@ class OnMatmul[OwnProblem: Hashable, C: Config, Tiles: TiledPlan](
 ):
     """The kernel of another op that runs on a dense matmul's main loop, and obeys its rules."""
 
-    dense: _Matmul[Tiles]
+    dense: _Matmul[Any]  # `Tiles` is its type of plan, or a subclass of that.
 
     def __init__(self) -> None:
         def on_tiles(preferred: Callable[[Tiles], bool]) -> Callable[[PlanOnMatmul], bool]:

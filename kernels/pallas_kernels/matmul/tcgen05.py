@@ -91,8 +91,8 @@ def descriptor(operand: Operand, stage: Register, outer: int, k: int) -> Registe
 
 # Converts quantised weights to a's type, as the fragments that go to tensor memory.
 #
-# A warp converts 16 columns of b. `ldmatrix` transposes their 16-bit words, so that a register holds
-# two neighbours along k, and registers alternate between the upper and the lower 8 lanes.
+# A warp converts 16 columns of b. `ldmatrix` transposes their 16-bit words, so that a register
+# holds two neighbours along k, and registers alternate between the upper and the lower 8 lanes.
 
 
 WARP_COLUMNS = 16
@@ -105,8 +105,8 @@ def column_of(plan: Plan, lane: Register) -> Register:
 
 # What the warps of one block do for a work tile, but for the epilogue, and how they meet.
 #
-# One thread loads, one issues the MMAs, and with quantised weights two warpgroups convert. In a pair
-# of blocks only the first multiplies, so whatever it waits for is counted on its own barriers.
+# One thread loads, one issues the MMAs, and with quantised weights two warpgroups convert. In a
+# pair of blocks only the first multiplies, so whatever it waits for is counted on its own barriers.
 
 LOAD_WARP, MMA_WARP = 0, 1
 WARPS = 4  # In a warpgroup. Each can reach its own quarter of tensor memory's lanes.

@@ -274,8 +274,9 @@ class Mainloop:
 
 # For operands that both have scales: applies those, and promotes partial sums to float32.
 #
-# Consumers read the scales straight from global memory, so any shape will do with no copy. A block's
-# loads are issued before its `wgmma`s and used after them, and neighbours along k share a sector.
+# Consumers read the scales straight from global memory, so any shape will do with no copy. A
+# block's loads are issued before its `wgmma`s and used after them, and neighbours along k share a
+# sector.
 
 
 LAYOUT = plgpu.Layout.WGMMA

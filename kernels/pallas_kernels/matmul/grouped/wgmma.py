@@ -335,9 +335,9 @@ class ClippedWriter(TileWriter):
 
 # The gradient of each group's weights: a matmul that sums over the group's rows.
 #
-# A group's first and last stages also hold its neighbours' rows. The producer waits for such a stage
-# itself, and clears those rows of both operands, since 0 times a neighbour's NaN would be NaN. The
-# consumers run the dense main loop. An empty group takes one stage, all of it cleared.
+# A group's first and last stages also hold its neighbours' rows. The producer waits for such a
+# stage itself, and clears those rows of both operands, since 0 times a neighbour's NaN would be
+# NaN. The consumers run the dense main loop. An empty group takes one stage, all of it cleared.
 
 
 def weight_gradient_launch(
