@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import math
 import os
@@ -187,18 +188,19 @@ def _save(
 ) -> str:
     """Writes the archive and the summary, and returns the summary."""
     lines = [heading, *(_line(name, result) for name, result in results.items())]
-    archive, partial = out / f"{stem}.tar.gz", out / f".{stem}.partial"
+    archive = out / f"{stem}.tar.gz"
     record = folder / "left_out.txt"
     while True:
         note = f"; {record.name} lists what was too large for it" if record.exists() else ""
         summary = "\n".join([*lines, f"Archive: {archive.name}{note}", ""])
         (folder / "summary.txt").write_text(summary, "utf-8")
-        with tarfile.open(partial, "w:gz", compresslevel=3) as tar:
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as tar:
             tar.add(folder, stem)
-        excess = partial.stat().st_size - ARCHIVE_BYTES
+        excess = packed.tell() - ARCHIVE_BYTES
         if excess <= 0 or not _drop_largest(folder, excess, record):
             break
-    partial.replace(archive)
+    write_atomically(archive, packed.getvalue())
     write_atomically(out / f"{stem}.txt", summary)
     return summary
 
