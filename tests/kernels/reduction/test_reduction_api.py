@@ -128,7 +128,11 @@ def test_bad_arguments_are_named(call, error, words):
     [
         (lambda: pk.elementwise(lax.lgamma, X), NotImplementedError, "uses `lgamma`"),
         (lambda: pk.elementwise(lambda x: x - x.max(), X), NotImplementedError, "`reduce_max`"),
-        (lambda: pk.elementwise(lambda x: x * X[0], X), ValueError, "arrays must be its arguments"),
+        (
+            lambda: pk.elementwise(lambda x: x * X[0, :2], X[:, :2]),
+            ValueError,
+            "arrays must be its arguments",
+        ),
         (lambda: pk.elementwise(lambda x: (x, x), X), ValueError, "must return one array"),
         (lambda: pk.softmax(X, (0, -2)), ValueError, "must be distinct"),
         (lambda: pk.cross_entropy(X, [0] * 4, ignore_index=0.5), TypeError, "an int or None"),
