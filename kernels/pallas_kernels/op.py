@@ -201,6 +201,7 @@ def public[Function: Callable[..., Any]](
                 return _jitted_over_mesh(call, mesh, *leaves)
             return jax.jit(functools.partial(_over_mesh, call, mesh))(*leaves)
 
+        wrapped.__module__ = "pallas_kernels"  # A pickle then names only what is public.
         return cast(Function, wrapped)
 
     return decorate
