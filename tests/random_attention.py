@@ -1,6 +1,7 @@
-"""Attention problems with their float64 answers, for the interpreter and for a card."""
+"""Attention problems with their float64 answers, for the interpreter, the emulator and a card."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ import pallas_kernels as pk
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.hardware import H100
-from support import assert_close, wide
+from support import assert_close, compile_clean, interpret, spec, wide
 
 FLAGS = ("causal", "cached", "padded_keys", "padded_queries", "segmented", "masked", "biased")
 einsum = functools.partial(np.einsum, optimize=True)
 
 
 def draw(seed, longest=300):
-    """A problem, any config that is offered for it, and its cache's lengths."""
+    """Returns a random problem for the `wgmma` kernel, one of its configs, and any `kv_length`."""
     rng = np.random.default_rng(seed)
     batch, kv_heads = (int(size) for size in rng.permutation([1, rng.integers(1, 3)]))
     queries = int(rng.integers(1, 17 if seed % 3 == 0 else longest))
@@ -39,7 +40,7 @@ def draw(seed, longest=300):
 
 
 def draw_masked(seed, card=H100, longest=200):
-    """A problem with any head size and any of the masks, and any config that `card` offers."""
+    """Returns a problem with any head size and any masks, and one of its configs on `card`."""
     rng = np.random.default_rng(seed)
     batch, kv_heads = (int(size) for size in rng.permutation([1, rng.integers(1, 3)]))
     flags = {name: bool(rng.random() < 0.3) for name in FLAGS}
@@ -63,7 +64,7 @@ def draw_masked(seed, card=H100, longest=200):
 
 
 def arrays_for(problem, seed=0):
-    """Random values for the arguments that a problem's flags stand for."""
+    """Returns random values for the arguments that a problem's flags stand for."""
     rng = np.random.default_rng(seed)
     batch, queries, keys = problem.batch, problem.queries, problem.keys
 
@@ -74,7 +75,7 @@ def arrays_for(problem, seed=0):
         return rng.integers(-1, most + 3, batch) if seed % 2 else np.full(batch, most * 3 // 4)
 
     def blocks():
-        """Whole tiles are hidden, whole tiles are seen, and the rest are speckled."""
+        """Makes a dense mask that hides some tiles wholly, some partly and some not at all."""
         shape = like_scores()
         shares = rng.choice([0, 0.5, 1], [*shape[:2], *(-(-n // 64) for n in shape[2:])])
         return rng.random(shape) < shares.repeat(64, 2).repeat(64, 3)[..., : shape[2], : shape[3]]
@@ -85,7 +86,7 @@ def arrays_for(problem, seed=0):
         return ids[:, :queries], ids[:, :keys]
 
     def bias():
-        """Every third is also an additive mask, which hides some rows wholly."""
+        """Makes a bias. With every third seed it is also an additive mask that hides whole rows."""
         dtype, values = ["float32", problem.dtype][seed % 2], rng.normal(size=like_scores())
         if seed % 3 == 2:
             rows, shares = (*values.shape[:3], 1), np.random.default_rng([seed, 1])
@@ -106,7 +107,7 @@ def arrays_for(problem, seed=0):
 
 
 def check(problem, config=None, seed=0, gradients=True, **given):
-    """Runs a problem on the current target, and holds every result to its float64 answer."""
+    """Runs a problem on the current target, and compares every result with its float64 answer."""
     given = arrays_for(problem, seed) | given
     lengths, window = given.pop("kv_length", None), {"local_window_size": problem.window}
     arrays = operands(problem, lengths, seed)
@@ -118,8 +119,29 @@ def check(problem, config=None, seed=0, gradients=True, **given):
     assert_all_close(got, wanted, problem.dtype)
 
 
+def check_interpreted(problem, lengths=None, gradients=False, **options):
+    """Runs a problem in JAX's interpreter, and compares every result with its float64 answer."""
+    arrays = operands(problem, lengths)
+    results = interpret(call(problem, gradients, **options), *arrays, lengths)
+    assert_all_close(results, expected(*arrays, problem.causal, lengths, options.get("scale")))
+
+
+def compile_problem(problem, gradients=False, **options):
+    """Compiles a problem for an H100, and requires that no kernel spills or is serialised."""
+    q = spec((problem.batch, problem.queries, problem.heads, problem.head_size), problem.dtype)
+    kv = spec((problem.batch, problem.keys, problem.kv_heads, problem.head_size), problem.dtype)
+    lengths = spec((problem.batch,), "int32") if problem.cached else None
+    return compile_clean(call(problem, gradients, **options), q, kv, kv, q, lengths)
+
+
+def xla_launches(program):
+    """Lists the kinds of the launches that XLA adds to a compiled program's own kernels."""
+    entry = program.hlo[program.hlo.index("\nENTRY") :]
+    return re.findall(r" (fusion|copy|transpose|pad|slice)\(", entry)
+
+
 def operands(problem, lengths=None, seed=0):
-    """q, k, v and the output's gradient. A cache holds NaN and infinity past its length."""
+    """Returns q, k, v and the output's gradient. A cache holds NaN and infinity past its length."""
     rng = np.random.default_rng(seed)
     q_shape = (problem.batch, problem.queries, problem.heads, problem.head_size)
     kv_shape = (problem.batch, problem.keys, problem.kv_heads, problem.head_size)
@@ -162,7 +184,7 @@ class Expected(tuple):
 
 
 def expected(q, k, v, grad, causal=False, lengths=None, scale=None, bias=None, **masks):
-    """The output and the gradients of q, k, v and any bias."""
+    """Returns the output and the gradients of q, k, v and any bias, in float64."""
     (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
     scale, group = scale or size**-0.5, heads // kv_heads
     q, grad = wide(q), wide(grad)
@@ -206,7 +228,10 @@ def expected(q, k, v, grad, causal=False, lengths=None, scale=None, bias=None, *
 
 
 def call(problem, gradients, **options):
-    """A function of q, k, v, the output's gradient and the lengths, that returns a tuple."""
+    """Returns a jitted function of q, k, v, the output's gradient and `kv_length`.
+
+    That function returns a tuple of the output and, with `gradients`, those of its operands.
+    """
 
     def run(q, k, v, grad, lengths, bias=None, **masks):
         def attend(q, k, v, bias):

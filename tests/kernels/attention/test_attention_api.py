@@ -1,5 +1,6 @@
-"""`attention` against `jax.nn.dot_product_attention`, in the combinations that JAX's tests use."""
+"""`attention` beside `jax.nn.dot_product_attention`: the same results, and what it refuses."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -10,6 +11,14 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
+from pallas_bench.case import impl_named
+from pallas_bench.measure import accuracy, inputs
+from pallas_bench.options import Options
+from pallas_bench.suites import Origin, load
+from pallas_kernels.attention.problem import Problem
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.hardware import H100
+from random_attention import expected, operands
 from support import assert_close, normal, spec, wide
 
 LENGTH, HEADS, SIZE = 128, 4, 32
@@ -20,6 +29,7 @@ PADDED = {
     "key_value_seq_lengths": np.array([32, 64], "int32"),
 }
 EVERY_KEY = {"mask": np.ones((1, 1, LENGTH), bool)}
+# The combinations of arguments that JAX's own tests of `dot_product_attention` use.
 COMBINATIONS = {
     **{
         f"{dtype}-groups_of_{group}-{'vmap' if mapped else 'batch'}": {
@@ -47,9 +57,12 @@ COMBINATIONS = {
     "residual-vmap": {"return_residual": True, "mapped": True},
     "residual-padded": PADDED | {"return_residual": True, "scale": 0.3},
 }
+# These run on every push. The others repeat paths that the tests of masks cover, and run weekly.
+ON_EVERY_PUSH = ("own_bias-vmap", "residual-padded")
 
 
 def compare(dtype="bfloat16", group=1, mapped=False, batch=2, bias=None, **options):
+    """Compares our output and gradients with those of JAX's function in float32."""
     q, kv = (batch, LENGTH, HEADS, SIZE), (batch, LENGTH, HEADS // group, SIZE)
     shapes = [q, q, kv, kv, bias]
     arrays = [shape and normal(seed, shape, dtype) for seed, shape in enumerate(shapes)]
@@ -82,11 +95,56 @@ def test_under_the_xla_target(name):
 
 @pytest.mark.compiles
 @pytest.mark.slow
-@pytest.mark.weekly
-@pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ON_EVERY_PUSH else pytest.mark.weekly)
+        for name in COMBINATIONS
+    ],
+)
 def test_as_compiled_kernels(name):
     with pb.emulate("h100"):
         compare(**COMBINATIONS[name])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (9, 5)])
+def test_the_float64_answers_agree_with_jax(queries, keys):
+    arrays = operands(Problem(2, queries, keys, 4, 2, 64, dtype="float32"))
+    theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    out, pull_back = jax.vjp(theirs, *arrays[:3])
+    for got, want in zip((out, *pull_back(arrays[3])), expected(*arrays, True), strict=True):
+        assert_close(got, want)
+
+
+def test_the_suite_tells_a_missing_mask_from_rounding():
+    case = load(Origin("attention"), Options())[
+        "forward_bf16_16x1024x1024x12x12x64_causal"
+    ].stand_in
+    given = inputs.make(case, 0)
+    want = accuracy.reference_output(case, given)
+    assert accuracy.judge(case, impl_named(case, "xla").fn(*given), want).problem is None
+    assert accuracy.judge(case, jax.nn.dot_product_attention(*given), want).problem
+
+
+def test_empty_operands_give_zeros():
+    q, none = jnp.ones((2, 3, 4, 64), "bfloat16"), jnp.ones((2, 0, 4, 64), "bfloat16")
+    np.testing.assert_array_equal(pk.attention(q, none, none), jnp.zeros_like(q))
+    assert pk.attention(none, q, q).shape == none.shape
+
+
+@pytest.mark.parametrize(
+    ("fields", "kernel"),
+    [
+        ({"window": (9, 9), "padded_keys": True, "padded_queries": True}, "sm90"),
+        ({"segmented": True, "causal": True}, "sm90"),
+        ({"masked": True}, "sm80"),
+        ({"biased": True}, "sm80"),
+        ({"head_size": 96}, "sm80"),
+    ],
+)
+def test_a_hopper_keeps_wgmma_where_it_can(fields, kernel):
+    problem = dataclasses.replace(Problem(2, 1024, 1024, 4, 4, 128, gradients=True), **fields)
+    assert ATTENTION.plan(problem, H100).config.kernel == kernel
 
 
 X = spec((2, 64, 4, 32))
@@ -127,3 +185,58 @@ X = spec((2, 64, 4, 32))
 def test_what_differs_is_refused_by_name(attend, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(attend, X)
+
+
+Q = spec((2, 256, 4, 128))
+
+
+@pytest.mark.parametrize(
+    ("q", "kv", "options", "error", "message"),
+    [
+        (spec(Q.shape, "float32"), spec(Q.shape, "float32"), {}, TypeError, "not in float32"),
+        (Q, spec(Q.shape, "float16"), {}, TypeError, "bfloat16, float16 and float16"),
+        (Q, spec((256, 4, 128)), {}, ValueError, r"k is \(256, 4, 128\)"),
+        (Q, spec((1, 256, 4, 128)), {}, ValueError, "agree in batch"),
+        (Q, spec((2, 256, 3, 128)), {}, ValueError, "4 heads must be a multiple of k's 3"),
+        (spec((8, 1, 264)), spec((8, 1, 264)), {}, ValueError, "sizes of 1 to 256, not 264"),
+        (Q, spec((2, 2**20 + 1, 4, 128)), {}, ValueError, "at most 1,048,576 positions"),
+        (Q, Q, {"is_causal": np.ones((256, 256))}, TypeError, "is_causal must be True or False"),
+        (Q, Q, {"scale": 0}, ValueError, "positive"),
+        (Q, Q, {"scale": "1"}, TypeError, "scale must be a number"),
+        (Q, Q, {"kv_length": 1.5}, TypeError, "integers"),
+        (Q, Q, {"kv_length": np.arange(3)}, ValueError, r"shape \(2,\)"),
+        (Q, Q, {"config": pk.MatmulConfig()}, TypeError, "AttentionConfig"),
+        (Q, Q, {"config": pk.AttentionConfig(splits=2)}, pk.ConfigError, "splits is for decoding"),
+        (Q, Q, {"config": pk.AttentionConfig(stages=8)}, pk.ConfigError, "shared memory"),
+        (
+            Q,
+            Q,
+            {"config": pk.AttentionConfig(tile_q=192, tile_kv=128)},
+            pk.ConfigError,
+            "160 registers",
+        ),
+        (
+            Q,
+            Q,
+            {"config": pk.AttentionConfig(tile_q=64, pingpong=True)},
+            pk.ConfigError,
+            "two warpgroups",
+        ),
+        (
+            Q,
+            Q,
+            {"config": pk.AttentionConfig(multicast=True), "kv_length": 9},
+            pk.ConfigError,
+            "multicast",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(q, kv, options, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(functools.partial(pk.attention, **options), q, kv, kv)
+
+
+@pytest.mark.parametrize("fields", [{"tile_q": 100}, {"stages": 0}, {"pingpong": 1}, {"splits": 0}])
+def test_bad_config_fields_are_named(fields):
+    with pytest.raises(pk.ConfigError, match=f"{next(iter(fields))} must be"):
+        pk.AttentionConfig(**fields)

@@ -1,10 +1,9 @@
-"""Masks, biases and head sizes on each generation: compiled, and run in the emulator."""
+"""Each kind of mask, on both the `wgmma` and the `mma.sync` kernels, compiled and emulated."""
 
 import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,8 +12,7 @@ import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels.attention.problem import Problem
-from pallas_kernels.attention.search import ATTENTION
-from pallas_kernels.hardware import CARDS, H100
+from pallas_kernels.hardware import CARDS
 from random_attention import (
     arrays_for,
     assert_all_close,
@@ -24,28 +22,56 @@ from random_attention import (
     expected,
     operands,
 )
-from support import OLD_JAX, interpret, spec
+from support import interpret, interprets_register_operands, spec
 
 GENERATIONS = ("h100", "a100", "l4", "rtx5090", "b200")
-SLOW, WEEKLY = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.weekly]
 
 
-def tiered(cases, default=(), slow=()):
-    """Those that are listed in neither are left to the weekly run."""
-    return [
-        pytest.param(*case, marks=[] if case in default else SLOW if case in slow else WEEKLY)
-        for case in cases
-    ]
+def weekly(*values):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.weekly])
+
+
+SEGMENT_IDS = (np.arange(264)[None] >= 140).astype(np.int32)
+# Each gives a problem and its masks' arrays. The masks' edges lie inside tiles, and they leave
+# other tiles whole.
+MASK_KINDS = {
+    "window": (Problem(1, 200, 264, 1, 1, 64, window=(100, 70)), {}),
+    "lengths-grouped": (
+        Problem(1, 136, 200, 2, 1, 64, padded_keys=True, padded_queries=True),
+        {"key_value_seq_lengths": np.array([150]), "query_seq_lengths": np.array([100])},
+    ),
+    "segments-causal": (
+        Problem(1, 264, 264, 1, 1, 64, causal=True, segmented=True),
+        {"segment_ids": (SEGMENT_IDS, SEGMENT_IDS)},
+    ),
+    "cache-causal": (
+        Problem(1, 40, 200, 1, 1, 64, causal=True, cached=True),
+        {"kv_length": np.array([150])},
+    ),
+}
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MASK_KINDS)
+@pytest.mark.parametrize("kernel", ["sm90", "sm80"])
+def test_each_kind_of_mask_and_its_gradients(kernel, kind):
+    problem, arrays = MASK_KINDS[kind]
+    if kernel == "sm80":  # Masks do not depend on the head size, and a small one is quicker.
+        problem = dataclasses.replace(problem, head_size=16)
+    with pb.emulate("h100" if kernel == "sm90" else "a100"):
+        check(problem, pk.AttentionConfig(kernel=kernel, tile_kv=64), **arrays)
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("card", "seed"),
-    tiered(
-        [(GENERATIONS[seed % 5], seed) for seed in range(25)] + [("h100", 26), ("h100", 27)],
-        default=[("a100", 1)],
-        slow=[("h100", 0), ("l4", 2), ("rtx5090", 3), ("b200", 4)],
-    ),
+    [
+        ("a100", 1),
+        *(weekly(GENERATIONS[seed % 5], seed) for seed in range(25) if seed != 1),
+        weekly("h100", 26),
+        weekly("h100", 27),
+    ],
 )
 def test_random_problems_and_configs(card, seed):
     with pb.emulate(card, seed):
@@ -60,7 +86,7 @@ def test_the_xla_target_means_what_the_kernels_mean(seed):
         check(problem, seed=seed)
 
 
-@pytest.mark.skipif(OLD_JAX, reason="JAX 0.11 cannot interpret these kernels")
+@interprets_register_operands
 @pytest.mark.slow
 @pytest.mark.parametrize("head_size", [64, 20], ids=["wgmma", "mma"])
 def test_the_interpreter_runs_masks_too(head_size):
@@ -70,7 +96,7 @@ def test_the_interpreter_runs_masks_too(head_size):
 
 LENGTH = 512
 IDS = np.arange(LENGTH)[None] // 128
-# Each leaves under half of the tiles, of 128 by 128 or smaller.
+# Each of these masks leaves fewer than half of the tiles, if those are at most 128 by 128.
 SPARSE = {
     "window": {"local_window_size": (1, 0)},
     "keys": {"key_value_seq_lengths": np.array([128])},
@@ -82,7 +108,7 @@ SPARSE = {
 
 @dataclasses.dataclass
 class Counting(Emulation):
-    """Keeps each launch's instructions."""
+    """Records how many instructions each launch runs."""
 
     counts: list[int] = dataclasses.field(default_factory=list)
 
@@ -93,49 +119,33 @@ class Counting(Emulation):
 
 
 @functools.cache
-def instructions(card, name, gradients):
+def instructions(card, name):
+    """Counts the instructions of the forward kernel and of both backward kernels."""
     problem, masks = Problem(1, LENGTH, LENGTH, 1, 1, 64), SPARSE.get(name, {})
     arrays, config = operands(problem), pk.AttentionConfig(tile_q=128, tile_kv=64)
     with emulating(emulation := Counting(CARDS[card])):
-        got = call(problem, gradients, config=config, **masks)(*arrays, None)
+        got = call(problem, gradients=True, config=config, **masks)(*arrays, None)
         assert_all_close(got, expected(*arrays, **masks))
     return np.array(emulation.counts)
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("card", "name", "gradients"),
-    tiered(
-        [("a100", name, True) for name in SPARSE]
-        + [("h100", name, True) for name in SPARSE if name != "mask"]
-    ),
+    ("card", "name"),
+    [weekly("a100", name) for name in SPARSE]
+    + [weekly("h100", name) for name in SPARSE if name != "mask"],
 )
-def test_each_kernel_skips_the_tiles_that_a_mask_rules_out(card, name, gradients):
+def test_each_kernel_skips_the_tiles_that_a_mask_rules_out(card, name):
     """Masking a tile takes more instructions than not, so only skipping can save any."""
-    sparse, dense = instructions(card, name, gradients), instructions(card, None, gradients)
-    assert len(sparse) == (3 if gradients else 1)
+    sparse, dense = instructions(card, name), instructions(card, None)
+    assert len(sparse) == 3
     # A narrow window masks every tile that it leaves. The kernel for q's gradient then visits each
     # again for the keys' mean, with two matmuls after the first visit's three.
-    visits = np.array([1, 5 / 3, 1]) if gradients and name == "window" else 1
+    visits = np.array([1, 5 / 3, 1]) if name == "window" else 1
     assert (sparse < 0.85 * visits * dense).all()
 
 
-@pytest.mark.parametrize(
-    ("fields", "kernel"),
-    [
-        ({"window": (9, 9), "padded_keys": True, "padded_queries": True}, "sm90"),
-        ({"segmented": True, "causal": True}, "sm90"),
-        ({"masked": True}, "sm80"),
-        ({"biased": True}, "sm80"),
-        ({"head_size": 96}, "sm80"),
-    ],
-)
-def test_a_hopper_keeps_wgmma_where_it_can(fields, kernel):
-    problem = dataclasses.replace(Problem(2, 1024, 1024, 4, 4, 128, gradients=True), **fields)
-    assert ATTENTION.plan(problem, H100).config.kernel == kernel
-
-
-def compiled(card, problem):
+def compile_with_masks(card, problem):
     q = spec((problem.batch, problem.queries, problem.heads, problem.head_size))
     kv = spec((problem.batch, problem.keys, problem.kv_heads, problem.head_size))
     given = arrays_for(dataclasses.replace(problem, masked=False, biased=False))
@@ -149,14 +159,14 @@ def compiled(card, problem):
     )
 
 
-KINDS = {
+FULL_SIZE_KINDS = {
     "causal": {"causal": True},
     "padded": {"window": (255, 0), "padded_keys": True, "padded_queries": True},
     "packed": {"causal": True, "segmented": True},
     "dense": {"masked": True, "biased": True},
     "decoding": {"queries": 1, "causal": True, "cached": True},
 }
-HEADS = (32, 64, 80, 96, 128, 256)
+HEAD_SIZES = (32, 64, 80, 96, 128, 256)
 # In bytes, as docs/attention.md says. Narrower tiles would cost more than these do.
 SMALL_SPILLS = {
     ("rtx5090", 128, "packed"): 16,
@@ -168,34 +178,20 @@ SMALL_SPILLS = {
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("card", "head_size", "kind"),
-    tiered(
+    (
         # Each generation meets every head size and every kind.
         [
-            (card, size, list(KINDS)[(i + j) % len(KINDS)])
+            weekly(card, size, list(FULL_SIZE_KINDS)[(i + j) % len(FULL_SIZE_KINDS)])
             for i, card in enumerate(GENERATIONS)
-            for j, size in enumerate(HEADS)
+            for j, size in enumerate(HEAD_SIZES)
         ]
-        + [("b200", 128, "causal")]
+        + [weekly("b200", 128, "causal")]
     ),
 )
 def test_default_configs_fit_and_do_not_spill(card, head_size, kind):
-    problem = dataclasses.replace(Problem(4, 2048, 2048, 16, 4, head_size), **KINDS[kind])
-    program = compiled(card, problem)
+    problem = dataclasses.replace(Problem(4, 2048, 2048, 16, 4, head_size), **FULL_SIZE_KINDS[kind])
+    program = compile_with_masks(card, problem)
     assert program.smem_bytes <= CARDS[card].arch.dynamic_smem_bytes
     assert not any(kernel.serialized for kernel in program.kernels)
     spilled = max(kernel.spill_bytes for kernel in program.kernels)
     assert spilled <= SMALL_SPILLS.get((card, head_size, kind), 0)
-
-
-@pytest.mark.compiles
-@pytest.mark.slow
-@pytest.mark.weekly
-@pytest.mark.parametrize("hidden", [-1e9, float(jnp.finfo("float32").min), -np.inf])
-def test_a_bias_can_hide_keys(hidden):
-    """As Flax's and Hugging Face's additive masks do. The first tile is hidden whole."""
-    problem = Problem(1, 40, 200, 1, 1, 32)
-    arrays, seen = operands(problem), np.arange(200) < 50
-    bias = np.where(seen, 0, hidden).astype("float32")
-    with pb.emulate("a100"):
-        got = call(problem, True)(*arrays, None, bias=bias)
-    assert_all_close(got[:4], expected(*arrays, mask=seen))
