@@ -53,8 +53,7 @@ from pallas_kernels.attention.wgmma_plan import Plan
 from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper import smem, warp_specialized
-from pallas_kernels.hopper.pipeline import Pipeline
-from pallas_kernels.hopper.warp_specialized import WGMMA_M
+from pallas_kernels.hopper.warp_specialized import WGMMA_M, Pipeline
 from pallas_kernels.indexing import divide
 from pallas_kernels.launch import varying_alike
 

@@ -66,8 +66,7 @@ from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
 from pallas_kernels.attention.wgmma_plan import Plan
 from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
 from pallas_kernels.hopper import warp_specialized
-from pallas_kernels.hopper.pipeline import Pipeline
-from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier
+from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER
 

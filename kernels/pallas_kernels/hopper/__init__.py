@@ -1,1 +1,1 @@
-"""What Hopper kernels share."""
+"""What the Hopper kernels share: warp specialisation, and the layouts of shared memory."""

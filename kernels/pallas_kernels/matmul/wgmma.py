@@ -24,9 +24,8 @@ from pallas_kernels._jax.mosaic import Ref, round_loads_to_tf32
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
-from pallas_kernels.hopper.pipeline import Pipeline
 from pallas_kernels.hopper.smem import transposed
-from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Roles
+from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline, Roles
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP
 from pallas_kernels.matmul import plan as matmul_plan
@@ -1019,8 +1018,12 @@ def run(
     """Computes the scheduler's tiles. Each stored matrix has the type `flow.out_type`."""
     matrices = [flow.out_type] * epilogue.results
     teams, multicast = CONSUMERS if plan.pingpong else 1, plan.multicast != "none"
-    pipeline = Pipeline.of(
-        flow.buffers, CONSUMERS // teams, multicast, copies=flow.copies, teams=teams
+    pipeline = Pipeline.barriers_only(
+        stages=plan.stages,
+        readers=CONSUMERS // teams,
+        multicast=multicast,
+        copies=flow.copies,
+        teams=teams,
     )
     inbox = Inbox.of(plan) if plan.cluster_k else None
     buffers: Any = flow.buffers, inbox and inbox.parts

@@ -11,7 +11,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels as pk
-from pallas_kernels.hopper.pipeline import Pipeline
+from pallas_kernels.hopper.warp_specialized import Pipeline
 from pallas_kernels.matmul.wgmma import Mainloop
 from support import compile_clean, interpret, interprets_register_operands, normal, spec
 
