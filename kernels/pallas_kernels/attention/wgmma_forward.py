@@ -14,23 +14,32 @@ each stage. TMA signals "full" when a tile has landed, and the consumers `wait` 
 `release` the stage by arriving on "empty", which the producer awaits before it loads there again.
 The rings run on from one work tile to the next, so the next tile's loads overlap this one's store.
 
-Overlap within a consumer. `wgmma` is asynchronous, and the second matmul runs one step behind the
-first, so the tensor cores have work while the consumer computes the softmax:
+Softmax. A consumer keeps each row's largest score so far, and P is `exp(scale * S - maximum)`. When
+a new tile raises the maximum, O and the row's sum of P are rescaled to match. O is divided by that
+sum only at the end.
 
-    step 0    S = Q @ K[0].T, wait for it, P = softmax(S)
-    step i    issue S = Q @ K[i].T
+Overlap within a consumer. `wgmma` is asynchronous, and the second matmul runs one step behind the
+first, so the tensor cores have work while the consumer computes the softmax. With K[i] and V[i] as
+the tiles of step i:
+
+    step 0    wait for Q and K[0]
+              issue S = Q @ K[0].T, wait for S, release K[0]
+              P = softmax(S), wait for V[0]
+    step i    wait for K[i]
+              issue S = Q @ K[i].T
               issue O += P @ V[i - 1]
               wait for S, release K[i]
-              next P = softmax(S)              <- while O += P @ V[i - 1] runs
+              next P = softmax(S), wait for V[i]      <- while O += P @ V[i - 1] runs
               wait for O, release V[i - 1]
               rescale O to the new row maxima
-    at last   O += P @ V[last], divide O by the row sums, and store it
+    finally   release Q, O += P @ V[last], divide O by the row sums, and store it
 
 Overlap between consumers (`pingpong`). A ring of mbarriers makes the consumers take turns to issue
 a step's two matmuls. One consumer's softmax then runs under the matmuls of another.
 
 Masks. Key tiles that no query of the work tile sees are never loaded. The tiles that a mask's edge
-crosses come first, in a loop of their own, so the loop over the others holds no masking code.
+crosses come first, in a loop of their own, so the loop over the others holds no masking code. A
+causal call therefore starts at the diagonal, and goes back to the first key.
 
 Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out.
 
@@ -136,6 +145,10 @@ class _Work(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Block:
     """One block's refs, and what its producer and its consumers do with each work tile.
+
+    `wgmma_tiles.launch` branches on the warpgroup, and moves registers from the producer to the
+    consumers with `setmaxnreg`. Each warpgroup then loops over the block's work tiles on its own,
+    and calls `produce` or `consume` for each.
 
     A pipeline's methods take the number of tiles that have passed through it before, which gives
     the stage. That is `tile.tiles_done` for Q, and `tile.steps_done + step` for K and V. `produce`
@@ -278,6 +291,7 @@ class _MainLoop:
         return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.head_size))
 
     def _steps(self, start: jax.Array, stop: jax.Array, state: _State, masked: bool) -> _State:
+        """Runs `_step` in a loop, with new accumulators for S and O in each step."""
         plan = self.block.plan
 
         def body(step: jax.Array, state: _State) -> _State:
@@ -299,7 +313,7 @@ class _MainLoop:
             self._issue_scores(step, scores_acc)
             wgmma_tiles.issue_matmul_add(out_acc, state.probs, *block.v_pipeline.read(item - 1))
 
-        # `P @ V` keeps running. It is one `wgmma` group for each buffer of a tile.
+        # Wait only for S. `P @ V` is one `wgmma` group for each buffer of a tile, usually just one.
         scores = warp_specialized.result(scores_acc, still_running=len(self.q_smem))
         softmax, probs, rescale = self._softmax(step, state.softmax, scores, masked)
 
