@@ -5,6 +5,8 @@ one tile at a time, so S and P never leave registers.
 
 Blocks. The grid is persistent: each SM keeps one block, which takes one work tile after another.
 A work tile is `tile_q` queries of one head, and a step applies `tile_kv` keys to them.
+Blocks share no atomic counter, because `scheduler.py` deals out the tiles at compile time. If all
+cost the same, each block takes every Nth. Otherwise it follows a list that balances the load.
 
 Warps. A block has one producer warpgroup, which only issues TMA loads, and one to three consumer
 warpgroups. Each consumer owns 64 of the queries, and keeps their O and softmax state in registers.
@@ -32,20 +34,26 @@ the tiles of step i:
               next P = softmax(S), wait for V[i]      <- while O += P @ V[i - 1] runs
               wait for O, release V[i - 1]
               rescale O to the new row maxima
-    finally   release Q, O += P @ V[last], divide O by the row sums, and store it
+    finally   release Q
+              issue O += P @ V[last], wait for O, release V[last]
+              divide O by the row sums, and store it
 
 Overlap between consumers (`pingpong`). A ring of mbarriers makes the consumers take turns to issue
-a step's two matmuls. One consumer's softmax then runs under the matmuls of another.
+a step's two matmuls. A turn ends once they are issued, so one consumer's softmax runs under the
+matmuls of the next. The lone matmuls at the start and the end of a work tile take no turn.
 
-Masks. Key tiles that no query of the work tile sees are never loaded. The tiles that a mask's edge
-crosses come first, in a loop of their own, so the loop over the others holds no masking code. A
-causal call therefore starts at the diagonal, and goes back to the first key.
+Masks. A work tile skips the key tiles that none of its queries sees. Those that a mask's edge
+crosses come first, in step 0 and then in a loop of their own, so the loop over the others holds no
+masking code. A causal call therefore starts at the diagonal, and goes back to the first key.
 
-Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out.
+Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out,
+dropping any rows past the end of the array. The consumer waits for that copy only when it needs the
+buffer again, or exits.
 
 Options. With `multicast`, the two blocks of a cluster take neighbouring queries and share each load
-of K and V. When decoding, the query heads that share keys are the rows of one tile, and `splits`
-blocks each take a part of the keys. XLA then merges their results.
+of K and V, so a stage is empty only once both have released it. When decoding, the query heads that
+share keys are folded into the rows of one head, and `splits` work tiles each take a part of the
+keys. XLA then merges their results.
 
 Reading Pallas. This Python runs once, to trace the kernel, so a Python `if` chooses at compile
 time. `pl.when`, `pl.loop` and `lax.fori_loop` become branches and loops on the card. The code
@@ -99,7 +107,8 @@ def _launch(
     decoding. In both results, each of the `splits` has its own entry along the batch axis.
     """
     problem, consumers = plan.problem, plan.consumers
-    batch, heads, rows = problem.batch * plan.splits, problem.folded_heads, plan.tiling.shape[0]
+    batch, heads = problem.batch * plan.splits, problem.folded_heads
+    rows, _ = plan.tiling.shape  # This is the shape of one head's whole S.
     middle_axes = (heads, rows) if problem.decoding else (rows, heads)
     out = jax.ShapeDtypeStruct((batch, *middle_axes, problem.head_size), plan.out_dtype)
     lse = jax.ShapeDtypeStruct((batch, heads, round_up(rows, WGMMA_M)), jnp.float32)
@@ -152,7 +161,11 @@ class _Block:
 
     A pipeline's methods take the number of tiles that have passed through it before, which gives
     the stage. That is `tile.tiles_done` for Q, and `tile.steps_done + step` for K and V. `produce`
-    and `consume` return their number of steps, which the scheduler adds to `steps_done`.
+    and `consume` return their number of steps, which the scheduler adds to `steps_done`. `read`
+    neither waits nor loads: it returns a list with the stage's one `SmemTile`.
+
+    An `SmemTile` is itself a list of buffers that hold a tile's columns side by side. There is just
+    one, unless a length that is not a multiple of 8 makes TMA copy 128 bytes of each row at a time.
     """
 
     plan: Plan
@@ -161,7 +174,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    mask_tables: MaskTables[Ref]  # The sequence lengths and segment ids, if the call has any.
+    mask_tables: MaskTables[Ref]  # Any sequence lengths, segment ids and lists of key tiles.
     out_gmem: Ref
     lse_gmem: Ref | None
     q_pipeline: Pipeline
@@ -207,6 +220,7 @@ class _Block:
         q_smem = self.consumer.rows_of(self.q_pipeline.read(tile.tiles_done)[0])
         out, softmax = _MainLoop(self, tile, work, first_row, q_smem).run()
 
+        # Padding queries get an inverse of 0, and so an output of 0. This kernel takes no bias.
         inverse_sum, lse = softmax.finish(work.mask.real_queries(first_row), biased=False)
         out_batch = work.batch * self.plan.splits + work.split
         target = self._rows_of_head(self.out_gmem, out_batch, work.head, pl.ds(first_row, WGMMA_M))
@@ -222,7 +236,7 @@ class _Block:
         batch_and_head, split = divide(tile.flat_head, plan.splits)  # `divide` is `divmod`.
         batch, head = divide(batch_and_head, plan.problem.folded_heads)
         mask = Mask.of(plan.tiling, self.mask_tables, batch, head)
-        first_row = plan.tiling.first_row(tile.rank)
+        first_row = plan.tiling.first_row(tile.rank)  # Rank 0 is the head's last queries.
         loop = mask.tile_loop(first_row)
         if plan.multicast:  # Both blocks of the cluster visit the same keys.
             first_row += lax.axis_index(CLUSTER) * plan.tile_q
@@ -252,7 +266,9 @@ class _MainLoop:
 
     Pallas lets `wgmma` write only to accumulators, which live for the length of one function.
     `with_accumulators(function, *widths)` calls it with a new one of 64 rows for each width.
-    `result(acc)` waits for the `wgmma`s and reads the accumulator as an array.
+    `result(acc)` waits for the `wgmma`s and reads the accumulator as an array. O therefore passes
+    between steps as an array. `resume(acc, O)` starts an accumulator from it, and returns a
+    function that does the same as `result`.
     """
 
     block: _Block
@@ -307,14 +323,16 @@ class _MainLoop:
         """Computes this step's S and P, and under that softmax the previous step's `P @ V`."""
         block = self.block
         item = self.tile.steps_done + step
-        wait_for_out = block.consumer.resume(out_acc, state.out)  # The accumulator starts from O.
+        wait_for_out = block.consumer.resume(out_acc, state.out)
         block.k_pipeline.wait(item)
         with self._turn_on_tensor_cores():
             self._issue_scores(step, scores_acc)
             wgmma_tiles.issue_matmul_add(out_acc, state.probs, *block.v_pipeline.read(item - 1))
 
-        # Wait only for S. `P @ V` is one `wgmma` group for each buffer of a tile, usually just one.
-        scores = warp_specialized.result(scores_acc, still_running=len(self.q_smem))
+        # Wait only for S. `P @ V` is one `wgmma` group for each buffer, and V has as many as Q.
+        pv_groups = len(self.q_smem)
+        scores = warp_specialized.result(scores_acc, still_running=pv_groups)
+        # This also releases K[step] and waits for V[step], which is why no `P @ V` waits for its V.
         softmax, probs, rescale = self._softmax(step, state.softmax, scores, masked)
 
         out = wait_for_out()
@@ -345,8 +363,8 @@ class _MainLoop:
         if masked:  # Hidden scores become -inf.
             scores = self.work.mask.apply(scores, self.first_row, self.work.loop.tile_at(step))
         softmax, probs, rescale = softmax.update(scores, block.scale * LOG2_E)
-        # Only the next matmul reads these values. We wait here because the wait is a loop, which
-        # stops ptxas from moving the wait for `P @ V` ahead of the softmax.
+        # V[step] is not read until the next `P @ V`. We wait here because an mbarrier wait is a
+        # loop, which stops ptxas from moving the wait for O ahead of the softmax.
         block.v_pipeline.wait(self.tile.steps_done + step)
         return softmax, probs, rescale
 
@@ -361,13 +379,14 @@ class _MainLoop:
         return out
 
     def _zero_stale_values(self, barrier: Ref) -> None:
-        """Zeroes the rows of V in shared memory that lie past the length of a decoding cache.
+        """Zeroes the rows of V in shared memory that lie past `kv_length`.
 
-        Those rows may hold NaN, which a probability of 0 does not cancel. The loop visits the last
-        keys first, so only the first step's tile can have such rows.
+        Those rows may hold NaN, which a probability of 0 does not cancel. A tile that has any is
+        always that of step 0. Consumer 0 zeroes them, and all consumers then meet at `barrier`.
         """
         block, tile_kv = self.block, self.block.plan.tile_kv
-        real_rows = self.work.mask.band.columns - self.work.loop.tile_at(0) * tile_kv
+        kv_length = self.work.mask.band.columns
+        real_rows = kv_length - self.work.loop.tile_at(0) * tile_kv
         (v_smem,) = block.v_pipeline.read(self.tile.steps_done)
 
         def zero_64_rows(index: jax.Array) -> None:
@@ -391,7 +410,8 @@ class _MainLoop:
 def _with_at_least_one_step(mask: Mask, loop: TileLoop) -> tuple[Mask, TileLoop]:
     """Gives a work tile that sees no key one step, on key tile 0 with every key hidden.
 
-    That step yields zeros, so the kernel needs no separate code for an empty loop.
+    That step yields zeros, so the kernel needs no separate code for an empty loop. It is
+    masked even though `masked_steps` is 0, because `plan.masks_first_step` holds for these calls.
     """
     empty = loop.steps == 0
     mask = mask.with_band(columns=jnp.where(empty, 0, mask.band.columns), has_partial_tile=True)
