@@ -1,7 +1,30 @@
-"""Launches the kernel, with the copies that it needs before it and the sum after it.
+"""The matmul on `mma.sync`, which runs on every card from Ampere on.
 
-Another op that can be cut into the same tiles brings its own `Views` of the operands.
+The schedule is that of CUTLASS's Ampere kernels. A block computes one `tile_m` by `tile_n` tile of
+the result, and then exits. Its 4 or 8 warps lie in a `warps_m` by `warps_n` grid over the tile.
+No warp has a special role: each one loads, multiplies and stores.
+
+1. Shared memory holds a ring of `stages` slots. A slot has a's tile and b's tile for `tile_k`
+   values of k. The loads run `stages - 1` steps ahead of the multiplication. Either every thread
+   issues `cp.async`, or, if the plan has `tma`, one thread issues TMA loads.
+2. A step is cut along k into slices, each as deep as one `mma`. A warp reads the next slice with
+   `ldmatrix` while it multiplies the current one. Its sums stay in registers.
+3. Each step has one `__syncthreads`, just after the wait for the next slot's loads. It shows both
+   that the next slot is full, and that the slot which was just read may be overwritten.
+4. The epilogue reuses the slots. A warp passes its sums through them, 16 rows at a time, so that
+   its accesses to global memory are coalesced. Only `__syncwarp` orders that.
+
+The main loop is inline PTX inside a Pallas kernel. Pallas programs a whole warpgroup, and cannot
+spread warps over two dimensions. So the loop is written for one thread, in the small language of
+`thread/`: every function here that takes `Register`s runs in each thread, through `per_thread`.
+The loop's skeleton is `thread.pipelines.Pipeline`, and this file gives it the loads and the `mma`s.
+Pallas itself does the launch, finds the block's tile, and does the epilogue's arithmetic.
+
+A convolution runs this kernel with its own `Views` of the operands, and the grouped matmul calls
+`compute_tile` from a kernel of its own. `mma_sync_plan.py` has the sizes.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -30,577 +53,788 @@ from pallas_kernels.matmul.plan import Stored
 from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.instructions import MMA_M, MMA_N, mma_k
 from pallas_kernels.thread.pipelines import Loader, Pipeline, TileSource, TmaLoader
-from pallas_kernels.thread.registers import GlobalArray, Predicate, Register
+from pallas_kernels.thread.registers import (
+    Fragments,
+    GlobalArray,
+    Integer,
+    Predicate,
+    Register,
+    per_thread,
+)
 from pallas_kernels.thread.tiles import Corner, FragmentReader, Matrix
 
-# The part of a matmul that one block computes, and each warp's place in it.
+# Takes a and b as plain matrices, and returns what `cp.async` reads in their place.
+type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 
 
-class Work(NamedTuple):
-    """Its fields are int32 scalars, which become registers inside `compat.per_thread`.
+# The launch.
+
+
+def launch(
+    plan: Plan,
+    arrays: list[jax.Array],
+    epilogue: Epilogue[jax.Array],
+    name: str = "pallas_matmul",
+    views: Views | None = None,
+) -> Stored:
+    """Launches the kernel. `arrays` are a, b, any main loop's scales and any prologue's vectors."""
+    problem = plan.problem
+    prologue_vectors: list[jax.Array] = []
+    if problem.prologue:
+        arrays, prologue_vectors = arrays[: len(plan.sides)], arrays[len(plan.sides) :]
+    result = jax.ShapeDtypeStruct(
+        (problem.batch * plan.split_k, problem.m, problem.n), plan.out_dtype
+    )
+    row_per_block = jax.ShapeDtypeStruct((plan.blocks, 1, problem.k), problem.dtype)
+    out_type = Outputs(
+        results=[result] * epilogue.results,
+        column_sums=plan.column_sums_type if plan.sums_columns else None,
+        prologue_rows=row_per_block if problem.prologue else None,
+    )
+    scratch = Scratch(
+        buffer=buffer_type(plan),
+        prologue_sums=plgpu.SMEM((4,), "float32") if problem.prologue else None,
+    )
+    (outputs,) = pallas_launch.launch(
+        functools.partial(_kernel, plan, views),
+        Inputs(named_operands(plan, arrays), prologue_vectors, epilogue),
+        name=name,
+        out_type=[out_type],
+        clusters=plan.blocks,
+        scratch=[scratch],
+        **launch_options(plan),
+    )
+    return Stored(outputs.results, outputs.column_sums)
+
+
+# Runs a whole matmul: any padding that the kernel needs, the kernel, and the sum of a split k.
+execute = functools.partial(matmul_plan.execute, launch)
+
+
+def launch_options(plan: Plan) -> dict[str, Any]:
+    """Returns the keywords of `launch.launch` for any kernel that calls `compute_tile`."""
+    return {
+        "card": plan.card,
+        "warpgroups": plan.warps // 4,
+        "approx_math": True,
+        "unsafe_no_auto_barriers": True,  # The thread code has every barrier that it needs.
+        "reduction_scratch_bytes": 0,
+    }
+
+
+def buffer_type(plan: Plan) -> pl.MemoryRef:
+    """Returns the block's shared memory, as untyped words that the thread code lays out."""
+    return plgpu.SMEM((plan.buffer_bytes // 4,), "int32")
+
+
+class Operands[T](NamedTuple):
+    """The arrays that the main loop reads. Each starts with a batch axis, which may have size 1.
 
     Attributes:
-      batch: Picks the matrix of each array that has more than one.
-      part: Of a split k.
-      m: The tile's first row.
-      n: Its first column.
-      m_end: Rows from here on are neither read nor written. With it, `m` may be any row.
-      k_range: Only these values of k are summed. It needs `cp.async`, no split, and operands whose
-        rows run along m and n.
-      a_batch: Picks a's matrix, in place of `batch`.
+      group_scales: With weights that are quantised in groups along k, the groups' scales.
+      a_scales: With two 8-bit operands, a's scales, as (batch, along m, along k).
+      b_scales: With two 8-bit operands, b's scales, as (batch, along n, along k).
     """
 
-    batch: Any
-    part: Any
-    m: Any
-    n: Any
-    m_end: Any = None
-    k_range: tuple[Any, Any] | None = None
-    a_batch: Any = None
+    a: T
+    b: T
+    group_scales: T | None = None
+    a_scales: T | None = None
+    b_scales: T | None = None
 
-    def batch_of(self, operand: int) -> Any:
-        return self.batch if operand or self.a_batch is None else self.a_batch
+    @property
+    def staged(self) -> list[T]:
+        """The arrays that pass through shared memory, in the order of `Plan.sides`."""
+        if self.group_scales is None:
+            return [self.a, self.b]
+        return [self.a, self.b, self.group_scales]
+
+
+def named_operands(plan: Plan, arrays: Sequence[jax.Array]) -> Operands[jax.Array]:
+    """Names the arrays that `Plan.kernel_inputs` returns."""
+    if plan.problem.format.scales_both:
+        a, b, a_scales, b_scales = arrays
+        return Operands(a, b, a_scales=a_scales, b_scales=b_scales)
+    return Operands(*arrays)
+
+
+class Inputs[T](NamedTuple):
+    operands: Operands[T]
+    prologue_vectors: Sequence[T]
+    epilogue: Epilogue[T]
+
+
+class Outputs[T](NamedTuple):
+    results: Sequence[T]  # Each is (batch × split_k, m, n).
+    column_sums: T | None
+    prologue_rows: T | None  # Each block's own copy of the row of a that the prologue computes.
+
+
+class Scratch[T](NamedTuple):
+    buffer: T
+    prologue_sums: T | None
+
+
+# The block.
+
+
+def _kernel(
+    plan: Plan,
+    views: Views | None,
+    inputs: Inputs[Ref],
+    outputs: Outputs[Ref],
+    scratch: Scratch[Ref],
+) -> None:
+    tile = plan.scheduler.work_tile(jnp.int32(0))
+    work = Work(tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n)
+    operands = inputs.operands
+    if outputs.prologue_rows is not None:
+        block = lax.axis_index(GRID)
+        _run_prologue(plan, inputs, outputs.prologue_rows, block, scratch)
+        operands = operands._replace(a=outputs.prologue_rows)
+        work = work._replace(a_batch=block)
+    compute_tile(
+        plan,
+        work,
+        operands,
+        inputs.epilogue,
+        outputs.results,
+        scratch.buffer,
+        column_sums=outputs.column_sums,
+        views=views,
+    )
+
+
+class Work[T](NamedTuple):
+    """The tile that a block computes. The fields are int32 scalars, or registers in thread code.
+
+    Attributes:
+      batch: The index of the matrix, in each array that has more than one.
+      part: The index of the part of a split k.
+      m: The tile's first row.
+      n: The tile's first column.
+      m_end: If given, rows from here on are neither read nor written, and `m` may be any row.
+      k_range: If given, only these values of k are summed. That needs `cp.async`, no split of k,
+        and operands whose rows run along m and n.
+      a_batch: If given, the index of a's matrix, in place of `batch`.
+    """
+
+    batch: T
+    part: T
+    m: T
+    n: T
+    m_end: T | None = None
+    k_range: tuple[T, T] | None = None
+    a_batch: T | None = None
+
+
+def compute_tile(
+    plan: Plan,
+    work: Work[jax.Array],
+    operands: Operands[Ref],
+    epilogue: Epilogue[Ref],
+    results: Sequence[Ref],
+    buffer: Ref,
+    column_sums: Ref | None = None,
+    views: Views | None = None,
+) -> None:
+    """Computes one tile and stores it. Every thread of the block calls this, at most once."""
+
+    def multiply(
+        work: Work[Register],
+        arrays: Operands[GlobalArray],
+        smem: Register,
+        column_sums_out: GlobalArray | None,
+    ) -> list[list[Register]]:
+        sums = MainLoop(plan, work, arrays, views).run(smem)
+        if column_sums_out is not None and column_sums is not None:
+            ColumnSums(plan, work).store(sums.columns, column_sums_out, column_sums.dtype.name)
+        return [jax.tree.leaves(sums.totals)]
+
+    (sums,) = per_thread(
+        multiply,
+        work,
+        operands,
+        buffer,
+        column_sums,
+        results=[registers.Vector(plan.accumulator_registers)],
+        writes=[buffer, column_sums],
+    )
+    _run_epilogue(plan, work, sums, buffer, epilogue, results)
 
 
 def warp_corner(plan: Plan) -> tuple[Register, Register]:
-    """Where this warp's part lies in the block's tile."""
+    """Returns the first row and the first column of this warp's part of the block's tile."""
     warp = registers.thread() // WARP
     return warp % plan.warps_m * plan.warp_m, warp // plan.warps_m % plan.warps_n * plan.warp_n
 
 
-# Where a warp's sums are kept: plain float32, or for 8-bit operands with both their scales.
-
-
-type Tiles = list[list[list[Register]]]  # By 16 rows and 8 columns, an `mma`'s four values.
-type Factors = list[list[Register]]  # For each of a thread's rows, and of its columns, if any.
-
-# An integer under 2**22 that is added to this float's bits adds as much to its value.
-_UNIT_BITS, _UNIT_VALUE = 0x4B400000, 1.5 * 2**23
-
-
-@dataclasses.dataclass(frozen=True)
-class Accumulator:
-    plan: Plan
-
-    def start(self) -> Any:
-        return self._filled(registers.constant(0.0, "f32"))
-
-    def add(self, k: Register, index: int, mmas: Callable[[Tiles], Tiles], state: Any) -> Any:
-        """Takes in the `index`-th slice of the stage that starts at `k`."""
-        return mmas(state)
-
-    def finish(self, state: Any) -> Tiles:
-        return state
-
-    def _filled(self, value: Register) -> Tiles:
-        return [[[value] * 4] * (self.plan.warp_n // MMA_N)] * (self.plan.warp_m // MMA_M)
-
-
-@dataclasses.dataclass(frozen=True)
-class Scaled(Accumulator):
-    """Scales are (batch, outer, k), and are read straight from global memory.
-
-    Where the format promotes, `mma` sums at most one block of k. That is scaled and added to the
-    float32 totals. Scales that do not change along k are applied once, at the end.
-    """
-
-    work: Work
-    scales: Sequence[GlobalArray]
-
-    @property
-    def _integers(self) -> bool:
-        return self.plan.problem.format.accumulator == "int32"
-
-    def start(self) -> Any:
-        if self._integers and not self.plan.promotion:
-            return self._filled(registers.constant(0))
-        return super().start()
-
-    def add(self, k: Register, index: int, mmas: Callable[[Tiles], Tiles], state: Any) -> Any:
-        plan = self.plan
-        if not plan.promotion:
-            return mmas(state)
-        slices = plan.promotion // mma_k(plan.problem.dtype)
-        if index % slices == 0:  # The scales are on their way while the block is multiplied.
-            block = (k + index * mma_k(plan.problem.dtype)) // BLOCK
-            empty = (
-                self._filled(registers.constant(_UNIT_BITS)) if self._integers else super().start()
-            )
-            state = state, empty, self._factors(block)
-        totals, part, factors = state
-        if (index + 1) % slices:
-            return totals, mmas(part), factors
-        return _each(self._promoted, factors, mmas(part), totals)
-
-    def finish(self, state: Any) -> Tiles:
-        def scaled(factor: Register, total: Register) -> Register:
-            if self._integers and not self.plan.promotion:
-                total = instructions.to_float(total)
-            return instructions.float_op("mul", total, factor)
-
-        return _each(scaled, self._factors(None), state)
-
-    def _promoted(self, factor: Register, part: Register, total: Register) -> Register:
-        if self._integers:  # An A100 converts integers at a quarter of the rate that it adds.
-            unit = registers.constant(_UNIT_VALUE, "f32")
-            part = instructions.float_op("sub", part.as_float(), unit)
-        return instructions.float_op("fma", part, factor, total)
-
-    def _factors(self, block: Register | None) -> Factors:
-        """Those of this block of k, or with None those that hold for all of k."""
-        plan, lane, (row, column) = self.plan, registers.thread() % WARP, warp_corner(self.plan)
-        rows = range(0, plan.warp_m, 8)
-        columns = [first + odd for first in range(0, plan.warp_n, MMA_N) for odd in (0, 1)]
-        sides = (
-            (plan.problem.m, self.work.m + row, lane // 4, rows),
-            (plan.problem.n, self.work.n + column, lane % 4 * 2, columns),
-        )
-        return [
-            self._load(array, block, *side) if (array.shape[2] == 1) == (block is None) else []
-            for array, side in zip(self.scales, sides, strict=True)
-        ]
-
-    def _load(
-        self,
-        array: GlobalArray,
-        block: Register | None,
-        extent: int,
-        corner: Register,
-        own: Register,
-        offsets: Sequence[int],
-    ) -> list[Register]:
-        """Past an edge, any value in bounds will do. A warp's part lies within one block."""
-        _, outer, blocks = array.shape
-        first = array.matrix(self.work.batch)
-        if block is not None:
-            first += 4 * registers.minimum(block, blocks - 1).wide()
-
-        def load(at: Register) -> Register:
-            address = first + registers.minimum(at, outer - 1).wide() * (4 * blocks)
-            return instructions.load_floats(address, "float32", 1)[0]
-
-        if outer == 1 or outer < extent:
-            return [load(corner // BLOCK)] * len(offsets)
-        return [load(corner + own + offset) for offset in offsets]
-
-
-def _each(function: Callable[..., Register], factors: Factors, *arrays: Tiles) -> Tiles:
-    """`function(factor, *values)` at each place."""
-    (rows, columns), first = factors, arrays[0]
-    product = functools.cache(functools.partial(instructions.float_op, "mul"))
-
-    def value(i: int, j: int, nth: int) -> Register:
-        own = rows[2 * i + nth // 2 :][:1] + columns[2 * j + nth % 2 :][:1]
-        factor = functools.reduce(product, own) if own else registers.constant(1.0, "f32")
-        return function(factor, *(array[i][j][nth] for array in arrays))
-
-    return [
-        [[value(i, j, nth) for nth in range(4)] for j in range(len(first[0]))]
-        for i in range(len(first))
-    ]
-
-
-# One thread's part in summing a block's tile. Its warps lie side by side in two dimensions.
-
-
-# From a and b as the plan's plain matrices to what `cp.async` reads in their place.
-type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
-
-
-class Sums(NamedTuple):
-    tiles: Any  # The accumulator's state, and at the end its `Tiles`.
-    columns: list[list[Register]]  # Of b, for each 16 columns that the warp sums.
+# The main loop.
 
 
 class Slice(NamedTuple):
-    """A warp's operands for one `mma` along k, as they were loaded."""
+    """A warp's operands for the depth of one `mma`, as they were loaded from shared memory."""
 
-    a: list[list[Register]]
-    b: list[Register]
+    a: list[list[Register]]  # Four registers for each 16 rows.
+    b: list[Register]  # Quantised weights are still packed here.
     scales: SliceScales | None
+
+
+class Sums(NamedTuple):
+    """The registers that the main loop carries from one slice to the next.
+
+    Attributes:
+      totals: `totals[i][j]` has this thread's four sums in the `i`th 16 rows and `j`th 8 columns.
+      columns: See `ColumnSums`.
+      unscaled: See `ScaledSums`.
+    """
+
+    totals: Fragments
+    columns: list[list[Register]]
+    unscaled: Unscaled | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class MainLoop:
-    """`arrays` are those of the plan's sides, and then any scales of both operands."""
+    """One thread's part in summing a block's tile over k."""
 
     plan: Plan
-    work: Work
-    arrays: Sequence[GlobalArray]
+    work: Work[Register]
+    operands: Operands[GlobalArray]
     views: Views | None = None
 
-    def run(self, buffer: Register) -> Sums:
-        plan, steps = self.plan, self.plan.steps
+    def run(self, smem: Register) -> Sums:
+        """Returns the warp's float32 sums. `smem` is the address of the block's buffer."""
+        plan = self.plan
+        steps: Integer = plan.steps
         if self.work.k_range:
             first, end = self.work.k_range
             steps = (end - first + (plan.tile_k - 1)) // plan.tile_k
-        slots: Any = {"start": buffer, "stages": plan.stages, "stage_bytes": plan.stage_bytes}
-        slots |= {"threads": plan.threads, "sources": list(self._sources())}
-        barriers = buffer + plan.slots_bytes
+        column_sums, scaled = ColumnSums(plan, self.work), self._scaled_sums
         pipeline = Pipeline(
-            loader=TmaLoader(**slots, barriers=barriers) if plan.tma else Loader(**slots),
+            loader=self._loader(smem),
             slices=plan.slices,
             fetch=self._fetch,
             multiply=self._multiply,
-            inspect=self._add_columns,
+            inspect=column_sums.add,
         )
-        columns = [[registers.constant(0.0, "f32")] * 4] * self._strips
-        sums = pipeline.run(steps, Sums(self._accumulator.start(), columns))
-        return sums._replace(tiles=self._accumulator.finish(sums.tiles))
+        columns = column_sums.start()
+        totals = scaled.start() if scaled else _filled(plan, registers.constant(0.0, "f32"))
+        sums = pipeline.run(steps, Sums(totals, columns))
+        return sums._replace(totals=scaled.finish(sums.totals)) if scaled else sums
 
-    @property
-    def _accumulator(self) -> Accumulator:
-        scales = self.arrays[len(self.plan.sides) :]
-        return Scaled(self.plan, self.work, scales) if scales else Accumulator(self.plan)
-
-    def _k(self, step: Register) -> Register:
-        if self.work.k_range:
-            return self.work.k_range[0] + step * self.plan.tile_k
-        return (self.work.part * self.plan.steps + step) * self.plan.tile_k
-
-    def _sources(self) -> Iterator[TileSource]:
-        def corner(side: Side, outer: Register, step: Register) -> Corner:
-            return side.words(outer, self._k(step))
-
+    def _loader(self, smem: Register) -> Loader:
+        """Returns what copies the tiles from global memory to the slots."""
         plan, work = self.plan, self.work
-        for nth, matrix in enumerate(self._matrices()):
-            array, place = self.arrays[nth], (plan.sides[nth], work.n if nth else work.m)
-            batch = array.index(work.batch_of(nth))
-            yield TileSource(
-                plan.tiles[nth], matrix, array, batch, functools.partial(corner, *place)
+
+        def corner(side: Side, outer: Register, step: Register) -> Corner:
+            return side.words(outer, self._first_k(step))
+
+        sources = []
+        for index, matrix in enumerate(self._matrices()):
+            array, outer = self.operands.staged[index], work.m if index == 0 else work.n
+            source = TileSource(
+                tile=plan.tiles[index],
+                matrix=matrix,
+                array=array,
+                batch=array.index(self._batch_of(array)),
+                corner=functools.partial(corner, plan.sides[index], outer),
             )
+            sources.append(source)
+        barriers = smem + plan.slots_bytes
+        loader = functools.partial(TmaLoader, barriers=barriers) if plan.tma else Loader
+        return loader(
+            start=smem,
+            stages=plan.stages,
+            stage_bytes=plan.stage_bytes,
+            threads=plan.threads,
+            sources=sources,
+        )
 
     def _matrices(self) -> Sequence[Matrix]:
-        plan, work, (m, n, k) = self.plan, self.work, self.plan.covered
+        """Returns the staged arrays as `cp.async` reads them. It reads zeros past their edges."""
+        plan, work = self.plan, self.work
+        m, n, k = plan.covered
         matrices = [
-            side.matrix(self.arrays[nth].matrix(work.batch_of(nth)), n if nth else m, k)
-            for nth, side in enumerate(plan.sides)
+            side.matrix(array.matrix(self._batch_of(array)), outer, k)
+            for side, array, outer in zip(plan.sides, self.operands.staged, (m, n, n), strict=False)
         ]
         if work.m_end is not None:
             assert plan.sides[0].k_major
             matrices[0] = dataclasses.replace(matrices[0], rows=work.m_end)
         if work.k_range:
-            assert not (plan.tma or plan.split_k > 1 or any(x.k_major for x in plan.sides))
-            matrices = [dataclasses.replace(x, rows=work.k_range[1]) for x in matrices]
+            assert not (plan.tma or plan.split_k > 1 or any(side.k_major for side in plan.sides))
+            _, k_end = work.k_range
+            matrices = [dataclasses.replace(matrix, rows=k_end) for matrix in matrices]
         return self.views(*matrices) if self.views else matrices
 
-    def _fetch(self, slot: Register, index: int, last: Any) -> Slice:
-        plan, (first_m, first_n) = self.plan, warp_corner(self.plan)
+    def _batch_of(self, array: GlobalArray) -> Register:
+        if array is self.operands.a and self.work.a_batch is not None:
+            return self.work.a_batch
+        return self.work.batch
+
+    def _first_k(self, step: Register) -> Register:
+        if self.work.k_range:
+            return self.work.k_range[0] + step * self.plan.tile_k
+        return (self.work.part * self.plan.steps + step) * self.plan.tile_k
+
+    def _fetch(self, slot: Register, index: int, previous: Slice | None) -> Slice:
+        """Loads a slice into registers, from the slot at that address."""
+        plan, format, dtype = self.plan, self.plan.problem.format, self.plan.problem.dtype
         (a_side, b_side), (a_tile, b_tile) = plan.sides[:2], plan.tiles[:2]
-        format, dtype = plan.problem.format, plan.problem.dtype
+        warp_row, warp_column = warp_corner(plan)
         a_k, b_k = format.mma_slice(dtype, index)
-        a = FragmentReader(a_tile, a_side.k_major, first_m, left=True)
-        rows = [a.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
-        read = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
-        scales = format.mma_scales(dtype, index, read, last and last.scales)
-        if b_k is None:
-            return Slice(rows, last.b, scales)
-        b = FragmentReader(b_tile, b_side.k_major, first_n // b_side.per_word[0], left=False)
-        columns = range(0, plan.warp_n // b_side.per_word[0], 2 * MMA_N)
-        words = [x for column in columns for x in b.load(slot + a_tile.bytes, column, b_k)]
-        return Slice(rows, words, scales)
+
+        a_reader = FragmentReader(a_tile, a_side.k_major, warp_row, left=True)
+        a = [a_reader.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
+
+        read_scales = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
+        scales = format.mma_scales(dtype, index, read_scales, previous.scales if previous else None)
+
+        if b_k is None:  # The packed words of the previous slice hold this one too.
+            assert previous is not None
+            return Slice(a, previous.b, scales)
+        per_word = b_side.per_word[0]
+        b_reader = FragmentReader(b_tile, b_side.k_major, warp_column // per_word, left=False)
+        b: list[Register] = []
+        for column in range(0, plan.warp_n // per_word, 2 * MMA_N):
+            b += b_reader.load(slot + a_tile.bytes, column, b_k)
+        return Slice(a, b, scales)
 
     def _read_scales(self, start: Register, row: int) -> list[Register]:
-        """A thread's fragments of b lie in one of each 8 columns."""
+        """Loads one row of group scales, for the one column in eight that this thread has of b."""
         plan, tile = self.plan, self.plan.tiles[2]
-        column = warp_corner(plan)[1] + registers.thread() % WARP // 4
-        own, types = start + column * ITEMSIZE[tile.dtype], (tile.dtype, plan.problem.dtype)
-        offsets = (tile.offset(row, first) for first in range(0, plan.warp_n, MMA_N))
-        return [instructions.load_shared_twice(own, offset, *types) for offset in offsets]
+        _, warp_column = warp_corner(plan)
+        column = warp_column + registers.thread() % WARP // 4
+        address = start + column * ITEMSIZE[tile.dtype]
+        return [
+            instructions.load_shared_twice(
+                address, tile.offset(row, first), tile.dtype, plan.problem.dtype
+            )
+            for first in range(0, plan.warp_n, MMA_N)
+        ]
 
     def _multiply(self, step: Register, index: int, loaded: Slice, sums: Sums) -> Sums:
-        plan, a, dtype = self.plan, loaded.a, self.plan.problem.dtype
+        """Converts a slice's operands to what the tensor cores take, and issues its `mma`s."""
+        plan, dtype = self.plan, self.plan.problem.dtype
+        a = loaded.a
         b = plan.problem.format.mma_fragments(dtype, index, loaded.b, loaded.scales)
         if dtype == "float32":
             a, b = jax.tree.map(instructions.to_tf32, (a, b))
 
-        def mmas(old: Tiles) -> Tiles:
-            tiles = [[*x] for x in old]
+        def add_products(before: Fragments) -> Fragments:
+            after = [list(row) for row in before]
             for j in range(len(b) // 2):
-                # Back and forth, so that each `mma` reuses an operand of the one before.
-                for i in range(len(a))[:: -1 if j % 2 else 1]:
+                # Going back and forth lets each `mma` reuse an operand of the one before.
+                for i in reversed(range(len(a))) if j % 2 else range(len(a)):
                     right = b[2 * j : 2 * j + 2]
-                    tiles[i][j] = instructions.mma(dtype, a[i], right, tiles[i][j], plan.b_dtype)
-            return tiles
+                    after[i][j] = instructions.mma(dtype, a[i], right, after[i][j], plan.b_dtype)
+            return after
 
-        return sums._replace(tiles=self._accumulator.add(self._k(step), index, mmas, sums.tiles))
-
-    @property
-    def _strips(self) -> int:
-        return max(1, self.plan.tile_n // MMA_M // self.plan.warps) * self.plan.sums_columns
-
-    @property
-    def _first_strip(self) -> Register:
-        return registers.thread() // WARP * (self._strips * MMA_M)
+        first_k, scaled = self._first_k(step), self._scaled_sums
+        if scaled and plan.promotion:
+            return scaled.add(first_k, index, add_products, sums)
+        return sums._replace(totals=add_products(sums.totals))
 
     @property
-    def _sums_columns(self) -> Register:
-        """Every tile along m reads the same columns of b. The first one's warps sum them."""
-        return self.work.m.equals(0) & (self._first_strip < self.plan.tile_n)
-
-    def _add_columns(self, slot: Register, sums: Sums) -> Sums:
-        """The transpose of b, times ones."""
-        plan, dtype = self.plan, self.plan.problem.dtype
-        if not plan.sums_columns:
-            return sums
-        b = FragmentReader(plan.tiles[1], plan.sides[1].k_major, self._first_strip, left=True)
-        ones = [instructions.constant_pair(1, dtype)] * 2
-
-        def added(strip: int, total: list[Register]) -> list[Register]:
-            for k in range(0, plan.tile_k, instructions.mma_k(dtype)):
-                columns = b.load(slot + plan.tiles[0].bytes, strip * MMA_M, k)
-                total = instructions.mma(dtype, columns, ones, total)
-            return total
-
-        totals = registers.when(
-            self._sums_columns, lambda old: [added(*x) for x in enumerate(old)], sums.columns
-        )
-        return sums._replace(columns=totals)
-
-    def store_columns(self, sums: Sums, out: Register, dtype: str) -> None:
-        """`out` is (batch × split_k, n)."""
-        plan, work, lane = self.plan, self.work, registers.thread() % WARP
-        row = (work.batch * plan.split_k + work.part).wide() * plan.problem.n
-        for half, total in enumerate(x for strip in sums.columns for x in strip[::2]):
-            column = work.n + self._first_strip + 8 * half + lane // 4
-            inside = self._sums_columns & (lane % 4).equals(0) & (column < plan.problem.n)
-            address = out + (row + column.wide()) * ITEMSIZE[dtype]
-            instructions.store_floats(address, dtype, [total], inside)
+    def _scaled_sums(self) -> ScaledSums | None:
+        a_scales, b_scales = self.operands.a_scales, self.operands.b_scales
+        if a_scales is None or b_scales is None:
+            return None
+        return ScaledSums(self.plan, self.work, a_scales, b_scales)
 
 
-# Finishes and stores a warp's sums, 16 rows at a time.
-#
-# `mma` leaves a thread two columns in each of many rows. The rows pass through shared memory, so
-# that neighbouring threads read the input and write the result in neighbouring words.
+def _filled(plan: Plan, value: Register) -> Fragments:
+    """Returns a warp's sums, with the same value in all of them."""
+    return [[[value] * 4] * (plan.warp_n // MMA_N)] * (plan.warp_m // MMA_M)
 
 
-def run(
+# The epilogue.
+
+
+def _run_epilogue(
     plan: Plan,
-    work: Work,
+    work: Work[jax.Array],
     sums: jax.Array,
     buffer: Ref,
     epilogue: Epilogue[Ref],
-    outs: Sequence[Ref],
+    results: Sequence[Ref],
 ) -> None:
-    """`outs` are (batch × split_k, m, n)."""
-    values = [registers.Vector(MMA_M * plan.warp_n // WARP)]
+    """Finishes and stores each warp's sums, one band of 16 rows at a time.
 
-    def in_band(band: Any, method: Any, *args: Any, **effects: Any) -> Any:
-        def body(work: Work, band: Register, *registers: Any) -> Any:
-            return method(_Band(plan, work, band), *registers)
+    Thread code moves the values. Pallas does the arithmetic, which is elementwise, so it does not
+    need to know which row and column each register has.
+    """
+    band_values = [registers.Vector(MMA_M * plan.warp_n // WARP)]
 
-        return registers.per_thread(body, work, band, *args, **effects)
+    def load(index: jax.Array, ref: Ref) -> jax.Array:
+        def in_thread(band: Band[Register], array: GlobalArray) -> list[list[Register]]:
+            return [band.load(array, ref.dtype.name)]
 
-    def loaded(band: jax.Array, ref: Ref) -> jax.Array:
-        return in_band(band, lambda at, x: [at.load(x, ref)], ref, results=values)[0]
+        return per_thread(in_thread, Band(plan, work, index), ref, results=band_values)[0]
 
-    with_vectors = epilogue.load_vectors(lambda ref: loaded(jnp.int32(0), ref))
+    # The scales and the bias are the same for every band.
+    with_vectors = epilogue.load_vectors(lambda ref: load(jnp.int32(0), ref))
 
     @pl.loop(0, math.ceil(min(plan.warp_m, plan.problem.m) / MMA_M))
-    def _(band: jax.Array) -> None:
-        # The input is loaded first, so that it is on its way while the sums are transposed.
-        own_input = None if epilogue.input is None else loaded(band, epilogue.input)
-        (own_sums,) = in_band(band, _Band.transposed, buffer, sums, results=values, writes=[buffer])
-        results = with_vectors.with_input(own_input).apply(own_sums)
-        in_band(band, _Band.store, list(outs), results, writes=outs)
+    def _(index: jax.Array) -> None:
+        band = Band(plan, work, index)
+        # The input is loaded first, so that it is on its way while the sums are rearranged.
+        band_input = None if epilogue.input is None else load(index, epilogue.input)
+        (band_sums,) = per_thread(
+            Band.rearrange, band, buffer, sums, results=band_values, writes=[buffer]
+        )
+        finished = with_vectors.with_input(band_input).apply(band_sums)
+        per_thread(Band.store, band, list(results), finished, writes=results)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Band:
-    """The `index`-th 16 rows of a warp's part. A thread has runs of `width` columns in them."""
+class Band[T]:
+    """The `index`th 16 rows of a warp's part of the tile.
 
-    plan: Plan
-    work: Work
-    index: Register
+    `mma` leaves a thread with two columns in each of many rows, which would store slowly. So the
+    band is rearranged into runs of `width` neighbouring columns, which the lanes take in turn.
+    """
+
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    work: Work[T]
+    index: T
 
     @property
     def width(self) -> int:
+        """The columns in a run. It divides n, so that no run is misaligned or cut by the edge."""
         return math.gcd(4, self.plan.problem.n)
 
-    @property
-    def _own(self) -> tuple[Register, Register]:
-        """The row and column of this thread's first run, in the band."""
-        place = registers.thread() % WARP * self.width
-        return place // self.plan.warp_n, place % self.plan.warp_n
-
-    @property
-    def _runs(self) -> list[tuple[int, int]]:
-        """How far each run is below the first, and to its right."""
-        places = range(0, MMA_M * self.plan.warp_n, WARP * self.width)
-        return [divmod(place, self.plan.warp_n) for place in places]
-
-    def transposed(self, buffer: Register, sums: list[Register]) -> list[list[Register]]:
+    def rearrange(
+        self: Band[Register], smem: Register, sums: list[Register]
+    ) -> list[list[Register]]:
+        """Picks this band out of all the thread's sums, and returns it as runs."""
         plan, thread, stride = self.plan, registers.thread(), self.plan.staging_row_bytes
-        staging, count = buffer + thread // WARP * (MMA_M * stride), MMA_M * plan.warp_n // WARP
-        # Which values of one `mma`, or of a pair, are neighbours in the upper 8 rows.
-        adjacent = (0, 4, 1, 5) if plan.problem.format.paired else (0, 1)
-        target = staging + thread % WARP // 4 * stride + thread % 4 * (4 * len(adjacent))
+        staging = smem + thread // WARP * (MMA_M * stride)
+        per_band = MMA_M * plan.warp_n // WARP
+        # These of a thread's sums are neighbours in one of the upper 8 rows. Under a paired format,
+        # one `mma` has the even columns and the next has the odd ones.
+        neighbours = (0, 4, 1, 5) if plan.problem.format.paired else (0, 1)
+        target = staging + thread % WARP // 4 * stride + thread % 4 * (4 * len(neighbours))
 
-        def stage(band: list[Register], _: None) -> None:
-            for first in range(0, count, 2 * len(adjacent)):
-                for lower in range(2):
-                    words = [band[first + 2 * lower + place].bits() for place in adjacent]
-                    offset = 8 * lower * stride + 8 * first
+        def stage(band: list[Register]) -> None:
+            for first in range(0, per_band, 2 * len(neighbours)):
+                for half in range(2):  # The upper 8 rows, and then the lower.
+                    words = [band[first + 2 * half + place].bits() for place in neighbours]
+                    offset = 8 * half * stride + 8 * first
                     instructions.store_words("shared", target, offset, words)
 
-        chosen = registers.opaque(1 << self.index)  # Or LLVM makes a jump table of the tests below.
-        for index in range(len(sums) // count):
-            band = sums[index * count : (index + 1) * count]
-            registers.when((chosen & (1 << index)).differs(0), functools.partial(stage, band), None)
+        # Registers cannot be indexed at run time, so each band has a branch. If the branches
+        # compared the index itself, LLVM would turn them into a jump table.
+        index_bit = registers.opaque(1 << self.index)
+        for index in range(len(sums) // per_band):
+            band = sums[index * per_band : (index + 1) * per_band]
+            registers.only_if((index_bit & (1 << index)).differs(0), functools.partial(stage, band))
         instructions.warp_barrier()
-        row, column = self._own
-        own, words = staging + row * stride + 4 * column, []
-        for below, right in self._runs:
-            words += instructions.load_words("shared", own, below * stride + 4 * right, self.width)
+
+        row, column = self._first_run()
+        first_run = staging + row * stride + 4 * column
+        words: list[Register] = []
+        for below, right in self._run_offsets():
+            offset = below * stride + 4 * right
+            words += instructions.load_words("shared", first_run, offset, self.width)
         instructions.warp_barrier()
         return [[word.as_float() for word in words]]
 
-    def _places(
-        self, first: Register, stride: int, dtype: str
-    ) -> Iterator[tuple[Register, Predicate]]:
-        """Each run's address in a matrix, and whether it is inside. A vector has a stride of 0."""
-        plan, problem = self.plan, self.plan.problem
-        (warp_row, warp_column), (row, column) = warp_corner(plan), self._own
-        row += self.work.m + warp_row + self.index * MMA_M
-        column += self.work.n + warp_column
-        own = first + (row.wide() * stride + column.wide()) * ITEMSIZE[dtype]
-        m_end = problem.m if self.work.m_end is None else self.work.m_end
-        whole = self.work.m_end is None and problem.m % plan.tile_m == 0
-        for below, right in self._runs:
-            in_rows = not stride or whole or row < m_end - below
-            in_columns = not problem.n % plan.tile_n or column < problem.n - right
-            yield own + (below * stride + right) * ITEMSIZE[dtype], in_rows & in_columns
+    def load(self: Band[Register], array: GlobalArray, dtype: str) -> list[Register]:
+        """Loads this thread's runs from a (batch, m, n) array or a (batch, n) vector."""
+        stride = self.plan.problem.n if len(array.shape) == 3 else 0
+        start = array.matrix(self.work.batch)
+        # In a vector, the runs of all rows are the same, so each is loaded only once.
+        runs = [(below if stride else 0, right) for below, right in self._run_offsets()]
+        loaded: dict[tuple[int, int], list[Register]] = {}
+        for run, (address, inside) in zip(runs, self._addresses(start, stride, dtype), strict=True):
+            if run not in loaded:
+                # A run past the edge is never stored, so it may read the array's first values.
+                in_bounds = registers.select(inside, address, start)
+                loaded[run] = instructions.load_floats(in_bounds, dtype, self.width)
+        return [value for run in runs for value in loaded[run]]
 
-    def load(self, array: GlobalArray, ref: Ref) -> list[Register]:
-        """From a (batch, m, n) or a (batch, n) array. A run outside gets its first values."""
-        dtype, stride = ref.dtype.name, self.plan.problem.n if ref.ndim == 3 else 0
-        address = array.matrix(self.work.batch)
-        found: dict[tuple[int, int], list[Register]] = {}
-        runs = [(below if stride else 0, right) for below, right in self._runs]
-        for run, (place, inside) in zip(runs, self._places(address, stride, dtype), strict=True):
-            if run not in found:
-                safe = registers.select(inside, place, address)
-                found[run] = instructions.load_floats(safe, dtype, self.width)
-        return [value for run in runs for value in found[run]]
-
-    def store(self, outs: Sequence[GlobalArray], results: Sequence[list[Register]]) -> None:
-        plan, problem, width = self.plan, self.plan.problem, self.width
+    def store(
+        self: Band[Register], outs: Sequence[GlobalArray], finished: Sequence[list[Register]]
+    ) -> None:
+        """Stores this thread's runs of each result."""
+        plan, width = self.plan, self.width
+        # A grouped matmul has one result, although `batch` picks among many matrices of b.
         batch = self.work.batch if outs[0].shape[0] > plan.split_k else 0
-        for out, values in zip(outs, results, strict=True):
-            first = out.matrix(batch * plan.split_k + self.work.part)
-            for run, (place, inside) in enumerate(self._places(first, problem.n, plan.out_dtype)):
-                part = values[run * width : (run + 1) * width]
-                instructions.store_floats(place, plan.out_dtype, part, inside)
+        for out, values in zip(outs, finished, strict=True):
+            start = out.matrix(batch * plan.split_k + self.work.part)
+            addresses = self._addresses(start, plan.problem.n, plan.out_dtype)
+            for run, (address, inside) in enumerate(addresses):
+                run_values = values[run * width : (run + 1) * width]
+                instructions.store_floats(address, plan.out_dtype, run_values, inside)
+
+    def _first_run(self) -> tuple[Register, Register]:
+        """Returns the row and the column of this thread's first run, within the band."""
+        position = registers.thread() % WARP * self.width
+        return position // self.plan.warp_n, position % self.plan.warp_n
+
+    def _run_offsets(self) -> list[tuple[int, int]]:
+        """Returns how far each of a thread's runs lies below its first, and to the right of it."""
+        positions = range(0, MMA_M * self.plan.warp_n, WARP * self.width)
+        return [divmod(position, self.plan.warp_n) for position in positions]
+
+    def _addresses(
+        self: Band[Register], start: Register, stride: int, dtype: str
+    ) -> Iterator[tuple[Register, Predicate]]:
+        """Yields each run's address in the matrix at `start`, and whether the run lies inside it.
+
+        `stride` is the number of elements between rows, which is 0 for a vector.
+        """
+        plan, problem, work = self.plan, self.plan.problem, self.work
+        warp_row, warp_column = warp_corner(plan)
+        row, column = self._first_run()
+        row += work.m + warp_row + self.index * MMA_M
+        column += work.n + warp_column
+        first_run = start + (row.wide() * stride + column.wide()) * ITEMSIZE[dtype]
+        m_end = problem.m if work.m_end is None else work.m_end
+        all_rows_inside = stride == 0 or (work.m_end is None and problem.m % plan.tile_m == 0)
+        all_columns_inside = problem.n % plan.tile_n == 0
+        for below, right in self._run_offsets():
+            in_rows = all_rows_inside or row < m_end - below
+            in_columns = all_columns_inside or column < problem.n - right
+            yield first_run + (below * stride + right) * ITEMSIZE[dtype], in_rows & in_columns
 
 
-# One block's tile, from refs to refs. Any kernel can call this with a `Work` of its own.
+# Optional: two 8-bit operands, each with its scales.
 
 
-def launch_options(plan: Plan) -> dict[str, Any]:
-    """For `core.launch.launch`."""
-    return {
-        "card": plan.card,
-        "warpgroups": plan.warps // 4,
-        "approx_math": True,
-        "unsafe_no_auto_barriers": True,
-        "reduction_scratch_bytes": 0,
-    }
+# This float has a last bit of value 1. So adding an integer of magnitude under 2**22 to its bits
+# adds as much to its value, and subtracting the float again converts that integer.
+_MAGIC_BITS, _MAGIC_VALUE = 0x4B400000, 1.5 * 2**23
 
 
-def buffer_type(plan: Plan) -> Any:
-    return plgpu.SMEM((plan.buffer_bytes // 4,), "int32")
+class ThreadScales(NamedTuple):
+    """A thread's scales. A list is empty if that operand's scales are applied at another time."""
+
+    rows: list[Register]  # Two for each 16 of the warp's rows.
+    columns: list[Register]  # Two for each 8 of the warp's columns.
 
 
-def compute_tile(
-    plan: Plan,
-    work: Work,
-    operands: Sequence[Ref],
-    epilogue: Epilogue[Ref],
-    outs: Sequence[Ref],
-    buffer: Ref,
-    column_sums: Ref | None = None,
-    views: Views | None = None,
-) -> None:
-    """Every thread of a block calls this, at most once. Each array has a batch axis.
+class Unscaled(NamedTuple):
+    """The sums of the block of k that is being multiplied, and the scales that they will get."""
 
-    `outs` are (batch × split_k, m, n).
+    sums: Fragments
+    scales: ThreadScales
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledSums:
+    """Applies the scales of two 8-bit operands, which it reads straight from global memory.
+
+    If the plan has a `promotion`, `mma` sums only that many values of k, into a second set of
+    registers. Those sums are then scaled and added to the float32 totals. Scales that do not change
+    along k are applied once, after the main loop.
     """
 
-    def summed(
-        work: Work, arrays: Sequence[GlobalArray], buffer: Register, out: GlobalArray | None
-    ) -> list[list[Register]]:
-        loop = MainLoop(plan, work, arrays, views)
-        sums = loop.run(buffer)
-        if out is not None and column_sums is not None:
-            loop.store_columns(sums, out, column_sums.dtype.name)
-        return [jax.tree.leaves(sums.tiles)]
+    plan: Plan
+    work: Work[Register]
+    a_scales: GlobalArray
+    b_scales: GlobalArray
 
-    (sums,) = registers.per_thread(
-        summed,
-        *(work, list(operands), buffer, column_sums),
-        results=[registers.Vector(plan.accumulator_registers)],
-        writes=[buffer, column_sums],
-    )
-    run(plan, work, sums, buffer, epilogue, outs)
+    @property
+    def _integer_mma(self) -> bool:
+        return self.plan.problem.format.accumulator == "int32"
+
+    @property
+    def _integer_totals(self) -> bool:
+        return self._integer_mma and not self.plan.promotion
+
+    def start(self) -> Fragments:
+        zero = registers.constant(0) if self._integer_totals else registers.constant(0.0, "f32")
+        return _filled(self.plan, zero)
+
+    def add(
+        self,
+        first_k: Register,
+        index: int,
+        add_products: Callable[[Fragments], Fragments],
+        sums: Sums,
+    ) -> Sums:
+        """Multiplies the `index`th slice of the stage that starts at `first_k`, with promotion."""
+        plan, slice_k = self.plan, mma_k(self.plan.problem.dtype)
+        assert plan.promotion
+        slices_per_promotion = plan.promotion // slice_k
+        unscaled = sums.unscaled
+        if unscaled is None:  # The scales are on their way while the block is multiplied.
+            k_block = (first_k + index * slice_k) // BLOCK
+            if self._integer_mma:
+                zero = registers.constant(_MAGIC_BITS)
+            else:
+                zero = registers.constant(0.0, "f32")
+            unscaled = Unscaled(_filled(plan, zero), self._load_scales(k_block))
+        unscaled = unscaled._replace(sums=add_products(unscaled.sums))
+        if (index + 1) % slices_per_promotion:
+            return sums._replace(unscaled=unscaled)
+
+        def promote(scale: Register, part: Register, total: Register) -> Register:
+            if (
+                self._integer_mma
+            ):  # An A100 converts integers at a quarter of the rate that it adds.
+                magic = registers.constant(_MAGIC_VALUE, "f32")
+                part = instructions.float_op("sub", part.as_float(), magic)
+            return instructions.float_op("fma", part, scale, total)
+
+        totals = _map_with_scales(promote, unscaled.scales, unscaled.sums, sums.totals)
+        return sums._replace(totals=totals, unscaled=None)
+
+    def finish(self, totals: Fragments) -> Fragments:
+        """Returns the totals in float32, times the scales that hold for all of k."""
+
+        def scaled(scale: Register, total: Register) -> Register:
+            if self._integer_totals:
+                total = instructions.to_float(total)
+            return instructions.float_op("mul", total, scale)
+
+        return _map_with_scales(scaled, self._load_scales(None), totals)
+
+    def _load_scales(self, k_block: Register | None) -> ThreadScales:
+        """Loads the scales of one block of k, or, given None, those that hold for all of k."""
+        plan, lane = self.plan, registers.thread() % WARP
+        warp_row, warp_column = warp_corner(plan)
+        first_row, lane_row = self.work.m + warp_row, lane // 4
+        first_column, lane_column = self.work.n + warp_column, lane % 4 * 2
+
+        def load(
+            array: GlobalArray, size: int, first: Register, in_lane: Register, offsets: list[int]
+        ) -> list[Register]:
+            _, along_outer, along_k = array.shape
+            if (along_k == 1) != (k_block is None):
+                return []
+            # Indices are clamped. What lies past an edge is not stored, so any scale will do there.
+            start = array.matrix(self.work.batch)
+            if k_block is not None:
+                start += 4 * registers.minimum(k_block, along_k - 1).wide()
+
+            def scale_at(index: Register) -> Register:
+                address = start + registers.minimum(index, along_outer - 1).wide() * (4 * along_k)
+                return instructions.load_floats(address, "float32", 1)[0]
+
+            if along_outer == 1 or along_outer < size:  # The warp's part lies within one block.
+                return [scale_at(first // BLOCK)] * len(offsets)
+            return [scale_at(first + in_lane + offset) for offset in offsets]
+
+        rows = list(range(0, plan.warp_m, 8))
+        columns = [first + odd for first in range(0, plan.warp_n, MMA_N) for odd in (0, 1)]
+        return ThreadScales(
+            rows=load(self.a_scales, plan.problem.m, first_row, lane_row, rows),
+            columns=load(self.b_scales, plan.problem.n, first_column, lane_column, columns),
+        )
 
 
-def launch(
-    plan: Plan,
-    operands: list[jax.Array],
-    epilogue: Epilogue[jax.Array],
-    name: str = "pallas_matmul",
-    views: Views | None = None,
-) -> Stored:
-    """`operands` are a, b, any scales of the main loop, and any vectors of a prologue."""
-    problem = plan.problem
-    shape = problem.batch * plan.split_k, problem.m, problem.n
-    own_rows = jax.ShapeDtypeStruct((plan.blocks, 1, problem.k), problem.dtype)
-    matrices, column_sums, _ = pallas_launch.launch(
-        functools.partial(_body, plan, views),
-        operands,
-        epilogue,
-        name=name,
-        out_type=[
-            [jax.ShapeDtypeStruct(shape, plan.out_dtype)] * epilogue.results,
-            plan.column_sums_type if plan.sums_columns else None,
-            own_rows if problem.prologue else None,
-        ],
-        clusters=plan.blocks,
-        scratch=[
-            buffer_type(plan),
-            plgpu.SMEM((4,), "float32") if problem.prologue else None,
-        ],
-        **launch_options(plan),
-    )
-    return Stored(matrices, column_sums)
+def _map_with_scales(
+    function: Callable[..., Register], scales: ThreadScales, *arrays: Fragments
+) -> Fragments:
+    """Returns `function(scale, *values)` for each sum, with its row's and its column's scale."""
+    # Many sums may share both their scales, and then one multiplication serves them all.
+    product = functools.cache(functools.partial(instructions.float_op, "mul"))
+
+    def scale_of(row: int, column: int) -> Register:
+        if scales.rows and scales.columns:
+            return product(scales.rows[row], scales.columns[column])
+        if scales.rows:
+            return scales.rows[row]
+        if scales.columns:
+            return scales.columns[column]
+        return registers.constant(1.0, "f32")
+
+    def mapped(i: int, j: int, register: int) -> Register:
+        # An `mma`'s four registers are two neighbouring columns, in two rows that lie 8 apart.
+        scale = scale_of(2 * i + register // 2, 2 * j + register % 2)
+        return function(scale, *(array[i][j][register] for array in arrays))
+
+    return [
+        [[mapped(i, j, register) for register in range(4)] for j in range(len(row))]
+        for i, row in enumerate(arrays[0])
+    ]
 
 
-execute = functools.partial(matmul_plan.execute, launch)
+# Optional: the sums of b's columns, which are the gradient of a layer's bias.
 
 
-def _body(
-    plan: Plan,
-    views: Views | None,
-    operands: Sequence[Ref],
-    epilogue: Epilogue[Ref],
-    outs: Sequence[Ref],
-    sums_out: Ref | None,
-    own_rows: Ref | None,
-    buffer: Ref,
-    warp_sums: Ref | None,
+@dataclasses.dataclass(frozen=True)
+class ColumnSums:
+    """Sums b along k on the tensor cores, as the transpose of b times a matrix of ones.
+
+    Every tile along m reads the same columns of b, so only the first one sums them. Its warps share
+    out the columns in strips of 16. Without `plan.sums_columns` there are no strips.
+    """
+
+    plan: Plan
+    work: Work[Register]
+
+    def start(self) -> list[list[Register]]:
+        return [[registers.constant(0.0, "f32")] * 4] * self._strips_per_warp
+
+    def add(self, slot: Register, sums: Sums) -> Sums:
+        """Adds the tile of b that lies in the slot at that address."""
+        plan, dtype = self.plan, self.plan.problem.dtype
+        if not plan.sums_columns:
+            return sums
+        a_tile, b_tile = plan.tiles
+        reader = FragmentReader(b_tile, plan.sides[1].k_major, self._first_column(), left=True)
+        ones = [instructions.constant_pair(1, dtype)] * 2
+
+        def add_strips(before: list[list[Register]]) -> list[list[Register]]:
+            after = []
+            for strip, total in enumerate(before):
+                for k in range(0, plan.tile_k, mma_k(dtype)):
+                    columns = reader.load(slot + a_tile.bytes, strip * MMA_M, k)
+                    total = instructions.mma(dtype, columns, ones, total)
+                after.append(total)
+            return after
+
+        return sums._replace(columns=registers.when(self._takes_part(), add_strips, sums.columns))
+
+    def store(self, strips: list[list[Register]], out: Register, dtype: str) -> None:
+        """Stores the sums in `out`, which is (batch × split_k, n)."""
+        plan, work, lane = self.plan, self.work, registers.thread() % WARP
+        row_start = (work.batch * plan.split_k + work.part).wide() * plan.problem.n
+        # Registers 0 and 2 have the sums of a strip's first and last 8 columns, in all of 4 lanes.
+        totals = [total for strip in strips for total in strip[::2]]
+        for index, total in enumerate(totals):
+            column = work.n + self._first_column() + 8 * index + lane // 4
+            stores = self._takes_part() & (lane % 4).equals(0) & (column < plan.problem.n)
+            address = out + (row_start + column.wide()) * ITEMSIZE[dtype]
+            instructions.store_floats(address, dtype, [total], stores)
+
+    @property
+    def _strips_per_warp(self) -> int:
+        plan = self.plan
+        return max(1, plan.tile_n // MMA_M // plan.warps) if plan.sums_columns else 0
+
+    def _first_column(self) -> Register:
+        """Returns where this warp's strips start in the tile."""
+        return registers.thread() // WARP * (self._strips_per_warp * MMA_M)
+
+    def _takes_part(self) -> Register:
+        return self.work.m.equals(0) & (self._first_column() < self.plan.tile_n)
+
+
+# Optional: a prologue, which computes a's single row (see `prologue.py`).
+
+
+def _run_prologue(
+    plan: Plan, inputs: Inputs[Ref], rows: Ref, block: jax.Array, scratch: Scratch[Ref]
 ) -> None:
-    tile, problem = plan.scheduler.work_tile(jnp.int32(0)), plan.problem
-    work = Work(tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n)
-    if own_rows is not None:  # Each block writes its own copy of a's row, and loads it as usual.
-        work = work._replace(a_batch=lax.axis_index(GRID))
-        operands, prologue_vectors = operands[: len(plan.sides)], operands[len(plan.sides) :]
+    """Writes a's row to `rows[block]` in global memory, from which the main loop then loads it."""
 
-        @pl.when(lax.axis_index(WARPGROUP) == 0)
-        def _(x: Ref = operands[0]) -> None:
-            assert warp_sums is not None
-            row = own_rows.at[work.a_batch, 0]
-            prologue.compute_row(problem, plan.card, x, prologue_vectors, row, warp_sums)
+    @pl.when(lax.axis_index(WARPGROUP) == 0)
+    def _() -> None:
+        assert scratch.prologue_sums is not None
+        prologue.compute_row(
+            plan.problem,
+            plan.card,
+            inputs.operands.a,
+            inputs.prologue_vectors,
+            rows.at[block, 0],
+            scratch.prologue_sums,
+        )
 
-        registers.per_thread(instructions.block_barrier)
-        operands = [own_rows, *operands[1:]]
-    compute_tile(plan, work, operands, epilogue, outs, buffer, sums_out, views)
+    per_thread(instructions.block_barrier)

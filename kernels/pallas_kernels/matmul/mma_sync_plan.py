@@ -1,4 +1,4 @@
-"""The geometry that follows from a problem and a config."""
+"""The sizes of the kernel in `mma_sync.py`, and why it may refuse a problem or a config."""
 
 import dataclasses
 import functools
@@ -17,13 +17,16 @@ from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.thread.instructions import MBARRIER_BYTES, MMA_M, mma_k
 from pallas_kernels.thread.tiles import LINE, Tile
 
-MOST_REGISTERS = 255
-OTHER_REGISTERS = 48  # Addresses, indices and the epilogue's values.
+MAX_REGISTERS = 255
+OTHER_REGISTERS = 48  # An estimate for a thread's addresses, indices and epilogue.
+MAX_ACCUMULATOR_REGISTERS = 128
+MAX_TILE, MAX_WARP_M, MAX_WARP_N = 256, 128, 64
+MAX_BLOCKS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan(TiledPlan):
-    """A problem with this kernel's fields of `MatmulConfig` decided, on a card."""
+    """A problem on a card, with a value for each of this kernel's fields of `MatmulConfig`."""
 
     warps_m: int
     warps_n: int
@@ -32,7 +35,7 @@ class Plan(TiledPlan):
 
     @property
     def scheduler(self) -> TileScheduler:
-        """A block takes one tile. Those that share an SM then hide each other's epilogues."""
+        """Each block takes one tile. The blocks that share an SM hide each other's epilogues."""
         return TileScheduler(
             clusters=self.blocks,
             cluster=(1, 1),
@@ -45,20 +48,22 @@ class Plan(TiledPlan):
 
     @functools.cached_property
     def sides(self) -> tuple[Side, ...]:
-        """What a stage holds: a, b, and any scales of b's groups."""
+        """The arrays that pass through shared memory: a, b, and any scales of b's groups."""
         problem = self.problem
         a = Side(problem.m, problem.k, problem.dtype, not problem.transpose_a)
         return a, *problem.format.mma_sides(problem)
 
     @functools.cached_property
     def tiles(self) -> tuple[Tile, ...]:
+        """The layout in a slot of each of the `sides`."""
         outers = (self.tile_m, self.tile_n, self.tile_n)
         sides = zip(self.sides, outers, strict=False)
         return tuple(side.tile(outer, self.tile_k, self.tma) for side, outer in sides)
 
     def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
-        problem, (a_side, b_side, *_) = self.problem, self.sides
-        if not problem.prologue:
+        problem = self.problem
+        a_side, b_side = self.sides[:2]
+        if not problem.prologue:  # Otherwise `a` is the prologue's input, which is not staged.
             a = a_side.arrange(a, k_first=problem.transpose_a)
         return [a, b_side.arrange(b, k_first=not problem.transpose_b)]
 
@@ -81,9 +86,12 @@ class Plan(TiledPlan):
 
     @property
     def promotion(self) -> int | None:
-        """The values along k after which `mma`'s sums move to a second set of registers."""
-        most = self.problem.format.promotion(self.problem)
-        return most and min(most, self.tile_k)
+        """How many values of k `mma` sums before they are scaled and added to float32 totals.
+
+        It is None if `mma` sums all of k. Otherwise each sum takes two registers.
+        """
+        limit = self.problem.format.promotion(self.problem)
+        return None if limit is None else min(limit, self.tile_k)
 
     @property
     def warps(self) -> int:
@@ -95,27 +103,34 @@ class Plan(TiledPlan):
 
     @property
     def warp_m(self) -> int:
+        """The rows of one warp's part of the tile."""
         return self.tile_m // self.warps_m
 
     @property
     def warp_n(self) -> int:
+        """The columns of one warp's part of the tile."""
         return self.tile_n // self.warps_n
 
     @property
     def slices(self) -> int:
-        """The `mma`s along k that a stage holds."""
+        """The number of slices in a stage. A slice is as deep along k as one `mma`."""
         return self.tile_k // mma_k(self.problem.dtype)
 
     @property
     def accumulator_registers(self) -> int:
+        """The sums that one thread has."""
         return self.warp_m * self.warp_n // WARP
 
     @property
+    def sum_registers(self) -> int:
+        """The registers that a thread needs for its sums, with any second set for promotion."""
+        return self.accumulator_registers * (2 if self.promotion else 1)
+
+    @property
     def registers(self) -> int:
-        """An estimate, for occupancy: the sums and two sets of fragments."""
-        fragments = (self.warp_m + self.warp_n) // 2
-        sums = self.accumulator_registers * (2 if self.promotion else 1)
-        return min(MOST_REGISTERS, sums + fragments + OTHER_REGISTERS)
+        """An estimate of a thread's registers, from which the occupancy follows."""
+        fragments = (self.warp_m + self.warp_n) // 2  # Of two slices.
+        return min(MAX_REGISTERS, self.sum_registers + fragments + OTHER_REGISTERS)
 
     @functools.cached_property
     def blocks_per_sm(self) -> int:
@@ -124,11 +139,12 @@ class Plan(TiledPlan):
 
     @property
     def tile_counts(self) -> tuple[int, int]:
+        """The number of tiles along m and along n, in one matrix."""
         return math.ceil(self.problem.m / self.tile_m), math.ceil(self.problem.n / self.tile_n)
 
     @property
     def covered(self) -> tuple[int, int, int]:
-        """The m, n and k that the tiles span, with their overhang."""
+        """The m, n and k that the tiles cover, including what lies past the edges."""
         tiles_m, tiles_n = self.tile_counts
         return tiles_m * self.tile_m, tiles_n * self.tile_n, self.split_k * self.steps * self.tile_k
 
@@ -143,45 +159,53 @@ class Plan(TiledPlan):
 
     @property
     def sums_columns(self) -> bool:
-        """Whether the kernel makes `column_sums`. Tensor cores would truncate float32 terms."""
+        """Whether the kernel computes the problem's `column_sums`, or leaves them to XLA."""
+        # The tensor cores would cut float32 terms to tf32.
         plain = self.problem.weights == "dense" and ITEMSIZE[self.problem.dtype] == 2
         return bool(self.problem.column_sums) and plain
 
     @property
     def stage_bytes(self) -> int:
-        """TMA's swizzle follows the address, and repeats after 8 lines."""
-        return round_up(sum(tile.bytes for tile in self.tiles), 8 * LINE if self.tma else LINE)
+        """The size of one slot."""
+        alignment = 8 * LINE if self.tma else LINE  # TMA's swizzle repeats every 8 lines.
+        return round_up(sum(tile.bytes for tile in self.tiles), alignment)
 
     @property
     def staging_row_bytes(self) -> int:
-        """Padded, so that the rows that a warp writes at once lie in different banks."""
-        return 4 * (self.warp_n + (16 if self.problem.format.paired else 8))
+        """The distance between the rows of float32 sums that the epilogue puts in shared memory."""
+        # The padding puts the rows that a warp writes at once in different banks.
+        padding = 16 if self.problem.format.paired else 8
+        return 4 * (self.warp_n + padding)
 
     @property
     def slots_bytes(self) -> int:
-        """The stages. After the main loop, each warp stages 16 rows of its sums there."""
+        """The room for all the slots, which the epilogue reuses for 16 rows of each warp's sums."""
         return max(self.stages * self.stage_bytes, self.warps * MMA_M * self.staging_row_bytes)
 
     @property
     def buffer_bytes(self) -> int:
+        """The room for the slots, followed by any barriers of TMA."""
         barriers = self.stages * MBARRIER_BYTES if self.tma else 0
         return round_up(self.slots_bytes + barriers, SMEM_ALIGNMENT)
 
     @property
     def smem_bytes(self) -> int:
-        return self.buffer_bytes + SMEM_ALIGNMENT * bool(self.problem.prologue)
+        prologue_sums = SMEM_ALIGNMENT if self.problem.prologue else 0
+        return self.buffer_bytes + prologue_sums
 
 
 # The reasons to refuse a problem or a plan.
 
 
-MOST_TILE, MOST_WARP_M, MOST_WARP_N, MOST_ACCUMULATOR_REGISTERS = 256, 128, 64, 128
-MOST_BLOCKS = 2**31 - 1
-_SHAPE = ("m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a", "transpose_b")
-_FUSED = ("bias", "activation", "residual", "derivative", "saves_linear", "column_sums", "prologue")
+# The fields of `Problem` that this kernel implements. It refuses a problem that sets any other.
+_KNOWN_FIELDS = {
+    *("m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a", "transpose_b"),
+    *("bias", "activation", "residual", "derivative", "saves_linear", "column_sums", "prologue"),
+}
 
 
 def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
+    """Yields the reasons why no config can run this problem."""
     where = f"the sm80 kernel, which runs this on {card.name},"
     if not card.arch.inline_ptx:
         yield "JAX's interpreter cannot run the sm80 kernel; use pallas_bench.emulate"
@@ -193,11 +217,12 @@ def problem_errors(problem: Problem, card: Card) -> Iterator[str]:
     if problem.format.scales_both and problem.transpose_a:
         yield f"{where} cannot transpose {problem.dtype} activations"
     for field in dataclasses.fields(problem):
-        if field.name not in (*_SHAPE, *_FUSED) and getattr(problem, field.name) != field.default:
+        if field.name not in _KNOWN_FIELDS and getattr(problem, field.name) != field.default:
             yield f"{where} has no {field.name}"
 
 
 def tma_errors(problem: Problem, card: Card) -> Iterator[str]:
+    """Yields the reasons why this problem must load with `cp.async`."""
     if not card.arch.tma:
         yield f"tma=True needs sm_90 or later, and {card.name} is {card.arch.name}"
     if problem.dtype == "float32" and (problem.transpose_a or not problem.transpose_b):
@@ -208,35 +233,36 @@ def tma_errors(problem: Problem, card: Card) -> Iterator[str]:
 
 
 def tile_errors(plan: Plan) -> Iterator[str]:
-    """`tiles` has a meaning only if this finds none."""
+    """Yields what is wrong with the tile. `Plan.tiles` may be used only if nothing is."""
     for name in ("tile_m", "tile_n", "tile_k"):
-        if (value := getattr(plan, name)).bit_count() != 1 or value > MOST_TILE:
-            yield f"{name}={value} must be a power of two up to {MOST_TILE} for the sm80 kernel"
+        if (value := getattr(plan, name)).bit_count() != 1 or value > MAX_TILE:
+            yield f"{name}={value} must be a power of two up to {MAX_TILE} for the sm80 kernel"
     if plan.tile_k < (least := plan.problem.format.mma_least_tile_k(plan.problem.dtype)):
         yield f"tile_k={plan.tile_k} must be at least {least} for these operands"
     if plan.warps not in (4, 8):
         yield f"warps_m={plan.warps_m} and warps_n={plan.warps_n} must make 4 or 8 warps"
     least_warp_n = 32 if plan.problem.format.paired else 16  # One `ldmatrix` reads 16 words across.
-    limits = {"m": (MMA_M, MOST_WARP_M), "n": (least_warp_n, MOST_WARP_N)}
-    for axis, (least, most) in limits.items():
-        tile, warps = (getattr(plan, f"{name}_{axis}") for name in ("tile", "warps"))
+    for axis, tile, warps, least, most in (
+        ("m", plan.tile_m, plan.warps_m, MMA_M, MAX_WARP_M),
+        ("n", plan.tile_n, plan.warps_n, least_warp_n, MAX_WARP_N),
+    ):
         if not least <= tile // warps <= most:
             yield f"tile_{axis}={tile} over warps_{axis}={warps} must be from {least} to {most}"
     if plan.tma and (error := next(tma_errors(plan.problem, plan.card), None)):
         yield error
-    if (
-        registers := plan.accumulator_registers * (2 if plan.promotion else 1)
-    ) > MOST_ACCUMULATOR_REGISTERS:
-        tile = f"a {plan.tile_m}x{plan.tile_n} tile on {plan.warps} warps"
-        limit = f"the limit is {MOST_ACCUMULATOR_REGISTERS}"
-        yield f"{tile} needs {registers} accumulator registers a thread; {limit}"
+    if plan.sum_registers > MAX_ACCUMULATOR_REGISTERS:
+        yield (
+            f"a {plan.tile_m}x{plan.tile_n} tile on {plan.warps} warps needs {plan.sum_registers} "
+            f"accumulator registers a thread; the limit is {MAX_ACCUMULATOR_REGISTERS}"
+        )
 
 
 def stage_errors(plan: Plan) -> Iterator[str]:
+    """Yields what is wrong with the stages or the split of k, given a tile that works."""
     if plan.stages < 2:
         yield f"stages={plan.stages} must be at least 2 for the sm80 kernel"
     yield from plan.smem_errors()
     if plan.split_k > plan.problem.k:
         yield f"split_k={plan.split_k} is more than k={plan.problem.k}"
-    if plan.blocks > MOST_BLOCKS:
+    if plan.blocks > MAX_BLOCKS:
         yield f"{plan.tile_m}x{plan.tile_n} tiles need {plan.blocks:,} blocks, too many for a grid"

@@ -645,7 +645,7 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         rate = card.sustained_tflops * 1e12 / card.sms * 2 / ITEMSIZE[problem.dtype]
         multiplying = 2 * plan.tile_m * weights / rate
         # TMA writes a stage once. In a pair, each SM reads only its own half of a.
-        smem_bytes = plan.stage_bytes + b.tile_bytes + plan.groups * a.tile_bytes
+        smem_bytes = plan.stage_bytes + b.tile_bytes + plan.strips * a.tile_bytes
         converting = cycle * plan.converts * weights / problem.format.converted_per_cycle
         if plan.weight_slots == 1:  # The conversions and the MMAs then take turns.
             multiplying += converting

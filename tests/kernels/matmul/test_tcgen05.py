@@ -145,7 +145,7 @@ def test_random_problems_and_configs(seed):
 def test_the_seeds_reach_every_path():
     plans = [draw(seed) for seed in range(SEEDS)]
     assert {plan.kernel for plan in plans} == {"sm100"}
-    kinds = {(x.converts, x.blocks, x.groups, x.accumulators) for x in plans}
+    kinds = {(x.converts, x.blocks, x.strips, x.accumulators) for x in plans}
     assert len(kinds) == 16
     for name in ("transpose_a", "bias", "residual", "derivative", "saves_linear", "column_sums"):
         assert {bool(getattr(plan.problem, name)) for plan in plans} == {True, False}, name

@@ -1,10 +1,22 @@
-"""The grouped matmul's geometry, as that of a dense one."""
+"""The grouped matmul and its weights' gradient, on the `mma.sync` kernel.
+
+Both kernels here only find a block's tile. They then call `compute_tile` of `matmul/mma_sync.py`,
+which describes the schedule.
+
+The sizes of the groups are known only on the card, so the forward kernel has enough blocks for any
+sizes. Each block reads the sizes and finds its group and rows. It multiplies those rows by the
+group's weights, or fills them with zeros if they lie after the last group, or exits at once if no
+tile is left for it.
+
+The weights' gradient is a batch of matmuls, one for each group, whose k runs over the group's rows.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,23 +30,54 @@ from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
 from pallas_kernels.matmul import mma_sync, mma_sync_plan
 from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul.formats import Scales
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import empty_value, locate, most_row_tiles
-from pallas_kernels.matmul.mma_sync import Work
+from pallas_kernels.matmul.mma_sync import Operands, Work
 from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig
 from pallas_kernels.thread import instructions, registers
 from pallas_kernels.thread.registers import GlobalArray, Register
 
-# The grouped matmul's geometry, as that of a dense one.
-
-
-# Its `tiles` are for the matmul of a typical group.
+# The plan's `tiles` are those of the matmul of one typical group.
 type Plan = PlanOnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]
 
 
+# With a `jit` of its own, the many equal calls in a model are traced and compiled only once.
+@functools.partial(jax.jit, static_argnums=0)
+def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Scales, sizes: jax.Array) -> jax.Array:
+    """Runs a plan. `y` is the weights, or, for the weights' gradient, the result's gradient."""
+    tiles = whole_tiles(plan)
+    problem, is_gradient = tiles.problem, plan.problem.weight_gradient
+    if is_gradient:
+        kernel, name, y = _weight_gradient, "pallas_ragged_dot_weight_gradient", y[None]
+        blocks = tiles.blocks
+    else:
+        kernel, name = _forward, "pallas_ragged_dot"
+        # The rows after the last group count as one more group.
+        tiles_m = most_row_tiles(problem.m, plan.problem.groups + 1, tiles.tile_m)
+        blocks = tiles_m * tiles.tile_counts[1]
+    arrays, epilogue = tiles.kernel_inputs(x[None], y, scales)
+    out = launch.launch(
+        functools.partial(kernel, tiles),
+        Inputs(mma_sync.named_operands(tiles, arrays), epilogue, sizes),
+        name=name,
+        out_type=jax.ShapeDtypeStruct((problem.batch, problem.m, problem.n), tiles.out_dtype),
+        clusters=blocks,
+        scratch=[mma_sync.buffer_type(tiles)],
+        **mma_sync.launch_options(tiles),
+    )
+    return out if is_gradient else out[0]
+
+
+class Inputs[T](NamedTuple):
+    operands: Operands[T]
+    epilogue: Epilogue[T]  # It applies the scales of weights that are quantised by column.
+    sizes: T
+
+
 def whole_tiles(plan: Plan) -> mma_sync_plan.Plan:
-    """Returns the same tiles, over all the groups' rows."""
+    """Returns the plan's tiles over the rows of all the groups, which is what the kernel sees."""
     typical, rows = plan.tiles.problem, plan.problem.matmul.m
     if plan.problem.weight_gradient:
         return dataclasses.replace(plan.tiles, problem=dataclasses.replace(typical, k=rows))
@@ -42,76 +85,57 @@ def whole_tiles(plan: Plan) -> mma_sync_plan.Plan:
 
 
 def modelled_tiles(plan: Plan) -> mma_sync_plan.Plan:
-    """Returns as many tiles as random routing gives, where each group's last one is half full."""
+    """Returns, for the cost model, a dense matmul with as many tiles as random routing gives."""
     if plan.problem.weight_gradient:
         return plan.tiles
     typical, busy, tile_m = plan.tiles.problem, plan.problem.busy_groups, plan.tiles.tile_m
+    # On average, each group's last tile is half empty.
     tiles_m = math.ceil(max(busy, plan.problem.matmul.m / tile_m + busy / 2))
     problem = dataclasses.replace(typical, m=min(tile_m, typical.m), batch=tiles_m)
     return dataclasses.replace(plan.tiles, problem=problem)
 
 
-def _blocks(plan: Plan) -> int:
-    """Returns enough blocks for any sizes, and for the rows after the last group."""
-    problem, tiles = plan.problem, whole_tiles(plan)
-    if problem.weight_gradient:
-        return tiles.blocks
-    tiles_m = most_row_tiles(problem.matmul.m, problem.groups + 1, tiles.tile_m)
-    return tiles_m * tiles.tile_counts[1]
-
-
-# Finds each block's group, and runs the dense kernel's tile on that group's rows.
-
-
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array) -> jax.Array:
-    tiles, gradient = whole_tiles(plan), plan.problem.weight_gradient
-    shape = tiles.problem.batch, tiles.problem.m, tiles.problem.n
-    out = launch.launch(
-        functools.partial(_weight_gradient if gradient else _forward, tiles),
-        *tiles.kernel_inputs(x[None], y[None] if gradient else y, scales),
-        sizes,
-        name="pallas_ragged_dot" + "_weight_gradient" * gradient,
-        out_type=jax.ShapeDtypeStruct(shape, tiles.out_dtype),
-        clusters=_blocks(plan),  # Those that find no tile end at once.
-        scratch=[mma_sync.buffer_type(tiles)],
-        **mma_sync.launch_options(tiles),
-    )
-    return out if gradient else out[0]
-
-
-def _forward(
-    plan: mma_sync_plan.Plan,
-    operands: Sequence[Ref],
-    epilogue: Epilogue[Ref],
-    sizes: Ref,
-    out: Ref,
-    buffer: Ref,
-) -> None:
-    item, tiles_n = lax.axis_index(GRID), plan.tile_counts[1]
-    group, first, invalid = locate(sizes, plan.problem.m, divide(item, tiles_n)[0], plan.tile_m)
+def _forward(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Ref) -> None:
+    block, tiles_n = lax.axis_index(GRID), plan.tile_counts[1]
+    row_tile, _ = divide(block, tiles_n)
+    group, first_row_tile, invalid = locate(inputs.sizes, plan.problem.m, row_tile, plan.tile_m)
 
     @pl.when(group.start < group.stop)
     def _() -> None:
-        m, n = group.corner(item - first * tiles_n, plan.tile_m, tiles_n, plan.panel)
-        work = Work(group.number, jnp.int32(0), m, n * plan.tile_n, m_end=group.stop)
+        tile_in_group = block - first_row_tile * tiles_n
+        row, column_tile = group.corner(tile_in_group, plan.tile_m, tiles_n, plan.panel)
+        work = Work(group.number, jnp.int32(0), row, column_tile * plan.tile_n, m_end=group.stop)
+        value = empty_value(invalid)
+        lax.cond(
+            group.number < inputs.sizes.shape[0],
+            lambda: mma_sync.compute_tile(
+                plan, work, inputs.operands, inputs.epilogue, [out], buffer
+            ),
+            lambda: _fill(plan, work, value, out),
+        )
 
-        def multiply() -> None:
-            mma_sync.compute_tile(plan, work, operands, epilogue, [out], buffer)
 
-        fill = functools.partial(_fill, plan, work, empty_value(invalid), out)
-        lax.cond(group.number < sizes.shape[0], multiply, fill)
+def _weight_gradient(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Ref) -> None:
+    tile = plan.scheduler.work_tile(jnp.int32(0))
+    group, _, invalid = locate(inputs.sizes, plan.problem.k, tile.batch, None)
+    row, column = tile.m * plan.tile_m, tile.n * plan.tile_n
+    # Where the last stage reaches into the next group's rows, `cp.async` reads zeros instead.
+    work = Work(tile.batch, tile.part, row, column, k_range=(group.start, group.stop))
+    lax.cond(
+        invalid,
+        lambda: _fill(plan, work, empty_value(invalid), out),
+        lambda: mma_sync.compute_tile(plan, work, inputs.operands, inputs.epilogue, [out], buffer),
+    )
 
 
-def _fill(plan: mma_sync_plan.Plan, work: Work, value: jax.Array, out: Ref) -> None:
-    """Stores one value all over a tile."""
+def _fill(plan: mma_sync_plan.Plan, work: Work[jax.Array], value: jax.Array, out: Ref) -> None:
+    """Stores one value all over a tile. Each thread stores `width` neighbours at a time."""
     n, width = plan.problem.n, math.gcd(4, plan.problem.n)
 
-    def in_thread(work: Work, value: Register, out: GlobalArray) -> None:
-        def store(nth: Register, _: None) -> None:
-            place = (nth * plan.threads + registers.thread()) * width
-            row, column = place // plan.tile_n, work.n + place % plan.tile_n
+    def in_thread(work: Work[Register], value: Register, out: GlobalArray) -> None:
+        def store(step: Register, _: None) -> None:
+            position = (step * plan.threads + registers.thread()) * width
+            row, column = position // plan.tile_n, work.n + position % plan.tile_n
             inside = (row < plan.tile_m) & (row < plan.problem.m - work.m) & (column < n)
             offset = ((work.m + row).wide() * n + column.wide()) * ITEMSIZE[plan.out_dtype]
             address = out.matrix(work.batch) + offset
@@ -120,23 +144,3 @@ def _fill(plan: mma_sync_plan.Plan, work: Work, value: jax.Array, out: Ref) -> N
         registers.loop(math.ceil(plan.tile_m * plan.tile_n / (plan.threads * width)), store, None)
 
     registers.per_thread(in_thread, work, value, out, writes=[out])
-
-
-def _weight_gradient(
-    plan: mma_sync_plan.Plan,
-    operands: Sequence[Ref],
-    epilogue: Epilogue[Ref],
-    sizes: Ref,
-    out: Ref,
-    buffer: Ref,
-) -> None:
-    """`cp.async` reads zeros in place of the next group's rows."""
-    tile = plan.scheduler.work_tile(jnp.int32(0))
-    group, _, invalid = locate(sizes, plan.problem.k, tile.batch, None)
-    corner = tile.m * plan.tile_m, tile.n * plan.tile_n
-    work = Work(tile.batch, tile.part, *corner, k_range=(group.start, group.stop))
-    lax.cond(
-        invalid,
-        lambda: _fill(plan, work, empty_value(invalid), out),
-        lambda: mma_sync.compute_tile(plan, work, operands, epilogue, [out], buffer),
-    )
