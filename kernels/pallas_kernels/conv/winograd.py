@@ -1,6 +1,8 @@
-"""Winograd's F(m×m, 3×3): (m + 2)² products for each m×m outputs, where a direct one has 9m².
+"""A 3×3 convolution by Winograd's algorithm, F(m×m, 3×3), where m is called `tile`.
 
-XLA does the transforms, in float32, and the products are one batched matmul in the operands' type.
+It needs (m + 2)² products for each tile of m×m outputs, where a direct convolution needs 9m². XLA
+transforms the overlapping patches of the images and the kernel, in float32. Their products are one
+batched matmul in the operands' type, whose result XLA transforms back.
 """
 
 import functools
@@ -16,13 +18,13 @@ from pallas_kernels.conv.api import problem_of
 from pallas_kernels.op import on_one_device
 
 SIZE = 3
-# Where the polynomials are evaluated, besides at infinity. Powers of these stay nearer to 1 than
-# those of the usual 0, ±1, ±2, so that less of the rounding error is amplified.
+# For each tile, the points at which the polynomials are evaluated, besides infinity. The powers of
+# ±2/3 and ±3/2 stay nearer to 1 than those of the usual ±1 and ±2, so they amplify rounding less.
 POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 
 
 def tile_for(dtype: jax.typing.DTypeLike) -> int:
-    """bfloat16 has too few bits for the larger tile; docs/conv.md has the errors."""
+    """Returns the default tile. bfloat16 has too few bits for 4, as docs/conv.md measures."""
     return 2 if jnp.dtype(dtype) == jnp.bfloat16 else 4
 
 
@@ -33,7 +35,7 @@ def winograd(
     matmul: Callable[[jax.Array, jax.Array], jax.Array] = jnp.matmul,
     tile: int | None = None,
 ) -> jax.Array:
-    """What `conv2d` computes for a 3×3 kernel. Its gradients are the transposed algorithm."""
+    """Computes what `conv2d` does for a 3×3 kernel, with `matmul` for the batched products."""
     problem = problem_of(x, kernel, sizes=(SIZE,))
     tile = tile_for(x.dtype) if tile is None else tile
     if tile not in POINTS:
@@ -41,8 +43,9 @@ def winograd(
     if not problem.flops:
         return jnp.zeros(problem.shapes["forward"], x.dtype)
     for_input, for_kernel, for_output = _transforms(tile)
-    span = tile + SIZE - 1
+    span = tile + SIZE - 1  # The side of a patch.
 
+    # The first call cuts the width. It adds an axis in front, so the second cuts the height.
     patches = _windows(_windows(x, 2, tile), 2, tile)  # (span, span, batch, down, across, channels)
     batch, down, across = patches.shape[2:5]
     products = on_one_device(matmul)(
@@ -56,7 +59,10 @@ def winograd(
 
 @functools.cache
 def _transforms(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Toom-Cook multiplication of polynomials, transposed: Bᵀ, G and Aᵀ."""
+    """Returns the matrices that transform the input, the kernel and the output: Bᵀ, G and Aᵀ.
+
+    They are those of the Toom-Cook multiplication of polynomials, transposed.
+    """
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
@@ -65,13 +71,13 @@ def _transforms(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return np.linalg.norm(matrix, axis=1, keepdims=True)
 
     for_input, for_kernel = np.linalg.inv(evaluation(tile + SIZE - 1)).T, evaluation(SIZE)
-    # Rows of length 1 keep what is rounded at the operands' scale, within float16's range.
+    # With rows of norm 1, the transformed operands keep their scale, and so fit in float16.
     for_output = (evaluation(tile) * norms(for_input) * norms(for_kernel)).T
     return for_input / norms(for_input), for_kernel / norms(for_kernel), for_output
 
 
 def _windows(x: jax.Array, axis: int, tile: int) -> jax.Array:
-    """Overlapping windows along `axis`, one for each tile. The new first axis runs within one."""
+    """Cuts `axis` into one overlapping window for each tile. A new first axis runs within them."""
     count = math.ceil(x.shape[axis] / tile)
     padding = [(0, 0)] * x.ndim
     padding[axis] = (1, (count + 1) * tile - x.shape[axis] - 1)
@@ -83,10 +89,11 @@ def _windows(x: jax.Array, axis: int, tile: int) -> jax.Array:
 
 
 def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
-    """`matrix @ x @ matrix.T` over the first two axes.
+    """Returns `matrix @ x @ matrix.T`, taken over the first two axes of `x`.
 
-    XLA fuses these multiply-adds with the padding and transposes around them, as it would not a
-    dot, nor the reductions that differentiating them would give.
+    It is written as multiply-adds, because XLA fuses those with the padding and the transposes
+    around them, and would not fuse a dot. It has a gradient rule of its own for the same reason:
+    JAX would turn the multiply-adds into reductions.
     """
 
     @jax.custom_vjp

@@ -9,12 +9,12 @@ from pallas_kernels.matmul.problem import Problem
 
 @dataclasses.dataclass(frozen=True)
 class GroupedProblem:
-    """(m, k) rows in `groups`, times (groups, k, n) weights.
+    """An (m, k) array, whose rows are cut into `groups`, times (groups, k, n) weights.
 
     Attributes:
-      matmul: That of all the rows by one group's weights.
-      weight_gradient: It computes the weights' gradient instead, from the (m, k) rows and the
-        (m, n) gradient of the result.
+      matmul: The matmul of all the rows by one group's weights, which gives the sizes and types.
+      weight_gradient: Whether to compute the weights' gradient instead, from the (m, k) rows and
+        the (m, n) gradient of the result.
     """
 
     matmul: Problem
@@ -24,25 +24,32 @@ class GroupedProblem:
     @property
     def key(self) -> str:
         """The problem's name in tuning caches. Stored files depend on this spelling."""
-        return f"{self.matmul.key},groups={self.groups}" + ",weight_gradient" * self.weight_gradient
+        key = f"{self.matmul.key},groups={self.groups}"
+        return f"{key},weight_gradient" if self.weight_gradient else key
 
     @property
     def busy_groups(self) -> float:
-        """How many have a row, if each row picks one at random."""
+        """The expected number of groups that are not empty, if each row picks one at random."""
         return self.groups * (1 - (1 - 1 / self.groups) ** self.matmul.m)
 
     @property
     def typical(self) -> Problem:
-        """What tiles are chosen for: a group of twice the average, since groups are uneven.
-
-        The gradient has a matmul for each group, whose k is an average one's rows and half a stage.
-        """
-        one = self.matmul
+        """The dense matmul for which the tiles are chosen."""
+        matmul = self.matmul
         if not self.weight_gradient:
-            return dataclasses.replace(one, m=min(one.m, math.ceil(2 * one.m / self.busy_groups)))
-        rows = math.ceil(one.m / self.groups) + 64 // ITEMSIZE[one.dtype]
+            # Groups are uneven, so the tiles should suit one of twice the average size.
+            rows = math.ceil(2 * matmul.m / self.busy_groups)
+            return dataclasses.replace(matmul, m=min(matmul.m, rows))
+        # Each group has a matmul that sums over its rows. On average, half a stage is left over.
+        half_a_stage = 64 // ITEMSIZE[matmul.dtype]
         return Problem(
-            one.k, one.n, rows, one.dtype, one.out_dtype, transpose_a=True, batch=self.groups
+            m=matmul.k,
+            n=matmul.n,
+            k=math.ceil(matmul.m / self.groups) + half_a_stage,
+            dtype=matmul.dtype,
+            out_dtype=matmul.out_dtype,
+            transpose_a=True,
+            batch=self.groups,
         )
 
     @property
@@ -50,10 +57,10 @@ class GroupedProblem:
         return self.matmul.flops
 
     def bytes(self, busy_groups: float) -> int:
-        """The least traffic, if so many groups have a row."""
-        one = self.matmul
+        """Returns the least possible traffic, if that many groups are not empty."""
+        matmul = self.matmul
         if self.weight_gradient:
-            rows = one.m * (one.k + one.n) * ITEMSIZE[one.dtype]
-            return rows + self.groups * one.k * one.n * ITEMSIZE[one.out_dtype]
-        weights = one.b_bytes + one.format.scale_bytes(one)
-        return one.a_bytes + one.out_bytes + round(busy_groups * weights)
+            rows = matmul.m * (matmul.k + matmul.n) * ITEMSIZE[matmul.dtype]
+            return rows + self.groups * matmul.k * matmul.n * ITEMSIZE[matmul.out_dtype]
+        weights = matmul.b_bytes + matmul.format.scale_bytes(matmul)
+        return matmul.a_bytes + matmul.out_bytes + round(busy_groups * weights)

@@ -1,11 +1,16 @@
-"""Finds a block's group from the sizes, inside the kernel, so that no launch has to sum them first.
+"""How a block of a grouped matmul finds its group, from the sizes of the groups.
 
-Groups stop at the last row. If any size is negative, all groups count as empty, and the kernels
-store NaN where they would store zeros. A warp reads 32 sizes at once.
+This happens inside the kernel, so that no earlier launch has to add up the sizes. Every warp does
+the same search in thread code, with one size in each lane, so no barrier is needed.
+
+Groups stop at the last row, whatever the sizes say. If any size is negative, every group counts as
+empty, and the kernels store NaN where they would otherwise store zeros.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,137 +20,167 @@ from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.hardware import WARP, Arch
 from pallas_kernels.indexing import divide
 from pallas_kernels.thread import registers
-from pallas_kernels.thread.registers import Register, Scalar, Table, per_thread
+from pallas_kernels.thread.registers import Register, Scalar, Table, per_thread, select
+
+MAX_INT32 = 2**31 - 1
 
 
 class Group(NamedTuple):
+    """The group with the index `number`, which has the rows from `start` up to `stop`."""
+
     number: jax.Array
-    start: jax.Array  # Its rows, which lie within the array whatever the sizes say.
+    start: jax.Array
     stop: jax.Array
 
     def row_tiles(self, tile_m: int) -> jax.Array:
-        """They start at its first row, wherever that is."""
+        """Returns the number of tiles along m. The first starts at `start`, aligned or not."""
         return divide(self.stop - self.start + (tile_m - 1), tile_m)[0]
 
-    def corner(self, item: jax.Array, tile_m: int, tiles_n: int, panel: int) -> Any:
-        """The first row of its `item`th tile, and that tile's place along n.
+    def corner(
+        self, item: jax.Array, tile_m: int, tiles_n: int, panel: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the first row of the group's `item`th tile, and that tile's index along n.
 
         Tiles go down a panel of rows first, so that blocks that run together share their weights.
         """
-        panels, rest = divide(item, panel * tiles_n)
-        height = lax.min(self.row_tiles(tile_m) - panels * panel, jnp.int32(panel))
-        n = lax.div(rest, height)
-        return self.start + (panels * panel + rest - n * height) * tile_m, n
+        panels_before, in_panel = divide(item, panel * tiles_n)
+        height = lax.min(self.row_tiles(tile_m) - panels_before * panel, jnp.int32(panel))
+        n = lax.div(in_panel, height)
+        return self.start + (panels_before * panel + in_panel - n * height) * tile_m, n
 
 
 def most_row_tiles(rows: int, groups: int, tile_m: int) -> int:
+    """Returns the most tiles along m that any sizes of the groups can need."""
     return min(rows, (rows + groups * (tile_m - 1)) // tile_m)
 
 
+def empty_value(invalid: jax.Array) -> jax.Array:
+    """Returns what a kernel stores where no group writes. `invalid` says if a size is negative."""
+    return lax.select(invalid, jnp.float32(jnp.nan), jnp.float32(0))
+
+
+# For the `mma.sync` kernels, whose blocks take one tile each.
+
+
+def locate(
+    sizes: Ref, rows: int, index: jax.Array, tile_m: int | None
+) -> tuple[Group, jax.Array, jax.Array]:
+    """Finds the group that has the `index`th tile along m, or without `tile_m`, that group.
+
+    The rows after the last group count as one more group. An index past that finds an empty group.
+
+    Returns:
+      The group, the index of its first tile along m, and whether any size is negative.
+    """
+    groups = sizes.shape[0]
+
+    def search(table: Table, index: Register) -> list[Register]:
+        signs = _signs_of_all(table, groups)
+
+        def scan_32_groups(step: Register, before: _Scan) -> _Scan:
+            number = step * WARP + registers.thread() % WARP
+            size = table[_at_most(number, groups - 1)]
+            size = select(signs > -1, _at_most(size, rows), 0)
+            size = select(number < groups, size, rows)
+            start, stop = _prefix_sums(size, before.rows, limit=rows)
+            tiles = (stop - start + (tile_m - 1)) // tile_m if tile_m else registers.constant(1)
+            first_tile, end_tile = _prefix_sums(tiles, before.tiles, limit=MAX_INT32)
+            has_index = (index - first_tile).within(tiles)
+            candidate = number, start, stop, first_tile
+            return _Scan(
+                rows=_from_last_lane(stop),
+                tiles=_from_last_lane(end_tile),
+                found=[select(has_index, *x) for x in zip(candidate, before.found, strict=True)],
+            )
+
+        zero, steps = registers.constant(0), math.ceil((groups + 1) / WARP)
+        scan = registers.loop(steps, scan_32_groups, _Scan(zero, zero, [zero] * 4))
+        # At most one lane has found the group, and the others still hold zeros.
+        return [*(_reduce_warp("max", value) for value in scan.found), signs]
+
+    number, start, stop, first_tile, signs = per_thread(
+        search, sizes, jnp.int32(index), results=[Scalar()] * 5, tables=[sizes]
+    )
+    return Group(number, start, stop), first_tile, signs < 0
+
+
+class _Scan(NamedTuple):
+    """What `locate` knows after some of the groups."""
+
+    rows: Register  # The rows of those groups.
+    tiles: Register  # Their tiles along m.
+    found: list[Register]  # The wanted group's number, start, stop and first tile, in one lane.
+
+
+# For the `wgmma` kernels, whose persistent blocks walk through the groups in order.
+
+
 def any_negative(arch: Arch, sizes: Ref) -> jax.Array:
+    """Returns whether any size is negative."""
     groups, zero = sizes.shape[0], jnp.int32(0)
-    if not arch.inline_ptx:
+    if not arch.inline_ptx:  # JAX's interpreter cannot run thread code.
         return lax.fori_loop(0, groups, lambda number, bits: bits | sizes[number], zero) < 0
-    (bits,) = per_thread(
-        lambda table, _: [_bits_of_all(table, groups)],
+    (signs,) = per_thread(
+        lambda table, _: [_signs_of_all(table, groups)],
         sizes,
         zero,
         results=[Scalar()],
         tables=[sizes],
     )
-    return bits < 0
-
-
-def empty_value(invalid: jax.Array) -> jax.Array:
-    """What a kernel stores for rows or weights that no group covers."""
-    return lax.select(invalid, jnp.float32(jnp.nan), jnp.float32(0))
+    return signs < 0
 
 
 def next_with_rows(sizes: Ref, number: jax.Array) -> jax.Array:
-    """Skips empty groups from this one on, but neither the last nor more than 31."""
+    """Returns the first group from `number` on that is not empty.
+
+    The search covers only 32 groups. If they are all empty, it returns the last of them.
+    """
+    last_group = sizes.shape[0] - 1
 
     def search(table: Table, first: Register) -> list[Register]:
-        own = _least(first + registers.thread() % WARP, sizes.shape[0] - 1)
-        last = _least(first + (WARP - 1), sizes.shape[0] - 1)
-        return [_across_warp("min", registers.select(table[own] > 0, own, last))]
+        candidate = _at_most(first + registers.thread() % WARP, last_group)
+        last_candidate = _at_most(first + (WARP - 1), last_group)
+        return [_reduce_warp("min", select(table[candidate] > 0, candidate, last_candidate))]
 
     return per_thread(search, sizes, jnp.int32(number), results=[Scalar()], tables=[sizes])[0]
 
 
-def locate(
-    sizes: Ref, rows: int, index: Any, tile_m: int | None
-) -> tuple[Group, jax.Array, jax.Array]:
-    """The group that has the `index`th row tile, or without `tile_m`, the `index`th group.
-
-    Also gives the index of that group's first, and whether any size is negative. The rows after
-    the last group count as one group more. Past that, the group is empty.
-    """
-    groups = sizes.shape[0]
-
-    def search(table: Table, index: Register) -> list[Register]:
-        bits = _bits_of_all(table, groups)
-
-        def scan(nth: Register, state: Any) -> Any:
-            rows_before, tiles_before, found = state
-            number = nth * WARP + registers.thread() % WARP
-            size = table[_least(number, groups - 1)]
-            size = registers.select(bits > -1, _least(size, rows), 0)
-            size = registers.select(number < groups, size, rows)
-            start, stop = _prefix_sums(size, rows_before, rows)
-            count = (stop - start + (tile_m - 1)) // tile_m if tile_m else registers.constant(1)
-            first, last = _prefix_sums(count, tiles_before, 2**31 - 1)
-            own = (index - first).within(count)
-            values = zip((number, start, stop, first), found, strict=True)
-            return (
-                _of_last_lane(stop),
-                _of_last_lane(last),
-                [registers.select(own, *x) for x in values],
-            )
-
-        zero = registers.constant(0)
-        *_, found = registers.loop(math.ceil((groups + 1) / WARP), scan, (zero, zero, [zero] * 4))
-        return [_across_warp("max", value) for value in found] + [bits]
-
-    *group, first, bits = per_thread(
-        search, sizes, jnp.int32(index), results=[Scalar()] * 5, tables=[sizes]
-    )
-    return Group(*group), first, bits < 0
+# Operations across a warp's lanes.
 
 
-def _bits_of_all(table: Table, groups: int) -> Register:
-    """A number that has the sign bit set if any size has."""
+def _signs_of_all(sizes: Table, groups: int) -> Register:
+    """Returns, in every lane, a number that is negative if any size is."""
 
-    def include(nth: Register, bits: Register) -> Register:
-        return bits | table[_least(nth * WARP + registers.thread() % WARP, groups - 1)]
+    def include(step: Register, bits: Register) -> Register:
+        return bits | sizes[_at_most(step * WARP + registers.thread() % WARP, groups - 1)]
 
-    return _across_warp(
-        "max", registers.loop(math.ceil(groups / WARP), include, registers.constant(0))
-    )
+    bits = registers.loop(math.ceil(groups / WARP), include, registers.constant(0))
+    return _reduce_warp("max", bits)  # Compared as unsigned, a negative number is the greatest.
 
 
-def _prefix_sums(value: Register, before: Register, most: int) -> tuple[Register, Register]:
-    """`before` plus the values of the earlier lanes, and plus this lane's too. Up to `most`."""
+def _prefix_sums(value: Register, before: Register, limit: int) -> tuple[Register, Register]:
+    """Returns `before` plus the exclusive and the inclusive sum over the lanes, up to `limit`."""
     for distance in (1, 2, 4, 8, 16):
-        value = _least(value + _of_earlier_lane(value, distance), most)
-    return _least(before + _of_earlier_lane(value, 1), most), _least(before + value, most)
+        value = _at_most(value + _from_earlier_lane(value, distance), limit)
+    return _at_most(before + _from_earlier_lane(value, 1), limit), _at_most(before + value, limit)
 
 
-def _least(value: Register, limit: int) -> Register:
-    """Unsigned, so the sum of two sizes cannot overflow."""
-    return registers.select(value.within(limit), value, limit)
+def _at_most(value: Register, limit: int) -> Register:
+    """Clamps a value. The comparison is unsigned, so it is right for any sum of two sizes."""
+    return select(value.within(limit), value, limit)
 
 
-def _of_earlier_lane(value: Register, distance: int) -> Register:
+def _from_earlier_lane(value: Register, distance: int) -> Register:
+    """Returns the value of the lane that lies `distance` before this one, or 0 if none does."""
     text = f"shfl.sync.up.b32 $0, $1, {distance}, 0, 0xffffffff;"
     (moved,) = registers.ptx(text, value, results=["b32"])
-    return registers.select(registers.thread() % WARP > distance - 1, moved, 0)
+    return select(registers.thread() % WARP > distance - 1, moved, 0)
 
 
-def _of_last_lane(value: Register) -> Register:
+def _from_last_lane(value: Register) -> Register:
     return registers.ptx("shfl.sync.idx.b32 $0, $1, 31, 31, 0xffffffff;", value, results=["b32"])[0]
 
 
-def _across_warp(operation: str, value: Register) -> Register:
-    return registers.ptx(f"redux.sync.{operation}.u32 $0, $1, 0xffffffff;", value, results=["b32"])[
-        0
-    ]
+def _reduce_warp(operation: Literal["min", "max"], value: Register) -> Register:
+    text = f"redux.sync.{operation}.u32 $0, $1, 0xffffffff;"
+    return registers.ptx(text, value, results=["b32"])[0]
