@@ -37,7 +37,11 @@ def code_hash(*modules: str, root: pathlib.Path = ROOT) -> str:
 
 def source_of(*modules: str, root: pathlib.Path = ROOT) -> list[str]:
     """Returns the definitions in `modules`, and those that they use from the package in `root`."""
-    names = {name for module in modules for name in _names_in(module, root)}
+    names: set[Name] = set()
+    for module in modules:
+        if not (own := _names_in(module, root)):
+            raise ValueError(f"{module} is not a module with code in {root}")
+        names |= own
     attributes: set[str] = set()
     reached: set[_Code] = set()
     while new := {code for code in _used(names, attributes, root) if code not in reached}:
@@ -61,7 +65,7 @@ def _used(names: set[Name], attributes: set[str], root: pathlib.Path) -> Iterato
 
 @functools.cache
 def _definitions(module: str, root: pathlib.Path) -> dict[str, list[_Code]]:
-    """Gives the code of each name that a module of the package defines, and else nothing."""
+    """Returns the code of each name that a module defines. One outside the package has none."""
     stem = root.parent.joinpath(*module.split("."))
     paths = [path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
     if not paths or not stem.is_relative_to(root):
@@ -74,7 +78,7 @@ def _definitions(module: str, root: pathlib.Path) -> dict[str, list[_Code]]:
         for alias in node.names
     }
 
-    def code_of(node: ast.stmt, method: str | None = None) -> _Code:
+    def code_of(node: ast.stmt, owner: str = "", method: str | None = None) -> _Code:
         names, attributes = set[Name](), set[str]()
         parts = list(ast.walk(_WithoutMessages().visit(node)))
         before_a_dot = {part.value for part in parts if isinstance(part, ast.Attribute)}
@@ -89,23 +93,39 @@ def _definitions(module: str, root: pathlib.Path) -> dict[str, list[_Code]]:
                     names.add((".".join(imported[part.value.id]), part.attr))
             elif isinstance(part, ast.Constant) and isinstance(part.value, str):
                 attributes.add(part.value)  # It may be for `getattr`.
-        # Annotations have led to the classes of the arguments by now, but they are not code.
+        # The names in annotations were followed above, since an argument's class is used too.
         text = ast.unparse(_WithoutAnnotations().visit(node))
-        return _Code(text, frozenset(names), frozenset(attributes), method)
+        used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        origins = (".".join(imported[name]) for name in used & set(imported))
+        foreign = sorted(origin for origin in origins if not origin.startswith(root.name))
+        return _Code(f"{owner} {foreign}\n{text}", frozenset(names), frozenset(attributes), method)
 
     definitions: dict[str, list[_Code]] = collections.defaultdict(list)
     for node in tree.body:
         if isinstance(node, ast.ClassDef):
             methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
             node.body = [part for part in node.body if part not in methods]
-            definitions[node.name] += [code_of(node), *(code_of(m, m.name) for m in methods)]
+            definitions[node.name].append(code_of(node))
+            definitions[node.name] += [code_of(x, node.name, x.name) for x in methods]
         elif isinstance(node, ast.FunctionDef):
             definitions[node.name].append(code_of(node))
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for part in list(ast.walk(node)):
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    definitions[part.id].append(code_of(node))
+        else:
+            for name in _changed_by(node) - set(imported):
+                definitions[name].append(code_of(node))
     return dict(definitions)
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """Returns the names that a statement may set or change, as `x = 1` and `x.append(1)` do."""
+    if isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, ast.AnnAssign | ast.AugAssign):
+        targets = [statement.target]
+    elif isinstance(statement, ast.TypeAlias):
+        targets = []
+    else:
+        targets = [part for part in ast.walk(statement) if isinstance(part, ast.expr)]
+    return {x.id for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)}
 
 
 class _WithoutMessages(ast.NodeTransformer):

@@ -53,7 +53,7 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
     """An op's kernels, and the choice among them.
 
     Attributes:
-      name: Gives the name under which a problem's configs are stored.
+      name: Takes a problem, and returns the op's name in tuning caches.
       config_type: The dataclass of its configs. A field that is None is left to the search.
       label: Describes a problem's config in a few characters, for tables.
       kernels: One for each generation that has its own. The last one runs on every card.
@@ -75,6 +75,7 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
         return self.kernel_of(plan).execute(plan, *operands)
 
     def checked(self, config: C | None) -> C:
+        """Refuses another op's config. For None, returns a config that sets no field."""
         if config is not None and not isinstance(config, self.config_type):
             wanted = self.config_type.__name__
             raise TypeError(f"config must be {wanted}, not {type(config).__name__}")
@@ -168,11 +169,12 @@ def public[Function: Callable[..., Any]](
       rule: Says how a call may be split over devices. It takes the function's arguments by name,
         after the function has accepted them.
       arrays: The names of the arguments that are arrays.
-      tuples: The names of those that are arrays or tuples of arrays.
-      sequences: The names of those that are tuples or lists of arrays, if they are given.
+      tuples: The names of those that are one array or a tuple of them. A list is one array.
+      sequences: The names of those that are always several arrays, in a tuple or a list.
       forward_mode: Whether the derivative is a JVP rule. Such a rule must itself work under strict
         promotion.
-      on_a_mesh: Is called instead under a mesh, if the call needs other operands to be split.
+      on_a_mesh: Replaces the function under a mesh. It is for an op that must first rearrange its
+        whole arguments, and then call another `public` function.
     """
 
     def decorate(op: Function) -> Function:
@@ -213,7 +215,7 @@ def on_one_device[Function: Callable[..., Any]](op: Function) -> Function:
 
 
 def as_array(x: jax.typing.ArrayLike) -> jax.Array:
-    """Works as `jnp.asarray` does, but an integer too large for JAX's type saturates."""
+    """Works as `jnp.asarray` does, but a 64-bit integer saturates where that would wrap."""
     if isinstance(x, jax.Array) or any(isinstance(y, jax.Array) for y in jax.tree.leaves(x)):
         return jnp.asarray(x)
     if (host := np.asarray(x)).dtype.kind not in "iu":
@@ -243,8 +245,8 @@ def _mesh(arguments: Any) -> jax.sharding.AbstractMesh | None:
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is None or mesh.explicit_axes:
         return mesh
-    shared_out = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return mesh if shared_out and not hardware.on_xla() else None
+    has_auto_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return mesh if has_auto_split and not hardware.on_xla() else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,6 +263,8 @@ class _Closure:
         return dict(self.fixed) | jax.tree.unflatten(self.tree, leaves)
 
     def run(self, over: tuple[str, ...], *leaves: jax.Array) -> Any:
+        """`over` names the mesh axes that a contracted axis is split over, if there are any."""
+
         def run(*leaves: jax.Array) -> Any:
             arguments = self.arguments(leaves)
             with _jax.lenient_promotion():
@@ -322,8 +326,10 @@ def _over_mesh(call: _Closure, mesh: jax.sharding.AbstractMesh, *leaves: jax.Arr
     contracted = frozenset(x for axes in operands for x in axes if x and x not in rule.result)
     result_axes = [rule.factors(rule.result, result.shape) for result in results]
     op = Splittable(local, mesh, operands, result_axes, results, contracted, len(leaves))
-    unseen = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or meshes.maps_an_explicit_axis()
-    if unseen and not mesh.manual_axes:  # XLA's partitioner takes no callback inside `shard_map`.
+    # The arrays' types do not show an Auto axis, or an Explicit one that `vmap` maps. Only XLA's
+    # partitioner can split over those, and it takes no callback inside `shard_map`.
+    has_auto_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    if (has_auto_split or meshes.maps_an_explicit_axis()) and not mesh.manual_axes:
         return jax.tree.unflatten(tree, meshes.partitioned(op, *leaves))
     return jax.tree.unflatten(tree, op.mapped(*op.resharded(leaves)))
 

@@ -1,4 +1,4 @@
-"""The search for a config, and the prediction of its time. Every kernel uses these two.
+"""The search for a config, and the prediction of its time. All kernels share both.
 
 A `Kernel` supplies its candidates, its checks and its costs. `search` ranks the candidates that
 pass the checks, and the first of them is the default config.
@@ -39,8 +39,9 @@ class Costs:
 
     Attributes:
       resources: The seconds that each resource is busy. They work at the same time.
-      launches: The seconds for the kernel's launch, and for whatever XLA runs around it.
-      slot_use: The share of the SMs' time that goes to useful work.
+      launch_seconds: The time for the kernel's launch, and for whatever XLA runs around it.
+      slot_use: The share of the SMs' time that goes to useful work, and not to padding or to
+        idling in the last wave.
       unhidden_share: Resources never overlap perfectly. This share of the time of all but the
         busiest one is added, so that of two plans with the same bound, the less busy one wins.
       unhidden_seconds: Any further time that nothing hides.
@@ -48,7 +49,7 @@ class Costs:
     """
 
     resources: Mapping[str, float]
-    launches: float
+    launch_seconds: float
     slot_use: float
     unhidden_share: float = 0.0
     unhidden_seconds: float = 0.0
@@ -60,9 +61,9 @@ def predict(costs: Costs) -> Prediction:
     bound = max(costs.resources.values())
     others = sum(costs.resources.values()) - bound
     unhidden = costs.unhidden_share * others + costs.unhidden_seconds
-    limits = {**costs.resources, "launches": costs.launches}
+    limits = {**costs.resources, "launches": costs.launch_seconds}
     return Prediction(
-        seconds=bound + unhidden + costs.launches,
+        seconds=bound + unhidden + costs.launch_seconds,
         limit=max(limits, key=limits.__getitem__),
         slot_use=costs.slot_use,
         bytes_moved=costs.bytes_moved,
@@ -112,12 +113,13 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
     def config_errors(self, plan: P) -> Iterator[str]:
         """Says why a candidate cannot run."""
 
-    @abc.abstractmethod
     def distance(self, plan: P) -> tuple[int, ...]:
         """Says how far a rejected candidate is from one that could run.
 
-        If all are rejected, the nearest one's error best shows what the caller's fields rule out.
+        This only chooses a message. If all candidates are rejected, the user sees the nearest
+        one's error, which best shows what the caller's fields rule out.
         """
+        return ()
 
     def costs(self, plan: P) -> Costs:
         raise NotImplementedError(f"{type(self).__name__} has no cost model")
@@ -135,7 +137,7 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
         return plans
 
     def variety(self, plan: P) -> Hashable:
-        """Plans that are equal in this are near enough that the tuner should try others first."""
+        """Groups plans that are much alike. The tuner tries one of each group before a second."""
         return None
 
     def tuning_order(self, plans: Sequence[P]) -> list[P]:
@@ -169,6 +171,8 @@ def search[Problem, C: Config, P: Plan](
         if error := next(errors, None):
             raise ConfigError(error)
     candidates = list(dict.fromkeys(kernel.candidates(problem, card, given)))
+    if not candidates:
+        raise ConfigError(f"the {kernel.family} kernel has no config for this on {card.name}")
     plans = [plan for plan in candidates if not any(kernel.config_errors(plan))]
     if not plans:
         raise ConfigError(next(kernel.config_errors(min(candidates, key=kernel.distance))))
@@ -211,7 +215,8 @@ def validate(config: Config, **allowed: Sequence[Any]) -> None:
             valid, expected = type(value) is int and value > 0, "a positive integer"
         else:
             valid = type(value) is type(choices[0]) and value in choices
-            expected = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+            *others, last = map(repr, choices)
+            expected = f"{', '.join(others)} or {last}" if others else last
             if isinstance(choices, range):
                 expected = f"an integer from {choices[0]} to {choices[-1]}"
         if value is not None and not valid:

@@ -33,8 +33,13 @@ class Plan:
     def config_errors(self): yield "too many stages"
 """,
     "shared/__init__.py": """
+from math import sin as wave
 FACTOR = 12
-def scale(x): return x * FACTOR
+FACTOR += 15
+TABLE = {}
+TABLE["key"] = 16
+TABLE.update(other=17)
+def scale(x): return x * FACTOR + wave(TABLE)
 def unused(x): return 13
 """,
     "other_kernel.py": "def execute(): return 14",
@@ -55,6 +60,10 @@ def unused(x): return 13
         ("10", "0", True),
         ("11", "0", True),
         ("12", "0", True),
+        ("15", "0", True),
+        ("16", "0", True),
+        ("17", "0", True),
+        ("sin as", "cos as", True),
         ("x * FACTOR", "x + FACTOR", True),
     ],
 )
@@ -68,6 +77,11 @@ def test_only_code_that_the_kernel_uses_changes_the_hash(tmp_path, old, new, cha
             (root / name).write_text(text.replace(old, replacement))
         hashes.add(code_hash.code_hash("lib.kernel", root=root))
     assert len(hashes) == 1 + changes
+
+
+def test_a_module_that_is_not_there_is_refused():
+    with pytest.raises(ValueError, match="absent is not a module"):
+        code_hash.code_hash("pallas_kernels.absent")
 
 
 def test_each_generations_kernel_has_a_hash_of_its_own():

@@ -240,7 +240,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         resources["L2"] = l2_bytes / (card.l2_gbps * 1e9)
         return Costs(
             resources=resources,
-            launches=self._launch_seconds(plan, copies),
+            launch_seconds=self._launch_seconds(plan, copies),
             slot_use=plan.slot_use,
             unhidden_share=self.UNHIDDEN_SHARE,
         )
@@ -488,7 +488,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
             launches += _xla_finish_seconds(plan, stored, plan.sums_columns)
         return Costs(
             resources=resources,
-            launches=launches,
+            launch_seconds=launches,
             slot_use=plan.slot_use,
             unhidden_share=self.UNHIDDEN_SHARE,
             unhidden_seconds=self.UNHIDDEN_L2_SHARE * resources["L2"],
@@ -633,7 +633,7 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         launches = LAUNCH_SECONDS * (1 + len(by_xla)) + sum(by_xla) / hbm_rate
         return Costs(
             resources=resources,
-            launches=launches + CLUSTER_SYNC_SECONDS * (plan.blocks > 1),
+            launch_seconds=launches + CLUSTER_SYNC_SECONDS * (plan.blocks > 1),
             slot_use=plan.slot_use,
             unhidden_share=self.UNHIDDEN_SHARE,
         )

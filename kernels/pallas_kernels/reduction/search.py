@@ -49,7 +49,8 @@ class Rows(Kernel[Problem, RowConfig, Geometry]):
         merges = bool(op.summarize and plan.parts > 1)
         return Costs(
             resources={"HBM": plan.bytes_moved / (card.sustained_gbps * 1e9)},
-            launches=LAUNCH_SECONDS * (1 + merges + plan.streamed + bool(op.column_reductions)),
+            launch_seconds=LAUNCH_SECONDS
+            * (1 + merges + plan.streamed + bool(op.column_reductions)),
             slot_use=min(1.0, plan.blocks * plan.parts * plan.blocks_per_row / card.sms),
             bytes_moved=plan.bytes_moved,
         )

@@ -19,6 +19,7 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.op import recording_problems
+from pallas_kernels.reduction.geometry import Problem as Rows
 
 
 def problems_of(case: Case, impl: Impl) -> list[Any]:
@@ -57,4 +58,6 @@ def _unnamed_case(problem: Any, card: Card | None) -> Case | None:
         case Attention():
             kind = "backward" if problem.gradients else "forward"
             return attention.attention_case(kind, dataclasses.replace(problem, packed=False))
-    return reduction.case_for(problem)
+        case Rows():
+            return reduction.case_for(problem)
+    return None

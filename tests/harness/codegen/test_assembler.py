@@ -76,7 +76,8 @@ def test_a_plain_program_compiles_with_the_wheels_ptxas_whatever_is_on_path(tmp_
 
 def test_the_wheels_ptxas_comes_first_but_not_its_nvcc(toolkit):
     toolkit("12.6.85")
-    assert ptxas.version() == importlib.metadata.version("nvidia-cuda-nvcc")
+    wheel = importlib.metadata.version("nvidia-cuda-nvcc")
+    assert ptxas.version() == wheel.partition(".post")[0]  # A post-release only repackages it.
     assert os.listdir(os.get_exec_path()[0]) == ["ptxas"]
 
 

@@ -15,6 +15,7 @@ from pallas_bench.errors import UsageError
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.suites import Origin
+from pallas_bench.suites.model_kernels.cases import case_for
 from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
 from pallas_bench.suites.reduction import suite as reduction
 from pallas_bench.tune import traced
@@ -40,6 +41,10 @@ def names(*arguments):
 def kernels_of(fn, *specs):
     case = pb.Case("model", specs, [pb.Impl("pallas", fn)], reference=fn)
     return traced.with_kernels_of_models(selection.variants_of(Origin("mine"), case))
+
+
+def test_a_problem_of_an_op_that_no_suite_has_gets_no_case():
+    assert case_for(object()) is None
 
 
 def test_a_winner_for_a_traced_problem_is_what_the_model_then_runs(tmp_path):
