@@ -471,7 +471,7 @@ def _key_block_pipelines(plan: Plan, stages: _Stages) -> dict[str, Pipeline]:
     smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, plan.card.arch, problem.queries)
     keys = smem_tiles(count=stages.kept, rows=TILE_KV)
     queries = smem_tiles(count=stages.streamed, rows=tile_q)
-    per_query = [plgpu.SMEM((stages.streamed, tile_q), jnp.float32)]
+    per_query = [mosaic.as_ref(plgpu.SMEM((stages.streamed, tile_q), jnp.float32))]
     return {
         "kv_pipeline": Pipeline.of([keys, keys], CONSUMERS),
         "q_pipeline": Pipeline.of([queries, queries, per_query, per_query], CONSUMERS),

@@ -43,13 +43,13 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
         if (given.tile_m or 0) > wgmma.MOST_TILE_M:
             yield f"tile_m={given.tile_m} is over the limit of {wgmma.MOST_TILE_M}"
         if not (layouts := self._layouts(problem, given)):
-            yield f"{wgmma.NEEDS}; tile_n must be a multiple of those channels"
+            yield f"{wgmma.LINES_REQUIREMENT}; tile_n must be a multiple of those channels"
         for layout in layouts:
             if (given.tile_n or 0) % (multiple := self._tile_n_multiple(layout)):
                 yield f"tile_n={given.tile_n} must be a multiple of {multiple} for these operands"
 
     def _layouts(self, problem: Problem, given: ConvConfig) -> list[Layout]:
-        takes_lines = wgmma.applies(problem)
+        takes_lines = wgmma.takes_lines(problem)
         # `tile_n` has another meaning in that tiling, so the tiling must then be named too.
         if given.tile_n:
             channels = summed_and_produced(problem)[1]
@@ -59,7 +59,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
 
     def _tile_n_multiple(self, layout: Layout) -> int:
         """A right operand with n contiguous arrives in whole swizzle lines."""
-        k_major = wgmma.plan_as_matmul(layout).transpose_b
+        k_major = wgmma.as_matmul(layout).transpose_b
         return 8 if k_major else tile_k(layout.problem, layout.tiling)
 
     def candidates(self, problem: Problem, card: Card, given: ConvConfig) -> Iterator[wgmma.Plan]:
@@ -74,7 +74,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
                     yield wgmma.plan_of(layout, tiles)
 
     def _drafts(self, layout: Layout, card: Card, given: ConvConfig) -> Iterator[wgmma_plan.Plan]:
-        matmul, multiple = wgmma.plan_as_matmul(layout), self._tile_n_multiple(layout)
+        matmul, multiple = wgmma.as_matmul(layout), self._tile_n_multiple(layout)
         columns = [size for size in WGMMA.COLUMNS if size % multiple == 0]
         fields = {
             "tile_m": useful_sizes(self.TILE_MS, matmul.m, at_least=128),
@@ -86,7 +86,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
         if layout.tiling == "lines":
             channels = summed_and_produced(layout.problem)[1]
             fields["tile_n"] = list(range(2 * channels, max(WGMMA.COLUMNS) + 1, channels))
-            make = functools.partial(wgmma.Tiles, channels=channels)
+            make = functools.partial(wgmma.LineTiles, channels=channels)
         for chosen in combinations(given, fields):
             chosen["multicast"] = "b" if chosen["multicast"] else "none"
             chosen["tile_k"] = tile_k(layout.problem, layout.tiling)
@@ -106,7 +106,7 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
         costs = WGMMA.tile_costs(plan.tiles, problem.bytes, copies)
         useful_share = problem.flops / plan.tiles.problem.flops
         if layout.tiling == "lines":
-            useful_share /= wgmma.TAPS
+            useful_share /= wgmma.LINE_TAPS
         return dataclasses.replace(costs, slot_use=costs.slot_use * useful_share)
 
 

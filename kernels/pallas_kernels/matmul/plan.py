@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -151,6 +151,19 @@ class WorkTile(NamedTuple):
     part: jax.Array
     m: jax.Array
     n: jax.Array
+
+
+class TilePosition(Protocol):
+    """Anything that has the fields of a `WorkTile`, such as the tile of a grouped matmul."""
+
+    @property
+    def batch(self) -> jax.Array: ...
+    @property
+    def part(self) -> jax.Array | int: ...
+    @property
+    def m(self) -> jax.Array: ...
+    @property
+    def n(self) -> jax.Array: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -155,8 +155,10 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         if any(wgmma_plan.tile_errors(draft)):
             return draft
         room = draft.card.arch.smem_bytes - draft.smem_bytes - 2048  # Less alignment and barriers.
-        if draft.inbox_in_stages:  # More stages can use what the inbox takes beyond this one.
-            room += max(0, draft.inbox_bytes - draft.stage_bytes)
+        if (
+            draft.partials_reuse_stages
+        ):  # More stages can use what the partial sums take beyond one.
+            room += max(0, draft.partials_bytes - draft.stage_bytes)
         fitting = 1 + room // draft.stage_bytes
         stages = max(1, min(fitting, wgmma_plan.MOST_DEFAULT_STAGES, draft.k_tiles))
         a, b = draft.operands
@@ -280,7 +282,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         epilogue = self._epilogue_cycles(plan) / plan.card.sustained_hertz
         later_waves = max(main_loop, epilogue) if plan.pingpong else main_loop + epilogue
         if plan.cluster_k:  # The other blocks' partial sums must arrive first.
-            epilogue += 1 / plan.card.sustained_hertz * plan.inbox_bytes / STORE_BYTES_PER_CYCLE
+            epilogue += 1 / plan.card.sustained_hertz * plan.partials_bytes / STORE_BYTES_PER_CYCLE
             later_waves = main_loop + epilogue
         return main_loop + epilogue + (plan.waves - 1) * later_waves
 
@@ -306,7 +308,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         arithmetic = max(
             instructions / self.ARITHMETIC_PER_CYCLE, transcendentals / TRANSCENDENTALS_PER_CYCLE
         )
-        loading = (has_input and not plan.stages_epilogue_input) / self.SINGLE_VALUES_PER_CYCLE
+        loading = (has_input and not plan.input_by_tma) / self.SINGLE_VALUES_PER_CYCLE
         return max(results * storing, values * (arithmetic + loading))
 
     def _stored_bytes(self, plan: wgmma_plan.Plan) -> int:
@@ -318,7 +320,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         seconds = LAUNCH_SECONDS + CLUSTER_SYNC_SECONDS * (plan.cluster_size > 1)
         if plan.cluster_k:  # Each wave is new blocks, which start together with empty stages.
             refilling = LOAD_LATENCY_SECONDS * (plan.waves - 1)
-            seconds += CLUSTER_SYNC_SECONDS * plan.inbox_in_stages + refilling
+            seconds += CLUSTER_SYNC_SECONDS * plan.partials_reuse_stages + refilling
         for size in copies:
             seconds += LAUNCH_SECONDS + 2 * size / (card.sustained_gbps * 1e9)
         if plan.stored_parts > 1 or plan.out_columns != problem.n:

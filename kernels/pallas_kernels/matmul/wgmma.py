@@ -1,7 +1,50 @@
-"""Launches the matmul kernel, which has one producer and two consumer warpgroups a block.
+"""Hopper's matmul kernel: persistent and warp-specialised, with TMA loads and `wgmma`.
 
-Another op that can be cut into the same tiles brings a `Dataflow` of its own.
+Grid. There is at most one block on each SM. The output is cut into (tile_m, tile_n) work tiles, and
+each block loops over its share of them, in the order that `plan.TileScheduler` gives.
+
+Roles. A block has three warpgroups of 128 threads. The last is the producer, which only issues TMA
+loads. The first two are consumers, which multiply and store. They have two ways to share the work:
+
+- Cooperative: both work on every tile, and each takes half of its rows.
+- Ping-pong (`plan.pingpong`): they take whole tiles alternately. An order barrier lets only one of
+  them into its main loop at a time, so one's epilogue runs while the other uses the tensor cores.
+
+Pipeline. Shared memory holds a ring of `plan.stages` slots. A slot holds one stage, which is a
+(tile_m, tile_k) tile of a and a (tile_k, tile_n) tile of b. Each slot has two mbarriers:
+
+    producer, for each step along k:          consumer, for each step along k:
+      wait for empty[slot]                      wait for full[slot]
+      start the TMA loads of a and b,           issue this stage's wgmma
+      which arrive on full[slot]                wait until the previous wgmma has finished
+                                                arrive on empty[previous slot]
+
+So one `wgmma` is always running while the next is issued. The ring does not restart between work
+tiles: the producer loads the next tile's first stages while the consumers are in the epilogue.
+
+Multicast. With `plan.multicast`, a cluster of two blocks takes two neighbouring tiles that need the
+same tile of a (or of b). Each block loads half of it, and TMA writes that half into both blocks. So
+the empty barriers then count the consumers of both blocks.
+
+Epilogue. The sums stay in registers, as float32 accumulators of 64 rows. A consumer takes them in
+subtiles of 8 KiB. It applies scales, bias, activation and residual to one, writes it to one of its
+two staging buffers in shared memory, and starts a TMA store from there.
+
+Swap. A `wgmma` has 64 rows, but as few as 8 columns, and only its left operand may come from
+registers. So for a small m, or for weights that must be converted, `plan.swap` computes the
+transposed product. "Rows" and "columns" below are `wgmma`'s: m and n as a rule, n and m if swapped.
+
+Reading Pallas. This Python runs once, to trace the code of one warpgroup. A Python `if` or `for` is
+resolved then, as a template's would be. `pl.when`, `lax.cond`, `pl.loop` and `lax.fori_loop` are
+branches and loops on the GPU. A `jax.Array` is a value in registers. A `Ref` is memory, where
+`ref.at[...]` is a view and `pl.ds(start, size)` is a slice. One elected thread issues each copy.
+
+The file follows that order: the entry point, the two roles, the main loop, the loads and the
+epilogue. The optional features come last, and a plain matmul uses none of them. wgmma_plan.py has
+the sizes. The grouped matmul and the convolution are subclasses of `MatmulKernel`.
 """
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -10,8 +53,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +62,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
-from pallas_kernels._jax.mosaic import Ref, round_loads_to_tf32
+from pallas_kernels._jax.mosaic import Index, Ref, as_ref
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
@@ -31,22 +73,575 @@ from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP
 from pallas_kernels.matmul import plan as matmul_plan
 from pallas_kernels.matmul import prologue
 from pallas_kernels.matmul.epilogue import Epilogue
-from pallas_kernels.matmul.formats import GROUP, Converted, Groups
+from pallas_kernels.matmul.formats import GROUP, Converted, Groups, Scales
 from pallas_kernels.matmul.operands import Operand, pad_to
-from pallas_kernels.matmul.plan import Stored, TileScheduler, WorkTile
-from pallas_kernels.matmul.wgmma_plan import CONSUMERS, INPUT_SLOTS, OUT_SLOTS, STRIP, Plan
+from pallas_kernels.matmul.plan import Stored, TilePosition
+from pallas_kernels.matmul.wgmma_plan import CONSUMERS, INPUT_SLOTS, OUT_SLOTS, SUMS_WIDTH, Plan
 
-# Takes an operand's tiles to shared memory, where `wgmma` reads them in tiles of 8 rows.
-#
-# One TMA copy makes such tiles, but only from an array that divides into them. A ragged array takes
-# a copy for each swizzle line of the tile's width. At that width, plain rows are tiles too.
+ACCUMULATOR_LAYOUT = plgpu.Layout.WGMMA  # Which thread holds which value of a `wgmma`'s result.
+
+# Takes a slot, and issues its stage's `wgmma`s. It yields after each, so that the loop can wait.
+type Wgmmas = Callable[[jax.Array], Iterator[None]]
+type Corner = tuple[jax.Array, jax.Array]  # A position in the output, along m and along n.
 
 
-BOX_ROWS = 256  # The most that one TMA copy takes.
+# The entry point.
+
+
+def execute(
+    plan: Plan,
+    a: jax.Array,
+    b: jax.Array,
+    scales: Scales,
+    bias: jax.Array | None,
+    *other_inputs: jax.Array | None,
+) -> jax.Array | tuple[jax.Array, ...]:
+    """Runs a matmul on this kernel. `execute` in plan.py describes the arrays and the result."""
+    if not plan.card.arch.distributed_smem:  # JAX's interpreter adds a split k in a second launch.
+        plan = dataclasses.replace(plan, cluster_k=False)
+    return matmul_plan.execute(_launch, plan, a, b, scales, bias, *other_inputs)
+
+
+def _launch(plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
+    outputs = MatmulKernel(plan).launch(Inputs.of(plan, operands, epilogue))
+    matrices = [x.reshape(-1, plan.problem.m, plan.out_columns) for x in outputs.matrices]
+    return Stored(matrices, outputs.column_sums)
+
+
+# The kernel's arguments. A field is None or empty if the plan lacks its feature.
+
+
+class Inputs[T](NamedTuple):
+    """What the kernel reads from global memory: arrays outside the kernel, and refs inside it."""
+
+    a: T
+    b: T
+    group_scales: T | None = None  # Of quantised weights. They pass through the pipeline.
+    operand_scales: Sequence[T] = ()  # Of a and of b, if both have 8 bits.
+    prologue_vectors: Sequence[T] = ()
+    group_sizes: T | None = None  # Of a grouped matmul.
+    epilogue: Epilogue[T] = Epilogue()
+
+    @staticmethod
+    def of(
+        plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]
+    ) -> Inputs[jax.Array]:
+        """Names the arrays of `plan.kernel_inputs`, which any prologue's vectors follow."""
+        a, b, *rest = operands
+        if plan.problem.format.scales_both:
+            return Inputs(a, b, operand_scales=rest, epilogue=epilogue)
+        group_scales = rest.pop(0) if plan.group_scales else None
+        return Inputs(a, b, group_scales, prologue_vectors=rest, epilogue=epilogue)
+
+
+class Outputs[T](NamedTuple):
+    """What the kernel writes to global memory."""
+
+    matrices: list[T]  # The result, and perhaps the values before the activation.
+    column_sums: T | None
+    prologue_rows: T | None
+
+
+class Stage[T](NamedTuple):
+    """One value, such as a buffer or its loader, for each tile that a stage holds."""
+
+    a: T
+    b: T
+    group_scales: T | None = None
+
+    def map[U](self, function: Callable[[T], U]) -> Stage[U]:
+        scales = None if self.group_scales is None else function(self.group_scales)
+        return Stage(function(self.a), function(self.b), scales)
+
+
+class Scratch(NamedTuple):
+    """A block's shared memory and barriers."""
+
+    # The pipeline's buffers and the slots of `PeerPartials`, which may be the same bytes.
+    stages_and_partials: tuple[Stage[Ref], Sequence[Ref]]
+    pipeline: Pipeline
+    staging: Ref  # The epilogue's buffers, indexed by consumer and then by slot.
+    input_slots: InputSlots | None
+    peer_partials: PeerPartials | None
+    order: OrderBarrier | None
+    prologue: PrologueScratch | None
+    producer_barrier: Ref | None  # For a subclass whose producer waits for its own loads.
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The kernel's refs, as one warpgroup of a block sees them."""
+
+    warpgroup: jax.Array  # 0 or 1 in a consumer, and 2 in the producer.
+    inputs: Inputs[Ref]
+    outputs: Outputs[Ref]
+    scratch: Scratch
+
+    @property
+    def stages(self) -> Stage[Ref]:
+        """The pipeline's buffers. The first axis of each is the slot."""
+        stages, _ = self.scratch.stages_and_partials
+        return stages
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Holds the tensor cores for this consumer, if the consumers take turns."""
+        order = self.scratch.order
+        return order.turn(self.warpgroup) if order else contextlib.nullcontext()
+
+
+# The kernel: its launch, its producer and its consumers.
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulKernel[Work: TilePosition]:
+    """The kernel for one plan. Another op overrides where its tiles come from and go to.
+
+    Below, `index` counts the work tiles that this block has taken, and `work` says where one lies.
+    """
+
+    plan: Plan
+
+    def launch(self, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+        plan = self.plan
+
+        def make_roles(
+            warpgroup: jax.Array, inputs: Inputs[Ref], outputs: Outputs[Ref], scratch: Scratch
+        ) -> Roles:
+            return self.roles(Block(warpgroup, inputs, outputs, scratch))
+
+        epilogue = inputs.epilogue.map_vectors(functools.partial(_readable_vector, plan))
+        out_types = Outputs(
+            matrices=[self.out_type()] * epilogue.results,
+            column_sums=plan.column_sums_type if plan.sums_columns else None,
+            prologue_rows=_prologue_rows_type(plan) if plan.problem.prologue else None,
+        )
+        (outputs,) = warp_specialized.run(
+            make_roles,
+            inputs._replace(epilogue=epilogue),
+            card=plan.card,
+            name=self.name,
+            out_type=[out_types],
+            scratch=[self.scratch()],
+            clusters=plan.clusters,
+            cluster=plan.cluster_size,
+            consumers=CONSUMERS,
+            registers=self._registers(),
+            producer_warp=self.one_producer_warp,
+            prefetch=functools.partial(_prefetch_weights, self) if self.prefetches else None,
+        )
+        return outputs
+
+    def roles(self, block: Block) -> Roles:
+        tiles = self.plan.scheduler.count()
+        producer = functools.partial(self._producer, block, tiles)
+        consumer = functools.partial(self._consumer, block, tiles)
+        return producer, consumer
+
+    # The producer.
+
+    def _producer(self, block: Block, tiles: jax.Array) -> None:
+        loading = _await_prologue(self.plan, block) if self.plan.problem.prologue else block
+
+        @pl.loop(0, tiles)
+        def _each_tile(index: jax.Array) -> None:
+            self.load_tile(loading, index, self._work_tile(index))
+
+        self.round_loads_to_tf32(block)
+
+    def load_tile(self, block: Block, index: jax.Array, work: Work) -> None:
+        """Loads each stage of a work tile, as soon as a slot is empty."""
+        loop = self.mainloop(block, index, work)
+
+        def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
+            block.scratch.pipeline.acquire(slot)
+            full = loop.full_barrier(slot)
+            stage = block.stages.map(lambda buffer: buffer.at[slot])
+            self.load_stage(block, work, step, stage, full)
+            return loop.next_slot(slot)
+
+        lax.fori_loop(0, loop.steps, load_step, loop.first_slot())
+
+    def load_stage(
+        self, block: Block, work: Work, step: jax.Array, stage: Stage[Ref], full: Ref
+    ) -> None:
+        """Starts the TMA loads of one stage. Each of them arrives on the barrier `full`."""
+        k, loader = self.k_tile(work, step), self.loaders.a
+        a = block.inputs.a if self.plan.problem.prologue else in_batch(block.inputs.a, work)
+        loader.load(a, loader.corner(work.m, k), stage.a, full)
+        self.load_weights(block, work, k, stage, full)
+
+    def load_weights(
+        self, block: Block, work: Work, k: jax.Array, stage: Stage[Ref], full: Ref
+    ) -> None:
+        """Starts the loads of the `k`th tile of b, and of any scales that go with it."""
+        loader = self.loaders.b
+        loader.load(in_batch(block.inputs.b, work), loader.corner(work.n, k), stage.b, full)
+        if loader_of_scales := self.loaders.group_scales:
+            assert block.inputs.group_scales is not None and stage.group_scales is not None
+            scales = in_batch(block.inputs.group_scales, work)
+            corner = loader_of_scales.corner(work.n, k)
+            loader_of_scales.load(scales, corner, stage.group_scales, full)
+
+    def round_loads_to_tf32(self, block: Block) -> None:
+        """Makes TMA round float32 operands. It edits the loads that have been traced so far."""
+        rows = block.outputs.prologue_rows
+        a = block.inputs.a if rows is None else rows
+        mosaic.round_loads_to_tf32(self.plan.card.arch, [a, block.inputs.b])
+
+    # The consumers.
+
+    def _consumer(self, block: Block, tiles: jax.Array) -> None:
+        if self.plan.problem.prologue:
+            _run_prologue(self.plan, block)
+        # In ping-pong, a consumer takes every other tile. Otherwise both take all of them.
+        first, stride = (block.warpgroup, CONSUMERS) if self.plan.pingpong else (0, 1)
+        own_tiles = lax.div(tiles - first + stride - 1, jnp.int32(stride))
+
+        @pl.loop(0, own_tiles)
+        def _each_tile(count: jax.Array) -> None:
+            index = first + count * stride
+            self.compute_tile(block, index, self._work_tile(index))
+
+        self.even_out_turns(block, one_turn_short=own_tiles * CONSUMERS < tiles)
+
+    def even_out_turns(self, block: Block, one_turn_short: jax.Array) -> None:
+        """Takes an empty turn if need be, since the order barrier needs equally many from both."""
+        if block.scratch.order:
+
+            @pl.when(one_turn_short)
+            def _empty_turn() -> None:
+                with block.turn():
+                    pass
+
+    def compute_tile(self, block: Block, index: jax.Array, work: Work) -> None:
+        """Multiplies and stores this consumer's part of a work tile."""
+        plan = self.plan
+        writer = self.writer(block, work)
+        column_sums = _column_sums(self, block, work, writer)
+        operand_scales = _operand_scales(plan, block, work, writer)
+
+        def compute(*accs: Ref) -> None:
+            # These loads are for the epilogue. Starting them now hides them behind the main loop.
+            early_vectors = writer.load_early_vectors()
+            epilogue_input = _start_epilogue_input(self, block, work, writer)
+
+            # The main loop.
+            if operand_scales and plan.promotion:
+                sums = _promoting_main_loop(self, block, index, work, operand_scales)
+            else:
+                wgmmas = self.wgmmas(block, accs)
+                of_columns = self.mainloop(block, index, work).multiply(wgmmas, column_sums)
+                sums = Sums([acc[...] for acc in accs], of_columns)
+            if operand_scales:
+                sums = Sums(operand_scales.apply_constant(sums.products), sums.of_columns)
+
+            # The epilogue.
+            def store(sums: Sums) -> None:
+                writer.store(sums.products, early_vectors, epilogue_input)
+                if column_sums and sums.of_columns is not None:
+                    column_sums.store(sums.of_columns)
+
+            if plan.cluster_k:
+                _add_across_cluster(block, sums, store)
+            else:
+                store(sums)
+
+        if plan.promotion:  # That loop keeps its totals in ordinary registers.
+            compute()
+        else:
+            widths = [plan.columns] * plan.accumulators
+            dtype = plan.problem.format.accumulator
+            warp_specialized.with_accumulators(compute, *widths, dtype=dtype)
+
+    def wgmmas(self, block: Block, accs: Sequence[Ref]) -> Wgmmas:
+        """Returns the function that adds the product of one stage to the accumulators."""
+        plan, format = self.plan, self.plan.problem.format
+        groups = own_row_groups(plan, block)
+        if isinstance(format, Converted):
+            return _converting_wgmmas(self, format, block, accs, groups)
+
+        def issue(slot: jax.Array) -> Iterator[None]:
+            stage, whole_k = self.stage_tiles(block, slot), pl.ds(0, plan.tile_k)
+            by_group = [_wgmma_operands(plan, stage, group, whole_k) for group in groups]
+            for slice_of_k in zip(*by_group, strict=True):
+                for acc, (left, right) in zip(accs, slice_of_k, strict=True):
+                    plgpu.wgmma(acc, left, right)
+                    yield
+
+        return issue
+
+    def writer(self, block: Block, work: Work) -> TileWriter:
+        """Returns what stores this consumer's part of a work tile."""
+        plan = self.plan
+        first_row = 0 if plan.pingpong else block.warpgroup * plan.consumer_rows
+        return TileWriter(
+            plan=plan,
+            outs=[self.out_matrix(out, work) for out in block.outputs.matrices],
+            staging=block.scratch.staging.at[block.warpgroup],
+            epilogue=block.inputs.epilogue.map_vectors(lambda ref: in_batch(ref, work)),
+            m_start=work.m * plan.tile_m + (0 if plan.swap else first_row),
+            n_start=work.n * plan.tile_n + (first_row if plan.swap else 0),
+        )
+
+    # Where a work tile lies, in the pipeline and in global memory.
+
+    def _work_tile(self, index: jax.Array) -> Work:
+        # A subclass with another type of work tile has its own `roles`, and never comes here.
+        return cast("Work", self.plan.scheduler.work_tile(index))
+
+    def mainloop(self, block: Block, index: jax.Array, work: Work) -> Mainloop:
+        return Mainloop(self.plan, block, index, self.plan.steps)
+
+    def k_tile(self, work: TilePosition, step: jax.Array) -> jax.Array:
+        """Returns which tile along k a step reads. If k is split, a work tile has only one part."""
+        return work.part * self.plan.steps + step
+
+    def stage_tiles(self, block: Block, slot: jax.Array) -> Stage[Ref]:
+        """Returns the tiles in a slot, in the form in which `wgmma` reads them."""
+        loaders, stage = self.loaders, block.stages.map(lambda buffer: buffer.at[slot])
+        return stage._replace(a=loaders.a.for_wgmma(stage.a), b=loaders.b.for_wgmma(stage.b))
+
+    def out_matrix(self, out: Ref, work: Work) -> Ref:
+        """Returns the matrix of an output that a work tile lies in."""
+        plan = self.plan
+        return out.at[work.batch * plan.stored_parts + (0 if plan.cluster_k else work.part)]
+
+    def input_matrix(self, epilogue_input: Ref, work: Work) -> Ref:
+        """Returns the matrix of the epilogue's input that a work tile lies in."""
+        return in_batch(epilogue_input, work)
+
+    # What the launch needs to know.
+
+    @property
+    def name(self) -> str:
+        return "pallas_matmul"
+
+    @property
+    def one_producer_warp(self) -> bool:
+        """Whether three of the producer's four warps stay idle."""
+        return False
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether a block prefetches its first weights while the kernel before it still runs."""
+        return self.plan.problem.thin
+
+    @functools.cached_property
+    def loaders(self) -> Stage[TileLoader]:
+        plan = self.plan
+        (a, b), scales = plan.operands, plan.group_scales
+        return Stage(
+            a=_loader(plan, a, multicast=plan.multicast == "a"),
+            b=_loader(plan, b, multicast=plan.multicast == "b"),
+            group_scales=_loader(plan, scales, multicast=False) if scales else None,
+        )
+
+    @property
+    def copies_per_stage(self) -> int:
+        return sum(loader.copies for loader in self.loaders if loader)
+
+    def stage_buffers(self) -> Stage[Ref]:
+        return self.loaders.map(lambda loader: loader.buffer(self.plan.stages))
+
+    def scratch(self) -> Scratch:
+        plan = self.plan
+        teams = CONSUMERS if plan.pingpong else 1
+        pipeline = Pipeline.barriers_only(
+            stages=plan.stages,
+            copies=self.copies_per_stage,
+            readers=CONSUMERS // teams,
+            multicast=plan.multicast != "none",
+            teams=teams,
+        )
+        buffers = self.stage_buffers(), PeerPartials.slots(plan) if plan.cluster_k else []
+        if plan.partials_reuse_stages:  # The kernel still gets a pair.
+            buffers = cast("tuple[Stage[Ref], list[Ref]]", plgpu.RefUnion(*buffers))
+        return Scratch(
+            stages_and_partials=buffers,
+            pipeline=pipeline,
+            staging=staging_buffers(plan),
+            input_slots=InputSlots.of(plan) if plan.input_by_tma else None,
+            peer_partials=PeerPartials.of(plan) if plan.cluster_k else None,
+            order=OrderBarrier.among(CONSUMERS) if plan.takes_turns else None,
+            prologue=PrologueScratch.of() if plan.problem.prologue else None,
+            producer_barrier=None,
+        )
+
+    def out_type(self) -> jax.ShapeDtypeStruct:
+        plan = self.plan
+        columns: tuple[int, ...] = (plan.out_columns,)
+        if plan.paired and not plan.card.arch.ref_layouts:
+            # Paired columns are staged as (n / 2, 2), and JAX's interpreter cannot reshape a ref.
+            columns = (plan.out_columns // 2, 2)
+        shape = (plan.problem.batch * plan.stored_parts, plan.problem.m, *columns)
+        return jax.ShapeDtypeStruct(shape, plan.out_dtype)
+
+    def _registers(self) -> tuple[int, int]:
+        """Returns how the producer and a consumer share the 3 x 168 registers that they start with.
+
+        A producer that issues many copies needs more for their coordinates. Consumers can spare
+        those only if their accumulators are small.
+        """
+        if self.copies_per_stage > 8 and self.plan.accumulator_registers <= 128:
+            return 56, 224
+        return 40, 232
+
+
+class Sums(NamedTuple):
+    """What one consumer's main loop leaves in registers."""
+
+    products: list[jax.Array]  # One array for each accumulator.
+    of_columns: jax.Array | None  # The total of `ColumnSums`.
+
+
+def in_batch(ref: Ref, work: TilePosition) -> Ref:
+    """Returns a work tile's matrix. An array with a single matrix shares it with the batch."""
+    return ref.at[work.batch if ref.shape[0] > 1 else 0]
+
+
+def own_row_groups(plan: Plan, block: Block) -> list[Index]:
+    """Returns which of a tile's groups of `plan.row_group` rows this consumer computes."""
+    count = plan.consumer_rows // plan.row_group
+    first = 0 if plan.pingpong else block.warpgroup * count
+    return [first + offset for offset in range(count)]
+
+
+# The main loop.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    """One work tile's passage through the pipeline, in which it takes `steps` consecutive slots.
+
+    Attributes:
+      index: The number of work tiles that the block has taken before this one.
+      steps_before: The steps of all those tiles. It is given only if tiles differ in their steps.
+    """
+
+    plan: Plan
+    block: Block
+    index: jax.Array
+    steps: Index
+    steps_before: jax.Array | None = None
+
+    def multiply(self, wgmmas: Wgmmas, column_sums: ColumnSums | None) -> jax.Array | None:
+        """Runs a consumer's loop over k, until all `wgmma`s are done. Returns any column sums."""
+        # With a single slot, nothing can be loaded until the `wgmma`s that read it have finished.
+        overlaps, unroll = self.plan.stages > 1, self.plan.unroll
+        # A step hands the next one its own slot, and the column sums so far.
+        type Carry = tuple[jax.Array, jax.Array | None]
+
+        def step(slot: jax.Array, previous: jax.Array | None, total: jax.Array | None) -> Carry:
+            plgpu.barrier_wait(self.full_barrier(slot))
+            for count, _ in enumerate(wgmmas(slot)):
+                plgpu.wgmma_wait(1 if overlaps else 0)  # That many may still be running.
+                if count == 0:
+                    # Only this stage's first `wgmma` is running, so the one before has been read.
+                    if overlaps and previous is not None:
+                        self.release(previous)
+                    if column_sums and total is not None:
+                        total = column_sums.add(slot, total)
+            if not overlaps:
+                self.release(slot)
+            return slot, total
+
+        def next_steps(count: int, carry: Carry) -> Carry:
+            for _ in range(count):
+                previous, total = carry
+                carry = step(self.next_slot(previous), previous, total)
+            return carry
+
+        # The first step has no slot to release, so it stands before the loop. So do the steps that
+        # fill no whole trip: after the loop, they would make ptxas serialise the `wgmma`s.
+        trips, left_over = self.steps - 1, 0
+        if unroll > 1:
+            assert isinstance(trips, int)
+            trips, left_over = divmod(trips, unroll)
+        zeros = column_sums.zeros() if column_sums else None
+        with self.block.turn():
+            carry = next_steps(left_over, step(self.first_slot(), None, zeros))
+            if not isinstance(trips, int) or trips > 0:
+                carry = lax.fori_loop(0, trips, lambda _, carry: next_steps(unroll, carry), carry)
+        last_slot, total = carry
+        if overlaps:
+            plgpu.wgmma_wait(0)
+            self.release(last_slot)
+        return total
+
+    def each_stage[T](self, visit: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
+        """Runs a loop with no overlap. `visit(step, slot, carry)` must release its slot."""
+
+        def wait_and_visit(step: jax.Array, state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            slot, carry = state
+            plgpu.barrier_wait(self.full_barrier(slot))
+            return self.next_slot(slot), visit(step, slot, carry)
+
+        _, carry = lax.fori_loop(0, self.steps, wait_and_visit, (self.first_slot(), carry))
+        return carry
+
+    def release(self, slot: jax.Array) -> None:
+        if self.plan.problem.format.in_registers:
+            plgpu.commit_smem()  # This fence orders the threads' loads before TMA's next write.
+        self.block.scratch.pipeline.free(slot)
+
+    def full_barrier(self, slot: jax.Array) -> Ref:
+        """In ping-pong, each consumer has its own barriers, so that it sees all of their phases."""
+        if self.plan.pingpong:
+            consumer = lax.rem(self.index, jnp.int32(CONSUMERS))
+            slot += consumer * self.plan.stages
+        return self.block.scratch.pipeline.full.at[slot]
+
+    def first_slot(self) -> jax.Array:
+        stages, steps_before = self.plan.stages, self.steps_before
+        if steps_before is None:
+            steps_before = self.index * (self.steps % stages)
+        return lax.rem(steps_before, jnp.int32(stages))
+
+    def next_slot(self, slot: jax.Array) -> jax.Array:
+        stages = self.plan.stages
+        if stages.bit_count() == 1:
+            return (slot + 1) & (stages - 1)
+        return lax.select(slot == stages - 1, jnp.int32(0), slot + 1)
+
+
+def _wgmma_operands(
+    plan: Plan, stage: Stage[Ref], group: Index, span: pl.Slice
+) -> Iterator[tuple[Ref, Ref]]:
+    """Yields the left and right operands that multiply one group of 64 rows, over a `span` of k.
+
+    There is one pair as a rule, and Pallas cuts it into instructions. But if an operand was loaded
+    by lines along k, there is a pair for each line.
+    """
+    a, b = plan.operands
+    depth = min([span.size, *(x.line for x in (a, b) if x.ragged and x.axes[0] != "k")])
+    left, right = (stage.b, stage.a) if plan.swap else (stage.a, stage.b)
+    left_operand, right_operand = (b, a) if plan.swap else (a, b)
+    for start in range(span.start, span.start + span.size, depth):
+        rows, ks = pl.ds(group * WGMMA_M, WGMMA_M), pl.ds(start, depth)
+        columns = pl.ds(0, plan.columns)
+        yield (
+            transposed(left.at[ks, rows]) if left_operand.axes[0] == "k" else left.at[rows, ks],
+            right.at[ks, columns]
+            if right_operand.axes[0] == "k"
+            else transposed(right.at[columns, ks]),
+        )
+
+
+# The loads.
+
+MOST_BOX_ROWS = 256  # The most that one TMA copy takes along an axis.
+
+
+def _loader(plan: Plan, operand: Operand, multicast: bool) -> TileLoader:
+    # JAX's interpreter has no layouts, so it loads even a ragged array in one copy.
+    by_lines = operand.ragged and plan.card.arch.ref_layouts
+    return (LineLoader if by_lines else TileLoader)(operand, multicast, plan.card.arch)
 
 
 @dataclasses.dataclass(frozen=True)
 class TileLoader:
+    """Loads an operand's tile in one TMA copy, which also puts it in the layout of `wgmma`."""
+
     operand: Operand
     multicast: bool
     arch: Arch
@@ -55,1120 +650,740 @@ class TileLoader:
     def copies(self) -> int:
         return 1
 
-    def buffer(self, stages: int) -> Any:
+    def buffer(self, stages: int) -> Ref:
         operand = self.operand
         if not operand.swizzle:
-            return plgpu.SMEM((stages, *operand.tile), operand.dtype)
+            return as_ref(plgpu.SMEM((stages, *operand.tile), operand.dtype))
         return smem.tiles(stages, operand.tile, operand.dtype, operand.swizzle)
 
-    def load(self, gmem: Ref, corner: Sequence[Any], stage: Ref, barrier: Ref) -> None:
-        self._copy(gmem, corner, stage, barrier)
-
-    def prefetch(self, gmem: Ref, corner: Sequence[Any]) -> None:
-        """Starts a tile on its way to L2."""
-        tile = self.operand.tile
-        box = [size if size <= BOX_ROWS else math.gcd(size, BOX_ROWS) for size in tile]
-        for offsets in itertools.product(*map(range, [0] * len(tile), tile, box)):
-            starts = (start + offset for start, offset in zip(corner, offsets, strict=True))
-            plgpu.async_prefetch(gmem.at[*map(pl.ds, starts, box)])
-
-    def corner(self, outer: Any, k: Any) -> list[Any]:
-        """Of the tile that is the `outer`th along m or n, and the `k`th along k."""
+    def corner(self, outer: Index, k: Index) -> list[Index]:
+        """Returns the start of the tile that is the `outer`th along m or n, and the `k`th on k."""
         index, operand = {"outer": outer, "k": k, "fixed": 0}, self.operand
         return [index[axis] * size for axis, size in zip(operand.axes, operand.tile, strict=True)]
 
-    def tiles(self, stage: Ref) -> Ref:
-        return stage
-
-    def _copy(self, gmem: Ref, corner: Sequence[Any], target: Ref, barrier: Ref) -> None:
-        window = gmem.at[*map(pl.ds, corner, target.shape)]
+    def load(self, matrix: Ref, corner: Sequence[Index], tile: Ref, full: Ref) -> None:
+        """Starts to copy from `corner` of a matrix. TMA fills in zeros past the matrix's edges."""
+        window = matrix.at[*map(pl.ds, corner, tile.shape)]
         cluster = CLUSTER if self.multicast else None
-        plgpu.copy_gmem_to_smem(window, target, barrier, collective_axes=cluster)
+        plgpu.copy_gmem_to_smem(window, tile, full, collective_axes=cluster)
 
+    def for_wgmma(self, tile: Ref) -> Ref:
+        return tile
 
-class LineLoader(TileLoader):
-    @property
-    def _box_rows(self) -> int:
-        """A multicast halves them, and each half must be whole tiles."""
-        rows, step = self.operand.tile[0], 16 if self.multicast else 8
-        return max(count for count in range(step, BOX_ROWS + 1, step) if rows % count == 0)
 
-    @property
-    def _offsets(self) -> list[tuple[int, int]]:
-        (rows, width), line = self.operand.tile, self.operand.line
-        return list(itertools.product(range(0, rows, self._box_rows), range(0, width, line)))
-
-    @property
-    def copies(self) -> int:
-        return len(self._offsets)
-
-    def buffer(self, stages: int) -> Any:
-        operand, (rows, width) = self.operand, self.operand.tile
-        shape = (stages, width // operand.line, rows, operand.line)
-        return smem.line_stages(shape, operand.dtype, self.arch)
-
-    def load(self, gmem: Ref, corner: Sequence[Any], stage: Ref, barrier: Ref) -> None:
-        for row, column in self._offsets:
-            rows = smem.as_rows(stage.at[column // self.operand.line])
-            target = rows.at[pl.ds(row, self._box_rows)]
-            self._copy(gmem, (corner[0] + row, corner[1] + column), target, barrier)
-
-    def tiles(self, stage: Ref) -> Ref:
-        return mosaic.as_ref(Lines(stage))
-
-
-@dataclasses.dataclass(frozen=True)
-class Lines:
-    """Stands for a stage's ref, but gives only windows that are exactly one line wide."""
-
-    stage: Ref
-
-    @property
-    def at(self) -> "Lines":
-        return self
-
-    def __getitem__(self, window: tuple[Any, pl.Slice]) -> Ref:
-        (rows, columns), line = window, self.stage.shape[-1]
-        assert columns.size == line, "the plan should have padded this operand"
-        return smem.as_tiles(self.stage.at[columns.start // line]).at[rows]
-
-
-def loaders(plan: Plan) -> list[TileLoader]:
-    """For a, b and any staged scales. Without ref layouts, any array loads in one copy."""
-    arch = plan.card.arch
-    by_lines = LineLoader if arch.ref_layouts else TileLoader
-    return [
-        (by_lines if operand.ragged else TileLoader)(operand, plan.multicast == name, arch)
-        for name, operand in zip(("a", "b", "scales"), plan.staged, strict=False)
-    ]
-
-
-def stage_tiles(plan: Plan, smems: Sequence[Ref], slot: Any) -> list[Ref]:
-    """One stage of each buffer, as `wgmma` reads it."""
-    return [x.tiles(ref.at[slot]) for x, ref in zip(loaders(plan), smems, strict=True)]
-
-
-# The main loop over k, in which one `wgmma` runs while the next is prepared.
-
-
-# Given a slot, issues one `wgmma` each time that it is advanced.
-type Mmas = Callable[[jax.Array], Iterator[None]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Mainloop:
-    """A block's `index`-th work tile takes `steps` consecutive slots of the pipeline.
-
-    Where tiles differ in their steps, `before` is the sum of those of the earlier tiles.
-    """
-
-    pipeline: Pipeline
-    steps: Any
-    pingpong: bool
-    # Whether consumers read stages into registers, which TMA does not see without a fence.
-    register_reads: bool
-    before: jax.Array | None = None
-
-    @property
-    def in_flight(self) -> int:
-        """How many `wgmma`s run on while the next is prepared, and so how late a slot is freed."""
-        return min(1, self.pipeline.stages - 1)
-
-    def produce(self, index: jax.Array, load: Callable[[jax.Array, jax.Array, Ref], None]) -> None:
-        """Calls `load(step, slot, barrier)` for each step of a tile, as slots come free."""
-
-        def produce_slot(step: jax.Array, slot: jax.Array) -> jax.Array:
-            self.pipeline.acquire(slot)
-            load(step, slot, self._full(index, slot))
-            return self._after(slot)
-
-        lax.fori_loop(0, self.steps, produce_slot, self._first_slot(index))
-
-    def consume(
-        self,
-        index: jax.Array,
-        mmas: Mmas,
-        unroll: int,
-        turn: AbstractContextManager[None],
-        fold: Callable[[jax.Array, Any], Any] = lambda slot, total: total,
-        total: Any = None,
-    ) -> Any:
-        """Multiplies each stage of a tile, issuing within `turn`. No `wgmma` is left running.
-
-        While a stage's first `wgmma` runs, `fold(slot, total)` may read it. Returns the last total.
-        """
-
-        def consume_slot(slot: jax.Array, previous: jax.Array | None, total: Any) -> Any:
-            plgpu.barrier_wait(self._full(index, slot))
-            for issued, _ in enumerate(mmas(slot)):
-                plgpu.wgmma_wait(self.in_flight)
-                if self.in_flight and issued == 0 and previous is not None:
-                    self._release(previous)
-                if issued == 0:
-                    total = fold(slot, total)
-            if not self.in_flight:
-                self._release(slot)
-            return slot, total
-
-        def advance(state: Any, count: int) -> Any:
-            for _ in range(count):
-                state = consume_slot(self._after(state[0]), *state)
-            return state
-
-        rounds, rest = divmod(self.steps - 1, unroll) if unroll > 1 else (self.steps - 1, 0)
-        with turn:
-            state = consume_slot(self._first_slot(index), None, total)
-            state = advance(state, rest)  # Placed after the loop, these make ptxas serialise.
-            if self.before is not None or rounds:
-                state = lax.fori_loop(0, rounds, lambda _, state: advance(state, unroll), state)
-        last, total = state
-        if self.in_flight:
-            plgpu.wgmma_wait(0)
-            self._release(last)
-        return total
-
-    def consume_serially(self, index: jax.Array, add: Callable[..., Any], total: Any) -> Any:
-        """Calls `add(step, slot, total, release)` on each stage, and returns the last total."""
-
-        def consume_slot(step: jax.Array, state: Any) -> Any:
-            slot, total = state
-            plgpu.barrier_wait(self._full(index, slot))
-            return self._after(slot), add(step, slot, total, lambda: self._release(slot))
-
-        return lax.fori_loop(0, self.steps, consume_slot, (self._first_slot(index), total))[1]
-
-    def skip(self, index: jax.Array) -> None:
-        """Releases each stage of a tile unread."""
-
-        def pass_on(step: jax.Array, slot: jax.Array, total: None, release: Any) -> None:
-            # In a cluster, one thread releases for all four warps. With no `wgmma` to hold them
-            # together, a late one would miss the stage's phase.
-            if self.pipeline.multicast:
-                plgpu.commit_smem()
-            release()
-
-        self.consume_serially(index, pass_on, None)
-
-    def _release(self, slot: jax.Array) -> None:
-        if self.register_reads:
-            plgpu.commit_smem()
-        self.pipeline.free(slot)
-
-    def _full(self, index: jax.Array, slot: jax.Array) -> Ref:
-        if self.pingpong:
-            slot += lax.rem(index, jnp.int32(CONSUMERS)) * self.pipeline.stages
-        return self.pipeline.full.at[slot]
-
-    def _first_slot(self, index: jax.Array) -> jax.Array:
-        stages = self.pipeline.stages
-        before = index * (self.steps % stages) if self.before is None else self.before
-        return lax.rem(before, jnp.int32(stages))
-
-    def _after(self, slot: jax.Array) -> jax.Array:
-        stages = self.pipeline.stages
-        if stages.bit_count() == 1:
-            return (slot + 1) & (stages - 1)
-        return lax.select(slot == stages - 1, jnp.int32(0), slot + 1)
-
-
-# For operands that both have scales: applies those, and promotes partial sums to float32.
-#
-# Consumers read the scales straight from global memory, so any shape will do with no copy. A
-# block's loads are issued before its `wgmma`s and used after them, and neighbours along k share a
-# sector.
-
-
-LAYOUT = plgpu.Layout.WGMMA
-
-
-@dataclasses.dataclass(frozen=True)
-class Scales:
-    """The scales of one consumer's part of a tile. `gmems` and `starts` are a's, then b's."""
-
-    plan: Plan
-    gmems: Sequence[Ref]  # Each (outer, k).
-    starts: Sequence[jax.Array]
-
-    def zeros(self) -> list[jax.Array]:
-        zero = jnp.zeros((WGMMA_M, self.plan.columns), jnp.float32)
-        return [plgpu.layout_cast(zero, LAYOUT)] * (self.plan.consumer_rows // WGMMA_M)
-
-    def promote(
-        self,
-        stage: Sequence[Ref],
-        groups: Groups,
-        k: jax.Array,
-        totals: Sequence[jax.Array],
-        release: Callable[[], None],
-    ) -> list[jax.Array]:
-        """Adds the products of the `k`th tile along k, and releases its stage when they are in."""
-        plan, totals = self.plan, list(totals)
-        assert plan.promotion
-        blocks = plan.tile_k // plan.promotion
-        for block in range(blocks):
-            factors = self._factors(k * blocks + block)
-            ks = pl.ds(block * plan.promotion, plan.promotion)
-            for index, group in enumerate(groups):
-                part = self._product(stage, group, ks)
-                if (block, index) == (blocks - 1, len(groups) - 1):
-                    release()
-                totals[index] += _times(part, factors[index])
-        return totals
-
-    def finish(self, totals: Sequence[jax.Array]) -> list[jax.Array]:
-        """Applies the scales that are the same all along k."""
-        return list(map(_times, totals, self._factors(None)))
-
-    def _product(self, stage: Sequence[Ref], group: Any, ks: pl.Slice) -> jax.Array:
-        plan, format = self.plan, self.plan.problem.format
-
-        def multiply(acc: Ref) -> jax.Array:
-            for nth, (left, right) in enumerate(_windows(plan, stage, group, ks)):
-                plgpu.wgmma(acc, left, right)
-                if nth == 0:  # It counts the depth in 16-bit values.
-                    depth = left.shape[1] * ITEMSIZE[plan.problem.dtype] // 2
-                    mosaic.overwrite_accumulator(plan.card.arch, depth)
-            return warp_specialized.result(acc)
-
-        return warp_specialized.with_accumulators(multiply, plan.columns, dtype=format.accumulator)
-
-    def _factors(self, block: jax.Array | None) -> list[list[tuple[jax.Array, int]]]:
-        """For each accumulator, its scales at this block of k, and the axes that they run along."""
-        plan, count = self.plan, self.plan.consumer_rows // WGMMA_M
-        factors: list[list[tuple[jax.Array, int]]] = [[] for _ in range(count)]
-        for side, ref in enumerate(self.gmems):
-            if (ref.shape[1] == 1) != (block is None):
-                continue
-            axis = self._accumulator_axis(side)
-            of_columns: Any = self._load(side, 0, plan.columns, block) if axis else None
-            for index in range(count):
-                own = of_columns if axis else self._load(side, index * WGMMA_M, WGMMA_M, block)
-                factors[index].append((own, axis))
-        return factors
-
-    def _accumulator_axis(self, side: int) -> int:
-        """Returns the axis that the scales of a (side 0) or of b (side 1) run along."""
-        return 1 - side if self.plan.swap else side
-
-    def _load(self, side: int, offset: int, size: int, block: jax.Array | None) -> Any:
-        """A vector, or a scalar if they are all one. Past an edge, any value in bounds will do."""
-        plan, ref, start = self.plan, self.gmems[side], self.starts[side] + offset
-        k = 0 if block is None else lax.min(block, jnp.int32(ref.shape[1] - 1))
-        extent = (plan.problem.m, plan.problem.n)[side]
-        if ref.shape[0] == 1 or extent == 1:
-            return ref[0, k]
-        if ref.shape[0] < extent:
-            outer, _ = divide(start, plan.problem.format.scale_block or 1)
-            return ref[lax.min(outer, jnp.int32(ref.shape[0] - 1)), k]
-        layout = LAYOUT.reduce(1 - self._accumulator_axis(side))
-        if plan.card.arch.inline_ptx:
-            return mosaic.load_clamped(ref, [(start, 0, 1), (k, 0, 0)], (size,), layout)
-        return plgpu.load(ref.at[pl.ds(start, size), k], layout=layout, optimized=False)
-
-
-def _times(x: jax.Array, factors: Sequence[tuple[jax.Array, int]]) -> jax.Array:
-    """Scalars go into a vector first, which leaves one multiplication for each value of x."""
-    x = x.astype(jnp.float32)
-    scalars = [factor for factor, _ in factors if not factor.ndim]
-    vectors = [(factor, axis) for factor, axis in factors if factor.ndim]
-    if not vectors:
-        return x * functools.reduce(operator.mul, scalars) if scalars else x
-    for vector, axis in vectors:
-        wide = lax.broadcast_in_dim(vector * scalars.pop() if scalars else vector, x.shape, [axis])
-        x *= plgpu.layout_cast(wide, LAYOUT)
-    return x
-
-
-# Runs a matmul's prologue: a block writes its own copy of a's row, and TMA loads it as usual.
-
-
-# TMA reads through L2, so the stores must have reached it, and in the other proxy.
-_PUBLISH = "fence.acq_rel.gpu; fence.proxy.async.global;"
-
-
-class Scratch(NamedTuple):
-    warp_sums: Ref
-    written: Ref  # The barrier that the producer waits on.
-
-    @classmethod
-    def types(cls) -> "Scratch":
-        return cls(mosaic.as_ref(plgpu.SMEM((4,), "float32")), mosaic.as_ref(plgpu.Barrier()))
-
-
-def rows_type(plan: Plan) -> jax.ShapeDtypeStruct:
-    blocks = plan.clusters * plan.cluster_size
-    return jax.ShapeDtypeStruct((blocks, 1, plan.problem.k), plan.problem.dtype)
-
-
-def own_row(plan: Plan, rows: Ref) -> Ref:
-    rank = lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
-    return rows.at[lax.axis_index(GRID) * plan.cluster_size + rank]
-
-
-def write_row(plan: Plan, x: Ref, vectors: Sequence[Ref], rows: Ref, scratch: Scratch) -> None:
-    """One warpgroup calls this."""
-    row = own_row(plan, rows).at[0]
-    prologue.compute_row(plan.problem, plan.card, x, vectors, row, scratch.warp_sums)
-    mosaic.fence(plan.card.arch, _PUBLISH)
-    plgpu.barrier_arrive(scratch.written)
-
-
-# Brings the epilogue its input: a residual, or where to take an activation's derivative.
-
-
-type Corner = tuple[jax.Array, jax.Array]  # Of a subtile, along m and n.
-
-FEW_REGISTERS = 16  # An input that takes no more can wait in registers during the main loop.
-
-
-def input_scratch_types(plan: Plan) -> list[Any] | None:
-    if not plan.stages_epilogue_input:
-        return None
-    count = CONSUMERS * INPUT_SLOTS
-    return [smem.tiles(count, plan.subtile, plan.out_dtype), plgpu.Barrier(num_barriers=count)]
-
-
-class EpilogueInput:
-    """One consumer's part of a tile. Making one starts its loads, so make it before the main loop.
-
-    This one loads value by value, which works for any shape, type and layout.
-    """
-
-    def __init__(self, plan: Plan, gmem: Ref, corners: Sequence[Corner]) -> None:
-        self._plan, self._gmem, self._corners = plan, gmem, corners
-        early = plan.accumulator_registers <= FEW_REGISTERS
-        self._loaded = [self._load(corner) for corner in corners if early]
-
-    def read(self, index: int) -> list[jax.Array]:
-        """A subtile, as one array for each accumulator in it."""
-        return self._loaded[index] if self._loaded else self._load(self._corners[index])
-
-    def release(self, index: int) -> None:
-        """Call after `read` and a fence."""
-
-    def _load(self, corner: Corner) -> list[jax.Array]:
-        plan, (row, column) = self._plan, corner
-        shape = (WGMMA_M, plan.subtile[0]) if plan.swap else plan.subtile
-        stride = plan.row_group // WGMMA_M
-        return [
-            mosaic.load_clamped(
-                self._gmem,
-                [(row, int(plan.swap), 1), (column + parity, 1 - plan.swap, stride)],
-                shape,
-                plgpu.Layout.WGMMA,
-            )
-            for parity in range(stride)
-        ]
-
-
-@dataclasses.dataclass(frozen=True)
-class StagedEpilogueInput:
-    """The same by TMA. The first subtiles come to shared memory, and the rest wait in L2."""
-
-    plan: Plan
-    gmem: Ref
-    corners: Sequence[Corner]
-    consumer: jax.Array
-    slots: Ref
-    barriers: Ref
-
-    def __post_init__(self) -> None:
-        for index in range(len(self.corners)):
-            if index < INPUT_SLOTS:
-                self._load(index)
-            else:
-                plgpu.async_prefetch(self._window(index))
-
-    def read(self, index: int) -> list[jax.Array]:
-        plgpu.barrier_wait(self.barriers.at[self._slot(index)])
-        slot = self.slots.at[self._slot(index)]
-        view = smem.transposed(slot) if self.plan.swap else slot
-        return [plgpu.load(view, layout=plgpu.Layout.WGMMA)]
-
-    def release(self, index: int) -> None:
-        if index + INPUT_SLOTS < len(self.corners):
-            self._load(index + INPUT_SLOTS)
-
-    def _load(self, index: int) -> None:
-        slot = self._slot(index)
-        plgpu.copy_gmem_to_smem(self._window(index), self.slots.at[slot], self.barriers.at[slot])
-
-    def _slot(self, index: int) -> jax.Array:
-        return self.consumer * INPUT_SLOTS + index % INPUT_SLOTS
-
-    def _window(self, index: int) -> Ref:
-        return self.gmem.at[*map(pl.ds, self.corners[index], self.plan.subtile)]
-
-
-# Takes accumulators to global memory in subtiles, so that staging leaves room for stages.
-
-
-def staging_type(plan: Plan) -> Any:
-    rows, columns = plan.subtile
-    slots = (CONSUMERS, OUT_SLOTS)
-    if plan.paired and not plan.stages_tiled:
-        return plgpu.SMEM((*slots, rows, columns // 2, 2), plan.out_dtype)
-    if plan.stages_tiled:
-        transforms = smem.tiled(plan.out_dtype, 128)
-    else:
-        transforms = (plgpu.SwizzleTransform(span),) if (span := _row_swizzle(plan)) else ()
-    return plgpu.SMEM((*slots, rows, columns), plan.out_dtype, transforms=transforms)
-
-
-def _row_swizzle(plan: Plan) -> int | None:
-    """The swizzle of an untiled subtile whose rows are one span.
-
-    One wider than the output takes any span. Unswizzled, it could equal the stride between a
-    convolution's rows, and be stored linearly over the pixels that lie between them.
-    """
-    span = plan.subtile[1] * ITEMSIZE[plan.out_dtype]
-    spans = smem.SWIZZLES if plan.subtile[1] > plan.out_columns else (128,)
-    return span if span in spans and not plan.paired else None
-
-
-def _stores_linearly(plan: Plan) -> bool:
-    """Whether Mosaic may store a subtile with a linear copy, in place of a tiled one.
-
-    It does so for an unswizzled subtile that spans whole rows. A linear copy is clipped only at the
-    end of the whole array, so an overhang would land on the next row or the next matrix.
-    """
-    return plan.subtile[1] == plan.out_columns and not (plan.stages_tiled or _row_swizzle(plan))
+# The epilogue.
 
 
 @dataclasses.dataclass(frozen=True)
 class TileWriter:
-    """Stores one consumer's part of a tile, whose corner is at (`m_start`, `n_start`)."""
+    """Stores one consumer's part of a tile, whose corner is at (`m_start`, `n_start`).
+
+    It works a subtile at a time, so that staging takes little shared memory from the pipeline. With
+    `plan.paired`, a subtile has two accumulators, for its even and its odd columns along n.
+    """
 
     plan: Plan
-    out_gmems: Sequence[Ref]  # The result, and the linear part if that is saved.
-    out_smem: Ref
-    epilogue: Epilogue[Ref]  # Its vectors are those of this tile's matrix.
+    outs: Sequence[Ref]  # This tile's matrix in each of `Outputs.matrices`.
+    staging: Ref  # This consumer's `OUT_SLOTS` buffers.
+    epilogue: Epilogue[Ref]  # Its scales and bias are those of this tile's matrix.
     m_start: jax.Array
     n_start: jax.Array
 
-    @property
-    def _width(self) -> int:
-        """The accumulators' columns in one subtile."""
-        return self.plan.subtile[0 if self.plan.swap else 1]
-
-    @property
-    def _subtiles(self) -> list[tuple[int, int]]:
-        """The first column and row of each, as `wgmma` has them."""
-        plan = self.plan
-        columns = range(0, plan.columns, self._width)
-        return list(itertools.product(columns, range(0, plan.consumer_rows, plan.row_group)))
-
-    def corners(self) -> list[Corner]:
-        offsets = ((c, r) if self.plan.swap else (r, c) for c, r in self._subtiles)
-        return [(self.m_start + m, self.n_start + n) for m, n in offsets]
-
-    def prefetch(self) -> list[Epilogue[jax.Array]]:
-        """When swapped, an accumulator's scales and bias are two registers: load them early."""
-        plan = self.plan
-        if not plan.swap:
-            return []
-        starts = range(0, plan.consumer_rows, plan.row_group)
-        parities = (0, 1) if plan.paired else (None,)
-        return [self._vectors(s, plan.row_group, p) for s in starts for p in parities]
-
     def store(
         self,
-        prefetched: Sequence[Epilogue[jax.Array]],
-        epilogue_input: EpilogueInput | StagedEpilogueInput | None,
-        values: Sequence[jax.Array],
+        products: Sequence[jax.Array],
+        early_vectors: Sequence[Epilogue[jax.Array]],
+        epilogue_input: ThreadLoadedInput | TmaLoadedInput | None,
     ) -> None:
-        plan, width, stores = self.plan, self._width, itertools.count()
-        for index, ((column, row), corner) in enumerate(
-            zip(self._subtiles, self.corners(), strict=True)
-        ):
+        plan, width = self.plan, self.plan.subtile_columns
+        stores = itertools.count()
+        subtiles = zip(self._subtiles, self.corners(), strict=True)
+        for index, ((row, column), corner) in enumerate(subtiles):
             accs = range(row // WGMMA_M, (row + plan.row_group) // WGMMA_M)
-            vectors = [
-                prefetched[i] if plan.swap else self._vectors(column, width, None) for i in accs
-            ]
+            if plan.swap:
+                vectors = [early_vectors[acc] for acc in accs]
+            else:
+                vectors = [self._load_vectors(column, width) for _ in accs]
             inputs = epilogue_input.read(index) if epilogue_input else [None for _ in accs]
-            sums = [values[acc][:, column : column + width] for acc in accs]
-            results = zip(*map(self._finish, sums, vectors, inputs), strict=True)
-            for out_gmem, parts in zip(self.out_gmems, results, strict=True):
+            sums = [products[acc][:, column : column + width] for acc in accs]
+            by_accumulator = list(map(self._apply_epilogue, sums, vectors, inputs))
+
+            for result, out in enumerate(self.outs):
+                # Wait until TMA has read the slot. The tile before may have ended on either one.
                 count = next(stores)
-                # The previous tile may have ended on either slot.
                 plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if count else 0, wait_read_only=True)
-                slot = self.out_smem.at[count % OUT_SLOTS]
-                self._stage(slot, parts)
-                plgpu.commit_smem()
-                self._send(slot, out_gmem, *corner)
+                slot = self.staging.at[count % OUT_SLOTS]
+                self.write_slot(slot, [results[result] for results in by_accumulator])
+                plgpu.commit_smem()  # This fence and barrier let TMA see every thread's writes.
+                self.store_slot(slot, out, *corner)
             if epilogue_input:
                 epilogue_input.release(index)
 
-    def _vectors(self, offset: int, size: int, parity: int | None) -> Epilogue[jax.Array]:
-        layout = plgpu.Layout.WGMMA.reduce(1 if self.plan.swap else 0)
-        first, stride = self.n_start + offset, 1 if parity is None else 2
-        start, size = first if parity is None else first >> 1, size // stride
+    @property
+    def _subtiles(self) -> list[tuple[int, int]]:
+        """The first row and column of each subtile, within this consumer's accumulators."""
+        plan = self.plan
+        return [
+            (row, column)
+            for column in range(0, plan.columns, plan.subtile_columns)
+            for row in range(0, plan.consumer_rows, plan.row_group)
+        ]
+
+    def corners(self) -> list[Corner]:
+        """Returns where each subtile lies in the output."""
+        offsets = self._subtiles
+        if self.plan.swap:
+            offsets = [(column, row) for row, column in offsets]
+        return [(self.m_start + m, self.n_start + n) for m, n in offsets]
+
+    def load_early_vectors(self) -> list[Epilogue[jax.Array]]:
+        """Loads each accumulator's scales and bias, if swapped. Each is then two registers."""
+        plan = self.plan
+        if not plan.swap:
+            return []
+        return [
+            self._load_vectors(row, plan.row_group, parity)
+            for row in range(0, plan.consumer_rows, plan.row_group)
+            for parity in ((0, 1) if plan.paired else (None,))
+        ]
+
+    def _load_vectors(
+        self, offset: int, span: int, parity: int | None = None
+    ) -> Epilogue[jax.Array]:
+        """Loads the scales and the bias for `span` values of n, or for those of one parity."""
+        layout = _vector_layout(self.plan.n_axis)
+        first = self.n_start + offset
+        start, stride = (first, 1) if parity is None else (first >> 1, 2)
+        size = span // stride
 
         def load(ref: Ref) -> jax.Array:
-            # A column past the edge is never stored, so any value in bounds will do for it.
-            if ref.size % (size * stride):
-                return mosaic.load_clamped(
-                    ref, [(first + (parity or 0), 0, stride)], (size,), layout
-                )
+            # A value past the edge is never stored, so any that is in bounds will do for it.
+            if ref.size % span:
+                axes = [(first + (parity or 0), 0, stride)]
+                return mosaic.load_clamped(ref, axes, (size,), layout)
             window = pl.ds(pl.multiple_of(lax.min(start, ref.shape[0] - size), size), size)
             view = ref.at[window] if parity is None else ref.at[window, parity]
             return plgpu.load(view, layout=layout, optimized=False)
 
         return self.epilogue.load_vectors(load)
 
-    def _finish(
-        self, value: jax.Array, vectors: Epilogue[jax.Array], epilogue_input: jax.Array | None
+    def _apply_epilogue(
+        self, sums: jax.Array, vectors: Epilogue[jax.Array], epilogue_input: jax.Array | None
     ) -> list[jax.Array]:
-        plan = self.plan
-
         def spread(vector: jax.Array) -> jax.Array:
-            wide = lax.broadcast_in_dim(vector.astype("float32"), value.shape, [1 - plan.swap])
-            return plgpu.layout_cast(wide, plgpu.Layout.WGMMA)
+            return _broadcast(vector.astype("float32"), sums.shape, self.plan.n_axis)
 
-        results = vectors.map_vectors(spread).with_input(epilogue_input).apply(value)
-        return [warp_specialized.rounded(result, plan.out_dtype) for result in results]
+        results = vectors.map_vectors(spread).with_input(epilogue_input).apply(sums)
+        return [warp_specialized.rounded(result, self.plan.out_dtype) for result in results]
 
-    def _stage(self, slot: Ref, parts: Sequence[jax.Array]) -> None:
+    def write_slot(self, slot: Ref, values: Sequence[jax.Array]) -> None:
+        """Writes a subtile from registers to shared memory, where its axes are always (m, n)."""
         plan = self.plan
-        if plan.paired and plan.stages_tiled:
-            mosaic.store_interleaved(slot, smem.tiled(plan.out_dtype, 128), *parts)
+        if plan.paired and plan.tiled_staging:
+            mosaic.store_interleaved(slot, smem.tiled(plan.out_dtype, 128), *values)
             return
-        for parity, value in enumerate(parts):
+        for parity, value in enumerate(values):
             view = slot.at[:, :, parity] if plan.paired else slot
             if plan.swap:
-                view = smem.transposed(view)
-                # `stmatrix` transposes 16-bit tiles; anything else goes value by value.
-                if plan.out_dtype == "float32" or not plan.stages_tiled:
+                view = transposed(view)
+                # `stmatrix` transposes tiles of 16-bit values. Anything else goes value by value.
+                if plan.out_dtype == "float32" or not plan.tiled_staging:
                     value = smem.one_value_per_register(value)
-            if plan.stages_tiled:
+            if plan.tiled_staging:
                 view[...] = value
             else:
                 mosaic.store_with_conflicts(view, value)
 
-    def _send(self, slot: Ref, out_gmem: Ref, m_start: jax.Array, n_start: jax.Array) -> None:
+    def store_slot(self, slot: Ref, out: Ref, m_start: jax.Array, n_start: jax.Array) -> None:
+        """Starts to copy a subtile from shared to global memory, less what lies past the edges."""
         plan = self.plan
-        rows, columns = plan.subtile
-        if len(out_gmem.shape) == 3:  # Without ref layouts; see `kernel.out_type`.
-            n_start, columns = n_start >> 1, columns // 2
-        elif plan.paired and not plan.stages_tiled:
-            slot = slot.reshape(rows, columns)
+        height, width = plan.subtile
+        if len(out.shape) == 3:  # The last axis holds pairs. See `MatmulKernel.out_type`.
+            n_start, width = n_start >> 1, width // 2
+        elif plan.paired and not plan.tiled_staging:
+            slot = slot.reshape(height, width)
         if not plan.stores_by_tma:
-            mosaic.store_clipped(slot, _row_swizzle(plan), out_gmem, (m_start, n_start))
+            mosaic.store_clipped(slot, _untiled_swizzle(plan), out, (m_start, n_start))
             return
 
-        def copy(count: int) -> None:
-            window = out_gmem.at[pl.ds(m_start, count), pl.ds(n_start, columns)]
-            staged = slot if count == rows else slot.at[pl.ds(0, count)]
-            plgpu.copy_smem_to_gmem(staged, window, commit_group=False)
+        def copy(rows: int) -> None:
+            window = out.at[pl.ds(m_start, rows), pl.ds(n_start, width)]
+            source = slot if rows == height else slot.at[pl.ds(0, rows)]
+            plgpu.copy_smem_to_gmem(source, window, commit_group=False)
 
-        if _stores_linearly(plan) and plan.covered != (plan.problem.m, plan.out_columns):
-            whole, rest = divmod(plan.problem.m, rows)
+        if _may_store_linearly(plan) and plan.covered != (plan.problem.m, plan.out_columns):
+            whole, rest = divmod(plan.problem.m, height)
             if whole:
-                pl.when((n_start == 0) & (m_start < whole * rows))(lambda: copy(rows))
+                pl.when((n_start == 0) & (m_start < whole * height))(lambda: copy(height))
             if rest:
-                pl.when((n_start == 0) & (m_start == whole * rows))(lambda: copy(rest))
+                pl.when((n_start == 0) & (m_start == whole * height))(lambda: copy(rest))
         else:
-            copy(rows)
-        # One group for each subtile, even an empty one, since the wait for a slot counts groups.
+            copy(height)
+        # Every subtile commits a group, even an empty one, since the wait for a slot counts groups.
         plgpu.commit_smem_to_gmem_group()
 
 
-# Sums b along k while the tensor cores multiply it, which gives a bias its gradient.
-#
-# Every tile along m reads the same columns of b. The first few consumers along m take 64 each.
+def staging_buffers(plan: Plan) -> Ref:
+    height, width = plan.subtile
+    shape: tuple[int, ...] = (CONSUMERS, OUT_SLOTS, height, width)
+    transforms: mosaic.Transforms = ()
+    if plan.tiled_staging:
+        transforms = smem.tiled(plan.out_dtype, 128)
+    elif plan.paired:
+        shape = (CONSUMERS, OUT_SLOTS, height, width // 2, 2)
+    elif swizzle := _untiled_swizzle(plan):
+        transforms = (plgpu.SwizzleTransform(swizzle),)
+    return as_ref(plgpu.SMEM(shape, plan.out_dtype, transforms=transforms))
 
 
-@dataclasses.dataclass(frozen=True)
-class ColumnSums:
-    """A total is a strip, with a row for each column of b. Threads add theirs up at the end."""
+def _untiled_swizzle(plan: Plan) -> int | None:
+    """Returns the swizzle of an untiled subtile, which it can have if each row is one line.
 
-    plan: Plan
-    b_smem: Ref
-    out_gmem: Ref
-    rank: jax.Array  # Of this consumer, among all those along m.
-    n_start: jax.Array
-
-    def zeros(self) -> jax.Array:
-        return plgpu.layout_cast(jnp.zeros((WGMMA_M, STRIP), jnp.float32), plgpu.Layout.WGMMA)
-
-    def add(self, slot: jax.Array, total: jax.Array) -> jax.Array:
-        def added() -> jax.Array:
-            columns = self.b_smem.at[slot, :, pl.ds(self.rank * WGMMA_M, WGMMA_M)]
-            values = plgpu.load(transposed(columns), layout=plgpu.Layout.WGMMA).astype("float32")
-            plgpu.commit_smem()  # TMA will overwrite what was just read.
-            strips = (values[:, at : at + STRIP] for at in range(0, self.plan.tile_k, STRIP))
-            return functools.reduce(operator.add, strips, total)
-
-        return lax.cond(self._has_columns, added, lambda: total)
-
-    def store(self, total: jax.Array) -> None:
-        start = self.n_start + self.rank * WGMMA_M
-
-        @pl.when(self._has_columns & (start < self.plan.problem.n))
-        def _() -> None:
-            sums = total.sum(axis=1).astype(self.out_gmem.dtype)
-            mosaic.store_with_conflicts(self.out_gmem.at[pl.ds(start, WGMMA_M)], sums)
-
-    @property
-    def _has_columns(self) -> jax.Array:
-        return self.rank < self.plan.tile_n // WGMMA_M
-
-
-# Adds the parts of a split k inside a cluster, through its distributed shared memory.
-#
-# Each block of the cluster multiplies one part for the same tile. Block `c` collects what consumer
-# `c` of every other block has summed, so two SMs share the epilogue. The order of the additions is
-# fixed. A cluster takes a single tile, so an inbox is filled once and needs no release.
-# A large inbox takes the place of the stages, once every block has finished its main loop.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Inbox:
-    """The other blocks' accumulators. Holds scratch types outside a kernel, and refs inside."""
-
-    parts: Sequence[Ref]  # For each accumulator, a slot for each other block.
-    arrived: Ref
-    vacant: Ref | None  # A cluster barrier, if `parts` lie where the stages do.
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Inbox":
-        others, widths = plan.split_k - 1, [plan.columns] * (plan.consumer_rows // WGMMA_M)
-        if plan.sums_columns:
-            widths.append(STRIP)
-        # In tiles of 8 by 8, each warp's store is 256 contiguous bytes.
-        parts = [smem.tiles(others, (WGMMA_M, width), "float32", swizzle=32) for width in widths]
-        vacant = None
-        if plan.inbox_in_stages:
-            working = 1 if plan.pingpong else CONSUMERS
-            vacant = plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_arrivals=working)
-        full = plgpu.Barrier(num_arrivals=others * len(widths))
-        return cls(parts, mosaic.as_ref(full), mosaic.as_ref(vacant))
-
-    def reduce(
-        self,
-        values: Sequence[jax.Array],
-        consumer: jax.Array,
-        finish: Callable[[Sequence[jax.Array]], None],
-    ) -> None:
-        """Calls `finish` with the sums, in the one block that collects them."""
-        block = lax.axis_index(CLUSTER)
-        if self.vacant is not None:
-            plgpu.barrier_arrive(self.vacant)
-            plgpu.barrier_wait(self.vacant)
-
-        @pl.when(block != consumer)
-        def _send() -> None:
-            place = block - (block > consumer).astype("int32")
-            for value, slots in zip(values, self.parts, strict=True):
-                slot = slots.at[place]
-                plgpu.async_store_smem(
-                    value, slot, self.arrived, cluster_idx=consumer, cluster_dim=CLUSTER
-                )
-
-        @pl.when(block == consumer)
-        def _collect() -> None:
-            plgpu.barrier_wait(self.arrived)
-            totals = list(values)
-            for index, slots in enumerate(self.parts):
-                for place in range(slots.shape[0]):
-                    totals[index] += plgpu.load(slots.at[place], layout=plgpu.Layout.WGMMA)
-            finish(totals)
-
-
-# What one block of the matmul kernel does: its producer's loads and its consumers' tiles.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Dataflow:
-    """Where a matmul's tiles come from and go to.
-
-    Attributes:
-      buffers: The operands' stages in shared memory.
-      copies: TMA loads in one stage.
-      load: `load(gmems, stage, work, k, barrier)` issues them, for the `k`th tile along k.
-      mmas: `mmas(*smems, accumulators, consumer)` multiplies a stage.
-      out_matrix: `out_matrix(out_gmem, work)` is the matrix that a tile lies in.
-      input_matrix: The same for the epilogue's input.
-      prefetch: As for `core.launch`.
-      scratch: The type of `own_scratch`, for a subclass of `Block`.
+    As a rule only lines of 128 bytes are swizzled. But a subtile that is wider than the output
+    takes any swizzle. Without one, its width could equal the stride between a convolution's rows,
+    and it would be stored linearly over the pixels that lie between them.
     """
-
-    name: str
-    buffers: list[Any]
-    copies: int
-    out_type: jax.ShapeDtypeStruct
-    load: Callable[..., None]
-    mmas: Callable[..., Mmas]
-    out_matrix: Callable[[Ref, WorkTile], Ref]
-    input_matrix: Callable[[Ref, WorkTile], Ref]
-    prefetch: Callable[..., None] | None = None
-    scratch: Any = None
+    _, width = plan.subtile
+    row_bytes = width * ITEMSIZE[plan.out_dtype]
+    swizzles = smem.SWIZZLES if width > plan.out_columns else (128,)
+    return row_bytes if row_bytes in swizzles and not plan.paired else None
 
 
-def in_batch(ref: Ref, work: WorkTile) -> Ref:
-    return ref.at[work.batch if ref.shape[0] > 1 else 0]
+def _may_store_linearly(plan: Plan) -> bool:
+    """Says whether Mosaic may store a subtile with a linear copy, in place of a tiled one.
 
-
-def row_groups(plan: Plan, consumer: jax.Array) -> list[Any]:
-    """Those of a tile that a consumer owns."""
-    count = plan.consumer_rows // plan.row_group
-    first = 0 if plan.pingpong else consumer * count
-    return [first + nth for nth in range(count)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Block:
-    """After `warpgroup` come the kernel's refs. Those of a feature that the plan lacks are None."""
-
-    plan: Plan
-    flow: Dataflow
-    scheduler: TileScheduler
-    warpgroup: jax.Array
-    gmems: list[Ref]  # a, b, any scales of the main loop, and any vectors of a prologue.
-    epilogue: Epilogue[Ref]
-    out_gmems: list[Ref]
-    sums_gmem: Ref | None
-    rows_gmem: Ref | None
-    buffers: Sequence[Any]  # The stages and the inbox's parts, which may share their bytes.
-    pipeline: Pipeline
-    out_smem: Ref
-    input_scratch: list[Ref] | None
-    inbox: Inbox | None
-    order: OrderBarrier | None
-    prologue_scratch: Scratch | None
-    own_scratch: Any
-
-    producer_warp: ClassVar[bool] = False  # As for `warp_specialized.run`.
-
-    def roles(self) -> Roles:
-        count = self.scheduler.count()
-        return functools.partial(self._producer, count), functools.partial(self._consumer, count)
-
-    def _mainloop(self, work: Any) -> Mainloop:
-        plan = self.plan
-        return Mainloop(self.pipeline, plan.steps, plan.pingpong, plan.problem.format.in_registers)
-
-    def _producer(self, count: jax.Array) -> None:
-        operands = self.gmems
-        if self.prologue_scratch:
-            plgpu.barrier_wait(self.prologue_scratch.written)
-            assert self.rows_gmem is not None
-            operands = [own_row(self.plan, self.rows_gmem), *self.gmems[1:]]
-        pl.loop(0, count)(lambda i: self._produce(i, self.scheduler.work_tile(i), operands))
-
-    def _produce(self, index: jax.Array, work: Any, operands: Sequence[Ref]) -> None:
-        def load(step: jax.Array, slot: jax.Array, barrier: Ref) -> None:
-            stage = [buffer.at[slot] for buffer in self.buffers[0]]
-            self.flow.load(operands, stage, work, work.part * self.plan.steps + step, barrier)
-
-        self._mainloop(work).produce(index, load)
-
-    def _consumer(self, count: jax.Array) -> None:
-        if self.prologue_scratch:
-            vectors = self.gmems[len(self.plan.staged) :]
-            assert self.rows_gmem is not None
-            given = self.plan, self.gmems[0], vectors, self.rows_gmem, self.prologue_scratch
-            pl.when(self.warpgroup == 0)(functools.partial(write_row, *given))
-        first, stride = (self.warpgroup, CONSUMERS) if self.plan.pingpong else (0, 1)
-        own = lax.div(count - first + stride - 1, jnp.int32(stride))
-
-        @pl.loop(0, own)
-        def _(nth: jax.Array) -> None:
-            index = first + nth * stride
-            self._consume(index, self.scheduler.work_tile(index))
-
-        self._even_out_turns(own * CONSUMERS < count)
-
-    def _even_out_turns(self, one_short: jax.Array) -> None:
-        if self.order:
-
-            @pl.when(one_short)
-            def _empty_turn() -> None:  # Both consumers must take as many.
-                with self._turn():
-                    pass
-
-    def _turn(self) -> Any:
-        return self.order.turn(self.warpgroup) if self.order else contextlib.nullcontext()
-
-    def _consume(self, index: jax.Array, work: Any) -> None:
-        plan, (stages, parts) = self.plan, self.buffers
-        writer, format = self._writer(work), plan.problem.format
-        sums, scales = self._column_sums(work, writer), self._scales(work, writer)
-        count = plan.consumer_rows // WGMMA_M
-
-        def accumulate(*accs: Ref) -> None:
-            early = writer.prefetch(), self._start_input(work, writer)
-            if scales and plan.promotion:
-                values = self._promoted(index, work, scales)
-            else:
-                mmas = self.flow.mmas(*stages, accs, self.warpgroup)
-                fold = (sums.add, sums.zeros()) if sums else ()
-                total = self._mainloop(work).consume(index, mmas, plan.unroll, self._turn(), *fold)
-                values = [acc[...] for acc in accs] + ([total] if sums else [])
-            values = scales.finish(values) if scales else values
-
-            def finish(values: Sequence[jax.Array]) -> None:
-                writer.store(*early, values[:count])
-                if sums:
-                    sums.store(values[-1])
-
-            if self.inbox:
-                dataclasses.replace(self.inbox, parts=parts).reduce(values, self.warpgroup, finish)
-            else:
-                finish(values)
-
-        if plan.promotion:
-            accumulate()
-        else:
-            warp_specialized.with_accumulators(
-                accumulate, *[plan.columns] * count, dtype=format.accumulator
-            )
-
-    def _promoted(self, index: jax.Array, work: WorkTile, scales: Scales) -> list[jax.Array]:
-        plan, groups = self.plan, row_groups(self.plan, self.warpgroup)
-
-        def add(step: jax.Array, slot: jax.Array, totals: Any, release: Any) -> list[jax.Array]:
-            stage = stage_tiles(plan, self.buffers[0], slot)
-            return scales.promote(stage, groups, work.part * plan.steps + step, totals, release)
-
-        with self._turn():
-            return self._mainloop(work).consume_serially(index, add, scales.zeros())
-
-    def _scales(self, work: WorkTile, writer: TileWriter) -> Scales | None:
-        if not self.plan.problem.format.scales_both:
-            return None
-        gmems = [in_batch(gmem, work) for gmem in self.gmems[2:]]
-        return Scales(self.plan, gmems, (writer.m_start, writer.n_start))
-
-    def _writer(self, work: Any) -> TileWriter:
-        plan = self.plan
-        row = 0 if plan.pingpong else self.warpgroup * plan.consumer_rows
-        return TileWriter(
-            plan,
-            [self.flow.out_matrix(gmem, work) for gmem in self.out_gmems],
-            self.out_smem.at[self.warpgroup],
-            self.epilogue.map_vectors(lambda ref: in_batch(ref, work)),
-            m_start=work.m * plan.tile_m + (0 if plan.swap else row),
-            n_start=work.n * plan.tile_n + (row if plan.swap else 0),
-        )
-
-    def _column_sums(self, work: WorkTile, writer: TileWriter) -> ColumnSums | None:
-        if self.sums_gmem is None:
-            return None
-        rank = lax.div(writer.m_start, jnp.int32(self.plan.consumer_rows))
-        own = self.flow.out_matrix(self.sums_gmem, work)
-        return ColumnSums(self.plan, self.buffers[0][1], own, rank, writer.n_start)
-
-    def _start_input(
-        self, work: WorkTile, writer: TileWriter
-    ) -> EpilogueInput | StagedEpilogueInput | None:
-        if self.epilogue.input is None:
-            return None
-        given = self.plan, self.flow.input_matrix(self.epilogue.input, work), writer.corners()
-        if self.input_scratch:
-            return StagedEpilogueInput(*given, self.warpgroup, *self.input_scratch)
-        return EpilogueInput(*given)
-
-
-# Three warpgroups start with 168 registers a thread. The producer then gives up most of its own.
-REGISTERS = (40, 232)
-# A producer that issues many copies a stage needs more for their coordinates. Consumers with small
-# accumulators can spare them.
-MANY_COPIES, SMALL_ACCUMULATOR, REGISTERS_FOR_MANY_COPIES = 8, 128, (56, 224)
-
-
-def execute(plan: Plan, *arrays: Any) -> jax.Array | tuple[jax.Array, ...]:
-    """Runs a matmul on this kernel. `plan.execute` describes the arrays and the result."""
-    if not plan.card.arch.distributed_smem:  # A card's config then still works, in two launches.
-        plan = dataclasses.replace(plan, cluster_k=False)
-    return matmul_plan.execute(launch, plan, *arrays)
-
-
-def launch(plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
-    matrices, sums = run(plan, dataflow(plan), plan.scheduler, operands, epilogue)
-    return Stored([x.reshape(-1, plan.problem.m, plan.out_columns) for x in matrices], sums)
-
-
-def dataflow(plan: Plan) -> Dataflow:
-    def out_matrix(out_gmem: Ref, work: WorkTile) -> Ref:
-        return out_gmem.at[work.batch * plan.stored_parts + (0 if plan.cluster_k else work.part)]
-
-    return Dataflow(
-        name="pallas_matmul",
-        buffers=[loader.buffer(plan.stages) for loader in loaders(plan)],
-        copies=sum(loader.copies for loader in loaders(plan)),
-        out_type=kernel_out_type(plan),
-        load=functools.partial(_load_stage, plan),
-        mmas=functools.partial(_stage_mmas, plan),
-        out_matrix=out_matrix,
-        input_matrix=in_batch,
-        prefetch=functools.partial(_prefetch_weights, plan) if plan.problem.thin else None,
-    )
-
-
-def run(
-    plan: Plan,
-    flow: Dataflow,
-    scheduler: TileScheduler,
-    operands: list[jax.Array],
-    epilogue: Epilogue[jax.Array],
-    block: type[Block] = Block,
-) -> Stored:
-    """Computes the scheduler's tiles. Each stored matrix has the type `flow.out_type`."""
-    matrices = [flow.out_type] * epilogue.results
-    teams, multicast = CONSUMERS if plan.pingpong else 1, plan.multicast != "none"
-    pipeline = Pipeline.barriers_only(
-        stages=plan.stages,
-        readers=CONSUMERS // teams,
-        multicast=multicast,
-        copies=flow.copies,
-        teams=teams,
-    )
-    inbox = Inbox.of(plan) if plan.cluster_k else None
-    buffers: Any = flow.buffers, inbox and inbox.parts
-    own_rows = rows_type(plan) if plan.problem.prologue else None
-    *results, _ = warp_specialized.run(
-        lambda *refs: _roles(block(plan, flow, scheduler, *refs)),
-        operands,
-        epilogue.map_vectors(functools.partial(_readable_vector, plan)),
-        card=plan.card,
-        name=flow.name,
-        out_type=[matrices, plan.column_sums_type if plan.sums_columns else None, own_rows],
-        clusters=scheduler.clusters,
-        cluster=plan.cluster_size,
-        consumers=CONSUMERS,
-        producer_warp=block.producer_warp and plan.card.arch.inline_ptx,
-        registers=_registers(plan, flow),
-        prefetch=flow.prefetch,
-        scratch=[
-            plgpu.RefUnion(*buffers) if plan.inbox_in_stages else buffers,
-            dataclasses.replace(pipeline, buffers=()),
-            staging_type(plan),
-            input_scratch_types(plan),
-            inbox and dataclasses.replace(inbox, parts=()),
-            OrderBarrier.among(CONSUMERS) if plan.takes_turns else None,
-            Scratch.types() if own_rows else None,
-            flow.scratch,
-        ],
-    )
-    return Stored(results[0], results[1])
-
-
-def _roles(block: Block) -> Roles:
-    produce, consume = block.roles()
-    a = block.gmems[0] if block.rows_gmem is None else block.rows_gmem
-
-    def producer() -> None:
-        produce()
-        round_loads_to_tf32(block.plan.card.arch, [a, block.gmems[1]])
-
-    return producer, consume
-
-
-def kernel_out_type(plan: Plan) -> jax.ShapeDtypeStruct:
-    """Paired columns are staged as (..., n / 2, 2), and the same bytes are stored as (..., n).
-
-    TMA takes only the second view, which needs a ref that can be reshaped.
+    It does so for an unswizzled subtile that spans whole rows. A linear copy is clipped only at the
+    end of the whole array, so an overhang would land on the next row or the next matrix.
     """
-    paired_view = plan.paired and not plan.card.arch.ref_layouts
-    columns = (plan.out_columns // 2, 2) if paired_view else (plan.out_columns,)
-    shape = (plan.problem.batch * plan.stored_parts, plan.problem.m, *columns)
-    return jax.ShapeDtypeStruct(shape, plan.out_dtype)
+    _, width = plan.subtile
+    return width == plan.out_columns and not (plan.tiled_staging or _untiled_swizzle(plan))
 
 
-def _stage_mmas(plan: Plan, *given: Any) -> Mmas:
-    *smems, accs, consumer = given
-    format, groups = plan.problem.format, row_groups(plan, consumer)
-    if isinstance(format, Converted):
-        return _mmas_from_registers(plan, format, smems, accs, groups, consumer)
+def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
+    """Gives (batch, n) scales or a bias the shape in which `TileWriter` loads them.
 
-    def multiply(slot: jax.Array) -> Iterator[None]:
-        stage = stage_tiles(plan, smems, slot)
-        by_group = [_windows(plan, stage, group, pl.ds(0, plan.tile_k)) for group in groups]
-        for windows in zip(*by_group, strict=True):
-            for acc, (left, right) in zip(accs, windows, strict=True):
-                plgpu.wgmma(acc, left, right)
-                yield
-
-    return multiply
+    It loads a subtile's width at a time. Inline PTX can stop at the vector's end, but JAX's
+    interpreter needs padding.
+    """
+    _, width = plan.subtile
+    if vector.shape[1] % width and plan.card.arch.inline_ptx:
+        return vector
+    vector = pad_to(vector, (round_up(vector.shape[1], width),))
+    return vector.reshape(len(vector), -1, 2) if plan.paired else vector
 
 
-def _mmas_from_registers(
-    plan: Plan,
-    format: Converted,
-    smems: Sequence[Ref],
-    accs: Sequence[Ref],
-    groups: Groups,
-    consumer: jax.Array,
-) -> Mmas:
-    """The format converts the next fragment of b while the `wgmma` before it runs."""
-    dtype = plan.problem.dtype
-    convert = format.converter(plan.card.arch, dtype, zero=consumer >> 8)
+def _vector_layout(axis: int) -> mosaic.RegisterLayout:
+    """Returns the layout of a vector that runs along this axis of an accumulator."""
+    other_axis = 1 if axis == 0 else 0
+    return ACCUMULATOR_LAYOUT.reduce(other_axis)
 
-    def multiply(slot: jax.Array) -> Iterator[None]:
-        a, *weights = stage_tiles(plan, smems, slot)
+
+def _broadcast(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), ACCUMULATOR_LAYOUT)
+
+
+def _zeros(columns: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((WGMMA_M, columns), jnp.float32), ACCUMULATOR_LAYOUT)
+
+
+# Optional: converted weights.
+#
+# The tensor cores cannot multiply 16-bit activations by int8, int4 or FP8 weights. So the product
+# is swapped, and the consumers load the weights into registers and convert them there.
+
+
+def _converting_wgmmas[Work: TilePosition](
+    kernel: MatmulKernel[Work], format: Converted, block: Block, accs: Sequence[Ref], groups: Groups
+) -> Wgmmas:
+    """Each fragment of the weights is converted while the `wgmma` of the one before it runs."""
+    plan, dtype = kernel.plan, kernel.plan.problem.dtype
+    opaque_zero = block.warpgroup >> 8
+    convert = format.converter(plan.card.arch, dtype, zero=opaque_zero)
+
+    def issue(slot: jax.Array) -> Iterator[None]:
+        stage = kernel.stage_tiles(block, slot)
+        weights = [stage.b] if stage.group_scales is None else [stage.b, stage.group_scales]
         fragments = format.wgmma_fragments(dtype, convert, weights, groups, plan.tile_k)
         for k in range(0, plan.tile_k, GROUP):
-            activations = transposed(a.at[:, pl.ds(k, GROUP)])
+            activations = transposed(stage.a.at[:, pl.ds(k, GROUP)])
             for acc in accs:
                 plgpu.wgmma(acc, next(fragments), activations)
                 yield
 
-    return multiply
+    return issue
 
 
-def _windows(
-    plan: Plan, stage: Sequence[Ref], group: int | jax.Array, span: pl.Slice
-) -> Iterator[tuple[Ref, Ref]]:
-    """Yields the operands of each `wgmma` that one row group takes for a `span` of a stage's k."""
-    lines = [op.line for op in plan.operands if op.ragged and op.axes[0] != "k"]
-    depth = min([span.size, *lines])
-    left, right = (1, 0) if plan.swap else (0, 1)
-
-    def window(side: int, outer: pl.Slice, ks: pl.Slice, k_first: bool) -> Ref:
-        by_k = plan.operands[side].axes[0] == "k"
-        view = stage[side].at[ks, outer] if by_k else stage[side].at[outer, ks]
-        return view if by_k == k_first else transposed(view)
-
-    for start in range(span.start, span.start + span.size, depth):
-        ks = pl.ds(start, depth)
-        yield (
-            window(left, pl.ds(group * WGMMA_M, WGMMA_M), ks, k_first=False),
-            window(right, pl.ds(0, plan.columns), ks, k_first=True),
-        )
+# Optional: two 8-bit operands, each with its own scales.
+#
+# Scales that are constant along k are applied once, after the main loop. But the scales may change
+# with each block of `plan.promotion` values along k, and Hopper sums FP8 in too few bits. Then each
+# block is multiplied into a new accumulator, scaled, and added to a float32 total ("promoted").
 
 
-def _load_stage(plan: Plan, gmems: Any, stage: Any, work: WorkTile, k: Any, barrier: Ref) -> None:
-    sides = zip(loaders(plan), (work.m, work.n, work.n), gmems, stage, strict=False)
-    for loader, outer, gmem, buffer in sides:
-        matrix = gmem if gmem.ndim == len(loader.operand.shape) else in_batch(gmem, work)
-        loader.load(matrix, loader.corner(outer, k), buffer, barrier)
+def _promoting_main_loop[Work: TilePosition](
+    kernel: MatmulKernel[Work], block: Block, index: jax.Array, work: Work, scales: OperandScales
+) -> Sums:
+    plan, loop = kernel.plan, kernel.mainloop(block, index, work)
+    groups, depth = own_row_groups(plan, block), plan.promotion
+    assert depth
+    k_blocks = plan.tile_k // depth
+
+    def add_stage(step: jax.Array, slot: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        stage, k, totals = kernel.stage_tiles(block, slot), kernel.k_tile(work, step), list(totals)
+        for k_block in range(k_blocks):
+            factors = scales.load(k * k_blocks + k_block)  # These arrive during the `wgmma`s.
+            for acc, group in enumerate(groups):
+                product = _product(plan, stage, group, pl.ds(k_block * depth, depth))
+                if k_block == k_blocks - 1 and acc == len(groups) - 1:
+                    loop.release(slot)
+                totals[acc] += _scaled(product, factors[acc])
+        return totals
+
+    with block.turn():
+        return Sums(loop.each_stage(add_stage, [_zeros(plan.columns)] * plan.accumulators), None)
 
 
-def _prefetch_weights(plan: Plan, gmems: Sequence[Ref], *_: Ref) -> None:
-    """The tiles of b for a block's first stages, which are most of a thin matmul's first bytes."""
+def _product(plan: Plan, stage: Stage[Ref], group: Index, span: pl.Slice) -> jax.Array:
+    """Multiplies one group of rows over a `span` of a stage's k, and waits for the result."""
+
+    def multiply(acc: Ref) -> jax.Array:
+        for count, (left, right) in enumerate(_wgmma_operands(plan, stage, group, span)):
+            plgpu.wgmma(acc, left, right)
+            if count == 0:
+                depth_in_16_bits = left.shape[1] * ITEMSIZE[plan.problem.dtype] // 2
+                mosaic.overwrite_accumulator(plan.card.arch, depth_in_16_bits)
+        return warp_specialized.result(acc)
+
+    dtype = plan.problem.format.accumulator
+    return warp_specialized.with_accumulators(multiply, plan.columns, dtype=dtype)
+
+
+class Factor(NamedTuple):
+    """A scalar, or a vector that runs along one axis of an accumulator."""
+
+    value: jax.Array
+    axis: int
+
+
+class ScalesOfOperand(NamedTuple):
+    """The scales of a or of b. The operand's outer axis is m for a, and n for b."""
+
+    ref: Ref  # (outer, k), in global memory.
+    start: jax.Array  # Where this consumer's part of the tile starts along the outer axis.
+    extent: int  # The operand's size along the outer axis.
+    axis: int  # Which axis of an accumulator the outer axis is.
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandScales:
+    """Loads scales straight from global memory, so that any shape will do with no copy.
+
+    Neighbours along k share a sector of the cache.
+    """
+
+    plan: Plan
+    a: ScalesOfOperand
+    b: ScalesOfOperand
+
+    def apply_constant(self, products: Sequence[jax.Array]) -> list[jax.Array]:
+        """Applies the scales that are the same all along k."""
+        return list(map(_scaled, products, self.load(None)))
+
+    def load(self, k_block: jax.Array | None) -> list[list[Factor]]:
+        """Returns each accumulator's factors for a block of k, or for None the constant ones."""
+        plan = self.plan
+        factors: list[list[Factor]] = [[] for _ in range(plan.accumulators)]
+        for scales in (self.a, self.b):
+            is_constant = scales.ref.shape[1] == 1
+            if is_constant != (k_block is None):
+                continue
+            if scales.axis == 0:  # Each accumulator has its own rows.
+                starts = range(0, plan.consumer_rows, WGMMA_M)
+                values = [self._load(scales, row, WGMMA_M, k_block) for row in starts]
+            else:
+                values = [self._load(scales, 0, plan.columns, k_block)] * plan.accumulators
+            for of_accumulator, value in zip(factors, values, strict=True):
+                of_accumulator.append(Factor(value, scales.axis))
+        return factors
+
+    def _load(
+        self, scales: ScalesOfOperand, offset: int, size: int, k_block: jax.Array | None
+    ) -> jax.Array:
+        """Returns `size` scales, or a scalar if they share one. Indices are clamped to the edge."""
+        plan, ref, start = self.plan, scales.ref, scales.start + offset
+        k = 0 if k_block is None else lax.min(k_block, jnp.int32(ref.shape[1] - 1))
+        if ref.shape[0] == 1 or scales.extent == 1:
+            return ref[0, k]
+        if ref.shape[0] < scales.extent:  # One scale serves a block of the outer axis.
+            outer, _ = divide(start, plan.problem.format.scale_block or 1)
+            return ref[lax.min(outer, jnp.int32(ref.shape[0] - 1)), k]
+        layout = _vector_layout(scales.axis)
+        if plan.card.arch.inline_ptx:
+            return mosaic.load_clamped(ref, [(start, 0, 1), (k, 0, 0)], (size,), layout)
+        return plgpu.load(ref.at[pl.ds(start, size), k], layout=layout, optimized=False)
+
+
+def _operand_scales(
+    plan: Plan, block: Block, work: TilePosition, writer: TileWriter
+) -> OperandScales | None:
+    if not plan.problem.format.scales_both:
+        return None
+    of_a, of_b = (in_batch(ref, work) for ref in block.inputs.operand_scales)
+    return OperandScales(
+        plan,
+        a=ScalesOfOperand(of_a, writer.m_start, plan.problem.m, plan.m_axis),
+        b=ScalesOfOperand(of_b, writer.n_start, plan.problem.n, plan.n_axis),
+    )
+
+
+def _scaled(x: jax.Array, factors: Sequence[Factor]) -> jax.Array:
+    """Multiplies x by its factors. A scalar goes into a vector first, which has fewer values."""
+    x = x.astype(jnp.float32)
+    scalars = [factor.value for factor in factors if factor.value.ndim == 0]
+    vectors = [factor for factor in factors if factor.value.ndim == 1]
+    if not vectors:
+        return x * functools.reduce(operator.mul, scalars) if scalars else x
+    for vector, axis in vectors:
+        x *= _broadcast(vector * scalars.pop() if scalars else vector, x.shape, axis)
+    return x
+
+
+# Optional: the epilogue's input, which is a residual or the argument of an activation's derivative.
+#
+# It has the output's shape. `read(index)` returns a subtile of it, as one array for each of the
+# subtile's accumulators. The epilogue calls `release(index)` after that, and after a fence.
+
+EARLY_INPUT_REGISTERS = 16  # An input of at most this size waits in registers during the main loop.
+
+
+def _start_epilogue_input[Work: TilePosition](
+    kernel: MatmulKernel[Work], block: Block, work: Work, writer: TileWriter
+) -> ThreadLoadedInput | TmaLoadedInput | None:
+    if block.inputs.epilogue.input is None:
+        return None
+    matrix, corners = kernel.input_matrix(block.inputs.epilogue.input, work), writer.corners()
+    if slots := block.scratch.input_slots:
+        return TmaLoadedInput(kernel.plan, matrix, corners, slots, block.warpgroup)
+    return ThreadLoadedInput(kernel.plan, matrix, corners)
+
+
+class InputSlots(NamedTuple):
+    """`INPUT_SLOTS` buffers for each consumer, and a barrier for each buffer."""
+
+    buffers: Ref
+    full: Ref
+
+    @staticmethod
+    def of(plan: Plan) -> InputSlots:
+        count = CONSUMERS * INPUT_SLOTS
+        buffers = smem.tiles(count, plan.subtile, plan.out_dtype)
+        return InputSlots(buffers, as_ref(plgpu.Barrier(num_barriers=count)))
+
+
+class TmaLoadedInput:
+    """Starts to load the first subtiles into shared memory, and prefetches the others into L2."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        matrix: Ref,
+        corners: Sequence[Corner],
+        slots: InputSlots,
+        consumer: jax.Array,
+    ) -> None:
+        self._plan, self._slots, self._consumer = plan, slots, consumer
+        self._windows = [matrix.at[*map(pl.ds, corner, plan.subtile)] for corner in corners]
+        for index, window in enumerate(self._windows):
+            if index < INPUT_SLOTS:
+                self._load(index)
+            else:
+                plgpu.async_prefetch(window)
+
+    def read(self, index: int) -> list[jax.Array]:
+        plgpu.barrier_wait(self._slots.full.at[self._slot(index)])
+        buffer = self._slots.buffers.at[self._slot(index)]
+        view = transposed(buffer) if self._plan.swap else buffer
+        return [plgpu.load(view, layout=ACCUMULATOR_LAYOUT)]
+
+    def release(self, index: int) -> None:
+        if index + INPUT_SLOTS < len(self._windows):
+            self._load(index + INPUT_SLOTS)
+
+    def _load(self, index: int) -> None:
+        slot, (buffers, full) = self._slot(index), self._slots
+        plgpu.copy_gmem_to_smem(self._windows[index], buffers.at[slot], full.at[slot])
+
+    def _slot(self, index: int) -> jax.Array:
+        return self._consumer * INPUT_SLOTS + index % INPUT_SLOTS
+
+
+class ThreadLoadedInput:
+    """Has each thread load its own values, which works for any shape, type and layout."""
+
+    def __init__(self, plan: Plan, matrix: Ref, corners: Sequence[Corner]) -> None:
+        self._plan, self._matrix, self._corners = plan, matrix, corners
+        early = plan.accumulator_registers <= EARLY_INPUT_REGISTERS
+        self._loaded = [self._load(corner) for corner in corners] if early else None
+
+    def read(self, index: int) -> list[jax.Array]:
+        return self._loaded[index] if self._loaded else self._load(self._corners[index])
+
+    def release(self, index: int) -> None:
+        """Does nothing, since no buffer is reused."""
+
+    def _load(self, corner: Corner) -> list[jax.Array]:
+        plan, (m, n) = self._plan, corner
+        n_stride = 2 if plan.paired else 1
+        return [
+            mosaic.load_clamped(
+                self._matrix,
+                [(m, plan.m_axis, 1), (n + parity, plan.n_axis, n_stride)],
+                (WGMMA_M, plan.subtile_columns),
+                ACCUMULATOR_LAYOUT,
+            )
+            for parity in range(n_stride)
+        ]
+
+
+# Optional: k is split across a cluster, which adds the parts through distributed shared memory.
+#
+# Each block of the cluster multiplies one part of k for the same tile. Consumer `c` of every block
+# then sends its sums to block `c`, which adds them in a fixed order and runs the epilogue. So two
+# SMs share the epilogue. A cluster takes a single tile, so the slots never need to be released.
+
+
+class PeerPartials(NamedTuple):
+    """The barriers with which a block receives the partial sums of the cluster's other blocks."""
+
+    arrived: Ref
+    # If the slots reuse the stages, this completes when all the blocks have left their main loops.
+    stages_free: Ref | None
+
+    @staticmethod
+    def slots(plan: Plan) -> list[Ref]:
+        """Describes a buffer for each array of `Sums`, with a slot for each other block."""
+        widths = [plan.columns] * plan.accumulators + ([SUMS_WIDTH] if plan.sums_columns else [])
+        # In tiles of 8 by 8, each warp's store is 256 contiguous bytes.
+        return [smem.tiles(plan.split_k - 1, (WGMMA_M, w), "float32", swizzle=32) for w in widths]
+
+    @staticmethod
+    def of(plan: Plan) -> PeerPartials:
+        stores = (plan.split_k - 1) * len(PeerPartials.slots(plan))
+        arrived = as_ref(plgpu.Barrier(num_arrivals=stores))
+        if not plan.partials_reuse_stages:
+            return PeerPartials(arrived, None)
+        busy_consumers = 1 if plan.pingpong else CONSUMERS
+        stages_free = plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_arrivals=busy_consumers)
+        return PeerPartials(arrived, as_ref(stages_free))
+
+
+def _add_across_cluster(block: Block, sums: Sums, store: Callable[[Sums], None]) -> None:
+    """Adds up this consumer's sums of all the blocks, and calls `store` in the one that does so."""
+    barriers, (_, buffers) = block.scratch.peer_partials, block.scratch.stages_and_partials
+    assert barriers
+    rank, collector = lax.axis_index(CLUSTER), block.warpgroup
+    values, structure = jax.tree.flatten(sums)
+    if barriers.stages_free is not None:
+        plgpu.barrier_arrive(barriers.stages_free)
+        plgpu.barrier_wait(barriers.stages_free)
+
+    @pl.when(rank != collector)
+    def _send() -> None:
+        slot = rank - (rank > collector).astype("int32")  # The collector itself has no slot.
+        for value, buffer in zip(values, buffers, strict=True):
+            plgpu.async_store_smem(
+                value, buffer.at[slot], barriers.arrived, cluster_idx=collector, cluster_dim=CLUSTER
+            )
+
+    @pl.when(rank == collector)
+    def _collect() -> None:
+        plgpu.barrier_wait(barriers.arrived)
+        totals = list(values)
+        for index, buffer in enumerate(buffers):
+            for slot in range(buffer.shape[0]):
+                totals[index] += plgpu.load(buffer.at[slot], layout=ACCUMULATOR_LAYOUT)
+        store(jax.tree.unflatten(structure, totals))
+
+
+# Optional: the sums of b along k. In the gradient of a layer's weights, they are that of its bias.
+#
+# The consumers add up b from the stages while the tensor cores multiply it. Every tile along m
+# reads the same columns of b, so only the first few consumers along m do this, for 64 columns each.
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnSums:
+    """Keeps a (64, SUMS_WIDTH) total, with a row for each column of b, and reduces it at the end.
+
+    That way, no values pass between threads inside the main loop.
+    """
+
+    plan: Plan
+    b_stages: Ref
+    out: Ref
+    rank: jax.Array  # This consumer's place among all the consumers along m.
+    n_start: jax.Array
+
+    def zeros(self) -> jax.Array:
+        return _zeros(SUMS_WIDTH)
+
+    def add(self, slot: jax.Array, total: jax.Array) -> jax.Array:
+        def added() -> jax.Array:
+            columns = self.b_stages.at[slot, :, pl.ds(self.rank * WGMMA_M, WGMMA_M)]
+            values = plgpu.load(transposed(columns), layout=ACCUMULATOR_LAYOUT).astype("float32")
+            plgpu.commit_smem()  # TMA will overwrite what was just read.
+            starts = range(0, self.plan.tile_k, SUMS_WIDTH)
+            strips = (values[:, start : start + SUMS_WIDTH] for start in starts)
+            return functools.reduce(operator.add, strips, total)
+
+        return lax.cond(self._has_columns(), added, lambda: total)
+
+    def store(self, total: jax.Array) -> None:
+        start = self.n_start + self.rank * WGMMA_M
+
+        @pl.when(self._has_columns() & (start < self.plan.problem.n))
+        def _store() -> None:
+            sums = total.sum(axis=1).astype(self.out.dtype)
+            mosaic.store_with_conflicts(self.out.at[pl.ds(start, WGMMA_M)], sums)
+
+    def _has_columns(self) -> jax.Array:
+        return self.rank < self.plan.tile_n // WGMMA_M
+
+
+def _column_sums[Work: TilePosition](
+    kernel: MatmulKernel[Work], block: Block, work: Work, writer: TileWriter
+) -> ColumnSums | None:
+    if block.outputs.column_sums is None:
+        return None
+    rank = lax.div(writer.m_start, jnp.int32(kernel.plan.consumer_rows))
+    out = kernel.out_matrix(block.outputs.column_sums, work)
+    return ColumnSums(kernel.plan, block.stages.b, out, rank, writer.n_start)
+
+
+# Optional: a prologue, which computes the single row of a. prologue.py says which ops it can be.
+#
+# In each block, the first consumer writes the block's own copy of that row to global memory. The
+# producer waits for it, and then loads it by TMA like any other a.
+
+
+class PrologueScratch(NamedTuple):
+    warp_sums: Ref
+    row_written: Ref  # The barrier that the producer waits on.
+
+    @staticmethod
+    def of() -> PrologueScratch:
+        return PrologueScratch(as_ref(plgpu.SMEM((4,), "float32")), as_ref(plgpu.Barrier()))
+
+
+def _prologue_rows_type(plan: Plan) -> jax.ShapeDtypeStruct:
+    blocks = plan.clusters * plan.cluster_size
+    return jax.ShapeDtypeStruct((blocks, 1, plan.problem.k), plan.problem.dtype)
+
+
+def _run_prologue(plan: Plan, block: Block) -> None:
+    scratch = block.scratch.prologue
+    assert scratch
+
+    @pl.when(block.warpgroup == 0)
+    def _write_row() -> None:
+        x, vectors = block.inputs.a, block.inputs.prologue_vectors
+        row = _own_row(plan, block).at[0]
+        prologue.compute_row(plan.problem, plan.card, x, vectors, row, scratch.warp_sums)
+        # TMA reads through L2 and in the async proxy, so the stores must be visible to both.
+        mosaic.fence(plan.card.arch, "fence.acq_rel.gpu; fence.proxy.async.global;")
+        plgpu.barrier_arrive(scratch.row_written)
+
+
+def _await_prologue(plan: Plan, block: Block) -> Block:
+    """Waits for the block's row, and returns the block with that (1, k) matrix in place of a."""
+    assert block.scratch.prologue
+    plgpu.barrier_wait(block.scratch.prologue.row_written)
+    return dataclasses.replace(block, inputs=block.inputs._replace(a=_own_row(plan, block)))
+
+
+def _own_row(plan: Plan, block: Block) -> Ref:
+    assert block.outputs.prologue_rows is not None
+    rank = lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
+    return block.outputs.prologue_rows.at[lax.axis_index(GRID) * plan.cluster_size + rank]
+
+
+# Optional: ragged operands.
+#
+# One TMA copy makes the 8-row tiles that `wgmma` reads, but only from an array that divides into
+# them. Any other array takes one copy for each swizzle line of the tile (see hopper/smem.py).
+
+
+class LineLoader(TileLoader):
+    """Loads a tile as plain rows, into a buffer of shape (stages, lines, rows, one line)."""
+
+    @property
+    def copies(self) -> int:
+        return len(self._box_corners)
+
+    def buffer(self, stages: int) -> Ref:
+        (rows, width), line = self.operand.tile, self.operand.line
+        return smem.line_stages((stages, width // line, rows, line), self.operand.dtype, self.arch)
+
+    def load(self, matrix: Ref, corner: Sequence[Index], tile: Ref, full: Ref) -> None:
+        for row, column in self._box_corners:
+            rows = smem.as_rows(tile.at[column // self.operand.line])
+            box = rows.at[pl.ds(row, self._box_rows)]
+            super().load(matrix, (corner[0] + row, corner[1] + column), box, full)
+
+    def for_wgmma(self, tile: Ref) -> Ref:
+        return as_ref(_LinesView(tile))
+
+    @property
+    def _box_rows(self) -> int:
+        """The rows of one copy. A multicast halves them, and each half must be whole tiles."""
+        rows, step = self.operand.tile[0], 16 if self.multicast else 8
+        return max(count for count in range(step, MOST_BOX_ROWS + 1, step) if rows % count == 0)
+
+    @property
+    def _box_corners(self) -> list[tuple[int, int]]:
+        (rows, width), line = self.operand.tile, self.operand.line
+        return list(itertools.product(range(0, rows, self._box_rows), range(0, width, line)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LinesView:
+    """Lets `.at[rows, columns]` index a `LineLoader`'s tile, if the columns are exactly a line."""
+
+    tile: Ref
+
+    @property
+    def at(self) -> _LinesView:
+        return self
+
+    def __getitem__(self, window: tuple[pl.Slice | slice, pl.Slice]) -> Ref:
+        (rows, columns), line = window, self.tile.shape[-1]
+        assert columns.size == line, "the plan should have padded this operand"
+        return smem.as_tiles(self.tile.at[columns.start // line]).at[rows]
+
+
+# Optional: a prefetch into L2, while the kernel before this one still runs. See launch.py.
+
+
+def _prefetch_weights[Work: TilePosition](
+    kernel: MatmulKernel[Work], inputs: Inputs[Ref], *_: object
+) -> None:
+    """Prefetches b for a block's first stages. With few rows in a, b is nearly all that is read."""
+    plan, loaders = kernel.plan, kernel.loaders
+
+    def prefetch(loader: TileLoader, array: Ref, work: TilePosition, step: jax.Array) -> None:
+        corner, tile = loader.corner(work.n, kernel.k_tile(work, step)), loader.operand.tile
+        box = [size if size <= MOST_BOX_ROWS else math.gcd(size, MOST_BOX_ROWS) for size in tile]
+        by_axis = (range(0, size, stride) for size, stride in zip(tile, box, strict=True))
+        for offsets in itertools.product(*by_axis):
+            starts = (start + offset for start, offset in zip(corner, offsets, strict=True))
+            plgpu.async_prefetch(in_batch(array, work).at[*map(pl.ds, starts, box)])
 
     @pl.when(lax.axis_index(WARPGROUP) == CONSUMERS)
     def _producer() -> None:
         work = plan.scheduler.work_tile(jnp.int32(0))
 
         @pl.loop(0, min(plan.stages, plan.steps))
-        def _(step: jax.Array) -> None:
-            for loader, gmem in zip(loaders(plan)[1:], gmems[1:], strict=False):
-                corner = loader.corner(work.n, work.part * plan.steps + step)
-                loader.prefetch(in_batch(gmem, work), corner)
-
-
-def _registers(plan: Plan, flow: Dataflow) -> tuple[int, int]:
-    """Per thread, in the producer and in a consumer."""
-    busy_producer = flow.copies > MANY_COPIES and plan.accumulator_registers <= SMALL_ACCUMULATOR
-    return REGISTERS_FOR_MANY_COPIES if busy_producer else REGISTERS
-
-
-def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
-    """Scales and bias are read a subtile at a time. Only inline code can stop at their end."""
-    if vector.shape[1] % plan.subtile[1] and plan.card.arch.inline_ptx:
-        return vector
-    vector = pad_to(vector, (round_up(vector.shape[1], plan.subtile[1]),))
-    return vector.reshape(len(vector), -1, 2) if plan.paired else vector
+        def _each_step(step: jax.Array) -> None:
+            prefetch(loaders.b, inputs.b, work, step)
+            if loaders.group_scales and inputs.group_scales is not None:
+                prefetch(loaders.group_scales, inputs.group_scales, work, step)

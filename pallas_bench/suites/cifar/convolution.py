@@ -54,7 +54,7 @@ def _case(name: str, problem: Problem, ours: Impl) -> Case:
         [Impl("xla", functools.partial(_with_xla, problem)), ours, *winograds],
         flops=problem.flops,
         bytes=problem.bytes,
-        tolerance=matmul_tolerance(wgmma.plan_as_matmul(Layout(problem, "images"))),
+        tolerance=matmul_tolerance(wgmma.as_matmul(Layout(problem, "images"))),
         precision=PRECISION[problem.dtype],
         shape=_shape(problem),
     )

@@ -57,5 +57,5 @@ def test_a_piece_past_a_one_tile_output_is_not_stored_through_a_tiled_view(tile_
         H100,
         ConvConfig(tile_n=tile_n, split_k=1, tiling="images"),
     )
-    transforms = wgmma.staging_type(plan.tiles).transforms
+    transforms = wgmma.staging_buffers(plan.tiles).transforms
     assert any(isinstance(transform, plgpu.TilingTransform) for transform in transforms) == tiled

@@ -42,7 +42,7 @@ def emulated(plan, *args):
 )
 def test_the_residual_is_added_last(problem, fields, staged):
     plan = MATMUL.plan(problem, TWO_SMS, pk.MatmulConfig(**{"split_k": 1} | fields))
-    assert plan.finishes and plan.stages_epilogue_input == staged
+    assert plan.finishes and plan.input_by_tma == staged
     args, want = operands(problem, 0)
     residual = normal(9, want.shape, problem.residual)
     assert_close(emulated(plan, *args, residual), want + wide(residual))
@@ -169,7 +169,7 @@ def test_a_fused_gradient_can_be_differentiated_again():
 def test_a_large_layer_is_one_launch_whose_epilogue_overlaps_a_main_loop():
     problem = BF16(16384, 3072, 768, bias=True, activation="gelu", residual="bfloat16")
     plan = MATMUL.plan(problem, H100)
-    assert plan.takes_turns and plan.stages_epilogue_input
+    assert plan.takes_turns and plan.input_by_tma
     shapes = [(1, 16384, 768), (1, 768, 3072), None, (1, 3072), (1, 16384, 3072)]
     program = compile_clean(functools.partial(execute, plan), *(s and spec(s) for s in shapes))
     assert launches.count(program.hlo) == (1, 0, 0)

@@ -1,10 +1,32 @@
-"""The grouped matmul's geometry, as that of a dense one. Costs are those of random routing."""
+"""Hopper's grouped matmul (`ragged_dot`), and the gradient of its weights.
 
+Both are the kernel of matmul/wgmma.py, with its producer, its two consumers, its pipeline and its
+main loop. What differs is how a block finds its tiles, since the sizes of the groups are known only
+on the GPU. Each warpgroup walks through the sizes once, in order. The tiles are numbered on from
+one group to the next, and the clusters take them in turn. So no launch has to sum the sizes first.
+
+`RowKernel` multiplies each group's rows by that group's weights. A group's tiles start at its first
+row, wherever that is. Its last tile also multiplies the rows that follow, but does not store them.
+If that leaves a consumer with no row of the group, it only releases the stages. At the end, all the
+consumers share the zeroing of the rows that no group covers.
+
+`GradientKernel` computes a (k, n) matrix for each group, by summing over that group's rows. So the
+main loop's length varies from tile to tile, and its first and last stages also hold rows of other
+groups. The producer waits for such a stage itself, clears those rows, and only then arrives on the
+full barrier. It clears both operands, since 0 times a neighbour's NaN would be NaN. An empty group
+takes one stage, all of it cleared.
+
+If any size is negative, all groups count as empty, and NaN takes the place of those zeros.
+"""
+
+from __future__ import annotations
+
+import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +35,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
-from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels._jax.mosaic import Index, Ref
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hopper import smem
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER, GRID
-from pallas_kernels.matmul import wgmma, wgmma_plan
-from pallas_kernels.matmul.epilogue import Epilogue
+from pallas_kernels.matmul import wgmma_plan
+from pallas_kernels.matmul.formats import Scales
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import (
     Group,
@@ -32,19 +54,357 @@ from pallas_kernels.matmul.grouped.scheduler import (
 from pallas_kernels.matmul.operands import Operand, matrix
 from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig
-from pallas_kernels.matmul.wgmma import Block, Mainloop, TileWriter, in_batch, loaders
-from pallas_kernels.matmul.wgmma_plan import CONSUMERS
+from pallas_kernels.matmul.wgmma import (
+    ACCUMULATOR_LAYOUT,
+    Block,
+    Inputs,
+    Mainloop,
+    MatmulKernel,
+    Scratch,
+    Stage,
+    TileLoader,
+    TileWriter,
+    in_batch,
+)
+from pallas_kernels.matmul.wgmma_plan import BARRIER_BYTES, CONSUMERS
 
-# The grouped matmul's geometry, as that of a dense one. Costs are those of random routing.
+type Plan = PlanOnMatmul[GroupedProblem, MatmulConfig, Tiles]
+
+
+# With a `jit` of its own, the many equal calls in a model are traced and compiled only once.
+@functools.partial(jax.jit, static_argnums=0)
+def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Scales, sizes: jax.Array) -> jax.Array:
+    """Multiplies the rows `x` by the weights `y`. For the gradient, `y` is that of the result."""
+    tiles = plan.tiles
+    if isinstance(tiles, RowTiles):
+        inputs = Inputs.of(tiles, *tiles.kernel_inputs(x[None], y, scales))
+        (out,) = RowKernel(tiles).launch(inputs._replace(group_sizes=sizes)).matrices
+        return out[0, :, : tiles.problem.n]
+    x_operand, y_operand = tiles.operands
+    x, y = x_operand.arrange(x[None], k_first=True), y_operand.arrange(y[None], k_first=True)
+    (out,) = GradientKernel(tiles).launch(Inputs(x, y, group_sizes=sizes)).matrices
+    return out[..., : tiles.problem.n]
+
+
+# The walk through the groups.
+
+
+class GroupTile(NamedTuple):
+    """A work tile, with the group that it belongs to."""
+
+    batch: jax.Array  # The group's number.
+    part: int  # Always 0, since k is not split.
+    m: jax.Array  # In `RowKernel` this is the tile's first row, and not its index.
+    n: jax.Array
+    group: Group
+    steps_before: jax.Array  # The steps of the block's earlier tiles.
+    invalid: jax.Array  # Whether any size is negative.
+
+
+class Walk(NamedTuple):
+    """How far a warpgroup has come. Each field counts what lies before the next group."""
+
+    groups: jax.Array
+    rows: jax.Array
+    items: jax.Array  # The tiles of all the clusters.
+    own_tiles: jax.Array  # Those of them that this block took.
+    own_steps: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedKernel(MatmulKernel[GroupTile], abc.ABC):
+    """The roles of both kernels. A subclass says how a group is cut into tiles."""
+
+    plan: Tiles
+
+    def roles(self, block: Block) -> Roles:
+        def producer() -> None:
+            self._walk(block, functools.partial(self.load_tile, block))
+            self.round_loads_to_tf32(block)
+
+        def compute_if_own(index: jax.Array, work: GroupTile) -> None:
+            is_own = (index & 1) == block.warpgroup if self.plan.pingpong else True
+            pl.when(is_own)(lambda: self.compute_tile(block, index, work))
+
+        def consumer() -> None:
+            end, invalid = self._walk(block, compute_if_own)
+            self.even_out_turns(block, (block.warpgroup == 1) & ((end.own_tiles & 1) == 1))
+            self.after_last_group(block, end.rows, invalid)
+
+        return producer, consumer
+
+    def _walk(
+        self, block: Block, visit: Callable[[jax.Array, GroupTile], None]
+    ) -> tuple[Walk, jax.Array]:
+        """Visits this block's tiles. Returns the walk's end, and whether any size is negative."""
+        plan, cluster, sizes = self.plan, lax.axis_index(GRID), block.inputs.group_sizes
+        assert sizes is not None
+        invalid = any_negative(plan.card.arch, sizes)
+
+        def visit_group(before: Walk) -> Walk:
+            number, start = before.groups, before.rows
+            if plan.skips_empty_groups:
+                number = next_with_rows(sizes, number)
+            size = lax.min(sizes[number], plan.grouped.matmul.m - start)
+            group = Group(number, start, lax.select(invalid, start, start + size))
+            items, steps = before.items + self.items_in(group), self.steps_in(group)
+            # This cluster takes the items `cluster`, `cluster + plan.clusters`, and so on.
+            own_tiles, _ = divide(items - cluster + plan.clusters - 1, plan.clusters)
+
+            @pl.loop(before.own_tiles, own_tiles)
+            def _each_tile(index: jax.Array) -> None:
+                m, n = self.position(group, cluster + index * plan.clusters - before.items)
+                steps_before = before.own_steps + (index - before.own_tiles) * steps
+                visit(index, GroupTile(number, 0, m, n, group, steps_before, invalid))
+
+            own_steps = before.own_steps + (own_tiles - before.own_tiles) * steps
+            return Walk(number + 1, group.stop, items, own_tiles, own_steps)
+
+        zero = jnp.int32(0)
+        start = Walk(zero, zero, zero, zero, zero)
+        end = lax.while_loop(lambda walk: walk.groups < plan.grouped.groups, visit_group, start)
+        return end, invalid
+
+    @abc.abstractmethod
+    def items_in(self, group: Group) -> Index:
+        """Returns how many tiles a group has, where a whole cluster's tile counts as one."""
+
+    @abc.abstractmethod
+    def position(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns `m` and `n` for the group's tile of that number."""
+
+    def steps_in(self, group: Group) -> Index:
+        """Returns the length of the main loop for each of the group's tiles."""
+        return self.plan.steps
+
+    def after_last_group(self, block: Block, covered_rows: jax.Array, invalid: jax.Array) -> None:
+        """Each consumer calls this once, after its last tile."""
+
+    @property
+    def prefetches(self) -> bool:
+        return False  # Which weights come first depends on sizes that the kernel before may write.
+
+
+# Rows times their groups' weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class RowKernel(GroupedKernel):
+    plan: RowTiles
+
+    @property
+    def name(self) -> str:
+        return "pallas_ragged_dot"
+
+    @property
+    def one_producer_warp(self) -> bool:
+        return self.plan.card.arch.inline_ptx  # Four warps would each walk through the groups.
+
+    def items_in(self, group: Group) -> jax.Array:
+        return group.row_tiles(self.plan.tile_m) * self.plan.cluster_tiles[1]
+
+    def position(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
+        plan = self.plan
+        first_row, n = group.corner(item, plan.tile_m, plan.cluster_tiles[1], plan.panel)
+        if plan.multicast == "a":
+            n = 2 * n + lax.axis_index(CLUSTER)
+        return first_row, n
+
+    def load_stage(
+        self, block: Block, work: GroupTile, step: jax.Array, stage: Stage[Ref], full: Ref
+    ) -> None:
+        k = self.k_tile(work, step)
+        rows = in_batch(block.inputs.a, work)
+        self.loaders.a.load(rows, (work.m, k * self.plan.tile_k), stage.a, full)
+        self.load_weights(block, work, k, stage, full)
+
+    def compute_tile(self, block: Block, index: jax.Array, work: GroupTile) -> None:
+        compute = functools.partial(super().compute_tile, block, index, work)
+        if self.plan.consumers_split_m:
+            has_rows = self.writer(block, work).m_start < work.group.stop
+            lax.cond(has_rows, compute, lambda: self._sit_out(block, index, work))
+        else:
+            compute()
+
+    def _sit_out(self, block: Block, index: jax.Array, work: GroupTile) -> None:
+        """Releases each stage of a tile without reading it."""
+        loop = self.mainloop(block, index, work)
+
+        def release(step: jax.Array, slot: jax.Array, carry: None) -> None:
+            # In a cluster, one thread releases for all four warps. With no `wgmma` to hold them
+            # together, a late warp would miss the stage's phase. This call includes a barrier.
+            if self.plan.multicast != "none":
+                plgpu.commit_smem()
+            loop.release(slot)
+
+        loop.each_stage(release, None)
+
+    def out_matrix(self, out: Ref, work: GroupTile) -> Ref:
+        return out.at[0]
+
+    def writer(self, block: Block, work: GroupTile) -> ClippedWriter:
+        in_first_tile = super().writer(block, work._replace(m=jnp.int32(0)))
+        moved = dataclasses.replace(in_first_tile, m_start=work.m + in_first_tile.m_start)
+        return ClippedWriter(**vars(moved), m_stop=work.group.stop)
+
+    def after_last_group(self, block: Block, covered_rows: jax.Array, invalid: jax.Array) -> None:
+        plan, zero = self.plan, jnp.int32(0)
+
+        @pl.when(covered_rows < plan.problem.m)
+        def _fill_other_rows() -> None:
+            block_index = lax.axis_index(GRID) * plan.cluster_size
+            block_index += lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
+            rest = Group(zero, covered_rows, jnp.int32(plan.problem.m))
+            writer = self.writer(block, GroupTile(zero, 0, covered_rows, zero, rest, zero, invalid))
+            writer.fill(
+                empty_value(invalid),
+                start=covered_rows,
+                consumer=block_index * CONSUMERS + block.warpgroup,
+                consumers=plan.clusters * plan.cluster_size * CONSUMERS,
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedWriter(TileWriter):
+    """Stores no row from `m_stop` on. TMA clips only at an array's edge, so the threads store."""
+
+    m_stop: jax.Array
+
+    def store_slot(self, slot: Ref, out: Ref, m_start: jax.Array, n_start: jax.Array) -> None:
+        plan = self.plan
+        if plan.card.arch.inline_ptx:
+            layout = smem.tiled(plan.out_dtype, 128)
+            mosaic.store_rows(slot, layout, out, (m_start, n_start), self.m_stop)
+            return
+        # JAX's interpreter has only copies of a fixed size, so each bit of the row count gets one.
+        height, width = plan.subtile
+        rows = jnp.clip(self.m_stop - m_start, 0, height)
+
+        def copy(size: int) -> None:
+            first = rows & (-2 * size)  # The higher bits, which count the rows of larger copies.
+            window = out.at[pl.ds(m_start + first, size), pl.ds(n_start, width)]
+            plgpu.copy_smem_to_gmem(slot.at[pl.ds(first, size)], window, commit_group=False)
+
+        for size in (2**bit for bit in range(height.bit_length())):
+            pl.when((rows & size) != 0)(functools.partial(copy, size))
+        plgpu.commit_smem_to_gmem_group()
+
+    def fill(self, value: jax.Array, start: jax.Array, consumer: jax.Array, consumers: int) -> None:
+        """Stores `value` in the rows from `start` on. All consumers share the subtiles."""
+        plan, slot = self.plan, self.staging.at[0]
+        height, width = plan.subtile
+        values = jnp.full((WGMMA_M, plan.subtile_columns), value.astype(plan.out_dtype))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self.write_slot(slot, [plgpu.layout_cast(values, ACCUMULATOR_LAYOUT)])
+        plgpu.commit_smem()
+        along_m, _ = divide(self.m_stop - start + height - 1, height)
+        along_n = math.ceil(plan.out_columns / width)
+        own_subtiles, _ = divide(along_m * along_n - consumer + consumers - 1, consumers)
+
+        @pl.loop(0, own_subtiles)
+        def _each_subtile(count: jax.Array) -> None:
+            m, n = divide(consumer + count * consumers, along_n)
+            self.store_slot(slot, self.outs[0], start + m * height, n * width)
+
+
+# The gradient of each group's weights. The matmul's k runs over the group's rows.
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientKernel(GroupedKernel):
+    @property
+    def name(self) -> str:
+        return "pallas_ragged_dot_weight_gradient"
+
+    def scratch(self) -> Scratch:
+        landed = mosaic.as_ref(plgpu.Barrier(num_arrivals=self.copies_per_stage))
+        return super().scratch()._replace(producer_barrier=landed)
+
+    def items_in(self, group: Group) -> int:
+        return self.plan.items // self.plan.problem.batch
+
+    def position(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tiles = self.plan.cluster_tiles
+        m, n = plgpu.planar_snake(item, tiles, 0, min(self.plan.panel, tiles[0]))
+        return m, n
+
+    def steps_in(self, group: Group) -> jax.Array:
+        rows, tile_k = group.stop - self._first_loaded_row(group), self.plan.tile_k
+        steps, _ = divide(rows + tile_k - 1, tile_k)
+        return lax.max(steps, jnp.int32(1))
+
+    def _first_loaded_row(self, group: Group) -> jax.Array:
+        """Rounds a group's start down, since a tiled TMA copy starts only at a tile's edge."""
+        operand, _ = self.plan.operands
+        multiple = 8 if operand.axes[0] == "k" else operand.line
+        return divide(group.start, multiple)[0] * multiple
+
+    def mainloop(self, block: Block, index: jax.Array, work: GroupTile) -> Mainloop:
+        return Mainloop(self.plan, block, index, self.steps_in(work.group), work.steps_before)
+
+    def load_stage(
+        self, block: Block, work: GroupTile, step: jax.Array, stage: Stage[Ref], full: Ref
+    ) -> None:
+        plan, group, landed = self.plan, work.group, block.scratch.producer_barrier
+        assert landed is not None
+        row = self._first_loaded_row(group) + step * plan.tile_k
+
+        def load(loader: TileLoader, array: Ref, outer: jax.Array, tile: Ref, barrier: Ref) -> None:
+            corner = loader.corner(outer, 0)
+            corner[loader.operand.axes.index("k")] = row
+            loader.load(array.at[0], corner, tile, barrier)
+
+        def load_both(barrier: Ref) -> None:
+            load(self.loaders.a, block.inputs.a, work.m, stage.a, barrier)
+            load(self.loaders.b, block.inputs.b, work.n, stage.b, barrier)
+
+        def load_and_clear() -> None:
+            load_both(landed)
+            plgpu.barrier_wait(landed)
+            fill = empty_value(work.invalid).astype(plan.problem.dtype)
+            for operand, tile in zip(plan.operands, (stage.a, stage.b), strict=True):
+                _fill_outside(operand, tile, group.start - row, group.stop - row, fill)
+            plgpu.commit_smem()
+            for _ in range(self.copies_per_stage):  # These stand for the copies' own arrivals.
+                plgpu.barrier_arrive(full)
+
+        inside_group = (row >= group.start) & (row + plan.tile_k <= group.stop)
+        lax.cond(inside_group, lambda: load_both(full), load_and_clear)
+
+
+def _fill_outside(
+    operand: Operand, tile: Ref, start: jax.Array, stop: jax.Array, fill: jax.Array
+) -> None:
+    """Overwrites a tile with `fill`, except from `start` to `stop` along k.
+
+    It works in pieces that fit the producer's few registers.
+    """
+    shape, k_axis = (WGMMA_M, operand.line), operand.axes.index("k")
+    across = tile.shape[1] // operand.line
+
+    @pl.loop(0, tile.shape[0] // WGMMA_M * across)
+    def _each_piece(piece: jax.Array) -> None:
+        corner = [x * size for x, size in zip(divide(piece, across), shape, strict=True)]
+        window = tile.at[*map(pl.ds, corner, shape)]
+        k = plgpu.broadcasted_iota(jnp.int32, shape, k_axis, layout=ACCUMULATOR_LAYOUT)
+        k += corner[k_axis]
+        values = plgpu.load(window, layout=ACCUMULATOR_LAYOUT)
+        window[...] = jnp.where((k >= start) & (k < stop), values, jnp.full(shape, fill))
+
+
+# The plans. Where a count depends on the groups' sizes, they assume that each row picks its group
+# at random.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles(wgmma_plan.Plan):
+    """The dense matmul's plan, adapted to a grouped problem."""
+
     grouped: GroupedProblem
 
     @property
     def k_tiles(self) -> int:
-        """As far as stages go. The pipeline runs on from one tile to the next."""
+        """This limits `stages`. A short k still fills many, as the pipeline runs on over tiles."""
         return max(self.steps, wgmma_plan.MOST_DEFAULT_STAGES)
 
     @property
@@ -53,33 +413,37 @@ class Tiles(wgmma_plan.Plan):
 
     @property
     def skips_empty_groups(self) -> bool:
-        """In decoding most are empty, and reading their sizes one by one would delay the loads."""
+        """Whether a warp reads 32 sizes at once, to find the next group that has rows.
+
+        In decoding most groups are empty, and reading their sizes one by one would delay the loads.
+        """
         grouped = self.grouped
         sparse = grouped.busy_groups < 0.75 * grouped.groups
         return sparse and self.card.arch.inline_ptx and not grouped.weight_gradient
 
     @property
     def overhang(self) -> float:
-        """The rows that an average group multiplies past its end, over its own."""
+        """The rows that are multiplied past the ends of groups, as a share of the real rows."""
         return 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowTiles(Tiles):
-    """Each group's tiles start at its first row, wherever that is."""
+    """The plan of `RowKernel`. `problem` has the rows of all the groups."""
 
     @property
-    def halves(self) -> bool:
-        """Whether the consumers split a tile's rows, so that one that gets none can sit it out."""
+    def consumers_split_m(self) -> bool:
+        """Whether each consumer has half of a tile along m, so that one may have nothing to do."""
         return not (self.swap or self.pingpong)
 
     @property
     def overhang(self) -> float:
-        return self.tile_m / (4 if self.halves else 2) * self.grouped.busy_groups / self.problem.m
+        per_group = self.tile_m / (4 if self.consumers_split_m else 2)
+        return per_group * self.grouped.busy_groups / self.problem.m
 
     @property
     def cluster_tiles(self) -> tuple[int, int]:
-        """On average."""
+        """The expected number of tiles along m, and the exact number along n."""
         tiles_m = self.problem.m * (1 + self.overhang) / self.tile_m
         return math.ceil(max(self.grouped.busy_groups, tiles_m)), super().cluster_tiles[1]
 
@@ -97,11 +461,12 @@ class RowTiles(Tiles):
         return round_up(self.problem.n, 16 // ITEMSIZE[self.out_dtype])
 
     @property
-    def stages_tiled(self) -> bool:
+    def tiled_staging(self) -> bool:
         return self.card.arch.inline_ptx
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, Operand]:
+        """The rows count as ragged, because a tile may start at any of them."""
         a, b = wgmma_plan.operands_of(
             self.problem, self.tile_m, self.tile_n, self.tile_k, self.swap
         )
@@ -111,314 +476,21 @@ class RowTiles(Tiles):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientTiles(Tiles):
-    """`problem` is the typical one."""
+    """The plan of `GradientKernel`. `problem` has a matmul of average length for each group."""
 
     @property
     def smem_bytes(self) -> int:
-        return super().smem_bytes + 8  # The producer's own barrier.
+        return super().smem_bytes + BARRIER_BYTES  # The producer has a barrier of its own.
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, Operand]:
-        """In whole tiles of the widest swizzle, which the producer can edit."""
+        """Both are padded to whole tiles of the widest swizzle, which the producer can edit."""
         problem, rows = self.problem, self.grouped.matmul.m
-        tf32 = problem.dtype == "float32"
+        tf32 = problem.dtype == "float32"  # It needs k contiguous, so XLA transposes the operands.
 
         def operand(outer: int, tile: int) -> Operand:
-            found = matrix(outer, rows, tile, self.tile_k, problem.dtype, tf32, copied=tf32)
-            whole = found.swizzle == 128 and not found.ragged and found.shape[0] >= 8
-            return found if whole else dataclasses.replace(found.padded(), swizzle=128)
+            found = matrix(outer, rows, tile, self.tile_k, problem.dtype, k_major=tf32, copied=tf32)
+            whole_tiles = found.swizzle == 128 and not found.ragged and found.shape[0] >= 8
+            return found if whole_tiles else dataclasses.replace(found.padded(), swizzle=128)
 
         return operand(problem.m, self.tile_m), operand(problem.n, self.tile_n)
-
-
-type Plan = PlanOnMatmul[GroupedProblem, MatmulConfig, Tiles]
-
-
-# A block that finds its tiles by walking through the groups.
-#
-# Each warpgroup reads the sizes once, in order. Tiles are numbered on from one group to the next,
-# and the clusters take them in turn.
-
-
-class GroupTile(NamedTuple):
-    """A `WorkTile` whose `batch` is its group's number. `before` is as for `Mainloop`.
-
-    It is `invalid` if any size is negative.
-    """
-
-    batch: jax.Array
-    part: int
-    m: jax.Array
-    n: jax.Array
-    group: Group
-    before: jax.Array
-    invalid: jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class GroupedBlock(Block):
-    """The last of `gmems` has the sizes. A subclass says how a group is cut into tiles."""
-
-    plan: Tiles
-
-    def _items(self, group: Group) -> Any:
-        """How many tiles the group has, each the size of a cluster's."""
-        raise NotImplementedError
-
-    def _corner(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`m` and `n` of the group's tile of that number."""
-        raise NotImplementedError
-
-    def _steps(self, group: Group) -> Any:
-        return self.plan.steps
-
-    def _finish(self, rows: jax.Array, invalid: jax.Array) -> None:
-        """Each consumer calls this last, with the rows that the groups cover."""
-
-    def roles(self) -> Roles:
-        def producer() -> None:
-            self._each_tile(lambda index, work: self._produce(index, work, self.gmems))
-
-        def consume(index: jax.Array, work: GroupTile) -> None:
-            own = (index & 1) == self.warpgroup if self.plan.pingpong else True
-            pl.when(own)(lambda: self._consume(index, work))
-
-        def consumer() -> None:
-            rows, count, invalid = self._each_tile(consume)
-            self._even_out_turns((self.warpgroup == 1) & ((count & 1) == 1))
-            self._finish(rows, invalid)
-
-        return producer, consumer
-
-    def _each_tile(self, visit: Callable[[jax.Array, Any], None]) -> tuple[jax.Array, ...]:
-        """Returns the rows that the groups cover, this block's count of tiles, and `invalid`."""
-        plan, cluster, sizes = self.plan, lax.axis_index(GRID), self.gmems[-1]
-        invalid = any_negative(plan.card.arch, sizes)
-
-        def each_group(state: Any) -> Any:
-            number, start, first_item, first_index, before = state
-            if plan.skips_empty_groups:
-                number = next_with_rows(sizes, number)
-            size = lax.min(sizes[number], plan.grouped.matmul.m - start)
-            group = Group(number, start, lax.select(invalid, start, start + size))
-            last_item, steps = first_item + self._items(group), self._steps(group)
-            last_index, _ = divide(last_item - cluster + plan.clusters - 1, plan.clusters)
-
-            @pl.loop(first_index, last_index)
-            def _each(index: jax.Array) -> None:
-                corner = self._corner(group, cluster + index * plan.clusters - first_item)
-                earlier = before + (index - first_index) * steps
-                visit(index, GroupTile(number, 0, *corner, group, earlier, invalid))
-
-            before += (last_index - first_index) * steps
-            return number + 1, group.stop, last_item, last_index, before
-
-        _, rows, _, count, _ = lax.while_loop(
-            lambda state: state[0] < plan.grouped.groups, each_group, (jnp.int32(0),) * 5
-        )
-        return rows, count, invalid
-
-
-# Rows times their groups' weights. A tile's `m` is its first row.
-#
-# A group's last tile also multiplies the rows that follow, and does not store them.
-
-
-# Under a `jit` of its own, a model's many equal calls are traced and compiled once.
-@functools.partial(jax.jit, static_argnums=0)
-def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array) -> jax.Array:
-    if isinstance(plan.tiles, RowTiles):
-        return forward_launch(plan.tiles, x, y, scales, sizes)
-    return weight_gradient_launch(plan.tiles, x, y, sizes)
-
-
-def forward_launch(
-    plan: RowTiles, x: jax.Array, w: jax.Array, scales: Any, sizes: jax.Array
-) -> jax.Array:
-    operands, epilogue = plan.kernel_inputs(x[None], w, scales)
-    flow = dataclasses.replace(
-        wgmma.dataflow(plan),
-        name="pallas_ragged_dot",
-        load=functools.partial(_load_stage, plan),
-        out_matrix=lambda out_gmem, work: out_gmem.at[0],
-        prefetch=None,  # Which weights come first depends on the kernel before.
-    )
-    (out,), _ = wgmma.run(plan, flow, plan.scheduler, [*operands, sizes], epilogue, RowBlock)
-    return out[0, :, : plan.problem.n]
-
-
-def _load_stage(plan: RowTiles, gmems: Any, stage: Any, work: Any, k: Any, barrier: Ref) -> None:
-    for nth, loader in enumerate(loaders(plan)):
-        corner = loader.corner(work.n, k) if nth else (work.m, k * plan.tile_k)
-        loader.load(in_batch(gmems[nth], work), corner, stage[nth], barrier)
-
-
-@dataclasses.dataclass(frozen=True)
-class RowBlock(GroupedBlock):
-    plan: RowTiles
-    producer_warp = True  # Four warps would each walk through the groups.
-
-    def _items(self, group: Group) -> jax.Array:
-        return group.row_tiles(self.plan.tile_m) * self.plan.cluster_tiles[1]
-
-    def _corner(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        plan = self.plan
-        m, n = group.corner(item, plan.tile_m, plan.cluster_tiles[1], plan.panel)
-        return m, 2 * n + lax.axis_index(CLUSTER) if plan.multicast == "a" else n
-
-    def _consume(self, index: jax.Array, work: GroupTile) -> None:
-        consume = functools.partial(super()._consume, index, work)
-        if self.plan.halves:
-            has_rows = self._writer(work).m_start < work.group.stop
-            lax.cond(has_rows, consume, lambda: self._mainloop(work).skip(index))
-        else:
-            consume()
-
-    def _writer(self, work: GroupTile) -> "ClippedWriter":
-        whole = super()._writer(work._replace(m=jnp.int32(0)))
-        fields: Any = vars(whole) | {"m_start": work.m + whole.m_start}
-        return ClippedWriter(**fields, stop=work.group.stop)
-
-    def _finish(self, rows: jax.Array, invalid: jax.Array) -> None:
-        plan, zero = self.plan, jnp.int32(0)
-
-        @pl.when(rows < plan.problem.m)
-        def _() -> None:
-            block = lax.axis_index(GRID) * plan.cluster_size
-            block += lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
-            rest = Group(zero, rows, jnp.int32(plan.problem.m))
-            writer = self._writer(GroupTile(zero, 0, rows, zero, rest, zero, invalid))
-            consumers = plan.clusters * plan.cluster_size * CONSUMERS
-            writer.fill(empty_value(invalid), rows, block * CONSUMERS + self.warpgroup, consumers)
-
-
-@dataclasses.dataclass(frozen=True)
-class ClippedWriter(TileWriter):
-    """Stores no row from `stop` on. TMA cannot clip there, so the threads store."""
-
-    stop: jax.Array
-
-    def fill(self, value: jax.Array, start: jax.Array, rank: jax.Array, ranks: int) -> None:
-        """Stores `value` in this consumer's share of the rows from `start` on."""
-        (rows, columns), slot = self.plan.subtile, self.out_smem.at[0]
-        values = jnp.full((WGMMA_M, self._width), value.astype(self.plan.out_dtype))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        self._stage(slot, [plgpu.layout_cast(values, plgpu.Layout.WGMMA)])
-        plgpu.commit_smem()
-        across = math.ceil(self.plan.out_columns / columns)
-        subtiles = divide(self.stop - start + rows - 1, rows)[0] * across
-
-        @pl.loop(0, divide(subtiles - rank + ranks - 1, ranks)[0])
-        def _(nth: jax.Array) -> None:
-            row, column = divide(rank + nth * ranks, across)
-            self._send(slot, self.out_gmems[0], start + row * rows, column * columns)
-
-    def _send(self, slot: Ref, out_gmem: Ref, m_start: jax.Array, n_start: jax.Array) -> None:
-        plan = self.plan
-        if plan.card.arch.inline_ptx:
-            layout = smem.tiled(plan.out_dtype, 128)
-            mosaic.store_rows(slot, layout, out_gmem, (m_start, n_start), self.stop)
-            return
-        # Without inline code, each bit of the rows' count is a copy.
-        rows, columns = plan.subtile
-        count = jnp.clip(self.stop - m_start, 0, rows)
-
-        def copy(size: int) -> None:
-            first = count & -2 * size
-            window = out_gmem.at[pl.ds(m_start + first, size), pl.ds(n_start, columns)]
-            plgpu.copy_smem_to_gmem(slot.at[pl.ds(first, size)], window, commit_group=False)
-
-        for size in (2**bit for bit in range(rows.bit_length())):
-            pl.when((count & size) != 0)(functools.partial(copy, size))
-        plgpu.commit_smem_to_gmem_group()
-
-
-# The gradient of each group's weights: a matmul that sums over the group's rows.
-#
-# A group's first and last stages also hold its neighbours' rows. The producer waits for such a
-# stage itself, and clears those rows of both operands, since 0 times a neighbour's NaN would be
-# NaN. The consumers run the dense main loop. An empty group takes one stage, all of it cleared.
-
-
-def weight_gradient_launch(
-    plan: Tiles, x: jax.Array, grad: jax.Array, sizes: jax.Array
-) -> jax.Array:
-    sides = zip(plan.operands, (x, grad), strict=True)
-    operands = [operand.arrange(array[None], k_first=True) for operand, array in sides]
-    flow = dataclasses.replace(
-        wgmma.dataflow(plan),
-        name="pallas_ragged_dot_weight_gradient",
-        prefetch=None,
-        scratch=plgpu.Barrier(num_arrivals=len(operands)),
-    )
-    (out,), _ = wgmma.run(plan, flow, plan.scheduler, [*operands, sizes], Epilogue(), GradientBlock)
-    return out[..., : plan.problem.n]
-
-
-@dataclasses.dataclass(frozen=True)
-class GradientBlock(GroupedBlock):
-    def _items(self, group: Group) -> int:
-        return self.plan.items // self.plan.problem.batch
-
-    def _corner(self, group: Group, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        tiles = self.plan.cluster_tiles
-        m, n = plgpu.planar_snake(item, tiles, 0, min(self.plan.panel, tiles[0]))
-        return m, n
-
-    def _first_row(self, group: Group) -> jax.Array:
-        """TMA starts only at the edge of one of the buffer's tiles."""
-        operand = self.plan.operands[0]
-        multiple = 8 if operand.axes[0] == "k" else operand.line
-        return divide(group.start, multiple)[0] * multiple
-
-    def _steps(self, group: Group) -> jax.Array:
-        rows, tile_k = group.stop - self._first_row(group), self.plan.tile_k
-        return lax.max(divide(rows + tile_k - 1, tile_k)[0], jnp.int32(1))
-
-    def _mainloop(self, work: GroupTile) -> Mainloop:
-        steps = self._steps(work.group)
-        return dataclasses.replace(super()._mainloop(work), steps=steps, before=work.before)
-
-    def _produce(self, index: jax.Array, work: GroupTile, operands: Sequence[Ref]) -> None:
-        plan, group, landed = self.plan, work.group, self.own_scratch
-
-        def load(step: jax.Array, slot: jax.Array, full: Ref) -> None:
-            stage = [buffer.at[slot] for buffer in self.buffers[0]]
-            row = self._first_row(group) + step * plan.tile_k
-
-            def copy(barrier: Ref) -> None:
-                for side, (loader, outer) in enumerate(zip(loaders(plan), work[2:4], strict=True)):
-                    corner = loader.corner(outer, 0)
-                    corner[loader.operand.axes.index("k")] = row
-                    loader.load(operands[side].at[0], corner, stage[side], barrier)
-
-            def copy_and_clear() -> None:
-                copy(landed)
-                plgpu.barrier_wait(landed)
-                fill = empty_value(work.invalid).astype(plan.problem.dtype)
-                for operand, tile in zip(plan.operands, stage, strict=True):
-                    _keep_only(operand, tile, group.start - row, group.stop - row, fill)
-                plgpu.commit_smem()
-                for _ in stage:  # In place of each copy's arrival.
-                    plgpu.barrier_arrive(full)
-
-            whole = (row >= group.start) & (row + plan.tile_k <= group.stop)
-            lax.cond(whole, functools.partial(copy, full), copy_and_clear)
-
-        self._mainloop(work).produce(index, load)
-
-
-def _keep_only(
-    operand: Operand, tile: Ref, start: jax.Array, stop: jax.Array, fill: jax.Array
-) -> None:
-    """Fills the rest of a tile along k, in pieces that fit the producer's few registers."""
-    shape, axis, layout = (WGMMA_M, operand.line), operand.axes.index("k"), plgpu.Layout.WGMMA
-    across = tile.shape[1] // operand.line
-
-    @pl.loop(0, tile.shape[0] // WGMMA_M * across)
-    def _(piece: jax.Array) -> None:
-        corner: Any = [x * size for x, size in zip(divide(piece, across), shape, strict=True)]
-        window = tile.at[*map(pl.ds, corner, shape)]
-        k = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) + corner[axis]
-        values = plgpu.load(window, layout=layout)
-        window[...] = jnp.where((k >= start) & (k < stop), values, jnp.full(shape, fill))
