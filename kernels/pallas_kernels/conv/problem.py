@@ -1,8 +1,12 @@
-"""What one pass of a convolution computes: everything that its config may depend on."""
+"""What one pass of a convolution computes (`Problem`), and what sets its speed (`ConvConfig`).
+
+A convolution and its two gradients are three passes, each of which computes one of the three arrays
+(output, input and kernel) from the other two. A tap is one position in the kernel's window.
+"""
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +19,9 @@ from pallas_kernels.matmul import problem as matmul_problem
 from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.search import validate
 
-# What one pass of a convolution computes: everything that its config may depend on.
-
-
-LINE_TILE_K = 32  # With the "lines" tiling, deeper stages would leave room for only two.
-
-# Each pass makes one of a convolution's three arrays from the other two.
 type Pass = Literal["forward", "input_grad", "kernel_grad"]
+# The two arrays that each pass reads. An array is named after the pass whose result has its shape:
+# "forward" is the output, "input_grad" the input, and "kernel_grad" the kernel.
 OPERANDS: dict[Pass, tuple[Pass, Pass]] = {
     "forward": ("input_grad", "kernel_grad"),
     "input_grad": ("forward", "kernel_grad"),
@@ -33,7 +33,8 @@ OPERANDS: dict[Pass, tuple[Pass, Pass]] = {
 class Problem:
     """A pass over (batch, height, width) pixels with a `size` by `size` window.
 
-    The last three fields are a forward pass's epilogue, as the matmul has them.
+    It holds everything that a config may depend on. Only a forward pass has an epilogue, which
+    `bias`, `activation` and `residual` describe as they do for a matmul.
     """
 
     batch: int
@@ -72,7 +73,7 @@ class Problem:
 
     @property
     def shapes(self) -> dict[Pass, tuple[int, ...]]:
-        """The shape of what each pass makes: the output's, the input's and the kernel's."""
+        """The shape of each pass's result, which are those of the output, input and kernel."""
         pixels = (self.batch, self.height, self.width)
         return {
             "forward": (*pixels, self.out_channels),
@@ -82,38 +83,43 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        """Taps that fall outside the image count, as is usual."""
+        """The pass's FLOPs. As is usual, they include the taps that fall outside the image."""
         return 2 * math.prod(self.shapes["forward"]) * self.taps * self.in_channels
 
     @property
     def bytes(self) -> int:
-        added = math.prod(self.shapes["forward"]) * ITEMSIZE[self.residual] if self.residual else 0
-        return sum(map(math.prod, self.shapes.values())) * ITEMSIZE[self.dtype] + added
-
-
-def tile_k(problem: Problem, tiling: str | None = None) -> int:
-    """One swizzle line: the narrowest that holds the summed channels, or else the widest."""
-    if tiling == "lines":
-        return LINE_TILE_K
-    itemsize = ITEMSIZE[problem.dtype]
-    if problem.computes == "kernel_grad":
-        return smem.SWIZZLES[0] // itemsize
-    summed, _ = summed_and_produced(problem)
-    fitting = [line for line in smem.SWIZZLES if line >= summed * itemsize]
-    return min(fitting, default=smem.SWIZZLES[0]) // itemsize
+        """The least possible traffic, in which each array is read or written once."""
+        total = sum(map(math.prod, self.shapes.values())) * ITEMSIZE[self.dtype]
+        if self.residual:
+            total += math.prod(self.shapes["forward"]) * ITEMSIZE[self.residual]
+        return total
 
 
 def summed_and_produced(problem: Problem) -> tuple[int, int]:
-    """The channels that the pass sums over, and those that it makes."""
+    """Returns how many channels a pass over images sums, and how many it produces."""
     channels = problem.in_channels, problem.out_channels
     return channels if problem.computes == "forward" else channels[::-1]
+
+
+def reference(
+    x: jax.Array,
+    kernel: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    activation: str | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """Computes `conv2d` with XLA's own operations."""
+    layout = ("NHWC", "HWIO", "NHWC")
+    out = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+    return Epilogue(bias=bias, activation=activation, input=residual).reference(out).astype(x.dtype)
 
 
 # The choices that decide how fast a convolution runs, but not what it computes.
 
 
 TILINGS = ("images", "pixels", "lines")
-TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")  # As the matmul has them.
+TILE_FIELDS = ("stages", "tile_m", "tile_n", "pingpong", "split_k")  # Shared with the matmul.
 SM80_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "warps_m", "warps_n")
 
 
@@ -135,7 +141,7 @@ class ConvConfig:
         `mma.sync`, which every card has, and alone has the fields below.
       tile_k: Summed values in one stage.
       warps_m: The warps that share a tile's rows.
-      warps_n: Those that share its columns. A block has 4 or 8 warps.
+      warps_n: The warps that share its columns. A block has 4 or 8 warps.
     """
 
     tiling: Literal["images", "pixels", "lines"] | None = None
@@ -158,44 +164,66 @@ class ConvConfig:
 
 
 def as_matmul_config(config: ConvConfig) -> matmul_problem.MatmulConfig:
-    """Of the `mma.sync` kernel, whose `cp.async` gathers the windows."""
+    """Returns the config of the `mma.sync` matmul. Only `cp.async` can gather the windows."""
     fields = {name: getattr(config, name) for name in SM80_FIELDS}
     return matmul_problem.MatmulConfig(kernel="sm80", tma=False, **fields)
 
 
 def label(problem: Problem, config: ConvConfig) -> str:
+    """Returns a short description of a config, for tables and logs."""
     if config.kernel == "sm80":
         return matmul_problem.label(as_matmul_config(config))
     fields = {name: getattr(config, name) for name in TILE_FIELDS}
-    shared: Any = "b" if config.multicast else "none"
     tiles = matmul_problem.MatmulConfig(
-        tile_k=tile_k(problem, config.tiling), multicast=shared, **fields
+        tile_k=tile_k(problem, config.tiling),
+        multicast="b" if config.multicast else "none",
+        **fields,
     )
     return f"{matmul_problem.label(tiles)} {config.tiling}"
 
 
-# Images as (rows, planes, channels), arranged so that a tap of the window only moves a tile.
-#
-# With "images" or "lines" a row is an image and a plane is a pixel, which is NHWC as it stands.
-# With "pixels" there is one plane, and the rows are the pixels of images with one line of zeros
-# above them and one to their left; the lines below and to the right are their neighbours'.
+# How the `wgmma` kernel sees the images.
 
 
+LINE_TILE_K = 32  # With the "lines" tiling, deeper stages would leave room for only two.
 TF32_ALIGNMENT = 4  # A window along the contiguous axis starts at a multiple of 16 bytes.
+
+
+def tile_k(problem: Problem, tiling: str | None = None) -> int:
+    """Returns a stage's depth: the narrowest swizzle that holds the channels, or the widest."""
+    if tiling == "lines":
+        return LINE_TILE_K
+    itemsize = ITEMSIZE[problem.dtype]
+    if problem.computes == "kernel_grad":
+        return smem.SWIZZLES[0] // itemsize
+    summed, _ = summed_and_produced(problem)
+    fitting = [line for line in smem.SWIZZLES if line >= summed * itemsize]
+    return min(fitting, default=smem.SWIZZLES[0]) // itemsize
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """Images as (rows, planes, channels), arranged so that TMA can load any tap's tile as a box.
+
+    With the "images" or "lines" tiling, a row is an image and a plane is a pixel, which is NHWC as
+    it stands. With "pixels" there is one plane, and a row is a pixel. Each image then has a border
+    of zeros above it and to its left, which is also the border below and to the right of others.
+    """
+
     problem: Problem
     tiling: str
 
     @property
     def rows_contiguous(self) -> bool:
-        """tf32 sums along the contiguous axis only, and the kernel's gradient sums over rows."""
+        """Whether the images must be transposed so that their rows are the contiguous axis.
+
+        The kernel's gradient sums over rows, and `wgmma` sums tf32 only along the contiguous axis.
+        """
         return self.problem.computes == "kernel_grad" and self.problem.dtype == "float32"
 
     @property
     def border(self) -> int:
+        """The width of the border of zeros that the images are copied to get."""
         return self.problem.size // 2 if self.tiling == "pixels" else 0
 
     @property
@@ -217,10 +245,14 @@ class Layout:
 
     @property
     def _pixel_stride(self) -> int:
+        """With the "pixels" tiling, the rows between two neighbouring pixels of one image."""
         return round_up(self.problem.batch, TF32_ALIGNMENT) if self._interleaved else 1
 
     def arrange(self, images: jax.Array, shifted: bool) -> jax.Array:
-        """`shifted` images are read through `source`; the others line up with the output."""
+        """Returns NHWC images in this layout.
+
+        `shifted` says that they are read tap by tap. Otherwise they line up with the output.
+        """
         edge = (self.border, 0) if shifted else (0, self.border)
         more_images = self._pixel_stride - len(images) if self._interleaved else 0
         images = jnp.pad(images, [(0, more_images), edge, edge, (0, 0)])
@@ -229,13 +261,14 @@ class Layout:
         return images.reshape(self.rows, self.planes, -1)
 
     def restore(self, out: jax.Array) -> jax.Array:
+        """Returns a result in this layout as NHWC, without its border."""
         batch, height, width = self.problem.batch, self.problem.height, self.problem.width
         return out.reshape(batch, height + self.border, width + self.border, -1)[:, :height, :width]
 
     def source(
         self, row: jax.Array, plane: jax.Array, tap: jax.Array
     ) -> tuple[jax.Array, jax.Array | int]:
-        """The (row, plane) that `tap` reads for the output at (`row`, `plane`)."""
+        """Returns the (row, plane) that `tap` reads for the output at (`row`, `plane`)."""
         problem = self.problem
         if problem.size == 1:
             # A tile may overhang into taps that do not exist. Their shift would be misaligned.
@@ -247,28 +280,12 @@ class Layout:
         return self.pixel(row, y + down - problem.size // 2, x + right - problem.size // 2)
 
     def pixel(self, row: jax.Array, y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The (row, plane) of a pixel of the image in `row`, or of zeros if it lies outside."""
+        """Returns the (row, plane) of a pixel of the image in `row`, or of zeros if outside it."""
         problem = self.problem
         inside = (y >= 0) & (y < problem.height) & (x >= 0) & (x < problem.width)
-        # TMA makes zeros of rows past the end, without reading anything.
+        # TMA fills rows past the end with zeros, and reads nothing for them.
         past_the_end = jnp.int32(round_up(self.rows, TF32_ALIGNMENT))
         return (
             lax.select(inside, row, past_the_end),
             lax.select(inside, y * problem.width + x, jnp.int32(0)),
         )
-
-
-# `conv2d` in XLA's own operations.
-
-
-def reference(
-    x: jax.Array,
-    kernel: jax.Array,
-    *,
-    bias: jax.Array | None = None,
-    activation: str | None = None,
-    residual: jax.Array | None = None,
-) -> jax.Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    out = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-    return Epilogue(bias=bias, activation=activation, input=residual).reference(out).astype(x.dtype)

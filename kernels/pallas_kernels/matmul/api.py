@@ -1,19 +1,25 @@
-"""`matmul`: checks its arguments and gives them `jnp.matmul`'s meaning."""
+"""The public `matmul`, which checks its arguments and gives them `jnp.matmul`'s meaning.
+
+A call goes on to `autodiff.py` for the rules of `grad` and `vmap`, to `search.py` for its config,
+and then to the kernel of the card's generation.
+"""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import hardware
 from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import epilogue, formats, reference
 from pallas_kernels.matmul.autodiff import Operands, batched_matmul, two_layers
-from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, in_operand_order
+from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, Scales, in_operand_order
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
 from pallas_kernels.matmul.prologue import Deferred
 from pallas_kernels.matmul.search import MATMUL
@@ -26,44 +32,18 @@ type Layer = tuple[jax.Array | QuantizedWeights, jax.Array | None]  # Weights an
 _ARRAYS = ("a", "b", "bias", "residual")
 
 
-def _sharding(a: Any, b: Any, transpose_b: bool, scales: Any, **_: Any) -> Rule:
-    """Any axis may be split over devices, but quantised weights stay whole."""
-    rows, columns = ("m",) if a.ndim > 1 else (), ("n",) if len(b.shape) > 1 else ()
-    left, right = numbered(a.ndim - 2), numbered(len(b.shape) - 2)
-    result = (*max(left, right, key=len), *rows, *columns)
-    of_a, of_b = (*left, *rows, "k"), (*right, *columns, "k")
-    of_b = of_b if transpose_b else (*right, "k", *columns)
-    whole, of_scales = whole_if_quantized(b), []
-    for given, x, axes in zip(scales or (), (a, b), (of_a, of_b), strict=False):
-        if given is not None:
-            own, kept = _scale_axes(given.shape, x.shape, axes)
-            whole |= kept
-            of_scales.append(own)
-    operands = {"a": of_a, "b": of_b, "bias": columns, "residual": result}
-    return Rule({**operands, "scales": of_scales}, result, _summed, whole)
-
-
-def _matmul_on_a_mesh(scales: Any, **given: Any) -> jax.Array:
-    """Reads the whole shape of b's scales, since a device's part could be ambiguous."""
-    is_pair = isinstance(scales, tuple | list) and len(scales) == 2
-    if is_pair and scales[1] is not None and given["transpose_b"]:
-        shape = formats.of(given["b"]).shape(given["b"])
-        scales = scales[0], in_operand_order(scales[1], shape) if len(shape) > 1 else scales[1]
-    return _matmul_in_parts(scales=scales, **given)
-
-
-@public(_sharding, _ARRAYS, sequences=["scales"], on_a_mesh=_matmul_on_a_mesh)
+@public(arrays=_ARRAYS, sequences=["scales"], on_a_mesh=lambda **given: _on_a_mesh(**given))
 def matmul(
-    a: jax.typing.ArrayLike,
-    b: jax.typing.ArrayLike | QuantizedWeights,
+    a: ArrayLike,
+    b: ArrayLike | QuantizedWeights,
     transpose_b: bool = False,
-    out_dtype: jax.typing.DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
     config: MatmulConfig | None = None,
     *,
-    bias: jax.typing.ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     activation: str | epilogue.Activation | None = None,
-    residual: jax.typing.ArrayLike | None = None,
-    scales: tuple[jax.typing.ArrayLike, jax.typing.ArrayLike] | None = None,
+    residual: ArrayLike | None = None,
+    scales: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> jax.Array:
     """`activation(a @ b + bias) + residual` on tensor cores, summed in float32.
 
@@ -88,10 +68,18 @@ def matmul(
       ValueError: The operands are float32, and `jax.default_matmul_precision` asks more than tf32.
     """
     call, operands, shape = _prepared(
-        a, b, transpose_b, out_dtype, config, bias, activation, residual, scales
+        a,
+        b,
+        transpose_b=transpose_b,
+        out_dtype=out_dtype,
+        config=config,
+        bias=bias,
+        activation=activation,
+        residual=residual,
+        given_scales=scales,
     )
     problem = call.problem
-    if 0 in (*shape, problem.k):
+    if 0 in (*shape, problem.k):  # There is nothing to sum, but the epilogue still applies.
         zeros = jnp.zeros((problem.batch, problem.m, problem.n), jnp.float32)
         steps = problem.epilogue(bias=operands.bias, epilogue_input=operands.epilogue_input)
         (out,) = steps.apply(zeros)
@@ -101,103 +89,94 @@ def matmul(
     return batched_matmul(call, operands).reshape(shape)
 
 
-def mlp(
-    x: jax.Array, up: Layer, down: Layer, activation: str, residual: jax.Array | None = None
-) -> jax.Array:
-    """Two `matmul`s by (k, n) matrices, whose gradient needs no pass for the activation."""
-    if hardware.on_xla():
-        inner = on_one_device(matmul)(x, up[0], bias=up[1], activation=activation)
-        return on_one_device(matmul)(inner, down[0], bias=down[1], residual=residual)
-    x, up, down, residual = varying_alike((x, up, down, residual))
-    rows, added = jax.tree.map(lambda y: y.reshape(-1, y.shape[-1]), (x, residual))
-    first, below, hidden = _prepared(rows, up[0], False, None, None, up[1], activation, None)
-    stand_in = jnp.zeros(hidden, x.dtype)  # Only its type is used.
-    second, above, _ = _prepared(stand_in, down[0], False, None, None, down[1], None, added)
-    return two_layers(first, second, below, above._replace(a=None)).reshape(*x.shape[:-1], -1)
-
-
-def matmul_after(
-    a: Deferred,
-    b: jax.Array | QuantizedWeights,
-    transpose_b: bool = False,
-    *,
-    bias: jax.Array | None = None,
-    activation: str | None = None,
-    residual: jax.Array | None = None,
-) -> jax.Array:
-    """`matmul` by one matrix, of a row that the same launch computes first."""
-    stand_in = a.x[..., : a.width]  # Only its type is used.
-    call, operands, shape = _prepared(
-        stand_in, b, transpose_b, None, None, bias, activation, residual
-    )
-    plan = MATMUL.plan(dataclasses.replace(call.problem, prologue=a.op), call.card)
-    return MATMUL.run(plan, *operands._replace(a=a.x.reshape(1, 1, -1)), *a.vectors).reshape(shape)
-
-
 def _by_xla(problem: Problem, operands: Operands) -> jax.Array:
-    a, b, scales, bias, residual = operands
-    total = problem.format.reference(problem, a, b, scales)
-    steps = problem.epilogue(bias=bias, epilogue_input=residual).with_row_axis()
-    return steps.reference(total).astype(problem.out_dtype)
+    sums = problem.format.reference(problem, operands.a, operands.b, operands.scales)
+    steps = problem.epilogue(bias=operands.bias, epilogue_input=operands.epilogue_input)
+    return steps.with_row_axis().reference(sums).astype(problem.out_dtype)
+
+
+# Checking the arguments.
+
+
+class _Prepared(NamedTuple):
+    call: Call[Problem]
+    operands: Operands
+    out_shape: tuple[int, ...]  # As the caller expects it. The kernels return (batch, m, n).
 
 
 def _prepared(
-    a: Any,
-    b: Any,
-    transpose_b: bool,
-    out_dtype: Any,
-    config: MatmulConfig | None,
-    bias: Any,
-    activation: Any,
-    residual: Any,
-    given_scales: Any = None,
-) -> tuple[Call[Problem], Operands, tuple[int, ...]]:
-    """Checks `matmul`'s arguments. Also gives the shape of its result."""
-    a, weights = jnp.asarray(a), formats.of(b)
-    scales: Any
-    (right, scales), b_shape = weights.arrays(b), weights.shape(b)
+    a: ArrayLike,
+    b: ArrayLike | QuantizedWeights,
+    *,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
+    config: MatmulConfig | None = None,
+    bias: ArrayLike | None = None,
+    activation: str | epilogue.Activation | None = None,
+    residual: ArrayLike | None = None,
+    given_scales: tuple[ArrayLike, ArrayLike] | None = None,
+) -> _Prepared:
+    """Checks `matmul`'s arguments, and gives each array exactly one batch axis."""
+    left, format = jnp.asarray(a), formats.of(b)
+    scales: Scales
+    right, scales = format.arrays(b)
+    b_shape = format.shape(b)
     transpose_b = bool(transpose_b) and len(b_shape) > 1
-    if transpose_b and not weights.transposable:
+    if transpose_b and not format.transposable:
         raise ValueError("transpose_b does not apply to packed weights; use quantize(w.T)")
-    eight_bits = {a.dtype.name, right.dtype.name} <= set(formats.TYPES)
-    if eight_bits:
-        weights = formats.EightBit(right.dtype.name, blocks=False)
-    out_name = checked_types(a, right, weights, out_dtype)
-    check_precision("matmul", a.dtype)
-    batch, m, n, k = _dimensions(a.shape, b_shape, transpose_b)
-    if eight_bits:
-        scales, blocks = formats.checked_scales(given_scales, a.shape, b_shape, transpose_b)
-        by_column = scales[1].shape[-2] == n > 1 and scales[1].shape[-1] > 1
-        weights = formats.EightBit(right.dtype.name, blocks, by_column)
+    both_eight_bit = {left.dtype.name, right.dtype.name} <= set(formats.TYPES)
+    if both_eight_bit:
+        format = formats.EightBit(right.dtype.name, blocks=False)
+    out_name = checked_types(left, right, format, out_dtype)
+    check_precision("matmul", left.dtype)
+    batch, m, n, k = _dimensions(left.shape, b_shape, transpose_b)
+    if both_eight_bit:  # The shapes of the scales decide which variant of the format this is.
+        scales, blocks = formats.checked_scales(given_scales, left.shape, b_shape, transpose_b)
+        *_, b_scales_along_n, b_scales_along_k = scales[1].shape
+        by_column = b_scales_along_n == n > 1 and b_scales_along_k > 1
+        format = formats.EightBit(right.dtype.name, blocks, by_column)
     elif given_scales is not None:
         raise TypeError("scales are for two 8-bit operands; give those of weights to quantize")
-    bias, residual = (None if x is None else jnp.asarray(x) for x in (bias, residual))
-    a, right, scales, bias, residual = varying_alike((a, right, scales, bias, residual))
+
+    bias = None if bias is None else jnp.asarray(bias)
+    residual = None if residual is None else jnp.asarray(residual)
+    left, right, scales, bias, residual = varying_alike((left, right, scales, bias, residual))
     config = MATMUL.checked(config)
-    out_shape = (*batch, *([m] if a.ndim > 1 else []), *([n] if len(b_shape) > 1 else []))
+    # As in `jnp.matmul`, an operand that is a vector adds no axis to the result.
+    out_shape = (*batch, *([m] if left.ndim > 1 else []), *([n] if len(b_shape) > 1 else []))
     bias_row = None if bias is None else bias_as_row(bias, n)
     problem = Problem(
-        *(m, n, k, a.dtype.name, out_name, weights.name),
+        m=m,
+        n=n,
+        k=k,
+        dtype=left.dtype.name,
+        out_dtype=out_name,
+        weights=format.name,
         transpose_b=transpose_b,
         bias=bias is not None,
         activation=epilogue.name_of(activation),
         batch=math.prod(batch),
         residual=None if residual is None else residual_type(residual, out_shape),
     )
+
     epilogue_input = None if residual is None else residual.reshape(problem.batch, m, n)
-    left = _one_batch_axis(jnp.atleast_2d(a), 2, batch)
-    right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, weights.rank, batch)
-    scales = jax.tree.map(lambda x: _one_batch_axis(x, weights.scales_rank, batch), scales)
+    left = _one_batch_axis(jnp.atleast_2d(left), 2, batch)
+    right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, format.rank, batch)
+    scales = jax.tree.map(lambda x: _one_batch_axis(x, format.scales_rank, batch), scales)
     operands = Operands(left, right, scales, bias_row, epilogue_input)
-    return Call(problem, hardware.current_card(), config), operands, out_shape
+    return _Prepared(Call(problem, hardware.current_card(), config), operands, out_shape)
 
 
 def checked_types(
-    a: jax.Array, b: jax.Array, weights: formats.Format, out_dtype: Any, op: str = "matmul"
+    a: jax.Array,
+    b: jax.Array,
+    format: formats.Format,
+    out_dtype: DTypeLike | None,
+    op: str = "matmul",
 ) -> str:
-    """Returns the result's type."""
-    left, right = a.dtype.name, weights.dtype or b.dtype.name
-    if left not in weights.activations or not (weights.dtype or left == right):
+    """Raises unless the operands' types can be multiplied, and returns the result's type."""
+    left, right = a.dtype.name, format.dtype or b.dtype.name
+    if left not in format.activations or not (format.dtype or left == right):
         raise TypeError(
             f"{op} cannot multiply {left} by {right}: the operands must share one of "
             f"{', '.join(FLOATS)}, or be a 16-bit float and int8 or the result of quantize"
@@ -213,16 +192,17 @@ def checked_types(
 def _dimensions(
     a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool
 ) -> tuple[tuple[int, ...], int, int, int]:
-    """(batch, m, n, k). `jnp.matmul` judges the shapes, so its errors are ours."""
+    """Returns the shape of the batch, and m, n and k."""
     if transpose_b:
         b = (*b[:-2], b[-1], b[-2])
     specs: Any = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (a, b)]
-    jax.eval_shape(jnp.matmul, *specs)
+    jax.eval_shape(jnp.matmul, *specs)  # Shapes that do not fit raise JAX's own error.
     batch = jnp.broadcast_shapes(a[:-2], b[:-2])
     return batch, a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1, a[-1]
 
 
 def bias_as_row(bias: jax.Array, n: int) -> jax.Array:
+    """Checks a bias, and returns it as (1, n)."""
     if bias.shape != (n,):
         raise ValueError(f"bias must have shape ({n},), one value per column, not {bias.shape}")
     if bias.dtype.name not in FLOATS:
@@ -231,6 +211,7 @@ def bias_as_row(bias: jax.Array, n: int) -> jax.Array:
 
 
 def residual_type(residual: jax.Array, shape: tuple[int, ...]) -> str:
+    """Checks a residual against the result's shape, and returns the name of its type."""
     if residual.shape != shape:
         raise ValueError(f"residual must have the result's shape, {shape}, not {residual.shape}")
     if residual.dtype.name not in FLOATS:
@@ -239,50 +220,154 @@ def residual_type(residual: jax.Array, shape: tuple[int, ...]) -> str:
 
 
 def _one_batch_axis(x: jax.Array, rank: int, batch: tuple[int, ...]) -> jax.Array:
-    """Flattens the batch axes. An operand that they all share is not copied."""
+    """Flattens all but the last `rank` axes into one. That has size 1 if the batch shares `x`."""
     core = x.shape[-rank:]
     if math.prod(x.shape[:-rank]) > 1:
         x = jnp.broadcast_to(x, (*batch, *core))
     return x.reshape(math.prod(x.shape[:-rank]), *core)
 
 
-# Under a mesh.
-
-_matmul_in_parts = public(_sharding, _ARRAYS, sequences=["scales"])(on_one_device(matmul))
+# Fused forms, which the models use.
 
 
-def whole_if_quantized(weights: Any) -> frozenset[str]:
-    """Quantised weights are padded and interleaved, so a slice of their leaves is no matrix."""
-    return frozenset(() if jax.tree.leaves(weights)[0] is weights else "kn")
+def mlp(
+    x: jax.Array, up: Layer, down: Layer, activation: str, residual: jax.Array | None = None
+) -> jax.Array:
+    """Applies two layers, with an activation between them and a residual after them.
+
+    In the gradient, the activation's derivative is an epilogue, so it needs no pass of its own.
+    """
+    (up_weights, up_bias), (down_weights, down_bias) = up, down
+    if hardware.on_xla():
+        hidden = on_one_device(matmul)(x, up_weights, bias=up_bias, activation=activation)
+        return on_one_device(matmul)(hidden, down_weights, bias=down_bias, residual=residual)
+    x, (up_weights, up_bias), (down_weights, down_bias), residual = varying_alike(
+        (x, up, down, residual)
+    )
+    rows, residual_rows = jax.tree.map(lambda y: y.reshape(-1, y.shape[-1]), (x, residual))
+    first = _prepared(rows, up_weights, bias=up_bias, activation=activation)
+    like_hidden = jnp.zeros(first.out_shape, x.dtype)  # Only its shape and its type are used.
+    second = _prepared(like_hidden, down_weights, bias=down_bias, residual=residual_rows)
+    out = two_layers(first.call, second.call, first.operands, second.operands._replace(a=None))
+    return out.reshape(*x.shape[:-1], -1)
+
+
+def matmul_after(
+    a: Deferred,
+    b: jax.Array | QuantizedWeights,
+    transpose_b: bool = False,
+    *,
+    bias: jax.Array | None = None,
+    activation: str | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """Multiplies one row by a matrix. The same launch computes that row first, as its prologue."""
+    like_row = a.x[..., : a.width]  # Only its shape and its type are used.
+    call, operands, shape = _prepared(
+        like_row, b, transpose_b=transpose_b, bias=bias, activation=activation, residual=residual
+    )
+    plan = MATMUL.plan(dataclasses.replace(call.problem, prologue=a.op), call.card)
+    return MATMUL.run(plan, *operands._replace(a=a.x.reshape(1, 1, -1)), *a.vectors).reshape(shape)
+
+
+# Under a mesh. These functions take `matmul`'s arguments by name.
+
+
+def _on_a_mesh(**given: Any) -> jax.Array:
+    """Settles what the axes of b's scales mean, which a device's part alone may not show."""
+    scales = given["scales"]
+    if isinstance(scales, tuple | list) and len(scales) == 2 and given["transpose_b"]:
+        (a_scales, b_scales), b_shape = scales, formats.of(given["b"]).shape(given["b"])
+        if b_scales is not None and len(b_shape) > 1:
+            given["scales"] = a_scales, in_operand_order(b_scales, b_shape)
+    return _matmul_in_parts(**given)
+
+
+def _sharding_rule(
+    a: jax.Array,
+    b: jax.Array | QuantizedWeights,
+    transpose_b: bool,
+    scales: Sequence[jax.Array | None] | None,
+    **_: object,
+) -> Rule:
+    """Any axis may be split over devices, except the k and the n of quantised weights."""
+    rows = ("m",) if a.ndim > 1 else ()
+    columns = ("n",) if len(b.shape) > 1 else ()
+    a_batch, b_batch = numbered(a.ndim - 2), numbered(len(b.shape) - 2)
+    a_axes = (*a_batch, *rows, "k")
+    b_axes = (*b_batch, *columns, "k") if transpose_b else (*b_batch, "k", *columns)
+    result = (*max(a_batch, b_batch, key=len), *rows, *columns)
+    whole, scales_axes = whole_if_quantized(b), []
+    for given, operand, axes in zip(scales or (), (a, b), (a_axes, b_axes), strict=False):
+        if given is not None:
+            own_axes, kept_whole = _scale_axes(given.shape, operand.shape, axes)
+            scales_axes.append(own_axes)
+            whole |= kept_whole
+    return Rule(
+        operands={
+            "a": a_axes,
+            "b": b_axes,
+            "bias": columns,
+            "residual": result,
+            "scales": scales_axes,
+        },
+        result=result,
+        combined=_with_k_split,
+        whole=whole,
+    )
+
+
+_matmul_in_parts = public(_sharding_rule, _ARRAYS, sequences=["scales"])(on_one_device(matmul))
+
+
+def whole_if_quantized(weights: ArrayLike | QuantizedWeights) -> frozenset[str]:
+    """Returns the axes of the weights that cannot be split over devices.
+
+    Quantised weights are padded and interleaved, so a slice of their arrays is not a matrix.
+    """
+    return frozenset({"k", "n"}) if isinstance(weights, QuantizedWeights) else frozenset()
 
 
 def _scale_axes(
-    scales: tuple[int, ...], operand: tuple[int, ...], axes: tuple[str | None, ...]
+    scales_shape: tuple[int, ...], operand_shape: tuple[int, ...], axes: Axes
 ) -> tuple[Axes, frozenset[str]]:
-    """Those of an 8-bit operand's scales, and the factors that they keep whole."""
-    sizes = dict(zip(axes, operand, strict=True))
-    if len(scales) > len(operand):  # Those of a vector, given as a matrix.
+    """Returns the axes of an 8-bit operand's scales, and the axes that they stop from splitting."""
+    sizes = dict(zip(axes, operand_shape, strict=True))
+    if len(scales_shape) > len(operand_shape):  # The operand is a vector, and its scales a matrix.
         return (), frozenset(filter(None, axes))
-    if len(scales) < len(operand):  # One for each row or column.
+    if len(scales_shape) < len(operand_shape):  # There is one scale for each row or column.
         axes = tuple(name for name in axes if name != "k")
-    axes = axes[len(axes) - len(scales) :]
-    # A device must get whole blocks.
-    pairs = zip(axes, scales, strict=True)
-    ragged = (x for x, count in pairs if x and sizes[x] not in (count, count * BLOCK) and count > 1)
-    return axes, frozenset(ragged)
+    axes = axes[len(axes) - len(scales_shape) :]
+    # A device must get whole blocks, so an axis whose last block is cut short stays whole.
+    return axes, frozenset(
+        name
+        for name, count in zip(axes, scales_shape, strict=True)
+        if name and count > 1 and sizes[name] not in (count, count * BLOCK)
+    )
 
 
-def _summed(over: tuple[str, ...], bias: Any, activation: Any, residual: Any, **given: Any) -> Any:
+def _with_k_split(
+    mesh_axes: tuple[str, ...],
+    bias: jax.Array | None,
+    activation: str | epilogue.Activation | None,
+    residual: jax.Array | None,
+    **given: Any,
+) -> jax.Array:
+    """Runs on each device in `matmul`'s place, if k is split over these axes of the mesh."""
     given["out_dtype"] = jnp.float32
     part = on_one_device(matmul)(**given)
-    if bias is not None and given["b"].ndim == 1:  # The result has no columns.
+    if bias is not None and given["b"].ndim == 1:  # The result has no axis of columns.
         bias = bias[0]
-    return sum_over_devices(over, part, bias, activation, residual)
+    return sum_over_devices(mesh_axes, part, bias, activation, residual)
 
 
 def sum_over_devices(
-    over: tuple[str, ...], part: jax.Array, bias: Any, activation: Any, residual: Any
+    mesh_axes: tuple[str, ...],
+    part: jax.Array,
+    bias: jax.Array | None,
+    activation: str | epilogue.Activation | None,
+    residual: jax.Array | None,
 ) -> jax.Array:
     """Adds up the devices' parts in float32, and only then applies the epilogue."""
-    total = lax.psum(part.astype(jnp.float32), over)
+    total = lax.psum(part.astype(jnp.float32), mesh_axes)
     return reference.epilogue(total, bias, epilogue.name_of(activation), residual)

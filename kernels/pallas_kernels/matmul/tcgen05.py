@@ -49,6 +49,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import launch as pallas_launch
+from pallas_kernels._jax.emit import Layout
 from pallas_kernels._jax.mosaic import Ref, round_loads_to_tf32
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import WARP
@@ -171,7 +172,7 @@ def _in_block(
     smem: Ref,
     function: Callable[..., list[list[Register]] | None],
     *args: object,
-    results: Sequence[registers.Vector] = (),
+    results: Sequence[Layout] = (),
 ) -> list[jax.Array]:
     """Runs `function(block, *args)` as thread code, in every thread of the warpgroup."""
 

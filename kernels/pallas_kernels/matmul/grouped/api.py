@@ -1,14 +1,15 @@
-"""`ragged_dot`: checks its arguments and gives them `jax.lax.ragged_dot`'s meaning."""
+"""The public `ragged_dot`, its gradient rule, and how it is split over a mesh."""
 
-import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import hardware
 from pallas_kernels.dtypes import check_precision
@@ -16,8 +17,8 @@ from pallas_kernels.hardware import Card
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.api import checked_types, whole_if_quantized
-from pallas_kernels.matmul.autodiff import as_floats, wanted_gradients
-from pallas_kernels.matmul.formats import QuantizedWeights
+from pallas_kernels.matmul.autodiff import Wanted, as_floats, wanted_gradients
+from pallas_kernels.matmul.formats import QuantizedWeights, Scales
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
@@ -25,32 +26,16 @@ from pallas_kernels.matmul.quantize import quantize
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Rule
 
-# `ragged_dot`: checks its arguments and gives them `jax.lax.ragged_dot`'s meaning.
+type GroupSizes = ArrayLike | Sequence[ArrayLike]
 
 
-def _ragged_on_a_mesh(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> jax.Array:
-    """A device learns which rows and groups it has from its part of their numbers."""
-    lhs, rhs = jnp.asarray(lhs), rhs if whole_if_quantized(rhs) else jnp.asarray(rhs)
-    if lhs.ndim != 2 or len(rhs.shape) != 3:
-        return on_one_device(ragged_dot)(lhs, rhs, group_sizes, **options)  # It says what is wrong.
-    sizes = checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(-1, len(lhs))
-    if (mesh := jax.typeof(sizes).sharding.mesh).explicit_axes:
-        sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
-    ends = sizes.cumsum(dtype=jnp.int32)
-    bounds = jnp.where((sizes < 0).any(), -1, jnp.stack([ends - sizes, ends], axis=1))
-    if mesh.auto_axes:  # Else XLA would split the sizes by groups too, and gather them to add up.
-        bounds = lax.with_sharding_constraint(bounds, jax.NamedSharding(mesh, jax.P()))
-    rows = jnp.arange(len(lhs), dtype=jnp.int32)
-    return _ragged_in_parts(lhs, rhs, bounds, rows, **options)
-
-
-@public(arrays=["lhs", "rhs", "group_sizes"], on_a_mesh=_ragged_on_a_mesh)
+@public(arrays=["lhs", "rhs", "group_sizes"], on_a_mesh=lambda **given: _on_a_mesh(**given))
 def ragged_dot(
-    lhs: jax.typing.ArrayLike,
-    rhs: jax.typing.ArrayLike | QuantizedWeights,
-    group_sizes: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike | QuantizedWeights,
+    group_sizes: GroupSizes,
     *,
-    preferred_element_type: jax.typing.DTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
     config: MatmulConfig | None = None,
 ) -> jax.Array:
     """Multiplies each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
@@ -75,34 +60,37 @@ def ragged_dot(
         raise ValueError(
             f"ragged_dot needs lhs as (m, k) and rhs as (groups, k, n), not {x.shape} and {shape}"
         )
-    if formats.of(rhs).paired:  # Plain int8.
+    if formats.of(rhs).paired:  # The grouped kernels take int8 weights only in their packed form.
         rhs = quantize(jnp.asarray(rhs))
-    weights, (groups, k, n), m = formats.of(rhs), shape, len(x)
-    sizes = checked_sizes(group_sizes, groups, m)
-    x, (w, scales), sizes = varying_alike((x, weights.arrays(rhs), sizes))
-    out_dtype = checked_types(x, w, weights, preferred_element_type, "ragged_dot")
+    format, (groups, k, n), m = formats.of(rhs), shape, len(x)
+    sizes = _checked_sizes(group_sizes, groups, m)
+    x, (w, scales), sizes = varying_alike((x, format.arrays(rhs), sizes))
+    out_dtype = checked_types(x, w, format, preferred_element_type, "ragged_dot")
     check_precision("ragged_dot", x.dtype)
     config = RAGGED_DOT.checked(config)
     if 0 in (m, *shape):
         return varying_alike(jnp.zeros((m, n), out_dtype), like=x)
-    matmul = Problem(m, n, k, x.dtype.name, out_dtype, weights.name)
+    matmul = Problem(m, n, k, x.dtype.name, out_dtype, format.name)
     if hardware.on_xla():
-        return _by_xla(*weights.dequantized(matmul, x, w, scales), sizes).astype(out_dtype)
+        return _by_xla(*format.dequantized(matmul, x, w, scales), sizes).astype(out_dtype)
     call = Call(GroupedProblem(matmul, groups), hardware.current_card(), config)
     return grouped_matmul(call, x, w, scales, sizes)
 
 
 def _by_xla(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-    validity = jnp.where((sizes < 0).any(), jnp.float32(jnp.nan), jnp.float32(1))
-    # `vmap` takes it only if every operand is mapped, so each is made to depend on the others.
+    one_or_nan = jnp.where((sizes < 0).any(), jnp.float32(jnp.nan), jnp.float32(1))
+    # `lax.ragged_dot` works under `vmap` only if every operand is mapped. So each operand gets a
+    # zero added to it that depends on all three.
     operands = x, w, jnp.clip(sizes, 0, len(x))
-    zero = sum(one.ravel()[:0].sum().astype(jnp.int32) for one in operands)
-    x, w, sizes = (one + jnp.asarray(zero, one.dtype) for one in operands)
-    x, w = (one * validity.astype(one.dtype) for one in (x, w))  # This reaches their gradients.
-    return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32) * validity
+    zero = sum(operand.ravel()[:0].sum().astype(jnp.int32) for operand in operands)
+    x, w, sizes = (operand + jnp.asarray(zero, operand.dtype) for operand in operands)
+    # Multiplying the operands too brings any NaN to their gradients.
+    x, w = x * one_or_nan.astype(x.dtype), w * one_or_nan.astype(w.dtype)
+    return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32) * one_or_nan
 
 
-def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
+def _checked_sizes(given: GroupSizes, groups: int, rows: int) -> jax.Array:
+    """Checks the sizes of the groups as far as they are known, and returns them as int32."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     sizes: Any = jnp.asarray(given) if traced else np.asarray(given)
     if sizes.shape != (groups,):
@@ -115,104 +103,166 @@ def checked_sizes(given: Any, groups: int, rows: int) -> jax.Array:
     if not traced and (sizes < 0).any():
         group = sizes.argmin()
         raise ValueError(f"group_sizes must not be negative, but group {group} has {sizes[group]}")
-    if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:  # It could wrap around.
+    if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:  # The cast could wrap around.
         sizes = sizes.clip(0 if sizes.dtype.kind == "u" else -1, rows)
     return jnp.asarray(sizes.astype(jnp.int32))
 
 
-# The grouped matmul and its weights' gradient. Each one's gradients are these two again.
+# The gradient rule. The gradients of the grouped matmul, and those of its weights' gradient, are
+# again these two ops. So derivatives of any order run on the kernels.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def grouped_matmul(
-    call: Call[GroupedProblem], x: jax.Array, y: jax.Array, scales: Any, sizes: jax.Array
+    call: Call[GroupedProblem], x: jax.Array, y: jax.Array, scales: Scales, sizes: jax.Array
 ) -> jax.Array:
-    """y is the weights, or for their gradient, that of the result."""
+    """Runs a problem. `y` is the weights, or, for the weights' gradient, the result's gradient."""
     plan = RAGGED_DOT.plan(call.problem, call.card, call.config)
     run = jax.custom_batching.sequential_vmap(functools.partial(RAGGED_DOT.run, plan))
     return run(x, y, scales, sizes)
 
 
-def _forward(call: Call, *primals: Any) -> tuple[jax.Array, Any]:
-    operands = jax.tree.map(lambda x: x.value, primals)
-    wanted = wanted_gradients(dict(zip(("x", "y", "scales"), primals, strict=False)))
-    return grouped_matmul(call, *operands), (operands, wanted)
+class _Saved(NamedTuple):
+    x: jax.Array
+    y: jax.Array
+    scales: Scales
+    sizes: jax.Array
+    wanted: Wanted
 
 
-def _backward(call: Call[GroupedProblem], saved: Any, grad: Any) -> tuple[Any, ...]:
+def _forward(
+    call: Call[GroupedProblem],
+    x: CustomVJPPrimal,
+    y: CustomVJPPrimal,
+    scales: CustomVJPPrimal | None,
+    sizes: CustomVJPPrimal,
+) -> tuple[jax.Array, _Saved]:
+    operands = x.value, y.value, None if scales is None else scales.value, sizes.value
+    wanted = wanted_gradients({"x": x, "y": y, "scales": scales})
+    return grouped_matmul(call, *operands), _Saved(*operands, wanted)
+
+
+def _backward(
+    call: Call[GroupedProblem], saved: _Saved, grad: jax.Array | SymbolicZero
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None, None]:
+    """Returns the gradients of x, y and the scales, and None for the sizes."""
     if isinstance(grad, SymbolicZero):
         return None, None, None, None
-    (x, y, scales, sizes), wanted = saved
-    matmul = call.problem.matmul
-    by_weights = functools.partial(_by_weights, call.card, sizes)
-    of_x, of_y = "x" in wanted, "y" in wanted or "scales" in wanted
-    if call.problem.weight_gradient:
+    x, y, scales, sizes, wanted = saved
+    matmul, card = call.problem.matmul, call.card
+    dx = dy = dscales = None
+    if call.problem.weight_gradient:  # Then `grad` has the shape of the weights.
         grad = grad.astype(x.dtype)
-        dx = by_weights(y, grad, transposed=True) if of_x else None
-        return dx, by_weights(x, grad, transposed=False) if of_y else None, None, None
+        if "x" in wanted:
+            dx = _times_weights(card, y, grad, sizes, transposed=True)
+        if "y" in wanted:
+            dy = _times_weights(card, x, grad, sizes, transposed=False)
+        return dx, dy, None, None
 
-    w, pull_back = jax.vjp(lambda *w: as_floats(matmul, x, *w)[1], y, scales)
+    w, pull_back = jax.vjp(lambda y, scales: as_floats(matmul, x, y, scales)[1], y, scales)
     x, grad = x.astype(w.dtype), grad.astype(w.dtype)
-    dx = by_weights(grad, w, not matmul.transpose_b).astype(matmul.dtype) if of_x else None
-    if not of_y:
-        return dx, None, None, None
-    sides = (grad, x) if matmul.transpose_b else (x, grad)
-    dy, dscales = pull_back(_of_weights(call.card, sizes, *sides))
+    if "x" in wanted:
+        dx = _times_weights(card, grad, w, sizes, not matmul.transpose_b).astype(matmul.dtype)
+    if "y" in wanted or "scales" in wanted:
+        left, right = (grad, x) if matmul.transpose_b else (x, grad)
+        dy, dscales = pull_back(_weight_gradient(card, left, right, sizes))
     return dx, dy if "y" in wanted else None, dscales if "scales" in wanted else None, None
 
 
 grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _dense(x: jax.Array, n: int) -> Problem:
-    return Problem(len(x), n, x.shape[1], x.dtype.name, x.dtype.name)
+def _times_weights(
+    card: Card, x: jax.Array, w: jax.Array, sizes: jax.Array, transposed: bool
+) -> jax.Array:
+    """Multiplies each group's rows by its matrix of `w`, or by that matrix's transpose."""
+    (m, k), n, dtype = x.shape, w.shape[1 if transposed else 2], x.dtype.name
+    problem = GroupedProblem(Problem(m, n, k, dtype, dtype, transpose_b=transposed), len(sizes))
+    return grouped_matmul(Call(problem, card), x, w, None, sizes)
 
 
-def _by_weights(card: Card, sizes: jax.Array, x: jax.Array, w: jax.Array, transposed: bool) -> Any:
-    matmul = dataclasses.replace(_dense(x, w.shape[1 if transposed else 2]), transpose_b=transposed)
-    return grouped_matmul(Call(GroupedProblem(matmul, len(sizes)), card), x, w, None, sizes)
-
-
-def _of_weights(card: Card, sizes: jax.Array, x: jax.Array, grad: jax.Array) -> jax.Array:
-    problem = GroupedProblem(_dense(x, grad.shape[1]), len(sizes), weight_gradient=True)
+def _weight_gradient(card: Card, x: jax.Array, grad: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Returns `x[rows].T @ grad[rows]` for the rows of each group."""
+    (m, k), n, dtype = x.shape, grad.shape[1], x.dtype.name
+    problem = GroupedProblem(Problem(m, n, k, dtype, dtype), len(sizes), weight_gradient=True)
     return grouped_matmul(Call(problem, card), x, grad, None, sizes)
 
 
-# Under a mesh.
+# Under a mesh. A device's part of the sizes would not tell it where its groups start. So the sizes
+# become `bounds`, which has each group's first row and end, and `rows` numbers the rows of `lhs`.
+# Each device works out its own sizes from its parts of those two.
 
 
-def _ragged_rule(rhs: Any, **_: Any) -> Rule:
-    operands = {"lhs": ("m", "k"), "rhs": ("groups", "k", "n"), "bounds": ("groups",)}
-    return Rule(operands | {"rows": ("m",)}, ("m", "n"), _ragged_summed, whole_if_quantized(rhs))
+def _on_a_mesh(
+    lhs: ArrayLike, rhs: ArrayLike | QuantizedWeights, group_sizes: GroupSizes, **options: Any
+) -> jax.Array:
+    lhs = jnp.asarray(lhs)
+    rhs = rhs if isinstance(rhs, QuantizedWeights) else jnp.asarray(rhs)
+    if lhs.ndim != 2 or len(rhs.shape) != 3:
+        return on_one_device(ragged_dot)(lhs, rhs, group_sizes, **options)  # This raises the error.
+    sizes = _checked_sizes(group_sizes, rhs.shape[0], len(lhs)).clip(-1, len(lhs))
+    mesh = jax.typeof(sizes).sharding.mesh
+    if mesh.explicit_axes:
+        sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
+    ends = sizes.cumsum(dtype=jnp.int32)
+    # If any size is negative then all the bounds are, so that every device's result is NaN.
+    bounds = jnp.where((sizes < 0).any(), -1, jnp.stack([ends - sizes, ends], axis=1))
+    if mesh.auto_axes:  # Otherwise XLA would split the sizes too, and gather them to add them up.
+        bounds = lax.with_sharding_constraint(bounds, jax.NamedSharding(mesh, jax.P()))
+    rows = jnp.arange(len(lhs), dtype=jnp.int32)
+    return _ragged_dot_in_parts(lhs, rhs, bounds, rows, **options)
 
 
-@public(_ragged_rule, ["lhs", "rhs", "bounds", "rows"])
-def _ragged_in_parts(
+def _sharding_rule(rhs: jax.Array | QuantizedWeights, **_: object) -> Rule:
+    return Rule(
+        operands={
+            "lhs": ("m", "k"),
+            "rhs": ("groups", "k", "n"),
+            "bounds": ("groups",),
+            "rows": ("m",),
+        },
+        result=("m", "n"),
+        combined=_with_k_or_groups_split,
+        whole=whole_if_quantized(rhs),
+    )
+
+
+@public(_sharding_rule, ["lhs", "rhs", "bounds", "rows"])
+def _ragged_dot_in_parts(
     lhs: jax.Array,
-    rhs: Any,
+    rhs: jax.Array | QuantizedWeights,
     bounds: jax.Array,
     rows: jax.Array,
-    preferred_element_type: Any,
-    config: Any,
+    preferred_element_type: DTypeLike | None,
+    config: MatmulConfig | None,
 ) -> jax.Array:
-    """`bounds` has each group's first row and end, and `rows` the number of each row of `lhs`."""
-    sizes = _own_sizes(bounds, rows)
+    sizes = _sizes_on_device(bounds, rows)
     return on_one_device(ragged_dot)(
         lhs, rhs, sizes, preferred_element_type=preferred_element_type, config=config
     )
 
 
-def _own_sizes(bounds: jax.Array, rows: jax.Array) -> jax.Array:
-    """If any size was negative, all bounds are, so that every device's result is NaN."""
-    starts, ends = (bounds - rows[:1].sum(dtype=jnp.int32)).clip(0, len(rows)).T
-    return jnp.where(bounds[:, 0] < 0, -1, ends - starts)
-
-
-def _ragged_summed(over: tuple[str, ...], lhs: Any, rows: Any, config: Any, **given: Any) -> Any:
-    """The kernel's first group starts at row 0, so a device's own is rotated there, and back."""
-    first = (given["bounds"][0, 0] - rows[0]).clip(0, len(lhs))
-    rotated, sizes = jnp.roll(lhs, -first, axis=0), _own_sizes(given["bounds"], rows)
+def _with_k_or_groups_split(
+    mesh_axes: tuple[str, ...],
+    lhs: jax.Array,
+    rhs: jax.Array | QuantizedWeights,
+    bounds: jax.Array,
+    rows: jax.Array,
+    config: MatmulConfig | None,
+    **_: object,
+) -> jax.Array:
+    """Computes this device's part in float32, and adds up the parts over these axes of the mesh."""
+    # The kernel starts its first group at row 0, so the rows are rotated there and back.
+    first_row = (bounds[0, 0] - rows[0]).clip(0, len(lhs))
+    rotated, sizes = jnp.roll(lhs, -first_row, axis=0), _sizes_on_device(bounds, rows)
     part = on_one_device(ragged_dot)(
-        rotated, given["rhs"], sizes, preferred_element_type=jnp.float32, config=config
+        rotated, rhs, sizes, preferred_element_type=jnp.float32, config=config
     )
-    return lax.psum(jnp.roll(part, first, axis=0), over)
+    return lax.psum(jnp.roll(part, first_row, axis=0), mesh_axes)
+
+
+def _sizes_on_device(bounds: jax.Array, rows: jax.Array) -> jax.Array:
+    """Returns how many of this device's rows each of its groups has."""
+    first_row = rows[:1].sum(dtype=jnp.int32)  # Unlike `rows[0]`, this works with no rows.
+    starts, ends = (bounds - first_row).clip(0, len(rows)).T
+    return jnp.where(bounds[:, 0] < 0, -1, ends - starts)

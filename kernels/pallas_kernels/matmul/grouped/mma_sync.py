@@ -97,7 +97,7 @@ def modelled_tiles(plan: Plan) -> mma_sync_plan.Plan:
 
 def _forward(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Ref) -> None:
     block, tiles_n = lax.axis_index(GRID), plan.tile_counts[1]
-    row_tile, _ = divide(block, tiles_n)
+    row_tile = divide(block, tiles_n)[0]
     group, first_row_tile, invalid = locate(inputs.sizes, plan.problem.m, row_tile, plan.tile_m)
 
     @pl.when(group.start < group.stop)
