@@ -1,5 +1,6 @@
 """Seeded matmul problems and configs, for the interpreter, the compiler and the card."""
 
+import collections
 import contextlib
 import dataclasses
 import random
@@ -20,6 +21,18 @@ def tiered(count, quick, slow):
     weekly = [pytest.mark.slow, pytest.mark.weekly]
     marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
     return [pytest.param(seed, marks=marks.get(seed, weekly)) for seed in range(count)]
+
+
+def assert_seeds_cover(paths_of, seeds, count):
+    """Checks that `seeds` take every path that any of the first `count` seeds takes.
+
+    `paths_of(seed)` maps each of a kernel's choices to the way in which that seed's plan goes.
+    """
+    by_seed = [set(paths_of(seed).items()) for seed in range(count)]
+    reached = set().union(*by_seed)
+    assert reached - set().union(*(by_seed[seed] for seed in seeds)) == set()
+    ways = collections.Counter(choice for choice, _ in reached)
+    assert [choice for choice in ways if ways[choice] < 2] == [], "no seed takes another way"
 
 
 def _problem(rng, seed):

@@ -17,12 +17,14 @@ turn each stage's weights into a's type and write them to TMEM, from which the M
 If TMEM has room for two accumulators, one tile's epilogue overlaps the next tile's MMAs. The roles
 meet only at mbarriers, of which there is one for each slot or accumulator:
 
-    Barrier          Arrivals                    Who waits    What it shows
+    Barrier          Who arrives                 Who waits    What it shows
     stage_full       TMA, and any converters     MMA warp     A stage is ready to be multiplied.
     stage_empty      The MMAs, as they finish    Loader       Its slot may be overwritten.
     weights_landed   TMA                         Converters   Quantised weights may be converted.
     sums_full        The MMAs, as they finish    Epilogue     An accumulator has a tile's sums.
     sums_empty       The epilogue's warps        MMA warp     The accumulator may be overwritten.
+
+The converters also wait for `stage_empty`, before they overwrite the weights in TMEM.
 
 With `multicast="a"`, the two blocks of a cluster multiply as a pair (2-CTA). Each has its own
 columns of b and of the result, and loads half of the rows of a that they share. Only the first

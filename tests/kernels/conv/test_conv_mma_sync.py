@@ -12,22 +12,19 @@ from pallas_bench.codegen.compiler import compile_for
 from pallas_kernels.conv import problem
 from pallas_kernels.conv.problem import OPERANDS, Problem
 from pallas_kernels.conv.search import CONV
+from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import CARDS
+from random_matmuls import assert_seeds_cover, tiered
 from support import assert_close, normal, spec, wide
 
-WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
+SEEDS = 36
+# Every push runs these seeds, which together take every path in `paths_of`.
+QUICK_SEEDS = (0, 4, 8)
+SLOW_SEEDS = (2, 7, 15, 17, 18, 22, 24, 33, 34)
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(
-    "seed",
-    [
-        0,
-        4,
-        8,
-        *(pytest.param(x, marks=pytest.mark.slow if x < 15 else WEEKLY) for x in range(9, 36)),
-    ],
-)
+@pytest.mark.parametrize("seed", tiered(SEEDS, QUICK_SEEDS, SLOW_SEEDS))
 def test_random_passes_and_configs(seed):
     plan = random_convs.draw_mma_sync(seed)
     given, answers = random_convs.arrays(plan.problem, seed)
@@ -36,13 +33,32 @@ def test_random_passes_and_configs(seed):
         assert_close(got, answers[plan.problem.computes], 2**-7, least_scale=1)
 
 
+def paths_of(seed):
+    plan = random_convs.draw_mma_sync(seed)
+    problem = plan.problem
+    paths = {"window": (problem.computes, problem.size)}
+    if problem.size == 3:  # Otherwise the kernel is a plain matmul.
+        windowed = problem.out_channels if problem.computes == "input_grad" else problem.in_channels
+        paths |= {
+            "tf32": (problem.computes, problem.dtype == "float32"),
+            "split of k": (problem.computes, plan.tiles.split_k > 1),
+            "padded channels": (problem.computes, windowed * ITEMSIZE[problem.dtype] % 16 > 0),
+        }
+    return paths
+
+
+def test_every_push_checks_every_path():
+    assert_seeds_cover(paths_of, QUICK_SEEDS + SLOW_SEEDS, SEEDS)
+
+
 @pytest.mark.parametrize(
     "target", ["xla", pytest.param("a100", marks=[pytest.mark.compiles, pytest.mark.slow])]
 )
 def test_the_epilogue_and_its_gradients(target):
+    """Neither count of channels fills whole 16-byte copies, so every pass pads its windows."""
     args = [
         normal(i, x, "float16") / 4
-        for i, x in enumerate([(2, 3, 5, 8), (3, 3, 8, 12), (12,), (2, 3, 5, 12)])
+        for i, x in enumerate([(2, 3, 5, 6), (3, 3, 6, 12), (12,), (2, 3, 5, 12)])
     ]
 
     def results(convolve, *args):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,16 @@ from pallas_kernels.matmul.api import matmul_after
 from pallas_kernels.matmul.problem import Problem, label
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.reduction import reference
-from random_matmuls import draw_mma_sync, operands, tiered
+from random_matmuls import assert_seeds_cover, draw_mma_sync, operands, tiered
 from support import assert_close, normal, spec, wide
 
 A100 = CARDS["a100"]
 BF16 = functools.partial(Problem, dtype="bfloat16", out_dtype="bfloat16")
 WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
+SEEDS = 48
+# Every push runs these seeds, which together take every path in `paths_of`.
+QUICK_SEEDS = (0, 9, 22)
+SLOW_SEEDS = (6, 16, 19, 20, 23, 25, 31, 32, 41, 43, 47)
 
 
 def check(plan, seed):
@@ -51,16 +56,36 @@ def check(plan, seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", tiered(48, quick=(0, 9, 22), slow=(5, 15, 18, 20, 35, 45)))
+@pytest.mark.parametrize("seed", tiered(SEEDS, QUICK_SEEDS, SLOW_SEEDS))
 def test_random_problems_and_configs(seed):
     check(draw_mma_sync(seed), seed)
 
 
-def test_the_seeds_reach_every_field():
-    problems = [draw_mma_sync(seed).problem for seed in range(48)]
-    fused = ("bias", "activation", "residual", "derivative", "saves_linear", "column_sums")
-    for name in ("transpose_a", "transpose_b", *fused):
-        assert {bool(getattr(problem, name)) for problem in problems} == {True, False}, name
+def paths_of(seed):
+    plan = draw_mma_sync(seed)
+    problem = plan.problem
+    paths = {
+        "loads": (problem.weights, plan.tma),
+        "type": (problem.weights, problem.dtype),
+        "warps": plan.warps,
+        "split of k": (plan.split_k > 1, plan.tma),
+        "ragged m": problem.m % plan.tile_m > 0,
+        "ragged k": (problem.k % plan.tile_k > 0, plan.tma),
+        "width of stores": math.gcd(4, problem.n),
+        "batch": problem.batch,
+        "column sums": (plan.sums_columns, plan.split_k > 1),
+    }
+    if problem.weights == "dense":
+        paths["transposes"] = problem.dtype == "float32", problem.transpose_a, problem.transpose_b
+    if plan.finishes:  # Otherwise XLA applies the epilogue.
+        paths |= {name: getattr(problem, name) for name in ("bias", "activation", "out_dtype")}
+        fused = ("residual", "derivative", "saves_linear")
+        paths |= {name: bool(getattr(problem, name)) for name in fused}
+    return paths
+
+
+def test_every_push_checks_every_path():
+    assert_seeds_cover(paths_of, QUICK_SEEDS + SLOW_SEEDS, SEEDS)
 
 
 @pytest.mark.compiles
@@ -77,13 +102,15 @@ def test_random_calls_on_every_generation(family, card):
     "problem",
     [
         BF16(128, 128, 128),
+        pytest.param(
+            Problem(128, 128, 64, "float32", "float32", transpose_a=True), marks=pytest.mark.slow
+        ),
         *(
             pytest.param(problem, marks=WEEKLY)
             for problem in (
                 BF16(128, 128, 128, transpose_a=True, transpose_b=True),
                 BF16(128, 128, 128, weights="int8"),
                 BF16(128, 128, 128, weights="packed"),
-                Problem(128, 128, 64, "float32", "float32", transpose_a=True),
             )
         ),
     ],

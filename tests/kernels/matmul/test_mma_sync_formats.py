@@ -27,8 +27,9 @@ def sizes(rng):
     return rng.choice([1, 16, 40, 129, 200]), rng.choice([1, 24, 64, 130, 264])
 
 
+# Every push has each type with groups, zero points under both loaders, and a split of k.
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", tiered(30, quick=(0, 11), slow=(4, 7, 26)))
+@pytest.mark.parametrize("seed", tiered(30, quick=(0, 11), slow=(2, 6, 7, 24)))
 def test_random_packed_weights(seed):
     """Any 15 seeds in a row cover each type on each generation."""
     rng, data = random.Random(seed), np.random.default_rng(seed)
@@ -60,8 +61,9 @@ def test_random_packed_weights(seed):
         assert_close(got, wide(a) @ plain + wide(bias), tolerance)
 
 
+# Every push has int8 and FP8 with scales for rows and for blocks, mixed FP8, and both loaders.
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", tiered(30, quick=(1, 5), slow=(0, 8, 12)))
+@pytest.mark.parametrize("seed", tiered(30, quick=(1, 5), slow=(0, 4, 6, 22)))
 def test_random_eight_bit_operands(seed):
     rng, data = random.Random(seed), np.random.default_rng(seed)
     card = ["a100", "l4", "rtx5090", "l4", "h100", "rtx5090", "b200", "a10"][seed % 8]

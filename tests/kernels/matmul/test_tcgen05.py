@@ -25,6 +25,8 @@ from pallas_kernels.matmul import epilogue, formats, prologue
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.op import recording_problems
+from random_matmuls import assert_seeds_cover, tiered
+from random_quantized import Weights
 from support import assert_close, normal, spec, wide
 
 B200 = CARDS["b200"]
@@ -34,6 +36,9 @@ CASES = load(Origin("matmul"), Options(mode="inspect", card="b200"))
 WEEKLY = (pytest.mark.slow, pytest.mark.weekly)
 FAMILIES = ("dense", "int8", "float32", "packed", "int4", "dense", "8-bit", "fp8")
 SEEDS = 128
+# Every push runs these seeds, which together take every path in `paths_of`.
+QUICK_SEEDS = (0, 1)
+SLOW_SEEDS = (6, 12, 21, 54, 55, 66, 69, 74, 90, 91, 94, 98, 110, 113, 115, 120, 124, 127)
 
 
 def draw_problem(rng, family):
@@ -131,24 +136,51 @@ def check(plan, seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(seed, marks=() if seed < 2 else pytest.mark.slow if seed < 8 else WEEKLY)
-        for seed in range(SEEDS)
-    ],
-)
+@pytest.mark.parametrize("seed", tiered(SEEDS, QUICK_SEEDS, SLOW_SEEDS))
 def test_random_problems_and_configs(seed):
     check(draw(seed), seed)
 
 
-def test_the_seeds_reach_every_path():
-    plans = [draw(seed) for seed in range(SEEDS)]
-    assert {plan.kernel for plan in plans} == {"sm100"}
-    kinds = {(x.converts, x.blocks, x.strips, x.accumulators) for x in plans}
-    assert len(kinds) == 16
-    for name in ("transpose_a", "bias", "residual", "derivative", "saves_linear", "column_sums"):
-        assert {bool(getattr(plan.problem, name)) for plan in plans} == {True, False}, name
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_int4_weights_with_a_scale_for_each_column():
+    """No seed draws this format."""
+    a, (weights, values) = normal(0, (40, 200)), Weights("int4").draw(1, (200, 136))
+    with pb.emulate("b200"):
+        assert_close(pk.matmul(a, weights, out_dtype="float32"), wide(a) @ values, 2e-5)
+
+
+def paths_of(seed):
+    plan = draw(seed)
+    problem, format = plan.problem, plan.problem.format
+    assert plan.kernel == "sm100"
+    scales = bool(getattr(format, "group_size", None)), getattr(format, "zeros", False)
+    paths = {
+        "format": (type(format), format.dtype, *scales),
+        "type": (problem.dtype, plan.converts),
+        "roles": (plan.converts, plan.blocks, plan.strips, plan.accumulators),
+        "split of k": (plan.split_k > 1, plan.blocks),
+        "one stage": (plan.stages == 1, plan.converts),
+        "ragged m": (problem.m % plan.subtile_m > 0, plan.blocks),
+        "ragged n": problem.n % (plan.tile_n * plan.blocks) > 0,
+        "ragged k": problem.k % plan.tile_k > 0,
+        "batch": problem.batch,
+        "column sums": problem.column_sums,
+    }
+    if problem.weights == "dense":
+        paths["transposes"] = problem.dtype == "float32", problem.transpose_a, problem.transpose_b
+    if plan.finishes:  # Otherwise XLA applies the epilogue.
+        fused = ("bias", "activation", "residual", "derivative", "saves_linear", "out_dtype")
+        paths |= {name: getattr(problem, name) for name in fused}
+        paths["scales of both"] = format.scales_both and (seed & 8, seed & 16)
+        if problem.epilogue_input_dtype:
+            paths["ragged input"] = problem.m % plan.subtile_m > 0
+    return paths
+
+
+def test_every_push_checks_every_path():
+    assert len({paths_of(seed)["roles"] for seed in QUICK_SEEDS + SLOW_SEEDS}) == 16
+    assert_seeds_cover(paths_of, QUICK_SEEDS + SLOW_SEEDS, SEEDS)
 
 
 @pytest.mark.compiles
