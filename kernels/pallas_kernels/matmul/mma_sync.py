@@ -46,7 +46,7 @@ from pallas_kernels.launch import GRID, WARPGROUP
 from pallas_kernels.matmul import plan as matmul_plan
 from pallas_kernels.matmul import prologue
 from pallas_kernels.matmul.epilogue import Epilogue
-from pallas_kernels.matmul.formats import BLOCK, SliceScales
+from pallas_kernels.matmul.formats import BLOCK, Scales, SliceScales
 from pallas_kernels.matmul.mma_sync_plan import Plan
 from pallas_kernels.matmul.operands import Side
 from pallas_kernels.matmul.plan import Stored
@@ -68,6 +68,18 @@ type Views = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]
 
 
 # The launch.
+
+
+def execute(
+    plan: Plan,
+    a: jax.Array,
+    b: jax.Array,
+    scales: Scales,
+    bias: jax.Array | None,
+    *other_inputs: jax.Array | None,
+) -> jax.Array | tuple[jax.Array, ...]:
+    """Runs a matmul on this kernel. `execute` in plan.py describes the arrays and the result."""
+    return matmul_plan.execute(launch, plan, a, b, scales, bias, *other_inputs)
 
 
 def launch(
@@ -108,9 +120,6 @@ def launch(
 
 
 # Runs a whole matmul: any padding that the kernel needs, the kernel, and the sum of a split k.
-execute = functools.partial(matmul_plan.execute, launch)
-
-
 def launch_options(plan: Plan) -> dict[str, Any]:
     """Returns the keywords of `launch.launch` for any kernel that calls `compute_tile`."""
     return {

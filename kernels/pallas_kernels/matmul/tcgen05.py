@@ -58,7 +58,7 @@ from pallas_kernels.hardware import WARP
 from pallas_kernels.launch import CLUSTER, WARPGROUP
 from pallas_kernels.matmul import plan as matmul_plan
 from pallas_kernels.matmul.epilogue import Epilogue
-from pallas_kernels.matmul.formats import GROUP, Converted
+from pallas_kernels.matmul.formats import GROUP, Converted, Scales
 from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.plan import Stored
 from pallas_kernels.matmul.tcgen05_plan import CONVERTERS, LINE, MAX_STAGES, Plan
@@ -82,6 +82,18 @@ A, B = 0, 1  # Indices into `Plan.operands`. Any scales of b's groups come third
 
 
 # The launch.
+
+
+def execute(
+    plan: Plan,
+    a: jax.Array,
+    b: jax.Array,
+    scales: Scales,
+    bias: jax.Array | None,
+    *other_inputs: jax.Array | None,
+) -> jax.Array | tuple[jax.Array, ...]:
+    """Runs a matmul on this kernel. `execute` in plan.py describes the arrays and the result."""
+    return matmul_plan.execute(launch, plan, a, b, scales, bias, *other_inputs)
 
 
 def launch(plan: Plan, arrays: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
@@ -115,9 +127,6 @@ def launch(plan: Plan, arrays: list[jax.Array], epilogue: Epilogue[jax.Array]) -
 
 
 # Runs a whole matmul: any padding that the kernel needs, the kernel, and the sum of a split k.
-execute = functools.partial(matmul_plan.execute, launch)
-
-
 class Inputs[T](NamedTuple):
     """The kernel's inputs. Each array starts with a batch axis, which may have size 1.
 

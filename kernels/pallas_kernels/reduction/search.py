@@ -47,10 +47,10 @@ class Rows(Kernel[Problem, RowConfig, Geometry]):
     def costs(self, plan: Geometry) -> Costs:
         op, card = plan.problem.op, plan.card
         merges = bool(op.summarize and plan.parts > 1)
+        launches = 1 + merges + plan.streamed + bool(op.column_reductions)
         return Costs(
             resources={"HBM": plan.bytes_moved / (card.sustained_gbps * 1e9)},
-            launch_seconds=LAUNCH_SECONDS
-            * (1 + merges + plan.streamed + bool(op.column_reductions)),
+            launch_seconds=LAUNCH_SECONDS * launches,
             slot_use=min(1.0, plan.blocks * plan.parts * plan.blocks_per_row / card.sms),
             bytes_moved=plan.bytes_moved,
         )
