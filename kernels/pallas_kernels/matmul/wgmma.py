@@ -27,8 +27,8 @@ same tile of a (or of b). Each block loads half of it, and TMA writes that half 
 the empty barriers then count the consumers of both blocks.
 
 Epilogue. The sums stay in registers, as float32 accumulators of 64 rows. A consumer takes them in
-subtiles of 8 KiB. It applies scales, bias, activation and residual to one, writes it to one of its
-two staging buffers in shared memory, and starts a TMA store from there.
+subtiles of up to 8 KiB. For each subtile it applies the scales, bias, activation and residual,
+writes the result to one of its two staging buffers in shared memory, and starts a TMA store.
 
 Swap. A `wgmma` has 64 rows, but as few as 8 columns, and only its left operand may come from
 registers. So for a small m, or for weights that must be converted, `plan.swap` computes the
@@ -41,7 +41,8 @@ branches and loops on the GPU. A `jax.Array` is a value in registers. A `Ref` is
 
 The file follows that order: the entry point, the two roles, the main loop, the loads and the
 epilogue. The optional features come last, and a plain matmul uses none of them. wgmma_plan.py has
-the sizes. The grouped matmul and the convolution are subclasses of `MatmulKernel`.
+the sizes. The grouped matmul and the convolution are subclasses of `MatmulKernel`. An `arch`
+without `inline_ptx` or `ref_layouts` is JAX's interpreter, so a GPU never takes those branches.
 """
 
 from __future__ import annotations
@@ -615,16 +616,17 @@ def _wgmma_operands(
     a, b = plan.operands
     depth = min([span.size, *(x.line for x in (a, b) if x.ragged and x.axes[0] != "k")])
     left, right = (stage.b, stage.a) if plan.swap else (stage.a, stage.b)
-    left_operand, right_operand = (b, a) if plan.swap else (a, b)
+    left_has_k_first, right_has_k_first = (
+        x.axes[0] == "k" for x in ((b, a) if plan.swap else (a, b))
+    )
     for start in range(span.start, span.start + span.size, depth):
-        rows, ks = pl.ds(group * WGMMA_M, WGMMA_M), pl.ds(start, depth)
-        columns = pl.ds(0, plan.columns)
-        yield (
-            transposed(left.at[ks, rows]) if left_operand.axes[0] == "k" else left.at[rows, ks],
-            right.at[ks, columns]
-            if right_operand.axes[0] == "k"
-            else transposed(right.at[columns, ks]),
+        rows, columns = pl.ds(group * WGMMA_M, WGMMA_M), pl.ds(0, plan.columns)
+        ks = pl.ds(start, depth)
+        rows_by_k = transposed(left.at[ks, rows]) if left_has_k_first else left.at[rows, ks]
+        k_by_columns = (
+            right.at[ks, columns] if right_has_k_first else transposed(right.at[columns, ks])
         )
+        yield rows_by_k, k_by_columns
 
 
 # The loads.

@@ -1,6 +1,4 @@
-"""The convolution's machine code, and the defaults that the cost model picks."""
-
-import functools
+"""Hopper's convolution: its compiled values, its machine code and its default configs."""
 
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -11,8 +9,10 @@ from pallas_kernels.conv.search import CONV
 from pallas_kernels.conv.wgmma import execute
 from pallas_kernels.hardware import H100
 from pallas_kernels.matmul import wgmma
-from random_convs import draw
-from support import compile_clean, spec
+from random_convs import arrays, draw
+from random_matmuls import tiered
+from random_quantized import emulated
+from support import assert_close, compile_clean, spec
 
 
 def operands(batch, side, in_channels, out_channels):
@@ -20,12 +20,14 @@ def operands(batch, side, in_channels, out_channels):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", range(12))
-def test_the_random_problems_compile(seed):
+@pytest.mark.parametrize("seed", tiered(12, quick=[1, 2], slow=range(12)))
+def test_each_pass_and_tiling_gives_the_right_values(seed):
     plan = draw(seed, H100)
-    problem = plan.problem
-    given = [spec(problem.shapes[name], problem.dtype) for name in OPERANDS[problem.computes]]
-    compile_clean(functools.partial(execute, plan), *given)
+    given, answers = arrays(plan.problem, seed)
+    with emulated(seed=seed):
+        got = execute(plan, *(given[name] for name in OPERANDS[plan.problem.computes]))
+        tf32_precision = 2**-10 if plan.problem.dtype == "float32" else None
+        assert_close(got, answers[plan.problem.computes], tf32_precision)
 
 
 @pytest.mark.compiles

@@ -1,4 +1,4 @@
-"""The tiling in which neighbouring pixels share their loads."""
+"""The "lines" tiling of Hopper's convolution, in which neighbouring pixels share their loads."""
 
 import dataclasses
 import functools
