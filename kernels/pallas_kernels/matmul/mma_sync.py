@@ -119,7 +119,6 @@ def launch(
     return Stored(outputs.results, outputs.column_sums)
 
 
-# Runs a whole matmul: any padding that the kernel needs, the kernel, and the sum of a split k.
 def launch_options(plan: Plan) -> dict[str, Any]:
     """Returns the keywords of `launch.launch` for any kernel that calls `compute_tile`."""
     return {

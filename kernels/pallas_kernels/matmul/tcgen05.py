@@ -126,7 +126,6 @@ def launch(plan: Plan, arrays: list[jax.Array], epilogue: Epilogue[jax.Array]) -
     return Stored(results)
 
 
-# Runs a whole matmul: any padding that the kernel needs, the kernel, and the sum of a split k.
 class Inputs[T](NamedTuple):
     """The kernel's inputs. Each array starts with a batch axis, which may have size 1.
 
