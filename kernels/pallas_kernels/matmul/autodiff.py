@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels.matmul import epilogue, formats
-from pallas_kernels.matmul.formats import Scales
+from pallas_kernels.matmul.formats import Scales, weight_scales
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.op import Call
@@ -46,7 +46,7 @@ def _as_one_matrix[Result](
 ) -> Result:
     """Calls `multiply`. A batch that shares its weights is first merged into the rows of a."""
     a, b, scales, bias, epilogue_input = operands
-    a_scales, b_scales = scales if call.problem.format.scales_both else (None, scales)
+    a_scales, b_scales = scales if isinstance(scales, tuple) else (None, scales)
     shares_weights = all(len(x) == 1 for x in (b, b_scales, bias) if x is not None)
     scales_follow_rows = a_scales is None or a_scales.shape[:2] in (a.shape[:2], (1, 1))
     input_follows_rows = epilogue_input is None or len(epilogue_input) == len(a)
@@ -58,7 +58,7 @@ def _as_one_matrix[Result](
         lambda x: x.reshape(1, -1, x.shape[-1]), (a, epilogue_input, a_scales)
     )
     if a_scales is not None:
-        scales = a_scales, b_scales
+        scales = a_scales, weight_scales(b_scales)
     out = multiply(call, Operands(rows, b, scales, bias, epilogue_input))
     return jax.tree.map(lambda x: x.reshape(len(a), -1, call.problem.n), out)
 
@@ -229,7 +229,8 @@ def _gradients(
     problem, wanted = call.problem, saved.wanted
     if problem.format.dequantizes or problem.widens_gradient:
         return _gradients_through_floats(call, saved, grad, a_is)
-    a, b, scales, bias, _ = saved.operands
+    a, b, given_scales, bias, _ = saved.operands
+    scales = None if given_scales is None else weight_scales(given_scales)
     transpose_a, transpose_b = problem.transpose_a, problem.transpose_b
     b = problem.format.unpack(b, a.shape[2], problem.n)
     # The gradient of `a @ b`, before the scales of its columns.
@@ -283,6 +284,7 @@ def _gradients(
         return _run_fused(fused, unfused, Operands(a, product_grad))
 
     def scales_gradient() -> jax.Array:
+        assert scales is not None
         columns = (grad * multiply(scales, a, b, flip_x=False, flip_y=False)).sum(axis=1)
         return jnp.pad(columns, [(0, 0), (0, scales.shape[1] - problem.n)])
 

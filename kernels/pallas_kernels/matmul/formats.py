@@ -69,14 +69,26 @@ BLOCK = 128  # With two 8-bit operands, the values along an axis that may share 
 INT32_TERMS = 2**17  # An int32 sum of this many products of -128 and -128 overflows.
 
 # A format's scales are None, one array for b, or a pair of arrays for a and b. Which of these it
-# is depends on the format, so only the format looks inside.
-type Scales = Any
+# is depends on the format.
+type Scales = jax.Array | tuple[jax.Array, jax.Array] | None
 # The 64-row groups of a tile that one `wgmma` consumer owns.
 type Groups = Sequence[int | jax.Array]
 # Takes uint16 words and an index, and returns each word's value of that index, as a 16-bit float.
 type Converter = Callable[[jax.Array, int], jax.Array]
 # Takes a row of the staged scales, and returns this thread's value for each 8 columns, as a pair.
 type ScaleReader = Callable[[int], list[Register]]
+
+
+def weight_scales(scales: Scales) -> jax.Array:
+    """Narrows the type of scales that belong to a format which scales only b."""
+    assert scales is not None and not isinstance(scales, tuple)
+    return scales
+
+
+def scale_pair(scales: Scales) -> tuple[jax.Array, jax.Array]:
+    """Narrows the type of scales that belong to a format which scales a and b."""
+    assert isinstance(scales, tuple)
+    return scales
 
 
 class Dimensions(Protocol):
@@ -440,14 +452,14 @@ class EightBit(Native):
     def dequantized(
         self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
     ) -> tuple[jax.Array, jax.Array]:
-        a_scales, b_scales = scales
+        a_scales, b_scales = scale_pair(scales)
         b = scaled(b, b_scales) if problem.transpose_b else scaled(b.mT, b_scales).mT
         return scaled(a, a_scales).astype(jnp.bfloat16), b.astype(jnp.bfloat16)
 
     def reference(
         self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
     ) -> jax.Array:
-        a_scales, b_scales = scales
+        a_scales, b_scales = scale_pair(scales)
         b = b if problem.transpose_b else b.mT
         if self.blocks or problem.k >= INT32_TERMS:
             return scaled(a, a_scales) @ scaled(b, b_scales).mT
@@ -701,6 +713,7 @@ class Packed(Converted):
         If that type is too narrow, a power of two is factored out of each column, and the epilogue
         applies that in float32.
         """
+        scales = weight_scales(scales)
         if not self.group_size:
             return [], scales
         if not self.may_exceed(dtype):
@@ -730,7 +743,8 @@ class Packed(Converted):
     ) -> tuple[jax.Array, jax.Array]:
         """Where float16 is too narrow, tf32 replaces it: it has that precision and more range."""
         a = a.astype(jnp.float32) if self.may_exceed(a.dtype.name) else a
-        return a, QuantizedWeights(b, scales, problem.k, problem.n, self).dequantize(a.dtype)
+        weights = QuantizedWeights(b, weight_scales(scales), problem.k, problem.n, self)
+        return a, weights.dequantize(a.dtype)
 
     def reference(
         self, problem: Dimensions, a: jax.Array, b: jax.Array, scales: Scales
@@ -739,7 +753,8 @@ class Packed(Converted):
             a, b = self.dequantized(problem, a, b, scales)
             return jnp.matmul(a, b, preferred_element_type=jnp.float32)
         values = self.unpack(b, problem.k, problem.n)
-        return reference.matmul(a, values, out_dtype=jnp.float32) * scales[:, None, : problem.n]
+        sums = reference.matmul(a, values, out_dtype=jnp.float32)
+        return sums * weight_scales(scales)[:, None, : problem.n]
 
     # The `wgmma` and `tcgen05` kernels.
 

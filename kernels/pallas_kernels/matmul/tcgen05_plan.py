@@ -15,7 +15,7 @@ import jax
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul.formats import INT32_TERMS, Scales
+from pallas_kernels.matmul.formats import INT32_TERMS, Scales, scale_pair
 from pallas_kernels.matmul.operands import Operand, matrix
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
@@ -158,7 +158,7 @@ class Plan(TiledPlan):
         if not self.problem.format.scales_both:
             return super().split_scales(scales)
         # This kernel takes only scales that do not change along k, so the epilogue applies both.
-        a_scales, b_scales = scales
+        a_scales, b_scales = scale_pair(scales)
         return [], (a_scales, b_scales.mT)
 
 

@@ -16,7 +16,7 @@ from pallas_kernels.hardware import SMEM_ALIGNMENT
 from pallas_kernels.hopper.smem import rows_tile
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul.formats import GROUP, Scales
+from pallas_kernels.matmul.formats import GROUP, Scales, scale_pair
 from pallas_kernels.matmul.operands import Operand, matrix, pad_to
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
@@ -341,7 +341,7 @@ class Plan(TiledPlan):
         if not self.problem.format.scales_both or self.card.arch.inline_ptx:
             return super().split_scales(scales)
         # Only inline PTX can stop at the end of a vector, so these must cover the tiles.
-        sides = zip(scales, (self.problem.m, self.problem.n), self.covered, strict=True)
+        sides = zip(scale_pair(scales), (self.problem.m, self.problem.n), self.covered, strict=True)
         padded = [
             x if x.shape[1] < size else pad_to(x, (covered, x.shape[2]))
             for x, size, covered in sides
