@@ -1,7 +1,8 @@
 """Hopper's matmul kernel: persistent and warp-specialised, with TMA loads and `wgmma`.
 
-Grid. There is at most one block on each SM. The output is cut into (tile_m, tile_n) work tiles, and
-each block loops over its share of them, in the order that `plan.TileScheduler` gives.
+Grid. At most one block runs on an SM at a time. The output is cut into (tile_m, tile_n) work tiles,
+and `plan.scheduler` deals them to the blocks in turn, with no atomics. They are numbered in panels
+that snake over the output, so that blocks which run at the same time share operands in L2.
 
 Roles. A block has three warpgroups of 128 threads. The last is the producer, which only issues TMA
 loads. The first two are consumers, which multiply and store. They have two ways to share the work:
@@ -19,16 +20,25 @@ Pipeline. Shared memory holds a ring of `plan.stages` slots. A slot holds one st
       which arrive on full[slot]                wait until the previous wgmma has finished
                                                 arrive on empty[previous slot]
 
-So one `wgmma` is always running while the next is issued. The ring does not restart between work
-tiles: the producer loads the next tile's first stages while the consumers are in the epilogue.
+So one `wgmma` runs while the next is issued. The ring does not restart between work tiles: the
+producer loads the next tile's first stages while the consumers are in the epilogue. In ping-pong,
+only one consumer reads a stage, and a slot has a separate full barrier for each consumer.
+
+`warp_specialized.run` starts and ends all this. It has the consumers mark every slot as empty,
+gives consumer 0 the first turn, and waits for the last releases and stores before a block exits.
 
 Multicast. With `plan.multicast`, a cluster of two blocks takes two neighbouring tiles that need the
 same tile of a (or of b). Each block loads half of it, and TMA writes that half into both blocks. So
 the empty barriers then count the consumers of both blocks.
 
-Epilogue. The sums stay in registers, as float32 accumulators of 64 rows. A consumer takes them in
+Epilogue. The sums stay in registers, as 32-bit accumulators of 64 rows. A consumer takes them in
 subtiles of up to 8 KiB. For each subtile it applies the scales, bias, activation and residual,
 writes the result to one of its two staging buffers in shared memory, and starts a TMA store.
+
+Split k. With `plan.split_k`, each part of k is a work tile of its own. The kernel stores
+float32 sums, and XLA adds the parts and applies the epilogue. With `plan.cluster_k` as well, the
+blocks of a cluster take one tile's parts and add them through distributed shared memory. That grid
+is not persistent: it has a cluster for every tile.
 
 Swap. A `wgmma` has 64 rows, but as few as 8 columns, and only its left operand may come from
 registers. So for a small m, or for weights that must be converted, `plan.swap` computes the
@@ -38,11 +48,13 @@ Reading Pallas. This Python runs once, to trace the code of one warpgroup. A Pyt
 resolved then, as a template's would be. `pl.when`, `lax.cond`, `pl.loop` and `lax.fori_loop` are
 branches and loops on the GPU. A `jax.Array` is a value in registers. A `Ref` is memory, where
 `ref.at[...]` is a view and `pl.ds(start, size)` is a slice. One elected thread issues each copy.
+A barrier counts one arrival for each warpgroup or copy, and Pallas tracks its phase and its bytes.
+A `plgpu.wgmma` is one commit group, with as many instructions as its operands need along k.
 
-The file follows that order: the entry point, the two roles, the main loop, the loads and the
-epilogue. The optional features come last, and a plain matmul uses none of them. wgmma_plan.py has
-the sizes. The grouped matmul and the convolution are subclasses of `MatmulKernel`. An `arch`
-without `inline_ptx` or `ref_layouts` is JAX's interpreter, so a GPU never takes those branches.
+The file starts with the entry point, the two roles, the main loop, the loads and the epilogue. The
+optional features come last, and a plain matmul uses none of them. wgmma_plan.py has the sizes. The
+grouped matmul and the convolution are subclasses of `MatmulKernel`. An `arch` without `inline_ptx`
+or `ref_layouts` is JAX's interpreter, so a GPU never takes those branches.
 """
 
 from __future__ import annotations
@@ -185,7 +197,7 @@ class Block:
         return stages
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
-        """Holds the tensor cores for this consumer, if the consumers take turns."""
+        """Holds the tensor cores for this consumer, in ping-pong with several tiles a block."""
         order = self.scratch.order
         return order.turn(self.warpgroup) if order else contextlib.nullcontext()
 
@@ -284,7 +296,10 @@ class MatmulKernel[Work: TilePosition]:
             loader_of_scales.load(scales, corner, stage.group_scales, full)
 
     def round_loads_to_tf32(self, block: Block) -> None:
-        """Makes TMA round float32 operands. It edits the loads that have been traced so far."""
+        """Makes TMA round float32 operands, by editing the descriptors of the loads traced so far.
+
+        It emits no instruction, which is why it can stand after those loads.
+        """
         rows = block.outputs.prologue_rows
         a = block.inputs.a if rows is None else rows
         mosaic.round_loads_to_tf32(self.plan.card.arch, [a, block.inputs.b])
@@ -446,7 +461,7 @@ class MatmulKernel[Work: TilePosition]:
 
     def scratch(self) -> Scratch:
         plan = self.plan
-        teams = CONSUMERS if plan.pingpong else 1
+        teams = CONSUMERS if plan.pingpong else 1  # A team is the consumers that share a tile.
         pipeline = Pipeline.barriers_only(
             stages=plan.stages,
             copies=self.copies_per_stage,
@@ -455,7 +470,7 @@ class MatmulKernel[Work: TilePosition]:
             teams=teams,
         )
         buffers = self.stage_buffers(), PeerPartials.slots(plan) if plan.cluster_k else []
-        if plan.partials_reuse_stages:  # The kernel still gets a pair.
+        if plan.partials_reuse_stages:  # Inside the kernel, a union unpacks like the tuple.
             buffers = cast("tuple[Stage[Ref], list[Ref]]", plgpu.RefUnion(*buffers))
         return Scratch(
             stages_and_partials=buffers,
@@ -537,7 +552,7 @@ class Mainloop:
             for count, _ in enumerate(wgmmas(slot)):
                 plgpu.wgmma_wait(1 if overlaps else 0)  # That many may still be running.
                 if count == 0:
-                    # Only this stage's first `wgmma` is running, so the one before has been read.
+                    # Only this stage's first `wgmma` can be running, so the previous slot is free.
                     if overlaps and previous is not None:
                         self.release(previous)
                     if column_sums and total is not None:
@@ -563,6 +578,7 @@ class Mainloop:
             carry = next_steps(left_over, step(self.first_slot(), None, zeros))
             if not isinstance(trips, int) or trips > 0:
                 carry = lax.fori_loop(0, trips, lambda _, carry: next_steps(unroll, carry), carry)
+        # The turn ends before the last `wgmma` does, so that the tensor cores do not fall idle.
         last_slot, total = carry
         if overlaps:
             plgpu.wgmma_wait(0)
@@ -586,13 +602,18 @@ class Mainloop:
         self.block.scratch.pipeline.free(slot)
 
     def full_barrier(self, slot: jax.Array) -> Ref:
-        """In ping-pong, each consumer has its own barriers, so that it sees all of their phases."""
+        """Returns the barrier on which a slot's loads arrive for this tile.
+
+        Pallas flips a waiter's parity at each wait, so a waiter cannot skip a phase. A ping-pong
+        consumer skips the other's tiles, so each has its own barriers.
+        """
         if self.plan.pingpong:
             consumer = lax.rem(self.index, jnp.int32(CONSUMERS))
             slot += consumer * self.plan.stages
         return self.block.scratch.pipeline.full.at[slot]
 
     def first_slot(self) -> jax.Array:
+        """Returns where the block's earlier tiles, those of both consumers, have left the ring."""
         stages, steps_before = self.plan.stages, self.steps_before
         if steps_before is None:
             steps_before = self.index * (self.steps % stages)
@@ -611,7 +632,7 @@ def _wgmma_operands(
     """Yields the left and right operands that multiply one group of 64 rows, over a `span` of k.
 
     There is one pair as a rule, and Pallas cuts it into instructions. But if an operand was loaded
-    by lines along k, there is a pair for each line.
+    by swizzle lines along k (see `LineLoader`), there is a pair for each line.
     """
     a, b = plan.operands
     depth = min([span.size, *(x.line for x in (a, b) if x.ragged and x.axes[0] != "k")])
@@ -680,8 +701,11 @@ class TileLoader:
 class TileWriter:
     """Stores one consumer's part of a tile, whose corner is at (`m_start`, `n_start`).
 
-    It works a subtile at a time, so that staging takes little shared memory from the pipeline. With
-    `plan.paired`, a subtile has two accumulators, for its even and its odd columns along n.
+    It works a subtile at a time, so that staging takes little shared memory from the pipeline.
+
+    A subtile lies in one accumulator, except with `plan.paired`. That is for int8 weights, which
+    are read as 16-bit words of two neighbours along n. The even and the odd values of n then have
+    an accumulator each, and a subtile interleaves the two.
     """
 
     plan: Plan
@@ -711,7 +735,8 @@ class TileWriter:
             by_accumulator = list(map(self._apply_epilogue, sums, vectors, inputs))
 
             for result, out in enumerate(self.outs):
-                # Wait until TMA has read the slot. The tile before may have ended on either one.
+                # Wait until TMA has read this staging slot. A tile's first store waits for both
+                # slots, since the tile before may have ended on either one.
                 count = next(stores)
                 plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if count else 0, wait_read_only=True)
                 slot = self.staging.at[count % OUT_SLOTS]
@@ -899,6 +924,7 @@ def _converting_wgmmas[Work: TilePosition](
 ) -> Wgmmas:
     """Each fragment of the weights is converted while the `wgmma` of the one before it runs."""
     plan, dtype = kernel.plan, kernel.plan.problem.dtype
+    # The compiler cannot fold this zero, so it keeps a constant in a register for `LOP3`.
     opaque_zero = block.warpgroup >> 8
     convert = format.converter(plan.card.arch, dtype, zero=opaque_zero)
 
@@ -951,7 +977,7 @@ def _product(plan: Plan, stage: Stage[Ref], group: Index, span: pl.Slice) -> jax
     def multiply(acc: Ref) -> jax.Array:
         for count, (left, right) in enumerate(_wgmma_operands(plan, stage, group, span)):
             plgpu.wgmma(acc, left, right)
-            if count == 0:
+            if count == 0:  # Overwriting the new accumulator saves the moves that would zero it.
                 depth_in_16_bits = left.shape[1] * ITEMSIZE[plan.problem.dtype] // 2
                 mosaic.overwrite_accumulator(plan.card.arch, depth_in_16_bits)
         return warp_specialized.result(acc)
@@ -1151,7 +1177,8 @@ class ThreadLoadedInput:
 #
 # Each block of the cluster multiplies one part of k for the same tile. Consumer `c` of every block
 # then sends its sums to block `c`, which adds them in a fixed order and runs the epilogue. So two
-# SMs share the epilogue. A cluster takes a single tile, so the slots never need to be released.
+# SMs share the epilogue, except in ping-pong, where only consumer 0 has a tile. A cluster takes a
+# single tile, so the slots that receive the sums are written once and never need to be released.
 
 
 class PeerPartials(NamedTuple):
