@@ -19,7 +19,6 @@ from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu
 from jax._src.pallas.mosaic_gpu import pallas_call_registration
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax._src.pallas.triton import pallas_call_registration as triton_registration
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic
 from jax.experimental.mosaic.gpu import dialect as mosaic_dialect
@@ -97,6 +96,9 @@ def outside_any_mesh() -> Iterator[None]:
 
 def triton_target(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
     """Makes the Triton back end lower for this generation. It would ask for a real card."""
+    # Imported on first use, so that a JAX without this back end costs only Triton's kernels.
+    from jax._src.pallas.triton import pallas_call_registration as triton_registration
+
     info = types.SimpleNamespace(compute_capability=10 * capability[0] + capability[1])
     return mock.patch.object(triton_registration.gpu_info_lib, "get_gpu_info", lambda: info)
 

@@ -74,11 +74,10 @@ def _devices(card: Card, count: int = 1) -> list[jax.Device]:
 
 @contextlib.contextmanager
 def tracing_for(card: Card) -> Iterator[None]:
-    """Tells our kernels, Mosaic, Triton and kernels that count SMs which card they are for."""
+    """Tells our kernels, Mosaic and kernels that count SMs which card they are for."""
     with (
         pk.target(card),
         compat.default_device(_devices(card)[0]),
-        compat.triton_target(card.arch.capability),
         compat.core_count(card.sms),
     ):
         yield
@@ -110,7 +109,10 @@ def compile_for(
         # A new function each time, since its module is edited below.
         traced = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).trace(*specs)
         requirements.check(traced.jaxpr, card)
-        lowered = traced.lower()
+        with contextlib.ExitStack() as stack:
+            if requirements.holds_triton_kernel(traced.jaxpr):
+                stack.enter_context(compat.triton_target(card.arch.capability))
+            lowered = traced.lower()
     key = hashlib.sha256(f"{card} {sass} {(text := lowered.as_text())}".encode()).digest()
     if key not in _programs:
         _programs[key] = _compile(card, lowered, sass, triton.CALL_TARGET in text)

@@ -28,6 +28,10 @@ def holds_kernel(jaxpr: Jaxpr) -> bool:
     return any(equation.primitive.name in _KERNELS for equation in compat.equations(jaxpr))
 
 
+def holds_triton_kernel(jaxpr: Jaxpr) -> bool:
+    return any(equation.primitive.name == "pallas_call" for equation in compat.equations(jaxpr))
+
+
 def check(jaxpr: Jaxpr, card: Card) -> None:
     """Raises `Unsupported` if the function has a kernel that this card or this JAX cannot run."""
     names = set()

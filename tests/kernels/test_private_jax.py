@@ -1,7 +1,9 @@
-"""A change in the private parts of JAX that meshes need must not break the rest of the library."""
+"""A change in the private parts of JAX that meshes or Triton need must not break the rest."""
 
 import subprocess
 import sys
+
+import pytest
 
 PROGRAM = """
 import sys
@@ -27,3 +29,26 @@ with pk.target("h100"):
 def test_only_a_call_on_a_mesh_needs_the_mesh_support():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.stdout.strip() == "pallas_kernels._jax.meshes", done.stderr
+
+
+WITHOUT_TRITON = """
+import sys
+
+sys.modules["jax._src.pallas.triton.pallas_call_registration"] = None
+
+import jax
+import pallas_bench.main
+import pallas_kernels as pk
+from pallas_bench.codegen import compiler
+from pallas_kernels.hardware import H100
+
+x = jax.ShapeDtypeStruct((8, 128), "float32")
+print(len(compiler.compile_for(H100, pk.softmax, x, sass=False).kernels))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_only_a_triton_kernel_needs_the_triton_back_end():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
+    assert done.stdout.strip() == "1", done.stderr
