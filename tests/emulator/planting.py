@@ -50,12 +50,12 @@ def operand(opcode, value, which=slice(None)):
     return edit(rf"({opcode}[^;]*[, \t])[%\w]+;", rf"\g<1>{value};", which)
 
 
-def skip_waits(role, which=slice(None)):
-    """`role` is the Python function whose barrier waits are made to pass at once."""
+def skip_waits(text, which=slice(None)):
+    """Makes the barrier waits pass at once whose Python source has `text` in it."""
 
     def plant(kernel):
         sites = [i.site for i in kernel.program.module.instructions if "try_wait" in i.opcode]
-        chosen = [index for index, site in enumerate(sites) if role in source_near(site)][which]
+        chosen = [index for index, site in enumerate(sites) if text in source_near(site)][which]
         assert chosen
         for index in reversed(chosen):
             where = slice(index, index + 1)

@@ -53,15 +53,15 @@ FAULTS = {
     "exit under a TMA store": ("dense", drop("cp.async.bulk.wait_group", LAST), "race"),
     "stores never committed": ("dense", drop("cp.async.bulk.commit_group"), "race"),
     "no barrier around staging": ("dense", drop(r"bar.sync %r"), "race"),
-    "consumers do not wait for loads": ("dense", skip_waits("def consume_slot"), "race"),
+    "consumers do not wait for loads": ("dense", skip_waits("wait(self.full_barrier"), "race"),
     "the producer does not wait for a free stage": (
         "dense",
-        skip_waits("def acquire", slice(-2)),
+        skip_waits("wait(self.empty", slice(-2)),
         "race",
     ),
     "exit under a neighbour's signals": (
         "dense",
-        skip_waits("def acquire", slice(-2, None)),
+        skip_waits("wait(self.empty", slice(-2, None)),
         "race",
     ),
     "no cluster barrier after init": ("dense", drop("barrier.cluster"), "race"),
