@@ -121,11 +121,7 @@ def any_negative(arch: Arch, sizes: Ref) -> jax.Array:
     if not arch.inline_ptx:  # JAX's interpreter cannot run thread code.
         return lax.fori_loop(0, groups, lambda number, bits: bits | sizes[number], zero) < 0
     (signs,) = per_thread(
-        lambda table, _: [_signs_of_all(table, groups)],
-        sizes,
-        zero,
-        results=[Scalar()],
-        tables=[sizes],
+        lambda table: [_signs_of_all(table, groups)], sizes, results=[Scalar()], tables=[sizes]
     )
     return signs < 0
 
