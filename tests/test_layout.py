@@ -80,6 +80,8 @@ LAYERS = {
         "errors case compat",
         "options results measure codegen",
         "emulator suites",
+        "simulator",
+        "predict",
         "worker report cli",
         "execute",
         "tune",
