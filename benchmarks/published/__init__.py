@@ -1,0 +1,1 @@
+"""Times that others measured and published, and the fits of our models to them."""
