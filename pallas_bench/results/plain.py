@@ -35,6 +35,8 @@ def has_type(value: Any, hint: Any) -> bool:
     """Whether a value that was read from JSON fits a type annotation. Any number fits `int`."""
     if isinstance(hint, typing.TypeAliasType):
         return has_type(value, hint.__value__)
+    if typing.is_typeddict(hint):
+        return _fits_typed_dict(value, hint)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(has_type(value, one) for one in arguments)
@@ -44,3 +46,11 @@ def has_type(value: Any, hint: Any) -> bool:
         items = value.values() if isinstance(value, dict) else value
         return isinstance(value, origin) and all(has_type(x, arguments[-1]) for x in items)
     return hint is Any or isinstance(value, int | float if hint in (int, float) else hint)
+
+
+def _fits_typed_dict(value: Any, hint: Any) -> bool:
+    """Whether a value has the keys that `hint` requires. A later release may add other keys."""
+    if not isinstance(value, dict) or not hint.__required_keys__ <= value.keys():
+        return False
+    hints = typing.get_type_hints(hint)
+    return all(has_type(value[name], hints[name]) for name in hints.keys() & value.keys())

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pallas_bench.case import CacheState, Clock
 from pallas_bench.results.plain import has_type
+from pallas_bench.results.prediction import Prediction
 
 type Status = Literal["ok", "compiled", "skipped", "unsupported", "wrong", "error", "timeout"]
 type Action = Literal["measure", "verify", "compile", "profile"]
@@ -95,7 +96,7 @@ class Analysis:
     least_bytes: int | None = None
     costliest: list[dict[str, Any]] | None = None
     floor_ms: float | None = None
-    prediction: dict[str, Any] | None = None
+    prediction: Prediction | None = None
     trial: Literal["candidate", "finalist", "winner"] | None = None
 
 
@@ -232,8 +233,8 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Row))
 _TYPES = typing.get_type_hints(Row)
-# The keys of `code` and `prediction` that hold text. All their other keys hold numbers.
-_TEXT_KEYS = ("card", "arch", "limit", "occupancy_limit")
+# The keys of `code` that hold text. All its other keys hold numbers.
+_TEXT_KEYS = ("card", "arch", "occupancy_limit")
 
 
 def from_json(stored: Mapping[str, Any]) -> Row:
@@ -243,13 +244,26 @@ def from_json(stored: Mapping[str, Any]) -> Row:
     for name, hint in _TYPES.items():
         if not has_type(getattr(row, name), hint):
             raise ValueError(f"the row {key} has a value of the wrong type for {name!r}")
-    for name, value in ((row.code or {}) | (row.prediction or {})).items():
+    for name, value in (row.code or {}).items():
         if not has_type(value, str if name in _TEXT_KEYS else float | None):
             raise ValueError(f"the row {key} has a value of the wrong type for {name!r}")
     times = [ms for ms in (row.time_ms, *(row.samples_ms or ())) if ms is not None]
     if not all(0 < ms < math.inf for ms in times):
         raise ValueError(f"the row {key} has a time that is not a positive number")
+    if row.prediction and not all(0 <= ms < math.inf for ms in predicted_times(row.prediction)):
+        raise ValueError(f"the row {key} has a predicted time that is negative or not finite")
     return row
+
+
+def predicted_times(prediction: Prediction) -> list[float]:
+    """Returns every time in a prediction, with the ends of its ranges."""
+    parts = [prediction, *prediction.get("kernels", ())]
+    return [
+        ms
+        for part in parts
+        for ms in (part["time_ms"], part.get("low_ms"), part.get("high_ms"))
+        if ms is not None
+    ]
 
 
 def grouped[K](rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:

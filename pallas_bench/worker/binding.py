@@ -115,8 +115,14 @@ def bind(job: Job) -> Callable[..., Any]:
     row.config_label = tunable.label(config)
     if tunable.predict and not row.stands_in_for:
         prediction = tunable.predict(card, config)
-        row.prediction = dataclasses.asdict(prediction)
-        row.prediction["time_ms"] = row.prediction.pop("seconds") * 1e3
+        row.prediction = {
+            "time_ms": prediction.seconds * 1e3,
+            "limit": prediction.limit,
+            "by": "model",
+            "card": card.name,
+            "slot_use": prediction.slot_use,
+            "bytes_moved": prediction.bytes_moved,
+        }
     return functools.partial(impl.fn, config=config)
 
 

@@ -38,7 +38,7 @@ def made_up(card, seed=0):
         floor = rates.floor_ms(row, H100)
         if row.kind == "pallas" and not row.stands_in_for:
             row.status, row.code, row.floor_ms = "compiled", dict(CODE), floor
-            row.prediction = {"time_ms": 1.1 * floor}
+            row.prediction = {"time_ms": 1.1 * floor, "limit": "HBM"}
         if row.interpreted:
             row.checked_on, row.rel_error, row.counters = "emulator", 1e-7, {"instructions": 9999}
         elif card or row.kind != "pallas":

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pallas_bench.errors import UsageError
 from pallas_bench.report import answer, kernels, summary
 from pallas_bench.results import store, verdicts
 from support import ROOT
@@ -73,3 +74,26 @@ def test_a_context_gains_its_target_and_the_standing_of_its_gate(tmp_path):
     assert (ungated.target, verdicts.standing(ungated)) == ("h100", None)
     gated = load(tmp_path, flags={"card": "a100", "baseline": "runs/latest"})
     assert (gated.target, verdicts.standing(gated)) == ("a100", verdicts.Standing.FAILED)
+
+
+KERNEL = {"name": "k", "kind": "pallas", "launches": 1, "limit": "HBM", "by": "simulator"}
+KERNEL |= {"time_ms": 1.0, "low_ms": 0.9, "high_ms": 1.1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"time_ms": None},
+        {"time_ms": float("nan")},
+        {"low_ms": -1},
+        {"by": "guess"},
+        {"kernels": [{"name": "k"}]},
+        {"kernels": [KERNEL | {"high_ms": float("inf")}]},
+        {"kernels": [KERNEL | {"stalls": [{"role": "warp 0", "share": "most"}]}]},
+    ],
+)
+def test_a_damaged_prediction_is_refused(tmp_path, change):
+    whole = {"time_ms": 1.0, "limit": "HBM", "kernels": [KERNEL], "of_a_later_release": "text"}
+    assert load(tmp_path, {"prediction": whole}).rows[0].prediction == whole
+    with pytest.raises(UsageError, match="predict"):
+        load(tmp_path, {"prediction": whole | change})
