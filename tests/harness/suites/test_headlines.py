@@ -78,7 +78,9 @@ def test_an_inspection_fills_the_predicted_cells(tmp_path):
         return Row(suite=one.suite, case=one.case, impl=impl or one.impl, code=code, **fields)
 
     rows = [
-        compiled("bf16, 8192³", 1, floor_ms=2, prediction={"time_ms": 3, "limit": "L2", "slot_use": 0.5}),
+        compiled(
+            "bf16, 8192³", 1, floor_ms=2, prediction={"time_ms": 3, "limit": "L2", "slot_use": 0.5}
+        ),
         compiled("bf16, 8192³", 10, "pallas_as_jax"),
         compiled("bf16, 8192³", 20, "jax_pallas"),
         compiled("GPT-2 training", 1, floor_ms=4),
