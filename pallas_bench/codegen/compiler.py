@@ -17,6 +17,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 import pallas_kernels as pk
 from pallas_bench import compat
@@ -33,6 +34,7 @@ class Program:
     hlo: str
     kernels: list[MachineCode]
     smem_bytes: int  # Of the launch that asks for the most.
+    jaxpr: ClosedJaxpr | None = dataclasses.field(default=None, compare=False)
 
 
 MAX_CACHED_PROGRAMS = 64
@@ -118,7 +120,7 @@ def compile_for(
         _programs[key] = _compile(card, lowered, sass, triton.CALL_TARGET in text)
         if len(_programs) > MAX_CACHED_PROGRAMS:
             del _programs[next(iter(_programs))]
-    return _programs[key]
+    return dataclasses.replace(_programs[key], jaxpr=traced.jaxpr)
 
 
 def _mesh_like(

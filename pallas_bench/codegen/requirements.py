@@ -8,7 +8,7 @@ from pallas_bench.errors import Unsupported
 from pallas_kernels.hardware import CARDS, Card
 
 # The last is one of our ops under an Auto mesh, whose kernels appear only when it is lowered.
-_KERNELS = ("pallas_call", "mpmd_map", "mosaic_gpu_p", "pallas_partitioned")
+KERNEL_PRIMITIVES = ("pallas_call", "mpmd_map", "mosaic_gpu_p", "pallas_partitioned")
 # For the start of a primitive's name: the feature, the GPUs that have it, and their major versions.
 _INSTRUCTIONS = {
     "wgmma": ("wgmma", "a Hopper GPU", range(9, 10)),
@@ -25,7 +25,7 @@ _INSTRUCTIONS = {
 
 
 def holds_kernel(jaxpr: Jaxpr) -> bool:
-    return any(equation.primitive.name in _KERNELS for equation in compat.equations(jaxpr))
+    return any(equation.primitive.name in KERNEL_PRIMITIVES for equation in compat.equations(jaxpr))
 
 
 def holds_triton_kernel(jaxpr: Jaxpr) -> bool:
