@@ -117,6 +117,14 @@ def arch_of(capability: tuple[int, int]) -> Arch:
     return dataclasses.replace(like, capability=capability)
 
 
+# What L2 gives each SM in a cycle of the boost clock, by the major version of the generation.
+_L2_BYTES_PER_CYCLE = {
+    8: 34.7,  # TileSight's model of an A100 has 5.3 TB/s. NVIDIA's peak is 7.2.
+    9: 41.3,  # Kernels with published times draw up to 10.8 TB/s on an H100.
+    10: 57.8,  # Chips and Cheese measured 16.8 TB/s across both halves of a B200.
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Card:
     """What the kernels and the cost models need to know about one product.
@@ -127,7 +135,8 @@ class Card:
       datasheet_gbps: The peak bandwidth of its memory.
       known: False if the rates are borrowed from another card. They are then no bound on a time.
       int8_rate: The int8 rate over the bf16 rate. A GeForce card has half the usual bf16 rate.
-      sustained_share: The rate of the best published bf16 matmul, over the datasheet's peak.
+      sustained_share: The bf16 rate that cuBLAS reaches on one large shape in ten, over the
+        datasheet's peak. A card with no published times borrows the share of a similar one.
       clock_headroom: The highest clock that it runs at, over the one that it is rated at.
     """
 
@@ -163,10 +172,9 @@ class Card:
 
     @property
     def l2_gbps(self) -> float:
-        if self.arch.family == "sm80":  # An assumed 32 bytes for each SM in each cycle.
-            return 32 * self.sms * self.boost_ghz
-        # fast.cu's best H100 kernel without multicast draws at least this, at its 777 TFLOP/s.
-        return 8100 * self.sms / 132
+        """The rate at which all SMs together can read from L2."""
+        bytes_per_cycle = _L2_BYTES_PER_CYCLE.get(self.arch.capability[0], 32)
+        return bytes_per_cycle * self.sms * self.boost_ghz
 
     def resident_clusters(self, size: int) -> int:
         """Returns how many clusters are sure to run at once, if each block needs a whole SM.
@@ -179,8 +187,12 @@ class Card:
 
 
 H100 = Card("h100", "NVIDIA H100 80GB HBM3", SM90, 132, 1.98, 989, 3350)
-_LIKE_A100 = functools.partial(Card, sustained_share=271 / 312)
-_LIKE_B200 = functools.partial(Card, sustained_share=1745 / 2250)
+_LIKE_A100 = functools.partial(Card, sustained_share=258 / 312)
+_LIKE_L40S = functools.partial(Card, sustained_share=235 / 362)
+_B200 = functools.partial(Card, sustained_share=1590 / 2250)
+_GB200 = functools.partial(Card, sustained_share=1732 / 2500)
+_B300 = functools.partial(Card, sustained_share=1714 / 2250)
+_GB300 = functools.partial(Card, sustained_share=1946 / 2500)
 # Desktop cards boost past their rating. An RTX 5090 is rated at 2.407 GHz and may reach 3.09.
 _BOOST = 3.09 / 2.407
 _GEFORCE = functools.partial(Card, int8_rate=4, sustained_share=1, clock_headroom=_BOOST)
@@ -203,14 +215,14 @@ CARDS = {
         ),
         _LIKE_A100("a10", "NVIDIA A10", SM86, 72, 1.695, 125, 600, 6 * 2**20),
         _WORKSTATION("a6000", "NVIDIA RTX A6000", SM86, 84, 1.8, 154.8, 768, 6 * 2**20),
-        _LIKE_A100("l4", "NVIDIA L4", SM89, 58, 2.04, 121, 300, 48 * 2**20),
-        _LIKE_A100("l40s", "NVIDIA L40S", SM89, 142, 2.52, 362, 864, 96 * 2**20),
+        _LIKE_L40S("l4", "NVIDIA L4", SM89, 58, 2.04, 121, 300, 48 * 2**20),
+        _LIKE_L40S("l40s", "NVIDIA L40S", SM89, 142, 2.52, 362, 864, 96 * 2**20),
         _GEFORCE("rtx4090", "NVIDIA GeForce RTX 4090", SM89, 128, 2.52, 165.2, 1008, 72 * 2**20),
         _GEFORCE("rtx5090", "NVIDIA GeForce RTX 5090", SM120, 170, 2.407, 209.5, 1792, 96 * 2**20),
-        _LIKE_B200("b200", "NVIDIA B200", SM100, 148, 1.965, 2250, 7700, 126 * 2**20),
-        _LIKE_B200("gb200", "NVIDIA GB200", SM100, 152, 2.062, 2500, 7928, 129 * 2**20),
-        _LIKE_B200("b300", "NVIDIA B300 SXM6 AC", _SM103, 148, 2.032, 2250, 7700, 126 * 2**20),
-        _LIKE_B200("gb300", "NVIDIA GB300", _SM103, 152, 2.07, 2500, 7928, 129 * 2**20),
+        _B200("b200", "NVIDIA B200", SM100, 148, 1.965, 2250, 7700, 126 * 2**20),
+        _GB200("gb200", "NVIDIA GB200", SM100, 152, 2.062, 2500, 7928, 129 * 2**20),
+        _B300("b300", "NVIDIA B300 SXM6 AC", _SM103, 148, 2.032, 2250, 7700, 126 * 2**20),
+        _GB300("gb300", "NVIDIA GB300", _SM103, 152, 2.07, 2500, 7928, 129 * 2**20),
     )
 }
 
