@@ -1,20 +1,75 @@
-"""Counts the launches in a compiled program's HLO, and the bytes that XLA's own ones move."""
+"""Lists the launches in a compiled program's HLO, with the work and the bytes of each."""
 
-import functools
+import dataclasses
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-_COMPUTATION = re.compile(r"(ENTRY )?(%[^\s(]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(([^)]*)\)(.*)")
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_WORKSPACE = re.compile(r", [su]8\[\d+\](\{0\})?\)$")  # The last result of a library call.
+from pallas_bench.codegen import hlo, products, triton
+from pallas_bench.codegen.hlo import Array, Computation, Op
+
 _FREE = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|add-dependency"
     r"|.*-(done|update)"
 )
-_PALLAS = re.compile(r'custom_call_target="(mosaic_gpu|__gpu\$xla\.gpu\.triton")')
 _SLICES = ("slice", "dynamic-slice", "gather")
+# Within a fusion, these only choose which elements are read, or they cost next to nothing.
+_NO_ARITHMETIC = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "bitcast-convert"),
+    *("broadcast", "reshape", "transpose", "reverse", "copy", "concatenate", "pad", "iota"),
+    *("convert", "dynamic-update-slice", "scatter", "dot", "convolution", *_SLICES),
+}
+_BRANCHES = ("branch_computations", "true_computation", "false_computation")
+
+type Kind = Literal[
+    "mosaic", "triton", "matmul", "convolution", "attention", "fusion", "copy", "other"
+]
+
+
+class Read(NamedTuple):
+    """What a launch reads of one operand.
+
+    Attributes:
+      distance: The bytes that the program has moved since it began to write or read that array.
+        It is None if no earlier launch in the same computation did either.
+    """
+
+    bytes: int
+    distance: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """An instruction that starts work on the card. All figures are for one of its `calls`.
+
+    Attributes:
+      kind: "mosaic" and "triton" are Pallas kernels. "other" is such as a sort or a collective.
+      product: The largest matmul, convolution or attention that it computes.
+      operations: The elementwise operations in a fusion.
+      in_branch: It is in a branch of a conditional, so it may not run.
+      in_open_loop: It is in a loop whose trips are decided at run time. `calls` is for one trip.
+    """
+
+    name: str
+    kind: Kind
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+    reads: tuple[Read, ...]
+    written_bytes: int
+    product: products.Matmul | products.Attention | None = None
+    operations: int = 0
+    calls: int = 1
+    in_branch: bool = False
+    in_open_loop: bool = False
+
+    @property
+    def is_pallas(self) -> bool:
+        return self.kind in ("mosaic", "triton")
+
+    @property
+    def bytes(self) -> int:
+        return sum(read.bytes for read in self.reads) + self.written_bytes
 
 
 class Counts(NamedTuple):
@@ -23,102 +78,188 @@ class Counts(NamedTuple):
     xla_bytes: int = 0
 
 
-class _Op(NamedTuple):
-    type: str
-    opcode: str
-    operands: list[str]
-    attributes: str
+def count(text: str) -> Counts:
+    """Counts the launches in one call of a program, and the bytes that XLA's own ones move."""
+    return _counts(listed(text))
 
 
-type _Computation = dict[str, _Op]  # In order, so the root is last.
-
-
-def count(hlo: str) -> Counts:
-    """Counts the launches in one call of a program.
+def listed(text: str) -> list[Launch]:
+    """Returns the launches in one call of a program, in the order that they run in.
 
     A loop's body counts once for each trip, or only once if the trips are decided at run time. A
     library call or a copy counts as one launch, and a conditional as its busiest branch.
     """
-    computations, entry = _parse(hlo)
+    computations, entry = hlo.parse(text)
+    return _launches_in(entry, computations)
 
-    def called(op: _Op, role: str) -> list[str]:
-        found = re.findall(rf"\b(?:{role})=(\{{[^}}]*|%[^\s,]+)", op.attributes)
-        return re.findall(r"%[^\s,]+", " ".join(found))
 
-    @functools.cache
-    def of_computation(name: str) -> Counts:
-        ops = computations[name]
-        return Counts(*map(sum, zip(*(of_op(op, ops) for op in ops.values()), strict=True)))
+def pallas_calls(text: str) -> dict[str, Op]:
+    """Returns every call of a Pallas kernel by name, in the order that XLA compiles them in."""
+    computations, entry = hlo.parse(text)
 
-    def of_op(op: _Op, ops: _Computation) -> Counts:
+    def walk(computation: str) -> Iterator[tuple[str, Op]]:
+        for name, op in computations[computation].items():
+            if _pallas_kind(op):
+                yield name, op
+            elif op.opcode.removesuffix("-start") in ("while", "call", "async", "conditional"):
+                for inner in op.called("condition", "body", "to_apply", "calls", *_BRANCHES):
+                    yield from walk(inner)
+
+    return dict(walk(entry))
+
+
+def _counts(launches: list[Launch]) -> Counts:
+    by_xla = [launch for launch in launches if not launch.is_pallas]
+    return Counts(
+        sum(launch.calls for launch in launches),
+        sum(launch.calls for launch in by_xla),
+        sum(launch.calls * launch.bytes for launch in by_xla),
+    )
+
+
+def _launches_in(computation: str, computations: dict[str, Computation]) -> list[Launch]:
+    ops = computations[computation]
+    launches: list[Launch] = []
+    moved = 0
+    touched_at: dict[str, int] = {}  # What `moved` was when a launch last began on each array.
+    for name, op in ops.items():
         opcode = op.opcode.removesuffix("-start")
-        if _FREE.fullmatch(opcode) or 'custom_call_target="AllocateBuffer"' in op.attributes:
-            return Counts()
-        if opcode == "while":
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.attributes)
-            body = of_computation(*called(op, "body"))
-            return Counts(*(part * (int(trips[1]) if trips else 1) for part in body))
-        if opcode in ("call", "async", "conditional"):
-            roles = "to_apply|calls|branch_computations|true_computation|false_computation"
-            return max(map(of_computation, called(op, roles)))
-        if _PALLAS.search(op.attributes):
-            return Counts(launches=1)
-        if opcode == "fusion":
-            return Counts(1, 1, _fusion_bytes(computations[called(op, "calls")[0]]))
-        read = sum(_read_by(op, name, ops) for name in dict.fromkeys(op.operands))
-        return Counts(1, 1, read + _written(op, ops))
-
-    return of_computation(entry)
-
-
-def _parse(hlo: str) -> tuple[dict[str, _Computation], str]:
-    computations: dict[str, _Computation] = {}
-    current: _Computation = {}
-    entry = None
-    for line in hlo.splitlines():
-        if found := _INSTRUCTION.match(line):
-            name, kind, opcode, operands, attributes = found.groups()
-            current[name] = _Op(kind, opcode, re.findall(r"%[^\s,]+", operands), attributes)
-        elif found := _COMPUTATION.match(line):
-            current = computations[found[2]] = {}
-            entry = found[2] if found[1] else entry
-    if not (entry and computations[entry]):
-        raise NotImplementedError("XLA prints its programs in an unknown form")
-    return computations, entry
+        if _FREE.fullmatch(opcode) or op.target == "AllocateBuffer":
+            continue
+        if opcode in ("while", "call", "async", "conditional"):
+            found = _launches_under(op, computations)
+        else:
+            arrays = {operand: _origin(operand, ops) for operand in op.operands}
+            distances = {
+                operand: moved - touched_at[array]
+                for operand, array in arrays.items()
+                if array in touched_at
+            }
+            found = [_launch(name, ops, computations, distances)]
+            touched_at |= dict.fromkeys([name, *arrays.values()], moved)
+        launches += found
+        moved += sum(launch.calls * launch.bytes for launch in found)
+    return launches
 
 
-def _bytes(op: _Op) -> int:
-    kind = _WORKSPACE.sub(")", op.type) if op.opcode == "custom-call" else op.type
-    arrays = _ARRAY.findall(kind)
-    return sum(int(b or 8) * math.prod(map(int, re.findall(r"\d+", s))) for b, s in arrays) // 8
+def _launches_under(op: Op, computations: dict[str, Computation]) -> list[Launch]:
+    """Returns the launches of a loop, a conditional or a call."""
+    if op.opcode == "while":
+        trips = op.find(r'"known_trip_count":\{"n":"(\d+)"')
+        body = _launches_in(op.called("body")[0], computations)
+        if trips:
+            return [dataclasses.replace(x, calls=x.calls * int(trips)) for x in body]
+        return [dataclasses.replace(x, in_open_loop=True) for x in body]
+    choices = [_launches_in(x, computations) for x in op.called("to_apply", "calls", *_BRANCHES)]
+    busiest = max(choices, key=_counts)
+    if op.opcode == "conditional":
+        return [dataclasses.replace(launch, in_branch=True) for launch in busiest]
+    return busiest
 
 
-def _fusion_bytes(ops: _Computation) -> int:
-    parameters = (name for name, op in ops.items() if op.opcode == "parameter")
-    return sum(_read(name, ops) for name in parameters) + _written([*ops.values()][-1], ops)
+def _origin(name: str, ops: Computation) -> str:
+    """Returns the instruction whose buffer a value is a view of."""
+    op = ops[name]
+    if op.opcode == "bitcast":
+        return _origin(op.operands[0], ops)
+    # The elements of a launch's result are written together, unlike those of a loop's state.
+    if op.opcode == "get-tuple-element" and ops[op.operands[0]].opcode in ("fusion", "custom-call"):
+        return op.operands[0]
+    return name
 
 
-def _read(name: str, ops: _Computation) -> int:
+def _launch(
+    name: str, ops: Computation, computations: dict[str, Computation], distances: dict[str, int]
+) -> Launch:
+    op = ops[name]
+    operands = tuple(array for operand in op.operands for array in ops[operand].arrays)
+    if op.opcode == "fusion":
+        inner = computations[op.called("calls")[0]]
+        working = list(inner)
+        read = _fusion_reads(op, inner)
+        written = _written(inner[working[-1]], inner)
+    else:
+        inner, working = ops, [name]
+        read = {operand: _read_by(op, operand, ops) for operand in op.operands}
+        written = _written(op, ops)
+    reads = tuple(Read(size, distances.get(operand)) for operand, size in read.items())
+    if kind := _pallas_kind(op):
+        return Launch(name, kind, operands, op.arrays, reads, written)
+
+    steps = [inner[step] for step in working]
+    found = [(step, product) for step in steps if (product := _product(step, inner))]
+    main, product = max(found, key=lambda pair: pair[1].flops, default=(op, None))
+    if isinstance(product, products.Attention):
+        kind = "attention"
+    elif product:
+        kind = "convolution" if products.is_convolution(main) else "matmul"
+    elif op.opcode == "fusion" and all(step.opcode != "sort" for step in steps):
+        kind = "fusion"
+    else:
+        kind = "copy" if op.opcode.removesuffix("-start") == "copy" else "other"
+    operations = sum(_operations(step, inner) for step in steps) if kind == "fusion" else 0
+    return Launch(name, kind, operands, op.arrays, reads, written, product, operations)
+
+
+def _pallas_kind(op: Op) -> Kind | None:
+    if op.target.startswith("mosaic_gpu"):
+        return "mosaic"
+    return "triton" if op.target == triton.CALL_TARGET else None
+
+
+def _product(op: Op, ops: Computation) -> products.Matmul | products.Attention | None:
+    if op.opcode not in ("dot", "convolution", "custom-call"):
+        return None
+    return products.read(op, [array for name in op.operands for array in ops[name].arrays])
+
+
+def _operations(op: Op, ops: Computation) -> int:
+    if op.opcode in _NO_ARITHMETIC:
+        return 0
+    if op.opcode == "reduce":
+        return sum(array.size for name in op.operands for array in ops[name].arrays)
+    window = math.prod(op.numbers(r"window=\{size=([\dx]+)"))
+    return window * sum(array.size for array in op.arrays)
+
+
+def _fusion_reads(fusion: Op, ops: Computation) -> dict[str, int]:
+    """Returns how many bytes a fusion reads of each of its operands."""
+    reads = dict.fromkeys(fusion.operands, 0)
+    for name, op in ops.items():
+        if op.opcode == "parameter":
+            reads[fusion.operands[int(op.arguments)]] += _read(name, ops)
+    return reads
+
+
+def _read(name: str, ops: Computation) -> int:
     """Returns how many bytes of a value inside a fusion its users read."""
+    if name == next(reversed(ops)):
+        return ops[name].bytes
     parts = (
         _read(user, ops) if op.opcode == "bitcast" else _read_by(op, name, ops)
         for user, op in ops.items()
         if name in op.operands
     )
-    return min(_bytes(ops[name]), sum(parts)) if name != [*ops][-1] else _bytes(ops[name])
+    return min(ops[name].bytes, sum(parts))
 
 
-def _read_by(op: _Op, name: str, ops: _Computation) -> int:
+def _read_by(op: Op, name: str, ops: Computation) -> int:
     """Returns how many bytes of the operand `name` an op reads.
 
     A slice reads only what it returns, and an update in place reads none of its target.
     """
-    if name == op.operands[0] and op.opcode in (*_SLICES, "dynamic-update-slice"):
-        return _bytes(op) if op.opcode in _SLICES else 0
-    return _bytes(ops[name])
+    if name == op.operands[0] and op.opcode in _SLICES:
+        return op.bytes
+    if name == op.operands[0] and op.opcode in ("dynamic-update-slice", "scatter"):
+        return 0
+    return ops[name].bytes
 
 
-def _written(op: _Op, ops: _Computation) -> int:
+def _written(op: Op, ops: Computation) -> int:
     if op.opcode in ("tuple", "bitcast"):
         return sum(_written(ops[name], ops) for name in op.operands)
-    return _bytes(ops[op.operands[1]] if op.opcode == "dynamic-update-slice" else op)
+    if op.opcode == "dynamic-update-slice":
+        return ops[op.operands[1]].bytes
+    if op.opcode == "scatter":
+        return min(op.bytes, ops[op.operands[-1]].bytes)
+    return op.bytes

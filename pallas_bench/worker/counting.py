@@ -1,11 +1,10 @@
 """Gives a row what the emulator counted, and the lines of its kernels that cost the most."""
 
-import linecache
-import re
 from typing import Any
 
 from pallas_bench.case import Case, tree_bytes
 from pallas_bench.emulator.counters import Tally
+from pallas_bench.predict import sites
 from pallas_bench.results import Row
 
 MAX_LINES = 5
@@ -20,15 +19,10 @@ def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False)
     costs = {site: sum(map(counts.__getitem__, COSTS)) for site, counts in tally.by_site.items()}
     row.costliest = [
         {
-            "site": re.sub(r".*/(site-packages|kernels(?=/pallas_kernels))/", "", site),
-            "source": _source_line(site),
+            "site": sites.shortened(site),
+            "source": sites.source_line(site),
             "share": costs[site] / sum(costs.values()),
             **{name: round(tally.by_site[site][name]) for name in COSTS},
         }
         for site in sorted(filter(costs.get, costs), key=lambda site: -costs[site])[:MAX_LINES]
     ]
-
-
-def _source_line(site: str) -> str:
-    file, _, line = site.rpartition(":")
-    return linecache.getline(file, int(line)).strip() if line.isdigit() else ""
