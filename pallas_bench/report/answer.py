@@ -1,13 +1,15 @@
-"""The few lines that every report starts with: is it right, is it fast, and what is wrong."""
+"""The few lines that every report starts with: is it right, what is wrong, and is it fast."""
 
 import collections
+import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from pallas_bench.case import BASELINE
-from pallas_bench.report import extras, kernels
+from pallas_bench.report import extras, forecasts, kernels
+from pallas_bench.report.forecasts import Forecast
 from pallas_bench.report.kernels import Kernel
-from pallas_bench.results import Row, Run, numbers, verdicts
+from pallas_bench.results import Row, Run, numbers, outlook, verdicts
 
 MAX_PROBLEMS, MAX_PROBLEM_TEXT = 5, 400
 
@@ -15,10 +17,10 @@ MAX_PROBLEMS, MAX_PROBLEM_TEXT = 5, 400
 def lines(run: Run) -> list[str]:
     ours = kernels.ours(run.rows)
     if run.context.get("mode") == "tune":
-        said = [*_tuned(run), *_problems(run, [])]
+        said = [*_tuned(run), *_failures(run, []), *_cautions(run, [])]
     else:
         rightness = _kernels_right(run, ours) if ours else _rows_right(run)
-        said = [*rightness, *_speed(run, ours), *_problems(run, ours)]
+        said = [*rightness, *_failures(run, ours), *_speed(run, ours), *_cautions(run, ours)]
     return list(map(extras.printable, said))
 
 
@@ -80,7 +82,7 @@ def _speed(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     if not ours:
         timed = [r for r in run.rows if verdicts.timed(r) and r.impl != BASELINE and not r.same_as]
     elif not any(kernel.check and kernel.check.checked_on == "card" for kernel in ours):
-        yield _why_untimed(run)
+        yield from _untimed(run)
     if rated := sorted((row for row in timed if row.speedup), key=lambda row: row.speedup or 0):
         mean = numbers.ratio(kernels.geometric_mean(row.speedup for row in rated))
         over = f", the geometric mean of {len(rated):,} rows" if len(rated) > 1 else ""
@@ -95,31 +97,86 @@ def _speed(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
         yield f"Share of the roofline: {mean}" + (
             f", from {low} to {high}." if low != high else "."
         )
+    yield from _prediction_errors(run)
 
 
-def _why_untimed(run: Run) -> str:
-    if run.context.get("card"):
-        return f"No kernel ran on {run.device}."
+def _untimed(run: Run) -> Iterator[str]:
+    """Says why no kernel has a time, and what is predicted in its place."""
     others = any(map(verdicts.timed, run.rows))
-    if run.context.get("platform", "cpu") != "cpu":
+    card, found = run.context.get("card"), forecasts.ours(run.rows)
+    if not card and run.context.get("platform", "cpu") != "cpu":
         needs = f"They need an NVIDIA card from Ampere on, so none ran on {run.device}"
-        return needs + (", and only the other rows were timed." if others else ".")
-    timed = f" The other rows were timed on {run.device}." if others else ""
-    return f"Not run on a GPU, so no kernel has a time.{timed}"
+        yield needs + (", and only the other rows were timed." if others else ".")
+    elif found:
+        why = f"No kernel ran on {run.device}" if card else "Not run on a GPU"
+        said = _one_forecast(found[0]) if len(found) == 1 else _calls(found)
+        yield _short(f"{why}. For {forecasts.card_name(run, found)}{said}.")
+        if len(found) > 1 and (mean := forecasts.mean_speedup(found)):
+            rated = _count(sum(bool(one.speedup) for one in found), "row")
+            speedup = forecasts.ratio_with_range(mean)
+            yield f"Predicted speedup over XLA: {speedup}, the geometric mean of {rated}."
+        yield from _unchecked_card(run, found)
+    elif card:
+        yield f"No kernel ran on {run.device}."
+    else:
+        timed = f" The other rows were timed on {run.device}." if others else ""
+        yield f"Not run on a GPU, so no kernel has a time.{timed}"
+
+
+def _one_forecast(one: Forecast) -> str:
+    if one.refusal:
+        return f", {one.refusal}"
+    said = f", it is predicted at {forecasts.with_range(one.figure, one.unit)}"
+    said += f", bound by {one.prediction['limit']}"
+    if not (one.baseline and one.call):
+        return said
+    return f"{said}, and XLA at {forecasts.with_range(one.baseline.figure)}: {one.call}"
+
+
+def _calls(found: Sequence[Forecast]) -> str:
+    def word(one: Forecast) -> str:
+        return one.call or (forecasts.ROOFLINE_ONLY if one.refusal else uncompared)
+
+    uncompared = "with no prediction for XLA"
+    counts = collections.Counter(map(word, found))
+    order = (outlook.FASTER, outlook.TOO_CLOSE, outlook.SLOWER, forecasts.ROOFLINE_ONLY, uncompared)
+    return ", against XLA: " + ", ".join(f"{counts[w]:,} {w}" for w in order if counts[w])
+
+
+def _unchecked_card(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
+    simulated = [one for one in found if one.time_ms]
+    if unchecked := [one for one in simulated if not one.prediction.get("checked")]:
+        card = forecasts.card_name(run, unchecked)
+        yield f"No published times exist to check the model on {card}, so its ranges are wider."
+
+
+def _prediction_errors(run: Run) -> Iterator[str]:
+    if not (missed := forecasts.misses(run, run.rows)):
+        return
+    mean = statistics.mean(abs(miss.error) for _, miss in missed)
+    inside = sum(miss.in_range for _, miss in missed)
+    row, worst = max(missed, key=lambda pair: abs(pair[1].error))
+    yield (
+        f"Predictions were off by {mean:.0%} on average, and the range held {inside:,} of "
+        f"{_count(len(missed), 'measured time')}. Furthest off: {worst.error:+.0%}, {_named(row)}"
+        + ("." if row.clock == "cupti" else ", on the wall clock.")
+    )
 
 
 def _tuned(run: Run) -> Iterator[str]:
     winners = [row for row in run.rows if row.trial == "winner"]
-    tried = sum(row.trial in ("candidate", "finalist") for row in run.rows)
-    done = f"{_count(tried, 'config')} for {_count(len(winners), 'problem')}"
-    if any(row.interpreted for row in run.rows):
-        yield f"Rehearsed {done}. With no card, no time here is a GPU's, and nothing is stored."
-    else:
-        yield f"Tried {done} on {run.device}."
+    tried = _count(sum(row.trial in ("candidate", "finalist") for row in run.rows), "config")
+    if any(row.time_ms for row in run.rows):
+        yield f"Tried {tried} for {_count(len(winners), 'problem')} on {run.device}."
         yield from dict.fromkeys(f"Winners: {row.message}." for row in winners)
+    else:
+        found = forecasts.among(run.rows)
+        card = forecasts.card_name(run, found)
+        yield f"Not run on a GPU. Predicted {tried} for {card}, and stored nothing."
+        yield from _unchecked_card(run, found)
 
 
-def _problems(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
+def _failures(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     own = {row.key for k in ours for row in (k.row, k.stand_in) if row}
     failed = [kernel.failure for kernel in ours]
     failed += [row for row in run.rows if row.failed and row.key not in own and not row.same_as]
@@ -127,12 +184,20 @@ def _problems(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     found += [
         f"Not checked: {_named(k.row)}: {k.why_unchecked}" for k in kernels.unchecked(run.rows)
     ]
-    found += [f"Slow code: {_named(k.row)}: {k.row.code_fault}" for k in ours if k.row.code_fault]
-    yield from map(_short, found[:MAX_PROBLEMS])
-    if len(found) > MAX_PROBLEMS:
-        yield f"And {len(found) - MAX_PROBLEMS:,} more."
+    yield from _first_few(found)
+
+
+def _first_few(problems: Sequence[str]) -> Iterator[str]:
+    yield from map(_short, problems[:MAX_PROBLEMS])
+    if len(problems) > MAX_PROBLEMS:
+        yield f"And {len(problems) - MAX_PROBLEMS:,} more."
+
+
+def _cautions(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
+    slow = [f"Slow code: {_named(k.row)}: {k.row.code_fault}" for k in ours if k.row.code_fault]
+    yield from _first_few(slow)
     warned = [row for row in run.rows if row.warnings and not row.same_as]
-    if not found and ours and all(kernel.row.code and kernel.right for kernel in ours):
+    if not slow and ours and all(kernel.row.code and kernel.right for kernel in ours):
         yield "No machine code spills or serialises wgmma."
     if warned:
         first = max(warned, key=lambda row: row.ours)  # The brief table may not show it.

@@ -15,9 +15,9 @@ LEGEND = {
     "regs": "registers per thread at launch.",
     "KiB": "shared memory.",
     "spill": "bytes.",
-    "floor": "the roofline at the card's sustained rates. Not a measurement.",
-    "predicted": "by the cost model. Not a measurement.",
-    "roofline": "the time that the card's sustained rates allow, over the time measured.",
+    "roofline time": "at the card's sustained rates. It is no measurement, and no bound.",
+    "cost model": "the time from the model that chooses configs. Not a measurement.",
+    "roofline": "the time at sustained rates, over the time measured.",
     "speedup": "XLA's time over the row's; medians over alternating rounds.",
 }
 
@@ -30,23 +30,29 @@ def table(
     legend: Mapping[str, str] | None = None,
     footnotes: Iterable[str] = (),
     notes: bool = True,
+    on_cpu: bool = True,
 ) -> Table:
-    """Makes a table with `line(row)` for each row. With `notes`, a row's `note` is a footnote."""
+    """Makes a table with `line(row)` for each row.
+
+    Args:
+      notes: Whether a row's `note` becomes a footnote.
+      on_cpu: Whether the table shows the times of those rows that a CPU timed.
+    """
 
     def lines(group: Sequence[Row]) -> list[Line]:
         made = map(line, group)
         return [one for some in made for one in ([some] if isinstance(some, Line) else some)]
 
-    groups = [(_heading(group), lines(group)) for group in by_case(rows).values()]
+    groups = [(_heading(group, on_cpu), lines(group)) for group in by_case(rows).values()]
     said = dict.fromkeys(f"{row.impl_name}: {row.note}." for row in rows if row.note and notes)
     meanings = {**LEGEND, "config": config_legend(rows), **(legend or {})}
     return Table(title, ["impl", *columns], groups, [*filter(None, footnotes), *said], meanings)
 
 
-def _heading(group: Sequence[Row]) -> str:
+def _heading(group: Sequence[Row], on_cpu: bool) -> str:
     """Returns a case's name, which filters match. Above a CPU's times, it returns the title."""
     row = next((row for row in group if row.timed_on_cpu), group[0])
-    if row.timed_on_cpu:
+    if on_cpu and row.timed_on_cpu:
         return row.label
     return f"{row.case} (tf32)" if row.precision == "tf32" else row.case
 
@@ -64,6 +70,11 @@ def line(row: Row, *cells: str, remarks: Iterable[str | None] = ()) -> Line:
 def config(row: Row) -> str:
     """Returns the config's label, unless the row's name spells out its fields already."""
     return "" if row.overrides else row.config_label or ""
+
+
+def site(path_and_line: str) -> str:
+    """Shortens a source line's place to its last folder, its file and its number."""
+    return extras.printable("/".join(path_and_line.split("/")[-2:]))
 
 
 def code(row: Row) -> list[str]:

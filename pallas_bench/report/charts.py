@@ -3,12 +3,15 @@
 A chart holds only one kind of figure, and its group says which: measured, predicted or counted.
 """
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pallas_bench.report import kernels
+from pallas_bench.report import forecasts, kernels
+from pallas_bench.report.forecasts import Forecast
 from pallas_bench.report.kernels import Kernel
 from pallas_bench.results import Row, Run, file_name, verdicts
+from pallas_bench.results.outlook import Estimate
 from pallas_bench.results.rows import grouped
 
 SUMMARY = "0 Summary"
@@ -33,12 +36,19 @@ def points(run: Run) -> Iterator[Point]:
         compiled = f"compiled for {run.compiled_for(rows)}"
         yield from _measured(file_name(run.device), suite, rows)
         yield from _summary(file_name(compiled), suite, kernels.ours(rows))
-        yield from _unmeasured(file_name(compiled), suite, rows)
+        yield from _predicted(file_name(compiled), suite, rows)
+        yield from _counted(file_name(compiled), suite, rows)
+        yield from _prediction_errors(run, suite, rows)
 
 
 def _title(row: Row) -> str:
     """Returns a row's label with no real slash, since a slash separates the parts of a tag."""
     return row.label.replace("/", "∕")
+
+
+def _card_title(row: Row) -> str:
+    """Returns the title of a row's case as it is on a card, even if a CPU timed the row."""
+    return (row.title or row.case).replace("/", "∕")
 
 
 def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
@@ -72,26 +82,61 @@ def _summary(card: str, suite: str, ours: Sequence[Kernel]) -> Iterator[Point]:
             "wrong kernels": sum(bool(kernel.failure) for kernel in own),
             "spilled bytes": sum(code["spill_bytes"] for code in codes) if codes else None,
         }
-        if not any(kernel.timed for kernel in own):
-            shares = ((k.row.floor_ms or 0) / k.predicted_ms for k in own if k.predicted_ms)
-            figures["predicted, of roofline"] = kernels.geometric_mean(shares)
         yield from (Point(line, f"{SUMMARY}/{suite}: {name}", x) for name, x in figures.items())
 
 
-def _unmeasured(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+def _predicted(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+    group, found = f"2 {suite}, PREDICTED, not measured", forecasts.among(rows)
+    by_impl: dict[str, list[Forecast]] = {}
+    for one in found:
+        line, title = f"{card}/{file_name(one.row.impl)}", _card_title(one.row)
+        yield from _with_range(line, f"{group}: ms/{title}", one.time_ms)
+        yield from _with_range(line, f"{group}: speedup over XLA/{title}", one.speedup)
+        if one.unit != "µs":
+            yield from _with_range(
+                line, f"{group}: {one.unit.replace('/', '∕')}/{title}", one.figure
+            )
+        if one.row.ours:
+            by_impl.setdefault(line, []).append(one)
+    for line, own in by_impl.items():
+        mean = forecasts.mean_speedup(own)
+        yield from _with_range(line, f"{SUMMARY}/{suite}: PREDICTED speedup over XLA", mean)
+        share = kernels.geometric_mean(one.roofline_share for one in own)
+        yield Point(line, f"{SUMMARY}/{suite}: predicted, of roofline", share)
     floors: dict[str, float | None] = {}
-    for kernel in kernels.among(rows):
-        row, line = kernel.row, f"{card}/{file_name(kernel.row.impl)}"
-        tag = f"2 {suite}, PREDICTED, not measured: ms/{_title(row)}"
+    for row in (kernel.row for kernel in kernels.among(rows)):
+        tag = f"{group}: ms/{_card_title(row)}"
         floors[tag] = floors.get(tag) or row.floor_ms
-        yield Point(line, tag, kernel.predicted_ms)
+        line = f"{card}/{file_name(row.impl)} (cost model)"
+        yield Point(line, tag, forecasts.cost_model_ms(row))
+    yield from (Point(f"{card}/roofline", tag, ms) for tag, ms in floors.items())
+
+
+def _with_range(line: str, tag: str, estimate: Estimate | None) -> Iterator[Point]:
+    """Yields a predicted figure, and each end of its range as a line of the same chart."""
+    if estimate:
+        yield Point(line, tag, estimate.value)
+        yield Point(f"{line} (low)", tag, estimate.low)
+        yield Point(f"{line} (high)", tag, estimate.high)
+
+
+def _prediction_errors(run: Run, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+    for impl, own in grouped(rows, lambda row: row.impl).items():
+        if errors := [abs(miss.error) for _, miss in forecasts.misses(run, own)]:
+            line = f"{file_name(run.device)}/{file_name(impl)}"
+            tag = f"{SUMMARY}/{suite}: mean error of predictions"
+            yield Point(line, tag, statistics.mean(errors))
+
+
+def _counted(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
+    for row in (kernel.row for kernel in kernels.among(rows)):
         figures = {name: (row.code or {}).get(key) for key, name in CODE_CHARTS.items()}
-        figures |= {
-            f"emulated {name}": kernel.counters.get(key) for key, name in COUNTER_CHARTS.items()
-        }
+        # An earlier release may have stored a stand-in's counters on the full-size row.
+        if row.counters and (row.sampled or row.counted_on == row.shape):
+            figures |= {name: row.counters.get(key) for key, name in COUNTER_CHARTS.items()}
         for name, value in figures.items():
-            yield Point(line, f"3 {suite}, counted: {name}/{_title(row)}", value)
-    yield from (Point(f"{card}/roofline floor", tag, ms) for tag, ms in floors.items())
+            tag = f"3 {suite}, counted: {name}/{_card_title(row)}"
+            yield Point(f"{card}/{file_name(row.impl)}", tag, value)
     for row in (row for row in rows if row.kind != "pallas" and row.code):
-        tag = f"3 {suite}, counted: launches/{(row.title or row.case).replace('/', '∕')}"
+        tag = f"3 {suite}, counted: launches/{_card_title(row)}"
         yield Point(f"{card}/{file_name(row.impl)}", tag, (row.code or {}).get("launches"))

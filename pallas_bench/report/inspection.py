@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pallas_bench.report import cells, extras
+from pallas_bench.report import breakdown, cells, extras, forecast_tables, forecasts
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, Run, numbers
 
@@ -10,8 +10,12 @@ MAX_SOURCE = 88
 
 
 def tables(run: Run, rows: Sequence[Row]) -> list[Table]:
-    card = run.compiled_for(rows)
-    return [make(card, rows) for make in (_why, _costliest, _machine_code, _counts, _predictions)]
+    card, found = run.compiled_for(rows), forecasts.among(rows)
+    predicted = [forecast_tables.every_row(run, found), *breakdown.in_full(found)]
+    why, *counted = (make(card, rows) for make in (_why, _costliest, _machine_code, _counts))
+    if any(row.failed for row in rows):  # Only this table shows a failure.
+        return [why, *predicted, *counted]
+    return [*predicted, why, *counted]
 
 
 def _why(card: str, rows: Sequence[Row]) -> Table:
@@ -27,7 +31,7 @@ def _why(card: str, rows: Sequence[Row]) -> Table:
             code.get("occupancy_limit", ""),
             numbers.ratio(moved / row.least_bytes if moved and row.least_bytes else None),
             *(numbers.count(counters.get(name)) for name in ("excess_sectors", "bank_conflicts")),
-            row.counted_on or "",
+            "" if row.counted_on == row.shape else row.counted_on or "",
         )
 
     legend = {
@@ -38,7 +42,7 @@ def _why(card: str, rows: Sequence[Row]) -> Table:
         "cache serves some of the rest.",
         "uncoalesced": "32-byte sectors that warps touch beyond those that their bytes would fill.",
         "conflicts": "extra passes over shared memory's banks.",
-        "counted on": "what the emulator ran, for the three columns before.",
+        "counted on": "what the three columns before are for, if not the full size.",
     }
     columns = [">occupancy", ">per SM", "limited by", ">bytes", ">uncoalesced", ">conflicts"]
     shown = [row for row in rows if row.kind == "pallas" or row.failed]
@@ -49,15 +53,14 @@ def _why(card: str, rows: Sequence[Row]) -> Table:
 def _costliest(card: str, rows: Sequence[Row]) -> Table:
     def lines(row: Row) -> Iterator[Line]:
         for index, one in enumerate(row.costliest or ()):
-            site = extras.printable("/".join(one["site"].split("/")[-2:]))
             counts = (one[name] for name in ("instructions", "excess_sectors", "bank_conflicts"))
             shown = [numbers.percent(one["share"]), *map(numbers.count, counts)]
             source = extras.printable(one["source"][:MAX_SOURCE])
-            yield Line(["" if index else row.impl, site, *shown], source)
+            yield Line(["" if index else row.impl, cells.site(one["site"]), *shown], source)
 
     legend = {"share": "of the instructions, uncoalesced sectors and conflicts, taken together."}
     return cells.table(
-        "the costliest lines, by the emulator's counts. These are not times.",
+        "the costliest lines, by their counts. These are not times.",
         ["line", ">share", ">instructions", ">uncoalesced", ">conflicts"],
         [row for row in rows if row.costliest],
         lines,
@@ -101,36 +104,12 @@ def _counts(card: str, rows: Sequence[Row]) -> Table:
 
     legend = {
         "launches": "in one call at full size; then XLA's among them, and the bytes they move.",
-        "instructions": "in the emulator, what all warps issue; then their bytes and their waits.",
+        "instructions": "what all warps issue; then their bytes and their waits.",
     }
     return cells.table(
         f"counts for {card}. These are not times.",
         [">launches", ">XLA's", ">they move", ">instructions", ">global", ">barriers"],
         [row for row in rows if "launches" in (row.code or {})],
-        line,
-        legend,
-        notes=False,
-    )
-
-
-def _predictions(card: str, rows: Sequence[Row]) -> Table:
-    def line(row: Row) -> Line:
-        said = row.prediction or {}
-        ms, moved = said.get("time_ms"), said.get("bytes_moved")
-        traffic = numbers.ratio(moved / row.bytes if moved and row.bytes else None)
-        excess = numbers.ratio(ms / row.floor_ms if ms and row.floor_ms else None)
-        use = numbers.percent(said.get("slot_use"))
-        times = numbers.duration(row.floor_ms), numbers.duration(ms)
-        return Line([row.impl, use, traffic, *times, excess, said.get("limit", "")])
-
-    legend = {
-        "SM slots": "the share that holds real work, after edges and the last wave.",
-        "traffic": "bytes moved, over the least.",
-    }
-    return cells.table(
-        f"predictions for {card}. Not measurements.",
-        [">SM slots", ">traffic", ">floor", ">predicted", ">/ floor", "bound by"],
-        [row for row in rows if row.code and (row.prediction or row.floor_ms)],
         line,
         legend,
         notes=False,

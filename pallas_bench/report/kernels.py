@@ -59,20 +59,12 @@ class Kernel:
         return next(filter(None, reasons), "it was only compiled")
 
     @property
-    def counters(self) -> dict[str, int]:
-        return (self.stand_in.counters if self.stand_in else None) or self.row.counters or {}
-
-    @property
     def baseline(self) -> Row | None:
         return next((row for row in self.rivals if row.impl == BASELINE), None)
 
     @property
     def timed(self) -> bool:
         return verdicts.timed(self.row)
-
-    @property
-    def predicted_ms(self) -> float | None:
-        return (self.row.prediction or {}).get("time_ms")
 
     @property
     def roofline_share(self) -> float | None:

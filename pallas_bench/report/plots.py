@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from pallas_bench import suites
 from pallas_bench.case import BASELINE
-from pallas_bench.report import config_sweep, extras, kernel_plot, kernels
+from pallas_bench.report import config_sweep, extras, forecast_plot, forecasts
 from pallas_bench.results import Row, Run, by_case, file_name, numbers
 from pallas_bench.results.figure import fill, finish, log_axis, render
 
@@ -43,7 +43,8 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
     for suite, rows in run.by_suite().items():
         name, title = file_name(suite), f"{suite}, measured on {device}"
         timed = [r for r in rows if r.time_ms and r.trial in (None, "winner") and not r.same_as]
-        compiled = [kernel for kernel in kernels.among(rows) if kernel.row.code]
+        found = forecasts.among(row for row in rows if row.trial != "predicted_best")
+        kernels = [one.row for one in found if one.row.kind == "pallas"]
         drawings: dict[str, Draw] = {"": functools.partial(_nothing, suite)}
         if timed:
             declared = suites.declaration(suite, run.flags)
@@ -51,13 +52,14 @@ def _drawings(run: Run) -> Iterator[tuple[str, Draw]]:
             drawings = {"": functools.partial(plain, title, timed)}
             if declared:
                 drawings |= declared.plots(title, timed, run.context.get("card"))
-        if compiled and not any(kernel.timed or kernel.row.trial for kernel in compiled):
+        if kernels and not any(row.time_ms and not row.interpreted for row in kernels):
             if timed:
                 drawings[".measured"] = drawings[""]
-            heading = f"{suite}: kernels compiled for {run.compiled_for(rows)}. Not run on a GPU"
-            drawings[""] = functools.partial(kernel_plot.draw, heading, compiled)
+            card = forecasts.card_name(run, found)
+            heading = f"{suite}: PREDICTED for {card}. Not run on a GPU"
+            drawings[""] = functools.partial(forecast_plot.draw, heading, found)
         yield from ((name + suffix, drawing) for suffix, drawing in drawings.items())
-        if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite]:
+        if own := [sweep for sweep in sweeps if sweep.rows[0].suite == suite and sweep.winner]:
             yield f"{name}.config", functools.partial(_heatmaps, run, own[:MAX_HEATMAPS])
 
 

@@ -12,11 +12,12 @@ import rich.console
 import rich.text
 
 from pallas_bench.report import answer, config_sweep, table, tables
-from pallas_bench.results import Run, numbers
+from pallas_bench.results import Row, Run, numbers, outlook
 from pallas_bench.results.plain import without_controls
 from pallas_bench.results.rows import FIELDS
 
 MAX_REPEAT_COMMANDS = 10
+PREDICTED_COLUMNS = ("predicted_ms", "predicted_low_ms", "predicted_high_ms")
 
 
 def print_lines(lines: Iterable[rich.text.Text | str], stderr: bool = False) -> None:
@@ -98,6 +99,9 @@ def context_markdown(run: Run) -> str:
 
 def as_csv(run: Run) -> str:
     columns = [name for name in FIELDS if name not in ("traceback", "image")]
-    return numbers.as_csv(
-        [columns, *([getattr(row, name) for name in columns] for row in run.rows)]
-    )
+
+    def line(row: Row) -> list[object]:
+        predicted = outlook.time_ms(row.prediction) or [None] * len(PREDICTED_COLUMNS)
+        return [*(getattr(row, name) for name in columns), *predicted]
+
+    return numbers.as_csv([[*columns, *PREDICTED_COLUMNS], *map(line, run.rows)])

@@ -4,13 +4,22 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 from pallas_bench.case import BASELINE
-from pallas_bench.report import cells, extras, inspection, kernels
+from pallas_bench.report import (
+    breakdown,
+    cells,
+    extras,
+    forecast_tables,
+    forecasts,
+    inspection,
+    kernels,
+)
 from pallas_bench.report.kernels import Kernel
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, Run, by_case, numbers, verdicts
 
 INTERPRETED = "interpreted: the time of a simulation, which says nothing about a GPU"
 STAND_IN = "case@shape: a smaller stand-in for that case."
+MAX_DETAILED = 8  # With more kernels of the user's own than this, the console shows them briefly.
 
 
 def tables(run: Run) -> list[Table]:
@@ -56,7 +65,20 @@ def _in_full(run: Run, rows: Sequence[Row]) -> list[Table]:
     if mode in ("verify", "tune"):
         return [_verification(run, rows) if mode == "verify" else _trials(run, rows)]
     unrun = [kernel for kernel in kernels.among(rows) if not _ran(run, kernel.row)]
-    return [_checks(run, unrun, notes=True), _timings(run, _measured(run, rows)), _profiles(rows)]
+    found = forecasts.among(rows)
+    checks, timings = _checks(run, unrun, notes=True), _timings(run, _measured(run, rows))
+    if run.context.get("card"):
+        errors = forecast_tables.errors(run, rows)
+        return [checks, timings, _profiles(rows), errors, *breakdown.in_full(found)]
+    predicted = [forecast_tables.every_row(run, found), *breakdown.in_full(found)]
+    return [*_failures_first(unrun, checks, predicted), timings, _profiles(rows)]
+
+
+def _failures_first(unrun: Sequence[Kernel], checks: Table, predicted: list[Table]) -> list[Table]:
+    """Leads with the predictions, unless one of our kernels is not known to be right."""
+    if all(kernel.right for kernel in unrun if kernel.row.ours):
+        return [*predicted, checks]
+    return [checks, *predicted]
 
 
 def _in_brief(run: Run, rows: Sequence[Row]) -> list[Table]:
@@ -73,12 +95,29 @@ def _in_brief(run: Run, rows: Sequence[Row]) -> list[Table]:
         or any(row.interpreted or (row.failed and not row.ours) for row in group)
     }
     ran = [kernel for kernel in ours if _ran(run, kernel.row) and kernel.row.case not in whole]
+    unrun = [kernel for kernel in ours if not _ran(run, kernel.row)]
+    shown_whole = [row for row in _measured(run, rows) if row.case in whole]
     return [
-        _checks(run, [kernel for kernel in ours if not _ran(run, kernel.row)], notes=False),
+        *_unrun_in_brief(run, rows, unrun),
         _against_xla(run, ran),
-        _timings(run, [row for row in _measured(run, rows) if row.case in whole]),
+        _timings(run, shown_whole),
+        forecast_tables.errors(run, shown_whole),
         _profiles(rows),
     ]
+
+
+def _unrun_in_brief(run: Run, rows: Sequence[Row], unrun: Sequence[Kernel]) -> list[Table]:
+    """Shows a few kernels of the user's own in full, and any others with a line each."""
+    cases = {kernel.row.case for kernel in unrun}
+    found = [one for one in forecasts.among(rows) if one.row.case in cases]
+    if len(unrun) <= MAX_DETAILED and any(kernel.row.must_check for kernel in unrun):
+        predicted = [forecast_tables.every_row(run, found), *breakdown.in_full(found)]
+        return _failures_first(unrun, _checks(run, unrun, notes=False), predicted)
+    # The answer has said that the others are right, and summary.md has their lines.
+    keys = {one.row.key for one in found}
+    notable = [k for k in unrun if not k.right or k.warnings or k.row.key not in keys]
+    predicted = [forecast_tables.beside_xla(run, found), breakdown.of_several_kernels(found)]
+    return _failures_first(unrun, _checks(run, notable, notes=False), predicted)
 
 
 def _ran(run: Run, row: Row) -> bool:
@@ -87,7 +126,12 @@ def _ran(run: Run, row: Row) -> bool:
 
 
 def _measured(run: Run, rows: Iterable[Row]) -> list[Row]:
-    return [r for r in rows if not r.same_as and (r.kind != "pallas" or r.time_ms or _ran(run, r))]
+    def belongs(row: Row) -> bool:
+        if row.kind == "pallas":
+            return bool(row.time_ms or _ran(run, row))
+        return row.status != "compiled"  # It was compiled only to be predicted.
+
+    return [row for row in rows if not row.same_as and belongs(row)]
 
 
 def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
@@ -113,13 +157,13 @@ def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
             f"yes, {error}".removesuffix(", ") if kernel.right else "unchecked",
             *cells.code(row)[: None if notes else -1],
             numbers.duration(row.floor_ms),
-            numbers.duration(kernel.predicted_ms),
+            numbers.duration(forecasts.cost_model_ms(row)),
             remarks=[why, *kernel.warnings],
         )
 
     compiled = f", compiled for {run.compiled_for(shown)}" if any(r.code for r in shown) else ""
     code = cells.CODE_COLUMNS[: None if notes else -1]
-    columns = ["config", "right", *code, ">floor", ">predicted"]
+    columns = ["config", "right", *code, ">roofline time", ">cost model"]
     title = f"Pallas kernels{compiled}. Not run on a GPU."
     return cells.table(title, columns, shown, line, footnotes=skips, notes=notes)
 
@@ -127,6 +171,10 @@ def _checks(run: Run, unrun: Sequence[Kernel], notes: bool) -> Table:
 def _against_xla(run: Run, ran: Sequence[Kernel]) -> Table:
     by_key = {kernel.row.key: kernel for kernel in ran}
     shown, skips = cells.without_skipped([kernel.row for kernel in ran])
+    off_by = {
+        row.key: f"{miss.error:+.0%}{' ' if miss.in_range else '!'}"
+        for row, miss in forecasts.misses(run, shown)
+    }
 
     def line(row: Row) -> Line:
         if row.time_ms is None:
@@ -144,10 +192,13 @@ def _against_xla(run: Run, ran: Sequence[Kernel]) -> Table:
             numbers.duration(kernel.baseline.time_ms if kernel.baseline else None),
             *_speedup(row),
             f"{numbers.duration(peer.time_ms)} {peer.impl}" if peer else "",
+            off_by.get(row.key, ""),
         )
 
     columns = [">time", ">TFLOP/s", ">GB/s", ">roofline", ">XLA", ">speedup", "95% CI", "best peer"]
-    return cells.table(_measured_on(run, shown), columns, shown, line, None, skips, notes=False)
+    columns += [">off by"]
+    legend = {"off by": "the prediction's error; ! is out of its range."}
+    return cells.table(_measured_on(run, shown), columns, shown, line, legend, skips, notes=False)
 
 
 def _measured_on(run: Run, rows: Sequence[Row]) -> str:
@@ -246,6 +297,9 @@ def _share(part: int, whole: int) -> str:
 
 
 def _trials(run: Run, rows: Sequence[Row]) -> Table:
+    if not any(row.time_ms for row in rows):
+        return forecast_tables.ranked_configs(run, rows)
+
     def line(row: Row) -> Line:
         short = dataclasses.replace(row, impl=row.impl_name)
         if row.time_ms is None:
@@ -257,15 +311,13 @@ def _trials(run: Run, rows: Sequence[Row]) -> Table:
             row.trial or "",
             numbers.duration(row.time_ms),
             numbers.duration(row.wall_ms),
-            numbers.duration((row.prediction or {}).get("time_ms")),
+            numbers.duration(row.prediction["time_ms"] if row.prediction else None),
         )
 
-    rehearsed = any(row.interpreted for row in rows)
-    where = "rehearsed without a card. No time here is a GPU's" if rehearsed else f"on {run.device}"
     return cells.table(
-        f"tuning {where}.",
+        f"tuning on {run.device}.",
         ["config", ">panel", "stage", ">time", ">wall time", ">predicted"],
         rows,
         line,
-        {"predicted": f"the cost model's time at full size on {run.compiled_for(rows)}."},
+        {"predicted": f"for {run.compiled_for(rows)}. Not a measurement."},
     )

@@ -1,5 +1,6 @@
 """What reports say first, for a run with no card and for a made-up one with a card."""
 
+import csv
 import dataclasses
 import pathlib
 
@@ -17,7 +18,9 @@ from pallas_bench.results import store
 from pallas_bench.suites import Origin, load
 from pallas_bench.worker import profiling, rates
 from pallas_kernels.hardware import H100
+from support import ROOT
 
+BF16 = "bf16_matmul_m=4096,n=4096,k=4096"
 CODE = {"card": "h100", "registers": 168, "spill_bytes": 0, "serialized": False, "launches": 1}
 CODE |= {"smem_bytes": 2**17, "occupancy": 0.1875}
 
@@ -29,6 +32,36 @@ def matmul_plan(card):
     return planning.Planner(here, options, pathlib.Path()).plan(selected)
 
 
+def predicted(ms, **more):
+    """A prediction with a range of a tenth on each side, for a row of one simulated kernel."""
+    times = {"time_ms": ms, "low_ms": 0.9 * ms, "high_ms": 1.1 * ms}
+    common = times | {"limit": "tensor cores", "by": "simulator"} | more
+    stalls = [
+        {"role": role, "cause": cause, "site": f"/src/matmul/k.py:{at}", "share": share}
+        | {"source": f"line_{at}()"}
+        for role, cause, at, share in [
+            ("warps 0-7 (MMA)", "tensor cores", 30, 0.68),
+            ("warps 0-7 (MMA)", "loads", 28, 0.3),
+            ("warps 0-7 (MMA)", "its own instructions", 29, 0.02),
+            ("warp 8 (loads)", "a free stage", 12, 1.0),
+        ]
+    ]
+    kernel = {"name": "gemm", "kind": "pallas", "launches": 1} | common
+    if "refused" not in more:
+        kernel |= {"busy": {"L2": 0.7, "tensor cores": 0.6, "MUFU": 0.01}, "stalls": stalls}
+    return {"card": "h100", "checked": True, "kernels": [kernel]} | common
+
+
+def console(run):
+    """The console's text, with each run of spaces or line breaks made one space."""
+    return " ".join(" ".join(map(str, summary.console_lines(run))).split())
+
+
+def one_case(run, *impls):
+    run.rows = [r for r in run.rows if r.full_size_key.case == BF16 and r.impl in impls]
+    return [next(r for r in run.rows if r.key[1:] == (BF16, impl)) for impl in impls]
+
+
 def made_up(card, seed=0):
     """The matmul suite's own rows, with invented figures."""
     rng, planned = np.random.default_rng(seed), matmul_plan(card)
@@ -38,9 +71,12 @@ def made_up(card, seed=0):
         floor = rates.floor_ms(row, H100)
         if row.kind == "pallas" and not row.stands_in_for:
             row.status, row.code, row.floor_ms = "compiled", dict(CODE), floor
-            row.prediction = {"time_ms": 1.1 * floor, "limit": "HBM"}
+            row.prediction = predicted(1.1 * floor)
+        elif row.impl == "xla" and not row.stands_in_for:
+            row.prediction = predicted(1.5 * floor, by="model")
+            del row.prediction["kernels"]
         if row.interpreted:
-            row.checked_on, row.rel_error, row.counters = "emulator", 1e-7, {"instructions": 9999}
+            row.checked_on, row.rel_error = "emulator", 1e-7
         elif card or row.kind != "pallas":
             row.status, row.device, row.clock, row.rel_error = "ok", kind, "cupti", 1e-7
             row.platform = "gpu" if card else "cpu"
@@ -59,11 +95,10 @@ def test_the_matmul_run_is_short_and_each_footnote_is_for_a_column_shown(card):
     lines = [str(line) for line in summary.console_lines(run)]
     assert lines[0].startswith("21 of 21 Pallas kernels are right")
     assert len(lines) <= 50 and max(map(len, lines)) <= 100  # The command adds progress and paths.
-    assert len(tables.brief(run)) == 1
     whole = tables.brief_then_whole(run)
     notes = [note for table in whole for note in (*table.legend.items(), *table.footnotes)]
     assert len(notes) == len(set(notes))
-    assert any("floor" in table.legend for table in whole) == (card is None)
+    assert any("roofline time" in table.legend for table in whole) == (card is None)
 
 
 def test_a_cards_answer_has_the_mean_the_ends_and_the_roofline():
@@ -74,7 +109,7 @@ def test_a_cards_answer_has_the_mean_the_ends_and_the_roofline():
     ours[0].speedup, ours[1].speedup = 2.0**21, 0.5
     ours[2].code["spill_bytes"] = 8
     ours[3].speedup = 2.0
-    assert answer.lines(run)[1:] == [
+    assert [line for line in answer.lines(run)[1:] if "Predictions" not in line] == [
         "Speedup over XLA: 2.00x, the geometric mean of 21 rows.",
         f"Best: 2097152.00x, pallas on {ours[0].case}.",
         f"Worst: 0.50x, pallas_auto on {ours[1].case}.",
@@ -105,13 +140,81 @@ def test_the_answer_names_a_kernels_warning_before_any_other():
     assert answer.lines(run)[-1] == f"Warning (2 rows have one): pallas on {ours.case}: throttled"
 
 
+def test_with_no_card_each_kernel_is_called_against_xlas_prediction():
+    run = made_up(None)
+    slower, close, refused, alone, *_ = (row for row in run.rows if row.ours and row.code)
+    slower.prediction = predicted(3 * slower.floor_ms)
+    close.prediction = predicted(1.4 * close.floor_ms)
+    refused.prediction = predicted(refused.floor_ms, refused="it uses atom.cas")
+    alone.prediction = {"time_ms": 2.0, "limit": "L2"}
+    calls = "17 predicted faster, 1 too close to call, 1 predicted slower, 1 roofline only"
+    assert answer.lines(run)[1] == f"Not run on a GPU. For H100, against XLA: {calls}."
+    text = console(run)
+    assert "pallas 266 (242-296) 532 (484-591) TFLOP/s predicted slower tensor cores" in text
+    assert "pallas 2727 (2479-3030) 2000 (1818-2222) GB/s predicted faster" in text
+    assert "roofline only, 624 µs: it uses atom.cas" in text
+    assert "cost model" in text and "2.00 ms" in text
+    assert f"Furthest from its roofline: pallas on {slower.case}. Busy: tensor cores 60%" in text
+    assert "warps 0-7 (MMA) 68% on tensor cores (matmul/k.py:30); warp 8 (loads) 100%" in text
+    assert "published" not in text
+
+
+def test_a_users_kernel_gets_its_figures_its_kernels_and_their_stalls():
+    run = made_up(None)
+    xla, ours = one_case(run, "xla", "pallas")
+    ours.must_check, ours.prediction["checked"] = True, False
+    ours.prediction["kernels"].append(predicted(0.002)["kernels"][0] | {"name": "fix_up"})
+    assert xla.timed_on_cpu
+    xla.time_ms = 4321.0
+    assert answer.lines(run)[1:3] == [
+        "Not run on a GPU. For H100, it is predicted at 725 TFLOP/s (660-806), bound by tensor "
+        "cores, and XLA at 532 (484-591): predicted faster.",
+        "No published times exist to check the model on H100, so its ranges are wider.",
+    ]
+    text = console(run)
+    assert "pallas 725 TFLOP/s (660-806) 189 µs 1.36x (1.12-1.67) predicted faster" in text
+    assert "fix_up 2.00 µs tensor cores tensor cores 60%, L2 70% " in text
+    assert "30% loads matmul/k.py:28 line_28()" in text
+    assert "k.py:29" not in text and "MUFU" not in text and "4.32 s" not in text
+
+
+def test_a_wrong_kernel_comes_first_and_gets_no_speed():
+    run = made_up(None)
+    small = next(row for row in run.rows if row.interpreted)
+    small.status, small.message = "wrong", "relative error 1"
+    assert answer.lines(run)[1].startswith("Wrong: ")
+    assert answer.lines(run)[2].endswith("against XLA: 20 predicted faster.")
+    for first, *_ in (tables.brief(run), tables.brief_then_whole(run)):
+        assert first.groups[0][1][0].remark.startswith("wrong: ")
+
+
+def test_a_card_shows_how_far_each_prediction_was_off():
+    run = made_up(H100)
+    _, ours = one_case(run, "xla", "pallas")
+    ours.time_ms = ours.prediction["time_ms"] / 1.3
+    said = "Predictions were off by 15% on average, and the range held 1 of 2 measured times."
+    assert f"{said} Furthest off: +30%, pallas on {BF16}." in answer.lines(run)
+    assert " +30%! " in console(run) and "predicted faster" not in console(run)
+    whole = summary.markdown(run)
+    assert "| pallas | 146 µs | cupti | 189 µs | 171 µs to 208 µs | +30% | no |" in whole
+    assert "| 258 µs | 233 µs to 284 µs | +0% | yes |" in whole
+
+
+def test_an_earlier_releases_cost_model_is_not_taken_for_the_simulator():
+    run = store.load(ROOT / "tests/formats/results_1.json")
+    text = summary.markdown(run)
+    assert "cost model" in text and "13.4 µs" in text and "predicted" not in text.lower()
+    lines = {line for line, tag, value in charts.points(run) if value and "PREDICTED" in tag}
+    assert lines and all(line.endswith(("(cost model)", "/roofline")) for line in lines)
+
+
 def test_the_legend_explains_only_the_parts_of_a_config_that_are_shown():
     run = made_up(None)
     for row in run.rows:
         row.config_type, row.config_label = "MatmulConfig", "sm80 64x128x64 s3 w1x4"
         row.config = {"kernel": "sm80", "tile_m": 64, "tile_n": 128, "tile_k": 64, "stages": 3}
         row.config |= {"warps_m": 1, "warps_n": 4, "tma": False, "split_k": 1, "multicast": "none"}
-    (table,) = tables.brief(run)
+    (table,) = (table for table in tables.tables(run) if "config" in table.columns)
     meanings = "sm80 the mma.sync kernel, tile m x n x k, s stages, w warps along m x n."
     assert table.legend["config"] == meanings
 
@@ -139,6 +242,11 @@ def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
     folder = tmp_path / "tensorboard/compiled for H100/pallas"
     written = EventAccumulator(str(folder)).Reload().Tags()["tensors"]
     assert "3 matmul, counted: registers/bf16 4096x4096x4096" in written
+    assert "2 matmul, PREDICTED, not measured: TFLOP∕s/bf16 4096x4096x4096" in written
+    assert not any(tag.endswith(("/tflops", "/speedup", "/time_ms")) for tag in written)
+    with open(tmp_path / "run/results.csv") as file:
+        (ours,) = (x for x in csv.DictReader(file) if (x["case"], x["impl"]) == (BF16, "pallas"))
+    assert not ours["time_ms"] and float(ours["predicted_ms"]) == pytest.approx(0.1895, 1e-3)
     assert min(written).startswith(charts.SUMMARY)
 
 

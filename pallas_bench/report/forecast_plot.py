@@ -1,0 +1,90 @@
+"""The plot of kernels that no card ran: their predicted rates beside XLA's, and their speedups."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pallas_bench.report import forecasts
+from pallas_bench.report.forecasts import ROOFLINE_ONLY, Forecast
+from pallas_bench.results import numbers
+from pallas_bench.results.figure import colour, finish, log_axis
+from pallas_bench.results.outlook import Estimate
+
+MAX_BARS = 150
+GAP = 0.9  # Between two cases, in bars.
+LINEAR_RANGE = 100
+SPEEDUP_TICKS = (0.01, 0.1, 0.25, 0.5, 0.7, 1, 1.4, 2, 4, 10, 100)
+
+
+def draw(title: str, found: Sequence[Forecast], figure: Figure) -> None:
+    """Draws a pair of panels for each unit, since TFLOP/s and GB/s cannot share an axis."""
+    if len(found) > MAX_BARS:
+        title, found = f"{title} (the first {MAX_BARS} of {len(found)} rows)", found[:MAX_BARS]
+    sections: dict[str, dict[str, list[Forecast]]] = {}
+    for one in found:
+        sections.setdefault(one.unit, {}).setdefault(one.row.case, []).append(one)
+    heights = [sum(len(case) + GAP for case in cases.values()) for cases in sections.values()]
+    grid = figure.subplots(len(sections), 2, sharey="row", squeeze=False, height_ratios=heights)
+    figure.set_size_inches(12, 1 + 0.6 * len(sections) + 0.16 * sum(heights))
+    for (rates, speedups), (unit, cases) in zip(grid, sections.items(), strict=True):
+        placed = _place(rates, list(cases.values()))
+        _draw_rates(rates, placed, unit)
+        _draw_speedups(speedups, placed, found)
+    finish(figure, title, [one.row for one in found])
+
+
+def _place(axes: Axes, cases: Sequence[Sequence[Forecast]]) -> dict[float, Forecast]:
+    """Gives each row its height on the axes, and names the cases there."""
+    placed: dict[float, Forecast] = {}
+    ticks, y = {}, 0.0
+    for case in cases:
+        ticks[y + (len(case) - 1) / 2] = (case[0].row.title or case[0].row.case)[:60]
+        placed |= {y + index: one for index, one in enumerate(case)}
+        y += len(case) + GAP
+    axes.set_yticks(list(ticks), list(ticks.values()), fontsize=8)
+    axes.set_ylim(y - GAP, -1)
+    return placed
+
+
+def _draw_rates(axes: Axes, placed: dict[float, Forecast], unit: str) -> None:
+    for y, one in placed.items():
+        if rate := one.figure:
+            axes.barh(y, rate.value, 0.9, color=colour(one.row.impl))
+            axes.errorbar(rate.value, y, xerr=_arms(rate), color="black", linewidth=0.8, capsize=2)
+            axes.text(rate.high, y, f"  {numbers.figure(rate.value)}", va="center", fontsize=7)
+        else:
+            beside_axis = axes.get_yaxis_transform()
+            text = f"{one.row.impl}: {ROOFLINE_ONLY}"
+            axes.text(0.01, y, text, transform=beside_axis, va="center", fontsize=7)
+    values = [one.figure.value for one in placed.values() if one.figure]
+    if not values:
+        axes.set_xticks([])
+    elif unit == "µs" and max(values) > LINEAR_RANGE * min(values):
+        axes.set_xscale("log")
+        log_axis(axes.xaxis)
+    axes.set(xlabel=f"PREDICTED {unit}, with its range", xmargin=0.12)
+    axes.grid(axis="x")
+
+
+def _draw_speedups(axes: Axes, placed: dict[float, Forecast], found: Sequence[Forecast]) -> None:
+    """Draws on a log axis, which spans the speedups of all the panels."""
+    ends = [end for one in found if one.speedup for end in one.speedup]
+    low, high = min([*ends, 0.7]) / 1.05, max([*ends, 1.4]) * 1.05
+    for y, one in placed.items():
+        if ratio := one.speedup:
+            style = {"color": colour(one.row.impl), "markersize": 4, "capsize": 2}
+            axes.errorbar(ratio.value, y, xerr=_arms(ratio), fmt="o", **style)
+            text = f"{forecasts.ratio_with_range(ratio)}  {one.call}"
+            axes.text(1.01, y, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(low, high), xlabel="PREDICTED speedup over XLA, with its range")
+    axes.set_xticks([tick for tick in SPEEDUP_TICKS if low <= tick <= high])
+    log_axis(axes.xaxis)
+    axes.tick_params(axis="x", which="minor", length=0)
+    axes.grid(axis="x")
+
+
+def _arms(estimate: Estimate) -> list[list[float]]:
+    """Returns the lengths of an error bar's two arms, in the form that matplotlib takes."""
+    return [[max(estimate.value - estimate.low, 0)], [max(estimate.high - estimate.value, 0)]]
