@@ -20,6 +20,7 @@ _NO_ARITHMETIC = {
     *("broadcast", "reshape", "transpose", "reverse", "copy", "concatenate", "pad", "iota"),
     *("convert", "dynamic-update-slice", "scatter", "dot", "convolution", *_SLICES),
 }
+_UNMODELLED = ("sort", "ragged-dot", "scaled-dot")  # A fusion with one is not bound by its bytes.
 _BRANCHES = ("branch_computations", "true_computation", "false_computation")
 
 type Kind = Literal[
@@ -32,7 +33,8 @@ class Read(NamedTuple):
 
     Attributes:
       distance: The bytes that the program has moved since it began to write or read that array.
-        It is None if no earlier launch in the same computation did either.
+        It is None if no earlier launch in the same computation did either. A launch is taken to
+        read first, and to write afterwards.
     """
 
     bytes: int
@@ -136,7 +138,8 @@ def _launches_in(computation: str, computations: dict[str, Computation]) -> list
                 if array in touched_at
             }
             found = [_launch(name, ops, computations, distances)]
-            touched_at |= dict.fromkeys([name, *arrays.values()], moved)
+            touched_at |= dict.fromkeys(arrays.values(), moved)
+            touched_at[name] = moved + found[0].bytes - found[0].written_bytes
         launches += found
         moved += sum(launch.calls * launch.bytes for launch in found)
     return launches
@@ -193,7 +196,7 @@ def _launch(
         kind = "attention"
     elif product:
         kind = "convolution" if products.is_convolution(main) else "matmul"
-    elif op.opcode == "fusion" and all(step.opcode != "sort" for step in steps):
+    elif op.opcode == "fusion" and all(step.opcode not in _UNMODELLED for step in steps):
         kind = "fusion"
     else:
         kind = "copy" if op.opcode.removesuffix("-start") == "copy" else "other"

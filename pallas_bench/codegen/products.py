@@ -46,7 +46,7 @@ class Attention(NamedTuple):
 
 def read(op: Op, operands: list[Array]) -> Matmul | Attention | None:
     """Describes an op, or a call of cuBLAS or cuDNN, that multiplies matrices."""
-    if op.opcode == "dot" or op.target.startswith("__cublas$"):
+    if op.opcode == "dot" or op.target.startswith(("__cublas$gemm", "__cublas$lt$matmul")):
         return _matmul(op, *operands[:2])
     if is_convolution(op):
         return _convolution(op, *operands[:2])
