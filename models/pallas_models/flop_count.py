@@ -43,8 +43,25 @@ def products(jaxpr: Any, handed: bool = False) -> Iterator[tuple[int, bool]]:
             yield from products(params["jaxpr"], marked)
         elif name == "scan":
             yield from ((params["length"] * n, h) for n, h in products(params["jaxpr"], marked))
-        elif name in ("dot_general", "conv_general_dilated"):
-            right = equation.invars[1].aval.shape
-            numbers = params["dimension_numbers"]
-            summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]
-            yield 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed), marked
+        elif flops := flops_of(equation):
+            yield flops, marked
+
+
+def flops_of(equation: Any) -> int:
+    """Returns the FLOPs of a matmul or a convolution, and 0 for any other equation."""
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        (_, summed), _ = params["dimension_numbers"]
+    elif name == "conv_general_dilated":
+        summed = params["dimension_numbers"].rhs_spec[1:]
+    elif name == "ragged_dot_general":
+        numbers = params["ragged_dot_dimension_numbers"]
+        (_, summed), (_, batch) = numbers.dot_dimension_numbers
+        left, right = (operand.aval for operand in equation.invars[:2])
+        # Each value on the left meets one group's columns, whichever axis is the ragged one.
+        shared = (*summed, *batch, *numbers.rhs_group_dimensions)
+        return 2 * left.size * math.prod(n for i, n in enumerate(right.shape) if i not in shared)
+    else:
+        return 0
+    right = equation.invars[1].aval
+    return 2 * equation.outvars[0].aval.size * math.prod(right.shape[i] for i in summed)

@@ -59,9 +59,7 @@ def _triton_codes(calls: dict[str, Op], kernels: Sequence[MachineCode]) -> dict[
             owners = {name: calls[name].find(r"backend_config=(.*)") for name in owners}
         distinct = list(dict.fromkeys(owners.values()))
         if len(distinct) != len(numbered):
-            raise DumpError(
-                f"{len(distinct)} Triton kernels are named {kernel_name}; {len(numbered)} were dumped"
-            )
+            raise DumpError(f"the Triton kernels named {kernel_name} do not match their calls")
         numbers = sorted(numbered)
         codes |= {name: numbered[numbers[distinct.index(x)]] for name, x in owners.items()}
     return codes
