@@ -1,109 +1,189 @@
-"""Writes runs' figures into docs/performance.md: `python benchmarks/update_performance.py RUN`.
+"""Writes figures into docs/performance.md, and the README's table of headlines.
 
-A benchmark run fills the last two cells of each headline, and says which run they are from. A run
-with `--mode=inspect` fills the floor, the predictions and the counts of instructions.
+Usage: python benchmarks/update_performance.py [--predict] [RUN...]
+
+`--predict` predicts the headline kernels for an H100, which needs no card. A RUN with
+`--mode=inspect` fills the predictions and rooflines of whichever headlines it has. A benchmark RUN
+on a card fills the measured cells.
 """
 
+import dataclasses
 import pathlib
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 
 from absl import flags
 
+import pallas_bench
+from pallas_bench.case import BASELINE
 from pallas_bench.cli import command_line
 from pallas_bench.errors import Exit, UsageError
-from pallas_bench.report import extras, table
+from pallas_bench.report import extras, forecasts, table
 from pallas_bench.results import numbers, store, verdicts
-from pallas_bench.suites.headlines import HEADLINES
+from pallas_bench.suites.headlines import HEADLINES, KERNEL_HEADLINES, Headline
 from pallas_kernels.files import write_atomically
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
-UNITS = {"tflops": "TFLOP/s", "gbps": "GB/s"}
-PROVENANCE = re.compile(r"^\*\*Measured:\*\* .*$", re.MULTILINE)
+ROOT = pathlib.Path(__file__).parents[1]
+UNITS: dict[str, forecasts.Unit] = {"tflops": "TFLOP/s", "gbps": "GB/s"}
+PREDICTED_COLUMNS = ("Ours, predicted", "XLA, predicted", "Against XLA")
+README_COLUMNS = ("Case", *PREDICTED_COLUMNS, "Best published", "Measured", "Speedup")
+README_TITLES = (
+    "bf16×int8 packed, 7040×12160×6144",
+    "bf16×int8 packed, 64×12160×6144",
+    "bf16, 8192³",
+    "tf32, 1024³",
+    "Causal attention, forward",
+    "Softmax, 1 GiB, 4,096 wide",
+)
+README_TABLE = re.compile(r"(?<=<!-- headlines -->\n).*?(?=<!-- /headlines -->)", re.DOTALL)
 
 
-def updated(page: str, runs: Sequence[store.Run]) -> str:
-    """Returns the page with new times.
+def predict(logdir: str) -> Iterator[store.Run]:
+    """Compiles, checks and predicts only the headline kernels and their baselines."""
+    for impl in dict.fromkeys(headline.impl for headline in KERNEL_HEADLINES):
+        chosen = [headline for headline in KERNEL_HEADLINES if headline.impl == impl]
+        rows = pallas_bench.run(
+            suite=list(dict.fromkeys(headline.suite for headline in chosen)),
+            benchmark_filter="|".join(f"^{re.escape(headline.case)}$" for headline in chosen),
+            impls=[BASELINE, impl],
+            mode="inspect",
+            device="cpu",
+            card="h100",
+            tuning_cache="off",
+            logdir=logdir,
+        )
+        if failed := [row for row in rows if row.failed]:
+            raise UsageError(f"{failed[0].impl} on {failed[0].case}: {failed[0].message}")
+        assert rows.folder
+        yield store.load(rows.folder)
 
-    Every measured cell is replaced, so that none outlives the line that names its run.
-    """
+
+def with_predictions(page: str, runs: Sequence[store.Run]) -> str:
+    rows = {row.key: row for run in runs for row in run.rows if row.code}
+    if not (compiled := [headline for headline in HEADLINES if headline.key in rows]):
+        raise UsageError("no row of the page was compiled")
+    found = {one.row.key: one for run in runs for one in forecasts.among(run.rows)}
+    for headline in compiled:
+        cells = _predicted_cells(headline, found.get(headline.key))
+        cells["Roofline"] = numbers.duration(rows[headline.key].floor_ms)
+        page = _filled(page, headline.title, cells)
+    if any(headline in KERNEL_HEADLINES for headline in compiled):
+        page = _with_provenance(page, "Predicted", ["for an H100 SXM, " + _when(runs[0])])
+    return page
+
+
+def _predicted_cells(headline: Headline, one: forecasts.Forecast | None) -> dict[str, str]:
+    if not one or headline.rate not in UNITS:
+        return dict.fromkeys((*PREDICTED_COLUMNS, "Bound by"), "")
+    ours = dataclasses.replace(one, unit=UNITS[headline.rate])
+    theirs = ""
+    if one.baseline:  # XLA's time is applied to our row's work, so that the two rates compare.
+        row = dataclasses.replace(one.row, prediction=one.baseline.prediction)
+        theirs = _rate(forecasts.Forecast(row, one.baseline.prediction, ours.unit))
+    cells = dict(zip(PREDICTED_COLUMNS, [_rate(ours), theirs, one.call or ""], strict=True))
+    return cells | {"Bound by": "" if one.refusal else table.escape(one.prediction["limit"])}
+
+
+def _rate(one: forecasts.Forecast) -> str:
+    return forecasts.with_range(one.figure, one.unit) or forecasts.ROOFLINE_ONLY
+
+
+def with_measurements(page: str, runs: Sequence[store.Run]) -> str:
+    """Replaces every measured cell, so that none outlives the line that names its run."""
     rows = {row.key: row for run in runs for row in run.rows if verdicts.timed(row)}
     if not any(headline.key in rows for headline in HEADLINES):
         raise UsageError("no row of the page was timed")
-    lines = page.split("\n")
     for headline in HEADLINES:
-        cells = ["", ""]
+        cells = {"Measured": "", "Speedup": ""}
         if row := rows.get(headline.key):
             rate = numbers.figure((vars(row) | row.extra)[headline.rate])
             unit = UNITS.get(headline.rate) or extras.heading(headline.rate)
             flagged = " (flagged)" if row.warnings else ""
-            cells[0] = f"{numbers.duration(row.time_ms)}, {rate} {unit}{flagged}"
-            cells[1] = numbers.ratio(row.speedup)
-        _fill(lines, headline.title, -2, cells)
-    provenance = "; ".join(dict.fromkeys(map(_provenance, runs)))
-    return PROVENANCE.sub(lambda _: f"**Measured:** {provenance}.", "\n".join(lines))
+            cells["Measured"] = f"{numbers.duration(row.time_ms)}, {rate} {unit}{flagged}"
+            cells["Speedup"] = numbers.ratio(row.speedup)
+        page = _filled(page, headline.title, cells)
+    return _with_provenance(page, "Measured", [f"on {run.device}, {_when(run)}" for run in runs])
 
 
-def inspected(page: str, runs: Sequence[store.Run]) -> str:
-    """Returns the page with new floors, predictions and counts of instructions."""
-    rows = {row.key: row for run in runs for row in run.rows if row.code}
-    if not (found := [headline for headline in HEADLINES if headline.key in rows]):
-        raise UsageError("no row of the page was compiled")
-    lines = page.split("\n")
-    for headline in found:
-        row = rows[headline.key]
-        prediction = row.prediction or {}
-        cells = [numbers.duration(row.floor_ms), numbers.duration(prediction.get("time_ms"))]
-        cells.append(numbers.percent(prediction.get("slot_use")))
-        pair = [
-            rows.get(headline.key._replace(impl=impl)) for impl in ("pallas_as_jax", "jax_pallas")
-        ]
-        for key in ("instructions_per_mflop", "loader_instructions"):
-            counts = [f"{x.code[key]:.0f}" for x in pair if x and x.code and x.code[key]]
-            cells.append(" / ".join(counts) if len(counts) == 2 else "")
-        _fill(lines, headline.title, 2, cells, spare=2)
-    return "\n".join(lines)
+def with_headlines(readme: str, page: str) -> str:
+    """Copies a few of the page's lines into the README, without the columns that are empty."""
+    if not README_TABLE.search(readme):
+        raise UsageError("the README needs the lines <!-- headlines --> and <!-- /headlines -->")
+    lines = [_find(page, title)[1] for title in README_TITLES]
+    columns = [name for name in README_COLUMNS if any(line[name] for line in lines)]
+    body = [_joined([line[name] for name in columns]) for line in lines]
+    written = "\n".join([_joined(columns), "|---" * len(columns) + "|", *body, ""])
+    return README_TABLE.sub(lambda _: written, readme)
 
 
-def _fill(lines: list[str], title: str, start: int, cells: Sequence[str], spare: int = 0) -> None:
-    """Writes as many cells from column `start` on as fit before the last `spare` columns."""
-    found = [i for i, line in enumerate(lines) if line.startswith(f"| {title} |")]
+def _find(page: str, title: str) -> tuple[str, dict[str, str]]:
+    """Returns a headline's line on the page, and its cells by the names of their columns."""
+    found = [
+        (line, dict(zip(_split(block[0]), _split(line), strict=True)))
+        for block in map(str.splitlines, re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE))
+        for line in block
+        if line.startswith(f"| {title} |")
+    ]
     if len(found) != 1:
         raise UsageError(f"the page needs one table line for {title!r}")
-    old = [cell.strip() for cell in lines[found[0]].split("|")[1:-1]]
-    for column, cell in zip(range(start % len(old), len(old) - spare), cells, strict=False):
-        old[column] = cell
-    lines[found[0]] = "".join(f"| {cell} " if cell else "| " for cell in old) + "|"
+    return found[0]
 
 
-def _provenance(run: store.Run) -> str:
-    context = run.context
-    return table.escape(
-        f"on {context['device']}, {str(context.get('date'))[:10]}, "
-        f"at commit {(context.get('commit') or 'unknown')[:7]}, "
-        f"with JAX {context.get('versions', {}).get('jax')}"
-    )
+def _filled(page: str, title: str, cells: Mapping[str, str]) -> str:
+    """Writes those of the cells for which the headline's table has a column."""
+    line, old = _find(page, title)
+    return page.replace(line, _joined([cells.get(name, cell) for name, cell in old.items()]))
+
+
+def _split(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def _joined(cells: Sequence[str]) -> str:
+    return "".join(f"| {cell} " if cell else "| " for cell in cells) + "|"
+
+
+def _with_provenance(page: str, word: str, sources: Sequence[str]) -> str:
+    line = f"**{word}:** {table.escape('; '.join(dict.fromkeys(sources)))}."
+    return re.sub(rf"^\*\*{word}:\*\* .*$", lambda _: line, page, flags=re.MULTILINE)
+
+
+def _when(run: store.Run) -> str:
+    date, commit = str(run.context.get("date"))[:10], run.context.get("commit") or "unknown"
+    return f"{date}, at commit {commit[:7]}, with JAX {run.context.get('versions', {}).get('jax')}"
+
+
+def _load(path: str) -> store.Run:
+    run = store.load(path)
+    if run.context.get("mode") == "inspect":
+        if run.compiled_for(run.rows) != "H100":
+            raise UsageError(f"{path} was not compiled for an H100, as the page's figures are")
+    elif not run.context.get("card") or run.context.get("mode") != "bench":
+        raise UsageError(f"{path} is no benchmark run on a Hopper card")
+    return run
 
 
 def main(arguments: Sequence[str]) -> int:
     values = flags.FlagValues()
-    flags.DEFINE_string("page", str(PAGE), "The file to rewrite.", flag_values=values)
-    if not (paths := command_line.parse(values, arguments, __doc__)):
-        raise UsageError("name at least one run folder or results.json")
-    runs = [store.load(path) for path in paths]
-    compiled = [run for run in runs if run.context.get("mode") == "inspect"]
-    timed = [run for run in runs if run.context.get("mode") != "inspect"]
-    for path, run in zip(paths, runs, strict=True):
-        if run.context.get("mode") == "inspect":
-            if run.compiled_for(run.rows) != "H100":
-                raise UsageError(f"{path} was not compiled for an H100, as the page's figures are")
-        elif not run.context.get("card") or run.context.get("mode") != "bench":
-            raise UsageError(f"{path} is no benchmark run on a Hopper card")
-    page = pathlib.Path(values.page)
+    flags.DEFINE_bool("predict", False, "Predict the headline kernels first.", flag_values=values)
+    for name, path in (("page", "docs/performance.md"), ("readme", "README.md")):
+        flags.DEFINE_string(name, str(ROOT / path), "A file to rewrite.", flag_values=values)
+    runs = [_load(path) for path in command_line.parse(values, arguments, __doc__)]
+    if values.predict:
+        with tempfile.TemporaryDirectory() as logdir:
+            runs += predict(logdir)
+    if not runs:
+        raise UsageError("give --predict, or name at least one run folder or results.json")
+    page, readme = pathlib.Path(values.page), pathlib.Path(values.readme)
     text = page.read_text(encoding="utf-8")
-    text = inspected(text, compiled) if compiled else text
-    write_atomically(page, updated(text, timed) if timed else text)
-    print(f"Updated {page}")
+    if compiled := [run for run in runs if run.context.get("mode") == "inspect"]:
+        text = with_predictions(text, compiled)
+    if timed := [run for run in runs if run.context.get("mode") != "inspect"]:
+        text = with_measurements(text, timed)
+    write_atomically(readme, with_headlines(readme.read_text(encoding="utf-8"), text))
+    write_atomically(page, text)
+    print(f"Updated {page} and {readme}")
     return Exit.OK
 
 

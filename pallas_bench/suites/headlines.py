@@ -34,7 +34,7 @@ _TF32_CASE = "f32_matmul_m=1024,n=1024,k=1024,stages=4,tile_m=64,tile_n=128"
 _ATTENTION = "bf16_4x4096x4096x16x16x128_causal"
 _FP8 = "f8_f8_blocks_deepseek_v3_out_m=4096"
 TF32 = Headline("tf32, 1024³", "matmul", _TF32_CASE, "tflops", "pallas_auto")
-HEADLINES = [
+KERNEL_HEADLINES = [
     _int8(True, 7040, 12160),
     _int8(True, 64, 12160),
     Headline("bf16, 8192³", "matmul", "bf16_matmul_m=8192,n=8192,k=8192", "tflops"),
@@ -53,6 +53,9 @@ HEADLINES = [
     Headline("bf16×int4, 16×28672×4096", "quantized", "bf16_i4_llama3_8b_gate_up_m=16", "gbps"),
     Headline("FP8 with block scales, 4096×7168×16384", "quantized", _FP8, "tflops"),
     Headline("Grouped bf16, 8192×7168×2048/16", "moe", "bf16_deepseek_v3_down_m=8192", "tflops"),
+]
+HEADLINES = [
+    *KERNEL_HEADLINES,
     # Whole models come last, since each compiles for longer than all of the above.
     Headline("GPT-2 training", "gpt2", "train_gpt2", "tokens_per_s"),
     Headline("GPT-2 decoding", "gpt2", "decode_gpt2", "gbps"),

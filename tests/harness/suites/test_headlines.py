@@ -37,9 +37,12 @@ def test_the_documented_commands_time_every_headline_first():
 
 def update(tmp_path, rows, **context):
     (page := tmp_path / "page.md").write_text(PAGE, "utf-8")
+    (readme := tmp_path / "readme.md").write_text((ROOT / "README.md").read_text("utf-8"), "utf-8")
     store.Recorder(tmp_path, {"mode": "bench", "device": "A|card", **context}, rows)
     command = [sys.executable, ROOT / "benchmarks/update_performance.py", tmp_path]
-    done = subprocess.run([*command, f"--page={page}"], capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, f"--page={page}", f"--readme={readme}"], capture_output=True, text=True
+    )
     return done, page.read_text("utf-8")
 
 
@@ -63,6 +66,7 @@ def test_a_card_fills_only_its_own_cells(tmp_path):
     assert provenance.startswith("**Measured:** on A&#124;card") and "abcdef0," in provenance
     assert matmul.endswith("| 2.00 ms, 123 TFLOP/s | 0.50x |")
     assert training.endswith("| 2.00 ms, 4,567 tokens/s (flagged) | |")
+    assert "| 2.00 ms, 123 TFLOP/s | 0.50x |\n" in (tmp_path / "readme.md").read_text("utf-8")
 
 
 def test_a_cpu_run_is_refused_and_changes_nothing(tmp_path):
@@ -71,22 +75,27 @@ def test_a_cpu_run_is_refused_and_changes_nothing(tmp_path):
     assert "no benchmark run on a Hopper card" in done.stderr
 
 
-def test_an_inspection_fills_the_predicted_cells(tmp_path):
-    def compiled(title, count, impl=None, **fields):
+def test_an_inspection_fills_the_predicted_cells_and_the_readme(tmp_path):
+    def compiled(title, ms, impl=None, **more):
         (one,) = (headline for headline in HEADLINES if headline.title == title)
-        code = {"instructions_per_mflop": count, "loader_instructions": count + 1}
-        return Row(suite=one.suite, case=one.case, impl=impl or one.impl, code=code, **fields)
+        row = Row(suite=one.suite, case=one.case, impl=impl or one.impl, code={"launches": 1})
+        row.prediction = {"time_ms": ms, "low_ms": ms / 2, "high_ms": 2 * ms, "limit": "L2"} | more
+        row.flops, row.floor_ms = 10**12, 4
+        return row
 
     rows = [
-        compiled(
-            "bf16, 8192³", 1, floor_ms=2, prediction={"time_ms": 3, "limit": "L2", "slot_use": 0.5}
-        ),
-        compiled("bf16, 8192³", 10, "pallas_as_jax"),
-        compiled("bf16, 8192³", 20, "jax_pallas"),
-        compiled("GPT-2 training", 1, floor_ms=4),
+        compiled("bf16, 8192³", 1),
+        compiled("bf16, 8192³", 5, "xla"),
+        compiled("tf32, 1024³", 1, refused="it uses atom.cas"),
+        compiled("GPT-2 training", 1),
     ]
-    done, page = update(tmp_path, rows, mode="inspect")
+    done, page = update(tmp_path, rows, mode="inspect", commit="abcdef0123")
     assert done.returncode == 0, done.stderr
-    matmul, training = (line for line in page.split("\n") if line not in PAGE.split("\n"))
-    assert "cuBLAS | 2.00 ms | 3.00 ms | 50% | 10 / 20 | 11 / 21 |" in matmul
-    assert "XLA | 4.00 ms |" in training
+    changed = (line for line in page.split("\n") if line not in PAGE.split("\n"))
+    provenance, refused, matmul, training = changed
+    assert provenance.startswith("**Predicted:** for an H100") and "abcdef0," in provenance
+    assert refused.startswith("| tf32, 1024³ | roofline only | | | | XLA")
+    cells = "| bf16, 8192³ | 1000 TFLOP/s (500-2000) | 200 TFLOP/s (100-400) | predicted faster |"
+    assert matmul.startswith(f"{cells} L2 |") and matmul.endswith("| | |")
+    assert training.endswith("XLA | 4.00 ms | | |")
+    assert f"{cells} fast.cu" in (tmp_path / "readme.md").read_text("utf-8")
