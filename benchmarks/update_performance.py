@@ -86,7 +86,7 @@ def _predicted_cells(headline: Headline, one: forecasts.Forecast | None) -> dict
 
 
 def _rate(one: forecasts.Forecast) -> str:
-    return forecasts.with_range(one.figure, one.unit) or forecasts.ROOFLINE_ONLY
+    return forecasts.with_range(one.figure, one.unit) or one.shortfall
 
 
 def with_measurements(page: str, runs: Sequence[store.Run]) -> str:

@@ -134,20 +134,23 @@ def _one_forecast(one: Forecast) -> str:
 
 
 def _calls(found: Sequence[Forecast]) -> str:
-    def word(one: Forecast) -> str:
-        return one.call or (forecasts.ROOFLINE_ONLY if one.refusal else uncompared)
-
     uncompared = "with no prediction for XLA"
-    counts = collections.Counter(map(word, found))
-    order = (outlook.FASTER, outlook.TOO_CLOSE, outlook.SLOWER, forecasts.ROOFLINE_ONLY, uncompared)
-    return ", against XLA: " + ", ".join(f"{counts[w]:,} {w}" for w in order if counts[w])
+    counts = collections.Counter(one.call or one.shortfall or uncompared for one in found)
+    calls = (outlook.FASTER, outlook.TOO_CLOSE, outlook.SLOWER)
+    words = [word for word in dict.fromkeys([*calls, *counts]) if counts[word]]
+    return ", against XLA: " + ", ".join(f"{counts[word]:,} {word}" for word in words)
 
 
 def _unchecked_card(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
-    simulated = [one for one in found if one.time_ms]
-    if unchecked := [one for one in simulated if not one.prediction.get("checked")]:
-        card = forecasts.card_name(run, unchecked)
-        yield f"No published times exist to check the model on {card}, so its ranges are wider."
+    ranged = [one for one in found if one.time_ms]
+    unchecked = [one for one in ranged if not one.prediction.get("checked")]
+    card = forecasts.card_name(run, unchecked)
+    if len(unchecked) < len(ranged):
+        which = f"{len(unchecked):,} of these predictions"
+    else:
+        which = "these predictions" if len(ranged) > 1 else "this prediction"
+    if unchecked:
+        yield f"No published times exist for {card} to check {which}, so the range is wider."
 
 
 def _prediction_errors(run: Run) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pallas_bench.results.prediction import KernelPrediction, Stall
 TENSOR_CORES = "tensor cores"
 MAX_KERNELS, FEW_KERNELS = 24, 4  # Of one row. A whole model may have hundreds.
 MAX_STALLS, MAX_RESOURCES = 3, 3
-MAX_NAME, MAX_SOURCE = 24, 88
+MAX_NAME, MAX_SOURCE = 36, 88
 LEAST_SHARE = 0.05  # A resource or a stall with less of the time is left out.
 
 
@@ -76,7 +76,8 @@ def _kernels(found: Sequence[Forecast], most: int) -> Table:
 
 
 def _name(kernel: KernelPrediction) -> str:
-    return extras.printable(kernel["name"][:MAX_NAME])
+    name = extras.printable(kernel["name"])
+    return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 3]}..."
 
 
 def _busy(kernel: KernelPrediction) -> str:

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pallas_bench.report import forecasts
-from pallas_bench.report.forecasts import ROOFLINE_ONLY, Forecast
+from pallas_bench.report.forecasts import Forecast
 from pallas_bench.results import numbers
 from pallas_bench.results.figure import colour, finish, log_axis
 from pallas_bench.results.outlook import Estimate
@@ -55,7 +55,7 @@ def _draw_rates(axes: Axes, placed: dict[float, Forecast], unit: str) -> None:
             axes.text(rate.high, y, f"  {numbers.figure(rate.value)}", va="center", fontsize=7)
         else:
             beside_axis = axes.get_yaxis_transform()
-            text = f"{one.row.impl}: {ROOFLINE_ONLY}"
+            text = f"{one.row.impl}: {one.shortfall}"
             axes.text(0.01, y, text, transform=beside_axis, va="center", fontsize=7)
     values = [one.figure.value for one in placed.values() if one.figure]
     if not values:

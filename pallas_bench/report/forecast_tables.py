@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from pallas_bench.report import breakdown, cells, extras, forecasts
-from pallas_bench.report.forecasts import ROOFLINE_ONLY, Forecast
+from pallas_bench.report.forecasts import Forecast
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, Run, by_case, numbers, outlook
 
@@ -87,7 +87,7 @@ def _title(run: Run, found: Sequence[Forecast]) -> str:
 
 
 def _figure(one: Forecast, unit: str = "") -> str:
-    return forecasts.with_range(one.figure, unit) or ROOFLINE_ONLY
+    return forecasts.with_range(one.figure, unit) or one.shortfall
 
 
 def _limit(one: Forecast) -> str:

@@ -13,7 +13,7 @@ from pallas_kernels.hardware import CARDS, H100
 
 type Unit = Literal["TFLOP/s", "GB/s", "µs"]
 
-ROOFLINE_ONLY = "roofline only"
+ROOFLINE_ONLY, INCOMPLETE = "roofline only", "incomplete"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +53,22 @@ class Forecast:
         return floor / self.time_ms.value if floor and self.time_ms else None
 
     @property
+    def shortfall(self) -> str:
+        """What stands in place of a figure, if the prediction has none."""
+        if not self.prediction.get("refused"):
+            return ""
+        # With every kernel predicted, it is the number of launches that is unknown.
+        launched = self.prediction.get("kernels")
+        whole = launched and not any(kernel.get("refused") for kernel in launched)
+        return INCOMPLETE if whole else ROOFLINE_ONLY
+
+    @property
     def refusal(self) -> str | None:
         """A sentence that names what the simulator does not model, if it refused."""
         if not (refused := self.prediction.get("refused")):
             return None
         time = numbers.duration(self.prediction["time_ms"])
-        return f"{ROOFLINE_ONLY}, {time}: {refused.rstrip('.')}"
+        return f"{self.shortfall}, {time}: {refused.rstrip('.')}"
 
 
 def among(rows: Iterable[Row]) -> list[Forecast]:

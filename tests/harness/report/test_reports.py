@@ -169,7 +169,7 @@ def test_a_users_kernel_gets_its_figures_its_kernels_and_their_stalls():
     assert answer.lines(run)[1:3] == [
         "Not run on a GPU. For H100, it is predicted at 725 TFLOP/s (660-806), bound by tensor "
         "cores, and XLA at 532 (484-591): predicted faster.",
-        "No published times exist to check the model on H100, so its ranges are wider.",
+        "No published times exist for H100 to check this prediction, so the range is wider.",
     ]
     text = console(run)
     assert "pallas 725 TFLOP/s (660-806) 189 µs 1.36x (1.12-1.67) predicted faster" in text
