@@ -12,7 +12,7 @@ from pallas_bench.results.verdicts import Standing
 __all__: list[str] = []
 
 USAGE = """
-Accepts a run's times and counts, so that --baseline=LOGDIR/latest compares with them from now on.
+Accepts a run's times, predictions and counts, so that --baseline=LOGDIR/latest compares with them.
 
 Usage: python -m pallas_bench.accept RUN
 

@@ -14,15 +14,15 @@ from pallas_bench.results import store, verdicts
 __all__: list[str] = []
 
 USAGE = """
-Judges each timed row by its time, and each other Pallas row by its counts.
+Judges each timed row by its time, and each other Pallas row by its predicted time and its counts.
 
 Usage: python -m pallas_bench.compare OLD NEW [flags]
 
 OLD and NEW are run folders, or their results.json. As OLD, LOGDIR/latest passes over runs that
 failed.
 
-Exit status: 0 fine; 1 bad input; 2 a row of NEW failed or was not checked; 3 a row is slower or
-missing, a count grew, or no row or no kernel could be judged.
+Exit status: 0 fine; 1 bad input; 2 a row of NEW failed or was not checked; 3 a row is slower,
+predicted slower, incomparable or missing, a count grew, or no row or no kernel could be judged.
 """
 
 

@@ -1,9 +1,11 @@
 """The harness as a function call: `run` for the whole command, and `bench` for one function."""
 
+import contextlib
 import dataclasses
+import functools
 import html
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -21,6 +23,8 @@ from pallas_bench.report import answer, table
 from pallas_bench.results.rows import Row
 from pallas_bench.suites import Origin
 from pallas_bench.worker import checking
+from pallas_kernels.hardware import Card
+from pallas_kernels.tuning import identity_of
 
 SUITE = "notebook"
 # What `bench` passes on to its `Case`, and the flags that make sense within one process.
@@ -76,44 +80,67 @@ def bench(
     /,
     *arrays: Any,
     baseline: Callable[..., Any] | None = None,
+    configs: Sequence[Any] = (),
     **settings: Any,
 ) -> Results:
     """Checks `fn(*arrays)` against `baseline(*arrays)` and times both, in this process.
 
-    Without a card, a Pallas kernel is compiled and emulated, and gets no time. Nothing is saved.
+    Without a card, a Pallas kernel is compiled and emulated, and its time is only predicted.
+    Nothing is saved.
 
     Args:
       baseline: The same computation in JAX ops. Without it or a `reference`, nothing is checked,
         and the status of a Pallas kernel is 2.
+      configs: Instances of a dataclass, each of which `fn` is given as `config=` in a row of its
+        own. The rows are ranked by time, or without a card by predicted time.
       **settings: These fields of `Case`: reference, flops, bytes, tolerance, scale, precision,
         clock and title. These flags: mode, card, cache, seed, max_time, benchmark_repetitions and
         min_speedup.
 
     Returns:
-      The rows, `fn`'s first. A wrong result or a hazard is a row's `status`; other errors raise.
+      The rows, `fn`'s first. A wrong result or a hazard is a row's `status`; other errors raise,
+      unless they belong to one of `configs`.
     """
     if unknown := [name for name in settings if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
-        known = ", ".join(("baseline", *CASE_KEYS, *BENCH_FLAGS))
+        known = ", ".join(("baseline", "configs", *CASE_KEYS, *BENCH_FLAGS))
         raise TypeError(f"bench has no keyword {unknown[0]!r}; it takes {known}")
     flags = [text for name in BENCH_FLAGS for text in _as_flags(name, settings.get(name))]
     request = command_flags.parse(flags, needs_cases=False)
     if request.options.mode == "tune":
-        raise ValueError("bench takes no configs to tune; give a Case to pallas_bench.run")
+        raise ValueError(
+            "bench ranks its configs= and stores nothing; to tune, use pallas_bench.run"
+        )
     fields = {name: settings[name] for name in CASE_KEYS if name in settings}
     if not (baseline or fields.get("reference")):
         fields["expected"] = checking.nothing_to_compare
     others = [Impl(BASELINE, baseline)] if baseline else []
     name = getattr(getattr(fn, "func", fn), "__name__", "function").strip("<>")
-    case = Case(name, arrays, [Impl("jax", fn), *others], slowest_call=1e9, **fields)
-    card = request.options.target(device.probe().card)
-    with compiler.tracing_for(card) if compiler.available() else pk.target(card):
-        traced = jax.jit(lambda *xs: fn(*xs)).trace(*case.inputs)
-    own = Impl("pallas" if requirements.holds_kernel(traced.jaxpr) else "jax", fn)
+    own = Impl("jax", fn, configs=tuple(configs))
+    case = Case(name, arrays, [own, *others], slowest_call=1e9, **fields)
+    traced = _trace(own, case, request.options.target(device.probe().card))
+    if requirements.holds_kernel(traced.jaxpr):
+        own = dataclasses.replace(own, name="pallas", kind="pallas")
     least_bytes = case.bytes or tree_bytes((case.inputs, traced.out_info))
     case = dataclasses.replace(case, impls=[own, *others], bytes=least_bytes)
-    variants = selection.variants_of(Origin(SUITE, pickled=b""), case)
+    first, *variants = selection.variants_of(Origin(SUITE, pickled=b""), case)
+    swept = [first.fixing(identity_of(config)) for config in own.configs] or [first]
+    variants = [*{variant.name: variant for variant in swept}.values(), *variants]
     outcome = runner.execute_here(variants, request)
     return Results(outcome)
+
+
+def _trace(impl: Impl, case: Case, card: Card) -> jax.stages.Traced:
+    """Traces a function under the first of its configs that it accepts."""
+    *earlier, last = [functools.partial(impl.fn, config=x) for x in impl.configs] or [impl.fn]
+
+    def trace(fn: Callable[..., Any]) -> jax.stages.Traced:
+        with compiler.tracing_for(card) if compiler.available() else pk.target(card):
+            return jax.jit(lambda *xs: fn(*xs)).trace(*case.inputs)
+
+    for fn in earlier:
+        with contextlib.suppress(Exception):  # That config's row will show the error.
+            return trace(fn)
+    return trace(last)
 
 
 def _as_flags(name: str, value: object) -> list[str]:

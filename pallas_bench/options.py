@@ -62,7 +62,9 @@ def as_list_flag(items: Iterable[object]) -> str:
     return line.getvalue()
 
 
-def parse_threshold(text: str) -> float:
+def parse_threshold(text: str | None) -> float | None:
+    if text is None:
+        return None
     percent = text.strip().endswith("%")
     try:
         value = float(text.strip().removesuffix("%"))
@@ -154,16 +156,19 @@ class Options:
         "string", None, "Tuned configs' file, or off. Default: ~/.cache/pallas_kernels/tuning.json."
     )
     tune_candidates: int | None = _flag(
-        "integer", None, "Configs to try per problem: 24 on a card, 2 without.", lower_bound=1
+        "integer", None, "Configs to try per problem: 24 on a card, 8 without.", lower_bound=1
     )
     baseline: str | None = _flag(
         "string", None, "Judge this run against a saved one. LOGDIR/latest passes over failed runs."
     )
-    threshold: float = _flag(
-        "string", "5%", "The least change in a time or count, as 5% or 0.05.", parse_threshold
+    threshold: float | None = _flag(
+        "string",
+        None,
+        "The least change that counts, as 5% or 0.05. Default: 5%, and 10% for a predicted time.",
+        parse_threshold,
     )
     force: bool = _flag(
-        "bool", False, "Compare with an unfinished run, another device or other work."
+        "bool", False, "Compare with an unfinished run, another device or simulator, or other work."
     )
     min_speedup: float | None = _flag(
         "float", None, "Fail if a Pallas row's speedup over XLA is below this."

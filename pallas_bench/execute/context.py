@@ -39,6 +39,7 @@ def describe(device: Device, options: Options, origins: Sequence[Origin]) -> dic
         "platform": device.platform,
         "card": card and dataclasses.asdict(card) | {"smem_bytes": card.arch.smem_bytes},
         "target": options.target(card).name,
+        "predictor_hash": fingerprints.of_predictor(options.target(card)),
         "driver": device.driver,
         "commit": commit,
         "dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pallas_bench import suites
 from pallas_bench.options import Options
 from pallas_kernels import tuning
+from pallas_kernels.hardware import Card
 
 OUR_PACKAGES = ("pallas_bench", "pallas_kernels", "pallas_models")
 CODE_SUFFIXES = (".py", ".so")
@@ -52,6 +53,13 @@ def take(
     if own := [origin for origin in origins if not origin.built_in]:
         found |= _hash_user_code(own, {*OUR_PACKAGES, *versioned, *sys.stdlib_module_names})
     return found
+
+
+def of_predictor(card: Card) -> str:
+    """Returns a hash of all that turns machine code into a predicted time on this card."""
+    package = pathlib.Path(suites.__file__).parents[1]
+    files = [*_walk(str(package / "simulator")), *_walk(str(package / "predict"))]
+    return _hash(card, _hash_files([*files, package / "codegen" / "launches.py"]))
 
 
 def _hash_user_code(origins: Sequence[suites.Origin], known: set[str]) -> dict[str, str]:

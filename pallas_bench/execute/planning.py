@@ -1,7 +1,8 @@
 """Turns the chosen variants into tasks, according to what this machine can run.
 
 A card from Ampere on checks and times every row. On any other machine, a Pallas row is compiled
-at full size and emulated at a small one, and only the other rows are timed.
+at full size and emulated at a small one, and only the other rows are timed. Either way, kernels and
+their baselines are compiled afterwards, for their predicted times.
 """
 
 import dataclasses
@@ -226,17 +227,19 @@ class Planner:
             return
         for batch in itertools.batched([*kernels, *_baseline(variants)], ROWS_PER_HOST_TASK):
             task = self.task("compile", batch[0], [self.row(variant) for variant in batch])
-            checks = tuple(check for variant in batch for check in self._inspect_checks(variant))
+            checks = tuple(check for variant in batch for check in self.checks(variant))
             plan.reserve(*task.rows)
             plan.on_host.append(dataclasses.replace(task, checks=checks))
 
-    def _inspect_checks(self, variant: Variant) -> Iterator[Task]:
-        if variant.impl.kind != "pallas" or not self._emulates(variant.impl):
+    def checks(self, variant: Variant) -> Iterator[Task]:
+        """Yields the tasks that check one kernel without a card."""
+        impl = variant.impl
+        if impl.kind != "pallas" or not self._emulates(impl) or interpreter_gap(impl, self.card):
             return
         if can_interpret(variant.case):
             small = self.row(variant, stand_in_of(variant.case), interpreted=True)
             yield self.task("measure", variant, [small])
-        if _needs_sample(variant):
+        if compiler.available() and _needs_sample(variant):
             yield self.task("verify", variant, [self.row(variant, interpreted=True)])
 
     def _plan_verify(self, plan: RunPlan, variants: Sequence[Variant]) -> None:
@@ -279,8 +282,7 @@ class Planner:
         plan.reserve(*map(self.row, variants))
 
         compiled = _kernels(variants)
-        # A card counts the baseline's launches itself, and a whole model takes minutes to compile.
-        if cardless and compiler.available() and not (case.counts or case.on_cpu):
+        if self._predicts_baseline(case):
             compiled += _baseline(variants)
         plan.on_host += self._host_tasks("compile", first, [*map(self.row, compiled)])
 
@@ -308,6 +310,11 @@ class Planner:
                 plan.on_device.append(task)
             else:
                 plan.time_once(sized(case, rows[0].case), task)
+
+    def _predicts_baseline(self, case: Case) -> bool:
+        """Whether a card matters to this case. One with no kernel may be meant for any device."""
+        for_a_card = self.options.card != "auto" or any(x.kind == "pallas" for x in case.impls)
+        return for_a_card and self.card.known and compiler.available() and not case.data_parallel
 
     def _plan_small_checks(self, plan: RunPlan, kernels: Sequence[Variant]) -> list[Row]:
         """Returns the rows that check these kernels without a card, on a stand-in if need be."""
@@ -406,10 +413,21 @@ def combine(measured: Row | None, compiled: Row | None) -> Row:
         if measured.status in ("unsupported", "skipped") and compiled.code:
             row = dataclasses.replace(compiled)
             row.mark_unchecked(measured.message)
+            if not row.counters:
+                row.take_counts(measured)
             return row
     if (compiled.code or {}).get("overwritten_registers") and not measured.failed:
         return compiled  # It is a race, although the calls that were checked came out right.
-    row = dataclasses.replace(measured, code=compiled.code)
+    row = dataclasses.replace(measured, code=compiled.code, program_hash=compiled.program_hash)
+    row.prediction = compiled.prediction or measured.prediction
+    if compiled.counters:  # The simulator's, which cover the whole launch.
+        row.take_counts(compiled)
+    if compiled.inferred:  # A row that was too slow to time has not been traced.
+        row.flops, row.precision, row.inferred = (
+            compiled.flops,
+            compiled.precision,
+            compiled.inferred,
+        )
     row.take_warnings(compiled)
     if compiled.failed:  # A timing stands, even if its code could not be read.
         row.warn(f"could not read its code: {compiled.message}")

@@ -23,7 +23,7 @@ from pallas_bench.execute.supervisor import SupervisedProcess
 from pallas_bench.measure.device import Device
 from pallas_bench.results import Row
 from pallas_bench.results.rows import Status
-from pallas_bench.worker import measuring, messages
+from pallas_bench.worker import measuring, messages, predicting
 from pallas_bench.worker.tasks import Task
 
 START_SECONDS = 180
@@ -80,6 +80,9 @@ class Attempt:
     wall_rows: list[Row] = dataclasses.field(default_factory=list)
     tracing: bool = False  # The profiler is running now.
     after_a_trace: bool = False  # The process has run the profiler for an earlier task.
+    # The rows that it has compiled, by name. The one that it is `predicting` lacks only that.
+    compiled: dict[str, Row] = dataclasses.field(default_factory=dict)
+    predicting: Row | None = None
 
 
 @dataclasses.dataclass
@@ -137,7 +140,15 @@ class Worker:
                 return rows + self._attempt(task, attempt)
             except WorkerFailure as failure:
                 self.close()
-                if stopped := self._reason_to_stop(failure):
+                stopped = self._reason_to_stop(failure)
+                if attempt.predicting and stopped:
+                    attempt.predicting.pending = [task.action]
+                elif attempt.predicting:
+                    attempt.predicting.warn(f"{predicting.NOT_PREDICTED}: {failure.message}")
+                rows += attempt.compiled.values()
+                others = tuple(row for row in task.rows if row.impl not in attempt.compiled)
+                task = dataclasses.replace(task, rows=others)
+                if stopped:
                     kept = _on_wall_clock(attempt.wall_rows, stopped)
                     return rows + (kept or [row.stopped(stopped) for row in task.rows])
                 died = isinstance(failure, WorkerDied)
@@ -202,7 +213,7 @@ class Worker:
             self._connection.send(task)
 
         case_limit, phase_seconds = Limit.from_now(task.options.timeout), task.options.phase_timeout
-        profiler_broken = False
+        profiler_broken, left = False, task.options.timeout
         while True:
             phase_limit = Limit.from_now(phase_seconds or math.inf)
             match self._receive(min(case_limit, phase_limit)):
@@ -216,6 +227,14 @@ class Worker:
                     phase_seconds, attempt.tracing = task.options.phase_timeout, False
                 case messages.ProfilerBroken():
                     profiler_broken = True
+                case messages.PredictionStarting(row, seconds):
+                    attempt.predicting = attempt.compiled[row.impl] = row
+                    # A prediction has a limit of its own, so that it costs no row its time.
+                    left = case_limit.deadline - time.monotonic()
+                    case_limit = Limit.from_now(min(seconds, task.options.timeout))
+                case messages.PredictionEnded(row):
+                    attempt.predicting, attempt.compiled[row.impl] = None, row
+                    case_limit = Limit(time.monotonic() + left, task.options.timeout)
                 case messages.Finished(rows):
                     break
         if profiler_broken:  # Only a new process can trace again.

@@ -59,16 +59,21 @@ def duplicate(tree: Any) -> Any:
     return jax.tree.map(leaf, tree)
 
 
+def sets_for_a_cold_cache(set_bytes: int, cache_bytes: int | None) -> int | None:
+    """Returns how many sets of arguments total three times the cache, unless that is too many."""
+    if not (cache_bytes and set_bytes):
+        return None
+    count = math.ceil(3 * cache_bytes / set_bytes)
+    return count if count <= MAX_SETS and (count - 1) * set_bytes <= MAX_SET_BYTES else None
+
+
 def rotation(
     args: Sequence[Any], cache_bytes: int | None
 ) -> tuple[list[Sequence[Any]], CacheState]:
     """Returns sets of arguments to call with in turn, and the state that they keep the cache in.
 
-    The sets total three times the cache. If that would take too many, there is only one set, and
-    the cache is warm.
+    If a cold cache would take too many sets, there is only one, and the cache is warm.
     """
-    size = tree_bytes(args)
-    count = math.ceil(3 * cache_bytes / size) if cache_bytes and size else MAX_SETS + 1
-    if count > MAX_SETS or (count - 1) * size > MAX_SET_BYTES:
+    if not (count := sets_for_a_cold_cache(tree_bytes(args), cache_bytes)):
         return [args], "warm"
     return [args, *(duplicate(args) for _ in range(count - 1))], "cold"

@@ -58,14 +58,14 @@ def _how(run: Run, kernel: Kernel) -> str:
     assert check
     if check.checked_on == "card":
         return f"checked on {check.device or run.device}"
-    size = " on a small stand-in" if check.stands_in_for else ""
-    if check.counted_on and check.counted_on != kernel.row.shape:
-        size = " on a sample of blocks" if check.sampled else " on a small stand-in"
+    size = {"sample": " on a sample of blocks", "stand_in": " on a small stand-in"}.get(
+        "stand_in" if check.stands_in_for else check.checked_size or "full", ""
+    )
     if "kernels" in (check.coverage or {}):
         size = " as a small stand-in, and kernel by kernel under the full size's configs"
     elif check is kernel.row and kernel.stand_in and kernel.stand_in.status == "ok":
         size = f" on a small stand-in and{size or ' at full size'}"
-    if check.checked_on == "emulator" or check.counters:
+    if check.checked_on == "emulator" or check.counted_by == "emulator":
         return f"compiled for {run.compiled_for([kernel.row])} and run in the PTX emulator{size}"
     return f"run in JAX's interpreter{size}"
 

@@ -1,35 +1,45 @@
-"""What `--config` found: each case's combinations, ranked by time or else by prediction."""
+"""What a sweep of configs found: each case's configs, ranked by time or else by prediction."""
 
 import dataclasses
+import functools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pallas_kernels
-from pallas_bench.results import Key, Row, Run, by_case, numbers
+from pallas_bench.results import Key, Row, Run, by_case, numbers, outlook, ranking
+from pallas_bench.results.plain import without_controls
+
+MAX_NAMED = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """The rows of one case's `--config` combinations. Unless `measured`, predictions rank them."""
+    """The rows of one case's configs. Unless they were `measured`, predictions rank them."""
 
     rows: list[Row]
     measured: bool
 
+    @functools.cached_property
+    def ranked(self) -> list[Row]:
+        """The rows that have a time to be ranked by, the fastest first."""
+        if not self.measured:
+            return ranking.by_prediction(self.rows)
+        timed = [row for row in self.rows if row.status == "ok" and row.time_ms]
+        return sorted(timed, key=lambda row: row.time_ms or 0)
+
     def ms(self, row: Row) -> float | None:
-        if row.status not in ("ok", "compiled"):
+        if not any(row is other for other in self.ranked):
             return None
-        if self.measured:
-            return row.time_ms
-        # The model knows nothing of spills, so its time would be far too good.
-        return None if row.code_fault else (row.prediction or {}).get("time_ms")
+        return row.time_ms if self.measured else ranking.predicted_ms(row)
 
     @property
     def winner(self) -> Row | None:
-        return min(filter(self.ms, self.rows), key=lambda row: self.ms(row) or 0, default=None)
+        return next(iter(self.ranked), None)
 
 
 def sweeps(run: Run) -> Iterator[Sweep]:
-    if not run.flags.get("config"):
+    """Yields a sweep for each case that was run under `--config`, or by `bench(configs=)`."""
+    if run.context.get("mode") in ("verify", "tune"):
         return
     wrong = {row.full_size_key: row for row in run.rows if row.stands_in_for and row.failed}
     swept = [r for r in run.rows if r.kind == "pallas" and r.overrides and not r.stands_in_for]
@@ -44,16 +54,46 @@ def _with_failure(row: Row, wrong: dict[Key, Row]) -> Row:
 
 
 def winners_as_python(run: Run) -> str:
-    """Returns the winner of each `--config` sweep or tuning search, as Python to paste."""
-    found = [
-        (r, f"fastest, {numbers.duration(r.time_ms)}") for r in run.rows if r.trial == "winner"
-    ]
-    found = [(row, how) for row, how in found if not row.interpreted]
+    """Returns the best config of each sweep or tuning search, as Python to paste."""
+    # An earlier release's run may have a winner that was timed in the emulator.
+    found = [_measured(row) for row in run.rows if row.trial == "winner" and not row.interpreted]
+    for best in (row for row in run.rows if row.trial == "predicted_best"):
+        search = best.suite, best.case, best.impl_name
+        tried = [row for row in run.rows if row.trial == "candidate"]
+        tried = [row for row in tried if (row.suite, row.case, row.impl_name) == search]
+        found.append(_predicted(ranking.by_prediction(tried) or [best]))
     for sweep in sweeps(run):
-        if winner := sweep.winner:
-            how = "fastest" if sweep.measured else "not measured; best by prediction"
-            found.append((winner, f"{how}, {numbers.duration(sweep.ms(winner))}"))
-    return "\n".join(f"# {r.case}\n# {how}\n{_assignment(r)}" for r, how in found)
+        if sweep.winner:
+            found.append(_measured(sweep.winner) if sweep.measured else _predicted(sweep.ranked))
+    return "\n".join(found)
+
+
+def _measured(row: Row) -> str:
+    return _with_comments(row, [f"fastest, {numbers.duration(row.time_ms)}"])
+
+
+def _predicted(ranked: Sequence[Row]) -> str:
+    best = ranked[0]
+    estimate = outlook.time_ms(best.prediction)
+    assert estimate
+    ms, low, high = map(numbers.duration, estimate)
+    comments = [f"not measured; best by prediction, {ms} ({low} to {high})"]
+    if close := ranking.too_close(ranked):
+        comments.append("too close to call between this and:")
+        comments += [f"  {_label(row)}" for row in close[:MAX_NAMED]]
+        comments += [f"  and {len(close) - MAX_NAMED} more"] if len(close) > MAX_NAMED else []
+    if best.why_unchecked and not best.checked_on:
+        comments.append(f"not checked at this size: {best.why_unchecked}")
+    return _with_comments(best, comments)
+
+
+def _label(row: Row) -> str:
+    return f"{row.config_label or row.impl}, {numbers.duration(ranking.predicted_ms(row))}"
+
+
+def _with_comments(row: Row, comments: Sequence[str]) -> str:
+    lines = "\n".join(map(without_controls, [row.case, *comments])).splitlines()
+    return "\n".join([*(f"# {line}" for line in lines), _assignment(row)])
 
 
 def _assignment(row: Row) -> str:

@@ -66,7 +66,7 @@ def ranked_configs(run: Run, rows: Sequence[Row]) -> Table:
         call: str | None = outlook.call(row.prediction, first.prediction) if first else None
         if first and first.config == row.config:
             call = "the best"
-        elif row.code_fault:
+        elif row.grave_code_fault:
             call = "not ranked"
         shown = [row.config_label or "", str((row.config or {}).get("panel", ""))]
         shown += [_figure(one, one.unit), call or "", _limit(one)]

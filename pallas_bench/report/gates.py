@@ -9,17 +9,21 @@ import rich.text
 from pallas_bench.errors import Exit
 from pallas_bench.report import summary, table
 from pallas_bench.report.table import Line, Table
-from pallas_bench.results import Key, Run, counts, numbers
+from pallas_bench.results import Key, Row, Run, compiled, numbers
 from pallas_bench.results.completeness import Shortfall
 from pallas_bench.results.speedup_gate import SpeedupGate
-from pallas_bench.results.verdicts import JUDGED, Comparison, Verdict, why_untimed
+from pallas_bench.results.verdicts import BETTER, JUDGED, WORSE, Comparison, Verdict, why_untimed
 
-STYLES = dict.fromkeys(("slower", "more", "missing", "failed"), "red")
-STYLES |= dict.fromkeys(("faster", "less"), "green")
+STYLES: dict[str, str] = dict.fromkeys((*WORSE, "missing", "failed"), "red")
+STYLES |= dict.fromkeys(BETTER, "green")
 # These differ between any two runs, or say only how a run was judged.
 INCIDENTAL = ("date", "run", "finished", "gate", "code_hash", "working_directory")
 INCIDENTAL_FLAGS = ("flags.logdir", "flags.baseline", "flags.threshold", "flags.force")
 MAX_UNCHECKED = 20
+INCOMPARABLE = (
+    "An incomparable row fails the gate. Record the baseline again with this release, or accept "
+    "this run"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,38 +75,72 @@ def _by_case(lines: Iterable[tuple[Key, Line]]) -> list[tuple[str, list[Line]]]:
 
 
 def comparison_finding(comparison: Comparison, old: Run, new: Run) -> Finding:
-    against = f"against {old.name}, with a threshold of {comparison.threshold * 100:g}%"
-    timed = [verdict for verdict in comparison.verdicts if verdict.old_ms or verdict.new_ms]
+    def against(threshold: float) -> str:
+        return f"against {old.name}, with a threshold of {threshold * 100:g}%"
+
+    verdicts, thresholds = comparison.verdicts, comparison.thresholds
     times = Table(
-        f"Times {against}",
+        f"Times {against(thresholds.measured)}",
         ["impl", "verdict", ">before", ">after", ">change", ">p"],
-        _by_case((verdict.key, _line(verdict)) for verdict in timed),
+        _by_case((one.key, _line(one)) for one in verdicts if one.old_ms or one.new_ms),
         [
             "before, after: the median of the fastest rounds, which disturbances move least. "
             "p: corrected for the number of rows."
         ],
     )
-    counted = [verdict for verdict in comparison.verdicts if verdict.changes is not None]
+    rows = {row.key: row for row in new.rows}
+    predictions = Table(
+        f"Predicted times {against(thresholds.predicted)}. These are not measurements",
+        ["impl", "verdict", ">before", ">after", ">change", "now bound by"],
+        _by_case(
+            (one.key, _predicted_line(one, rows[one.key])) for one in verdicts if one.predicted_ms
+        ),
+    )
+    # A row that was predicted has a line above, so it needs one here only if a count moved.
+    counted = [
+        one for one in verdicts if one.changes or (one.changes == [] and not one.predicted_ms)
+    ]
     moved = Table(
-        f"Counts {against}. These are not times",
+        f"Counts {against(thresholds.measured)}. These are not times",
         ["impl", "verdict", "count", ">before", ">after", ">change"],
         _by_case((verdict.key, line) for verdict in counted for line in _count_lines(verdict)),
-        ["Only counts that changed are listed. The emulator's are of a stand-in, if there is one."],
+        ["Only counts that changed are listed."],
     ).without_empty_columns()
 
+    gaps = [(verdict.key, verdict.gap) for verdict in comparison.gated if verdict.gap]
+    details = [_differences(old, new), times, predictions, moved]
+    return Finding(details, gaps, _tally(comparison, old, new), comparison.status)
+
+
+def _tally(comparison: Comparison, old: Run, new: Run) -> str:
     gated = comparison.gated
     words = collections.Counter(verdict.word for verdict in gated)
     tally = f"judged {sum(words[word] for word in JUDGED)} of {len(gated)} rows"
-    tally += f" ({len(counted)} by counts)" if counted else ""
+    by_code = [verdict for verdict in gated if verdict.changes is not None]
+    if ways := collections.Counter(map(_judged_by, by_code)):
+        tally += f" ({', '.join(f'{number} by {way}' for way, number in ways.items())})"
     if partly := sum(bool(verdict.gap) for verdict in gated if verdict.word in JUDGED):
         tally += f", {partly} not in full"
     tally += ": " + ", ".join(f"{n} {word}" for word, n in words.most_common()) if words else ""
     if shown := len(comparison.verdicts) - len(gated):
         tally += f". {shown} CPU times are shown, but not gated"
-    if counted and (compilers := counts.compiler_changes(old, new)):
-        tally += f". The compiler changed, which moves counts too: {', '.join(compilers)}"
-    gaps = [(verdict.key, verdict.gap) for verdict in gated if verdict.gap]
-    return Finding([_differences(old, new), times, moved], gaps, tally, comparison.status)
+    if by_code and (compilers := compiled.compiler_changes(old, new)):
+        tally += f". The compiler changed, which changes machine code too: {', '.join(compilers)}"
+    return f"{tally}. {INCOMPARABLE}" if words["incomparable"] else tally
+
+
+def _judged_by(verdict: Verdict) -> str:
+    if verdict.predicted_ms:
+        return "predicted time"
+    return "unchanged machine code" if verdict.same_program else "counts"
+
+
+def _predicted_line(verdict: Verdict, row: Row) -> Line:
+    assert verdict.predicted_ms and row.prediction
+    before, after = verdict.predicted_ms
+    change = f"{after / before - 1:+.1%}" if before else ""
+    cells = [verdict.key.impl, verdict.word, numbers.duration(before), numbers.duration(after)]
+    return Line([*cells, change, row.prediction["limit"]], style=STYLES.get(verdict.word, ""))
 
 
 def _count_lines(verdict: Verdict) -> Iterator[Line]:
@@ -110,8 +148,11 @@ def _count_lines(verdict: Verdict) -> Iterator[Line]:
     if not verdict.changes:
         yield Line(start)
     for name, old, new in verdict.changes or ():
-        change = f"{new / old - 1:+,.1%}" if old else ""
-        yield Line([*start, name, f"{old:,}", f"{new:,}", change], style=style)
+        cells = [*start, name, f"{old:,}", f"{new:,}", f"{new / old - 1:+,.1%}" if old else ""]
+        if name in verdict.only_shown:
+            yield Line(cells, "not judged", "dim")
+        else:
+            yield Line(cells, style=style)
         start = ["", ""]
 
 

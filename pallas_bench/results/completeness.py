@@ -19,7 +19,8 @@ def shortfall(run: Run) -> Shortfall | None:
     """
     if any(row.failed and not row.trial for row in run.rows):
         return None  # The failed row already decides the exit status.
-    if not any(row.status in ("ok", "compiled") for row in run.rows):
+    # A baseline is compiled only to be read and predicted.
+    if not any(r.status == "ok" or (r.status, r.kind) == ("compiled", "pallas") for r in run.rows):
         return Shortfall("no row was run, so nothing was checked", run.rows)
     mode = run.context.get("mode")
     kernels = [row for row in run.rows if row.ours]

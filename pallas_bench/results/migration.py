@@ -43,6 +43,11 @@ def upgrade_row(row: Row, stored_keys: Collection[str], context: Mapping[str, An
         row.cpu_title = row.title.partition(" (")[0]
     if "sampled" not in stored_keys:
         row.sampled = (row.counted_on or "").startswith("a sample of ")
+    if "counted_by" not in stored_keys and row.counters:
+        row.counted_by = "emulator"
+    if "checked_size" not in stored_keys and (row.counters or (row.checked_on or "card") != "card"):
+        smaller = row.stands_in_for or row.counted_on not in (None, row.shape)
+        row.checked_size = "sample" if row.sampled else "stand_in" if smaller else "full"
     if "why_unchecked" not in stored_keys and message.startswith("not checked: "):
         row.why_unchecked = message.removeprefix("not checked: ")
     if "doubts" not in stored_keys:

@@ -14,6 +14,7 @@ type Status = Literal["ok", "compiled", "skipped", "unsupported", "wrong", "erro
 type Action = Literal["measure", "verify", "compile", "profile"]
 
 FAILED = ("wrong", "error", "timeout")
+MAX_SPILL_BYTES = 256  # A config that spills up to this much in each thread may still be the best.
 GOOGLE_SUFFIX = "/iterations:1/manual_time"  # Follows a case's name in Google Benchmark's format.
 
 
@@ -88,7 +89,7 @@ class Measurement:
 
 @dataclasses.dataclass(kw_only=True)
 class Analysis:
-    """What the compiler, the emulator and the cost model say. None of it is a measured time."""
+    """What the compiler, the emulator and the predictions say. None of it is a measured time."""
 
     code: dict[str, Any] | None = None
     counters: dict[str, int] | None = None
@@ -97,7 +98,7 @@ class Analysis:
     costliest: list[dict[str, Any]] | None = None
     floor_ms: float | None = None
     prediction: Prediction | None = None
-    trial: Literal["candidate", "finalist", "winner"] | None = None
+    trial: Literal["candidate", "finalist", "winner", "predicted_best"] | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -142,6 +143,11 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
     why_unchecked: str | None = None  # Why a kernel that compiled was not checked at this size.
     # Those of `warnings` which say that passing the check proves nothing.
     doubts: list[str] = dataclasses.field(default_factory=list)
+    checked_size: Literal["full", "sample", "stand_in"] | None = None  # If no card checked it.
+    counted_by: Literal["simulator", "emulator"] | None = None
+    # Those of "flops" and "precision" that the case did not give, and were read from its JAX code.
+    inferred: list[str] = dataclasses.field(default_factory=list)
+    program_hash: str | None = None  # Equal for rows that compile to the same machine code.
 
     @property
     def impl_name(self) -> str:
@@ -193,6 +199,14 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
             return f"spills {spilled} bytes"
         return "its wgmma is serialised" if code.get("serialized") else None
 
+    @property
+    def grave_code_fault(self) -> str | None:
+        """The `code_fault`, unless it is a spill so small that the config is still worth trying."""
+        code = self.code or {}
+        if code.get("serialized"):
+            return "its wgmma is serialised"
+        return self.code_fault if (code.get("spill_bytes") or 0) > MAX_SPILL_BYTES else None
+
     def warn(self, message: str) -> None:
         # Copies of a row share their lists, so a list is replaced and never changed in place.
         if message not in self.warnings:
@@ -215,6 +229,25 @@ class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
                 self.doubt(text + suffix)
             else:
                 self.warn(text + suffix)
+
+    def take_counts(self, other: "Row") -> None:
+        """Copies the counters of another form of this row, with all that describes them."""
+        self.counters, self.costliest = other.counters, other.costliest
+        self.counted_by, self.counted_on = other.counted_by, other.counted_on
+        self.sampled, self.least_bytes = other.sampled, other.least_bytes
+
+    def take_check(self, other: "Row") -> None:
+        """Takes the result of a check that ran without a card, on this row or on its stand-in."""
+        self.take_warnings(other)
+        if other.failed:
+            self.status, self.message = other.status, f"on {other.shape}, {other.message}"
+            self.why_unchecked = None
+        elif not self.checked_on and other.status == "ok":
+            self.checked_on, self.checked_size = other.checked_on, other.checked_size
+            self.coverage, self.rel_error = other.coverage, other.rel_error
+            self.message = self.why_unchecked = None
+        elif not self.checked_on:
+            self.mark_unchecked(other.message)
 
     def mark_unchecked(self, reason: str | None) -> None:
         """Records why a kernel that compiled could not be checked at this size."""

@@ -28,6 +28,7 @@ MAX_BYTES = 2**30
 # The types of those keys of the context, and of its flags, that reports and gates read.
 CONTEXT_TYPES: dict[str, Any] = {"device": str | None, "versions": dict, "fingerprints": dict}
 CONTEXT_TYPES |= dict.fromkeys(("benchmark_filter", "target", "gate", "working_directory"), str)
+CONTEXT_TYPES |= dict.fromkeys(("predictor_hash", "cache"), str)
 CONTEXT_TYPES |= dict.fromkeys(("arguments", "suite", "cases", "impls"), list[str])
 
 

@@ -1,28 +1,40 @@
-"""Judges a run against an earlier one: timed rows by time, and other kernels by their counts."""
+"""Judges a run against an earlier one: timed rows by time, and other kernels by prediction."""
 
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from pallas_bench.case import BASELINE
 from pallas_bench.errors import Exit, UsageError
-from pallas_bench.results import counts, significance
+from pallas_bench.results import compiled, significance
+from pallas_bench.results.compiled import Compiled
 from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
 
-# What became of a row. "less" and "more" are about counts. The last four mean no comparison.
+# What became of a row. "less" and "more" are about counts. The last five mean no comparison.
 type Word = (
-    significance.TimeVerdict | Literal["less", "more", "new", "missing", "failed", "unjudged"]
+    significance.TimeVerdict
+    | Literal["predicted faster", "predicted slower", "less", "more"]
+    | Literal["new", "missing", "failed", "incomparable", "unjudged"]
 )
 
-JUDGED: tuple[Word, ...] = ("same", "faster", "slower", "inconclusive", "less", "more")
+BETTER: tuple[Word, ...] = ("faster", "predicted faster", "less")
+WORSE: tuple[Word, ...] = ("slower", "predicted slower", "more")
+JUDGED: tuple[Word, ...] = ("same", "inconclusive", *BETTER, *WORSE)
 # A CPU's own speed can slow all the rows of a case by this share between two runs. The smaller
 # allowance applies when a slower row can be measured again to confirm it.
 CONFIRMED_DRIFT, UNCONFIRMED_DRIFT = 0.1, 1 / 3
 # Two rows do the same work if these fields agree.
 WORK = ("shape", "precision", "flops", "bytes", "inputs_hash")
+
+
+class Thresholds(NamedTuple):
+    """The least changes that count, as shares. The defaults apply without `--threshold`."""
+
+    measured: float = 0.05  # Also for counts.
+    predicted: float = 0.1
 
 
 class Standing(enum.StrEnum):
@@ -31,7 +43,7 @@ class Standing(enum.StrEnum):
     FAILED = "failed"
     UNDECIDED = "undecided"  # It was interrupted, or a row was inconclusive.
     PASSED = "passed"  # Its own baseline stays, so that changes under the threshold cannot add up.
-    IMPROVED = "improved"  # It passed, with a row that is better or new.
+    IMPROVED = "improved"  # It passed, with a row that is better or new, or a new simulator.
     ACCEPTED = "accepted"
 
 
@@ -50,7 +62,11 @@ class Verdict:
     new_ms: float | None = None
     p_value: float | None = None
     remark: str = ""
-    changes: Sequence[counts.Change] | None = None  # If it was judged by counts, those that moved.
+    predicted_ms: tuple[float, float] | None = None  # The old and the new, if they judged it.
+    changes: Sequence[compiled.Change] | None = None  # If counts were compared, those that moved.
+    only_shown: Collection[str] = ()  # The names of the counts that had no say in the verdict.
+    same_program: bool = False  # Its predictions cannot be compared, but its code is unchanged.
+    renewed: bool = False  # It is the same program, and its new prediction should replace the old.
     gap: str = ""  # What kept it from being judged in full.
     kernel: bool = False
     gated: bool = True  # False if the row is only shown, and cannot fail the gate.
@@ -72,7 +88,7 @@ class Comparison:
     """The verdicts on all the rows of a run, and what they add up to."""
 
     verdicts: Sequence[Verdict]
-    threshold: float
+    thresholds: Thresholds
     drift: float = 0
 
     @property
@@ -87,7 +103,7 @@ class Comparison:
         # Where there are kernels, the gate is about them, and XLA's rows alone do not pass it.
         subjects = [verdict for verdict in self.gated if verdict.kernel] or self.gated
         blind = not any(verdict.is_evidence for verdict in subjects)
-        return Exit.GATE_FAILED if blind or words & {"slower", "more", "missing"} else Exit.OK
+        return Exit.GATE_FAILED if blind or words & {*WORSE, "missing", "incomparable"} else Exit.OK
 
     @property
     def standing(self) -> Standing:
@@ -98,7 +114,8 @@ class Comparison:
             return Standing.UNDECIDED
         # A baseline with fewer counts than the last one would hide a change in the others.
         whole = not any(verdict.gap for verdict in self.gated if verdict.word in JUDGED)
-        return Standing.IMPROVED if whole and words & {"faster", "less", "new"} else Standing.PASSED
+        advances = words & {*BETTER, "new"} or any(verdict.renewed for verdict in self.gated)
+        return Standing.IMPROVED if whole and advances else Standing.PASSED
 
 
 def timed(row: Row | None) -> bool:
@@ -131,11 +148,15 @@ def check_comparable(old: Run, new: Run) -> None:
         refuse(f"the runs have different devices ({old.device}; {new.device})")
     if counted and old.target != new.target:
         refuse(f"the runs were compiled for different cards ({old.target}; {new.target})")
+    caches = [run.flags.get("cache", "cold") for run in (old, new)]
+    if counted and caches[0] != caches[1]:
+        refuse(f"the runs were predicted for different caches ({caches[0]}; {caches[1]})")
     before = {row.key: row for row in old.rows}
     for row in (row for row in new.rows if row.key in before):
         for name in WORK:
             was, now = getattr(before[row.key], name), getattr(row, name)
-            if None not in (was, now) and was != now:
+            given = name not in (*before[row.key].inferred, *row.inferred)
+            if given and None not in (was, now) and was != now:
                 what = "input types" if name == "inputs_hash" else f"{name}: {was}; {now}"
                 refuse(f"{row.case} ({row.impl}) does different work in the two runs ({what})")
 
@@ -143,20 +164,21 @@ def check_comparable(old: Run, new: Run) -> None:
 def compare(
     old: Run,
     new: Run,
-    threshold: float,
+    threshold: float | None,
     selected: Callable[[Row], bool],
     force: bool = False,
     cpu_drift: float = UNCONFIRMED_DRIFT,
 ) -> Comparison:
     """Judges `new` against `old`. `selected` says which old rows `new` was meant to have."""
+    thresholds = Thresholds() if threshold is None else Thresholds(threshold, threshold)
     if not force:
         check_comparable(old, new)
     before, after = ({row.key: row for row in run.rows if not row.trial} for run in (old, new))
     for key in [key for key, row in after.items() if row.same_as]:  # Judged where it was measured.
         del after[key]
         before.pop(key, None)
-    counted = counts.of_run(old), counts.of_run(new)
-    gated = _gating(new, counted)
+    kernels = compiled.of_run(old), compiled.of_run(new)
+    gated = _gating(new, kernels)
     both = [key for key, row in after.items() if timed(row) and timed(before.get(key))]
     pairs = [(before[key], after[key]) for key in both if force or old.device == new.device]
     for one, other in pairs:
@@ -166,30 +188,30 @@ def compare(
                 f"{one.cache}; {other.clock}, {other.cache}); --force compares them anyway"
             )
     drift = cpu_drift if new.context.get("platform") == "cpu" else 0
-    tested = _by_time(pairs, threshold, drift)
+    tested = _by_time(pairs, thresholds.measured, drift)
     verdicts = []
     for key, row in (before | after).items():
         if key in after or selected(row):
             was, now = before.get(key), after.get(key)
-            verdict = tested.get(key) or _untested(was, now, counted, threshold)
+            verdict = tested.get(key) or _untested(was, now, kernels, thresholds, force)
             decides = gated(row) or bool(now and now.failed)
             if verdict and (decides or key in tested):
                 verdicts.append(dataclasses.replace(verdict, kernel=row.ours, gated=decides))
-    return Comparison(_with_shared_causes(verdicts, threshold), threshold, drift)
+    return Comparison(_with_shared_causes(verdicts, thresholds.measured), thresholds, drift)
 
 
-def _gating(new: Run, counted: Sequence[dict[Key, counts.Counts]]) -> Callable[[Row], bool]:
+def _gating(new: Run, kernels: Sequence[dict[Key, Compiled]]) -> Callable[[Row], bool]:
     """Returns a test of whether a row's verdict can fail the gate.
 
-    Where kernels are judged by their counts, a CPU's times for the rows beside them are only shown.
+    Where kernels are judged by their code, a CPU's times for the rows beside them are only shown.
     """
-    whole = ({key for key, one in run.items() if "launches" in one.code} for run in counted)
-    counting = new.context.get("platform") == "cpu" and set.intersection(*whole)
-    kernels = {(row.suite, row.case) for row in new.rows if row.kind == "pallas"}
+    whole = ({key for key, one in run.items() if "launches" in one.code} for run in kernels)
+    by_code = new.context.get("platform") == "cpu" and set.intersection(*whole)
+    with_kernel = {(row.suite, row.case) for row in new.rows if row.kind == "pallas"}
 
     def gated(row: Row) -> bool:
-        beside = row.impl == BASELINE or (row.suite, row.stands_in_for or row.case) in kernels
-        return row.kind == "pallas" or not (counting and beside)
+        beside = row.impl == BASELINE or (row.suite, row.stands_in_for or row.case) in with_kernel
+        return row.kind == "pallas" or not (by_code and beside)
 
     return gated
 
@@ -216,14 +238,15 @@ def _by_time(
 def _untested(
     was: Row | None,
     now: Row | None,
-    counted: Sequence[dict[Key, counts.Counts]],
-    threshold: float,
+    kernels: Sequence[dict[Key, Compiled]],
+    thresholds: Thresholds,
+    force: bool,
 ) -> Verdict | None:
     """Judges a row that lacks a time in either run. Returns None if it needs no verdict."""
     row = now or was
     assert row
     key, old_ms = row.key, was.time_ms if was and timed(was) else None
-    old, new = (run.get(key) for run in counted)
+    old, new = (run.get(key) for run in kernels)
     if now and now.failed:
         return Verdict(key, "failed", old_ms, gap=why_untimed(now))
     if now and timed(now):
@@ -233,21 +256,55 @@ def _untested(
     if old_ms or (old and not new):
         return Verdict(key, "missing", old_ms, gap=why_untimed(now) if now else "it was not run")
     if old and new:
-        changes, gap = counts.changes(old, new)
-        if not changes:
-            return Verdict(key, "unjudged", gap="the two runs have no count in common")
-        grown = any(one.new > one.old * (1 + threshold) for one in changes)
-        shrunk = any(one.old > one.new * (1 + threshold) for one in changes)
-        gap = gap and f"judged only on {', '.join(one.name for one in changes)}: {gap}"
-        word: Word = "more" if grown else "less" if shrunk else "same"
-        return Verdict(key, word, changes=[one for one in changes if one.old != one.new], gap=gap)
+        return _by_code(old, new, thresholds, force)
     if new:
-        return Verdict(key, "new", gap="the baseline has no counts for it")
-    # A stand-in's counters go to its full-size row, and a baseline is compiled only to be read.
+        return Verdict(key, "new", gap="the baseline did not compile it")
+    # A stand-in is run only to be checked, and a baseline is compiled only to be read.
     auxiliary = row.stands_in_for if row.kind == "pallas" else row.status == "compiled"
     if not now or auxiliary or row.peer:
         return None
     return Verdict(key, "unjudged", gap=why_untimed(now))
+
+
+def _by_code(old: Compiled, new: Compiled, thresholds: Thresholds, force: bool) -> Verdict:
+    """Judges a kernel that no card ran.
+
+    A kernel can get slower while its counts fall, as when it loses pipeline stages. So if either
+    run simulated it, the counts alone never pass it, unless the user forces that.
+    """
+    was, now = old.simulated, new.simulated
+    if (was or now) and (obstacle := compiled.why_incomparable(old, new)):
+        if old.is_same_program(new):
+            return Verdict(new.row.key, "same", changes=[], same_program=True, renewed=bool(now))
+        if not force:
+            return Verdict(new.row.key, "incomparable", gap=obstacle)
+
+    counts, gap = compiled.counts(old, new)
+    if not counts:
+        return Verdict(new.row.key, "unjudged", gap="the two runs have no count in common")
+    times = (was["time_ms"], now["time_ms"]) if was and now else None
+    judged = counts
+    if times and not (old.refused_launches or new.refused_launches):
+        judged, gap = [one for one in counts if one.name in compiled.ALWAYS_JUDGED], ""
+    names = [one.name for one in judged]
+
+    word: Word = "same"
+    if times and times[1] > times[0] * (1 + thresholds.predicted):
+        word = "predicted slower"
+    elif any(one.new > one.old * (1 + thresholds.measured) for one in judged):
+        word = "more"
+    elif times and times[0] > times[1] * (1 + thresholds.predicted):
+        word = "predicted faster"
+    elif any(one.old > one.new * (1 + thresholds.measured) for one in judged):
+        word = "less"
+    return Verdict(
+        new.row.key,
+        word,
+        predicted_ms=times,
+        changes=[one for one in counts if one.old != one.new],
+        only_shown=[one.name for one in counts if one.name not in names],
+        gap=gap and f"of its counts, only {', '.join(names)} were judged: {gap}",
+    )
 
 
 def _with_shared_causes(verdicts: Sequence[Verdict], threshold: float) -> list[Verdict]:
@@ -278,7 +335,7 @@ def confirm(comparison: Comparison, old: Run, again: Iterable[Row]) -> Compariso
     """
     slower, before = suspects(comparison), {row.key: row for row in old.rows}
     pairs = [(before[row.key], row) for row in again if timed(row) and timed(before.get(row.key))]
-    second = _by_time(pairs, comparison.threshold, comparison.drift)
+    second = _by_time(pairs, comparison.thresholds.measured, comparison.drift)
 
     def updated(verdict: Verdict) -> Verdict:
         if verdict.key not in slower:

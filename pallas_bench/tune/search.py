@@ -1,25 +1,28 @@
-"""`--mode=tune`: finds the fastest config of every kernel that offers a search space."""
+"""`--mode=tune`: finds the fastest config of every kernel that offers a search space.
 
+A card times the candidates, and the winner is stored. Without a card they are ranked by their
+predicted times, and nothing is stored.
+"""
+
+import abc
 import contextlib
 import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
-from pallas_bench.case import stand_in_of
 from pallas_bench.errors import Unsupported, UsageError
-from pallas_bench.execute import planning, selection
+from pallas_bench.execute import selection
 from pallas_bench.execute.selection import Variant
 from pallas_bench.execute.session import Session
-from pallas_bench.results import Row
-from pallas_bench.results.rows import Status
+from pallas_bench.results import Row, ranking
 from pallas_bench.worker.rates import DISPATCH_MS
 from pallas_kernels import tuning
 from pallas_kernels.hardware import Card
 from pallas_kernels.tuning import Config, ConfigError, Tunable, fields_of, identity_of, tuning_cache
 
-CANDIDATES, REHEARSAL_CANDIDATES = 24, 2
 FINALISTS = 3
 PRUNE_RATIO = 1.5  # A config that is predicted to be this much slower than the best is not tried.
 WALL_TIE = 1.02  # Wall times within this ratio count as equal.
@@ -29,6 +32,7 @@ TRIAL_SECONDS = 60  # For each phase of a trial.
 SECONDS_PER_PROBLEM = 120
 # After these shares of a problem's time, no new candidate is tried, and then no new neighbour.
 TRIALS_END, NEIGHBOURS_END = 0.6, 0.8
+NOT_STORED = "the best by prediction; only a measured winner is stored"
 
 
 def tune(session: Session, variants: Sequence[Variant]) -> None:
@@ -54,7 +58,8 @@ def _searches(session: Session, variants: Sequence[Variant]) -> list["Search"]:
         for variant in sorted(of_case, key=lambda variant: bool(variant.impl.config)):
             if tunable := variant.impl.tunable:
                 key = tunable.kernel, tunable.problem
-                found.setdefault(key, Search(session, variant, tunable))
+                kind = TimedSearch if session.planner.runs(variant.impl) else PredictedSearch
+                found.setdefault(key, kind(session, variant, tunable))
     return list(found.values())
 
 
@@ -85,8 +90,10 @@ def pick_winner(finalists: Sequence[Row]) -> Row | None:
 
 
 @dataclasses.dataclass
-class Search:
+class Search(abc.ABC):
     """The search for one kernel's best config on one problem."""
+
+    CANDIDATES: ClassVar[int]  # How many configs it tries, unless `--tune_candidates` is given.
 
     session: Session
     variant: Variant
@@ -94,102 +101,153 @@ class Search:
     trials: dict[str, tuple[Config, Row]] = dataclasses.field(default_factory=dict)
 
     @property
-    def rehearsal(self) -> bool:
-        """Whether there is no card. The search then runs in the emulator, and stores nothing."""
-        return not self.session.planner.runs(self.variant.impl)
-
-    @property
     def card(self) -> Card:
         return self.session.planner.card
 
     @property
     def outcome(self) -> Row:
-        return self._row(None)
+        """The blank row that will say what the search found."""
+        return self.session.planner.row(self.variant)
 
     @property
     def limit(self) -> int:
-        default = REHEARSAL_CANDIDATES if self.rehearsal else CANDIDATES
-        return self.session.planner.options.tune_candidates or default
+        return self.session.planner.options.tune_candidates or self.CANDIDATES
 
     def run(self, seconds: float) -> None:
-        start, card = time.monotonic(), self.card
-        steps_before = self.session.progress.done
+        progress = self.session.progress
+        steps = progress.done + self.limit + 1
         if stop := self.session.stop.reason:
             self._settle(self.outcome.stopped(stop))
         elif obstacle := self._obstacle():
-            self._settle(self.outcome.ended(*obstacle))
+            self._settle(self.outcome.ended("unsupported", obstacle))
         else:
-            self._try(prune(self.tunable, card, self.limit), start + TRIALS_END * seconds)
-            if (ranked := self._ranked()) and self.tunable.neighbours and not self.rehearsal:
-                neighbours = self.tunable.neighbours(card, ranked[0])
-                self.session.progress.expect(len(neighbours))
-                steps_before += len(neighbours)
-                self._try(neighbours, start + NEIGHBOURS_END * seconds)
-            self._confirm()
-        self.session.progress.skip_to(steps_before + self.limit + 1)
+            steps += self._search(prune(self.tunable, self.card, self.limit), seconds)
+        progress.skip_to(steps)
 
-    def _obstacle(self) -> tuple[Status, str] | None:
-        """Returns the status and the message of a search that cannot start."""
+    @abc.abstractmethod
+    def _search(self, configs: Sequence[Config], seconds: float) -> int:
+        """Records the trials and the outcome. Returns how many more configs it took on."""
+
+    def _obstacle(self) -> str | None:
         try:
             self.tunable.search_space(self.card)
         except (Unsupported, ConfigError) as error:
-            return "unsupported", str(error)
-        if not self.rehearsal:
-            return None
-        if not planning.can_interpret(self.variant.case):
-            return "skipped", "no card, and too large to rehearse"
-        gap = planning.interpreter_gap(self.variant.impl, self.card)
-        if gap or not self.variant.impl.interpret:
-            return "unsupported", f"no card, and {gap or 'it is not run without one'}"
+            return str(error)
         return None
 
-    def _row(self, config: Config | None, full_size: bool = False) -> Row:
-        """Returns the blank row of one trial, or without a config the row of the outcome.
+    def _variant(self, config: Config) -> Variant:
+        return self.variant.fixing(identity_of(config))
 
-        A rehearsal compiles at `full_size`, but runs on the case's stand-in.
-        """
-        variant = self.variant if config is None else self.variant.fixing(identity_of(config))
-        if full_size or not self.rehearsal:
-            return self.session.planner.row(variant)
-        return self.session.planner.row(variant, stand_in_of(variant.case), interpreted=True)
+    def _row(self, config: Config) -> Row:
+        return self.session.planner.row(self._variant(config))
 
-    def _measure(self, configs: Sequence[Config]) -> list[Row]:
-        task = self.session.planner.task("measure", self.variant, [*map(self._row, configs)])
-        options = dataclasses.replace(task.options, time_interpreted=self.rehearsal)
-        if self.rehearsal:
-            options = dataclasses.replace(options, benchmark_repetitions=1)
-        elif len(configs) == 1:  # A candidate that hangs must not take the whole budget.
-            seconds = min(options.phase_timeout or math.inf, TRIAL_SECONDS)
-            options = dataclasses.replace(options, phase_timeout=seconds)
-        pool = self.session.host_pool if self.rehearsal else self.session.device_pool
-        ((_, rows),) = pool.map([dataclasses.replace(task, options=options)])
-        return rows
-
-    def _try(self, configs: Sequence[Config], deadline: float) -> None:
-        """Compiles a batch of candidates on all cores, and then times them with the cores idle."""
+    def _compiled(self, configs: Sequence[Config], deadline: float) -> Iterator[tuple[Config, Row]]:
+        """Yields each new config with its compiled row. The cores are idle whenever it yields."""
         planner = self.session.planner
-        new = [c for c in configs if self._row(c).impl not in self.trials]
+        new = [config for config in configs if self._row(config).impl not in self.trials]
         for batch in itertools.batched(new, COMPILE_BATCH):
             if self.session.stop.reason or (self.trials and time.monotonic() > deadline):
                 return
-            blanks = [self._row(config, full_size=True) for config in batch]
-            builds = [planner.task("compile", self.variant, [blank]) for blank in blanks]
+            builds = [planner.task("compile", self.variant, [self._row(c)]) for c in batch]
             compiled = {rows[0].impl: rows[0] for _, rows in self.session.host_pool.map(builds)}
             for config in batch:
-                if self.trials and time.monotonic() > deadline:
-                    return
-                blank = self._row(config)
-                built = compiled[blank.impl]
-                if built.code_fault:
-                    row = blank.ended("unsupported", f"dropped: {built.code_fault}")
-                else:
-                    (row,) = self._measure([config])
-                row = dataclasses.replace(
-                    row, code=built.code, prediction=built.prediction, config=fields_of(config)
-                )
-                row.config_label, row.trial = self.tunable.label(config), "candidate"
-                self.trials[row.impl] = config, row
-                self._settle(row)
+                yield config, compiled[self._row(config).impl]
+
+    def _add_candidate(self, config: Config, row: Row) -> None:
+        row.config, row.config_label = fields_of(config), self.tunable.label(config)
+        row.trial = "candidate"
+        self.trials[row.impl] = config, row
+        self._settle(row)
+
+    def _as_outcome(self, row: Row) -> Row:
+        return dataclasses.replace(row, impl=self.outcome.impl, variant_of=None, overrides=None)
+
+    def _settle(self, row: Row) -> None:
+        self.session.record(row)
+        self.session.progress.advance([row])
+
+
+class PredictedSearch(Search):
+    """Ranks configs by their predicted times, and checks the best in the emulator."""
+
+    CANDIDATES = 8
+
+    def _search(self, configs: Sequence[Config], seconds: float) -> int:
+        for config, row in self._compiled(configs, time.monotonic() + TRIALS_END * seconds):
+            self._add_candidate(config, row)
+        best = self._best_that_is_not_wrong()
+        if stop := self.session.stop.reason:
+            self._settle(self.outcome.stopped(stop))
+        elif best:
+            best = self._as_outcome(best)
+            best.trial, best.message = "predicted_best", NOT_STORED
+            self._settle(best)
+        else:
+            self._settle(self._without_a_ranking())
+        return 0
+
+    def _best_that_is_not_wrong(self) -> Row | None:
+        for row in ranking.by_prediction(row for _, row in self.trials.values()):
+            config, _ = self.trials[row.impl]
+            checks = list(self.session.planner.checks(self._variant(config)))
+            for _, (found,) in self.session.host_pool.map(checks):
+                if not row.failed:
+                    row.take_check(found)
+            if row.checked_on and not row.failed:
+                row.status, row.interpreted = "ok", True
+            elif not checks:
+                row.mark_unchecked("the emulator has no case to run for it")
+            self.session.record(row)
+            if not row.failed:
+                return row
+        return None
+
+    def _without_a_ranking(self) -> Row:
+        working = [row for _, row in self.trials.values() if not row.failed]
+        working = [row for row in working if row.status != "unsupported"]
+        if not working:
+            return self.outcome.ended("error", "no config worked")
+        row = working[0]
+        refusal = row.prediction.get("refused") if row.prediction else None
+        why = row.grave_code_fault or refusal or row.message or "; ".join(row.warnings)
+        return self.outcome.ended("skipped", f"no config can be ranked without a card: {why}")
+
+
+class TimedSearch(Search):
+    """Times configs on the card, and stores the fastest in the tuning cache."""
+
+    CANDIDATES = 24
+
+    def _search(self, configs: Sequence[Config], seconds: float) -> int:
+        start = time.monotonic()
+        self._try(configs, start + TRIALS_END * seconds)
+        neighbours: Sequence[Config] = ()
+        if (ranked := self._ranked()) and self.tunable.neighbours:
+            neighbours = self.tunable.neighbours(self.card, ranked[0])
+            self.session.progress.expect(len(neighbours))
+            self._try(neighbours, start + NEIGHBOURS_END * seconds)
+        self._confirm()
+        return len(neighbours)
+
+    def _measure(self, configs: Sequence[Config]) -> list[Row]:
+        task = self.session.planner.task("measure", self.variant, [*map(self._row, configs)])
+        options = task.options
+        if len(configs) == 1:  # A candidate that hangs must not take the whole budget.
+            seconds = min(options.phase_timeout or math.inf, TRIAL_SECONDS)
+            options = dataclasses.replace(options, phase_timeout=seconds)
+        ((_, rows),) = self.session.device_pool.map([dataclasses.replace(task, options=options)])
+        return rows
+
+    def _try(self, configs: Sequence[Config], deadline: float) -> None:
+        for config, built in self._compiled(configs, deadline):
+            if self.trials and time.monotonic() > deadline:
+                return
+            if fault := built.grave_code_fault:
+                row = self._row(config).ended("unsupported", f"dropped: {fault}")
+            else:
+                (row,) = self._measure([config])
+            row.code, row.prediction = built.code, built.prediction
+            self._add_candidate(config, row)
 
     def _ranked(self) -> list[Config]:
         """Returns the configs that have been timed, the fastest first."""
@@ -221,14 +279,12 @@ class Search:
             failure = rows[0]
             self._settle(outcome.ended(failure.status, f"no finalist confirmed: {failure.message}"))
             return
-        won = dataclasses.replace(winner, impl=outcome.impl, config_source="tuned", trial="winner")
-        won.variant_of = won.overrides = None
+        won = self._as_outcome(winner)
+        won.config_source, won.trial = "tuned", "winner"
         won.message = self._store(self.trials[winner.impl][0], won)
         self._settle(won)
 
     def _store(self, config: Config, row: Row) -> str:
-        if self.rehearsal:
-            return "a rehearsal without a card: nothing is stored"
         flag = self.session.planner.options.tuning_cache
         with tuning_cache(flag) if flag else contextlib.nullcontext():
             path = tuning.cache_path()
@@ -242,7 +298,3 @@ class Search:
             row.status = "error"
             return f"could not store the winner: {error}"
         return f"stored in {path}"
-
-    def _settle(self, row: Row) -> None:
-        self.session.record(row)
-        self.session.progress.advance([row])

@@ -19,14 +19,18 @@ from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
 from pallas_bench.errors import Unsupported
 from pallas_bench.measure import inputs
 from pallas_bench.results import Row
-from pallas_bench.worker import messages, rates
+from pallas_bench.results.prediction import Prediction
+from pallas_bench.worker import messages, rates, work
 from pallas_bench.worker.tasks import Task
 from pallas_kernels import tuning
+from pallas_kernels.hardware import Card
 from pallas_kernels.launch import INTERPRET
 from pallas_kernels.tuning import fields_of
 
 # A stand-in keeps the card's config but gets few SMs, so that each block takes several tiles.
 STAND_IN_SMS = 2
+# The range of a cost model's prediction, as factors of it.
+COST_MODEL_RANGE = 0.7, 1.5
 
 
 class NoKernel(Exception):
@@ -77,6 +81,12 @@ class Job:
         """
         return inputs.make(self.case, inputs.seed_for(self.options.seed, self.case.name, *names))
 
+    @functools.cached_property
+    def argument_shapes(self) -> Sequence[Any]:
+        """The shapes and types of the arguments of the `Impl`'s function."""
+        prepare = self.impl.prepare
+        return jax.eval_shape(prepare, *self.case.inputs) if prepare else self.case.inputs
+
     def arguments(self, given: Sequence[Any]) -> Sequence[Any]:
         """Returns the arguments of the `Impl`'s function, with copies of those that it donates."""
         args = tuple(self.impl.prepare(*given)) if self.impl.prepare else tuple(given)
@@ -103,7 +113,8 @@ def bind(job: Job) -> Callable[..., Any]:
     """
     impl, row, card = job.impl, job.row, job.card
     full = impl_named(job.full_case, impl.name)
-    if impl.kind == "pallas" and not row.stands_in_for and card.known:
+    work_is_known = job.task.origin.built_in or work.infer(row, job.case)
+    if impl.kind == "pallas" and not row.stands_in_for and card.known and work_is_known:
         row.floor_ms = rates.floor_ms(row, card)
     if not (tunable := full.tunable):
         return impl.fn
@@ -114,16 +125,24 @@ def bind(job: Job) -> Callable[..., Any]:
     row.config, row.config_type = fields_of(config), type(config).__name__
     row.config_label = tunable.label(config)
     if tunable.predict and not row.stands_in_for:
-        prediction = tunable.predict(card, config)
-        row.prediction = {
-            "time_ms": prediction.seconds * 1e3,
-            "limit": prediction.limit,
-            "by": "model",
-            "card": card.name,
-            "slot_use": prediction.slot_use,
-            "bytes_moved": prediction.bytes_moved,
-        }
+        row.prediction = _by_cost_model(tunable.predict(card, config), card)
     return functools.partial(impl.fn, config=config)
+
+
+def _by_cost_model(expected: tuning.Prediction, card: Card) -> Prediction:
+    """Returns the prediction that one of our kernels has until its compiled code is simulated."""
+    ms = expected.seconds * 1e3
+    return {
+        "time_ms": ms,
+        "low_ms": ms * COST_MODEL_RANGE[0],
+        "high_ms": ms * COST_MODEL_RANGE[1],
+        "limit": expected.limit,
+        "by": "model",
+        "card": card.name,
+        "checked": False,
+        "slot_use": expected.slot_use,
+        "bytes_moved": expected.bytes_moved,
+    }
 
 
 @contextlib.contextmanager

@@ -119,6 +119,7 @@ def compiled(job: Job, fn: Callable[..., Any], args: Sequence[Any]) -> jax.stage
 def _without_a_card(job: Job, fn: Callable[..., Any], checker: Checker) -> FirstCall:
     """Makes the first call in the emulator, or in JAX's interpreter if that cannot be done."""
     row, card = job.row, job.card
+    row.checked_size = "stand_in" if row.stands_in_for else "full"
     if compiler.available() and knows(card):
         row.checked_on = row.device = "emulator"
         try:
@@ -155,7 +156,7 @@ def _first_call(
     output = jax.block_until_ready(fn(*args))
     ms = (time.perf_counter() - start) * 1e3
     if emulation:
-        counting.fill(row, emulation.tally, job.case, output)
+        counting.fill(row, emulation.tally, job.case, output, "emulator")
     if impl.describe:
         rates.fill_description(row, impl.describe(output, *checker.given))
     return FirstCall(fn, ms, jax.block_until_ready(checker.result(job, output)))

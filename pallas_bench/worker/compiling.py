@@ -1,43 +1,69 @@
-"""A worker's "compile" action: build rows for their card at full size and read their code."""
+"""A worker's "compile" action: build rows at full size, read their code and predict their times."""
 
+import functools
+import hashlib
 import pathlib
+import re
 import time
-
-import jax
+from collections.abc import Callable
+from typing import Any
 
 from pallas_bench.codegen import compiler, launches, machine_code
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import check_sizes
 from pallas_bench.results import Row, store
-from pallas_bench.worker import binding, measuring, verifying
+from pallas_bench.worker import binding, measuring, predicting, verifying
 from pallas_kernels.hardware import Card
 
 NO_SASS = "nvdisasm was not found, so the SASS was not scanned for overwritten wgmma registers"
+_TYPE_AND_OPCODE = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*? [a-z][\w-]*)\(", re.MULTILINE)
 
 
 def compile_row(job: binding.Job) -> None:
-    impl, row, card, fn = job.impl, job.row, job.card, binding.bind(job)
+    impl, row, fn = job.impl, job.row, binding.bind(job)
     if impl.missing or not compiler.available():
         raise binding.Skipped(impl.missing or compiler.INSTALL_HINT)
-    args = jax.eval_shape(impl.prepare, *job.case.inputs) if impl.prepare else job.case.inputs
+    if impl.kind != "pallas" and job.options.mode != "inspect":
+        # A baseline is compiled only for its prediction, so a failure to compile is no fault.
+        row.status, row.message = "skipped", f"it could not be compiled for {job.card.name}"
+        predicting.predict_row(job, functools.partial(_build, job, fn))
+        return
+    program = _build(job, fn)
+    for check in job.task.checks_of(row):
+        if not row.failed:
+            _emulate(row, binding.Job(check, job.full_case, check.rows[0], job.tell))
+    if job.card.known and not row.failed:
+        predicting.predict_row(job, lambda: program, len(program.kernels))
+
+
+def _build(job: binding.Job, fn: Callable[..., Any]) -> compiler.Program:
+    """Compiles a row for its card, and records in the row what its code shows."""
+    impl, row, card = job.impl, job.row, job.card
     start = time.perf_counter()
-    program = compiler.compile_for(card, fn, *args, donate=impl.carry)
-    row.status, row.compile_s = "compiled", time.perf_counter() - start
+    program = compiler.compile_for(card, fn, *job.argument_shapes, donate=impl.carry)
+    row.status, row.message, row.compile_s = "compiled", None, time.perf_counter() - start
     if job.options.mode == "inspect":
         _save(job.task.folder, row, program)
     if impl.kind == "pallas" and not program.kernels:
         raise binding.NoKernel
     row.code = machine_code.summary(card, program.kernels, program.smem_bytes)
     row.code |= launches.count(program.hlo)._asdict()
-    if not all(kernel.has_sass for kernel in program.kernels):
-        if job.options.mode == "inspect":
-            raise machine_code.DumpError(NO_SASS)
+    if all(kernel.has_sass for kernel in program.kernels):
+        row.program_hash = _hash(program)
+    elif job.options.mode == "inspect":
+        raise machine_code.DumpError(NO_SASS)
+    else:
         row.warn(NO_SASS)
     if problem := _full_size_error(program, card):
         row.status, row.message = "error", problem
-    for check in job.task.checks_of(row):
-        if not row.failed:
-            _emulate(row, binding.Job(check, job.full_case, check.rows[0], job.tell))
+    return program
+
+
+def _hash(program: compiler.Program) -> str:
+    """Hashes the kernels' instructions and launches, and XLA's ops. Source lines are left out."""
+    kernels = [(kernel.instructions, kernel.geometry) for kernel in program.kernels]
+    ops = _TYPE_AND_OPCODE.findall(program.hlo)
+    return hashlib.sha256(repr((kernels, ops)).encode()).hexdigest()[:16]
 
 
 def _full_size_error(program: compiler.Program, card: Card) -> str | None:
@@ -63,28 +89,16 @@ def _full_size_error(program: compiler.Program, card: Card) -> str | None:
 def _emulate(row: Row, check: binding.Job) -> None:
     """Runs one check of a compiled row, and adds what it finds to that row.
 
-    The check runs the row's stand-in, the row itself, or a sample of its blocks. The row keeps the
-    counters of its first check.
+    The check runs the row's stand-in, the row itself, or a sample of its blocks.
     """
     if check.task.action == "verify":
         with check.running():
             verifying.verify(check)
     else:
         measuring.measure([check])
-    found = check.row
-    if not row.counters:
-        row.counters, row.counted_on, row.sampled = found.counters, found.counted_on, found.sampled
-        row.least_bytes, row.costliest = found.least_bytes, found.costliest
-    row.take_warnings(found)
-    if found.failed:
-        row.status, row.message = found.status, f"on {found.shape}, {found.message}"
-        row.why_unchecked = None
-    elif not row.checked_on and found.status == "ok":
-        row.checked_on, row.coverage = found.checked_on, found.coverage
-        row.rel_error = found.rel_error
-        row.message = row.why_unchecked = None
-    elif not row.checked_on:
-        row.mark_unchecked(found.message)
+    row.take_check(check.row)
+    if check.row.counters:
+        row.take_counts(check.row)
 
 
 def _save(run_folder: pathlib.Path, row: Row, program: compiler.Program) -> None:

@@ -1,6 +1,6 @@
-"""Gives a row what the emulator counted, and the lines of its kernels that cost the most."""
+"""Gives a row the counts of its full size, and the lines of its kernels that cost the most."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pallas_bench.case import Case, tree_bytes
 from pallas_bench.emulator.counters import Tally
@@ -12,8 +12,18 @@ MAX_LINES = 5
 COSTS = ("instructions", "excess_sectors", "bank_conflicts")
 
 
-def fill(row: Row, tally: Tally, case: Case, output: Any, sampled: bool = False) -> None:
-    row.counters, row.sampled = tally.totals or None, sampled
+def fill(
+    row: Row,
+    tally: Tally,
+    case: Case,
+    output: Any,
+    by: Literal["simulator", "emulator"],
+    sampled: bool = False,
+) -> None:
+    # A stand-in's counts would mislead: it may read once what the full size reads fifty times.
+    if row.stands_in_for or not tally.totals:
+        return
+    row.counters, row.counted_by, row.sampled = tally.totals, by, sampled
     row.counted_on = f"a sample of {case.shape}" if sampled else case.shape
     row.least_bytes = row.bytes or tree_bytes((case.inputs, output))
     costs = {site: sum(map(counts.__getitem__, COSTS)) for site, counts in tally.by_site.items()}

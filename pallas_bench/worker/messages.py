@@ -37,6 +37,21 @@ class ProfilerBroken:
 
 
 @dataclasses.dataclass(frozen=True)
+class PredictionStarting:
+    """This row lacks only its prediction, which may take up to `seconds`."""
+
+    row: Row
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictionEnded:
+    """This row is complete, whether or not its time could be predicted."""
+
+    row: Row
+
+
+@dataclasses.dataclass(frozen=True)
 class Finished:
     """The task is done."""
 
@@ -52,7 +67,15 @@ class Raised:
 
 
 type Message = (
-    Ready | PhaseStarted | TraceStarting | TraceEnded | ProfilerBroken | Finished | Raised
+    Ready
+    | PhaseStarted
+    | TraceStarting
+    | TraceEnded
+    | ProfilerBroken
+    | PredictionStarting
+    | PredictionEnded
+    | Finished
+    | Raised
 )
 type Tell = Callable[[Message], None]
 

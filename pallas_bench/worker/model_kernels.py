@@ -18,6 +18,7 @@ def check(job: binding.Job) -> None:
     if not problems:
         raise binding.Skipped("none of its kernels chooses its config by size")
     row.checked_on = row.device = "emulator"
+    row.checked_size = "stand_in"
     for problem in problems:
         case = case_for(problem, job.card)
         if not case:

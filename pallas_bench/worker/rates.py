@@ -23,7 +23,7 @@ MAX_DESCRIPTION_BYTES = 2**24
 
 
 def floor_ms(row: Row, card: Card) -> float | None:
-    """Returns the roofline: the least time that the card's sustained rates allow."""
+    """Returns the roofline: the time at the card's sustained rates, which a kernel may beat."""
     tflops = card.sustained_tflops * card.rate(row.precision)
     math_ms = (row.flops or 0) / (tflops * 1e9) if row.precision else 0
     return max(math_ms, (row.bytes or 0) / (card.sustained_gbps * 1e6)) or None
@@ -49,6 +49,7 @@ def fill(row: Row, series: sampling.Series, card: Card | None) -> None:
     if card and card.known and not row.interpreted:
         row.bandwidth_share = row.gbps and row.gbps / card.datasheet_gbps
         too_fast = (row.tflops or 0) > _peak_tflops(row, card) * card.clock_headroom
+        too_fast &= not row.inferred  # A kernel may skip work that its reference does, as masked.
         if too_fast or (row.cache == "cold" and (row.bandwidth_share or 0) > 1):
             row.warnings.append("measuring fault: this rate is above the datasheet's peak")
     if states := series.gpu_states:

@@ -57,7 +57,7 @@ def serve(connection: Connection) -> None:
         with contextlib.suppress(OSError):  # The log's disk may be full.
             print(trace, file=sys.stderr, flush=True)
         place = task and task.origin.file and user_cases.place_of(error, task.origin.file)
-        message = _one_line(error) + (f" ({place})" if place else "")
+        message = one_line(error) + (f" ({place})" if place else "")
         connection.send(messages.Raised(message, trace[-MAX_TRACEBACK:]))
 
 
@@ -68,6 +68,8 @@ def _answer(task: Task, connection: Connection) -> None:
         if isinstance(message, messages.TraceStarting | messages.Finished):
             rows = [_with_tuning_warnings(row, caught) for row in message.rows]
             message = dataclasses.replace(message, rows=rows)
+        elif isinstance(message, messages.PredictionStarting | messages.PredictionEnded):
+            message = dataclasses.replace(message, row=_with_tuning_warnings(message.row, caught))
         connection.send(message)
 
     with warnings.catch_warnings(record=True) as caught:
@@ -85,7 +87,7 @@ def _with_tuning_warnings(row: Row, caught: list[warnings.WarningMessage]) -> Ro
     return dataclasses.replace(row, warnings=[*row.warnings, *sorted(tuning)])
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     """Sums up an error. One from the interpreter holds a traceback, with its cause at the end."""
     if compat.is_race(error):
         return "the interpreter found a data race"

@@ -67,7 +67,9 @@ def _verify_whole(job: binding.Job) -> None:
             result, settled = _sample(sampling, job.options.seed + run, call, may_widen)
         row.coverage = _coverage(run + 1, sampling, result, settled)
         if sampling:
-            counting.fill(row, sampling.tally, job.case, result, sampled=settled is not None)
+            sampled = settled is not None
+            row.checked_size = "sample" if sampled else "stand_in" if row.stands_in_for else "full"
+            counting.fill(row, sampling.tally, job.case, result, "emulator", sampled)
         if row.coverage["values_judged"] or settled is None:
             when = f"on run {run + 1} with --seed={job.options.seed}, "
             if checker.judge(job, result, settled, when).blind_sample and not row.failed:

@@ -186,7 +186,7 @@ def test_no_error_is_blank():
     try:
         raise AssertionError
     except AssertionError as error:
-        assert serve._one_line(error).endswith(": raise AssertionError")
+        assert serve.one_line(error).endswith(": raise AssertionError")
 
 
 def test_a_crash_of_the_compiler_is_called_one(tmp_path):

@@ -34,7 +34,7 @@ def test_the_example_gets_all_that_our_kernels_get(tmp_path):
     assert (small["status"], small["interpreted"], small["config"]) == ("ok", True, {"block": 2048})
     assert len(list(run.folder.glob("profile/custom_kernel/*/plugins/profile/*/*.xplane.pb"))) == 2
     tuned = bench(tmp_path, EXAMPLE, "--mode=tune")
-    assert (tuned.status, tuned.rows[-1]["trial"]) == (0, "winner")
+    assert (tuned.status, tuned.rows[-1]["trial"]) == (0, "predicted_best")
 
 
 @pytest.mark.compiles

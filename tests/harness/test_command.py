@@ -105,20 +105,16 @@ def test_config_runs_every_combination(tmp_path):
 
 @pytest.mark.compiles
 @pytest.mark.slow
-def test_tuning_without_a_card_rehearses_and_stores_nothing(tmp_path):
+def test_tuning_without_a_card_ranks_by_prediction_and_stores_nothing(tmp_path):
     cache = tmp_path / "cache.json"
-    run = bench(
-        tmp_path, "--suite=sweep", "--shapes=64x128x128", "--mode=tune", f"--tuning_cache={cache}"
-    )
+    flags = ["--mode=tune", "--tune_candidates=2", f"--tuning_cache={cache}"]
+    run = bench(tmp_path, "--suite=sweep", "--shapes=64x128x128", "--impls=pallas", *flags)
     assert run.status == 0
-    assert [row["trial"] for row in run.rows if row["time_ms"]] == [
-        "finalist",
-        "finalist",
-        "winner",
-    ]
-    assert not cache.exists()
-    trial = next(tmp_path.glob("tensorboard/interpreter*/trials/*"))
-    assert events(trial).PluginTagToContent("hparams")
+    *tried, best = run.rows
+    assert [row["trial"] for row in run.rows] == ["candidate", "candidate", "predicted_best"]
+    assert best["prediction"]["time_ms"] == min(row["prediction"]["time_ms"] for row in tried)
+    assert best["checked_on"] == "emulator" and not any(row["time_ms"] for row in run.rows)
+    assert "not measured; best by prediction" in run.stdout and not cache.exists()
 
 
 @pytest.mark.compiles

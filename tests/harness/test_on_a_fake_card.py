@@ -251,11 +251,11 @@ def test_a_card_times_pallas_at_full_size_and_another_gpu_interprets_it(h100):
             for tasks in (planned.on_device, planned.on_host)
         ]
 
-    compiled = ("compile", False, ["pallas", "jax_pallas"])
+    compiled = ("compile", False, ["pallas", "jax_pallas", "xla"])
     assert plan(h100) == [[("measure", False, ["xla", "pallas", "jax_pallas"])], [compiled]]
     assert plan(dataclasses.replace(h100, card=None, capability=8.0)) == [
         [("measure", False, ["xla"]), ("measure", True, ["xla"])],
-        [("compile", False, [*compiled[2], "xla"]), ("measure", True, ["pallas"])],
+        [compiled, ("measure", True, ["pallas"])],
     ]
 
 
@@ -289,7 +289,7 @@ TRIALS = {
     "hangs": "timeout",
     "wrong": "wrong",
     "gaps": (0.7, 0.95),
-    "best": (0.8, 0.81),
+    "best": (0.8, 0.81),  # It spills a little.
 }
 
 
@@ -301,7 +301,10 @@ class ScriptedPool:
         setting = blank.config["setting"]
         row = dataclasses.replace(blank, config_type="Knob", warnings=[])
         if action == "compile":
-            row.code = {"spill_bytes": 8 * (setting == "spills"), "serialized": False}
+            row.code = {
+                "spill_bytes": {"spills": 4096, "best": 8}.get(setting, 0),
+                "serialized": False,
+            }
         elif isinstance(TRIALS[setting], str):
             return row.ended(TRIALS[setting], "planted")
         else:
@@ -336,7 +339,7 @@ def test_trials_on_different_clocks_are_ranked_by_the_wall_clock():
     traced = row(clock="cupti", time_ms=0.02, wall_ms=0.05)
     untraced = row(clock="wall", time_ms=0.03, wall_ms=0.03)
     trials = {"a": (Knob("a"), traced), "b": (Knob("b"), untraced)}
-    assert search.Search(None, None, None, trials)._ranked() == [Knob("b"), Knob("a")]
+    assert search.TimedSearch(None, None, None, trials)._ranked() == [Knob("b"), Knob("a")]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The gate for machines with no GPU."""
+"""The gate for machines with no GPU, on kernels that the simulator refuses."""
 
 import dataclasses
 
@@ -19,14 +19,20 @@ CODE = {"launches": 2, "xla_launches": 1, "xla_bytes": 1000, "spill_bytes": 0, "
 COUNTERS = {"instructions": 1000, "global_bytes": 4096, "bank_conflicts": 0, "barriers": 40}
 
 
-def run(xla_ms=1.0, device="CPU", ptxas="13.0", stand_in="8", **counts):
+def run(xla_ms=1.0, device="CPU", ptxas="13.0", counted_on="a sample of 8", **counts):
     code, counters = ({k: counts.get(k, v) for k, v in part.items()} for part in (CODE, COUNTERS))
-    ours = {"suite": "s", "impl": "pallas", "kind": "pallas"}
-    small = {"stands_in_for": "c", "interpreted": True, "counted_on": stand_in}
+    counted = {"counters": counters, "counted_by": "emulator", "counted_on": counted_on}
     timing = {"time_ms": xla_ms, "samples_ms": [xla_ms, 1.001 * xla_ms] * 5}
     rows = [
-        Row(**ours, case="c", status="compiled", code=code),
-        Row(**ours, **small, case=f"c@{stand_in}", counters=counters),
+        Row(
+            suite="s",
+            case="c",
+            impl="pallas",
+            kind="pallas",
+            interpreted=True,
+            code=code,
+            **counted,
+        ),
         Row(suite="s", case="c", impl="xla", kind="xla", **timing),
     ]
     context = {"platform": "cpu", "device": device, "versions": {"ptxas": ptxas}}
@@ -34,7 +40,7 @@ def run(xla_ms=1.0, device="CPU", ptxas="13.0", stand_in="8", **counts):
 
 
 def gate(old, new):
-    comparison = verdicts.compare(old, new, 0.05, lambda _: True)
+    comparison = verdicts.compare(old, new, None, lambda _: True)
     finding = gates.comparison_finding(comparison, old, new)
     return finding.status, "\n\n".join(gates.markdown([finding]))
 
@@ -64,30 +70,32 @@ def test_counts_for_another_card_are_refused():
 
 
 def test_a_kernel_whose_counters_cannot_be_compared_never_passes():
-    status, text = gate(run(), run(stand_in="16", instructions=50_000))
-    assert status == 0 and text.startswith("**Incomplete") and "from 8 to 16" in text
+    status, text = gate(run(), run(counted_on="8", instructions=50_000))
+    assert status == 0 and text.startswith("**Incomplete") and "now by the emulator on 8" in text
     released = store.load(ROOT / "tests/formats/results_1.json")
     status, text = gate(released, released)
     assert status == 0 and text.startswith("**Incomplete")
 
 
-def test_a_sample_of_the_full_size_does_not_displace_the_stand_ins_counters():
-    new = run(instructions=2000)
-    sampled = {"status": "ok", "interpreted": True, "counters": COUNTERS, "counted_on": "a sample"}
-    new.rows.append(dataclasses.replace(new.rows.pop(0), **sampled))
-    status, text = gate(run(), new)
-    assert status == 3 and "| more | instructions |" in text
+def test_the_counters_of_a_stand_in_are_never_judged():
+    def with_stand_in(instructions):
+        made = run()
+        small = {"case": "c@2", "stands_in_for": "c", "counters": {"instructions": instructions}}
+        made.rows.append(dataclasses.replace(made.rows[0], code=None, **small))
+        return made
+
+    assert gate(with_stand_in(10), with_stand_in(1000))[0] == 0
 
 
 def test_rows_with_no_count_in_common_are_not_the_same():
     old = run()
-    old.rows[:2] = [dataclasses.replace(old.rows[0], code={"registers": 32})]
+    old.rows[0] = dataclasses.replace(old.rows[0], code={"registers": 32}, counters=None)
     assert gate(old, run())[0] == 3
 
 
 def test_a_kernel_that_no_longer_compiles_is_missing():
     new = run()
-    new.rows[:2] = [dataclasses.replace(new.rows[0], status="unsupported", code=None)]
+    new.rows[0] = dataclasses.replace(new.rows[0], status="unsupported", code=None)
     assert gate(run(), new)[0] == 3
 
 
