@@ -1,7 +1,8 @@
 """Makes the most of a short time on a card: `python benchmarks/first_card.py STEP --out=DIR`.
 
 Step 1 is a smoke run and the headline kernels. Step 2 is the on-card tests, compute-sanitizer, and
-the emulator against the card. Step 3 is tuning, Nsight Compute and the models.
+the emulator against the card. Step 3 is tuning, Nsight Compute and the models. Step 4 times
+sweeps of configs, to test how predictions rank them.
 """
 
 import math
@@ -18,7 +19,7 @@ sys.path.insert(1, str(pathlib.Path(__file__).resolve().parents[1] / "models"))
 sys.path.insert(1, str(pathlib.Path(__file__).resolve().parents[1] / "kernels"))
 sys.path.insert(1, str(pathlib.Path(__file__).resolve().parents[1]))
 
-from on_card import nsight, on_card_tests, runs, sample_checks, steps
+from on_card import nsight, on_card_tests, rankings, runs, sample_checks, steps
 from on_card.steps import Job
 
 from pallas_bench.cli import command_line
@@ -47,6 +48,7 @@ STEPS = {
         Job("ncu", 3, nsight.profile),
         Job("models", 8, runs.models),
     ],
+    "4": [Job(name, 5, rankings.job_for(sweep)) for name, sweep in rankings.SWEEPS.items()],
 }
 
 
@@ -62,7 +64,7 @@ def main(arguments: Sequence[str]) -> int:
     flags.DEFINE_bool("rehearse", False, text, flag_values=values)
     given = command_line.parse(values, arguments, __doc__)
     if len(given) != 1 or given[0] not in STEPS:
-        raise UsageError("name one step: 1, 2 or 3")
+        raise UsageError("name one step: 1, 2, 3 or 4")
     jobs = _chosen(given[0], values.only)
     if not values.out:
         raise UsageError("--out is missing: it names the folder for the archive and the summary")

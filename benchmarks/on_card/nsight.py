@@ -8,7 +8,7 @@ from on_card.sample_checks import find_tool
 from on_card.steps import JobContext, Result
 from pallas_bench.suites import headlines
 
-# The cost model puts this headline furthest above its floor.
+# The cost model puts this headline furthest above its roofline.
 PREDICTED_WORST = headlines.TF32
 SHOWN = ("Compute (SM) Throughput", "DRAM Throughput", "L2 Cache Throughput", "Achieved Occupancy")
 IMPORT_SECONDS = 10
@@ -18,7 +18,7 @@ def profile(context: JobContext) -> Result:
     if context.worst:
         headline, why = runs.KERNELS[context.worst], "as asked"
     elif found := runs.worst(context):
-        headline, why = found[0], f"at {found[1]:.2f}x its floor"
+        headline, why = found[0], f"at {found[1]:.2f}x its roofline"
     else:
         headline, why = PREDICTED_WORST, "predicted to be the worst"
     title = f"{headline.title} ({why})"

@@ -54,7 +54,7 @@ def machine(context: JobContext) -> Result:
 
 def smoke(context: JobContext) -> Result:
     flags = TINY if context.rehearsal else [*SMOKE, "--impls=pallas,xla", "--max_time=0.1"]
-    run, result = _harness(context, flags)
+    run, result = harness(context, flags)
     clocks = sorted({row.clock for row in run.rows if row.clock})
     return _with_details(result, [f"clock: {', '.join(clocks)}"] if clocks else [])
 
@@ -74,7 +74,7 @@ def headlines_of(*suites: str) -> Callable[[JobContext], Result]:
     def job(context: JobContext) -> Result:
         chosen = [headline for headline in KERNELS.values() if headline.suite in suites]
         flags = [*flags_for(chosen[:1]), "--impls=xla"] if context.rehearsal else flags_for(chosen)
-        run, result = _harness(context, flags)
+        run, result = harness(context, flags)
         return _with_details(result, _figures(run, chosen))
 
     return job
@@ -84,7 +84,7 @@ def models(context: JobContext) -> Result:
     tiny = ["--suite=gpt2", "--weights=random:tiny", "--benchmark_filter=prefill", "--impls=xla"]
     # A model may compile for minutes, so only a long silence counts as a hang.
     phase_seconds = max(PHASE_SECONDS, 0.6 * context.seconds_left)
-    run, result = _harness(context, tiny if context.rehearsal else flags_for(MODELS), phase_seconds)
+    run, result = harness(context, tiny if context.rehearsal else flags_for(MODELS), phase_seconds)
     return _with_details(result, _figures(run, MODELS))
 
 
@@ -94,7 +94,7 @@ def tune(context: JobContext) -> Result:
     shutil.copyfile(tuning.TABLE, table)
     chosen = [*TINY, "--impls=pallas", "--tune_candidates=1"] if context.rehearsal else TUNING
     flags = [*chosen, "--mode=tune", f"--tuning_cache={table}", "--max_time=0.2"]
-    run, result = _harness(context, flags)
+    run, result = harness(context, flags)
     new = set(map(repr, tuning.read_cache(table))) - set(map(repr, tuning.read_cache(tuning.TABLE)))
     if context.rehearsal or not (new and run.context.get("card")):
         ok = result.ok and context.rehearsal
@@ -104,7 +104,7 @@ def tune(context: JobContext) -> Result:
 
 
 def worst(context: JobContext) -> tuple[Headline, float] | None:
-    """Returns the timed headline kernel that is furthest above its floor, and by what factor."""
+    """Returns the timed headline kernel that is furthest above its roofline, and the factor."""
     ratios = {}
     for path in context.folder.parent.glob(f"*/latest/{store.RESULTS}"):
         for headline, row in _timed(store.load(path), KERNELS.values()):
@@ -118,11 +118,11 @@ def name_the_worst(context: JobContext) -> Result:
         return Result(context.rehearsal, "no headline kernel was timed on a card")
     headline, ratio = found
     return Result(
-        True, f"{headline.title}, at {ratio:.2f}x its floor; give step 3 --worst={headline.case}"
+        True, f"{headline.title}, at {ratio:.2f}x its roofline; give step 3 --worst={headline.case}"
     )
 
 
-def _harness(
+def harness(
     context: JobContext, flags: Sequence[str], phase_seconds: float = PHASE_SECONDS
 ) -> tuple[store.Run, Result]:
     """Runs the harness within the job's time, and returns its stored run and a summary."""

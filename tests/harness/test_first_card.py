@@ -16,6 +16,7 @@ import time
 import numpy as np
 import pytest
 
+import fake_card
 import pallas_bench
 from pallas_bench.cli import flags
 from pallas_bench.errors import UsageError
@@ -23,12 +24,13 @@ from pallas_bench.execute import selection
 from pallas_bench.results import store
 from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES
-from pallas_kernels import tuning
+from pallas_kernels import hardware, tuning
 from support import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
 first_card = importlib.import_module("first_card")
 steps, runs, checks = first_card.steps, first_card.runs, first_card.sample_checks
+rankings = first_card.rankings
 HANG = "import time; time.sleep(600)"
 
 # The two tools' output has the form of NVIDIA's, and each runs the program that it is given.
@@ -263,6 +265,65 @@ def test_only_a_cards_run_gives_figures_a_worst_row_and_a_table(
     assert tuning.read_cache(shipped) == (entry,) * bool(card)
 
 
+@pytest.mark.parametrize("sweep", rankings.SWEEPS.values(), ids=rankings.SWEEPS)
+def test_a_sweep_has_six_to_ten_configs_that_fit_an_h100(sweep):
+    options = flags.parse(sweep.flags()).options
+    variants = selection.select(selection.origins(options), options)
+    configs = {tuning.choose(x.impl.tunable, hardware.H100, x.overrides)[0] for x in variants}
+    assert 6 <= len(configs) == len(variants) <= 10
+
+
+def swept(*pairs, card="h100"):
+    """A run with a row for each pair of a measured and a predicted time, named a, b, c..."""
+    rows = []
+    for name, (measured, ms) in zip("abcdef", pairs, strict=False):
+        prediction = {"limit": "HBM", "by": "simulator", "card": "h100"}
+        prediction |= {"time_ms": ms, "low_ms": 0.85 * ms, "high_ms": 1.15 * ms} if ms else {}
+        rows.append(Row(suite="s", case="c", impl=name, time_ms=measured, prediction=prediction))
+    return store.Run({"card": card and {"name": card}}, rows)
+
+
+def test_a_sweeps_line_has_the_correlation_the_loss_and_the_errors():
+    # The predictions swap the two fastest of four, so Spearman's is 1 - 6 * 2 / (4 * 15).
+    assert rankings.judge(swept((1.0, 1.1), (1.25, 1.0), (2.0, 2.0), (4.0, 6.0))) == (
+        True,
+        "rank correlation 0.80 over 4 configs, whose times span 4.00x; "
+        "the predicted winner, b, was 25.0% slower than a; "
+        "mean error 20%, worst +50%; 2 within their predicted ranges",
+    )
+
+
+@pytest.mark.parametrize(
+    ("run", "ok", "said"),
+    [
+        (swept((1, 1), (2, 2), (3, 3)), True, "a, was the fastest"),
+        (swept((1, 3), (2, 2), (3, 1)), True, "correlation -1.00"),
+        (swept((1, 2), (2, 2), (3, 2)), True, "correlation undefined"),
+        (swept((2, 2), (3, 3), (4, 4), (1, None)), True, "a, was 100.0% slower than d"),
+        (swept((1, 1), (2, 2), (3, None), (None, 4)), False, "only 2 configs"),
+        (swept((1, 1), (2, 2), (3, 3), card=None), False, "only 0 configs"),
+        (swept((1, 1), (2, 2), (3, 3), card="h200"), False, "only 0 configs"),
+    ],
+)
+def test_a_sweep_is_judged_on_the_rows_that_its_card_timed(run, ok, said):
+    result = rankings.judge(run)
+    assert result.ok == ok
+    assert said in result.line
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_sweep_on_the_fake_card_has_a_time_and_a_prediction_for_each_config(
+    context, tmp_path, monkeypatch
+):
+    for name, value in fake_card.variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    bf16 = rankings.SWEEPS["bf16"]
+    ok, line = rankings.job_for(bf16._replace(fields=bf16.fields | {"tile_n": (128,)}))(context)
+    assert ok, line
+    assert "over 3 configs" in line
+
+
 def test_a_short_job_still_gives_each_phase_a_minute_and_caches_compiles(context, monkeypatch):
     started = []
 
@@ -280,7 +341,7 @@ def test_a_short_job_still_gives_each_phase_a_minute_and_caches_compiles(context
     ("arguments", "message"),
     [
         ("--out=x", "name one step"),
-        ("4 --out=x", "name one step"),
+        ("5 --out=x", "name one step"),
         ("1", "--out is missing"),
         ("1 --out=x --seconds=nan", "--seconds must be a positive number"),
         ("1 --out=x --only=tests", "the jobs of step 1 are smoke"),
@@ -313,8 +374,9 @@ def test_each_sample_runs_in_the_emulator(name):
         ("1", r"matmul/.*/results\.json", "worst: no headline kernel was timed on a card"),
         ("2", r"tests/tests\.jsonl", "memcheck: of 1 samples, 1 clean"),
         ("3", r"tuning/table\.json", "(predicted to be the worst): DRAM Throughput 12.50%"),
+        ("4", r"int8/.*/results\.csv", "bf16: 2 configs were predicted"),
     ],
-    ids="123",
+    ids="1234",
 )
 @pytest.mark.weekly
 def test_the_rehearsal(tmp_path, step, kept, said):
