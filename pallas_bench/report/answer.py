@@ -115,7 +115,7 @@ def _untimed(run: Run) -> Iterator[str]:
             rated = _count(sum(bool(one.speedup) for one in found), "row")
             speedup = forecasts.ratio_with_range(mean)
             yield f"Predicted speedup over XLA: {speedup}, the geometric mean of {rated}."
-        yield from _unchecked_card(run, found)
+        yield from _caveats(run, found)
     elif card:
         yield f"No kernel ran on {run.device}."
     else:
@@ -141,8 +141,11 @@ def _calls(found: Sequence[Forecast]) -> str:
     return ", against XLA: " + ", ".join(f"{counts[word]:,} {word}" for word in words)
 
 
-def _unchecked_card(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
-    ranged = [one for one in found if one.time_ms]
+def _caveats(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
+    if rough := sum(one.by_cost_model for one in found):
+        model = "the cost model that chooses configs, which is less exact"
+        yield f"{_count(rough, 'row')} could not be simulated, and took the time of {model}."
+    ranged = [one for one in found if one.time_ms and not one.by_cost_model]
     unchecked = [one for one in ranged if not one.prediction.get("checked")]
     card = forecasts.card_name(run, unchecked)
     if len(unchecked) < len(ranged):
@@ -176,7 +179,7 @@ def _tuned(run: Run) -> Iterator[str]:
         found = forecasts.among(run.rows)
         card = forecasts.card_name(run, found)
         yield f"Not run on a GPU. Predicted {tried} for {card}, and stored nothing."
-        yield from _unchecked_card(run, found)
+        yield from _caveats(run, found)
 
 
 def _failures(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
@@ -205,7 +208,8 @@ def _cautions(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     if warned:
         first = max(warned, key=lambda row: row.ours)  # The brief table may not show it.
         others = f" ({len(warned):,} rows have one)" if len(warned) > 1 else ""
-        yield _short(f"Warning{others}: {_named(first)}: {first.warnings[0]}")
+        where = ", timed on the CPU" if ours and first.timed_on_cpu else ""
+        yield _short(f"Warning{others}: {_named(first)}{where}: {first.warnings[0]}")
 
 
 def _short(text: str) -> str:

@@ -16,7 +16,7 @@ LEGEND = {
     "KiB": "shared memory.",
     "spill": "bytes.",
     "roofline time": "at the card's sustained rates. It is no measurement, and no bound.",
-    "cost model": "the time from the model that chooses configs. Not a measurement.",
+    "cost model": "an earlier release's estimate, which has no range. Not a measurement.",
     "roofline": "the time at sustained rates, over the time measured.",
     "speedup": "XLA's time over the row's; medians over alternating rounds.",
 }

@@ -90,6 +90,7 @@ def _predicted(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
     by_impl: dict[str, list[Forecast]] = {}
     for one in found:
         line, title = f"{card}/{file_name(one.row.impl)}", _card_title(one.row)
+        line += " (cost model)" if one.by_cost_model else ""
         yield from _with_range(line, f"{group}: ms/{title}", one.time_ms)
         yield from _with_range(line, f"{group}: speedup over XLA/{title}", one.speedup)
         if one.unit != "µs":

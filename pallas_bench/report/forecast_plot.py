@@ -52,7 +52,8 @@ def _draw_rates(axes: Axes, placed: dict[float, Forecast], unit: str) -> None:
         if rate := one.figure:
             axes.barh(y, rate.value, 0.9, color=colour(one.row.impl))
             axes.errorbar(rate.value, y, xerr=_arms(rate), color="black", linewidth=0.8, capsize=2)
-            axes.text(rate.high, y, f"  {numbers.figure(rate.value)}", va="center", fontsize=7)
+            text = f"  {numbers.figure(rate.value)}{' (cost model)' if one.by_cost_model else ''}"
+            axes.text(rate.high, y, text, va="center", fontsize=7)
         else:
             beside_axis = axes.get_yaxis_transform()
             text = f"{one.row.impl}: {one.shortfall}"

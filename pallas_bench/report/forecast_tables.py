@@ -9,6 +9,7 @@ from pallas_bench.report.forecasts import Forecast
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Row, Run, by_case, numbers, outlook
 
+INFERRED = "Where a case gives no flops, they were counted from its JAX code."
 LEGEND = {
     "predicted": "with its range in brackets.",
     "against XLA": "too close to call if the ranges overlap.",
@@ -45,7 +46,9 @@ def every_row(run: Run, found: Sequence[Forecast]) -> Table:
     legend = LEGEND | {"speedup": "XLA's predicted time over the row's."}
     columns = [">predicted", ">time", ">speedup", "against XLA", "bound by"]
     rows = [one.row for one in found]
-    return cells.table(_title(run, found), columns, rows, line, legend, notes=False, on_cpu=False)
+    inferred = [INFERRED] if any("flops" in row.inferred for row in rows) else []
+    title = _title(run, found)
+    return cells.table(title, columns, rows, line, legend, inferred, notes=False, on_cpu=False)
 
 
 def ranked_configs(run: Run, rows: Sequence[Row]) -> Table:
@@ -91,7 +94,8 @@ def _figure(one: Forecast, unit: str = "") -> str:
 
 
 def _limit(one: Forecast) -> str:
-    return "" if one.refusal else extras.printable(one.prediction["limit"])
+    limit = "" if one.refusal else extras.printable(one.prediction["limit"])
+    return f"{limit} (cost model)" if one.by_cost_model else limit
 
 
 def _line(one: Forecast, shown: Sequence[str], remark: str | None = None) -> Line:

@@ -53,6 +53,12 @@ class Forecast:
         return floor / self.time_ms.value if floor and self.time_ms else None
 
     @property
+    def by_cost_model(self) -> bool:
+        """Whether this is a kernel's time from the model that chooses configs, and not its code."""
+        simulated = self.prediction.get("by") == "simulator"
+        return self.row.kind == "pallas" and not (simulated or self.prediction.get("refused"))
+
+    @property
     def shortfall(self) -> str:
         """What stands in place of a figure, if the prediction has none."""
         if not self.prediction.get("refused"):
@@ -98,7 +104,7 @@ def _is_forecast(row: Row) -> bool:
 
 
 def cost_model_ms(row: Row) -> float | None:
-    """Returns the time from the cost model that chooses configs, if the row has nothing better."""
+    """Returns the time that an earlier release's cost model gave a row. It has no range."""
     return row.prediction["time_ms"] if row.prediction and not _is_forecast(row) else None
 
 

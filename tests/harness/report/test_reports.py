@@ -178,6 +178,15 @@ def test_a_users_kernel_gets_its_figures_its_kernels_and_their_stalls():
     assert "k.py:29" not in text and "MUFU" not in text and "4.32 s" not in text
 
 
+def test_a_time_from_the_cost_model_says_so():
+    run = made_up(None)
+    _, ours = one_case(run, "xla", "pallas")
+    ours.prediction |= {"by": "model", "checked": False, "kernels": []}
+    text = console(run)
+    assert "1 row could not be simulated" in text and "tensor cores (cost model)" in text
+    assert "published" not in text
+
+
 def test_a_wrong_kernel_comes_first_and_gets_no_speed():
     run = made_up(None)
     small = next(row for row in run.rows if row.interpreted)
