@@ -20,7 +20,7 @@ import numpy as np
 from pallas_kernels import _jax, hardware, tuning
 from pallas_kernels.code_hash import code_hash
 from pallas_kernels.hardware import Card
-from pallas_kernels.search import Kernel, Plan, predict, search
+from pallas_kernels.search import Kernel, Plan, search
 from pallas_kernels.sharding import Rule, Splittable
 from pallas_kernels.tuning import Config, ConfigError, Prediction, Tunable, fields_of
 
@@ -69,7 +69,7 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
         if not (given := fields_of(self.checked(config))):
             _recorded.get([]).append(problem)
         chosen, _ = tuning.choose(self.tunable(problem), card, given)
-        return self._plans(problem, card, vars(chosen))[0]
+        return self.plans(problem, card, vars(chosen))[0]
 
     def run(self, plan: P, *operands: Any) -> Any:
         return self.kernel_of(plan).execute(plan, *operands)
@@ -99,7 +99,8 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
             f"{self.name(problem)} has no {named} kernel for {card.name}, which is {card.arch.name}"
         )
 
-    def _plans(self, problem: Problem, card: Card, given: Mapping[str, Any]) -> list[P]:
+    def plans(self, problem: Problem, card: Card, given: Mapping[str, Any]) -> list[P]:
+        """Returns the search's plans that have the given fields. The first is the default."""
         known = [field.name for field in dataclasses.fields(self.config_type)]
         if unknown := sorted(set(given) - set(known)):
             name = self.config_type.__name__
@@ -111,15 +112,15 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
         """Presents one problem to the tuner, in the same form as a user's own kernel."""
 
         def best(card: Card, given: Mapping[str, Any]) -> P:
-            return self._plans(problem, card, given)[0]
+            return self.plans(problem, card, given)[0]
 
         def search_space(card: Card) -> list[Config]:
-            plans = self._kernel(problem, card, {}).tuning_order(self._plans(problem, card, {}))
+            plans = self._kernel(problem, card, {}).tuning_order(self.plans(problem, card, {}))
             return [plan.config for plan in plans]
 
         def prediction(card: Card, config: Config) -> Prediction:
             plan = best(card, vars(config))
-            return predict(self.kernel_of(plan).costs(plan))
+            return self.kernel_of(plan).prediction(plan)
 
         def neighbours(card: Card, config: Config) -> list[Config]:
             plan, found = best(card, vars(config)), []
@@ -138,7 +139,7 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
             config_type=self.config_type,
             search_space=search_space,
             heuristic=lambda card, given: best(card, given).config,
-            predict=prediction if all(kernel.predicts for kernel in self.kernels) else None,
+            predict=prediction,
             neighbours=neighbours,
             label=lambda config: self.label(problem, config),
         )

@@ -1,7 +1,8 @@
-"""The search for a config, and the prediction of its time. All kernels share both.
+"""The search for a config, and the cost model that predicts its time. All kernels share both.
 
-A `Kernel` supplies its candidates, its checks and its costs. `search` ranks the candidates that
-pass the checks, and the first of them is the default config.
+A `Kernel` supplies its candidates, its checks, and the amounts of work in each of its launches.
+`predict` turns those amounts into a time. `search` ranks the candidates that pass the checks, and
+the first of them is the default config.
 """
 
 import abc
@@ -9,15 +10,57 @@ import collections
 import dataclasses
 import functools
 import itertools
+import json
+import pathlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pallas_kernels.hardware import Card
 from pallas_kernels.tuning import Config, ConfigError, Prediction, fields_of
 
-# These figures are published ones. None has been fitted to our kernels on a card.
-LAUNCH_SECONDS = 2e-6
+# Published figures that hold for every generation. A rate is that of one SM.
 SMEM_BYTES_PER_CYCLE = 128
+LOAD_BYTES_PER_CYCLE = 64  # From L2.
+STORE_BYTES_PER_CYCLE = 32
+MMA_SYNC_FLOPS_PER_CYCLE = 2560  # Where the datasheet gives `wgmma`'s or `tcgen05`'s higher rate.
+CLUSTER_SYNC_SECONDS = 0.2e-6
+
+
+class Constants(NamedTuple):
+    """The fitted constants of one generation. benchmarks/published/cost_fit.py writes them.
+
+    Attributes:
+      launch_us: The fixed cost of a kernel: its launch, its first load and its last store.
+      load_us: The latency of a load from global memory while the card is busy.
+      sm_speed: The SMs' speed under load, over the one that gives the card's sustained rate.
+      hbm_share: The share of the card's sustained bandwidth that a typical kernel draws.
+      hbm_ramp_us: The time that a kernel loses while its traffic to HBM builds up and dies down.
+      unhidden_share: An SM's resources never overlap perfectly. This share of the time of all but
+        the busiest one is added, so that of two plans with the same bound, the less busy one wins.
+      queueing_share: The same for the SMs, L2 and HBM, if they are equally busy. Queues shorten
+        quickly with the load, so the added time falls with the square of a resource's.
+      softmax_share: The share of a softmax that other warps' matmuls do not hide.
+    """
+
+    launch_us: float
+    load_us: float
+    sm_speed: float
+    hbm_share: float
+    hbm_ramp_us: float
+    unhidden_share: float
+    queueing_share: float
+    softmax_share: float
+
+
+CONSTANTS_FILE = pathlib.Path(__file__).with_name("cost_constants.json")
+CONSTANTS = {name: Constants(**x) for name, x in json.loads(CONSTANTS_FILE.read_text()).items()}
+
+
+def generation(card: Card) -> str:
+    """Names the entry of `CONSTANTS` for a card. A generation with none takes a similar one's."""
+    if card.arch.family == "sm80":
+        return "sm89" if card.arch.fp8 else "sm80"
+    return "sm100" if card.arch.family == "sm100" else "sm90"
 
 
 class Plan(Protocol):
@@ -34,40 +77,90 @@ class Plan(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Costs:
-    """What a kernel's cost model says that one plan needs.
+class Work:
+    """The amounts of work in one launch, which may be ours or one of XLA's around it.
 
     Attributes:
-      resources: The seconds that each resource is busy. They work at the same time.
-      launch_seconds: The time for the kernel's launch, and for whatever XLA runs around it.
+      cycles: How long each of the busiest SM's resources works. They work at the same time.
+      idle_cycles: How long they all wait, as for a barrier or for an epilogue that nothing hides.
+      softmax_cycles: The arithmetic between its matmuls, which other warps' matmuls partly hide.
+      loads: How many loads that SM waits for, one after another, while its resources work.
+      idle_loads: How many it waits for with nothing else to do, apart from its first.
+      sm_bytes: What that SM loads.
+      l2_bytes: What all SMs together load and store.
+      hbm_bytes: The part of that which L2 does not hold.
+      cluster_syncs: How many times a cluster's blocks all wait for each other.
+    """
+
+    cycles: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    idle_cycles: float = 0
+    softmax_cycles: float = 0
+    loads: float = 0
+    idle_loads: float = 0
+    sm_bytes: float = 0
+    l2_bytes: float = 0
+    hbm_bytes: float = 0
+    cluster_syncs: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Costs:
+    """What one plan needs.
+
+    Attributes:
+      launches: The work of each launch. They run one after another.
       slot_use: The share of the SMs' time that goes to useful work, and not to padding or to
         idling in the last wave.
-      unhidden_share: Resources never overlap perfectly. This share of the time of all but the
-        busiest one is added, so that of two plans with the same bound, the less busy one wins.
-      unhidden_seconds: Any further time that nothing hides.
       bytes_moved: The memory traffic, where the launch geometry gives an exact count.
     """
 
-    resources: Mapping[str, float]
-    launch_seconds: float
+    launches: Sequence[Work]
     slot_use: float
-    unhidden_share: float = 0.0
-    unhidden_seconds: float = 0.0
     bytes_moved: int | None = None
 
 
-def predict(costs: Costs) -> Prediction:
-    """Adds up the busiest resource, a share of the others, and the launches."""
-    bound = max(costs.resources.values())
-    others = sum(costs.resources.values()) - bound
-    unhidden = costs.unhidden_share * others + costs.unhidden_seconds
-    limits = {**costs.resources, "launches": costs.launch_seconds}
+def tensor_cycles(card: Card, flops: float, *, mma_sync: bool = False) -> float:
+    """Returns the cycles that one SM's tensor cores take for this many bf16 operations."""
+    per_cycle = card.sustained_tflops * 1e12 / card.sms / card.sustained_hertz
+    return flops / (min(per_cycle, MMA_SYNC_FLOPS_PER_CYCLE) if mma_sync else per_cycle)
+
+
+def predict(costs: Costs, card: Card, constants: Constants | None = None) -> Prediction:
+    """Adds up the launches, each of which takes its fixed cost and about its busiest resource."""
+    constants = constants or CONSTANTS[generation(card)]
+    limits: dict[str, float] = collections.defaultdict(float)
+    for work in costs.launches:
+        limit, seconds = _running_time(work, card, constants)
+        limits[limit] += seconds
+        limits["launches"] += constants.launch_us * 1e-6 + work.cluster_syncs * CLUSTER_SYNC_SECONDS
     return Prediction(
-        seconds=bound + unhidden + costs.launch_seconds,
+        seconds=sum(limits.values()),
         limit=max(limits, key=limits.__getitem__),
         slot_use=costs.slot_use,
         bytes_moved=costs.bytes_moved,
     )
+
+
+def _running_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
+    """Returns the resource that binds a launch, and the launch's seconds without its fixed cost."""
+    cycle, latency = 1 / (card.sustained_hertz * constants.sm_speed), constants.load_us * 1e-6
+    on_sm = {name: cycles * cycle for name, cycles in work.cycles.items()}
+    on_sm["load latency"] = work.loads * latency
+    sm_limit = max(on_sm, key=on_sm.__getitem__)
+    unhidden = constants.unhidden_share * (sum(on_sm.values()) - on_sm[sm_limit])
+    idle_cycles = work.idle_cycles + constants.softmax_share * work.softmax_cycles
+    idle = idle_cycles * cycle + work.idle_loads * latency
+
+    into_sm = work.sm_bytes / (LOAD_BYTES_PER_CYCLE * card.sustained_hertz)
+    from_hbm = work.hbm_bytes / (card.sustained_gbps * 1e9 * constants.hbm_share)
+    busy = {
+        sm_limit: on_sm[sm_limit] + unhidden + idle,
+        "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), into_sm),
+        "HBM": from_hbm + min(from_hbm, constants.hbm_ramp_us * 1e-6),
+    }
+    limit = max(busy, key=busy.__getitem__)
+    queueing = sum(x * x / busy[limit] for name, x in busy.items() if x and name != limit)
+    return limit, busy[limit] + constants.queueing_share * queueing
 
 
 class Kernel[Problem, C: Config, P: Plan](abc.ABC):
@@ -82,7 +175,6 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
       preferences: Tests of a plan. Each drops the plans that fail it, unless all of them do.
       execute: Takes a plan and the operands, and runs the kernel.
       backward: The same for the gradients, if they have kernels of their own.
-      predicts: Whether it has `costs`, which users see as predictions. If not, it needs a `rank`.
     """
 
     family: str
@@ -90,7 +182,6 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
     preferences: Sequence[Callable[[P], bool]] = ()
     execute: Callable[..., Any]
     backward: Callable[..., Any] | None = None
-    predicts = True
 
     def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
         """Says why no config can run this problem. The op then tries a more general kernel."""
@@ -121,12 +212,16 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
         """
         return ()
 
+    @abc.abstractmethod
     def costs(self, plan: P) -> Costs:
-        raise NotImplementedError(f"{type(self).__name__} has no cost model")
+        """Gives the amounts of work in a plan's launches."""
+
+    def prediction(self, plan: P) -> Prediction:
+        return predict(self.costs(plan), plan.card)
 
     def rank(self, plan: P) -> tuple[float, ...]:
         """Gives the key that plans are sorted by. By default, it is the predicted time."""
-        return (predict(self.costs(plan)).seconds,)
+        return (self.prediction(plan).seconds,)
 
     def preference_group(self, plan: P) -> Hashable:
         """A preference drops a plan only in favour of another one in the same group."""

@@ -95,7 +95,7 @@ def test_no_kernels_hash_covers_the_search_or_a_configs_errors():
     for kernel in MATMUL.kernels:
         source = "\n".join(code_hash.source_of(*kernel.modules(PROBLEM)))
         assert "def execute" in source
-        assert not any(word in source for word in ("_errors(", "LAUNCH_SECONDS", "def quantize("))
+        assert not any(word in source for word in ("_errors(", "CONSTANTS_FILE", "def quantize("))
 
 
 def test_nothing_is_hashed_unless_a_stored_config_is_for_this_problem(monkeypatch):

@@ -28,7 +28,6 @@ from pallas_kernels.indexing import divide
 from pallas_kernels.launch import GRID
 
 MOST_SPLITS_IN_ONE_MERGE = 16  # XLA takes two launches to merge many more.
-MERGE_CYCLES = 4000  # An estimate for one such launch, in an SM's cycles.
 HEAD_MULTIPLE = 16  # `append` takes a head in two halves, each a multiple of 8 values.
 
 type Pair = tuple[jax.Array, jax.Array]
@@ -123,13 +122,6 @@ def split_counts(problem: Problem, card: Card) -> list[int]:
     key_tiles = math.ceil(problem.keys / WARPGROUP_ROWS)
     counts = 1, 2, 4, 8, MOST_SPLITS_IN_ONE_MERGE, fills_card
     return sorted({min(count, key_tiles) for count in counts})
-
-
-def merge_cycles(splits: int) -> int:
-    """Estimates the time that XLA takes to merge the splits."""
-    if splits == 1:
-        return 0
-    return MERGE_CYCLES if splits <= MOST_SPLITS_IN_ONE_MERGE else 2 * MERGE_CYCLES
 
 
 def append(

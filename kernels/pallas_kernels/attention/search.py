@@ -1,9 +1,11 @@
 """Attention's candidates and costs for each generation, and the `Op` that chooses among them.
 
-The costs are rough estimates, in an SM's cycles, and none has been fitted to a card. They rank
-configs, but they are not shown as predictions.
+The costs are amounts of work, which `search.predict` turns into a time. The counts of cycles here
+are estimates. They assume that every sequence has its full length, and that no mask skips a tile.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -15,15 +17,57 @@ from pallas_kernels.attention import (
     wgmma_forward,
     wgmma_plan,
 )
+from pallas_kernels.attention.masks import Tiling
 from pallas_kernels.attention.mma_sync_plan import THREADS
 from pallas_kernels.attention.problem import TILE_SIZES, AttentionConfig, Problem, label
 from pallas_kernels.attention.registers import WARPGROUP_ROWS
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.op import Op
-from pallas_kernels.search import SMEM_BYTES_PER_CYCLE, Kernel, combinations
+from pallas_kernels.search import (
+    SMEM_BYTES_PER_CYCLE,
+    Costs,
+    Kernel,
+    Work,
+    combinations,
+    tensor_cycles,
+    with_first,
+)
 
 TILE_CYCLES = 1500  # For a work tile's first loads, its first and last matmuls, and its store.
+
+
+def _query_bytes(problem: Problem) -> int:
+    """Returns the size of q, which is also that of the output and of their gradients."""
+    return problem.batch * problem.heads * problem.tile_bytes(problem.queries)
+
+
+def _operand_bytes(problem: Problem) -> int:
+    """Returns the bytes of q, the output, and the keys and values that some query sees."""
+    before, _ = problem.reach
+    unseen = 0 if before is None else max(0, problem.first_query_position - before)
+    keys = problem.batch * problem.kv_heads * problem.tile_bytes(problem.keys - unseen)
+    return 2 * _query_bytes(problem) + 2 * keys
+
+
+def _merge(problem: Problem, splits: int) -> list[Work]:
+    """Returns the launches in which XLA merges the splits' float32 outputs."""
+    if splits == 1:
+        return []
+    merge = Work(l2_bytes=(2 * splits + 1) * _query_bytes(problem))
+    return [merge] if splits <= decoding.MOST_SPLITS_IN_ONE_MERGE else [merge, Work()]
+
+
+def _delta(problem: Problem) -> Work:
+    """Returns the launch in which XLA reads the output and its gradient for `delta`."""
+    return Work(hbm_bytes=2 * _query_bytes(problem))
+
+
+def _slot_use(problem: Problem, tiling: Tiling, sm_steps: float, card: Card, rows: int) -> float:
+    """Returns the share of the SMs' steps that hold queries. A step of an SM has `rows` rows."""
+    tiles = problem.batch * problem.folded_heads * sum(tiling.steps_by_rank)
+    rows_per_tile = problem.queries * problem.rows_per_query / tiling.row_tiles
+    return min(1, tiles * rows_per_tile / (sm_steps * card.sms * rows))
 
 
 class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
@@ -32,16 +76,13 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     family = "sm90"
     execute = staticmethod(wgmma_forward.attend)
     backward = staticmethod(wgmma_backward.differentiate)
-    predicts = False
 
-    CLOCK_SHARE = 1700 / 1755  # We assume that attention holds this much of the sustained clock.
-    FLOPS_PER_CYCLE = 4096
     SOFTMAX_CYCLES_PER_KEY = 7
     STEP_CYCLES = 250  # For barriers and to drain the tensor cores. Other warpgroups can hide it.
     ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
     CLUSTER_CYCLES = 25  # A step's wait for the other block of its cluster.
     FUSED_CYCLES = 500  # For the fused backward to stage the score gradients and its share of q's.
-    MOST_BYTES_PER_CYCLE = 25  # What one SM can draw from memory.
+    MOST_BYTES_PER_CYCLE = 25  # What one SM can draw from HBM.
 
     def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
         if feature := wgmma_plan.unsupported_feature(problem):
@@ -68,53 +109,73 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     def distance(self, plan: wgmma_plan.Plan) -> tuple[int, ...]:
         return plan.pingpong + plan.multicast + plan.fused_backward, plan.smem_bytes
 
-    def rank(self, plan: wgmma_plan.Plan) -> tuple[float, ...]:
+    def costs(self, plan: wgmma_plan.Plan) -> Costs:
         problem, card, scheduler = plan.problem, plan.card, plan.scheduler
-        matmuls = 4 * WGMMA_M * plan.tile_kv * problem.head_size / self.FLOPS_PER_CYCLE
+        steps, tiles = self._busiest_block(plan)
+        matmuls = tensor_cycles(card, 4 * WGMMA_M * plan.tile_kv * problem.head_size)
         softmax = self.SOFTMAX_CYCLES_PER_KEY * plan.tile_kv
-        blocks = scheduler.clusters * plan.cluster
-        gbps = card.sustained_gbps if problem.decoding else card.l2_gbps * plan.cluster
-        bytes_per_cycle = gbps * 1e9 / (self.CLOCK_SHARE * card.sustained_hertz) / blocks
+        stall = plan.consumers * self.ISSUE_CYCLES + self.CLUSTER_CYCLES * plan.multicast
+        step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        cycles = {
+            "tensor cores": steps * plan.consumers * matmuls,
+            # One warpgroup's step, in which its softmax overlaps one of its two matmuls.
+            "instructions": steps * (matmuls / 2 + softmax + self.STEP_CYCLES - stall),
+        }
         if problem.decoding:
-            bytes_per_cycle = min(bytes_per_cycle, self.MOST_BYTES_PER_CYCLE)
-        step = max(
-            plan.consumers * (matmuls + self.ISSUE_CYCLES) + self.CLUSTER_CYCLES * plan.multicast,
-            matmuls / 2 + softmax + self.STEP_CYCLES,
-            2 * problem.tile_bytes(plan.tile_kv) / bytes_per_cycle,
+            cycles["one SM's loads"] = steps * step_bytes / self.MOST_BYTES_PER_CYCLE
+        forward = Work(
+            cycles=cycles,
+            idle_cycles=steps * stall + tiles * TILE_CYCLES,
+            softmax_cycles=steps * plan.consumers * softmax if plan.consumers > 1 else 0,
+            sm_bytes=steps * step_bytes,
+            l2_bytes=scheduler.heads * sum(scheduler.steps_by_rank) * step_bytes,
+            hbm_bytes=_operand_bytes(problem),
+            cluster_syncs=plan.multicast,
         )
-        tiles = [steps * step + TILE_CYCLES for steps in scheduler.steps_by_rank]
-        if len(set(tiles)) == 1:
-            longest = tiles[0] * math.ceil(scheduler.tiles / scheduler.clusters)
-        else:
-            longest = max(tiles[0], sum(tiles) * scheduler.heads / scheduler.clusters)
-        return (longest + decoding.merge_cycles(plan.splits),)
+        launches = [forward, *_merge(problem, plan.splits)]
+        if problem.gradients:
+            launches += self._backward(problem, card, plan.fused_backward)
+        slot_use = _slot_use(problem, plan.tiling, steps, card, plan.tile_q)
+        return Costs(launches=launches, slot_use=slot_use)
+
+    def _busiest_block(self, plan: wgmma_plan.Plan) -> tuple[float, float]:
+        """Returns the steps and the work tiles of the block that ends last."""
+        scheduler = plan.scheduler
+        steps, tiles = scheduler.steps_by_rank, scheduler.tiles / scheduler.clusters
+        if len(set(steps)) == 1:
+            return steps[0] * math.ceil(tiles), math.ceil(tiles)
+        # The scheduler evens out tiles of different lengths.
+        return max((steps[0], 1), (sum(steps) / len(steps) * tiles, tiles))
+
+    @classmethod
+    @functools.lru_cache(maxsize=256)
+    def _backward(cls, problem: Problem, card: Card, fused: bool) -> tuple[Work, ...]:
+        scores = wgmma_backward.TILE_Q[problem.head_size] * wgmma_backward.TILE_KV
+        matmul = tensor_cycles(card, 2 * scores * problem.head_size)
+
+        def kernel(steps: float, matmuls: int, stall: int) -> Work:
+            return Work(
+                cycles={"tensor cores": steps * matmuls * matmul},
+                idle_cycles=steps * stall,
+                softmax_cycles=steps * scores / WGMMA_M * cls.SOFTMAX_CYCLES_PER_KEY,
+                hbm_bytes=_operand_bytes(problem),
+            )
+
+        tiles = wgmma_backward.key_tile_scheduler(problem, card, fused)
+        if not fused:
+            # The kernel for q's gradient has enough tiles to fill the card evenly.
+            steps_per_sm = sum(tiles.steps_by_rank) * tiles.heads / card.sms
+            query_gradient = kernel(steps_per_sm, 3, cls.STEP_CYCLES)
+            return query_gradient, kernel(tiles.makespan, 4, cls.STEP_CYCLES)
+        gradients = kernel(tiles.makespan, 5, cls.STEP_CYCLES + cls.FUSED_CYCLES)
+        # The float32 sums of q's gradient are written and read, and then the gradient is written.
+        return _delta(problem), gradients, Work(hbm_bytes=5 * _query_bytes(problem))
 
     def reorder(self, plans: list[wgmma_plan.Plan]) -> list[wgmma_plan.Plan]:
         """Keeps the better backward schedule, and the other only with the best forward config."""
-        problem, card = plans[0].problem, plans[0].card
-        if not problem.gradients:
-            return plans
-        schedules = dict.fromkeys(plan.fused_backward for plan in plans)
-        fused = min(schedules, key=lambda fused: self._backward_cycles(problem, card, fused))
-        better = [plan for plan in plans if plan.fused_backward == fused]
-        worse = [plan for plan in plans if plan.fused_backward != fused]
+        better = [plan for plan in plans if plan.fused_backward == plans[0].fused_backward]
+        worse = [plan for plan in plans if plan.fused_backward != plans[0].fused_backward]
         return [better[0], *worse[:1], *better[1:]]
-
-    def _backward_cycles(self, problem: Problem, card: Card, fused: bool) -> float:
-        scores = wgmma_backward.TILE_Q[problem.head_size] * wgmma_backward.TILE_KV
-        matmul = 2 * scores * problem.head_size / self.FLOPS_PER_CYCLE
-        tiles = wgmma_backward.key_tile_scheduler(problem, card, fused)
-        if not fused:
-            key_gradients = tiles.makespan * (4 * matmul + self.STEP_CYCLES)
-            # The kernel for q's gradient has enough tiles to fill the card evenly.
-            steps_per_sm = sum(tiles.steps_by_rank) * tiles.heads / card.sms
-            return key_gradients + steps_per_sm * (3 * matmul + self.STEP_CYCLES)
-        # XLA reads two arrays for `delta`. The float32 sums of q's gradient are written and read,
-        # which is worth four more, and then the gradient itself is written.
-        moved = 7 * problem.batch * problem.heads * problem.tile_bytes(problem.queries)
-        hertz = self.CLOCK_SHARE * card.sustained_hertz
-        by_xla = moved / (card.sustained_gbps * 1e9) * hertz + 2 * decoding.MERGE_CYCLES
-        return tiles.makespan * (5 * matmul + self.STEP_CYCLES + self.FUSED_CYCLES) + by_xla
 
 
 class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
@@ -123,12 +184,10 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
     family = "sm80"
     execute = staticmethod(mma_sync.attend)
     backward = staticmethod(mma_sync.differentiate)
-    predicts = False
 
-    MOST_FLOPS_PER_CYCLE = 2560  # For cards whose datasheet gives `wgmma`'s or `tcgen05`'s rate.
+    TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
     SCORES_PER_CYCLE = 16  # In the softmax.
     STEP_CYCLES = 150  # For two barriers, and the softmax's shuffles.
-    LOAD_CYCLES = 700  # The latency of global memory.
     OTHER_REGISTERS = 96  # What ptxas takes beside the tiles, if it has the room.
 
     def candidates(
@@ -151,37 +210,84 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         return (plan.tile_registers + plan.smem_bytes,)
 
     def rank(self, plan: mma_sync_plan.Plan) -> tuple[float, ...]:
-        return plan.excess_registers, self._cycles(plan)
+        return plan.excess_registers, *super().rank(plan)
+
+    def reorder(self, plans: list[mma_sync_plan.Plan]) -> list[mma_sync_plan.Plan]:
+        """Takes the fewest stages that are about as fast, which leaves the most memory to L1."""
+        best, slowest = plans[0], self.TIE * self.prediction(plans[0]).seconds
+        alike = (x for x in plans if dataclasses.replace(x, stages=best.stages) == best)
+        tied = (plan for plan in alike if self.prediction(plan).seconds <= slowest)
+        return with_first(min(tied, key=lambda plan: plan.stages), plans)
 
     def tuning_order(self, plans: Sequence[mma_sync_plan.Plan]) -> list[mma_sync_plan.Plan]:
         """Only a card can tell whether a larger tile repays its spills, so tuning tries them."""
-        return [plans[0], *sorted(plans[1:], key=self._cycles)]
+        return [plans[0], *sorted(plans[1:], key=super().rank)]
 
-    def _cycles(self, plan: mma_sync_plan.Plan) -> float:
+    def costs(self, plan: mma_sync_plan.Plan) -> Costs:
         problem, card = plan.problem, plan.card
         steps = [math.ceil(count / plan.splits) for count in plan.tiling.steps_by_rank]
         blocks = problem.batch * problem.folded_heads * plan.splits * len(steps)
         registers = min(plan.tile_registers + self.OTHER_REGISTERS, 255)
         fitting = min(card.arch.block_limits(THREADS, registers, plan.smem_bytes).values())
         per_sm = math.ceil(blocks / card.sms)
-        resident = min(fitting, per_sm)
+        resident, mean_steps = min(fitting, per_sm), sum(steps) / len(steps)
+        sm_steps = max(per_sm * mean_steps, max(steps))
+        serial_steps = max(sm_steps / resident, max(steps))  # These run one after another.
 
-        datasheet_flops = card.datasheet_tflops * 1e3 / card.boost_ghz / card.sms
-        flops = min(datasheet_flops, self.MOST_FLOPS_PER_CYCLE)
-        matmuls = 4 * plan.tile_q * plan.tile_kv * problem.mma_head_size / flops
+        flops = 4 * plan.tile_q * plan.tile_kv * problem.mma_head_size
+        matmuls = tensor_cycles(card, flops, mma_sync=True)
         # The keys and values are written once, and then each of four warps reads them all.
         smem = problem.tile_bytes(plan.tile_q + 10 * plan.tile_kv) / SMEM_BYTES_PER_CYCLE
         softmax = plan.tile_q * (plan.tile_kv + problem.mma_head_size / 8) / self.SCORES_PER_CYCLE
-        gbps = card.sustained_gbps if problem.decoding else card.l2_gbps
-        bytes_per_cycle = gbps * 1e9 / card.sustained_hertz / min(blocks, card.sms)
-        loads = problem.tile_bytes(2 * plan.tile_kv) / bytes_per_cycle
-        latency = 2 * self.LOAD_CYCLES / (2 * plan.stages - 1)
-        alone = max(max(matmuls, smem) + softmax + self.STEP_CYCLES, latency)
-        # Blocks on one SM hide most of each other's softmax and waits.
-        step = max(resident * (max(matmuls, smem, loads) + softmax / 4), alone)
-        mean = sum(steps) / len(steps) * step + TILE_CYCLES
-        longest = max(mean * per_sm / resident, max(steps) * alone + TILE_CYCLES)
-        return longest + decoding.merge_cycles(plan.splits)
+        # Only other blocks on the SM can hide a block's softmax and its waits.
+        alone = max(matmuls, smem) + softmax + self.STEP_CYCLES
+        step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        forward = Work(
+            cycles={
+                "tensor cores": sm_steps * matmuls,
+                "shared memory": sm_steps * smem,
+                "instructions": serial_steps * alone,
+            },
+            idle_cycles=per_sm / resident * TILE_CYCLES,
+            softmax_cycles=sm_steps * softmax if resident > 1 else 0,
+            loads=2 * serial_steps / (2 * plan.stages - 1),  # Keys and values load in turn.
+            sm_bytes=sm_steps * step_bytes,
+            l2_bytes=blocks * mean_steps * step_bytes,
+            hbm_bytes=_operand_bytes(problem),
+        )
+        launches = [forward, *_merge(problem, plan.splits)]
+        if problem.gradients:
+            launches += self._backward(plan)
+        slot_use = _slot_use(problem, plan.tiling, sm_steps, card, plan.tile_q)
+        return Costs(launches=launches, slot_use=slot_use)
+
+    def _backward(self, plan: mma_sync_plan.Plan) -> list[Work]:
+        problem, card = plan.problem, plan.card
+
+        def kernel(tiling: Tiling, matmuls: int) -> Work:
+            """The blocks are many and short, so we take them to fill the card evenly."""
+            steps = problem.batch * problem.heads * sum(tiling.steps_by_rank) / card.sms
+            scores = tiling.tile_rows * tiling.tile_columns
+            flops = matmuls * 2 * scores * problem.mma_head_size
+            # In each matmul, each of four warps reads the whole of one streamed tile.
+            smem_bytes = problem.tile_bytes((2 + 4 * matmuls) * tiling.tile_columns)
+            return Work(
+                cycles={
+                    "tensor cores": steps * tensor_cycles(card, flops, mma_sync=True),
+                    "shared memory": steps * smem_bytes / SMEM_BYTES_PER_CYCLE,
+                },
+                softmax_cycles=steps * (scores / self.SCORES_PER_CYCLE + self.STEP_CYCLES),
+                hbm_bytes=_operand_bytes(problem),
+            )
+
+        # With a large head, the gradients of k and of v have a kernel each.
+        together = problem.head_size <= mma_sync_plan.LARGEST_HEAD_FOR_DKDV
+        key_matmuls = (4,) if together else (3, 2)
+        return [
+            _delta(problem),
+            kernel(plan.query_gradient_tiling, 3),
+            *(kernel(plan.key_gradient_tiling, matmuls) for matmuls in key_matmuls),
+        ]
 
 
 ATTENTION = Op[Problem, AttentionConfig, wgmma_plan.Plan | mma_sync_plan.Plan](

@@ -1,7 +1,7 @@
 """The matmul's candidates and costs for each generation, and the `Op` that chooses among them.
 
-The cost models only rank configs. Their constants come from published figures, and none has been
-fitted on a card. docs/tuning.md and docs/generations.md explain each term.
+The costs are amounts of work, which `search.predict` turns into a time. The counts of cycles and
+instructions here are estimates. docs/tuning.md and docs/generations.md explain each term.
 """
 
 import dataclasses
@@ -27,12 +27,14 @@ from pallas_kernels.matmul.plan import PlanOnMatmul, TiledPlan
 from pallas_kernels.matmul.problem import MatmulConfig, Problem, label
 from pallas_kernels.op import Op
 from pallas_kernels.search import (
-    LAUNCH_SECONDS,
     SMEM_BYTES_PER_CYCLE,
+    STORE_BYTES_PER_CYCLE,
     Costs,
     Kernel,
+    Work,
     combinations,
     options,
+    tensor_cycles,
     with_first,
 )
 from pallas_kernels.thread.instructions import CHUNK, MMA_M, MMA_N
@@ -43,9 +45,6 @@ LINE_BYTES = 128  # A cache line, and the widest swizzle.
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 TILE_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "panel")
 
-CLUSTER_SYNC_SECONDS = 0.2e-6
-LOAD_LATENCY_SECONDS = 0.7e-6
-STORE_BYTES_PER_CYCLE = 32
 TRANSCENDENTALS_PER_CYCLE = 16  # gelu, silu and their derivatives take two for each value.
 ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "silu": 5, "gelu": 7}
 
@@ -59,6 +58,40 @@ def useful_sizes(sizes: Sequence[int], extent: int, at_least: int) -> list[int]:
 def _panel(card: Card, a_tile_bytes: int, b_tile_bytes: int) -> int:
     """Returns the panel width at which one wave of blocks reads about as much of a as of b."""
     return 2 ** round(math.log2(max(1, card.sms * b_tile_bytes / a_tile_bytes)) / 2)
+
+
+def _copy(size: int) -> Work:
+    """Returns the work of XLA's rearranging an array of this many bytes."""
+    return Work(hbm_bytes=2 * size)
+
+
+def _xla_finish(plan: TiledPlan, stored_bytes: int, sums_columns: bool = False) -> list[Work]:
+    """Returns the launches in which XLA turns what the kernel stored into the result."""
+    moved = stored_bytes + plan.problem.out_bytes
+    still_in_l2 = stored_bytes < plan.card.l2_bytes / 2
+    finish = Work(l2_bytes=moved, hbm_bytes=0 if still_in_l2 else moved)
+    return [finish, Work()] if sums_columns else [finish]
+
+
+def _persistent_loop(
+    plan: TiledPlan, step: dict[str, float], stall: float, epilogue: float, overlapped: bool
+) -> Work:
+    """Returns the work of an SM whose one block takes tile after tile, with a producer to load.
+
+    Args:
+      step: The cycles that one stage takes of each resource.
+      stall: The cycles for which they all wait in each step.
+      epilogue: The cycles of one tile's epilogue.
+      overlapped: Whether a tile's epilogue runs during the next tile's main loop.
+    """
+    steps = plan.waves * plan.steps
+    hidden = min(epilogue, plan.steps * (max(step.values()) + stall)) if overlapped else 0
+    return Work(
+        cycles={name: steps * cycles for name, cycles in step.items()},
+        idle_cycles=steps * stall + epilogue + (plan.waves - 1) * (epilogue - hidden),
+        loads=steps / (plan.stages - 1) if plan.stages > 1 else 0,
+        idle_loads=0 if plan.stages > 1 else steps - 1,  # A lone stage is loaded and used in turn.
+    )
 
 
 class _Matmul[P: TiledPlan](Kernel[Problem, MatmulConfig, P]):
@@ -88,7 +121,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
     ROWS = (64, 128, 256)
     COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
     TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
-    # Ping-pong's smaller tiles are bound by L2, of whose rate we know only a lower bound.
+    # Ping-pong's smaller tiles lean on L2, of whose rate we know only a lower bound.
     ACTIVATION_TIE = 1.1
     # With more, too few of a thread's 232 registers may be left, and ptxas spills or serialises.
     MOST_ACCUMULATOR_REGISTERS = 128
@@ -100,7 +133,6 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
     INPUT_INSTRUCTIONS = 2  # To read one value of the epilogue's input and apply it.
     STEP_CYCLES = 64  # For the barriers and the descriptors.
     FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
-    UNHIDDEN_SHARE = 0.01
 
     def __init__(self) -> None:
         self.preferences = (self._fits_registers, self._has_busy_partner, self._loads_whole_lines)
@@ -233,58 +265,49 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
 
     def tile_costs(self, plan: wgmma_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
         """`copies` has the bytes of each array that XLA rearranges around the kernel."""
-        card, problem = plan.card, plan.problem
-        steps = self._step_seconds(plan)
-        resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
-        resources["HBM"] = hbm_bytes / (card.sustained_gbps * 1e9)
-        written = self._stored_bytes(plan) + problem.out_bytes * problem.saves_linear
-        l2_bytes = plan.loaded_bytes + problem.epilogue_input_bytes + written
-        resources["L2"] = l2_bytes / (card.l2_gbps * 1e9)
-        return Costs(
-            resources=resources,
-            launch_seconds=self._launch_seconds(plan, copies),
-            slot_use=plan.slot_use,
-            unhidden_share=self.UNHIDDEN_SHARE,
+        problem, (step, stall) = plan.problem, self._step_cycles(plan)
+        epilogue = self._epilogue_cycles(plan)
+        if plan.cluster_k:  # The other blocks' partial sums must arrive first.
+            epilogue += plan.partials_bytes / STORE_BYTES_PER_CYCLE
+        loop = _persistent_loop(plan, step, stall, epilogue, plan.pingpong and not plan.cluster_k)
+        results = problem.batch * problem.m * problem.n
+        stored = plan.stored_parts * results * ITEMSIZE[plan.out_dtype]
+        written = stored + problem.out_bytes * problem.saves_linear
+        kernel = dataclasses.replace(
+            loop,
+            # With `cluster_k`, each wave is new blocks, which start together with empty stages.
+            idle_loads=loop.idle_loads + (plan.waves - 1) * plan.cluster_k,
+            sm_bytes=plan.waves * plan.steps * plan.stage_bytes,
+            l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
+            hbm_bytes=hbm_bytes,
+            cluster_syncs=(plan.cluster_size > 1) + plan.partials_reuse_stages,
         )
+        launches = [*map(_copy, copies), kernel]
+        if plan.stored_parts > 1 or plan.out_columns != problem.n:
+            launches += _xla_finish(plan, stored, plan.sums_columns)
+        return Costs(launches=launches, slot_use=plan.slot_use)
 
-    def _step_seconds(self, plan: wgmma_plan.Plan) -> dict[str, float]:
-        """Returns what one stage costs one SM, by resource."""
-        card, format, itemsize = plan.card, plan.problem.format, ITEMSIZE[plan.problem.dtype]
-        cycle, converts = 1 / card.sustained_hertz, format.in_registers
-        flops_per_second = card.sustained_tflops * 1e12 / card.sms * 2 / itemsize
-        left_values = plan.rows * plan.tile_k
+    def _step_cycles(self, plan: wgmma_plan.Plan) -> tuple[dict[str, float], float]:
+        """Returns what one stage costs one SM by resource, and the stall that nothing hides."""
+        format, itemsize = plan.problem.format, ITEMSIZE[plan.problem.dtype]
+        converts, left_values = format.in_registers, plan.rows * plan.tile_k
         left_itemsize = format.bits(plan.problem.dtype) / 8 if converts else itemsize
         left_bytes = len(plan.mma_columns) * left_values * left_itemsize
         right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
-        smem_bytes = plan.stage_bytes + left_bytes + right_bytes
-        exposed = cycle * self.FENCE_CYCLES * (converts and plan.pingpong)
+        stall: float = self.FENCE_CYCLES * (converts and plan.pingpong)
         issued = self.STEP_CYCLES + converts * left_values / format.converted_per_cycle
         if plan.promotion:
             # One consumer multiplies while the other scales its sums, unless they take turns.
             promoting = left_values * plan.columns / plan.promotion / self.ARITHMETIC_PER_CYCLE
             issued += promoting
-            exposed += cycle * (promoting + self.FENCE_CYCLES) * plan.pingpong
-        multiplying = 2 * left_values * sum(plan.mma_columns) / flops_per_second + exposed
-        if plan.stages > 1:
-            loading = LOAD_LATENCY_SECONDS / (plan.stages - 1)
-        else:  # A lone stage is loaded and multiplied in turn.
-            loading = LOAD_LATENCY_SECONDS + multiplying
-        return {
-            "tensor cores": multiplying,
-            "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
-            "instructions": cycle * issued + exposed,
-            "load latency": loading,
+            stall += (promoting + self.FENCE_CYCLES) * plan.pingpong
+        flops = 2 * left_values * sum(plan.mma_columns)
+        step = {
+            "tensor cores": tensor_cycles(plan.card, flops * itemsize / 2),
+            "shared memory": (plan.stage_bytes + left_bytes + right_bytes) / SMEM_BYTES_PER_CYCLE,
+            "instructions": issued,
         }
-
-    def _sm_seconds(self, plan: wgmma_plan.Plan, step: float) -> float:
-        """Returns the time of the busiest SM, if each stage takes `step` seconds."""
-        main_loop = plan.steps * step
-        epilogue = self._epilogue_cycles(plan) / plan.card.sustained_hertz
-        later_waves = max(main_loop, epilogue) if plan.pingpong else main_loop + epilogue
-        if plan.cluster_k:  # The other blocks' partial sums must arrive first.
-            epilogue += 1 / plan.card.sustained_hertz * plan.partials_bytes / STORE_BYTES_PER_CYCLE
-            later_waves = main_loop + epilogue
-        return main_loop + epilogue + (plan.waves - 1) * later_waves
+        return step, stall
 
     def _epilogue_cycles(self, plan: wgmma_plan.Plan) -> float:
         """Stores are asynchronous, so a tile takes the longer of its stores and its arithmetic."""
@@ -311,30 +334,6 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         loading = (has_input and not plan.input_by_tma) / self.SINGLE_VALUES_PER_CYCLE
         return max(results * storing, values * (arithmetic + loading))
 
-    def _stored_bytes(self, plan: wgmma_plan.Plan) -> int:
-        problem = plan.problem
-        return problem.batch * plan.stored_parts * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
-
-    def _launch_seconds(self, plan: wgmma_plan.Plan, copies: list[int]) -> float:
-        card, problem = plan.card, plan.problem
-        seconds = LAUNCH_SECONDS + CLUSTER_SYNC_SECONDS * (plan.cluster_size > 1)
-        if plan.cluster_k:  # Each wave is new blocks, which start together with empty stages.
-            refilling = LOAD_LATENCY_SECONDS * (plan.waves - 1)
-            seconds += CLUSTER_SYNC_SECONDS * plan.partials_reuse_stages + refilling
-        for size in copies:
-            seconds += LAUNCH_SECONDS + 2 * size / (card.sustained_gbps * 1e9)
-        if plan.stored_parts > 1 or plan.out_columns != problem.n:
-            seconds += _xla_finish_seconds(plan, self._stored_bytes(plan), plan.sums_columns)
-        return seconds
-
-
-def _xla_finish_seconds(plan: TiledPlan, stored_bytes: int, sums_columns: bool) -> float:
-    """Returns the time that XLA takes to turn what the kernel stored into the result."""
-    card = plan.card
-    gbps = card.l2_gbps if stored_bytes < card.l2_bytes / 2 else card.sustained_gbps
-    moving = (stored_bytes + plan.problem.out_bytes) / (gbps * 1e9)
-    return LAUNCH_SECONDS * (1 + sums_columns) + moving
-
 
 class MmaSync(_Matmul[mma_sync_plan.Plan]):
     """Ampere's kernel, which also runs on every later card."""
@@ -348,13 +347,10 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
     MOST_DEFAULT_STAGES = 6
 
     SCHEDULERS = 4
-    LOAD_BYTES_PER_CYCLE = 64  # From L2 into one SM.
     STEP_INSTRUCTIONS = 20  # For the barrier, the slots and the pointers.
     ROUNDING_INSTRUCTIONS = 2  # For each register that is rounded to tf32.
     BARRIER_CYCLES = 40  # The tensor cores idle for these, unless another block has work.
     EPILOGUE_INSTRUCTIONS = 3  # For each value, to stage, round and store it.
-    UNHIDDEN_SHARE = 0.05  # The same warps do everything, so less overlaps than on Hopper.
-    UNHIDDEN_L2_SHARE = 0.1  # L2's traffic also draws power, and lengthens the queues.
     HALF_LINE_COST = 1.15  # What L2 and HBM charge for a row that is less than a cache line.
 
     def __init__(self) -> None:
@@ -466,15 +462,11 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
 
     def tile_costs(self, plan: mma_sync_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
         """`copies` has the bytes of each array that XLA rearranges around the kernel."""
-        card, problem = plan.card, plan.problem
+        problem, steps = plan.problem, plan.waves * plan.steps
         resident = min(plan.blocks_per_sm, plan.waves)
         # A block that shares its SM starts and ends while another one multiplies.
-        one_block_ends = LOAD_LATENCY_SECONDS + self._epilogue_cycles(plan) / card.sustained_hertz
-        ends = one_block_ends * (1 + (plan.waves - 1) / resident**2)
-        resources = {
-            name: ends + plan.waves * plan.steps * step
-            for name, step in self._step_seconds(plan, resident).items()
-        }
+        later_ends = (plan.waves - 1) / resident**2
+        epilogues = (1 + later_ends) * self._epilogue_cycles(plan)
         results = problem.out_bytes // ITEMSIZE[problem.out_dtype]
         stored = results * ITEMSIZE[plan.out_dtype] * plan.split_k
         a_cost, b_cost = (
@@ -482,27 +474,26 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
         )
         tiles_m, tiles_n = plan.tile_counts
         loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
-        hbm_rate = card.sustained_gbps * 1e9
-        resources["L2"] = (loaded + problem.epilogue_input_bytes + stored) / (card.l2_gbps * 1e9)
-        resources["HBM"] = hbm_bytes * (b_cost if problem.thin else 1) / hbm_rate
-        launches = LAUNCH_SECONDS + sum(LAUNCH_SECONDS + 2 * size / hbm_rate for size in copies)
-        if not plan.finishes:
-            launches += _xla_finish_seconds(plan, stored, plan.sums_columns)
-        return Costs(
-            resources=resources,
-            launch_seconds=launches,
-            slot_use=plan.slot_use,
-            unhidden_share=self.UNHIDDEN_SHARE,
-            unhidden_seconds=self.UNHIDDEN_L2_SHARE * resources["L2"],
+        kernel = Work(
+            cycles={name: steps * cycles for name, cycles in self._step_cycles(plan).items()},
+            idle_cycles=steps * self.BARRIER_CYCLES / resident + epilogues,
+            # A stage's copies are issued in a step, and awaited `stages - 2` steps after its end.
+            loads=steps / resident / (plan.stages - 1.5),
+            idle_loads=later_ends,
+            sm_bytes=steps * plan.stage_bytes,
+            l2_bytes=loaded + problem.epilogue_input_bytes + stored,
+            hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1),
         )
+        launches = [*map(_copy, copies), kernel]
+        if not plan.finishes:
+            launches += _xla_finish(plan, stored, plan.sums_columns)
+        return Costs(launches=launches, slot_use=plan.slot_use)
 
-    def _step_seconds(self, plan: mma_sync_plan.Plan, resident: int) -> dict[str, float]:
-        """Returns what one stage costs an SM that holds `resident` blocks, by resource."""
+    def _step_cycles(self, plan: mma_sync_plan.Plan) -> dict[str, float]:
+        """Returns what one stage costs one SM, by resource."""
         card, dtype, (a_tile, b_tile, *_) = plan.card, plan.problem.dtype, plan.tiles
-        cycle = 1 / card.sustained_hertz
         precision = "fp8" if dtype in FP8 else {"float32": "tf32", "int8": "int8"}.get(dtype)
-        rate = card.sustained_tflops * 1e12 / card.sms * card.rate(precision)
-        multiplying = 2 * plan.tile_m * plan.tile_n * plan.tile_k / rate
+        flops = 2 * plan.tile_m * plan.tile_n * plan.tile_k
         reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m)
         read_bytes = sum(tile.bytes * times for tile, times in reads)
         loads = sum(x.bytes * times / (WARP * (4 if x.by_words else CHUNK)) for x, times in reads)
@@ -517,14 +508,10 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
         issued += plan.warps * self.STEP_INSTRUCTIONS
         if plan.promotion:
             issued += 2 * plan.tile_m * plan.tile_n / WARP * plan.tile_k / plan.promotion
-        idle = cycle * self.BARRIER_CYCLES / resident
-        # A stage's copies are issued during a step, and awaited `stages - 2` steps after its end.
-        latency = LOAD_LATENCY_SECONDS / resident / (plan.stages - 1.5)
         return {
-            "tensor cores": multiplying + idle,
-            "shared memory": cycle * (plan.stage_bytes + read_bytes) / SMEM_BYTES_PER_CYCLE + idle,
-            "instructions": cycle * issued / self.SCHEDULERS + idle,
-            "load latency": max(latency, cycle * plan.stage_bytes / self.LOAD_BYTES_PER_CYCLE),
+            "tensor cores": tensor_cycles(card, flops / card.rate(precision), mma_sync=True),
+            "shared memory": (plan.stage_bytes + read_bytes) / SMEM_BYTES_PER_CYCLE,
+            "instructions": issued / self.SCHEDULERS,
         }
 
     def _epilogue_cycles(self, plan: mma_sync_plan.Plan) -> float:
@@ -557,8 +544,6 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
 
     STEP_CYCLES = 64  # For a converting warp, or the thread that issues MMAs, to wait and signal.
     VALUES_PER_CYCLE = 16  # A warp's load or store in the epilogue takes two cycles.
-    PAIR_FLOPS_PER_BYTE = 128  # For 16-bit operands, in a tile of 256 by 256 that two blocks share.
-    UNHIDDEN_SHARE = Wgmma.UNHIDDEN_SHARE
 
     def __init__(self) -> None:
         self.preferences = (self._has_busy_partner,)
@@ -611,61 +596,45 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
 
     def costs(self, plan: tcgen05_plan.Plan) -> Costs:
-        card, problem = plan.card, plan.problem
-        steps = self._step_seconds(plan)
-        resources = {name: self._sm_seconds(plan, step) for name, step in steps.items()}
+        problem, (step, stall) = plan.problem, self._step_cycles(plan)
+        epilogue = self._epilogue_cycles(plan)
         stored = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
         tiles_m, tiles_n = plan.cluster_tiles
-        loaded = (
-            tiles_n * problem.a_bytes + tiles_m * problem.b_bytes + problem.epilogue_input_bytes
+        loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes
+        kernel = dataclasses.replace(
+            _persistent_loop(plan, step, stall, epilogue, overlapped=plan.accumulators > 1),
+            sm_bytes=plan.waves * plan.steps * plan.stage_bytes,
+            l2_bytes=loaded + problem.epilogue_input_bytes + stored,
+            hbm_bytes=problem.bytes,
+            cluster_syncs=plan.blocks > 1,
         )
-        # L2 gives at least what the best published matmul would draw with such tiles.
-        l2_rate = max(card.l2_gbps * 1e9, card.sustained_tflops * 1e12 / self.PAIR_FLOPS_PER_BYTE)
-        hbm_rate = card.sustained_gbps * 1e9
-        resources |= {"L2": (loaded + stored) / l2_rate, "HBM": problem.bytes / hbm_rate}
-        by_xla = [  # The bytes that each of XLA's launches around the kernel moves.
-            2 * problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+        copies = [
+            _copy(problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype])
             for operand in plan.operands
             if operand.copied
         ]
+        launches = [*copies, kernel]
         if problem.column_sums:
-            by_xla.append(problem.b_bytes)
+            launches.append(Work(hbm_bytes=problem.b_bytes))
         if not plan.finishes:
-            by_xla.append(stored + problem.out_bytes)
-        launches = LAUNCH_SECONDS * (1 + len(by_xla)) + sum(by_xla) / hbm_rate
-        return Costs(
-            resources=resources,
-            launch_seconds=launches + CLUSTER_SYNC_SECONDS * (plan.blocks > 1),
-            slot_use=plan.slot_use,
-            unhidden_share=self.UNHIDDEN_SHARE,
-        )
+            launches += _xla_finish(plan, stored)
+        return Costs(launches=launches, slot_use=plan.slot_use)
 
-    def _step_seconds(self, plan: tcgen05_plan.Plan) -> dict[str, float]:
-        """Returns what one stage costs one SM, by resource."""
-        card, problem, (a, b, *_) = plan.card, plan.problem, plan.operands
-        cycle, weights = 1 / card.sustained_hertz, plan.tile_n * plan.tile_k
-        rate = card.sustained_tflops * 1e12 / card.sms * 2 / ITEMSIZE[problem.dtype]
-        multiplying = 2 * plan.tile_m * weights / rate
+    def _step_cycles(self, plan: tcgen05_plan.Plan) -> tuple[dict[str, float], float]:
+        """Returns what one stage costs one SM by resource, and the stall that nothing hides."""
+        problem, (a, b, *_), weights = plan.problem, plan.operands, plan.tile_n * plan.tile_k
+        flops = 2 * plan.tile_m * weights
         # TMA writes a stage once. In a pair, each SM reads only its own half of a.
         smem_bytes = plan.stage_bytes + b.tile_bytes + plan.strips * a.tile_bytes
-        converting = cycle * plan.converts * weights / problem.format.converted_per_cycle
-        if plan.weight_slots == 1:  # The conversions and the MMAs then take turns.
-            multiplying += converting
-        latency = LOAD_LATENCY_SECONDS + converting
-        loading = latency / (plan.stages - 1) if plan.stages > 1 else latency + multiplying
-        return {
-            "tensor cores": multiplying,
-            "shared memory": cycle * smem_bytes / SMEM_BYTES_PER_CYCLE,
-            "instructions": converting + cycle * self.STEP_CYCLES,
-            "load latency": loading,
+        converting = plan.converts * weights / problem.format.converted_per_cycle
+        # With one slot for the converted weights, the conversions and the MMAs take turns.
+        stall = converting if plan.weight_slots == 1 else 0
+        step = {
+            "tensor cores": tensor_cycles(plan.card, flops * ITEMSIZE[problem.dtype] / 2),
+            "shared memory": smem_bytes / SMEM_BYTES_PER_CYCLE,
+            "instructions": converting - stall + self.STEP_CYCLES,
         }
-
-    def _sm_seconds(self, plan: tcgen05_plan.Plan, step: float) -> float:
-        """Returns the time of the busiest SM, if each stage takes `step` seconds."""
-        main_loop = plan.steps * step
-        epilogue = self._epilogue_cycles(plan) / plan.card.sustained_hertz
-        later_waves = max(main_loop, epilogue) if plan.accumulators > 1 else main_loop + epilogue
-        return LOAD_LATENCY_SECONDS + main_loop + epilogue + (plan.waves - 1) * later_waves
+        return step, stall
 
     def _epilogue_cycles(self, plan: tcgen05_plan.Plan) -> float:
         problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n

@@ -19,7 +19,7 @@ from pallas_kernels.reduction.geometry import (
     label,
 )
 from pallas_kernels.reduction.kernel import execute
-from pallas_kernels.search import LAUNCH_SECONDS, Costs, Kernel, options, with_first
+from pallas_kernels.search import Costs, Kernel, Work, options, with_first
 from pallas_kernels.tuning import fields_of
 
 LINE_BYTES = 128
@@ -45,13 +45,16 @@ class Rows(Kernel[Problem, RowConfig, Geometry]):
         return (plan.resident,)
 
     def costs(self, plan: Geometry) -> Costs:
-        op, card = plan.problem.op, plan.card
-        merges = bool(op.summarize and plan.parts > 1)
-        launches = 1 + merges + plan.streamed + bool(op.column_reductions)
+        op, sms = plan.problem.op, plan.card.sms
+        busy_sms = min(plan.blocks * plan.parts * plan.blocks_per_row, sms)
+        read_bytes = plan.problem.matrices * plan.rows * plan.problem.width * plan.problem.itemsize
+        passes = 1 + plan.streamed
+        one_pass = Work(sm_bytes=read_bytes / busy_sms, hbm_bytes=plan.bytes_moved / passes)
+        # XLA merges the parts' statistics, and adds up the blocks' column totals.
+        merges = bool(op.summarize and plan.parts > 1) + bool(op.column_reductions)
         return Costs(
-            resources={"HBM": plan.bytes_moved / (card.sustained_gbps * 1e9)},
-            launch_seconds=LAUNCH_SECONDS * launches,
-            slot_use=min(1.0, plan.blocks * plan.parts * plan.blocks_per_row / card.sms),
+            launches=[one_pass] * passes + [Work()] * merges,
+            slot_use=busy_sms / sms,
             bytes_moved=plan.bytes_moved,
         )
 

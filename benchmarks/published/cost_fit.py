@@ -1,0 +1,183 @@
+"""Fits the cost model that chooses our default configs, and reports its errors on held-out shapes.
+
+Each generation has a few constants, which `pallas_kernels.search.Constants` describes.
+For a shape that cuBLAS has a time for, the fit takes our best plan to be as fast as cuBLAS.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from benchmarks.published import cublas_times
+from pallas_kernels import search
+from pallas_kernels.hardware import CARDS, Card
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.search import Constants, Costs
+
+FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
+SHAPES_PER_REGIME = 24  # For each card, both in the fit and held out of it.
+PLANS_PER_SHAPE = 60  # Under any constants that the fit tries, the best plan is among these.
+
+# For each constant: its lowest physical value, the estimate to start from, and its highest value.
+RANGES = {
+    "launch_us": (1, 2.5, 6),
+    "load_us": (0.6, 0.7, 0.8),
+    "sm_speed": (0.7, 1, 1.2),
+    "hbm_share": (0.7, 0.95, 1),
+    "hbm_ramp_us": (0.1, 1, 4),
+    "unhidden_share": (0.005, 0.02, 0.2),
+    "queueing_share": (0.02, 0.1, 0.5),
+    "softmax_share": (0.05, 0.25, 1),
+}
+LOWEST, START, HIGHEST = (Constants(**{k: v[i] for k, v in RANGES.items()}) for i in range(3))
+PULL = 0.2  # Holds a constant near its start, if the times say little about it.
+OUTLIER = 0.1  # The fit gives less weight to a time that is off by more than this share.
+
+LARGE, OTHER = "Every side at least 2,048", "All other shapes"
+REGIMES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
+    LARGE: lambda m, n, k: np.min([m, n, k], axis=0) >= 2048,
+    "m up to 64, weights of 8 to 100 MB": lambda m, n, k: (
+        (m <= 64) & (2 * n * k >= 8e6) & (2 * n * k <= 100e6)
+    ),
+    "Every side at most 1,024": lambda m, n, k: np.max([m, n, k], axis=0) <= 1024,
+}
+
+
+class Shape(NamedTuple):
+    """A matmul with the median of cuBLAS's published times for it."""
+
+    card: Card
+    problem: Problem
+    seconds: float
+    regime: str
+    held_out: bool
+
+
+class Target(NamedTuple):
+    """A time that the model should predict for the best of some plans."""
+
+    card: Card
+    plans: Sequence[Costs]
+    seconds: float
+
+
+def fit() -> str:
+    """Fits and stores the constants, and returns Markdown tables of them and of their errors."""
+    shapes = [shape for name in FITTED_CARDS for shape in draw_shapes(CARDS[name])]
+    targets = [_target(shape) for shape in shapes if not shape.held_out]
+    constants = {
+        name: fit_constants([x for x in targets if search.generation(x.card) == name])
+        for name in search.CONSTANTS
+    }
+    _use(constants)
+    stored = {name: values._asdict() for name, values in constants.items()}
+    search.CONSTANTS_FILE.write_text(json.dumps(stored, indent=1) + "\n")
+    held_out = [shape for shape in shapes if shape.held_out]
+    return "\n\n".join([_cublas_table(held_out), _constants_table(constants), _rates_table()])
+
+
+def draw_shapes(card: Card) -> list[Shape]:
+    """Draws shapes from each regime. All shapes with the same weights are held out together."""
+    times, rng = cublas_times.read(card.name), np.random.default_rng(0)
+    every = np.stack([times.m, times.n, times.k], axis=1)
+    sizes, size_index = np.unique(every, axis=0, return_inverse=True)
+    weights, weights_index = np.unique(sizes[:, 1:], axis=0, return_inverse=True)
+    is_held_out = (rng.random(len(weights)) < 0.5)[weights_index]
+    regimes = {regime: holds(*sizes.T) for regime, holds in REGIMES.items()}
+    regimes[OTHER] = ~np.any(list(regimes.values()), axis=0)
+    shapes = []
+    for regime, in_regime in regimes.items():
+        for held_out in (False, True):
+            pool = np.flatnonzero(in_regime & (is_held_out == held_out))
+            for index in rng.choice(pool, SHAPES_PER_REGIME, replace=False):
+                m, n, k = map(int, sizes[index])
+                problem = Problem(m, n, k, "bfloat16", "bfloat16", transpose_b=True)
+                seconds = float(np.median(times.seconds[size_index == index]))
+                shapes.append(Shape(card, problem, seconds, regime, held_out))
+    return shapes
+
+
+def _target(shape: Shape) -> Target:
+    plans = MATMUL.plans(shape.problem, shape.card, {})
+    costs = [*map(MATMUL.kernel_of(plans[0]).costs, plans)]
+    costs.sort(key=lambda plan: search.predict(plan, shape.card, START).seconds)
+    return Target(shape.card, costs[:PLANS_PER_SHAPE], shape.seconds)
+
+
+def fit_constants(targets: Sequence[Target]) -> Constants:
+    """Fits one generation. Which plan is the best depends on the constants, so it fits twice."""
+
+    def best_plan(target: Target, constants: Constants) -> Costs:
+        return min(target.plans, key=lambda x: search.predict(x, target.card, constants).seconds)
+
+    def errors(values: np.ndarray, plans: Sequence[Costs]) -> np.ndarray:
+        ratios = [
+            search.predict(plan, target.card, Constants(*values)).seconds / target.seconds
+            for plan, target in zip(plans, targets, strict=True)
+        ]
+        return np.concatenate([np.log(ratios), PULL * np.log(values / START)])
+
+    constants = START
+    for _ in range(2):
+        plans = [best_plan(target, constants) for target in targets]
+        found = optimize.least_squares(
+            errors,
+            constants,
+            args=[plans],
+            bounds=(LOWEST, HIGHEST),
+            loss="soft_l1",
+            f_scale=OUTLIER,
+        )
+        constants = Constants(*(round(float(value), 3) for value in found.x))
+    return constants
+
+
+def _use(constants: Mapping[str, Constants]) -> None:
+    """Makes the library search and predict with these constants, in this process."""
+    search.CONSTANTS.update(constants)
+    search.search.cache_clear()
+
+
+def _cublas_table(shapes: Sequence[Shape]) -> str:
+    def ratio(shape: Shape) -> float:
+        default = MATMUL.plans(shape.problem, shape.card, {})[0]
+        return MATMUL.kernel_of(default).prediction(default).seconds / shape.seconds
+
+    def cell(regime: str, name: str) -> str:
+        ratios = np.array([ratio(x) for x in shapes if (x.regime, x.card.name) == (regime, name)])
+        return f"{np.median(ratios):.2f} ({np.mean(abs(ratios - 1)):.0%})"
+
+    title = "Our default's predicted time over cuBLAS's, on held-out shapes: median (mean error)"
+    return _table(
+        [title, *map(str.upper, FITTED_CARDS)],
+        ([regime, *(cell(regime, name) for name in FITTED_CARDS)] for regime in (*REGIMES, OTHER)),
+    )
+
+
+def _constants_table(constants: Mapping[str, Constants]) -> str:
+    return _table(
+        ["The cost model's constants", *(f"`{name}`" for name in Constants._fields)],
+        ([name, *(f"{x:.2f}" for x in values)] for name, values in constants.items()),
+    )
+
+
+def _rates_table() -> str:
+    """Sets each card's sustained rate beside what cuBLAS reaches on all of its large shapes."""
+    rows = []
+    for name in cublas_times.SYSTEMS:
+        times, sustained = cublas_times.read(name), CARDS[name].sustained_tflops
+        large = times.where(REGIMES[LARGE](times.m, times.n, times.k))
+        tflops = 2e-12 * large.m * large.n * large.k / large.seconds
+        rates = (f"{x:,.0f}" for x in (sustained, *np.percentile(tflops, [50, 90])))
+        rows.append([name.upper(), *rates, f"{np.mean(tflops > sustained):.0%}"])
+    header = ["bf16 TFLOP/s on large shapes", "Sustained rate", "cuBLAS's median"]
+    return _table([*header, "Its 90th percentile", "Shapes that beat the roofline"], rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
