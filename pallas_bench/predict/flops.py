@@ -41,17 +41,15 @@ class _Uncountable(Exception):
 def count(jaxpr: Jaxpr | ClosedJaxpr) -> Flops | None:
     """Counts the FLOPs of a traced function. A conditional counts as its costliest branch.
 
-    Returns None if it has no matmul or convolution, or if the count would be too low. That is so
-    for a product in a `while_loop`, and for a Pallas kernel that has no `cost_estimate`. So count
-    a case's baseline, which is plain JAX.
+    Returns None if the count could be too low. That is so for a product in a `while_loop`, and for
+    a Pallas kernel that has no `cost_estimate`. So count a case's baseline, which is plain JAX.
     """
     try:
         by_precision = _count(getattr(jaxpr, "jaxpr", jaxpr))
     except _Uncountable:
         return None
-    if not (total := by_precision.total()):
-        return None
-    return Flops(total, by_precision.most_common(1)[0][0])
+    commonest = max(by_precision, key=by_precision.__getitem__, default=None)
+    return Flops(by_precision.total(), commonest)
 
 
 def _count(jaxpr: Jaxpr) -> collections.Counter[Precision]:

@@ -4,6 +4,7 @@
 the time that every resource would take alone, and the whole time. Sizes may be NumPy arrays.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,14 @@ _TILE_M, _TILE_N, _SPLITS = np.array(
 ).T
 _OPERAND_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "f16": 2, "tf32": 4, "f32": 4, "f64": 8}
 ATTENTION_TILE = 128  # The queries of a block, and the keys of one step.
-# cuDNN's backward pass has 2.5 times the FLOPs of its forward pass, and runs them more slowly.
+# A backward pass has 2.5 times the FLOPs, and is taken to run them a fifth more slowly.
 BACKWARD_COST = 3.0
+# An SM has 128 lanes, and a fusion spends about half of their time on indices and conversions.
+OPERATIONS_PER_CYCLE = 64
+EXPONENTIALS_PER_CYCLE = 16  # Of one SM.
+# Too few published fusions are short to fit these two. cuBLAS's shortest calls take 2 to 3 µs.
+LAUNCH_SECONDS = 2e-6
+STREAMING_L2_SHARE = 0.5  # Of `Card.l2_gbps`, which only tiles that many SMs share can reach.
 
 
 class Traffic(NamedTuple):
@@ -77,13 +84,11 @@ class AttentionConstants(NamedTuple):
     """What a card's fused attention achieves.
 
     Attributes:
-      tensor_share: The rate of its two matmuls, over `Card.sustained_tflops`.
-      softmax_cycles: The cycles of a step's softmax that the matmuls do not hide.
+      efficiency: The rate of its steps, over what the tensor cores and the exponentials allow.
       block_steps: The cost of starting and ending a block, in steps.
     """
 
-    tensor_share: float = 1
-    softmax_cycles: float = 500
+    efficiency: float = 0.8
     block_steps: float = 1
 
 
@@ -91,14 +96,10 @@ class FusionConstants(NamedTuple):
     """What a card's memory-bound fusions achieve.
 
     Attributes:
-      launch_us: The time of a fusion that has almost no work.
       hbm_share: The bandwidth of its memory, over the datasheet's.
-      operations: The elementwise HLO operations that one SM finishes in a cycle.
     """
 
-    launch_us: float = 2
     hbm_share: float = 0.85
-    operations: float = 64
 
 
 def matmul(product: Matmul, traffic: Traffic, card: Card, constants: MatmulConstants) -> Timing:
@@ -120,13 +121,15 @@ def matmul(product: Matmul, traffic: Traffic, card: Card, constants: MatmulConst
     in_waves = (waves * (np.maximum(multiply, load) + store) + split).min(axis=-1)
 
     sustained = peak * constants.power_share * card.sustained_share
-    arithmetic = np.maximum(in_waves, 2 * (batch * m * n * k)[..., 0] / sustained)
+    arithmetic = 2 * (batch * m * n * k)[..., 0] / sustained
+    in_sms = np.maximum(in_waves, arithmetic)
     memory = _memory_parts(traffic, card, constants.hbm_share)
     power = constants.overlap
-    work = (arithmetic**power + sum(memory.values()) ** power) ** (1 / power)
+    work = (in_sms**power + sum(memory.values()) ** power) ** (1 / power)
     launch = constants.launch_us * 1e-6
     unit = "arithmetic" if product.precision in ("f32", "f64") else "tensor cores"
-    return Timing(launch + work, {"launch": launch, unit: arithmetic, **memory})
+    parts = {"launch": launch, unit: arithmetic, "tiles and waves": in_sms - arithmetic, **memory}
+    return Timing(launch + work, parts)
 
 
 def attention(
@@ -143,25 +146,24 @@ def attention(
         steps = (steps + 1) / 2
     # With few queries, as in decoding, a block has fewer rows.
     rows = min(ATTENTION_TILE, max(16, product.queries))
-    sm_flops = constants.tensor_share * card.sustained_tflops * 1e12 / card.sms
-    step = 4 * rows * ATTENTION_TILE * product.head_size / sm_flops
-    step += constants.softmax_cycles * rows / ATTENTION_TILE / (card.boost_ghz * 1e9)
+    scores = rows * ATTENTION_TILE
+    multiply = 4 * scores * product.head_size / (peak_flops(card, "bf16") / card.sms)
+    softmax = scores / (EXPONENTIALS_PER_CYCLE * card.boost_ghz * 1e9)
+    step = math.hypot(multiply, softmax) / constants.efficiency  # The two overlap in part.
     arithmetic = max(1, blocks / card.sms) * (steps + constants.block_steps) * step
     if product.backward:
         arithmetic *= BACKWARD_COST
-    memory = _memory_parts(traffic, card, streaming.hbm_share)
-    launch = streaming.launch_us * 1e-6
-    seconds = launch + max(arithmetic, sum(memory.values()))
-    return Timing(seconds, {"launch": launch, "tensor cores": arithmetic, **memory})
+    memory = _memory_parts(traffic, card, streaming.hbm_share, STREAMING_L2_SHARE)
+    seconds = LAUNCH_SECONDS + max(arithmetic, sum(memory.values()))
+    return Timing(seconds, {"launch": LAUNCH_SECONDS, "tensor cores": arithmetic, **memory})
 
 
 def fusion(operations: Number, traffic: Traffic, card: Card, constants: FusionConstants) -> Timing:
     """Returns the time of a kernel that streams its operands and uses no tensor core."""
-    arithmetic = operations / (constants.operations * card.sms * card.boost_ghz * 1e9)
-    memory = _memory_parts(traffic, card, constants.hbm_share)
-    launch = constants.launch_us * 1e-6
-    seconds = launch + np.maximum(arithmetic, sum(memory.values()))
-    return Timing(seconds, {"launch": launch, "arithmetic": arithmetic, **memory})
+    arithmetic = operations / (OPERATIONS_PER_CYCLE * card.sms * card.boost_ghz * 1e9)
+    memory = _memory_parts(traffic, card, constants.hbm_share, STREAMING_L2_SHARE)
+    seconds = LAUNCH_SECONDS + np.maximum(arithmetic, sum(memory.values()))
+    return Timing(seconds, {"launch": LAUNCH_SECONDS, "arithmetic": arithmetic, **memory})
 
 
 def peak_flops(card: Card, precision: str | None) -> float:
@@ -174,8 +176,10 @@ def peak_flops(card: Card, precision: str | None) -> float:
     return 2 * lanes * card.sms * card.boost_ghz * 1e9
 
 
-def _memory_parts(traffic: Traffic, card: Card, hbm_share: float) -> dict[str, Number]:
+def _memory_parts(
+    traffic: Traffic, card: Card, hbm_share: float, l2_share: float = 1
+) -> dict[str, Number]:
     return {
         "HBM": traffic.hbm / (hbm_share * card.datasheet_gbps * 1e9),
-        "L2": traffic.l2 / (card.l2_gbps * 1e9),
+        "L2": traffic.l2 / (l2_share * card.l2_gbps * 1e9),
     }

@@ -45,6 +45,7 @@ def codes_by_launch(program: Program) -> dict[str, MachineCode]:
 def _triton_codes(calls: dict[str, Op], kernels: Sequence[MachineCode]) -> dict[str, MachineCode]:
     """XLA numbers the kernels that share a name, as `add`, `add__1` and so on, in their order."""
     names = {name: re.findall(r'\bname = "(\w+)"', op.attributes)[-1] for name, op in calls.items()}
+    sources = {name: op.find(r"backend_config=(.*)") for name, op in calls.items()}
     codes = {}
     for kernel_name in set(names.values()):
         numbered = {
@@ -56,13 +57,15 @@ def _triton_codes(calls: dict[str, Op], kernels: Sequence[MachineCode]) -> dict[
         # Each call has a kernel of its own, unless XLA shares one among calls of the same source.
         owners = {name: name for name in calls if names[name] == kernel_name}
         if len(owners) != len(numbered):
-            owners = {name: calls[name].find(r"backend_config=(.*)") for name in owners}
+            owners = {name: sources[name] for name in owners}
         distinct = list(dict.fromkeys(owners.values()))
         if len(distinct) != len(numbered):
             raise DumpError(f"the Triton kernels named {kernel_name} do not match their calls")
         numbers = sorted(numbered)
         codes |= {name: numbered[numbers[distinct.index(x)]] for name, x in owners.items()}
-    return codes
+    # One copy stands for all those of the same source, so that it is simulated once.
+    by_source = {sources[name]: codes[name] for name in reversed(calls)}
+    return {name: by_source[source] for name, source in sources.items()}
 
 
 def simulate(

@@ -163,7 +163,7 @@ def _roofline(flops: float, precision: str | None, moved: Traffic, card: Card) -
     """Returns the longest of the times that a launch, its bytes and its FLOPs must take."""
     rate = library.peak_flops(card, precision) * (card.sustained_share if precision else 1)
     parts = {
-        "launch": xla.fusion_constants(card, xla.stored_fits()).launch_us * 1e-6,
+        "launch": library.LAUNCH_SECONDS,
         "HBM": moved.hbm / (card.sustained_gbps * 1e9),
         "L2": moved.l2 / (card.l2_gbps * 1e9),
         "tensor cores" if precision else "arithmetic": flops / rate,

@@ -10,8 +10,8 @@ from pallas_bench.codegen.launches import Launch
 from pallas_bench.predict.library import Traffic
 from pallas_kernels.hardware import Card
 
-# L2 does not evict strictly by age, and a large card's two halves hold copies of some lines.
-USABLE_L2_SHARE = 0.75
+# A large card's L2 has two halves, and each keeps its own copy of the lines that its SMs read.
+USABLE_L2_SHARE = 0.5
 
 
 def of(launches: Sequence[Launch], card: Card, warm: bool) -> list[Traffic]:

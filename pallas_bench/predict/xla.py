@@ -23,6 +23,7 @@ type Fits = dict[str, dict[str, dict[str, Any]]]
 
 FITS_FILE = Path(__file__).with_name("library_fits.json")
 SHORT_SECONDS = 12e-6  # Below this, a launch's fixed costs are a large part of its time.
+LONG_SECONDS = 200e-6  # Above this, the choice of a tile matters little.
 SMALLEST_GROUP = 8  # cuDNN runs groups with fewer channels than this off the tensor cores.
 
 # Where no time is published, the ends of a range are multiplied by these. They are judgements.
@@ -90,10 +91,16 @@ def fusion_constants(card: Card, fits: Fits) -> library.FusionConstants:
 
 def regime(timing: Timing) -> Any:
     """Names the regime of a launch, or of each in an array. Each regime has a range of its own."""
-    others = [part for name, part in timing.parts.items() if name not in ("HBM", "L2")]
-    streams = timing.parts["HBM"] > functools.reduce(np.maximum, others)
-    long = np.where(streams, "memory-bound", "compute-bound")
-    return np.where(timing.seconds < SHORT_SECONDS, "short", long)
+    in_sms = sum(part for name, part in timing.parts.items() if name not in ("launch", "HBM", "L2"))
+    return np.select(
+        [
+            timing.seconds < SHORT_SECONDS,
+            timing.parts["HBM"] > in_sms,
+            timing.seconds < LONG_SECONDS,
+        ],
+        ["short", "memory-bound", "mid-sized"],
+        "large",
+    )
 
 
 def _matmul(product: Matmul, traffic: Traffic, card: Card, fits: Fits) -> Estimate:

@@ -49,10 +49,13 @@ def test_the_precision_is_what_the_tensor_cores_multiply(dtype, asked, precision
     assert counted(functools.partial(jnp.matmul, precision=asked), dtype) == (ONE, precision)
 
 
+def test_elementwise_work_has_no_flops():
+    assert counted(lambda x, w: jnp.tanh(x)) == (0, None)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x, w: jnp.tanh(x),
         lambda x, w: lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ w, x @ w),
         lambda x, w: pk.softmax(x @ w),
     ],
