@@ -5,8 +5,10 @@ import importlib.metadata
 import os
 import pathlib
 import shutil
+import subprocess
 
 from pallas_bench import compat
+from pallas_bench.codegen.machine_code import DumpError
 from pallas_bench.errors import UsageError
 from pallas_kernels import ptxas
 
@@ -20,6 +22,16 @@ def tool(name: str) -> str | None:
         return ptxas.choose()
     folders = [f"{compat.cuda_folder()}/bin", *os.get_exec_path(), "/usr/local/cuda/bin"]
     return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def run(name: str, *arguments: str | pathlib.Path) -> subprocess.CompletedProcess[str]:
+    """Runs a CUDA tool, and raises `DumpError` if it is missing or fails."""
+    if not (path := tool(name)):
+        raise DumpError(f"{name} was not found; the inspect extra brings it")
+    done = subprocess.run([path, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise DumpError(f"{name} failed: {done.stderr.strip()}")
+    return done
 
 
 def disassembler_variables() -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import pathlib
 import re
-import subprocess
 from typing import Any
 
 from pallas_bench.codegen import assembler
@@ -49,14 +48,5 @@ def _sizes(text: str) -> tuple[int, ...]:
 def _assemble(file: pathlib.Path, ptx: str, sass: bool) -> tuple[str, str]:
     """Returns ptxas's log and the SASS. XLA keeps neither, so this runs ptxas again."""
     target, cubin = re.findall(r"\.target (\w+)", ptx)[0], file.with_suffix(".cubin")
-    log = _run("ptxas", "-v", "-arch", target, file, "-o", cubin).stderr
-    return log, _run("nvdisasm", "-c", cubin).stdout if sass else ""
-
-
-def _run(tool: str, *arguments: str | pathlib.Path) -> subprocess.CompletedProcess[str]:
-    if not (path := assembler.tool(tool)):
-        raise DumpError(f"{tool} was not found; the inspect extra brings it")
-    done = subprocess.run([path, *arguments], capture_output=True, text=True)
-    if done.returncode:
-        raise DumpError(f"{tool} failed: {done.stderr.strip()}")
-    return done
+    log = assembler.run("ptxas", "-v", "-arch", target, file, "-o", cubin).stderr
+    return log, assembler.run("nvdisasm", "-c", cubin).stdout if sass else ""

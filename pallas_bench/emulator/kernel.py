@@ -37,15 +37,8 @@ class Kernel:
     def launch(self) -> Launch:
         regions = [*map(self.input_region, range(self.inputs))]
         regions += map(self.output_region, range(len(self.outputs)))
-        sizes = [v.size for v in self.program.module.variables if v.space == "param"]
         buffers = [*map(addresses.start_of, regions)]
-        if self.host or not self.geometry:
-            return host.launch_of(self.host, buffers, sizes)
-        if sizes != [8] * len(buffers):
-            raise NotEmulated(f"a kernel with {len(buffers)} buffers has {len(sizes)} parameters")
-        grid, block, smem_bytes = self.geometry
-        pointers = [address.to_bytes(8, "little") for address in buffers]
-        return Launch(grid, (1, 1, 1), block, smem_bytes, pointers, {})
+        return launch_of(self.program.module, self.host, self.geometry, buffers)
 
     @functools.cached_property
     def registers(self) -> int:
@@ -63,3 +56,17 @@ class Kernel:
 
     def output_region(self, index: int) -> int:
         return self.input_region(self.aliases.get(index, self.inputs + index))
+
+
+def launch_of(
+    module: ptx.Module, host_code: str, geometry: Geometry | None, buffers: Sequence[int]
+) -> Launch:
+    """Returns a kernel's launch on the buffers at these addresses."""
+    sizes = [variable.size for variable in module.variables if variable.space == "param"]
+    if host_code or not geometry:
+        return host.launch_of(host_code, buffers, sizes)
+    if sizes != [8] * len(buffers):
+        raise NotEmulated(f"a kernel with {len(buffers)} buffers has {len(sizes)} parameters")
+    grid, block, smem_bytes = geometry
+    pointers = [address.to_bytes(8, "little") for address in buffers]
+    return Launch(grid, (1, 1, 1), block, smem_bytes, pointers, {})

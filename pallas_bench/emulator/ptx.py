@@ -1,5 +1,6 @@
 """Parses the text of a PTX module that holds one kernel."""
 
+import bisect
 import dataclasses
 import math
 import re
@@ -49,6 +50,7 @@ class Instruction:
     guard: str | None  # Such as "%p1" or "!%p1".
     scope: Scope
     site: str  # The Python file and line, or the opcode if the PTX has no lines.
+    line: int = 0  # Its line in the PTX.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Module:
 
 def parse(text: str) -> Module:
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*)"', text))
-    text = _COMMENT.sub("", text)
+    text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     entry, target = _ENTRY.search(text), re.search(r"\.target\s+(\w+)", text)
     if not (entry and target):
         raise NotEmulated("the PTX has no kernel entry or no target")
@@ -98,6 +100,7 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
     declarations = []
     scope = outermost = Scope()
     site = "an unknown line" if files else None  # XLA drops the lines of Triton's kernels.
+    line_ends = [end.start() for end in re.finditer("\n", text)]
     for statement in _STATEMENT.finditer(text, start):
         if statement["brace"] == "{":
             scope = Scope(scope)
@@ -124,7 +127,9 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
             continue  # A hint to ptxas.
         elif parts := _INSTRUCTION.match(statement["text"]):
             place = site or f"`{parts[2]}`"
-            instructions.append(Instruction(parts[2], split(parts[3]), parts[1], scope, place))
+            line = 1 + bisect.bisect(line_ends, statement.start("text"))
+            guard, opcode, operands = parts.groups()
+            instructions.append(Instruction(opcode, split(operands), guard, scope, place, line))
         elif statement["text"]:
             raise NotEmulated(f"the emulator cannot read the PTX `{statement['text']}`")
     return instructions, declarations

@@ -2,41 +2,63 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pallas_bench.emulator import addresses
-from pallas_bench.emulator.launch import WARP, unravel
+from pallas_bench.emulator.launch import WARP, Launch, unravel
 from pallas_bench.emulator.warp import LANE, Warp
 
 # Not in PTX: it stands for the address of the block's shared memory.
 SHARED_BASE = "%shared_base"
 
-_VECTORS: dict[str, Callable[[Warp], Sequence[int | np.ndarray]]] = {
-    "%tid": lambda w: unravel(w.index * WARP + LANE, w.grid.launch.block),
-    "%ntid": lambda w: w.grid.launch.block,
-    "%ctaid": lambda w: w.block.index,
-    "%nctaid": lambda w: w.grid.launch.grid,
-    "%clusterid": lambda w: w.cluster.index,
-    "%nclusterid": lambda w: w.grid.launch.cluster_grid,
-    "%cluster_ctaid": lambda w: unravel(w.block.rank, w.grid.launch.cluster),
-    "%cluster_nctaid": lambda w: w.grid.launch.cluster,
+
+class Place(NamedTuple):
+    """Where threads are in a launch. Each number is an integer, or an array with one for each."""
+
+    launch: Launch
+    cluster: Any
+    rank: Any  # Of the block in its cluster.
+    warp: Any
+    lane: Any
+
+
+def _block_index(at: Place) -> list[Any]:
+    sizes = at.launch.cluster
+    clusters, ranks = unravel(at.cluster, at.launch.cluster_grid), unravel(at.rank, sizes)
+    return [clusters[axis] * sizes[axis] + ranks[axis] for axis in range(3)]
+
+
+_VECTORS: dict[str, Callable[[Place], Sequence[int | np.ndarray]]] = {
+    "%tid": lambda at: unravel(at.warp * WARP + at.lane, at.launch.block),
+    "%ntid": lambda at: at.launch.block,
+    "%ctaid": _block_index,
+    "%nctaid": lambda at: at.launch.grid,
+    "%clusterid": lambda at: unravel(at.cluster, at.launch.cluster_grid),
+    "%nclusterid": lambda at: at.launch.cluster_grid,
+    "%cluster_ctaid": lambda at: unravel(at.rank, at.launch.cluster),
+    "%cluster_nctaid": lambda at: at.launch.cluster,
 }
-_SCALARS: dict[str, Callable[[Warp], int | np.ndarray]] = {
-    "%laneid": lambda w: LANE,
-    "%warpid": lambda w: w.index,
-    "%lanemask_lt": lambda w: (1 << LANE) - 1,
-    "%cluster_ctarank": lambda w: w.block.rank,
-    "%cluster_nctarank": lambda w: math.prod(w.grid.launch.cluster),
-    "%dynamic_smem_size": lambda w: w.grid.launch.dynamic_smem,
-    SHARED_BASE: lambda w: (w.block.rank << addresses.RANK_BITS) + addresses.SHARED_START,
+_SCALARS: dict[str, Callable[[Place], int | np.ndarray]] = {
+    "%laneid": lambda at: at.lane,
+    "%warpid": lambda at: at.warp,
+    "%lanemask_lt": lambda at: (1 << at.lane) - 1,
+    "%cluster_ctarank": lambda at: at.rank,
+    "%cluster_nctarank": lambda at: math.prod(at.launch.cluster),
+    "%dynamic_smem_size": lambda at: at.launch.dynamic_smem,
+    SHARED_BASE: lambda at: (at.rank << addresses.RANK_BITS) + addresses.SHARED_START,
 }
 NAMES = {*_SCALARS, *(f"{name}.{axis}" for name in _VECTORS for axis in "xyz")}
 
 
+def value(register: str, place: Place) -> int | np.ndarray:
+    name, _, axis = register.partition(".")
+    return _VECTORS[name](place)["xyz".index(axis)] if axis else _SCALARS[name](place)
+
+
 def fill(warp: Warp) -> None:
     """Sets the special registers that a warp's program reads."""
+    place = Place(warp.grid.launch, warp.cluster.number, warp.block.rank, warp.index, LANE)
     for register, slot in warp.program.special.items():
-        name, _, axis = register.partition(".")
-        value = _VECTORS[name](warp)["xyz".index(axis)] if axis else _SCALARS[name](warp)
-        warp.registers[slot] = np.full(WARP, value, np.uint32)
+        warp.registers[slot] = np.full(WARP, value(register, place), np.uint32)

@@ -52,19 +52,26 @@ GENERATIONS = {
 
 def decode(module: ptx.Module) -> Program:
     """Decodes a kernel, or raises `NotEmulated` if any instruction or modifier has no rule."""
-    if module.target not in GENERATIONS:
-        known = ", ".join(GENERATIONS)
-        raise NotEmulated(f"the emulator runs PTX for {known}, not for {module.target}")
-    rules: dict[str, list[Rule]] = {}
-    for family in GENERATIONS[module.target]:
-        for name, rule in family.RULES.items():
-            rules.setdefault(name, []).append(rule)
-    file = RegisterFile(module)
-    steps = [_step(instruction, rules, file) for instruction in module.instructions]
+    rules, file = rules_for(module.target), RegisterFile(module)
+    steps = [decode_one(instruction, rules, file) for instruction in module.instructions]
     return Program(module, steps, file.initial, file.special, file.narrowest_shared_access)
 
 
-def _step(instruction: ptx.Instruction, rules: dict[str, list[Rule]], file: RegisterFile) -> Step:
+def rules_for(target: str) -> dict[str, list[Rule]]:
+    """Returns the rules of a PTX target, by the start of the opcodes that they are for."""
+    if target not in GENERATIONS:
+        known = ", ".join(GENERATIONS)
+        raise NotEmulated(f"the emulator runs PTX for {known}, not for {target}")
+    rules: dict[str, list[Rule]] = {}
+    for family in GENERATIONS[target]:
+        for name, rule in family.RULES.items():
+            rules.setdefault(name, []).append(rule)
+    return rules
+
+
+def decode_one(
+    instruction: ptx.Instruction, rules: dict[str, list[Rule]], file: RegisterFile
+) -> Step:
     """Decodes one instruction with the rule whose name is the longest prefix of its opcode.
 
     Several rules can share a name, as integer and float `add` do. The first that accepts the

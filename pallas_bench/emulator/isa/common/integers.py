@@ -15,7 +15,6 @@ from pallas_bench.emulator.isa.decoder import (
     bits_type,
     size_of,
 )
-from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Compute, Registers
 
 RULES = Rules()
@@ -255,6 +254,7 @@ def _byte_choices(selector: bytes) -> tuple[np.ndarray, np.ndarray | None]:
     the result byte is filled with the sign of the picked one.
     """
     nibbles = (np.frombuffer(selector, np.uint32)[:, None] >> np.arange(0, 16, 4)) & 15
-    index = ((nibbles >> 2) & 1) * 4 * WARP + 4 * np.arange(WARP)[:, None] + (nibbles & 3)
+    lanes = len(nibbles)
+    index = ((nibbles >> 2) & 1) * 4 * lanes + 4 * np.arange(lanes)[:, None] + (nibbles & 3)
     shifts = (7 * (nibbles >> 3)).astype(np.int8).ravel()
     return index.ravel(), shifts if shifts.any() else None

@@ -10,6 +10,14 @@ from pallas_bench.emulator.program import Effect, Lanes
 from pallas_bench.emulator.warp import ALL, LANE, Warp
 
 RULES = Rules()
+REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 
 
 def _need_whole_warp(op: Decoder) -> None:
@@ -32,7 +40,9 @@ def _shuffle(op: Decoder) -> Effect:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         registers = warp.registers
-        sources, valid = _sources(mode, lane(registers).tobytes(), clamp(registers).tobytes())
+        sources, valid = _cached_sources(
+            mode, lane(registers).tobytes(), clamp(registers).tobytes()
+        )
         shuffled = value(registers).take(sources)
         if lanes is not ALL:  # What an inactive lane gives is undefined.
             shuffled[~lanes[sources]] = 0xFFFFFFFF
@@ -43,11 +53,16 @@ def _shuffle(op: Decoder) -> Effect:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sources(mode: str, b_bits: bytes, c_bits: bytes) -> tuple[np.ndarray, np.ndarray]:
+def _cached_sources(mode: str, b_bits: bytes, c_bits: bytes) -> tuple[np.ndarray, np.ndarray]:
+    b, c = (np.frombuffer(bits, np.int32) for bits in (b_bits, c_bits))
+    return shuffle_sources(mode, b, c, np.arange(WARP))
+
+
+def shuffle_sources(
+    mode: str, b: np.ndarray, c: np.ndarray, lane: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the lane that each lane reads, and whether that lane was in range."""
-    b = np.frombuffer(b_bits, np.int32) & 31
-    c = np.frombuffer(c_bits, np.int32)
-    lane = np.arange(WARP)
+    b = b & 31
     segment = (c >> 8) & 31
     first = lane & segment
     limit = first | (c & 31 & ~segment)
@@ -102,14 +117,7 @@ def _reduce(op: Decoder) -> Effect:
 
     ISA: 9.7.13.12 "redux.sync".
     """
-    ufuncs: dict[str, np.ufunc] = {
-        "add": np.add,
-        "min": np.minimum,
-        "max": np.maximum,
-        "and": np.bitwise_and,
-        "or": np.bitwise_or,
-        "xor": np.bitwise_xor,
-    }
+    ufuncs = REDUCTIONS
     kind = op.need("u32", "s32", "b32", "f32")
     if kind == "f32" and not op.take("NaN"):
         ufuncs = {"min": np.fmin, "max": np.fmax}

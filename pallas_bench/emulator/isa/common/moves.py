@@ -5,7 +5,6 @@ import numpy as np
 from pallas_bench.emulator import addresses
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, bits_type, elements, size_of
-from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Compute, Effect, Lanes, Registers
 from pallas_bench.emulator.warp import Warp
 
@@ -51,7 +50,7 @@ def _unpack(op: Decoder, kind: str, targets: list[str]) -> Compute:
     read, writers = op.reader(op.operands[1], kind), [op.writer(t, part) for t in targets]
 
     def run(registers: Registers) -> None:
-        parts = read(registers).view(TYPES[part]).reshape(WARP, -1).T.copy()
+        parts = read(registers).view(TYPES[part]).reshape(-1, len(writers)).T.copy()
         for write, value in zip(writers, parts, strict=True):
             write(registers, value)
 

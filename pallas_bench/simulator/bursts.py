@@ -1,0 +1,273 @@
+"""Cuts a kernel's SASS into bursts of a known cost, and places them among its PTX instructions.
+
+The PTX decides which code runs and how often. The SASS decides what that costs: ptxas has folded,
+reordered, unrolled and spilled it, and has written a stall count into every instruction.
+"""
+
+import bisect
+import collections
+import dataclasses
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pallas_bench.emulator.launch import WARP
+from pallas_bench.simulator import sass
+from pallas_bench.simulator.constants import (
+    SCHEDULERS,
+    SMEM_BYTES_PER_CYCLE,
+    Constants,
+    flops_per_cycle,
+)
+from pallas_bench.simulator.events import Rule
+from pallas_bench.simulator.flow import Flow
+from pallas_bench.simulator.result import NotSimulated
+from pallas_kernels.hardware import Card
+
+LONGEST_BURST = 128  # In cycles. The warps of a scheduler take turns burst by burst.
+QUEUE_CYCLES = 32  # How much work a warp may leave waiting at a slow pipe, and still go on.
+
+# The CUDA programming guide's table of throughputs gives 16 lanes a cycle to each scheduler for
+# the first of these groups, and 4 for the second.
+_HALF_RATE = re.compile(
+    r"IADD3|LOP3|SHF|LEA|F?SEL|[IF]SETP?|.*MNMX.?|PRMT|MOV|PLOP3|[FI]2[FI]P|IABS|SGXT|BMSK"
+    r"|CS2R|P2R|R2P"
+)
+_SPECIAL = {"MUFU", "F2F", "I2F", "F2I", "FRND", "POPC", "FLO", "BREV"}
+_FLOAT32 = {"FFMA", "FMUL", "FADD"}
+_FLOAT64 = {"DFMA", "DMUL", "DADD", "DMMA"}
+_ACCESSES = {
+    **dict.fromkeys(("LDS", "STS", "LDSM", "STSM", "ATOMS", "SHFL"), "shared"),
+    **dict.fromkeys(("LDL", "STL"), "shared"),  # Spills stay in L1, which is the same memory.
+    **dict.fromkeys(("LDG", "LD", "ATOMG", "ATOM"), "load"),
+    **dict.fromkeys(("STG", "ST", "RED", "REDG"), "store"),
+    "LDGSTS": "copy",
+}
+_MMA_SYNC = {"HMMA": "bf16", "IMMA": "int8", "QMMA": "fp8"}
+
+
+class Access(NamedTuple):
+    """A SASS instruction that goes through L1. `size` is its bytes for a whole warp."""
+
+    source: int  # The PTX instruction that it is from.
+    kind: str  # "shared", "load", "copy" or "store".
+    size: int
+    scoreboard: int | None
+
+
+@dataclasses.dataclass(eq=False)
+class Burst:
+    """Consecutive SASS instructions of one warp.
+
+    Attributes:
+      waits: The scoreboards of the global loads that it must wait for before it starts.
+      cycles: How long it takes if nothing else runs on the SM.
+      pipes: The cycles for which it occupies each of its scheduler's pipes.
+      sites: How many of its instructions each source line has.
+    """
+
+    waits: list[int]
+    cycles: float = 0
+    pipes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    accesses: list[Access] = dataclasses.field(default_factory=list)
+    sites: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+
+class Stretch(NamedTuple):
+    """Bursts that run on every `period`th execution of a PTX instruction.
+
+    The period is above 1 where ptxas has made several copies of a loop's body.
+    """
+
+    bursts: list[Burst]
+    period: int
+    phase: int
+
+
+class Placed(NamedTuple):
+    """The stretches that run before and after each PTX instruction, by its index."""
+
+    before: dict[int, list[Stretch]]
+    after: dict[int, list[Stretch]]
+
+    def all(self) -> Iterator[tuple[int, Stretch]]:
+        for index, stretches in (*self.before.items(), *self.after.items()):
+            for stretch in stretches:
+                yield index, stretch
+
+
+def place(
+    listing: str, flow: Flow, rules: Mapping[int, Rule], card: Card, constants: Constants
+) -> Placed:
+    """Gives every stretch of SASS between two events to the PTX block that most of it is from."""
+    lines = [instruction.line for instruction in flow.instructions]
+    blocks = sass.basic_blocks(listing)
+    origin = {
+        x.line: min(bisect.bisect_left(lines, x.line), len(lines) - 1) for b in blocks for x in b
+    }
+    copies = _copies(blocks, origin, flow)
+    placed = Placed(collections.defaultdict(list), collections.defaultdict(list))
+    scheduler = _Scheduler(flow, origin, card, constants)
+    phases: collections.Counter[tuple[int, bool]] = collections.Counter()
+    for block in blocks:
+        sources = [origin[x.line] for x in block]
+        anchors = _anchors(block, sources, flow, rules)
+        for start, stop in _between(anchors, len(block)):
+            bursts = scheduler.run(block[start:stop])
+            own = [anchors.get(i, sources[i]) for i in range(start, stop)]
+            unguarded = [x for x, i in zip(own, block[start:stop], strict=True) if not i.guarded]
+            ends = anchors.get(start - 1), anchors.get(stop - 1)
+            if not (found := _position(unguarded or own, *ends, flow)):
+                continue
+            index, is_after = found
+            period = copies[flow.block_of[index]]
+            stretch = Stretch(bursts, period, phases[found] % period)
+            (placed.after if is_after else placed.before)[index].append(stretch)
+            phases[found] += 1
+    return placed
+
+
+def _between(anchors: Mapping[int, int], length: int) -> Iterator[tuple[int, int]]:
+    """Yields the ranges that end with an anchor, and then what is left."""
+    stops = sorted({*(position + 1 for position in anchors), length})
+    return zip([0, *stops], stops, strict=False)
+
+
+def _position(
+    sources: Sequence[int], opening: int | None, closing: int | None, flow: Flow
+) -> tuple[int, bool] | None:
+    """Returns the PTX instruction that a stretch runs beside, and whether it runs after it."""
+    if not (live := [x for x in sources if x in flow.block_of]):
+        return None
+    block = statistics.mode(map(flow.block_of.__getitem__, live))
+    if closing is not None and flow.block_of[closing] == block:
+        return closing, False
+    if opening is not None and flow.block_of[opening] == block:
+        return opening, True
+    return statistics.median_low(x for x in live if flow.block_of[x] == block), False
+
+
+def _copies(
+    blocks: Sequence[Sequence[sass.Instruction]], origin: Mapping[int, int], flow: Flow
+) -> dict[int, int]:
+    """Returns how often ptxas has repeated each PTX block. Most lines become one instruction."""
+    repeats = collections.Counter((x.line, x.opcode) for block in blocks for x in block)
+    by_block = collections.defaultdict(list)
+    for (line, _), count in repeats.items():
+        by_block[flow.block_of.get(origin[line])].append(count)
+    return {
+        number: statistics.median_low(by_block[number] or [1]) for number in range(len(flow.blocks))
+    }
+
+
+def _anchors(
+    block: Sequence[sass.Instruction], sources: Sequence[int], flow: Flow, rules: Mapping[int, Rule]
+) -> dict[int, int]:
+    """Finds the events in a block of SASS. Returns the PTX instruction at each of their places."""
+    anchors = {}
+    for position, (instruction, source) in enumerate(zip(block, sources, strict=True)):
+        # Inline assembly may put several instructions on one line.
+        line = flow.instructions[source].line
+        for index in range(source, min(source + 4, len(flow.instructions))):
+            rule = rules.get(index) if flow.instructions[index].line == line else None
+            if rule and instruction.opcode.startswith(rule.sass):
+                anchors[position] = index
+    # ptxas gives a `wgmma` the line of a neighbour, so those are matched by their order.
+    if places := [i for i, x in enumerate(block) if "GMMA" in x.opcode]:
+        found: list[int] = []
+        for number, _ in collections.Counter(map(flow.block_of.get, sources)).most_common():
+            if number is not None and len(found) < len(places):
+                instructions = flow.blocks[number].instructions
+                found += [i for i in instructions if i in rules and "HGMMA" in rules[i].sass]
+        found.sort(key=lambda index: flow.block_of[index])
+        if found:
+            anchors |= {at: found[nth % len(found)] for nth, at in enumerate(places)}
+    return anchors
+
+
+class _Scheduler:
+    """Times SASS as one warp would run it on an idle SM, if global loads took no time."""
+
+    def __init__(
+        self, flow: Flow, origin: Mapping[int, int], card: Card, constants: Constants
+    ) -> None:
+        self.flow, self.origin, self.card, self.constants = flow, origin, card, constants
+        self.now = 0.0
+        self.ready = [0.0] * sass.SCOREBOARDS
+        self.free: dict[str, float] = collections.defaultdict(float)  # When each pipe is.
+        self.loading: set[int] = set()  # The scoreboards that a global load holds.
+
+    def run(self, instructions: Sequence[sass.Instruction]) -> list[Burst]:
+        bursts: list[Burst] = []
+        for instruction in instructions:
+            awaited = [x for x in range(sass.SCOREBOARDS) if instruction.waits >> x & 1]
+            loads = [x for x in awaited if x in self.loading]
+            self.loading.difference_update(loads)
+            if not bursts or loads or bursts[-1].cycles >= LONGEST_BURST:
+                bursts.append(Burst(loads))
+            start = self.now
+            self.now = max([self.now, *(self.ready[x] for x in awaited)])
+            self._issue(instruction, bursts[-1])
+            bursts[-1].cycles += self.now - start
+        return bursts
+
+    def _issue(self, instruction: sass.Instruction, burst: Burst) -> None:
+        mnemonic, source = instruction.opcode.partition(".")[0], self.origin[instruction.line]
+        site = self.flow.instructions[source].site
+        if mnemonic in _FLOAT64:
+            raise NotSimulated(f"it has no model of float64 arithmetic ({site})")
+        burst.sites[site] += 1
+        burst.pipes["issue"] += 1
+        pipe, cycles, latency = self._cost(mnemonic, instruction)
+        if access := self._access(mnemonic, instruction, source):
+            burst.accesses.append(access)
+            pipe, cycles = "L1", max(1, access.size / SMEM_BYTES_PER_CYCLE)
+            if access.kind == "load" and instruction.signals is not None:
+                self.loading.add(instruction.signals)
+        elif pipe:
+            burst.pipes[pipe] += cycles
+        begins = max(self.now, self.free[pipe])
+        self.free[pipe] = begins + cycles
+        if instruction.signals is None:
+            self.now = begins
+        else:
+            self.now = max(self.now, begins - QUEUE_CYCLES)
+            done = begins + cycles + latency
+            self.ready[instruction.signals] = max(self.ready[instruction.signals], done)
+        self.now += instruction.stall
+
+    def _cost(self, mnemonic: str, instruction: sass.Instruction) -> tuple[str, float, float]:
+        """Returns an instruction's pipe, the cycles for which it holds it, and its latency."""
+        constants, opcode = self.constants, instruction.opcode
+        if _HALF_RATE.fullmatch(mnemonic):
+            return "alu", 2, 0
+        if mnemonic == "IMAD" or (mnemonic in _FLOAT32 and self.card.arch.capability == (8, 0)):
+            return "fma", 2, 0
+        if mnemonic in _SPECIAL:
+            return "special", 8, constants.special_latency - 8
+        if precision := _MMA_SYNC.get(mnemonic):
+            m, n, k = map(int, re.findall(r"MMA\.(?:SP\.)?(16|8)(8)(\d+)", opcode)[0])
+            rate = self.card.rate("tf32" if "TF32" in opcode else precision)
+            rate *= flops_per_cycle(self.card) / SCHEDULERS * constants.mma_sync_share
+            return "tensor", 2 * m * n * k / rate, constants.smem_latency
+        if mnemonic in ("LDTM", "STTM"):
+            registers = re.search(r"\.x(\d+)", opcode)
+            return "tmem", int(registers[1]) if registers else 1, constants.smem_latency
+        if mnemonic == "MEMBAR" and ".CTA" not in opcode:
+            self.now += constants.l2_latency
+        # The replay charges for events. Other latencies that vary are about shared memory's.
+        is_event = mnemonic.startswith(("SYNCS", "UTMA", "UTC", "BAR")) or "GMMA" in mnemonic
+        return "", 0, 0 if is_event else constants.smem_latency
+
+    def _access(self, mnemonic: str, instruction: sass.Instruction, source: int) -> Access | None:
+        # ptxas pads some sequences with loads that never execute.
+        if mnemonic not in _ACCESSES or instruction.operands.startswith("RZ, [RZ]"):
+            return None
+        if mnemonic in ("LDSM", "STSM"):
+            matrices = re.search(r"\.([24])$", instruction.opcode)
+            size = 128 * (int(matrices[1]) if matrices else 1)
+        else:
+            bits = re.search(r"\.[US]?(8|16|64|128|256)\b", instruction.opcode)
+            size = WARP * (int(bits[1]) if bits else 32) // 8
+        return Access(source, _ACCESSES[mnemonic], size, instruction.signals)

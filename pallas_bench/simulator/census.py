@@ -1,0 +1,109 @@
+"""Counts how often each warp runs each basic block, and finds the SM that has the most to do."""
+
+import dataclasses
+import heapq
+import math
+
+import numpy as np
+
+from pallas_bench.simulator.result import NotSimulated
+from pallas_bench.simulator.walk import Kernel, Mask, Registers, Walk
+
+MAX_LANES = 2**14
+MAX_STEPS = 500_000  # Basic blocks that a census may run. It is about four seconds' work.
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    """What all of a launch's clusters do, or an even sample of them if there are many.
+
+    Attributes:
+      counts: How often each basic block runs, by cluster, by warp of the cluster, and by block.
+    """
+
+    clusters: np.ndarray
+    counts: np.ndarray
+    launched: int
+
+    @property
+    def totals(self) -> np.ndarray:
+        """How often each basic block runs in the whole launch, once for each warp."""
+        return self.counts.sum(axis=(0, 1)) * (self.launched / len(self.clusters))
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """The clusters that the busiest SM runs.
+
+    Attributes:
+      members: Their places in the census, in order. They are a sample if the census is one.
+      clusters: How many there are.
+      counts: How often they run each basic block, by warp of the cluster and by block.
+      of_launch: The share of the launch's work that they do.
+    """
+
+    members: list[int]
+    clusters: int
+    counts: np.ndarray
+    of_launch: float
+
+
+def take(kernel: Kernel) -> Census:
+    flow = kernel.flow
+    whole_warps = kernel.needs_whole_warps(flow.control)
+    most = max(4, MAX_LANES // (kernel.cluster_warps * (32 if whole_warps else 1)))
+    clusters = _even_sample(kernel.launched, most)
+    walk = Walk(kernel, clusters, flow.control, whole_warps=whole_warps)
+    counts = np.zeros((len(flow.blocks), walk.warps), np.int64)
+    # A loop runs with the same lanes for many trips, so those are added up together.
+    lanes: list[Mask | None] = [None] * len(flow.blocks)
+    trips, steps = [0] * len(flow.blocks), 0
+
+    def flush(number: int) -> None:
+        if (mask := lanes[number]) is not None:
+            counts[number] += trips[number] * mask.reshape(-1, walk.width).any(axis=1)
+
+    def enter(number: int, registers: Registers) -> None:
+        nonlocal steps
+        if registers.active is not lanes[number]:
+            flush(number)
+            lanes[number], trips[number] = registers.active, 0
+        trips[number] += 1
+        if (steps := steps + 1) > MAX_STEPS:
+            raise NotSimulated(f"a block's loops take more than {MAX_STEPS:,} steps")
+
+    walk.run(enter, {})
+    for number in range(len(flow.blocks)):
+        flush(number)
+    by_cluster = counts.T.reshape(len(clusters), kernel.cluster_warps, -1)
+    return Census(clusters, by_cluster, kernel.launched)
+
+
+def _even_sample(total: int, most: int) -> np.ndarray:
+    """Draws one number from each of `most` equal ranges. A fixed stride could match the grid's."""
+    if total <= most:
+        return np.arange(total)
+    edges = np.arange(most + 1) * total // most
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def busiest_share(census: Census, block_cycles: np.ndarray, places: int) -> Share:
+    """Deals the clusters out as a card does: each goes to the place that is free first.
+
+    Args:
+      block_cycles: A rough cost of each basic block.
+      places: How many SMs there are, or groups of SMs if a cluster has several blocks.
+    """
+    work = (census.counts @ block_cycles).max(axis=1) + 1
+    if len(census.clusters) == census.launched:
+        queues: list[tuple[float, int, list[int]]] = [(0.0, place, []) for place in range(places)]
+        for member, cycles in enumerate(work.tolist()):
+            end, place, members = queues[0]
+            heapq.heapreplace(queues, (end + cycles, place, [*members, member]))
+        members = max(queues)[2]
+        counts = census.counts[members].sum(axis=0)
+        return Share(members, len(members), counts, work[members].sum() / work.sum())
+    clusters = math.ceil(census.launched / places)
+    members = [int(work.argmax())] if clusters == 1 else list(range(len(work)))
+    of_launch = clusters * work[members].mean() / (census.launched * work.mean())
+    return Share(members, clusters, clusters * census.counts[members].mean(axis=0), of_launch)

@@ -1,0 +1,76 @@
+"""The simulator's constants: one table for each generation, in `constants.json`."""
+
+import dataclasses
+import functools
+import json
+import math
+import pathlib
+
+from pallas_kernels.hardware import Card
+
+TABLE = pathlib.Path(__file__).with_name("constants.json")
+SCHEDULERS = 4  # In an SM. Each has its own arithmetic pipes and tensor core.
+SMEM_BYTES_PER_CYCLE = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Constants:
+    """What the simulator knows about a generation. Times are in cycles, unless they say otherwise.
+
+    docs/predictions.md says which are published, and which `benchmarks/fit_predictions.py` fits.
+
+    Attributes:
+      smem_latency: From a load of shared memory, or a shuffle, to its result.
+      special_latency: The same for the special function unit.
+      arrive_latency: From an arrival at a barrier until the warps that wait there can see it.
+      remote_latency: The same, from another block of the cluster.
+      wait_cycles: What a wait on an mbarrier costs a warp, even if the phase has ended.
+      tma_issue_cycles: What starting a TMA copy costs a warp.
+      mma_latency: From an asynchronous MMA's last cycle on the tensor core to its result.
+      mma_queue: How many of its asynchronous MMAs may be unfinished when a warp goes on.
+      mma_sync_share: The share of the tensor cores' peak rate that `mma.sync` can reach.
+      mma_drag: How much longer other instructions take while a `wgmma` uses the register file.
+      load_latency: From a request for global memory to its first bytes, if they come from HBM.
+      l2_latency: The same, if they come from L2.
+      load_bytes_per_cycle: The most that one SM can receive from L2.
+      store_bytes_per_cycle: The most that one SM can send to L2.
+      l2_share: The share of L2 that holds distinct data. Each of its halves caches the other's.
+      hbm_share: The share of the datasheet's bandwidth that kernels reach.
+      block_gap: From the end of a block to the start of the next one in its place.
+      launch_us: The microseconds of a launch in which no block runs.
+      throttle: How much longer a cycle is, under the power limit, with tensor cores at peak.
+    """
+
+    smem_latency: float
+    special_latency: float
+    arrive_latency: float
+    remote_latency: float
+    wait_cycles: float
+    tma_issue_cycles: float
+    mma_latency: float
+    mma_queue: int
+    mma_sync_share: float
+    mma_drag: float
+    load_latency: float
+    l2_latency: float
+    load_bytes_per_cycle: float
+    store_bytes_per_cycle: float
+    l2_share: float
+    hbm_share: float
+    block_gap: float
+    launch_us: float
+    throttle: float
+
+
+@functools.cache
+def _table() -> dict:
+    return json.loads(TABLE.read_text(encoding="utf-8"))
+
+
+def for_card(card: Card) -> Constants:
+    return Constants(**_table()[card.arch.family]["constants"])
+
+
+def flops_per_cycle(card: Card) -> int:
+    """Returns one SM's peak for bf16. Datasheets assume various clocks, but it is a power of 2."""
+    return 2 ** round(math.log2(card.datasheet_tflops * 1e3 / card.sms / card.boost_ghz))

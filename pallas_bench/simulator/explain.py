@@ -1,0 +1,128 @@
+"""Says where a simulated launch's time goes."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pallas_bench.emulator import counters
+from pallas_bench.simulator.bursts import Burst, Placed
+from pallas_bench.simulator.flow import Flow
+from pallas_bench.simulator.replay import Replay
+from pallas_bench.simulator.result import Role, Stall
+from pallas_bench.simulator.trace import Group, Trace
+
+BINDING_SHARE = 0.75  # A resource that is busy for less of the time is not what binds.
+_RESOURCES = {
+    "tensor cores": ("tensor", "async tensor"),
+    "instructions": ("issue", "alu", "fma"),
+    "special functions": ("special",),
+    "shared memory": ("shared memory",),
+    "an SM's link to L2": ("loads", "stores"),
+}
+_LIMITS = {
+    "loads": "load latency",
+    "stores": "stores",
+    "tensor cores": "tensor cores",
+    "its own instructions": "instructions",
+    "other warps": "barriers",
+}
+_BARRIERS = ("bar.sync", "bar.red", "barrier.sync", "barrier.cluster.wait", "mbarrier.try_wait")
+
+
+def busy(replay: Replay) -> dict[str, float]:
+    """Returns the share of the replay that each of an SM's resources works."""
+    queues = [*replay.sms, *itertools.chain(*replay.schedulers)]
+    return {
+        name: min(1.0, max(x.worked[part] for x in queues for part in parts) / max(1, replay.now))
+        for name, parts in _RESOURCES.items()
+    }
+
+
+def limit(shares: Mapping[str, float], roles: Sequence[Role], launch_share: float) -> str:
+    """Names a resource that is nearly always busy, or else what the first role waits for most."""
+    if launch_share > 0.5:
+        return "launches"
+    busiest = max(shares, key=shares.__getitem__)
+    if shares[busiest] >= BINDING_SHARE or not roles:
+        return busiest
+    by_cause: collections.Counter[str] = collections.Counter()
+    for stall in roles[0].stalls:
+        by_cause[stall.cause] += stall.share
+    # Warps that wait for tensor cores with time to spare are held up by something else first.
+    del by_cause["tensor cores"]
+    return _LIMITS[by_cause.most_common(1)[0][0]] if by_cause else busiest
+
+
+def roles(replay: Replay, sites: Mapping[int, str], causes: Mapping[int, str]) -> list[Role]:
+    """Adds up the time of the first block's warps, by what they do. Those with MMAs come first."""
+    spent: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
+    numbers = collections.defaultdict(set)
+    jobs: dict[Group, str] = {}
+    for warps in (x for cluster in replay.started for x in cluster.warps if x.rank == 0):
+        group = warps.group
+        job = jobs.get(group) or jobs.setdefault(group, _job(group))
+        numbers[job].update(group.warps)
+        for step, cycles in zip(group.steps, np.diff(warps.times).tolist(), strict=False):
+            spent[job][step.name, step.source] += cycles * len(group.warps)
+    found = []
+    for job in sorted(spent, key=lambda job: ("MMA" not in job, -spent[job].total())):
+        if (total := spent[job].total()) < 0.02 * max(x.total() for x in spent.values()):
+            continue  # Warps that end at once.
+        shares: collections.Counter[tuple[str, str]] = collections.Counter()
+        for (name, source), cycles in spent[job].items():
+            if isinstance(source, Burst):
+                key = _cause_of(name, source), source.sites.most_common(1)[0][0]
+            else:
+                key = replay.causes.get(source, causes[source]), sites[source]
+            shares[key] += cycles / total
+        stalls = [Stall(*key, share) for key, share in shares.most_common() if share]
+        found.append(Role(f"{_warp_names(numbers[job])} ({job})", stalls))
+    return found
+
+
+def _cause_of(name: str, burst: Burst) -> str:
+    if name == "wait_for_loads":
+        return "loads"
+    return "tensor cores" if burst.pipes["tensor"] > burst.cycles / 2 else "its own instructions"
+
+
+def _job(group: Group) -> str:
+    names = {step.name for step in group.steps}
+    bursts = {step.source for step in group.steps if isinstance(step.source, Burst)}
+    if "mma" in names or any(burst.pipes["tensor"] for burst in bursts):
+        return "MMA"
+    return "loads" if "bulk_load" in names else "compute"
+
+
+def _warp_names(numbers: set[int]) -> str:
+    """Writes {0, 1, 2, 5} as "warps 0-2, 5"."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    ranges = [[number for _, number in run] for _, run in runs]
+    names = (f"{x[0]}-{x[-1]}" if len(x) > 1 else str(x[0]) for x in ranges)
+    return f"warp{'s' * (len(numbers) > 1)} {', '.join(names)}"
+
+
+def counts(
+    flow: Flow, placed: Placed, trace: Trace, totals: np.ndarray
+) -> dict[str, dict[str, float]]:
+    """Returns each source line's counters. `totals` says how often warps run each basic block."""
+    tally = counters.Tally()
+    for index, stretch in placed.all():
+        for burst in stretch.bursts:
+            for site, count in burst.sites.items():
+                tally.add(
+                    site, "instructions", count * totals[flow.block_of[index]] / stretch.period
+                )
+    for index, block in flow.block_of.items():
+        instruction, runs = flow.instructions[index], totals[block]
+        if pattern := trace.patterns.get(index):
+            tally.add(instruction.site, "global_bytes", runs * pattern.useful_bytes)
+            tally.add(instruction.site, "excess_sectors", runs * pattern.wasted_sectors)
+            tally.add(instruction.site, "bank_conflicts", runs * pattern.conflicts)
+        elif index in trace.bulk_bytes:
+            tally.add(instruction.site, "global_bytes", runs * trace.bulk_bytes[index])
+        elif instruction.opcode.startswith(_BARRIERS):
+            tally.add(instruction.site, "barriers", runs)
+    return {site: {k: float(v) for k, v in line.items()} for site, line in tally.by_site.items()}
