@@ -1,17 +1,21 @@
-"""Fits the cost model that chooses our default configs, and reports its errors on held-out shapes.
+"""Fits the cost model that chooses our default configs, and reports its held-out errors.
 
-Each generation has a few constants, which `pallas_kernels.search.Constants` describes.
-For a shape that cuBLAS has a time for, the fit takes our best plan to be as fast as cuBLAS.
+Each generation has a few constants, which `pallas_kernels.search.Constants` describes. Two sets of
+times weigh equally in their fit. cuBLAS's were measured, and the fit takes our best plan for a
+shape to be as fast. The simulator's are predictions, but they are for our own plans.
 """
 
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import cublas_times
+from benchmarks.published import cublas_times, simulated_plans
+from benchmarks.published.simulated_plans import Trial
 from pallas_kernels import search
 from pallas_kernels.hardware import CARDS, Card
 from pallas_kernels.matmul.problem import Problem
@@ -19,6 +23,7 @@ from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.search import Constants, Costs
 
 FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
+SIMULATED_CARDS = ("h100", "a100", "b200")
 SHAPES_PER_REGIME = 24  # For each card, both in the fit and held out of it.
 PLANS_PER_SHAPE = 60  # Under any constants that the fit tries, the best plan is among these.
 
@@ -36,6 +41,7 @@ RANGES = {
 LOWEST, START, HIGHEST = (Constants(**{k: v[i] for k, v in RANGES.items()}) for i in range(3))
 PULL = 0.2  # Holds a constant near its start, if the times say little about it.
 OUTLIER = 0.1  # The fit gives less weight to a time that is off by more than this share.
+GOOD_CHOICE = 1.05  # A choice is good if it is within this factor of the best plan.
 
 LARGE, OTHER = "Every side at least 2,048", "All other shapes"
 REGIMES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
@@ -65,19 +71,50 @@ class Target(NamedTuple):
     seconds: float
 
 
-def fit() -> str:
-    """Fits and stores the constants, and returns Markdown tables of them and of their errors."""
+class Verdict(NamedTuple):
+    """How the model does on a problem that was left out of its fit.
+
+    Attributes:
+      ratios: For each simulated plan, the model's time over the simulator's.
+      losses: For each, the simulator's time over its best, in the order that the model ranks them.
+    """
+
+    trial: Trial
+    ratios: list[float]
+    losses: list[float]
+
+
+def fit(folder: Path | None = None) -> str:
+    """Fits and stores the constants, and returns Markdown tables of their errors and values.
+
+    Args:
+      folder: Keeps the compiled kernels for the next fit.
+    """
     shapes = [shape for name in FITTED_CARDS for shape in draw_shapes(CARDS[name])]
-    targets = [_target(shape) for shape in shapes if not shape.held_out]
-    constants = {
-        name: fit_constants([x for x in targets if search.generation(x.card) == name])
-        for name in search.CONSTANTS
-    }
-    _use(constants)
-    stored = {name: values._asdict() for name, values in constants.items()}
+    measured: dict[str, list[Target]] = {name: [] for name in search.CONSTANTS}
+    for shape in (shape for shape in shapes if not shape.held_out):
+        measured[search.generation(shape.card)].append(_target(shape))
+    # cuBLAS's times alone choose the plans to simulate, so the stored constants play no part.
+    _use({name: fit_constants(targets) for name, targets in measured.items()})
+    verdicts = []
+    for card in (CARDS[name] for name in SIMULATED_CARDS):
+        with tempfile.TemporaryDirectory() as scratch:
+            trials = list(simulated_plans.trials(card, folder or Path(scratch)))
+        name = search.generation(card)
+        for trial in trials:
+            _use({name: fit_constants(measured[name], [x for x in trials if x is not trial])})
+            verdicts.append(_verdict(trial))
+        _use({name: fit_constants(measured[name], trials)})
+
+    stored = {name: values._asdict() for name, values in search.CONSTANTS.items()}
     search.CONSTANTS_FILE.write_text(json.dumps(stored, indent=1) + "\n")
-    held_out = [shape for shape in shapes if shape.held_out]
-    return "\n\n".join([_cublas_table(held_out), _constants_table(constants), _rates_table()])
+    tables = [
+        _cublas_table([shape for shape in shapes if shape.held_out]),
+        _simulator_table(verdicts),
+        _constants_table(),
+        _rates_table(),
+    ]
+    return "\n\n".join(tables)
 
 
 def draw_shapes(card: Card) -> list[Shape]:
@@ -108,8 +145,15 @@ def _target(shape: Shape) -> Target:
     return Target(shape.card, costs[:PLANS_PER_SHAPE], shape.seconds)
 
 
-def fit_constants(targets: Sequence[Target]) -> Constants:
+def fit_constants(measured: Sequence[Target], trials: Sequence[Trial] = ()) -> Constants:
     """Fits one generation. Which plan is the best depends on the constants, so it fits twice."""
+    simulated = [
+        Target(trial.card, [trial.op.kernel_of(plan).costs(plan)], seconds)
+        for trial in trials
+        for plan, seconds in trial.seconds.items()
+    ]
+    targets = [*measured, *simulated]
+    weights = [1] * len(measured) + [round(len(measured) / len(simulated)) for _ in simulated]
 
     def best_plan(target: Target, constants: Constants) -> Costs:
         return min(target.plans, key=lambda x: search.predict(x, target.card, constants).seconds)
@@ -119,7 +163,7 @@ def fit_constants(targets: Sequence[Target]) -> Constants:
             search.predict(plan, target.card, Constants(*values)).seconds / target.seconds
             for plan, target in zip(plans, targets, strict=True)
         ]
-        return np.concatenate([np.log(ratios), PULL * np.log(values / START)])
+        return np.concatenate([np.repeat(np.log(ratios), weights), PULL * np.log(values / START)])
 
     constants = START
     for _ in range(2):
@@ -142,14 +186,29 @@ def _use(constants: Mapping[str, Constants]) -> None:
     search.search.cache_clear()
 
 
+def _verdict(trial: Trial) -> Verdict:
+    ranked = [x for x in trial.op.plans(trial.problem, trial.card, {}) if x in trial.seconds]
+    return Verdict(
+        trial,
+        ratios=[trial.op.kernel_of(x).prediction(x).seconds / trial.seconds[x] for x in ranked],
+        losses=[trial.seconds[x] / min(trial.seconds.values()) for x in ranked],
+    )
+
+
+def _summary(ratios: Sequence[float]) -> str:
+    """Gives the median of some ratios of times, and their mean distance from 1."""
+    if not ratios:
+        return "none simulated"
+    return f"{np.median(ratios):.2f} ({np.mean(np.abs(np.subtract(ratios, 1))):.0%})"
+
+
 def _cublas_table(shapes: Sequence[Shape]) -> str:
     def ratio(shape: Shape) -> float:
         default = MATMUL.plans(shape.problem, shape.card, {})[0]
         return MATMUL.kernel_of(default).prediction(default).seconds / shape.seconds
 
     def cell(regime: str, name: str) -> str:
-        ratios = np.array([ratio(x) for x in shapes if (x.regime, x.card.name) == (regime, name)])
-        return f"{np.median(ratios):.2f} ({np.mean(abs(ratios - 1)):.0%})"
+        return _summary([ratio(x) for x in shapes if (x.regime, x.card.name) == (regime, name)])
 
     title = "Our default's predicted time over cuBLAS's, on held-out shapes: median (mean error)"
     return _table(
@@ -158,10 +217,33 @@ def _cublas_table(shapes: Sequence[Shape]) -> str:
     )
 
 
-def _constants_table(constants: Mapping[str, Constants]) -> str:
+def _simulator_table(verdicts: Sequence[Verdict]) -> str:
+    def column(own: Sequence[Verdict]) -> dict[str, str]:
+        cells = {
+            kind: _summary([ratio for x in own if x.trial.kind == kind for ratio in x.ratios])
+            for kind in dict.fromkeys(x.trial.kind for x in own)
+        }
+        cells["All"] = _summary([ratio for x in own for ratio in x.ratios])
+        choices = [np.array(x.losses) <= GOOD_CHOICE for x in own if len(x.losses) > 1]
+        first, random = sum(x[0] for x in choices), sum(x.mean() for x in choices)
+        cells["Its first choice is within 5% of the best"] = f"{first} of {len(choices)}"
+        cells["A random choice among the same plans is"] = f"{random:.1f} of {len(choices)}"
+        refused = sum(len(x.trial.refusals) for x in own)
+        cells["Plans simulated, and refused"] = f"{sum(len(x.ratios) for x in own)}, {refused}"
+        return cells
+
+    columns = [column([x for x in verdicts if x.trial.card.name == n]) for n in SIMULATED_CARDS]
+    title = "The cost model's time over the simulator's, on held-out problems: median (mean error)"
+    return _table(
+        [title, *map(str.upper, SIMULATED_CARDS)],
+        ([label, *(cells[label] for cells in columns)] for label in columns[0]),
+    )
+
+
+def _constants_table() -> str:
     return _table(
         ["The cost model's constants", *(f"`{name}`" for name in Constants._fields)],
-        ([name, *(f"{x:.2f}" for x in values)] for name, values in constants.items()),
+        ([name, *(f"{x:.2f}" for x in values)] for name, values in search.CONSTANTS.items()),
     )
 
 
