@@ -27,7 +27,7 @@ from pallas_bench.predict.library import (
 from pallas_kernels.hardware import CARDS, Card
 
 SEED = 0
-FITTED_MATMULS = 3000  # On each card. More do not move the constants.
+FITTED_MATMULS = 3000  # On each card.
 # The collectors rotate over about this many copies of the weights, with one x and one result.
 WEIGHT_COPIES = 5
 # This run's weights stayed in L2: it reads 34 MB of them faster than an H100's HBM can.
@@ -103,7 +103,7 @@ def _check_fp8(card: Card, fits: xla.Fits) -> Errors:
     moved = times.m * times.k + times.n * times.k + 2 * times.m * times.n
     product = Matmul(times.m, times.n, times.k, precision="fp8")  # type: ignore[arg-type]
     predicted = library.matmul(product, Traffic(moved), card, constants).seconds
-    roofline = _roofline(product.flops / card.rate("fp8"), moved, card)
+    roofline = _roofline(2.0 * times.m * times.n * times.k / card.rate("fp8"), moved, card)
     return Errors("cuBLAS FP8, n and k from 16,384", card.name, times.seconds, predicted, roofline)
 
 

@@ -26,7 +26,7 @@ class Array(NamedTuple):
 
 class Op(NamedTuple):
     type: str
-    opcode: str
+    opcode: str  # An op that runs asynchronously, such as `fusion-start`, has its plain opcode.
     arguments: str  # The text between its parentheses.
     operands: list[str]
     attributes: str
@@ -77,7 +77,7 @@ def parse(text: str) -> tuple[dict[str, Computation], str]:
         if found := _INSTRUCTION.match(line):
             name, kind, opcode, arguments, attributes = found.groups()
             operands = re.findall(r"%[^\s,]+", arguments)
-            current[name] = Op(kind, opcode, arguments, operands, attributes)
+            current[name] = Op(kind, opcode.removesuffix("-start"), arguments, operands, attributes)
         elif found := _COMPUTATION.match(line):
             current = computations[found[2]] = {}
             entry = found[2] if found[1] else entry

@@ -103,7 +103,7 @@ def pallas_calls(text: str) -> dict[str, Op]:
         for name, op in computations[computation].items():
             if _pallas_kind(op):
                 yield name, op
-            elif op.opcode.removesuffix("-start") in ("while", "call", "async", "conditional"):
+            elif op.opcode in ("while", "call", "async", "conditional"):
                 for inner in op.called("condition", "body", "to_apply", "calls", *_BRANCHES):
                     yield from walk(inner)
 
@@ -125,10 +125,9 @@ def _launches_in(computation: str, computations: dict[str, Computation]) -> list
     moved = 0
     touched_at: dict[str, int] = {}  # What `moved` was when a launch last began on each array.
     for name, op in ops.items():
-        opcode = op.opcode.removesuffix("-start")
-        if _FREE.fullmatch(opcode) or op.target == "AllocateBuffer":
+        if _FREE.fullmatch(op.opcode) or op.target == "AllocateBuffer":
             continue
-        if opcode in ("while", "call", "async", "conditional"):
+        if op.opcode in ("while", "call", "async", "conditional"):
             found = _launches_under(op, computations)
         else:
             arrays = {operand: _origin(operand, ops) for operand in op.operands}
@@ -163,7 +162,7 @@ def _launches_under(op: Op, computations: dict[str, Computation]) -> list[Launch
 def _origin(name: str, ops: Computation) -> str:
     """Returns the instruction whose buffer a value is a view of."""
     op = ops[name]
-    if op.opcode == "bitcast":
+    if op.opcode == "bitcast" or op.opcode.endswith("-done"):
         return _origin(op.operands[0], ops)
     # The elements of a launch's result are written together, unlike those of a loop's state.
     if op.opcode == "get-tuple-element" and ops[op.operands[0]].opcode in ("fusion", "custom-call"):
@@ -199,7 +198,7 @@ def _launch(
     elif op.opcode == "fusion" and all(step.opcode not in _UNMODELLED for step in steps):
         kind = "fusion"
     else:
-        kind = "copy" if op.opcode.removesuffix("-start") == "copy" else "other"
+        kind = "copy" if op.opcode == "copy" else "other"
     operations = sum(_operations(step, inner) for step in steps) if kind == "fusion" else 0
     return Launch(name, kind, operands, op.arrays, reads, written, product, operations)
 

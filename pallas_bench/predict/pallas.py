@@ -46,7 +46,7 @@ def _triton_codes(calls: dict[str, Op], kernels: Sequence[MachineCode]) -> dict[
     """XLA numbers the kernels that share a name, as `add`, `add__1` and so on, in their order."""
     names = {name: re.findall(r'\bname = "(\w+)"', op.attributes)[-1] for name, op in calls.items()}
     sources = {name: op.find(r"backend_config=(.*)") for name, op in calls.items()}
-    codes = {}
+    codes: dict[str, MachineCode] = {}
     for kernel_name in set(names.values()):
         numbered = {
             int(found[1] or 0): kernel

@@ -29,7 +29,7 @@ SMALLEST_GROUP = 8  # cuDNN runs groups with fewer channels than this off the te
 # Where no time is published, the ends of a range are multiplied by these. They are judgements.
 _OTHER_CARD = (0.85, 1.25)
 _OTHER_TYPE = (0.9, 1.5)
-_TF32 = (0.9, 1.8)  # The one published time, of 1024³ on an H100, is 1.7 times the prediction.
+_TF32 = (0.9, 1.8)  # XLA's published 18.4 µs for 1024³ on an H100 is 1.8 times the prediction.
 _CONVOLUTION = (0.8, 2.0)
 _OTHER_ATTENTION = (0.8, 1.5)
 _UNMODELLED = (0.8, 10.0)
