@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import cublas_times, simulated_plans
-from benchmarks.published.simulated_plans import Trial
 from pallas_kernels import search
 from pallas_kernels.hardware import CARDS, Card
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.search import Constants, Costs
+from published import cublas_times, simulated_plans
+from published.simulated_plans import Trial
 
 FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
 SIMULATED_CARDS = ("h100", "a100", "b200")
