@@ -124,7 +124,7 @@ class Options:
         "auto gpu cpu", "gpu fails at once where JAX has none."
     )
     card: str = _choice(
-        " ".join(["auto", *CARDS]), "The card to compile and emulate for: this machine's, or h100."
+        " ".join(["auto", *CARDS]), "The card to compile and predict for: this machine's, or h100."
     )
     logdir: str = _flag("string", "runs", "Where run folders and TensorBoard events go.")
     timeout: float = _flag("float", 600, "Seconds that one case may take.")

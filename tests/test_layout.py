@@ -79,9 +79,10 @@ LAYERS = {
     "pallas_bench": [
         "errors case compat",
         "options results measure codegen",
-        "emulator suites",
+        "emulator",
         "simulator",
         "predict",
+        "suites",
         "worker report cli",
         "execute",
         "tune",

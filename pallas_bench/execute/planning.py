@@ -35,8 +35,10 @@ from pallas_bench.measure.device import Device
 from pallas_bench.options import Options, as_list_flag
 from pallas_bench.results import Key, Row
 from pallas_bench.results.plain import strict_json
+from pallas_bench.results.prediction import Prediction
 from pallas_bench.results.rows import Action
 from pallas_bench.suites import FLAGS, SUITES, LeftOut, headlines, own_shapes
+from pallas_bench.suites.peers.library import Library
 from pallas_bench.suites.shapes import FORMS
 from pallas_bench.worker.tasks import Task
 from pallas_kernels import hardware
@@ -152,10 +154,14 @@ class Planner:
             precision=case.precision,
             flops=case.flops or None,
             bytes=impl.bytes or case.bytes or None,
+            prediction=None if small else self._prediction_from_sizes(impl),
             note=impl.note,
             repeat=_repeat_command(variant, self.options),
             extra=strict_json(case.extra),
         )
+
+    def _prediction_from_sizes(self, impl: Impl) -> Prediction | None:
+        return impl.predict(self.card) if isinstance(impl, Library) and self.card.known else None
 
     def _must_check(self, variant: Variant, impl: Impl) -> bool:
         """Whether this is a user's own kernel, or one of ours at a user's own shape."""
@@ -276,10 +282,14 @@ class Planner:
         """Compiles each kernel, times what the device can run, and emulates what it cannot."""
         first, case = variants[0], variants[0].case
         platforms = {None, self.device.platform, "cuda" if self.device.capability else None}
-        variants = [variant for variant in variants if variant.impl.platform in platforms]
+        foreign = [variant for variant in variants if variant.impl.platform not in platforms]
+        variants = [variant for variant in variants if variant not in foreign]
         runnable = [variant for variant in variants if self.runs(variant.impl)]
         cardless = [variant for variant in variants if not self.runs(variant.impl)]
         plan.reserve(*map(self.row, variants))
+        if cardless:  # A library's predicted time is worth showing beside theirs.
+            predicted = [one for one in foreign if self._prediction_from_sizes(one.impl)]
+            self._plan_skips(plan, predicted, "it runs only on an NVIDIA card")
 
         compiled = _kernels(variants)
         if self._predicts_baseline(case):

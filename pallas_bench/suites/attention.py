@@ -16,11 +16,13 @@ from pallas_bench.case import JAX_PALLAS, Case, Impl, Peer, tree_bytes
 from pallas_bench.errors import UsageError
 from pallas_bench.measure import inputs
 from pallas_bench.options import Options
+from pallas_bench.predict.program import predict_cudnn_attention
 from pallas_bench.suites import flag, own_shapes
 from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_bench.suites.peers import tokamax
 from pallas_bench.suites.peers.jax_kernels import require_hopper, shipped
+from pallas_bench.suites.peers.library import Library
 from pallas_kernels import hardware
 from pallas_kernels.attention import api, reference
 from pallas_kernels.attention.problem import Problem
@@ -162,11 +164,15 @@ def _case(name: str, problem: Problem) -> Case:
         return dataclasses.replace(impl, prepare=_with_dense_mask, note=note)
 
     note = "backward rows include the forward pass" if backward else None
+    cudnn = Library(
+        "cudnn",
+        wrapped(_jax_nn, implementation="cudnn"),
+        platform="cuda",
+        predict=functools.partial(predict_cudnn_attention, problem),
+    )
     impls = [
         Impl("xla", wrapped(_jax_nn, implementation="xla")),
-        with_mask_if_packed(
-            Impl("cudnn", wrapped(_jax_nn, implementation="cudnn"), platform="cuda")
-        ),
+        with_mask_if_packed(cudnn),
         Impl(
             "pallas",
             wrapped(_ours),

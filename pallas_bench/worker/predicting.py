@@ -24,8 +24,9 @@ from pallas_bench.worker.binding import Job
 
 NOT_PREDICTED = "its compiled code has no predicted time"
 MAX_CAUSE = 300
-# A prediction that takes longer than this has hung. The simulator needs a few seconds a kernel.
-BASE_SECONDS, SECONDS_PER_KERNEL = 120, 10
+# A prediction that takes longer than this has hung. XLA may need a minute to compile a whole model,
+# and the simulator needs a few seconds for each kernel.
+BASE_SECONDS, SECONDS_PER_KERNEL = 180, 10
 MEMORY_FACTOR = 3  # The inputs, what `prepare` makes of them, and a temporary.
 
 

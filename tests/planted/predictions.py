@@ -21,7 +21,7 @@ def with_faults(job, build, kernels=0):
             time.sleep(3600)
         return build()
 
-    predicting.BASE_SECONDS = 1 if job.row.impl == "pallas_hangs" else 120
+    predicting.BASE_SECONDS = 1 if job.row.impl == "pallas_hangs" else 180
     predict_row(job, faulty)
 
 

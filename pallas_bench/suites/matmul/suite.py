@@ -14,6 +14,8 @@ MIXED_SHAPES = [(m, n, 6144) for m in (7040, 64) for n in (12160, 5760)]
 
 
 def cases(options: Options) -> Iterator[Case]:
+    about_kernels = not options.impls or any("pallas" in name for name in options.impls)
+
     def case(prefix: str, problem: Problem, **config: int) -> Case:
         sizes = {"m": problem.m, "n": problem.n, "k": problem.k, **config}
         name = f"{prefix}_matmul_{','.join(f'{key}={value}' for key, value in sizes.items())}"
@@ -21,11 +23,14 @@ def cases(options: Options) -> Iterator[Case]:
         full = matmul_case(name, problem, options, named_config=config, stand_in=small)
         tile = "x".join(str(config[key]) for key in ("tile_m", "tile_n") if key in config)
         assert full.stand_in
+        stand_in = dataclasses.replace(full.stand_in, title=f"{prefix} {full.stand_in.shape}")
         return dataclasses.replace(
             full,
             title=f"{prefix} {full.shape}" + (f" (tile {tile})" if tile else ""),
             cpu_title=f"{prefix} {full.shape}" if tile else "",
-            stand_in=dataclasses.replace(full.stand_in, title=f"{prefix} {full.stand_in.shape}"),
+            stand_in=stand_in,
+            # A CPU takes seconds to check and time these weights, which says nothing of a kernel.
+            on_cpu=stand_in if problem.format.dtype and about_kernels else None,
         )
 
     mixed = [Problem(*shape, "bfloat16", "float32", "int8") for shape in MIXED_SHAPES]

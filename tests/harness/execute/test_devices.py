@@ -101,11 +101,15 @@ def test_a_tpu_is_no_gpu(monkeypatch, tmp_path):
         devices.open_pool(Options(device="gpu"), tmp_path / "log", None)
 
 
-def test_only_nvidia_cards_get_cudnn_rows(h100):
-    def impls(here):
-        return {row.impl for row in planned(here, "attention").rows}
+def test_only_nvidia_cards_run_cudnn_but_its_time_is_predicted_on_any(h100):
+    def run_by(plan):
+        return {row.impl for task in plan.on_device for row in task.rows}
 
-    assert impls(h100) - impls(AMD) == {"cudnn"}
+    on_nvidia, on_amd = planned(h100, "attention"), planned(AMD, "attention")
+    assert run_by(on_nvidia) - run_by(on_amd) >= {"cudnn"}
+    for plan in (on_nvidia, on_amd):
+        row = next(row for row in plan.rows if row.impl == "cudnn")
+        assert row.prediction["card"] == "h100" and row.time_ms is None
 
 
 def test_an_80_gb_card_has_room_to_check_8_billion_weights(monkeypatch):
