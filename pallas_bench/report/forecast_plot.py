@@ -74,8 +74,8 @@ def _draw_speedups(axes: Axes, placed: dict[float, Forecast], found: Sequence[Fo
     low, high = min([*ends, 0.7]) / 1.05, max([*ends, 1.4]) * 1.05
     for y, one in placed.items():
         if ratio := one.speedup:
-            style = {"color": colour(one.row.impl), "markersize": 4, "capsize": 2}
-            axes.errorbar(ratio.value, y, xerr=_arms(ratio), fmt="o", **style)
+            color = colour(one.row.impl)
+            axes.errorbar(ratio.value, y, xerr=_arms(ratio), fmt="o", color=color, ms=4, capsize=2)
             text = f"{forecasts.ratio_with_range(ratio)}  {one.call}"
             axes.text(1.01, y, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+import fake_card
 from pallas_bench.case import named_after
 from pallas_bench.cli import flags
 from pallas_bench.execute import planning, selection
@@ -18,7 +19,7 @@ from pallas_bench.results import store
 from pallas_bench.suites import Origin, load
 from pallas_bench.worker import profiling, rates
 from pallas_kernels.hardware import H100
-from support import ROOT
+from support import ROOT, bench
 
 BF16 = "bf16_matmul_m=4096,n=4096,k=4096"
 CODE = {"card": "h100", "registers": 168, "spill_bytes": 0, "serialized": False, "launches": 1}
@@ -288,3 +289,17 @@ def test_a_models_smaller_cases_are_labelled_with_their_own_shapes():
     smaller = [named_after(case, x) for case in cases for x in (case.stand_in, case.on_cpu) if x]
     assert len({small.title for small in smaller}) == len({small.name for small in smaller}) > 4
     assert all(small.shape in small.title for small in smaller)
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_a_run_on_the_fake_card_compares_both_rows_with_their_predictions(tmp_path):
+    cases = f"--cases={ROOT / 'examples/custom_kernel.py'}"
+    done = bench(tmp_path / "runs", cases, device="gpu", **fake_card.variables(tmp_path))
+    assert done.status == 0, done.stdout + done.stderr
+    assert "of 2 measured times" in " ".join(done.stdout.split())
+    whole = (done.folder / "summary.md").read_text()
+    for row in done.rows:
+        error = row["prediction"]["time_ms"] / row["time_ms"] - 1
+        inside = row["prediction"]["low_ms"] <= row["time_ms"] <= row["prediction"]["high_ms"]
+        assert f"| {error:+.0%} | {'yes' if inside else 'no'} |" in whole
