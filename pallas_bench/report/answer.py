@@ -128,8 +128,10 @@ def _one_forecast(one: Forecast) -> str:
         return f", {one.refusal}"
     said = f", it is predicted at {forecasts.with_range(one.figure, one.unit)}"
     said += f", bound by {one.prediction['limit']}"
-    if not (one.baseline and one.call):
-        return said
+    if not one.baseline:
+        return f"{said}. XLA has no prediction"
+    if one.baseline.refusal:
+        return f"{said}. XLA's is {one.baseline.refusal}"
     return f"{said}, and XLA at {forecasts.with_range(one.baseline.figure)}: {one.call}"
 
 
@@ -203,13 +205,14 @@ def _cautions(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     slow = [f"Slow code: {_named(k.row)}: {k.row.code_fault}" for k in ours if k.row.code_fault]
     yield from _first_few(slow)
     warned = [row for row in run.rows if row.warnings and not row.same_as]
+    if forecasts.ours(run.rows):  # The answer is then not about the CPU's times.
+        warned = [row for row in warned if row.doubts or not row.timed_on_cpu]
     if not slow and ours and all(kernel.row.code and kernel.right for kernel in ours):
         yield "No machine code spills or serialises wgmma."
     if warned:
         first = max(warned, key=lambda row: row.ours)  # The brief table may not show it.
         others = f" ({len(warned):,} rows have one)" if len(warned) > 1 else ""
-        where = ", timed on the CPU" if ours and first.timed_on_cpu else ""
-        yield _short(f"Warning{others}: {_named(first)}{where}: {first.warnings[0]}")
+        yield _short(f"Warning{others}: {_named(first)}: {first.warnings[0]}")
 
 
 def _short(text: str) -> str:

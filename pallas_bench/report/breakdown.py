@@ -55,18 +55,18 @@ def _kernels(found: Sequence[Forecast], most: int) -> Table:
     def lines(row: Row) -> Iterator[Line]:
         launched = by_key[row.key]
         for index, kernel in enumerate(launched[:most]):
-            launches = f"{kernel['launches']:,}" if kernel["launches"] > 1 else ""
-            shown = [_name(kernel), launches, numbers.duration(kernel["time_ms"])]
+            launches = f"{kernel['launches']:,} x " if kernel["launches"] > 1 else ""
+            shown = [launches + _name(kernel), numbers.duration(kernel["time_ms"])]
             refused = extras.printable(kernel.get("refused", ""))
             shown += [ROOFLINE_ONLY if refused else extras.printable(kernel["limit"])]
             yield Line(["" if index else row.impl, *shown, _busy(kernel)], refused)
         if rest := launched[most:]:
             time = numbers.duration(sum(kernel["time_ms"] for kernel in rest))
-            yield Line(["", f"and {len(rest):,} more", "", time, "", ""])
+            yield Line(["", f"and {len(rest):,} more", time, "", ""])
 
     return cells.table(
         "where the time goes, as predicted",
-        ["kernel", ">launches", ">time", "bound by", "busy"],
+        ["kernel", ">time", "bound by", "busy"],
         [one.row for one in found if by_key[one.row.key]],
         lines,
         {"busy": "the share of the kernel's time that each resource works."},
@@ -81,9 +81,11 @@ def _name(kernel: KernelPrediction) -> str:
 
 
 def _busy(kernel: KernelPrediction) -> str:
-    """Lists the tensor cores, if the kernel uses them, and then the busiest other resources."""
+    """Lists the tensor cores if the kernel uses them, what binds, and the busiest of the rest."""
     busy = kernel.get("busy", {})
-    names = sorted(busy, key=lambda name: (name != TENSOR_CORES, -busy[name]))
+    names = sorted(
+        busy, key=lambda name: (name != TENSOR_CORES, name != kernel["limit"], -busy[name])
+    )
     used = [name for name in names if busy[name] > (0 if name == TENSOR_CORES else LEAST_SHARE)]
     shares = (f"{name} {numbers.percent(busy[name])}" for name in used[:MAX_RESOURCES])
     return extras.printable(", ".join(shares))

@@ -84,6 +84,7 @@ def among(rows: Iterable[Row]) -> list[Forecast]:
     kept = [r for r in rows if _is_forecast(r) and not r.stands_in_for and r.key not in failed]
     found = []
     for group in by_case(kept).values():
+        group.sort(key=lambda row: row.impl != BASELINE)
         unit = _unit(group)
         plain = [Forecast(row, row.prediction, unit) for row in group if row.prediction]
         baseline = next((one for one in plain if one.row.impl == BASELINE), None)
