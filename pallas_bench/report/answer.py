@@ -3,7 +3,7 @@
 import collections
 import statistics
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pallas_bench.case import BASELINE
 from pallas_bench.report import extras, forecasts, kernels
@@ -115,6 +115,7 @@ def _untimed(run: Run) -> Iterator[str]:
             rated = _count(sum(bool(one.speedup) for one in found), "row")
             speedup = forecasts.ratio_with_range(mean)
             yield f"Predicted speedup over XLA: {speedup}, the geometric mean of {rated}."
+        yield from _against_libraries(run, found)
         yield from _caveats(run, found)
     elif card:
         yield f"No kernel ran on {run.device}."
@@ -136,11 +137,26 @@ def _one_forecast(one: Forecast) -> str:
 
 
 def _calls(found: Sequence[Forecast]) -> str:
-    uncompared = "with no prediction for XLA"
-    counts = collections.Counter(one.call or one.shortfall or uncompared for one in found)
-    calls = (outlook.FASTER, outlook.TOO_CLOSE, outlook.SLOWER)
-    words = [word for word in dict.fromkeys([*calls, *counts]) if counts[word]]
-    return ", against XLA: " + ", ".join(f"{counts[word]:,} {word}" for word in words)
+    if not any(one.baseline for one in found):
+        return f", {_count(len(found), 'row')} are predicted below. XLA has no prediction"
+    words = (one.call or one.shortfall or "with no range for XLA" for one in found)
+    return f", against XLA: {_tally(words)}"
+
+
+def _tally(words: Iterable[str]) -> str:
+    counts = collections.Counter(words)
+    order = dict.fromkeys([outlook.FASTER, outlook.TOO_CLOSE, outlook.SLOWER, *counts])
+    return ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
+
+
+def _against_libraries(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
+    """Calls our kernels against each library too, since XLA's default may be a weak rival."""
+    libraries = {one.row.key: one for one in forecasts.among(run.rows) if one.is_library}
+    for name in dict.fromkeys(key.impl for key in libraries):
+        pairs = ((one, libraries.get(one.row.key._replace(impl=name))) for one in found)
+        calls = (outlook.call(one.prediction, rival.prediction) for one, rival in pairs if rival)
+        if tally := _tally(filter(None, calls)):
+            yield f"Against {name}: {tally}."
 
 
 def _caveats(run: Run, found: Sequence[Forecast]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The plot of kernels that no card ran: their predicted rates beside XLA's, and their speedups."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
@@ -25,13 +26,18 @@ def draw(title: str, found: Sequence[Forecast], figure: Figure) -> None:
     for one in found:
         sections.setdefault(one.unit, {}).setdefault(one.row.case, []).append(one)
     heights = [sum(len(case) + GAP for case in cases.values()) for cases in sections.values()]
-    grid = figure.subplots(len(sections), 2, sharey="row", squeeze=False, height_ratios=heights)
+    across = 2 if any(one.speedup for one in found) else 1
+    grid = figure.subplots(
+        len(sections), across, sharey="row", squeeze=False, height_ratios=heights
+    )
     figure.set_size_inches(12, 1 + 0.6 * len(sections) + 0.16 * sum(heights))
-    for (rates, speedups), (unit, cases) in zip(grid, sections.items(), strict=True):
-        placed = _place(rates, list(cases.values()))
-        _draw_rates(rates, placed, unit)
-        _draw_speedups(speedups, placed, found)
-    finish(figure, title, [one.row for one in found])
+    for panels, (unit, cases) in zip(grid, sections.items(), strict=True):
+        placed = _place(panels[0], list(cases.values()))
+        _draw_rates(panels[0], placed, unit)
+        if across == 2:
+            _draw_speedups(panels[1], placed, found)
+    # The configs of one implementation share a colour, and are named beside their bars.
+    finish(figure, title, [dataclasses.replace(x.row, impl=x.row.impl_name) for x in found])
 
 
 def _place(axes: Axes, cases: Sequence[Sequence[Forecast]]) -> dict[float, Forecast]:
@@ -50,9 +56,11 @@ def _place(axes: Axes, cases: Sequence[Sequence[Forecast]]) -> dict[float, Forec
 def _draw_rates(axes: Axes, placed: dict[float, Forecast], unit: str) -> None:
     for y, one in placed.items():
         if rate := one.figure:
-            axes.barh(y, rate.value, 0.9, color=colour(one.row.impl))
+            axes.barh(y, rate.value, 0.9, color=colour(one.row.impl_name))
             axes.errorbar(rate.value, y, xerr=_arms(rate), color="black", linewidth=0.8, capsize=2)
-            text = f"  {numbers.figure(rate.value)}{' (cost model)' if one.by_cost_model else ''}"
+            text = f"  {numbers.figure(rate.value)}"
+            text += " (cost model)" if one.by_cost_model else ""
+            text += f"  {one.row.config_label or one.row.impl}" if one.row.variant_of else ""
             axes.text(rate.high, y, text, va="center", fontsize=7)
         else:
             beside_axis = axes.get_yaxis_transform()
@@ -64,7 +72,8 @@ def _draw_rates(axes: Axes, placed: dict[float, Forecast], unit: str) -> None:
     elif unit == "µs" and max(values) > LINEAR_RANGE * min(values):
         axes.set_xscale("log")
         log_axis(axes.xaxis)
-    axes.set(xlabel=f"PREDICTED {unit}, with its range", xmargin=0.12)
+    margin = 0.45 if any(one.row.variant_of for one in placed.values()) else 0.12
+    axes.set(xlabel=f"PREDICTED {unit}, with its range", xmargin=margin)
     axes.grid(axis="x")
 
 
@@ -74,7 +83,7 @@ def _draw_speedups(axes: Axes, placed: dict[float, Forecast], found: Sequence[Fo
     low, high = min([*ends, 0.7]) / 1.05, max([*ends, 1.4]) * 1.05
     for y, one in placed.items():
         if ratio := one.speedup:
-            color = colour(one.row.impl)
+            color = colour(one.row.impl_name)
             axes.errorbar(ratio.value, y, xerr=_arms(ratio), fmt="o", color=color, ms=4, capsize=2)
             text = f"{forecasts.ratio_with_range(ratio)}  {one.call}"
             axes.text(1.01, y, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7)

@@ -17,8 +17,8 @@ LEGEND = {
 
 
 def beside_xla(run: Run, found: Sequence[Forecast]) -> Table:
-    """Gives each of our kernels one line, with XLA's figure in a column."""
-    by_key = {one.row.key: one for one in found if one.row.ours}
+    """Gives a line to each of our kernels and to each library, with XLA's figure in a column."""
+    by_key = {one.row.key: one for one in found if one.row.ours or one.is_library}
 
     def line(row: Row) -> Line:
         one = by_key[row.key]

@@ -53,6 +53,11 @@ class Forecast:
         return floor / self.time_ms.value if floor and self.time_ms else None
 
     @property
+    def is_library(self) -> bool:
+        """Whether this is a rival such as cuDNN, which XLA does not choose by default."""
+        return self.row.kind != "pallas" and self.row.impl != BASELINE
+
+    @property
     def by_cost_model(self) -> bool:
         """Whether this is a kernel's time from the model that chooses configs, and not its code."""
         simulated = self.prediction.get("by") == "simulator"

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from pallas_bench import suites
 from pallas_bench.case import BASELINE
 from pallas_bench.report import config_sweep, extras, forecast_plot, forecasts
-from pallas_bench.results import Row, Run, by_case, file_name, numbers
+from pallas_bench.results import Row, Run, by_case, file_name, numbers, outlook
 from pallas_bench.results.figure import fill, finish, log_axis, render
 
 MAX_BARS = 240
@@ -156,7 +156,7 @@ def _heatmaps(run: Run, sweeps: Sequence[config_sweep.Sweep], figure: Figure) ->
         return ", ".join(f"{name}={fields[name]}" for name in down), str(fields[across])
 
     ys, xs = (list(dict.fromkeys(side)) for side in zip(*map(place, sweeps[0].rows), strict=True))
-    figure.set_size_inches(max(7.5, 3 + 0.9 * len(xs)), len(sweeps) * min(1.3 + 0.35 * len(ys), 30))
+    figure.set_size_inches(max(7.5, 3 + 1.5 * len(xs)), len(sweeps) * min(1.3 + 0.45 * len(ys), 30))
     for axes, sweep in zip(figure.subplots(len(sweeps), squeeze=False).flat, sweeps, strict=True):
         best = sweep.winner and sweep.ms(sweep.winner)
         shares = np.full((len(ys), len(xs)), np.nan)
@@ -167,6 +167,10 @@ def _heatmaps(run: Run, sweeps: Sequence[config_sweep.Sweep], figure: Figure) ->
                 shares[cell] = best / ms if best and ms else np.nan
                 status = "refused" if row.status == "unsupported" else row.status
                 text = numbers.duration(ms) or row.code_fault or status
+                if ms and not sweep.measured and (estimate := outlook.time_ms(row.prediction)):
+                    text += (
+                        f"\n{numbers.duration(estimate.low)} to {numbers.duration(estimate.high)}"
+                    )
                 weight = "bold" if row is sweep.winner else None
                 axes.text(cell[1], cell[0], text, ha="center", va="center", weight=weight)
         axes.imshow(shares, cmap="YlGn", vmin=0.3, vmax=1.35, aspect="auto")

@@ -179,6 +179,17 @@ def test_a_users_kernel_gets_its_figures_its_kernels_and_their_stalls():
     assert "k.py:29" not in text and "MUFU" not in text and "4.32 s" not in text
 
 
+def test_a_library_that_beats_our_kernel_is_shown_although_xla_does_not():
+    run = made_up(None)
+    xla, ours = one_case(run, "xla", "pallas")
+    library = dataclasses.replace(xla.ended("skipped", "it needs a card"), impl="cudnn")
+    library.time_ms, library.prediction = None, predicted(0.8 * ours.floor_ms, by="model")
+    run.rows.append(library)
+    text = console(run)
+    assert "(484-591): predicted faster. Against cudnn: 1 predicted slower." in text
+    assert "cudnn 998 (907-1108)" in text
+
+
 def test_a_time_from_the_cost_model_says_so():
     run = made_up(None)
     _, ours = one_case(run, "xla", "pallas")
