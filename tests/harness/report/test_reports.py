@@ -183,11 +183,11 @@ def test_a_library_that_beats_our_kernel_is_shown_although_xla_does_not():
     run = made_up(None)
     xla, ours = one_case(run, "xla", "pallas")
     library = dataclasses.replace(xla.ended("skipped", "it needs a card"), impl="cudnn")
-    library.time_ms, library.prediction = None, predicted(0.8 * ours.floor_ms, by="model")
+    library.time_ms, library.prediction = None, predicted(0.7 * ours.floor_ms, by="model")
     run.rows.append(library)
     text = console(run)
     assert "(484-591): predicted faster. Against cudnn: 1 predicted slower." in text
-    assert "cudnn 998 (907-1108)" in text
+    assert "cudnn 1140 (1036-1267)" in text
 
 
 def test_a_time_from_the_cost_model_says_so():
@@ -276,7 +276,11 @@ def test_a_cpu_times_each_distinct_problem_once():
     work = [(row.inputs_hash, row.impl) for task in planned.on_device for row in task.rows]
     assert len(work) == len(set(work))
     copies = {row.key for rows in planned.copies.values() for row in rows}
-    assert copies and copies | {row.key for row in planned.rows} == set(planned.order)
+    filled = copies | {row.key for row in planned.rows}
+    assert copies and filled <= set(planned.order)
+    # A CPU times the int8 cases only as their stand-ins, so these places stay empty.
+    for key in set(planned.order) - filled:
+        assert key.impl in ("numpy", "xla_bf16") and "_i8_" in key.case and "@" not in key.case
     assert matmul_plan(H100).copies == {}
 
 
