@@ -1,7 +1,7 @@
-"""How often gates are wrong: `python benchmarks/gate_accuracy.py [TRIALS] [times|counts]`.
+"""How often gates are wrong: `python benchmarks/gate_accuracy.py [TRIALS] [times|predictions]`.
 
 Each trial judges unchanged code, and then code with more work, against a baseline of its own:
-20% more for the gate on a CPU's times, and 10% more for the gate on a kernel's counts.
+20% more for the gate on a CPU's times, and 30% more trips of a loop for the gate on predicted times.
 """
 
 import collections
@@ -49,8 +49,8 @@ def halving(x: jax.Array, steps: int) -> jax.Array:
     return plgpu.kernel(body, out_type=out, grid=(x.size // BLOCK,), grid_names=("block",))(x)
 
 
-def counted_case(more_work: bool) -> pb.Case:
-    kernel = pb.Impl("pallas", functools.partial(halving, steps=44 if more_work else 40))
+def predicted_case(more_work: bool) -> pb.Case:
+    kernel = pb.Impl("pallas", functools.partial(halving, steps=520 if more_work else 400))
     x = jax.ShapeDtypeStruct((4 * BLOCK,), jnp.float32)
     return pb.Case("halving", [x], [pb.Impl("xla", lambda x: 2 * x), kernel])
 
@@ -78,7 +78,7 @@ def trials(name: str, case: Callable[[bool], pb.Case], count: int) -> None:
 
 
 if __name__ == "__main__":
-    gates = {"times": timed_case, "counts": counted_case}
+    gates = {"times": timed_case, "predictions": predicted_case}
     numbers = [word for word in sys.argv[1:] if word not in gates]
     if len(numbers) > 1 or not all(map(str.isdecimal, numbers)):
         sys.exit(__doc__)
