@@ -313,6 +313,7 @@ def test_a_sweep_is_judged_on_the_rows_that_its_card_timed(run, ok, said):
 
 @pytest.mark.slow
 @pytest.mark.compiles
+@pytest.mark.weekly
 def test_a_sweep_on_the_fake_card_has_a_time_and_a_prediction_for_each_config(
     context, tmp_path, monkeypatch
 ):
