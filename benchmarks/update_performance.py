@@ -36,6 +36,10 @@ README_TITLES = (
     "Causal attention, forward",
     "Softmax, 1 GiB, 4,096 wide",
 )
+README_NOTE = (
+    "Each prediction has its range in brackets. The published figures are other people's "
+    "measurements of their own kernels, and those with a † may be for another shape."
+)
 README_TABLE = re.compile(r"(?<=<!-- headlines -->\n).*?(?=<!-- /headlines -->)", re.DOTALL)
 
 
@@ -113,7 +117,7 @@ def with_headlines(readme: str, page: str) -> str:
     lines = [_find(page, title)[1] for title in README_TITLES]
     columns = [name for name in README_COLUMNS if any(line[name] for line in lines)]
     body = [_joined([line[name] for name in columns]) for line in lines]
-    written = "\n".join([_joined(columns), "|---" * len(columns) + "|", *body, ""])
+    written = "\n".join([_joined(columns), "|---" * len(columns) + "|", *body, "", README_NOTE, ""])
     return README_TABLE.sub(lambda _: written, readme)
 
 
