@@ -130,7 +130,8 @@ def test_inspect_finds_the_line_that_is_uncoalesced():
 
 
 @pytest.mark.compiles
-def test_a_large_kernel_is_checked_and_counted_on_a_sample(monkeypatch):
+def test_a_large_kernel_is_checked_on_a_sample_and_counted_there_if_it_is_refused(monkeypatch):
+    monkeypatch.setattr("pallas_bench.predict.pallas.simulate", lambda *_: "a new instruction")
     monkeypatch.setattr("pallas_bench.case.SMALL_BYTES", 0)
     monkeypatch.setattr("pallas_bench.emulator.grid.Grid.work", 10**7)
     ours, _ = bench(add, X, Y, baseline=jnp.add)
