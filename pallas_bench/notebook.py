@@ -131,7 +131,8 @@ def bench(
 
 def _trace(impl: Impl, case: Case, card: Card) -> jax.stages.Traced:
     """Traces a function under the first of its configs that it accepts."""
-    *earlier, last = [functools.partial(impl.fn, config=x) for x in impl.configs] or [impl.fn]
+    bound: list[Callable[..., Any]] = [functools.partial(impl.fn, config=x) for x in impl.configs]
+    *earlier, last = bound or [impl.fn]
 
     def trace(fn: Callable[..., Any]) -> jax.stages.Traced:
         with compiler.tracing_for(card) if compiler.available() else pk.target(card):

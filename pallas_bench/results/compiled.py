@@ -39,6 +39,10 @@ class Compiled:
         return prediction if any(kernel["by"] == "simulator" for kernel in kernels) else None
 
     @property
+    def wholly_predicted(self) -> bool:
+        return bool(self.simulated and "refused" not in self.simulated)
+
+    @property
     def refused_launches(self) -> int:
         """How many of the launches have only their roofline for a predicted time."""
         kernels = self.row.prediction.get("kernels", ()) if self.row.prediction else ()
@@ -94,6 +98,10 @@ def why_incomparable(old: Compiled, new: Compiled) -> str | None:
         return f"it was not simulated in full in the baseline ({old.refusal})"
     if not new.simulated or new.refused_launches > old.refused_launches:
         return f"it is no longer simulated in full ({new.refusal})"
+    if old.wholly_predicted != new.wholly_predicted:
+        return (
+            f"only one run predicted it in full ({(new if old.wholly_predicted else old).refusal})"
+        )
     if old.predictor != new.predictor:
         return "its code has changed, and so have the simulator or the card's rates"
     return None

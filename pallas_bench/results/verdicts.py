@@ -284,7 +284,7 @@ def _by_code(old: Compiled, new: Compiled, thresholds: Thresholds, force: bool) 
         return Verdict(new.row.key, "unjudged", gap="the two runs have no count in common")
     times = (was["time_ms"], now["time_ms"]) if was and now else None
     judged = counts
-    if times and not (old.refused_launches or new.refused_launches):
+    if old.wholly_predicted and new.wholly_predicted:
         judged, gap = [one for one in counts if one.name in compiled.ALWAYS_JUDGED], ""
     names = [one.name for one in judged]
 

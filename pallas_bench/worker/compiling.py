@@ -23,8 +23,8 @@ def compile_row(job: binding.Job) -> None:
     impl, row, fn = job.impl, job.row, binding.bind(job)
     if impl.missing or not compiler.available():
         raise binding.Skipped(impl.missing or compiler.INSTALL_HINT)
-    if impl.kind != "pallas" and job.options.mode != "inspect":
-        # A baseline is compiled only for its prediction, so a failure to compile is no fault.
+    if impl.kind != "pallas":
+        # A baseline is compiled only to be read and predicted, so a failure to compile is no fault.
         row.status, row.message = "skipped", f"it could not be compiled for {job.card.name}"
         predicting.predict_row(job, functools.partial(_build, job, fn))
         return
@@ -32,7 +32,7 @@ def compile_row(job: binding.Job) -> None:
     for check in job.task.checks_of(row):
         if not row.failed:
             _emulate(row, binding.Job(check, job.full_case, check.rows[0], job.tell))
-    if job.card.known and not row.failed:
+    if not row.failed:
         predicting.predict_row(job, lambda: program, len(program.kernels))
 
 

@@ -47,6 +47,9 @@ def predict_row(job: Job, build: Callable[[], compiler.Program], kernels: int = 
 
 def _fill(job: Job, program: compiler.Program) -> None:
     row, card = job.row, job.card
+    if not card.known:  # Its rates are a guess.
+        return
+    assert program.jaxpr
     cache_bytes = card.l2_bytes if job.options.cache == "cold" else None
     found = predict(
         program,
@@ -64,7 +67,8 @@ def _fill(job: Job, program: compiler.Program) -> None:
         prediction["slot_use"] = by_model["slot_use"]
         prediction["bytes_moved"] = by_model["bytes_moved"]
     row.prediction = prediction
-    if found.counts:
+    # A loop whose trips are unknown was counted only once.
+    if found.counts and "refused" not in prediction:
         tally = Tally()
         tally.by_site.update(found.counts)
         counting.fill(row, tally, job.case, program.jaxpr.out_avals, "simulator")

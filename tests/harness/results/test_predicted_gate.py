@@ -83,6 +83,7 @@ def test_a_partly_simulated_row_is_judged_by_its_time_and_by_all_its_counts():
 UNLIKE = {
     "refused": {"fields": {"prediction": prediction(0.1, simulated=0, refused=1)}},
     "partly refused": {"fields": {"prediction": prediction(0.1, refused=1)}},
+    "open loop": {"fields": {"prediction": prediction(0.1) | {"refused": "unknown trips"}}},
     "failed": {"fields": {"prediction": None}},
     "cost model": {"fields": {"prediction": {"time_ms": 0.1, "limit": "L2", "by": "model"}}},
     "another simulator": {"predictor": "second"},

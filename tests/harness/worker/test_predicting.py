@@ -14,6 +14,7 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_bench.execute import planning, selection
+from pallas_bench.execute.worker import RunStopped, Stop, Worker
 from pallas_bench.measure import device
 from pallas_bench.options import Options
 from pallas_bench.predict import pallas
@@ -139,6 +140,22 @@ def test_flops_and_precision_are_counted_unless_they_are_given(baseline, given, 
     with pk.target("h100"):
         assert work.infer(row, case) == known
     assert (row.flops, row.precision, row.inferred) == expected
+
+
+def test_a_budget_that_ends_in_a_prediction_keeps_what_was_compiled(monkeypatch, tmp_path):
+    def stop_in_the_second_row(worker, task, attempt):
+        done, predicting = (row.ended("compiled", "") for row in task.rows[:2])
+        attempt.compiled = {done.impl: done, predicting.impl: predicting}
+        attempt.predicting = predicting
+        raise RunStopped("the budget ran out")
+
+    monkeypatch.setattr(Worker, "_attempt", stop_in_the_second_row)
+    case = pb.Case("c", [X], [pb.Impl(f"pallas_{i}", negate) for i in range(3)], reference=abs)
+    planner = planning.Planner(device.host(), Options(), tmp_path)
+    task = planner.plan(selection.variants_of(Origin("s"), case)).on_host[0]
+    rows = Worker(None, tmp_path / "log", Stop()).run(task)
+    expected = [("compiled", False), ("compiled", True), ("skipped", True)]
+    assert [(row.status, row.unfinished) for row in rows] == expected
 
 
 @pytest.mark.compiles
