@@ -1,7 +1,7 @@
 """How often gates are wrong: `python benchmarks/gate_accuracy.py [TRIALS] [times|predictions]`.
 
 Each trial judges unchanged code, and then code with more work, against a baseline of its own:
-20% more for the gate on a CPU's times, and 30% more trips of a loop for the gate on predicted times.
+20% more for the gate on a CPU's times, and 30% more trips of a loop for the one on predictions.
 """
 
 import collections
