@@ -97,3 +97,20 @@ def test_a_damaged_prediction_is_refused(tmp_path, change):
     assert load(tmp_path, {"prediction": whole}).rows[0].prediction == whole
     with pytest.raises(UsageError, match="predict"):
         load(tmp_path, {"prediction": whole | change})
+
+
+def test_a_stored_prediction_is_reported_and_gated():
+    old, new = (store.load(FORMATS / "results_1_predicted.json") for _ in range(2))
+    assert "too close to call" in summary.markdown(old)
+    (row,) = (row for row in new.rows if row.ours and row.prediction)
+    row.prediction["time_ms"] *= 2
+    comparison = verdicts.compare(old, new, None, lambda _: True)
+    assert [verdict.word for verdict in comparison.gated] == ["predicted slower"]
+
+
+def test_what_an_earlier_release_checked_is_read_from_its_counters():
+    rows = store.load(FORMATS / "results_1_must_check.json").rows
+    counted = [row for row in rows if row.counters]
+    assert {row.counted_by for row in counted} == {"emulator"}
+    assert {row.checked_size for row in counted if row.sampled} == {"sample"}
+    assert {row.checked_size for row in counted if row.stands_in_for} == {"stand_in"}
