@@ -108,9 +108,9 @@ def test_a_stored_prediction_is_reported_and_gated():
     assert [verdict.word for verdict in comparison.gated] == ["predicted slower"]
 
 
-def test_what_an_earlier_release_checked_is_read_from_its_counters():
-    rows = store.load(FORMATS / "results_1_must_check.json").rows
-    counted = [row for row in rows if row.counters]
-    assert {row.counted_by for row in counted} == {"emulator"}
-    assert {row.checked_size for row in counted if row.sampled} == {"sample"}
-    assert {row.checked_size for row in counted if row.stands_in_for} == {"stand_in"}
+def test_what_an_earlier_release_checked_is_read_from_its_counters(tmp_path):
+    counted = {"shape": "4096", "counters": {"instructions": 1}}
+    sizes = "4096", "a sample of 4096", "64"
+    rows = load(tmp_path, *(counted | {"impl": size, "counted_on": size} for size in sizes)).rows
+    assert [row.checked_size for row in rows] == ["full", "sample", "stand_in"]
+    assert {row.counted_by for row in rows} == {"emulator"}
