@@ -103,7 +103,7 @@ def pallas_calls(text: str) -> dict[str, Op]:
         for name, op in computations[computation].items():
             if _pallas_kind(op):
                 yield name, op
-            elif op.opcode in ("while", "call", "async", "conditional"):
+            elif _runs_launches(op, computations):
                 for inner in op.called("condition", "body", "to_apply", "calls", *_BRANCHES):
                     yield from walk(inner)
 
@@ -127,7 +127,7 @@ def _launches_in(computation: str, computations: dict[str, Computation]) -> list
     for name, op in ops.items():
         if _FREE.fullmatch(op.opcode) or op.target == "AllocateBuffer":
             continue
-        if op.opcode in ("while", "call", "async", "conditional"):
+        if _runs_launches(op, computations):
             found = _launches_under(op, computations)
         else:
             arrays = {operand: _origin(operand, ops) for operand in op.operands}
@@ -144,6 +144,16 @@ def _launches_in(computation: str, computations: dict[str, Computation]) -> list
     return launches
 
 
+def _runs_launches(op: Op, computations: dict[str, Computation]) -> bool:
+    """Whether an op is no launch itself, but runs those of another computation.
+
+    XLA wraps a kernel in a fusion if it can give it a slice of an array without a copy.
+    """
+    if op.opcode == "fusion":
+        return any(map(_pallas_kind, computations[op.called("calls")[0]].values()))
+    return op.opcode in ("while", "call", "async", "conditional")
+
+
 def _launches_under(op: Op, computations: dict[str, Computation]) -> list[Launch]:
     """Returns the launches of a loop, a conditional or a call."""
     if op.opcode == "while":
@@ -154,6 +164,8 @@ def _launches_under(op: Op, computations: dict[str, Computation]) -> list[Launch
         return [dataclasses.replace(x, in_open_loop=True) for x in body]
     choices = [_launches_in(x, computations) for x in op.called("to_apply", "calls", *_BRANCHES)]
     busiest = max(choices, key=_counts)
+    if op.opcode == "fusion":
+        return [launch for launch in busiest if launch.is_pallas]
     if op.opcode == "conditional":
         return [dataclasses.replace(launch, in_branch=True) for launch in busiest]
     return busiest

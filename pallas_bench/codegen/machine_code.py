@@ -63,6 +63,11 @@ class MachineCode:
         return self._reported(r"(\d+) bytes spill stores")
 
     @property
+    def stack_bytes(self) -> int:
+        """The local memory of each thread, which holds its spilled registers."""
+        return self._reported(r"(\d+) bytes stack frame")
+
+    @property
     def serialized(self) -> bool:
         return "are serialized" in self.ptxas
 

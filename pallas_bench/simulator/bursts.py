@@ -4,7 +4,6 @@ The PTX decides which code runs and how often. The SASS decides what that costs:
 reordered, unrolled and spilled it, and has written a stall count into every instruction.
 """
 
-import bisect
 import collections
 import dataclasses
 import re
@@ -39,7 +38,7 @@ _FLOAT32 = {"FFMA", "FMUL", "FADD"}
 _FLOAT64 = {"DFMA", "DMUL", "DADD", "DMMA"}
 _ACCESSES = {
     **dict.fromkeys(("LDS", "STS", "LDSM", "STSM", "ATOMS", "SHFL"), "shared"),
-    **dict.fromkeys(("LDL", "STL"), "shared"),  # Spills stay in L1, which is the same memory.
+    **dict.fromkeys(("LDL", "STL"), "shared"),  # L1 and shared memory are one memory.
     **dict.fromkeys(("LDG", "LD", "ATOMG", "ATOM"), "load"),
     **dict.fromkeys(("STG", "ST", "RED", "REDG"), "store"),
     "LDGSTS": "copy",
@@ -50,7 +49,7 @@ _MMA_SYNC = {"HMMA": "bf16", "IMMA": "int8", "QMMA": "fp8"}
 class Access(NamedTuple):
     """A SASS instruction that goes through L1. `size` is its bytes for a whole warp."""
 
-    source: int  # The PTX instruction that it is from.
+    source: int | None  # The PTX instruction that it is from. A spill has none.
     kind: str  # "shared", "load", "copy" or "store".
     size: int
     scoreboard: int | None
@@ -63,12 +62,14 @@ class Burst:
     Attributes:
       waits: The scoreboards of the global loads that it must wait for before it starts.
       cycles: How long it takes if nothing else runs on the SM.
+      stalls: The sum of its stall counts. The rest of `cycles` is waiting for results and pipes.
       pipes: The cycles for which it occupies each of its scheduler's pipes.
       sites: How many of its instructions each source line has.
     """
 
     waits: list[int]
     cycles: float = 0
+    stalls: int = 0
     pipes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     accesses: list[Access] = dataclasses.field(default_factory=list)
     sites: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -97,31 +98,24 @@ class Placed(NamedTuple):
                 yield index, stretch
 
 
-def place(
-    listing: str, flow: Flow, rules: Mapping[int, Rule], card: Card, constants: Constants
-) -> Placed:
+def place(listing: str, flow: Flow, rules: Mapping[int, Rule], scheduler: "Scheduler") -> Placed:
     """Gives every stretch of SASS between two events to the PTX block that most of it is from."""
-    lines = [instruction.line for instruction in flow.instructions]
     blocks = sass.basic_blocks(listing)
-    origin = {
-        x.line: min(bisect.bisect_left(lines, x.line), len(lines) - 1) for b in blocks for x in b
-    }
-    copies = _copies(blocks, origin, flow)
+    anchors = [_anchors(block, flow, rules) for block in blocks]
+    copies = _copies(blocks, anchors, flow)
     placed = Placed(collections.defaultdict(list), collections.defaultdict(list))
-    scheduler = _Scheduler(flow, origin, card, constants)
     phases: collections.Counter[tuple[int, bool]] = collections.Counter()
-    for block in blocks:
-        sources = [origin[x.line] for x in block]
-        anchors = _anchors(block, sources, flow, rules)
-        for start, stop in _between(anchors, len(block)):
+    for block, events in zip(blocks, anchors, strict=True):
+        sources = [events.get(at, flow.at_line(x.line)) for at, x in enumerate(block)]
+        for start, stop in _between(events, len(block)):
             bursts = scheduler.run(block[start:stop])
-            own = [anchors.get(i, sources[i]) for i in range(start, stop)]
-            unguarded = [x for x, i in zip(own, block[start:stop], strict=True) if not i.guarded]
-            ends = anchors.get(start - 1), anchors.get(stop - 1)
-            if not (found := _position(unguarded or own, *ends, flow)):
+            # A guarded instruction may be from a PTX block that few warps enter.
+            unguarded = [sources[at] for at in range(start, stop) if not block[at].guarded]
+            ends = events.get(start - 1), events.get(stop - 1)
+            if not (found := _position(unguarded or sources[start:stop], *ends, flow)):
                 continue
             index, is_after = found
-            period = copies[flow.block_of[index]]
+            period = copies.get(flow.block_of[index], 1)
             stretch = Stretch(bursts, period, phases[found] % period)
             (placed.after if is_after else placed.before)[index].append(stretch)
             phases[found] += 1
@@ -149,22 +143,30 @@ def _position(
 
 
 def _copies(
-    blocks: Sequence[Sequence[sass.Instruction]], origin: Mapping[int, int], flow: Flow
-) -> dict[int, int]:
-    """Returns how often ptxas has repeated each PTX block. Most lines become one instruction."""
-    repeats = collections.Counter((x.line, x.opcode) for block in blocks for x in block)
-    by_block = collections.defaultdict(list)
-    for (line, _), count in repeats.items():
-        by_block[flow.block_of.get(origin[line])].append(count)
-    return {
-        number: statistics.median_low(by_block[number] or [1]) for number in range(len(flow.blocks))
-    }
+    blocks: Sequence[Sequence[sass.Instruction]], anchors: Sequence[Mapping[int, int]], flow: Flow
+) -> dict[int | None, int]:
+    """Returns how many copies ptxas has made of each PTX block.
+
+    Events are the best witnesses, since each becomes exactly one instruction. Accesses come next.
+    """
+    instructions = [x for block in blocks for x in block]
+    anything = [(flow.at_line(x.line), x.opcode) for x in instructions]
+    accesses = [pair for pair in anything if pair[1].partition(".")[0] in _ACCESSES]
+    events = [(index, "") for found in anchors for index in found.values()]
+    copies = {}
+    for witnesses in (anything, accesses, events):
+        repeats = collections.defaultdict(list)
+        for (index, _), count in collections.Counter(witnesses).items():
+            repeats[flow.block_of.get(index)].append(count)
+        copies |= {number: statistics.median_low(counts) for number, counts in repeats.items()}
+    return copies
 
 
 def _anchors(
-    block: Sequence[sass.Instruction], sources: Sequence[int], flow: Flow, rules: Mapping[int, Rule]
+    block: Sequence[sass.Instruction], flow: Flow, rules: Mapping[int, Rule]
 ) -> dict[int, int]:
     """Finds the events in a block of SASS. Returns the PTX instruction at each of their places."""
+    sources = [flow.at_line(x.line) for x in block]
     anchors = {}
     for position, (instruction, source) in enumerate(zip(block, sources, strict=True)):
         # Inline assembly may put several instructions on one line.
@@ -186,13 +188,16 @@ def _anchors(
     return anchors
 
 
-class _Scheduler:
-    """Times SASS as one warp would run it on an idle SM, if global loads took no time."""
+class Scheduler:
+    """Times SASS as one warp would run it on an idle SM, if global loads took no time.
 
-    def __init__(
-        self, flow: Flow, origin: Mapping[int, int], card: Card, constants: Constants
-    ) -> None:
-        self.flow, self.origin, self.card, self.constants = flow, origin, card, constants
+    Args:
+      spill_misses: The share of the spilled registers that L1 has no room for.
+    """
+
+    def __init__(self, flow: Flow, card: Card, constants: Constants, spill_misses: float) -> None:
+        self.flow, self.card, self.constants = flow, card, constants
+        self.spill_misses = spill_misses
         self.now = 0.0
         self.ready = [0.0] * sass.SCOREBOARDS
         self.free: dict[str, float] = collections.defaultdict(float)  # When each pipe is.
@@ -213,11 +218,12 @@ class _Scheduler:
         return bursts
 
     def _issue(self, instruction: sass.Instruction, burst: Burst) -> None:
-        mnemonic, source = instruction.opcode.partition(".")[0], self.origin[instruction.line]
+        mnemonic, source = instruction.opcode.partition(".")[0], self.flow.at_line(instruction.line)
         site = self.flow.instructions[source].site
         if mnemonic in _FLOAT64:
             raise NotSimulated(f"it has no model of float64 arithmetic ({site})")
         burst.sites[site] += 1
+        burst.stalls += instruction.stall
         burst.pipes["issue"] += 1
         pipe, cycles, latency = self._cost(mnemonic, instruction)
         if access := self._access(mnemonic, instruction, source):
@@ -254,6 +260,8 @@ class _Scheduler:
         if mnemonic in ("LDTM", "STTM"):
             registers = re.search(r"\.x(\d+)", opcode)
             return "tmem", int(registers[1]) if registers else 1, constants.smem_latency
+        if mnemonic == "LDL":
+            return "", 0, constants.smem_latency + self.spill_misses * constants.l2_latency
         if mnemonic == "MEMBAR" and ".CTA" not in opcode:
             self.now += constants.l2_latency
         # The replay charges for events. Other latencies that vary are about shared memory's.
@@ -270,4 +278,5 @@ class _Scheduler:
         else:
             bits = re.search(r"\.[US]?(8|16|64|128|256)\b", instruction.opcode)
             size = WARP * (int(bits[1]) if bits else 32) // 8
-        return Access(source, _ACCESSES[mnemonic], size, instruction.signals)
+        is_spill = mnemonic in ("LDL", "STL")
+        return Access(None if is_spill else source, _ACCESSES[mnemonic], size, instruction.signals)

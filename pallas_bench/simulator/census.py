@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
+from pallas_bench.emulator.launch import WARP
 from pallas_bench.simulator.result import NotSimulated
 from pallas_bench.simulator.walk import Kernel, Mask, Registers, Walk
 
-MAX_LANES = 2**14
+SAMPLE_LANES = (2**13, 2**17)
 MAX_STEPS = 500_000  # Basic blocks that a census may run. It is about four seconds' work.
 
 
@@ -38,21 +39,35 @@ class Share:
     Attributes:
       members: Their places in the census, in order. They are a sample if the census is one.
       clusters: How many there are.
+      working_clusters: How many of them do more than find that they have no work.
       counts: How often they run each basic block, by warp of the cluster and by block.
       of_launch: The share of the launch's work that they do.
     """
 
     members: list[int]
     clusters: int
+    working_clusters: float
     counts: np.ndarray
     of_launch: float
 
 
 def take(kernel: Kernel) -> Census:
+    """Counts a sample of the clusters, and then larger ones while their mean work is uncertain."""
+    whole_warps = kernel.needs_whole_warps(kernel.flow.control)
+    lanes = kernel.cluster_warps * (WARP if whole_warps else 1)
+    sizes = np.array([len(block.instructions) for block in kernel.flow.blocks])
+    for most in SAMPLE_LANES:
+        clusters = _even_sample(kernel.launched, max(4, most // lanes))
+        census, steps = _count(kernel, clusters, whole_warps)
+        work = census.counts.sum(axis=1) @ sizes
+        is_certain = work.std() / math.sqrt(len(work)) < 0.03 * work.mean()
+        if is_certain or len(clusters) == kernel.launched or steps > 1000:
+            break
+    return census
+
+
+def _count(kernel: Kernel, clusters: np.ndarray, whole_warps: bool) -> tuple[Census, int]:
     flow = kernel.flow
-    whole_warps = kernel.needs_whole_warps(flow.control)
-    most = max(4, MAX_LANES // (kernel.cluster_warps * (32 if whole_warps else 1)))
-    clusters = _even_sample(kernel.launched, most)
     walk = Walk(kernel, clusters, flow.control, whole_warps=whole_warps)
     counts = np.zeros((len(flow.blocks), walk.warps), np.int64)
     # A loop runs with the same lanes for many trips, so those are added up together.
@@ -76,7 +91,7 @@ def take(kernel: Kernel) -> Census:
     for number in range(len(flow.blocks)):
         flush(number)
     by_cluster = counts.T.reshape(len(clusters), kernel.cluster_warps, -1)
-    return Census(clusters, by_cluster, kernel.launched)
+    return Census(clusters, by_cluster, kernel.launched), steps
 
 
 def _even_sample(total: int, most: int) -> np.ndarray:
@@ -95,6 +110,7 @@ def busiest_share(census: Census, block_cycles: np.ndarray, places: int) -> Shar
       places: How many SMs there are, or groups of SMs if a cluster has several blocks.
     """
     work = (census.counts @ block_cycles).max(axis=1) + 1
+    is_working = work >= work.max() / 20
     if len(census.clusters) == census.launched:
         queues: list[tuple[float, int, list[int]]] = [(0.0, place, []) for place in range(places)]
         for member, cycles in enumerate(work.tolist()):
@@ -102,8 +118,14 @@ def busiest_share(census: Census, block_cycles: np.ndarray, places: int) -> Shar
             heapq.heapreplace(queues, (end + cycles, place, [*members, member]))
         members = max(queues)[2]
         counts = census.counts[members].sum(axis=0)
-        return Share(members, len(members), counts, work[members].sum() / work.sum())
+        of_launch = work[members].sum() / work.sum()
+        return Share(members, len(members), is_working[members].sum(), counts, of_launch)
     clusters = math.ceil(census.launched / places)
-    members = [int(work.argmax())] if clusters == 1 else list(range(len(work)))
-    of_launch = clusters * work[members].mean() / (census.launched * work.mean())
-    return Share(members, clusters, clusters * census.counts[members].mean(axis=0), of_launch)
+    # If one block outweighs an SM's even share, or is all of it, the longest block decides.
+    if clusters == 1 or work.max() > clusters * work.mean():
+        longest = int(work.argmax())
+        of_launch = work[longest] / (census.launched * work.mean())
+        return Share([longest], 1, 1, census.counts[longest], of_launch)
+    counts = clusters * census.counts.mean(axis=0)
+    working = clusters * is_working.mean()
+    return Share(list(range(len(work))), clusters, working, counts, clusters / census.launched)

@@ -31,11 +31,11 @@ _LIMITS = {
 _BARRIERS = ("bar.sync", "bar.red", "barrier.sync", "barrier.cluster.wait", "mbarrier.try_wait")
 
 
-def busy(replay: Replay) -> dict[str, float]:
-    """Returns the share of the replay that each of an SM's resources works."""
+def busy_cycles(replay: Replay, replayed_share: float) -> dict[str, float]:
+    """Returns the cycles that each of an SM's resources works in the whole launch."""
     queues = [*replay.sms, *itertools.chain(*replay.schedulers)]
     return {
-        name: min(1.0, max(x.worked[part] for x in queues for part in parts) / max(1, replay.now))
+        name: max(x.worked[part] for x in queues for part in parts) / replayed_share
         for name, parts in _RESOURCES.items()
     }
 
@@ -44,7 +44,8 @@ def limit(shares: Mapping[str, float], roles: Sequence[Role], launch_share: floa
     """Names a resource that is nearly always busy, or else what the first role waits for most."""
     if launch_share > 0.5:
         return "launches"
-    busiest = max(shares, key=shares.__getitem__)
+    # Shared memory is about as busy as the tensor cores that it feeds, so those win a near tie.
+    busiest = max(shares, key=lambda name: shares[name] * (1.1 if name == "tensor cores" else 1))
     if shares[busiest] >= BINDING_SHARE or not roles:
         return busiest
     by_cause: collections.Counter[str] = collections.Counter()

@@ -1,5 +1,6 @@
 """A kernel's basic blocks, and the instructions that a value depends on."""
 
+import bisect
 import collections
 import dataclasses
 import functools
@@ -53,6 +54,7 @@ class Flow:
 
     def __init__(self, module: ptx.Module) -> None:
         self.module, self.instructions = module, module.instructions
+        self._lines = [instruction.line for instruction in self.instructions]
         self._writers: dict[Register, list[int]] = collections.defaultdict(list)
         for index, instruction in enumerate(self.instructions):
             for register in self.registers(index, _result(instruction)):
@@ -71,6 +73,14 @@ class Flow:
             if scope := next((scope for scope in scopes if scope.type_of(name)), None):
                 found.add((scope, name))
         return found
+
+    def has(self, opcode: str) -> bool:
+        """Whether any instruction's opcode starts with this."""
+        return any(instruction.opcode.startswith(opcode) for instruction in self.instructions)
+
+    def at_line(self, line: int) -> int:
+        """Returns the first instruction that is on this line of the PTX, or after it."""
+        return min(bisect.bisect_left(self._lines, line), len(self._lines) - 1)
 
     def slice(self, registers: Iterable[Register]) -> set[int]:
         """Returns the instructions whose results these registers may depend on."""

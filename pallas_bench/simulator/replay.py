@@ -20,6 +20,11 @@ from pallas_bench.simulator.result import NotSimulated
 from pallas_bench.simulator.trace import Group
 
 
+# SMs do not all load at once, so one that has been idle may use the bandwidth that it has left
+# unused in this many cycles. That is about the time in which their tiles drift apart.
+BANDWIDTH_WINDOW = 4000
+
+
 class Memory(NamedTuple):
     """The cycles that each byte costs the simulated SMs, and the latency of a load."""
 
@@ -31,9 +36,10 @@ class Memory(NamedTuple):
 class _Cost(NamedTuple):
     """A burst's needs, for one warp."""
 
-    pipes: list[tuple[str, float]]
+    cycles: float
+    pipes: dict[str, float]
     l1_cycles: float
-    loads: list[tuple[int | None, float]]  # Bytes by scoreboard. `cp.async` has none.
+    loads: dict[int | None, float]  # Bytes, by scoreboard. A `cp.async` has none.
     stored: float
 
 
@@ -43,6 +49,14 @@ class _Queues:
     def __init__(self) -> None:
         self.free: dict[str, float] = collections.defaultdict(float)
         self.worked: dict[str, float] = collections.defaultdict(float)
+        self._claims: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+
+    def share(self, name: str, now: float, cycles: float, duration: float) -> float:
+        """Spreads work over a time. Returns how many of its cycles meet other warps' work."""
+        claims = self._claims[name] = [claim for claim in self._claims[name] if claim[0] > now]
+        density = sum(each * min(1, (end - now) / duration) for end, each in claims)
+        claims.append((now + duration, cycles / duration))
+        return cycles * min(1, density)
 
     def use(self, name: str, now: float, cycles: float) -> float:
         """Queues work, and returns when it ends."""
@@ -74,8 +88,9 @@ class _Meeting:
 class Cluster:
     """A running cluster, which may be one block."""
 
-    def __init__(self, replay: "Replay", groups: Sequence[Group], slot: int, start: float) -> None:
-        self.slot, self.start, self.end = slot, start, None
+    def __init__(self, replay: "Replay", groups: Sequence[Group], slot: int) -> None:
+        self.slot, self.has_stored = slot, False
+        self.end: float | None = None
         self.mbarriers: dict[int, _MBarrier] = {}
         self.meetings: dict[tuple[int, int] | None, _Meeting] = collections.defaultdict(_Meeting)
         self.running: collections.Counter[int] = collections.Counter()  # Warps, by rank.
@@ -131,30 +146,32 @@ class Replay:
         if (groups := next(self._unstarted, None)) is None:
             self.stopped = self._endless
             return
-        self.started.append(cluster := Cluster(self, groups, slot, time))
+        self.started.append(cluster := Cluster(self, groups, slot))
         for warps in cluster.warps:
             self.at(time, warps.run)
 
     def load(self, now: float, moved: float, ranks: Sequence[int]) -> float:
         """Returns when bytes from global memory have reached these SMs."""
-        memory, port_cycles = self.memory, moved / self.constants.load_bytes_per_cycle
+        memory, since = self.memory, now - BANDWIDTH_WINDOW
+        port_cycles = moved / self.constants.load_bytes_per_cycle
         return memory.latency + max(
-            self.card.use("L2", now, moved * memory.l2_cycles),
-            self.card.use("HBM", now, moved * memory.hbm_cycles),
+            self.card.use("L2", since, moved * memory.l2_cycles),
+            self.card.use("HBM", since, moved * memory.hbm_cycles),
             *(self.sms[rank].use("loads", now, port_cycles) for rank in ranks),
         )
 
-    def store(self, now: float, moved: float, rank: int) -> float:
+    def store(self, now: float, moved: float, warps: "Warps") -> float:
         """Returns when bytes for global memory have left an SM."""
-        self.card.use("L2", now, moved * self.memory.l2_cycles)
-        return self.sms[rank].use("stores", now, moved / self.constants.store_bytes_per_cycle)
+        self.card.use("L2", now - BANDWIDTH_WINDOW, moved * self.memory.l2_cycles)
+        warps.cluster.has_stored = True
+        return warps.sm.use("stores", now, moved / self.constants.store_bytes_per_cycle)
 
     def cost(self, burst: Burst) -> _Cost:
         l1_cycles, stored = 0.0, 0.0
         loads: dict[int | None, float] = collections.defaultdict(float)
         for access in burst.accesses:
             passes, moved = max(1, access.size / SMEM_BYTES_PER_CYCLE), float(access.size)
-            if pattern := self.patterns.get(access.source):
+            if access.source is not None and (pattern := self.patterns.get(access.source)):
                 passes = (
                     passes * pattern.active_share + pattern.conflicts + pattern.wasted_sectors / 4
                 )
@@ -163,10 +180,11 @@ class Replay:
             if access.kind == "store":
                 stored += moved
             elif access.kind != "shared" and moved:
-                loads[access.scoreboard if access.kind == "load" else None] += moved
-        self.costs[burst] = cost = _Cost(
-            [*burst.pipes.items()], l1_cycles, [*loads.items()], stored
-        )
+                scoreboard = None if access.kind == "copy" else access.scoreboard
+                loads[scoreboard] += moved
+        pipes = {**burst.pipes, "issue": burst.pipes["issue"] * self.constants.issue_cycles}
+        cycles = max(burst.cycles, burst.stalls + pipes["issue"] - burst.pipes["issue"])
+        self.costs[burst] = cost = _Cost(cycles, pipes, l1_cycles, loads, stored)
         return cost
 
 
@@ -219,29 +237,33 @@ class Warps:
         for key in list(cluster.meetings):
             self._check_meeting(now, key)
         if not cluster.running.total():
-            cluster.end = now
-            replay.start_next(cluster.slot, now + self.constants.block_gap)
+            cluster.end = now + self.constants.drain_cycles * cluster.has_stored
+            replay.start_next(cluster.slot, cluster.end + self.constants.block_gap)
 
     def burst(self, now: float, burst: Burst) -> float:
         replay, scheduler = self.replay, self.scheduler
-        pipes, l1_cycles, loads, stored = replay.costs.get(burst) or replay.cost(burst)
+        duration, pipes, l1_cycles, loads, stored = replay.costs.get(burst) or replay.cost(burst)
         drag = 1 + self.constants.mma_drag if scheduler.free["async tensor"] > now else 1
-        end = now + burst.cycles
-        for pipe, cycles in pipes:
-            end = max(end, scheduler.use(pipe, now, cycles * drag if pipe == "issue" else cycles))
+        end, duration, collisions = now, duration * drag, 0.0
+        for pipe, cycles in pipes.items():
+            collisions += scheduler.share(pipe, now, cycles, duration)
+            end = max(end, scheduler.use(pipe, now, cycles))
         if l1_cycles:
+            cycles = l1_cycles * self.count
+            # The group's own warps meet each other too.
+            collisions += l1_cycles * min(1, (cycles - l1_cycles) / duration)
+            collisions += self.sm.share("L1", now, cycles, duration)
             # Threads' accesses are not held up by the queued MMAs, but they do hold those up.
-            self.sm.use("shared memory", now, l1_cycles * self.count)
-            end = max(end, self.sm.use("L1", now, l1_cycles * self.count))
-        for scoreboard, moved in loads:
-            done = replay.load(now, moved * self.count, [self.rank])
-            self.loaded[scoreboard] = done = max(done, end)
+            self.sm.use("shared memory", now, cycles)
+            end = max(end, self.sm.use("L1", now, cycles))
+        end = max(end, now + duration + collisions * self.constants.contention)
+        for scoreboard, moved in loads.items():
+            done = max(end, replay.load(now, moved * self.count, [self.rank]))
+            self.loaded[scoreboard] = done
             if scoreboard is None:
                 self.latest["copies"] = done
         if stored:  # Stores hold a warp up only when the queue to L2 is full.
-            end = max(
-                end, replay.store(now, stored * self.count, self.rank) - self.constants.l2_latency
-            )
+            end = max(end, replay.store(now, stored * self.count, self) - self.constants.l2_latency)
         return end
 
     def wait_for_loads(self, now: float, scoreboards: Sequence[int]) -> float:
@@ -276,9 +298,7 @@ class Warps:
 
     def bulk_store(self, now: float, moved: int, size: int) -> float:
         self.sm.use("shared memory", now, size / SMEM_BYTES_PER_CYCLE)
-        self.latest["stores"] = (
-            self.replay.store(now, moved, self.rank) + self.constants.remote_latency
-        )
+        self.latest["stores"] = self.replay.store(now, moved, self) + self.constants.remote_latency
         return now + self.constants.tma_issue_cycles
 
     def remote_store(self, now: float, barrier: int, size: int) -> float:

@@ -104,9 +104,12 @@ def _parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
 
 def _successors(instructions: list[Instruction], index: int, labels: dict[str, int]) -> list[int]:
     instruction = instructions[index]
-    if not instruction.opcode.startswith(_JUMPS):
-        return [index + 1]
     targets = [labels[x] for x in re.findall(r"\.L_x_\d+", instruction.operands) if x in labels]
+    # On Ampere, ptxas may leave a loop by a call to a local label, which never returns.
+    if not (
+        instruction.opcode.startswith(_JUMPS) or (instruction.opcode[:4] == "CALL" and targets)
+    ):
+        return [index + 1]
     conditional = instruction.guarded or re.match(r"!?U?P\d|~?UR", instruction.operands)
     if not conditional or instruction.opcode.startswith("BRX"):
         return targets
@@ -121,4 +124,4 @@ def _successors(instructions: list[Instruction], index: int, labels: dict[str, i
 
 def _calls_a_slow_path(block: list[Instruction]) -> bool:
     """Whether a block only sets up a call, as for a division of subnormal or 64-bit numbers."""
-    return len(block) < 16 and any(x.opcode.startswith("CALL") and not x.guarded for x in block)
+    return len(block) < 16 and any(x.opcode[:4] == "CALL" and "$" in x.operands for x in block)

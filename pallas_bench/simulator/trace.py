@@ -48,13 +48,12 @@ class Group:
 
 @dataclasses.dataclass
 class Trace:
-    """The groups of each traced cluster, and what the walk found out about the accesses.
+    """What the walk found out about the accesses, by their PTX instructions.
 
     Attributes:
       bulk_bytes: For each bulk copy, the global bytes that it moves when one warp reaches it.
     """
 
-    clusters: list[list[Group]]
     patterns: dict[int, accesses.Pattern]
     bulk_bytes: dict[int, float]
 
@@ -102,7 +101,7 @@ def record(
         index: total / recorder.warp_visits[flow.block_of[index]]
         for index, total in recorder.bulk_bytes.items()
     }
-    return Trace(clusters, patterns, bulk_bytes)
+    return Trace(patterns, bulk_bytes)
 
 
 class _Recorder:

@@ -9,15 +9,17 @@ import dataclasses
 import numpy as np
 
 from pallas_bench.emulator import addresses
+from pallas_bench.emulator.launch import WARP
 from pallas_bench.simulator import accesses, events
 from pallas_bench.simulator.census import Census
 from pallas_bench.simulator.trace import Trace
 from pallas_bench.simulator.walk import Action, Kernel, Registers, Walk
 
+# These limit the listing, so that it takes under a second.
 WAVES = 3
-MAX_LANES = 2**15
-MAX_LOADS = 500_000  # For each role of warps. These limits keep it to about a second.
-MAX_TRIPS = 768  # Of any one basic block.
+MAX_LANES = 2**17
+MAX_LOADS = 1_000_000
+MAX_TRIPS = 768  # Of any one basic block, by one warp.
 _HASH = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -38,19 +40,15 @@ def estimate(
     moved = {index: x.l2_bytes for index, x in trace.patterns.items()} | trace.bulk_bytes
     moved = {index: size * totals[flow.block_of[index]] for index, size in moved.items() if size}
     loads = [index for index in moved if _is_load(kernel, trace, index)]
-    loaded = sum(moved[index] for index in loads)
-    stored = sum(moved.values()) - loaded
+    loaded = float(sum(moved[index] for index in loads))
+    stored = float(sum(moved.values())) - loaded
     footprint = sum(buffer.bytes for buffer in kernel.buffers)
-    if warm and footprint <= capacity:
-        return Traffic(loaded, stored, 0)
-    # Loads from L1 are not in `loaded`, and their few bytes are left out here too.
-    missed = (
-        _missed(kernel, census, trace, loads, loaded, wave, capacity * loaded / (loaded + stored))
-        if loaded
-        else 0
-    )
-    hbm = missed + min(stored, footprint)
-    return Traffic(loaded, stored, min(hbm, footprint) if footprint <= capacity else hbm)
+    lost = float(chance_of_eviction(footprint, capacity)) if warm else 1
+    hbm = min(stored, footprint)
+    if loaded and lost:
+        listing = _Listing(kernel, census, trace, loads, wave)
+        hbm += listing.missed_bytes(loaded, hbm, capacity)
+    return Traffic(loaded, stored, float(hbm * lost))
 
 
 def _is_load(kernel: Kernel, trace: Trace, index: int) -> bool:
@@ -59,90 +57,82 @@ def _is_load(kernel: Kernel, trace: Trace, index: int) -> bool:
     return not events.is_store(kernel.flow.instructions[index])
 
 
-def _missed(
-    kernel: Kernel,
-    census: Census,
-    trace: Trace,
-    loads: list[int],
-    loaded: float,
-    wave: int,
-    capacity: float,
-) -> float:
-    listing = _Listing(kernel, census, trace, loads, wave)
-    tiles, sizes = listing.in_order()
-    sizes_of = [buffer.bytes for buffer in kernel.buffers]
-    touched = sum(sizes_of[region] for region in listing.buffers)
-    if not tiles.size:  # No load is by the first thread of a warp.
-        return min(loaded, sum(sizes_of))
-    missing = sizes * _misses(tiles, sizes, capacity)
-    # The last third of the listing stands for the rest of the launch, as the cache is full by then.
-    late = slice(2 * len(sizes) // 3, None)
-    listed = min(loaded, sizes.sum())
-    missed = listed * missing.sum() / sizes.sum()
-    missed += (loaded - listed) * missing[late].sum() / sizes[late].sum()
-    # A launch that is not listed whole may still have new data to read.
-    if listing.walk.guessed or listed < 0.9 * loaded:
-        missed = max(missed, min(loaded, touched) if listing.walk.guessed else missed)
-    return min(missed, touched) if touched <= capacity else missed
+def chance_of_eviction(distance: float | np.ndarray, capacity: float) -> np.ndarray:
+    """Returns how likely a line is to be gone after this many other bytes have come in.
+
+    L2 does not evict in strict order, so some lines outlast more bytes than it holds.
+    """
+    return 1 - (capacity / np.maximum(distance, capacity)) ** 2
 
 
-def _misses(tiles: np.ndarray, sizes: np.ndarray, capacity: float) -> np.ndarray:
-    """Says which loads miss. Each round adds those whose tile the misses so far have pushed out."""
+def misses(tiles: np.ndarray, sizes: np.ndarray, capacity: float) -> np.ndarray:
+    """Returns the chance that each of a sequence of loads misses, in a cache of this many bytes.
+
+    The first load of a tile misses. Each round adds those that the misses so far push out.
+    """
     order = np.argsort(tiles, kind="stable")
     repeated = tiles[order[1:]] == tiles[order[:-1]]
     later, earlier = order[1:][repeated], order[:-1][repeated]
-    misses = np.ones(len(tiles), bool)
-    misses[later] = False
-    for _ in range(3):
-        filled = np.cumsum(sizes * misses)
-        misses[later] = filled[later] - filled[earlier] > capacity
-    return misses
+    missing = np.ones(len(tiles))
+    missing[later] = 0
+    for _ in range(4):
+        filled = np.cumsum(sizes * missing)
+        missing[later] = chance_of_eviction(filled[later] - filled[earlier], capacity)
+    return missing
 
 
 class _Listing:
-    """Walks the first waves, and notes each load's tile, its bytes and a rough time."""
+    """Walks the first waves, and notes each load's tile, its bytes and a rough time.
+
+    A warp's load is known by the address of its first thread, and a TMA load by its coordinates.
+    """
 
     def __init__(
         self, kernel: Kernel, census: Census, trace: Trace, loads: list[int], wave: int
     ) -> None:
         flow, self.trace, self.kernel = kernel.flow, trace, kernel
         operands = {index: self._global_operands(index) for index in loads}
-        wanted = flow.slice(
-            register
-            for index in loads
-            for register in flow.registers(
-                index, [flow.instructions[index].guard, *operands[index]]
-            )
-        )
+        registers = (flow.registers(i, [flow.instructions[i].guard, *operands[i]]) for i in loads)
+        wanted = flow.slice(set().union(*registers))
         whole_warps = kernel.needs_whole_warps(flow.control | wanted)
-        most = (
-            MAX_LANES
-            * (4 if whole_warps else 1)
-            // (kernel.cluster_warps * (32 if whole_warps else 1))
-        )
-        clusters = np.arange(min(kernel.launched, WAVES * wave, max(1, most)))
-        self.walk = walk = Walk(kernel, clusters, flow.control, wanted, whole_warps)
-        self.wave_of_warp = np.repeat(clusters // wave, kernel.cluster_warps)
-        # A warp's progress is the share of its loads that it has issued.
+        most = MAX_LANES // (kernel.cluster_warps * (WARP if whole_warps else 1))
         loads_in = np.bincount([flow.block_of[i] for i in loads], minlength=len(flow.blocks))
-        self.planned = np.tile((census.counts @ loads_in).max(axis=0), len(clusters)) + 1
-        self.issued = np.zeros(walk.warps, np.int64)
-        steady = max(1, int((census.counts[0] @ loads_in).sum()) * len(clusters))
-        trips = int(census.counts.max())
-        self.most_trips = min(MAX_TRIPS, max(16, trips * MAX_LOADS * 4 // steady))
-        self.trips = np.zeros((len(flow.blocks), walk.warps), np.int32)
-        self.found: list[tuple[np.ndarray, np.ndarray, float]] = []
-        self.buffers: set[int] = set()
-        self.horizon = 1.0  # The progress at which the first warp was stopped.
-        walk.run(self._enter, {i: [self._watcher(i, operands[i])] for i in loads})
+        # Blocks that end at once, as in a grid sized for the largest group, take no part in a wave.
+        work = (census.counts @ loads_in).sum(axis=1)
+        wave = int(wave / np.mean(work >= work.max() / 100))
+        clusters = np.arange(min(kernel.launched, WAVES * wave, max(1, most)))
+        self.walk = Walk(kernel, clusters, flow.control, wanted, whole_warps)
+        self.start = np.repeat(clusters // wave, kernel.cluster_warps)
 
-    def in_order(self) -> tuple[np.ndarray, np.ndarray]:
-        if not self.found:
-            return np.zeros(0), np.zeros(0)
+        # A warp's progress through its wave is the share of its loads that it has issued.
+        planned = (census.counts @ loads_in).max(axis=0)
+        self.planned = np.tile(planned, len(clusters)) + 1
+        self.issued = np.zeros(self.walk.warps, np.int64)
+        affordable = census.counts.max() * MAX_LOADS / self.planned.sum()
+        self.most_trips = int(np.clip(affordable, 32, MAX_TRIPS))
+        self.trips = np.zeros((len(flow.blocks), self.walk.warps), np.int32)
+
+        self.found: list[tuple[np.ndarray, np.ndarray, float]] = []
+        self.regions: set[int] = set()
+        self.walk.run(self._enter, {i: [self._watcher(i, operands[i])] for i in loads})
+
+    def missed_bytes(self, loaded: float, written: float, capacity: float) -> float:
+        """Returns how many of the launch's `loaded` bytes miss, while it writes `written`."""
+        buffers = dict(enumerate(self.kernel.buffers, addresses.FIRST_BUFFER))
+        read = sum(buffers[region].bytes for region in self.regions or buffers if region in buffers)
+        if not self.found or self.walk.guessed:  # Take it that each array is read once.
+            return min(loaded, read)
         tiles, times, each = zip(*self.found, strict=True)
-        sizes = np.repeat(each, [len(x) for x in tiles])
         order = np.argsort(np.concatenate(times), kind="stable")
-        return np.concatenate(tiles)[order], sizes[order]
+        sizes = np.repeat(each, [len(x) for x in tiles])[order]
+        room = capacity * read / (read + written)  # What is written takes its part of the cache.
+        missed = sizes * misses(np.concatenate(tiles)[order], sizes, room)
+        listed = min(loaded, sizes.sum())
+        total = listed * missed.sum() / sizes.sum()
+        # The cache is full by the last third of the listing, so that stands for the rest.
+        late = slice(2 * len(sizes) // 3, None)
+        total += (loaded - listed) * missed[late].sum() / sizes[late].sum()
+        return min(total, read) if read <= room else total
 
     def _global_operands(self, index: int) -> list[str]:
         instruction = self.kernel.flow.instructions[index]
@@ -162,26 +152,19 @@ class _Listing:
         readers, enabled = [walk.reader(index, x) for x in operands], walk.enabled(index)
 
         def watch(registers: Registers) -> None:
-            self.issued += registers.active[:: walk.width]
+            reached = registers.active[:: walk.width]
+            self.issued += reached
             if not (warps := np.flatnonzero(enabled(registers)[:: walk.width])).size:
                 return
-            values = [read(registers)[warps * walk.width].astype(np.uint64) for read in readers]
-            tile, address = values[0], int(values[0][0])
-            for coordinate in values[1:]:
-                tile = (tile ^ tile >> np.uint64(29)) * _HASH + coordinate
-            if pattern:
-                size = pattern.l2_bytes
-            else:
-                size = (
-                    self.trace.bulk_bytes[index]
-                    * registers.active[:: walk.width].sum()
-                    / warps.size
-                )
-            if len(values) > 1:
+            tile, *corner = (x(registers)[warps * walk.width].astype(np.uint64) for x in readers)
+            address = int(tile[0])
+            if corner:
                 address = events.tensor_map(self.kernel.launch, address).base
-            buffer = (address >> addresses.REGION_BITS) - addresses.FIRST_BUFFER
-            self.buffers |= {buffer} & {*range(len(self.kernel.buffers))}
-            time = self.wave_of_warp[warps] + self.issued[warps] / self.planned[warps]
-            self.found.append((tile, time, size))
+            self.regions.add(address >> addresses.REGION_BITS)
+            for coordinate in corner:
+                tile = (tile ^ tile >> np.uint64(29)) * _HASH + coordinate
+            per_warp = pattern.l2_bytes if pattern else self.trace.bulk_bytes[index]
+            time = self.start[warps] + self.issued[warps] / self.planned[warps]
+            self.found.append((tile, time, per_warp * np.count_nonzero(reached) / warps.size))
 
         return watch

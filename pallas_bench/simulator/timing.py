@@ -1,0 +1,111 @@
+"""Times a workload: it replays what was traced, and takes the rest to run at the same pace."""
+
+import dataclasses
+
+import numpy as np
+
+from pallas_bench.simulator import explain
+from pallas_bench.simulator.constants import Constants
+from pallas_bench.simulator.replay import Memory, Replay, Warps
+from pallas_bench.simulator.workload import Workload
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """A launch's time.
+
+    Attributes:
+      busiest: The share of the time after the launch that each resource works on the busiest SM.
+      busy: The share of the whole time that each works, on average over the card.
+    """
+
+    seconds: float
+    busiest: dict[str, float]
+    busy: dict[str, float]
+    replay: Replay
+
+
+def time(workload: Workload, table: Constants) -> Timing:
+    card, share, moved = workload.card, workload.share, workload.traffic
+    hertz = card.boost_ghz * 1e9 * table.clock_share
+    hbm_cycles = moved.hbm * hertz / (table.hbm_share * card.datasheet_gbps * 1e9)
+    l2_cycles_per_byte = hertz / (card.l2_gbps * 1e9)
+    memory = Memory(
+        l2_cycles=l2_cycles_per_byte / share.of_launch,
+        # A kernel that mostly stores cannot spread its traffic over its few loads.
+        hbm_cycles=hbm_cycles / max(moved.loaded, moved.hbm / 2, 1) / share.of_launch,
+        latency=table.load_latency if moved.hbm else table.l2_latency,
+    )
+    endless = len(workload.clusters) < share.clusters
+    patterns = workload.trace.patterns
+    replay = Replay(workload.clusters, workload.resident, endless, patterns, memory, table)
+    is_whole = not replay.stopped and len(set(map(id, workload.clusters))) == share.clusters
+    cycles = replay.now if is_whole else _extrapolated(workload, replay, table)
+    if workload.allocates_tmem:
+        cycles = max(cycles, share.clusters * table.tmem_interval)
+
+    on_card = {"HBM": hbm_cycles, "L2": (moved.loaded + moved.stored) * l2_cycles_per_byte}
+    on_sm = explain.busy_cycles(replay, _replayed_share(workload, replay))
+    cycles = max(cycles, *on_card.values(), 1)
+    mean_over_busiest = len(replay.sms) / (share.of_launch * card.sms)
+    tensor_share = min(1, on_sm["tensor cores"] * mean_over_busiest / cycles)
+    # The power limit slows the SMs' clock. That does not lengthen their waits for memory.
+    slowdown = 1 + table.throttle * tensor_share
+    running = max(cycles * (1 + (slowdown - 1) * (1 - _waiting_for_loads(workload, replay))), 1)
+    on_sm = {name: min(running, value * slowdown) for name, value in on_sm.items()}
+
+    total = running + table.launch_us * 1e-6 * hertz
+    average = {name: value * mean_over_busiest for name, value in on_sm.items()}
+    return Timing(
+        seconds=float(total / hertz),
+        busiest={name: float(x / running) for name, x in (on_sm | on_card).items()},
+        busy={name: float(x / total) for name, x in (average | on_card).items()},
+        replay=replay,
+    )
+
+
+def _leads(replay: Replay) -> list[Warps]:
+    return [warps for cluster in replay.started for warps in cluster.warps if warps.group.leads]
+
+
+def _spent(workload: Workload, replay: Replay) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the cycles that the leads spent in each basic block, and how often they ran it."""
+    spent, runs = np.zeros((2, len(workload.block_cycles)))
+    for lead in _leads(replay):
+        blocks, starts = np.array(lead.group.path).T
+        edges = np.append(starts, len(lead.group.steps))
+        durations = np.diff(np.array(lead.times)[edges[edges < len(lead.times)]])
+        spent += np.bincount(blocks[: len(durations)], durations, len(spent))
+        runs += np.bincount(blocks[: len(durations)], minlength=len(runs))
+    return spent, runs
+
+
+def _extrapolated(workload: Workload, replay: Replay, table: Constants) -> float:
+    """Returns the cycles for all the SM's work, from the lead's mean time in each basic block."""
+    spent, runs = _spent(workload, replay)
+    mean = np.where(runs > 0, spent / np.maximum(runs, 1), workload.block_cycles)
+    tails = [x.cluster.end - x.times[-1] for x in _leads(replay) if x.cluster.end is not None]
+    tail = float(np.mean(tails)) if tails else table.drain_cycles
+    share = workload.share
+    total = share.counts[workload.lead] @ mean + share.clusters * table.block_gap
+    total += share.working_clusters * tail
+    # The replay too ends at the last warp's exit, since `launch_us` covers what follows.
+    return total / workload.resident - table.block_gap - min(tail, table.drain_cycles)
+
+
+def _replayed_share(workload: Workload, replay: Replay) -> float:
+    """Returns what part of the SM's work the replay has done."""
+    _, runs = _spent(workload, replay)
+    weights = workload.block_cycles + 1
+    return max(1, runs @ weights) / max(1, workload.share.counts[workload.lead] @ weights)
+
+
+def _waiting_for_loads(workload: Workload, replay: Replay) -> float:
+    """Returns the share of the time in which all of the SM's leads wait for loads at once."""
+    causes, waiting, total = workload.causes | replay.causes, 0.0, 1.0
+    for lead in _leads(replay):
+        for step, cycles in zip(lead.group.steps, np.diff(lead.times).tolist(), strict=False):
+            total += cycles
+            if step.name == "wait_for_loads" or causes.get(step.source) == "loads":
+                waiting += cycles
+    return (waiting / total) ** workload.resident
