@@ -175,20 +175,26 @@ def interpret_triton_kernels() -> None:
     mlir.register_lowering(pallas_call.pallas_call_p, lower)
 
 
+@functools.cache
+def keep_kernels_own_lines() -> None:
+    """From now on, a kernel in a gradient rule has its own lines, and not the forward call's."""
+    trace_as_usual = mpmd.mpmd_map_tracing_context
+
+    @contextlib.contextmanager
+    def trace_with_own_lines(*meshes: Any) -> Iterator[None]:
+        state = source_info_util._source_info_context
+        unplaced = source_info_util.SourceInfo(None, state.context.name_stack)
+        with trace_as_usual(*meshes), mock.patch.object(state, "context", unplaced):
+            yield
+
+    mpmd.mpmd_map_tracing_context = trace_with_own_lines  # type: ignore[assignment]
+
+
 def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
     """From now on, while there is a substitute, GPU kernels lower to Python callbacks."""
 
     lower_as_usual = mlir._lowerings[mpmd.mpmd_map_p].rule
     lower_call_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
-    trace_as_usual = mpmd.mpmd_map_tracing_context
-
-    @contextlib.contextmanager
-    def trace_with_own_lines(*meshes: Any) -> Iterator[None]:
-        """Keeps a kernel's own source lines. In a gradient rule, JAX uses the forward call's."""
-        state = source_info_util._source_info_context
-        unplaced = source_info_util.SourceInfo(None, state.context.name_stack)
-        with trace_as_usual(*meshes), mock.patch.object(state, "context", unplaced):
-            yield
 
     def lower_launch(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         if not (substitute := substitute_now()):
@@ -218,7 +224,6 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
             ctx.set_tokens_out(ctx.tokens_in)
         return results
 
-    mpmd.mpmd_map_tracing_context = trace_with_own_lines  # type: ignore[assignment]
     mlir.register_lowering(mpmd.mpmd_map_p, lower_pallas_kernel)
     mlir.register_lowering(mosaic.mosaic_gpu_p, lower_launch, "cpu")
     mlir.register_lowering(pallas_call.pallas_call_p, lower_triton_kernel)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import cublas_times, xla_times
 from pallas_bench.codegen.products import Matmul
 from pallas_bench.predict import library, traffic, xla
 from pallas_bench.predict.library import (
@@ -25,6 +24,7 @@ from pallas_bench.predict.library import (
     Traffic,
 )
 from pallas_kernels.hardware import CARDS, Card
+from published import cublas_times, xla_times
 
 SEED = 0
 FITTED_MATMULS = 3000  # On each card.

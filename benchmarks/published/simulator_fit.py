@@ -9,23 +9,24 @@ point's kernel.
 import concurrent.futures
 import dataclasses
 import functools
+import gc
 import json
 import multiprocessing
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import tokamax_times
-from benchmarks.published.tokamax_times import Point
 from pallas_bench.codegen import launches
 from pallas_bench.predict import pallas, traffic, xla
 from pallas_bench.simulator import constants, timing, workload
 from pallas_bench.simulator.result import Buffer
 from pallas_kernels.hardware import CARDS
+from published import tokamax_times
+from published.tokamax_times import Point
 
 
 class Free(NamedTuple):
@@ -39,21 +40,18 @@ class Free(NamedTuple):
 
 FREE = {
     "issue_cycles": Free(1.1, 1, 1.5, 0.05),
-    "contention": Free(0.5, 0, 2, 0.25),
-    "mma_drag": Free(0.05, 0, 0.5, 0.05),
     "load_latency": Free(700, 450, 1500, 100),
     "hbm_share": Free(0.9, 0.8, 0.95, 0.01),
-    "block_gap": Free(400, 100, 1500, 100),
-    "drain_cycles": Free(1000, 0, 4000, 300),
-    "tmem_interval": Free(1500, 0, 3000, 150),
-    "launch_us": Free(1.5, 0.5, 4, 0.3),
-    "clock_share": Free(0.95, 0.8, 1, 0.02),
-    "throttle": Free(0.15, 0, 0.5, 0.05),
+    "warp_launch": Free(150, 20, 500, 20),
+    "drain_cycles": Free(600, 100, 3000, 200),
+    "tmem_interval": Free(1500, 100, 3000, 150),
+    "launch_us": Free(1.5, 0.5, 2.5, 0.3),
+    "throttle_exponent": Free(4, 1, 10, 0.6),
 }
 TYPICAL_ERROR = 0.05  # Larger errors count by their size, and not by its square.
 PRIOR_POINTS = 2  # A constant that is four steps from its prior costs as much as this many errors.
 
-type Values = Mapping[str, float]
+type Values = Mapping[str, Any]  # Constants, by name.
 
 
 class Prepared(NamedTuple):
@@ -97,7 +95,9 @@ def fit(folder: Path) -> str:
 
 def _fit_card(points: Sequence[Point], stored: Values, folder: Path) -> tuple[Values, Errors]:
     start = {name: stored[name] for name in FREE}
-    trials = [start, *(start | {name: start[name] + x.step} for name, x in FREE.items())]
+    # A constant that is stored as zero is for a feature that this generation lacks.
+    moved = [start | {name: start[name] + x.step * bool(start[name])} for name, x in FREE.items()]
+    trials = [start, *moved]
     logs = np.log(_simulate(points, [trials] * len(points), folder))
     measured = np.array([point.time_ms / 1e3 for point in points])
     residuals, slopes = logs[:, 0] - np.log(measured), logs[:, 1:] - logs[:, :1]
@@ -125,7 +125,10 @@ def solve(residuals: np.ndarray, slopes: np.ndarray, start: Values) -> Values:
     found = optimize.least_squares(
         errors, prior, bounds=(low, high), x_scale=step, loss="soft_l1", f_scale=TYPICAL_ERROR
     )
-    return dict(zip(FREE, found.x.tolist(), strict=True))
+    return {
+        name: value if start[name] else 0
+        for name, value in zip(FREE, found.x.tolist(), strict=True)
+    }
 
 
 def _simulate(
@@ -133,18 +136,20 @@ def _simulate(
 ) -> np.ndarray:
     """Returns the seconds of each point under each of its own trials."""
     spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=spawn) as pool:
+    with concurrent.futures.ProcessPoolExecutor(mp_context=spawn, initializer=gc.disable) as pool:
         return np.array(list(pool.map(functools.partial(_seconds, folder), points, trials)))
 
 
 def _seconds(folder: Path, point: Point, trials: Sequence[Values]) -> list[float]:
+    gc.collect(0)  # Only between points, since it would walk a trace again and again.
     prepared, stored = _prepared(point, folder), constants.for_card(CARDS[point.card])
-    tables = (dataclasses.replace(stored, **values) for values in trials)
-    return [
-        prepared.xla_seconds
-        + sum(calls * timing.time(work, table).seconds for calls, work in prepared.workloads)
-        for table in tables
-    ]
+
+    @functools.cache
+    def seconds(table: constants.Constants) -> float:
+        launched = (calls * timing.time(work, table).seconds for calls, work in prepared.workloads)
+        return prepared.xla_seconds + sum(launched)
+
+    return [seconds(dataclasses.replace(stored, **values)) for values in trials]
 
 
 def _prepared(point: Point, folder: Path) -> Prepared:
@@ -179,7 +184,7 @@ def _scaled_roofline(
 
 def _error_table(errors: Sequence[Errors]) -> str:
     lines = [
-        "| Card | Kernel held out | Points | Mean error | 95th percentile | Roofline: mean | 95th |",
+        "| Card | Kernel held out | Points | Mean error | 95th percentile | Roofline | Its 95th |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for card, kernels, measured, *predictions in errors:

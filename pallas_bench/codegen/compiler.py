@@ -77,6 +77,7 @@ def _devices(card: Card, count: int = 1) -> list[jax.Device]:
 @contextlib.contextmanager
 def tracing_for(card: Card) -> Iterator[None]:
     """Tells our kernels, Mosaic and kernels that count SMs which card they are for."""
+    compat.keep_kernels_own_lines()
     with (
         pk.target(card),
         compat.default_device(_devices(card)[0]),

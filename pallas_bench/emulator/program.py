@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 # Each slot is an array of 32 lanes: unsigned bits, or bools for a predicate. A write replaces the
 # array and never changes it, so that `mov` and constants need no copies. The type is not narrower
-# because a running `wgmma` puts placeholders in its accumulator's slots.
-type Registers = list[Any]
+# because a running `wgmma` puts placeholders in its accumulator's slots. The timing simulator
+# keeps only a few slots, in a dict.
+type Registers = list[Any] | dict[int, Any]
 type Lanes = np.ndarray  # 32 bools.
 
 

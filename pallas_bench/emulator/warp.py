@@ -10,7 +10,7 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.memory import POISON, Memory
 from pallas_bench.emulator.ordering import ORDERED, Access, Clock
-from pallas_bench.emulator.program import Compute, Lanes, Registers, Step, Wait
+from pallas_bench.emulator.program import Compute, Lanes, Step, Wait
 
 if TYPE_CHECKING:
     from pallas_bench.emulator.cluster import Block, Cluster
@@ -59,7 +59,7 @@ class Warp:
         # A relaxed atomic publishes what came before the last fence, and the next fence acquires
         # what it has seen.
         self.fenced, self.observed = self.cluster.new_clock(), self.cluster.new_clock()
-        self.registers: Registers = list(self.program.registers)
+        self.registers = list(self.program.registers)
         self.site = self.program.steps[0].site
         self.wait: Wait | None = READY  # None once it has exited.
         self.spinning = False  # Whether that wait is one that another cluster could end.
@@ -68,7 +68,7 @@ class Warp:
         self._pc = 0
         self._active = _lanes(index * WARP + LANE < math.prod(self.grid.launch.block))
         self._parked: dict[int, Lanes] = {}
-        self._polls: dict[int, tuple[int, Registers]] = {}
+        self._polls: dict[int, tuple[int, list[Any]]] = {}
 
     def access(self) -> Access:
         """Numbers an ordinary memory access that this warp is about to make."""

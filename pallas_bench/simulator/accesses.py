@@ -11,7 +11,7 @@ from pallas_bench.emulator.launch import WARP
 from pallas_bench.simulator.walk import Action, Registers, Walk
 
 L1_BYTES = 2**16  # Ordinary loads from a buffer of up to this size are taken to hit in L1.
-SAMPLED_EXECUTIONS = (0, 2, 17)
+SAMPLED_EXECUTIONS = (1, 3, 18)  # The addresses of only these are looked at.
 _ACCESS = re.compile(
     r"(ld|st|atom|red)\.(?!async|.*(param|const|local))|(ld|st)matrix|cp\.async\.c[ag]"
 )
@@ -100,14 +100,14 @@ def watcher(walk: Walk, index: int, pattern: Pattern) -> Action:
     matrices = re.search(r"matrix.*\.x(\d)", instruction.opcode)
 
     def watch(registers: Registers) -> None:
-        pattern.executions += 1
-        if pattern.executions - 1 not in SAMPLED_EXECUTIONS:
-            return
         active = enabled(registers)
         for limit in (read(registers) for read in limits):
             active = active & (~limit if limit.dtype == bool else limit > 0)
-        pattern.threads += WARP * np.count_nonzero(registers.active.reshape(-1, WARP).any(axis=1))
-        pattern.active_threads += np.count_nonzero(active)
+        pattern.threads += WARP * walk.warps_in(registers.active)
+        pattern.active_threads += int(np.count_nonzero(active))
+        pattern.executions += 1
+        if pattern.executions not in SAMPLED_EXECUTIONS:
+            return
         first = active.argmax() // WARP * WARP
         lanes = np.flatnonzero(active[first : first + (8 * int(matrices[1]) if matrices else WARP)])
         for nth, read in enumerate(readers if lanes.size else ()):

@@ -63,6 +63,7 @@ class Burst:
       waits: The scoreboards of the global loads that it must wait for before it starts.
       cycles: How long it takes if nothing else runs on the SM.
       stalls: The sum of its stall counts. The rest of `cycles` is waiting for results and pipes.
+      spilled: The bytes of its spills that push others out of L1.
       pipes: The cycles for which it occupies each of its scheduler's pipes.
       sites: How many of its instructions each source line has.
     """
@@ -70,7 +71,10 @@ class Burst:
     waits: list[int]
     cycles: float = 0
     stalls: int = 0
-    pipes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    spilled: float = 0
+    pipes: dict[str, float] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(float)
+    )
     accesses: list[Access] = dataclasses.field(default_factory=list)
     sites: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -153,7 +157,7 @@ def _copies(
     anything = [(flow.at_line(x.line), x.opcode) for x in instructions]
     accesses = [pair for pair in anything if pair[1].partition(".")[0] in _ACCESSES]
     events = [(index, "") for found in anchors for index in found.values()]
-    copies = {}
+    copies: dict[int | None, int] = {}
     for witnesses in (anything, accesses, events):
         repeats = collections.defaultdict(list)
         for (index, _), count in collections.Counter(witnesses).items():
@@ -199,6 +203,7 @@ class Scheduler:
         self.flow, self.card, self.constants = flow, card, constants
         self.spill_misses = spill_misses
         self.now = 0.0
+        self.kept: set[tuple[int, int]] = set()  # The reuse cache, as slots and registers.
         self.ready = [0.0] * sass.SCOREBOARDS
         self.free: dict[str, float] = collections.defaultdict(float)  # When each pipe is.
         self.loading: set[int] = set()  # The scoreboards that a global load holds.
@@ -223,11 +228,13 @@ class Scheduler:
         if mnemonic in _FLOAT64:
             raise NotSimulated(f"it has no model of float64 arithmetic ({site})")
         burst.sites[site] += 1
-        burst.stalls += instruction.stall
-        burst.pipes["issue"] += 1
+        reading = self._reading_cycles(mnemonic, instruction)
+        burst.stalls += (stall := max(instruction.stall, reading))
+        burst.pipes["issue"] += reading
         pipe, cycles, latency = self._cost(mnemonic, instruction)
         if access := self._access(mnemonic, instruction, source):
             burst.accesses.append(access)
+            burst.spilled += access.size * self.spill_misses * (mnemonic == "STL")
             pipe, cycles = "L1", max(1, access.size / SMEM_BYTES_PER_CYCLE)
             if access.kind == "load" and instruction.signals is not None:
                 self.loading.add(instruction.signals)
@@ -241,7 +248,25 @@ class Scheduler:
             self.now = max(self.now, begins - QUEUE_CYCLES)
             done = begins + cycles + latency
             self.ready[instruction.signals] = max(self.ready[instruction.signals], done)
-        self.now += instruction.stall
+        self.now += stall
+
+    def _reading_cycles(self, mnemonic: str, instruction: sass.Instruction) -> int:
+        """Returns the cycles that an arithmetic instruction takes to read its registers.
+
+        The register file has an even and an odd bank, and each gives one operand a cycle. An
+        operand marked `.reuse` is kept for the next instruction. This is from Huerta et al.,
+        "Analyzing Modern NVIDIA GPU cores".
+        """
+        kept, self.kept, banks = self.kept, set(), [0, 0]
+        if mnemonic not in _FLOAT32:
+            return 1
+        for slot, operand in enumerate(instruction.operands.split(",")[1:]):
+            if register := re.search(r"\bR(\d+)", operand):
+                key = slot, int(register[1])
+                banks[key[1] % 2] += key not in kept
+                if ".reuse" in operand:
+                    self.kept.add(key)
+        return max(1, *banks)
 
     def _cost(self, mnemonic: str, instruction: sass.Instruction) -> tuple[str, float, float]:
         """Returns an instruction's pipe, the cycles for which it holds it, and its latency."""

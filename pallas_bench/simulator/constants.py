@@ -31,23 +31,19 @@ class Constants:
       mma_latency: From an asynchronous MMA's last cycle on the tensor core to its result.
       mma_queue: How many of its asynchronous MMAs may be unfinished when a warp goes on.
       mma_sync_share: The share of the tensor cores' peak rate that `mma.sync` can reach.
-      mma_drag: How much longer other instructions take while a `wgmma` uses the register file.
       issue_cycles: What issuing an instruction takes, with the register conflicts and the misses
         of the instruction cache that stall counts leave out.
-      contention: How much of the time that a warp needs a pipe it loses, if another warp is
-        using that pipe all the time.
       load_latency: From a request for global memory to its first bytes, if they come from HBM.
       l2_latency: The same, if they come from L2.
       load_bytes_per_cycle: The most that one SM can receive from L2.
       store_bytes_per_cycle: The most that one SM can send to L2.
       l2_share: The share of L2 that holds distinct data. Each of its halves caches the other's.
       hbm_share: The share of the datasheet's bandwidth that kernels reach.
-      block_gap: From the end of a block to the start of the next one in its place.
+      warp_launch: From the end of a block to the start of the next in its place, for each warp.
       drain_cycles: What is added to that if the block has stored, until its stores have landed.
       tmem_interval: The least time between two blocks' starts, if they allocate tensor memory.
       launch_us: The microseconds of a launch in which no block runs.
-      clock_share: The clock that kernels run at, over the highest.
-      throttle: How much longer a cycle is, under the power limit, with tensor cores at peak.
+      throttle_exponent: How steeply the power limit lowers the clock as the tensor cores get busy.
     """
 
     smem_latency: float
@@ -59,21 +55,18 @@ class Constants:
     mma_latency: float
     mma_queue: int
     mma_sync_share: float
-    mma_drag: float
     issue_cycles: float
-    contention: float
     load_latency: float
     l2_latency: float
     load_bytes_per_cycle: float
     store_bytes_per_cycle: float
     l2_share: float
     hbm_share: float
-    block_gap: float
+    warp_launch: float
     drain_cycles: float
     tmem_interval: float
     launch_us: float
-    clock_share: float
-    throttle: float
+    throttle_exponent: float
 
 
 @functools.cache
@@ -97,7 +90,7 @@ def spread(card: Card) -> Spread:
     """Returns a card's own spread. If no times are published for it, it gets a wider one."""
     table = stored_table()
     if own := table[card.arch.family]["spreads"].get(card.name):
-        return Spread(*own, checked=True)
+        return Spread(own[0], own[1], checked=True)
     known = [x for generation in table.values() for x in generation["spreads"].values()]
     low, high = min(x[0] for x in known), max(x[1] for x in known)
     return Spread(low / UNCHECKED_WIDENING, high * UNCHECKED_WIDENING, checked=False)

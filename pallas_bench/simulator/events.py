@@ -48,9 +48,15 @@ class Rule(NamedTuple):
     events: Callable[..., list[Event]]
 
 
-def rule_for(instruction: ptx.Instruction, launch: Launch) -> Rule | None:
-    """Returns None for an instruction that costs only what its machine code does."""
+def rule_for(instruction: ptx.Instruction, launch: Launch, serialized: bool) -> Rule | None:
+    """Returns None for an instruction that costs only what its machine code does.
+
+    Args:
+      serialized: Whether ptxas has put a wait after every `wgmma`.
+    """
     opcode = instruction.opcode
+    if opcode.startswith("wgmma.mma_async") and not _UNMODELLED.match(opcode):
+        return _wgmma(instruction, serialized)
     if _UNMODELLED.match(opcode):
         raise NotSimulated(f"it has no model of `{opcode}` ({instruction.site})")
     for pattern, make in _RULES.items():
@@ -67,14 +73,15 @@ def _pending(instruction: ptx.Instruction) -> int:
     return int(instruction.operands[0], 0)
 
 
-def _wgmma(instruction: ptx.Instruction, launch: Launch) -> Rule:
+def _wgmma(instruction: ptx.Instruction, serialized: bool) -> Rule:
     n = int(re.findall(r"\.m64n(\d+)", instruction.opcode)[0])
     rows = n if instruction.operands[1].startswith("{") else n + 64
 
     def events(by: Issuer) -> list[Event]:
         # A warpgroup reads its operands once, so each part of it pays its share.
         smem_bytes = rows * MMA_K_BYTES * by.threads / (4 * WARP)
-        return [("mma", n / 2, smem_bytes / SMEM_BYTES_PER_CYCLE)]
+        wait: list[Event] = [("commit", "mma"), ("wait_group", "mma", 0)] if serialized else []
+        return [("mma", n / 2, smem_bytes / SMEM_BYTES_PER_CYCLE), *wait]
 
     return Rule("tensor cores", ("HGMMA", "IGMMA", "QGMMA"), (), events)
 
@@ -224,7 +231,6 @@ def _try_cancel(instruction: ptx.Instruction, launch: Launch) -> Rule:
 
 
 _RULES: dict[str, Callable[[ptx.Instruction, Launch], Rule | None]] = {
-    r"wgmma\.mma_async": _wgmma,
     r"wgmma\.commit": lambda x, _: _fixed("tensor cores", (), ("commit", "mma")),
     r"wgmma\.wait": lambda x, _: _fixed(
         "tensor cores", ("WARPGROUP.DEPBAR",), ("wait_group", "mma", _pending(x))

@@ -1,6 +1,7 @@
 """Says where a simulated launch's time goes."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +16,7 @@ from pallas_bench.simulator.trace import Group, Trace
 
 BINDING_SHARE = 0.75  # A resource that is busy for less of the time is not what binds.
 _RESOURCES = {
-    "tensor cores": ("tensor", "async tensor"),
+    "tensor cores": ("tensor",),
     "instructions": ("issue", "alu", "fma"),
     "special functions": ("special",),
     "shared memory": ("shared memory",),
@@ -24,7 +25,6 @@ _RESOURCES = {
 _LIMITS = {
     "loads": "load latency",
     "stores": "stores",
-    "tensor cores": "tensor cores",
     "its own instructions": "instructions",
     "other warps": "barriers",
 }
@@ -48,53 +48,58 @@ def limit(shares: Mapping[str, float], roles: Sequence[Role], launch_share: floa
     busiest = max(shares, key=lambda name: shares[name] * (1.1 if name == "tensor cores" else 1))
     if shares[busiest] >= BINDING_SHARE or not roles:
         return busiest
-    by_cause: collections.Counter[str] = collections.Counter()
+    by_cause: dict[str, float] = collections.defaultdict(float)
     for stall in roles[0].stalls:
-        by_cause[stall.cause] += stall.share
-    # Warps that wait for tensor cores with time to spare are held up by something else first.
-    del by_cause["tensor cores"]
-    return _LIMITS[by_cause.most_common(1)[0][0]] if by_cause else busiest
+        # Warps that wait for tensor cores with time to spare are held up by something else first.
+        if stall.cause != "tensor cores":
+            by_cause[stall.cause] += stall.share
+    return _LIMITS[max(by_cause, key=by_cause.__getitem__)] if by_cause else busiest
 
 
 def roles(replay: Replay, sites: Mapping[int, str], causes: Mapping[int, str]) -> list[Role]:
-    """Adds up the time of the first block's warps, by what they do. Those with MMAs come first."""
-    spent: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
+    """Adds up the time of a block's warps, by the job that they do. Those with MMAs come first."""
+    spent: dict[str, dict[tuple[str, str], float]] = {}
     numbers = collections.defaultdict(set)
-    jobs: dict[Group, str] = {}
+    job_of = functools.cache(_job)
+
+    @functools.cache
+    def cause_and_site(name: str, source: int | Burst) -> tuple[str, str]:
+        if isinstance(source, Burst):
+            return _cause_of(name, source), source.sites.most_common(1)[0][0]
+        return replay.causes.get(source, causes[source]), sites[source]
+
     for warps in (x for cluster in replay.started for x in cluster.warps if x.rank == 0):
-        group = warps.group
-        job = jobs.get(group) or jobs.setdefault(group, _job(group))
+        job = job_of(group := warps.group)
         numbers[job].update(group.warps)
+        own = spent.setdefault(job, collections.defaultdict(float))
         for step, cycles in zip(group.steps, np.diff(warps.times).tolist(), strict=False):
-            spent[job][step.name, step.source] += cycles * len(group.warps)
+            own[cause_and_site(step.name, step.source)] += cycles * len(group.warps)
+    totals = {job: sum(own.values()) for job, own in spent.items()}
     found = []
-    for job in sorted(spent, key=lambda job: ("MMA" not in job, -spent[job].total())):
-        if (total := spent[job].total()) < 0.02 * max(x.total() for x in spent.values()):
-            continue  # Warps that end at once.
-        shares: collections.Counter[tuple[str, str]] = collections.Counter()
-        for (name, source), cycles in spent[job].items():
-            if isinstance(source, Burst):
-                key = _cause_of(name, source), source.sites.most_common(1)[0][0]
-            else:
-                key = replay.causes.get(source, causes[source]), sites[source]
-            shares[key] += cycles / total
-        stalls = [Stall(*key, share) for key, share in shares.most_common() if share]
-        found.append(Role(f"{_warp_names(numbers[job])} ({job})", stalls))
+    for job in sorted(spent, key=lambda job: (job != "MMA", -totals[job])):
+        if totals[job] > 0.02 * max(totals.values()):  # This leaves out warps that end at once.
+            stalls = [Stall(*key, x / totals[job]) for key, x in spent[job].items() if x]
+            stalls.sort(key=lambda stall: -stall.share)
+            found.append(Role(f"{_warp_names(numbers[job])} ({job})", stalls))
     return found
 
 
 def _cause_of(name: str, burst: Burst) -> str:
     if name == "wait_for_loads":
         return "loads"
-    return "tensor cores" if burst.pipes["tensor"] > burst.cycles / 2 else "its own instructions"
+    return (
+        "tensor cores"
+        if burst.pipes.get("tensor", 0) > burst.cycles / 2
+        else "its own instructions"
+    )
 
 
 def _job(group: Group) -> str:
     names = {step.name for step in group.steps}
     bursts = {step.source for step in group.steps if isinstance(step.source, Burst)}
-    if "mma" in names or any(burst.pipes["tensor"] for burst in bursts):
+    if "mma" in names or any("tensor" in burst.pipes for burst in bursts):
         return "MMA"
-    return "loads" if "bulk_load" in names else "compute"
+    return "loads" if "bulk_load" in names else "no MMA"
 
 
 def _warp_names(numbers: set[int]) -> str:

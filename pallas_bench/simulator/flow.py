@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import heapq
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from pallas_bench.emulator import ptx
 from pallas_bench.simulator.result import NotSimulated
@@ -14,6 +14,7 @@ from pallas_bench.simulator.result import NotSimulated
 type Register = tuple[ptx.Scope, str]
 
 _NAME = re.compile(r"[%A-Za-z_][\w$]*")
+_LANE = re.compile(r"%(tid|lane)")
 _ENDS = ("ret", "exit", "trap")
 _NO_RESULT = re.compile(r"bra|brx|nanosleep|call|tcgen05\.dealloc|bar(rier)?\.(?!.*red)")
 # Another block writes what these read, so a loop that tests their result is waiting for it.
@@ -82,13 +83,13 @@ class Flow:
         """Returns the first instruction that is on this line of the PTX, or after it."""
         return min(bisect.bisect_left(self._lines, line), len(self._lines) - 1)
 
-    def slice(self, registers: Iterable[Register]) -> set[int]:
+    def slice(self, registers: Iterable[Register], stop_at: tuple[str, ...] = ()) -> set[int]:
         """Returns the instructions whose results these registers may depend on."""
         seen = set(registers)
         pending, found = list(seen), set()
         while pending:
             for index in self._writers[pending.pop()]:
-                if index not in found:
+                if index not in found and not self.instructions[index].opcode.startswith(stop_at):
                     found.add(index)
                     pending += (new := self._inputs(index) - seen)
                     seen |= new
@@ -109,6 +110,16 @@ class Flow:
         found = self.slice(set().union(*map(self._condition, self._branching())))
         self.require_known(found, "its branches")
         return found
+
+    @functools.cached_property
+    def loops_depend_on_lane(self) -> bool:
+        """Whether the lanes of a warp may go round a loop different numbers of times."""
+        back_edges = [(x, to) for x, b in enumerate(self.blocks) for to in b.successors if to <= x]
+        ends = (self.blocks[number] for edge in back_edges for number in edge)
+        conditions = set().union(*(self._condition(x) for x in ends if len(x.successors) > 1))
+        # Mosaic gives a warp's number to all its lanes with a shuffle.
+        sources = self.slice(conditions, stop_at=("shfl.sync.idx",))
+        return any(_LANE.search("".join(self.instructions[i].operands)) for i in sources)
 
     @functools.cached_property
     def block_of(self) -> dict[int, int]:
@@ -240,7 +251,8 @@ class Flow:
                     break
                 chain.append(targets[0])
             pending += targets
-        graph = {start: self._next[chain[-1]] for start, chain in chains.items()} | {end: []}
+        graph = {start: self._next[chain[-1]] for start, chain in chains.items()}
+        graph[end] = []
         order = [start for start in _reconvergent_order(graph) if start != end]
         numbers = {start: number for number, start in enumerate([*order, end])}
         return [Block(chains[start], [numbers[x] for x in graph[start]]) for start in order]
@@ -270,7 +282,7 @@ def _reconvergent_order(graph: dict[int, list[int]]) -> list[int]:
     return _reverse_postorder({x: sorted(graph[x], key=depth.__getitem__) for x in graph})
 
 
-def _reverse_postorder(graph: dict[int, Sequence[int]] | dict[int, list[int]]) -> list[int]:
+def _reverse_postorder(graph: dict[int, list[int]]) -> list[int]:
     finished, seen, path = [], {0}, [(0, iter(graph[0]))]
     while path:
         node, successors = path[-1]

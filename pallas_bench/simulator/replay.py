@@ -19,7 +19,6 @@ from pallas_bench.simulator.constants import SCHEDULERS, SMEM_BYTES_PER_CYCLE, C
 from pallas_bench.simulator.result import NotSimulated
 from pallas_bench.simulator.trace import Group
 
-
 # SMs do not all load at once, so one that has been idle may use the bandwidth that it has left
 # unused in this many cycles. That is about the time in which their tiles drift apart.
 BANDWIDTH_WINDOW = 4000
@@ -49,14 +48,6 @@ class _Queues:
     def __init__(self) -> None:
         self.free: dict[str, float] = collections.defaultdict(float)
         self.worked: dict[str, float] = collections.defaultdict(float)
-        self._claims: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
-
-    def share(self, name: str, now: float, cycles: float, duration: float) -> float:
-        """Spreads work over a time. Returns how many of its cycles meet other warps' work."""
-        claims = self._claims[name] = [claim for claim in self._claims[name] if claim[0] > now]
-        density = sum(each * min(1, (end - now) / duration) for end, each in claims)
-        claims.append((now + duration, cycles / duration))
-        return cycles * min(1, density)
 
     def use(self, name: str, now: float, cycles: float) -> float:
         """Queues work, and returns when it ends."""
@@ -96,6 +87,7 @@ class Cluster:
         self.running: collections.Counter[int] = collections.Counter()  # Warps, by rank.
         for group in groups:
             self.running[group.rank] += len(group.warps)
+        self.gap = self.running[0] * replay.constants.warp_launch  # Until the next one starts.
         self.warps = [Warps(replay, self, group) for group in groups]
 
 
@@ -134,10 +126,16 @@ class Replay:
         while self.agenda and not self.stopped:
             self.now, _, action, arguments = heapq.heappop(self.agenda)
             action(self.now, *arguments)
-        if self.cut_short:
+        if not self.stopped and any(cluster.end is None for cluster in self.started):
+            # A lead may be left waiting for warps whose trace was cut, but only near its own end.
+            near_the_end = (2 * len(x.times) > len(x.group.steps) for x in self.leads)
+            if not (self.cut_short and any(near_the_end)):
+                raise NotSimulated("its warps wait for each other, and the replay cannot go on")
             self.stopped = True
-        elif not self.stopped and any(cluster.end is None for cluster in self.started):
-            raise NotSimulated("its warps wait for each other in a way that the replay cannot end")
+
+    @property
+    def leads(self) -> list["Warps"]:
+        return [x for cluster in self.started for x in cluster.warps if x.group.leads]
 
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self.agenda, (time, next(self._order), action, arguments))
@@ -167,7 +165,7 @@ class Replay:
         return warps.sm.use("stores", now, moved / self.constants.store_bytes_per_cycle)
 
     def cost(self, burst: Burst) -> _Cost:
-        l1_cycles, stored = 0.0, 0.0
+        l1_cycles, stored = 0.0, burst.spilled
         loads: dict[int | None, float] = collections.defaultdict(float)
         for access in burst.accesses:
             passes, moved = max(1, access.size / SMEM_BYTES_PER_CYCLE), float(access.size)
@@ -182,8 +180,9 @@ class Replay:
             elif access.kind != "shared" and moved:
                 scoreboard = None if access.kind == "copy" else access.scoreboard
                 loads[scoreboard] += moved
-        pipes = {**burst.pipes, "issue": burst.pipes["issue"] * self.constants.issue_cycles}
-        cycles = max(burst.cycles, burst.stalls + pipes["issue"] - burst.pipes["issue"])
+        slip = burst.sites.total() * (self.constants.issue_cycles - 1)
+        pipes = {**burst.pipes, "issue": burst.pipes["issue"] + slip}
+        cycles = max(burst.cycles, burst.stalls + slip)
         self.costs[burst] = cost = _Cost(cycles, pipes, l1_cycles, loads, stored)
         return cost
 
@@ -202,7 +201,8 @@ class Warps:
         self.constants, self.count, self.rank = replay.constants, len(group.warps), group.rank
         self.sm = replay.sms[group.rank]
         # Each warp of a group has its own scheduler, and the last one's stands for them all.
-        number = cluster.slot * cluster.running[group.rank] + group.warps[-1]
+        # Blocks of fewer than four warps take the schedulers in turn.
+        number = cluster.slot * min(SCHEDULERS, cluster.running[group.rank]) + group.warps[-1]
         self.scheduler = replay.schedulers[group.rank][number % SCHEDULERS]
         self.times: list[float] = []
         self.loaded: dict[int | None, float] = collections.defaultdict(float)  # By scoreboard.
@@ -238,25 +238,18 @@ class Warps:
             self._check_meeting(now, key)
         if not cluster.running.total():
             cluster.end = now + self.constants.drain_cycles * cluster.has_stored
-            replay.start_next(cluster.slot, cluster.end + self.constants.block_gap)
+            replay.start_next(cluster.slot, cluster.end + cluster.gap)
 
     def burst(self, now: float, burst: Burst) -> float:
         replay, scheduler = self.replay, self.scheduler
         duration, pipes, l1_cycles, loads, stored = replay.costs.get(burst) or replay.cost(burst)
-        drag = 1 + self.constants.mma_drag if scheduler.free["async tensor"] > now else 1
-        end, duration, collisions = now, duration * drag, 0.0
+        end = now + duration
         for pipe, cycles in pipes.items():
-            collisions += scheduler.share(pipe, now, cycles, duration)
             end = max(end, scheduler.use(pipe, now, cycles))
         if l1_cycles:
-            cycles = l1_cycles * self.count
-            # The group's own warps meet each other too.
-            collisions += l1_cycles * min(1, (cycles - l1_cycles) / duration)
-            collisions += self.sm.share("L1", now, cycles, duration)
             # Threads' accesses are not held up by the queued MMAs, but they do hold those up.
-            self.sm.use("shared memory", now, cycles)
-            end = max(end, self.sm.use("L1", now, cycles))
-        end = max(end, now + duration + collisions * self.constants.contention)
+            self.sm.use("shared memory", now, l1_cycles * self.count)
+            end = max(end, self.sm.use("L1", now, l1_cycles * self.count))
         for scoreboard, moved in loads.items():
             done = max(end, replay.load(now, moved * self.count, [self.rank]))
             self.loaded[scoreboard] = done
@@ -271,10 +264,8 @@ class Warps:
 
     def mma(self, now: float, cycles: float, smem_cycles: float) -> float:
         scheduler = self.scheduler
-        end = scheduler.use("async tensor", now, cycles)
-        scheduler.free["async tensor"] = end = max(
-            end, self.sm.use("shared memory", now, smem_cycles)
-        )
+        end = scheduler.use("tensor", now, cycles)
+        scheduler.free["tensor"] = end = max(end, self.sm.use("shared memory", now, smem_cycles))
         self.mma_ends.append(end)
         self.latest["mma"] = end + self.constants.mma_latency
         return max(now, self.mma_ends[0]) if len(self.mma_ends) == self.mma_ends.maxlen else now

@@ -21,6 +21,7 @@ _TOKEN = re.compile(
     r"\s*/\* 0x\w{16} \*/\s*/\* 0x(?P<high>\w{16}) \*/",
     re.MULTILINE,
 )
+_ESSENTIAL = re.compile(r"MMA|^STG|^UTMASTG")  # No code for a rare case has these.
 _JUMPS = ("BRA", "BRX", "JMP", "EXIT", "RET", "BPT")
 
 
@@ -67,6 +68,8 @@ def basic_blocks(listing: str) -> list[list[Instruction]]:
     while pending:
         pending += (new := set(successors[pending.pop()]) - reached - {len(instructions)})
         reached |= new
+    if any(_ESSENTIAL.search(x.opcode) for at, x in enumerate(instructions) if at not in reached):
+        raise NotSimulated("it cannot follow the branches of its machine code")
     starts = {x for i in reached if successors[i] != [i + 1] for x in (i + 1, *successors[i])}
     blocks: list[list[Instruction]] = [[]]
     for index in sorted(reached):
@@ -105,10 +108,9 @@ def _parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
 def _successors(instructions: list[Instruction], index: int, labels: dict[str, int]) -> list[int]:
     instruction = instructions[index]
     targets = [labels[x] for x in re.findall(r"\.L_x_\d+", instruction.operands) if x in labels]
-    # On Ampere, ptxas may leave a loop by a call to a local label, which never returns.
-    if not (
-        instruction.opcode.startswith(_JUMPS) or (instruction.opcode[:4] == "CALL" and targets)
-    ):
+    # On Ampere, ptxas may leave a loop by a guarded call, which never returns.
+    leaves_loop = instruction.opcode.startswith("CALL") and instruction.guarded and targets
+    if not (instruction.opcode.startswith(_JUMPS) or leaves_loop):
         return [index + 1]
     conditional = instruction.guarded or re.match(r"!?U?P\d|~?UR", instruction.operands)
     if not conditional or instruction.opcode.startswith("BRX"):
@@ -124,4 +126,4 @@ def _successors(instructions: list[Instruction], index: int, labels: dict[str, i
 
 def _calls_a_slow_path(block: list[Instruction]) -> bool:
     """Whether a block only sets up a call, as for a division of subnormal or 64-bit numbers."""
-    return len(block) < 16 and any(x.opcode[:4] == "CALL" and "$" in x.operands for x in block)
+    return len(block) < 16 and any(x.opcode.startswith("CALL") and not x.guarded for x in block)

@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 
 from pallas_bench.simulator import explain
-from pallas_bench.simulator.constants import Constants
-from pallas_bench.simulator.replay import Memory, Replay, Warps
+from pallas_bench.simulator.constants import Constants, flops_per_cycle
+from pallas_bench.simulator.replay import Memory, Replay
 from pallas_bench.simulator.workload import Workload
+
+CUBLAS_TENSOR_SHARE = 0.95  # How busy its best large matmuls are taken to keep the tensor cores.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Timing:
 
 def time(workload: Workload, table: Constants) -> Timing:
     card, share, moved = workload.card, workload.share, workload.traffic
-    hertz = card.boost_ghz * 1e9 * table.clock_share
+    hertz = card.boost_ghz * 1e9
     hbm_cycles = moved.hbm * hertz / (table.hbm_share * card.datasheet_gbps * 1e9)
     l2_cycles_per_byte = hertz / (card.l2_gbps * 1e9)
     memory = Memory(
@@ -50,8 +52,9 @@ def time(workload: Workload, table: Constants) -> Timing:
     mean_over_busiest = len(replay.sms) / (share.of_launch * card.sms)
     tensor_share = min(1, on_sm["tensor cores"] * mean_over_busiest / cycles)
     # The power limit slows the SMs' clock. That does not lengthen their waits for memory.
-    slowdown = 1 + table.throttle * tensor_share
-    running = max(cycles * (1 + (slowdown - 1) * (1 - _waiting_for_loads(workload, replay))), 1)
+    slowdown = _slowdown(workload, table, tensor_share)
+    clocked = max(1 - _waiting_for_loads(workload, replay), min(1, on_sm["tensor cores"] / cycles))
+    running = cycles * (1 + (slowdown - 1) * clocked)
     on_sm = {name: min(running, value * slowdown) for name, value in on_sm.items()}
 
     total = running + table.launch_us * 1e-6 * hertz
@@ -64,14 +67,24 @@ def time(workload: Workload, table: Constants) -> Timing:
     )
 
 
-def _leads(replay: Replay) -> list[Warps]:
-    return [warps for cluster in replay.started for warps in cluster.warps if warps.group.leads]
+def _slowdown(workload: Workload, table: Constants, tensor_share: float) -> float:
+    """Returns how much longer a cycle is when the tensor cores are this busy.
+
+    The curve passes through cuBLAS's best: the card's sustained rate, at `CUBLAS_TENSOR_SHARE`.
+    With its form, fewer cycles for the same MMAs never take longer.
+    """
+    card = workload.card
+    peak_tflops = flops_per_cycle(card) * card.sms * card.boost_ghz / 1e3
+    at_best = max(1, CUBLAS_TENSOR_SHARE * peak_tflops / card.sustained_tflops)
+    load = tensor_share * (table.mma_sync_share if workload.uses_mma_sync else 1)
+    power = table.throttle_exponent
+    return (1 + (at_best**power - 1) * (load / CUBLAS_TENSOR_SHARE) ** power) ** (1 / power)
 
 
 def _spent(workload: Workload, replay: Replay) -> tuple[np.ndarray, np.ndarray]:
     """Returns the cycles that the leads spent in each basic block, and how often they ran it."""
     spent, runs = np.zeros((2, len(workload.block_cycles)))
-    for lead in _leads(replay):
+    for lead in replay.leads:
         blocks, starts = np.array(lead.group.path).T
         edges = np.append(starts, len(lead.group.steps))
         durations = np.diff(np.array(lead.times)[edges[edges < len(lead.times)]])
@@ -84,13 +97,13 @@ def _extrapolated(workload: Workload, replay: Replay, table: Constants) -> float
     """Returns the cycles for all the SM's work, from the lead's mean time in each basic block."""
     spent, runs = _spent(workload, replay)
     mean = np.where(runs > 0, spent / np.maximum(runs, 1), workload.block_cycles)
-    tails = [x.cluster.end - x.times[-1] for x in _leads(replay) if x.cluster.end is not None]
+    tails = [x.cluster.end - x.times[-1] for x in replay.leads if x.cluster.end is not None]
     tail = float(np.mean(tails)) if tails else table.drain_cycles
-    share = workload.share
-    total = share.counts[workload.lead] @ mean + share.clusters * table.block_gap
+    share, gap = workload.share, replay.started[0].gap
+    total = share.counts[workload.lead] @ mean + share.clusters * gap
     total += share.working_clusters * tail
     # The replay too ends at the last warp's exit, since `launch_us` covers what follows.
-    return total / workload.resident - table.block_gap - min(tail, table.drain_cycles)
+    return total / workload.resident - gap - min(tail, table.drain_cycles)
 
 
 def _replayed_share(workload: Workload, replay: Replay) -> float:
@@ -103,7 +116,7 @@ def _replayed_share(workload: Workload, replay: Replay) -> float:
 def _waiting_for_loads(workload: Workload, replay: Replay) -> float:
     """Returns the share of the time in which all of the SM's leads wait for loads at once."""
     causes, waiting, total = workload.causes | replay.causes, 0.0, 1.0
-    for lead in _leads(replay):
+    for lead in replay.leads:
         for step, cycles in zip(lead.group.steps, np.diff(lead.times).tolist(), strict=False):
             total += cycles
             if step.name == "wait_for_loads" or causes.get(step.source) == "loads":

@@ -69,7 +69,7 @@ def split_into_groups(kernel: Kernel, counts: np.ndarray) -> list[Group]:
 
 def record(
     kernel: Kernel,
-    numbers: Sequence[int],
+    numbers: np.ndarray,
     clusters: list[list[Group]],
     rules: Mapping[int, Rule],
     placed: Placed,

@@ -43,7 +43,9 @@ def estimate(
     loaded = float(sum(moved[index] for index in loads))
     stored = float(sum(moved.values())) - loaded
     footprint = sum(buffer.bytes for buffer in kernel.buffers)
-    lost = float(chance_of_eviction(footprint, capacity)) if warm else 1
+    # The share of the arrays that L2 has lost since the call before. It falls off more slowly than
+    # `chance_of_eviction`, since a line that one SM reads need not be in both halves of L2.
+    lost = 1 - (capacity / max(footprint, capacity)) ** 2 if warm else 1
     hbm = min(stored, footprint)
     if loaded and lost:
         listing = _Listing(kernel, census, trace, loads, wave)
@@ -57,27 +59,34 @@ def _is_load(kernel: Kernel, trace: Trace, index: int) -> bool:
     return not events.is_store(kernel.flow.instructions[index])
 
 
-def chance_of_eviction(distance: float | np.ndarray, capacity: float) -> np.ndarray:
+def chance_of_eviction(distance: np.ndarray, capacity: float) -> np.ndarray:
     """Returns how likely a line is to be gone after this many other bytes have come in.
 
     L2 does not evict in strict order, so some lines outlast more bytes than it holds.
     """
-    return 1 - (capacity / np.maximum(distance, capacity)) ** 2
+    return 1 - (capacity / np.maximum(distance, capacity)) ** 3
 
 
-def misses(tiles: np.ndarray, sizes: np.ndarray, capacity: float) -> np.ndarray:
+def misses(tiles: np.ndarray, sizes: np.ndarray, capacity: float, stores: float = 0) -> np.ndarray:
     """Returns the chance that each of a sequence of loads misses, in a cache of this many bytes.
 
-    The first load of a tile misses. Each round adds those that the misses so far push out.
+    A tile's first load misses. For a later one, what counts is how many distinct bytes came in
+    between. That is estimated from how soon tiles come back, as in Eklöv and Hagersten's StatStack.
+
+    Args:
+      stores: How many bytes are written for each one that is loaded.
     """
     order = np.argsort(tiles, kind="stable")
     repeated = tiles[order[1:]] == tiles[order[:-1]]
     later, earlier = order[1:][repeated], order[:-1][repeated]
+    loaded = np.cumsum(sizes)
+    by_gap = np.argsort(gaps := loaded[later] - loaded[earlier])
+    gaps, later = gaps[by_gap], later[by_gap]
+    # A load adds distinct bytes to a gap if its own tile has been away for longer than that.
+    away_longer = 1 - (np.cumsum(sizes[later]) - sizes[later]) / loaded[-1]
+    distinct = np.cumsum(np.diff(gaps, prepend=0) * away_longer)
     missing = np.ones(len(tiles))
-    missing[later] = 0
-    for _ in range(4):
-        filled = np.cumsum(sizes * missing)
-        missing[later] = chance_of_eviction(filled[later] - filled[earlier], capacity)
+    missing[later] = chance_of_eviction(distinct + stores * gaps, capacity)
     return missing
 
 
@@ -102,13 +111,17 @@ class _Listing:
         wave = int(wave / np.mean(work >= work.max() / 100))
         clusters = np.arange(min(kernel.launched, WAVES * wave, max(1, most)))
         self.walk = Walk(kernel, clusters, flow.control, wanted, whole_warps)
-        self.start = np.repeat(clusters // wave, kernel.cluster_warps)
+        # The first wave starts together. Later blocks start one by one, as places come free.
+        self.staggered = kernel.launched > 2 * wave
+        starts = clusters / wave if self.staggered else clusters // wave
+        self.start = np.repeat(starts, kernel.cluster_warps)
 
         # A warp's progress through its wave is the share of its loads that it has issued.
         planned = (census.counts @ loads_in).max(axis=0)
         self.planned = np.tile(planned, len(clusters)) + 1
         self.issued = np.zeros(self.walk.warps, np.int64)
-        affordable = census.counts.max() * MAX_LOADS / self.planned.sum()
+        self.longest_loop = int(census.counts[..., loads_in > 0].max())
+        affordable = self.longest_loop * MAX_LOADS / self.planned.sum()
         self.most_trips = int(np.clip(affordable, 32, MAX_TRIPS))
         self.trips = np.zeros((len(flow.blocks), self.walk.warps), np.int32)
 
@@ -120,19 +133,26 @@ class _Listing:
         """Returns how many of the launch's `loaded` bytes miss, while it writes `written`."""
         buffers = dict(enumerate(self.kernel.buffers, addresses.FIRST_BUFFER))
         read = sum(buffers[region].bytes for region in self.regions or buffers if region in buffers)
-        if not self.found or self.walk.guessed:  # Take it that each array is read once.
+        # A streaming kernel loads little twice, and that is at the edges of its tiles, close by.
+        # If the addresses are not known, each array is also taken to be read once.
+        if not self.found or self.walk.guessed or read <= loaded < 1.5 * read:
             return min(loaded, read)
         tiles, times, each = zip(*self.found, strict=True)
-        order = np.argsort(np.concatenate(times), kind="stable")
-        sizes = np.repeat(each, [len(x) for x in tiles])[order]
-        room = capacity * read / (read + written)  # What is written takes its part of the cache.
-        missed = sizes * misses(np.concatenate(tiles)[order], sizes, room)
+        order = np.argsort(time := np.concatenate(times), kind="stable")
+        time, sizes = time[order], np.repeat(each, [len(x) for x in tiles])[order]
+        if self.staggered:  # The rest of each block, which is not listed, would come in between.
+            last = self.start.max()
+            room = capacity * min(1, self.most_trips / self.longest_loop)
+        else:
+            last, room = time.max(), capacity
+        missed = sizes * misses(np.concatenate(tiles)[order], sizes, room, written / loaded)
         listed = min(loaded, sizes.sum())
         total = listed * missed.sum() / sizes.sum()
-        # The cache is full by the last third of the listing, so that stands for the rest.
-        late = slice(2 * len(sizes) // 3, None)
+        # Late in the listing the cache is full and the card is busy, so that stands for the rest.
+        if not (late := (time >= 0.6 * last) & (time <= last)).any():
+            late = time >= 0
         total += (loaded - listed) * missed[late].sum() / sizes[late].sum()
-        return min(total, read) if read <= room else total
+        return min(total, read) if read + written <= capacity else total
 
     def _global_operands(self, index: int) -> list[str]:
         instruction = self.kernel.flow.instructions[index]

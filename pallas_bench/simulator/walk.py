@@ -64,7 +64,7 @@ class Kernel:
 
     def needs_whole_warps(self, indices: Collection[int]) -> bool:
         """Whether the first lane of a warp cannot run these instructions alone."""
-        return any(
+        return self.flow.loops_depend_on_lane or any(
             x.opcode.startswith(_ACROSS_LANES) and not _broadcasts_first_lane(x)
             for x in map(self.flow.instructions.__getitem__, indices)
         )
@@ -129,6 +129,7 @@ class Walk:
         block, self._warp = np.divmod(warp, kernel.launch.warps)
         cluster, self._rank = np.divmod(block, kernel.cluster_size)
         self._cluster = np.asarray(clusters)[cluster]
+        self._counted: tuple[Mask | None, int] = None, 0
         self._initial = functools.cache(self._initial_value)
 
     def run(self, enter: Callable[[int, Registers], None], watch: Watch) -> None:
@@ -174,6 +175,12 @@ class Walk:
             return lambda registers: registers.active
         read = self._decoder(index).reader(guard, "pred")
         return lambda registers: read(registers) & registers.active
+
+    def warps_in(self, lanes: Mask) -> int:
+        """Counts the warps that have any of these lanes. A walk asks about the same lanes often."""
+        if lanes is not self._counted[0]:
+            self._counted = lanes, int(lanes.reshape(-1, self.width).any(axis=1).sum())
+        return self._counted[1]
 
     def _decoder(self, index: int) -> Decoder:
         return Decoder(self.flow.instructions[index], [], self.kernel.file)
@@ -242,7 +249,7 @@ class Walk:
         elif opcode.startswith("clusterlaunchcontrol"):
             run = self._next_cluster(decoder)
         elif isinstance(action := self.kernel.step(index).action, Compute):
-            run = action.run  # type: ignore[assignment]
+            run = action.run
         else:
             raise NotSimulated(f"it has no model of `{opcode}` ({instruction.site})")
         if not instruction.guard or self.flow.is_unknown(index):
@@ -271,7 +278,9 @@ class Walk:
     def _given(self, op: Decoder) -> Action:
         """A wait succeeds, and `elect` chooses a warp's first lane."""
         *leader, flag = _results(op.instruction)
-        values = {op.target(name, "b32")[0]: np.zeros(self.lanes, np.uint32) for name in leader}
+        values: dict[int, np.ndarray] = {
+            op.target(name, "b32")[0]: np.zeros(self.lanes, np.uint32) for name in leader
+        }
         values[op.target(flag, "pred")[0]] = (self._lane == 0) | (not leader)
         return lambda registers: registers.update(values)
 

@@ -45,6 +45,7 @@ class Workload:
     trace: trace.Trace
     traffic: traffic.Traffic
     allocates_tmem: bool
+    uses_mma_sync: bool
     sites: dict[int, str]
     causes: dict[int, str]
     counts: dict[str, dict[str, float]]
@@ -54,7 +55,10 @@ def prepare(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: bool
     module, table = ptx.parse(code.ptx), constants.for_card(card)
     starts = [addresses.start_of(addresses.FIRST_BUFFER + i) for i in range(len(buffers))]
     launch, flow = launch_of(module, code.host, code.geometry, starts), Flow(module)
-    rules = {i: x for i in flow.block_of if (x := events.rule_for(flow.instructions[i], launch))}
+    found = {
+        i: events.rule_for(flow.instructions[i], launch, code.serialized) for i in flow.block_of
+    }
+    rules = {index: rule for index, rule in found.items() if rule}
 
     threads, size = math.prod(launch.block), math.prod(launch.cluster)
     limits = card.arch.block_limits(threads, code.registers, launch.dynamic_smem)
@@ -87,6 +91,7 @@ def prepare(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: bool
         trace=traced,
         traffic=traffic.estimate(kernel, counted, traced, places * resident, capacity, warm),
         allocates_tmem=flow.has("tcgen05.alloc"),
+        uses_mma_sync=flow.has("mma.sync"),
         sites={index: flow.instructions[index].site for index in rules},
         causes={index: rule.cause for index, rule in rules.items()},
         counts=explain.counts(flow, placed, traced, counted.totals),

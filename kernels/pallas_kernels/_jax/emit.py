@@ -5,12 +5,15 @@ that place. They run while the kernel is lowered, which is after it has been tra
 """
 
 import dataclasses
+import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import source_info_util
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,6 +27,21 @@ type Kind = Literal["b1", "b16", "b32", "b64", "f32"]  # A register's type, by i
 type Nested[T] = T | Sequence[Nested[T]]
 
 _THREADS = mosaic_utils.WARPGROUP_SIZE
+
+# Reports should name the kernel's own line, and not a line of the language that it uses.
+_LANGUAGE = (__file__, os.path.join(os.path.dirname(os.path.dirname(__file__)), "thread", ""))
+for _path in _LANGUAGE:
+    source_info_util.register_exclusion(_path)
+
+
+def _kernel_line() -> ir.Location:
+    """Returns the line of the kernel that is emitting code now."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_LANGUAGE):
+        frame = frame.f_back
+    assert frame
+    return ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
+
 
 # Scalar operations.
 
@@ -86,9 +104,10 @@ def inline_ptx(
 ) -> list[Value]:
     """Emits inline assembly, in which `$0`, `$1`, ... are the results and then the operands."""
     types: dict[str, Any] = {"result_types": [_type(kind) for kind in results]} if results else {}
-    returned = mosaic_utils.inline_ptx(
-        text, *operands, **types, has_side_effects=volatile, convergent=".sync" in text
-    )
+    with _kernel_line():
+        returned = mosaic_utils.inline_ptx(
+            text, *operands, **types, has_side_effects=volatile, convergent=".sync" in text
+        )
     return [returned] if isinstance(returned, ir.Value) else list(returned or ())
 
 

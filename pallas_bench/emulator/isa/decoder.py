@@ -81,7 +81,7 @@ class RegisterFile:
     """Gives a slot to each register and each constant of a kernel."""
 
     def __init__(self, module: ptx.Module) -> None:
-        self.initial: Registers = []
+        self.initial: list[np.ndarray] = []
         self.special: dict[str, int] = {}
         self.narrowest_shared_access = 16
         # The slots that a `mov` or a `wgmma` writes. Only these can hold a `wgmma`'s placeholder.
