@@ -59,7 +59,7 @@ class Warp:
         # A relaxed atomic publishes what came before the last fence, and the next fence acquires
         # what it has seen.
         self.fenced, self.observed = self.cluster.new_clock(), self.cluster.new_clock()
-        self.registers = list(self.program.registers)
+        self.registers: list[Any] = list(self.program.registers)
         self.site = self.program.steps[0].site
         self.wait: Wait | None = READY  # None once it has exited.
         self.spinning = False  # Whether that wait is one that another cluster could end.

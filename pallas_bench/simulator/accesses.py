@@ -1,6 +1,7 @@
 """Measures how well each load and store uses its sectors and its banks."""
 
 import dataclasses
+import math
 import re
 
 import numpy as np
@@ -23,11 +24,15 @@ class Pattern:
 
     Attributes:
       size: The bytes of one thread.
+      buffer_bytes: The size of the array that it accesses in global memory, once that is known.
+      distinct_share: The share of a warp's threads that have an address of their own.
       in_l1: Whether its global loads are served by L1.
     """
 
     size: int
     is_load: bool
+    buffer_bytes: float = math.inf
+    distinct_share: float = 1
     in_l1: bool = False
     executions: int = 0
     threads: int = 0
@@ -55,9 +60,10 @@ class Pattern:
     @property
     def l2_bytes(self) -> float:
         """What one warp moves to or from L2. Its neighbours use the rest of a load's sectors."""
+        distinct = self.useful_bytes * self.distinct_share
         if self.is_load:
-            return 0 if self.in_l1 else self.useful_bytes
-        return self.useful_bytes + self.wasted_sectors * counters.SECTOR_BYTES
+            return 0 if self.in_l1 else distinct
+        return distinct + self.wasted_sectors * counters.SECTOR_BYTES
 
 
 def _mean(values: list[int]) -> float:
@@ -120,8 +126,8 @@ def watcher(walk: Walk, index: int, pattern: Pattern) -> Action:
                 )
                 continue
             pattern.excess_sectors.append(counters.excess_sectors(at, pattern.size))
-            buffers = walk.kernel.buffers[max(0, region - addresses.FIRST_BUFFER) :][:1]
-            small = all(buffer.bytes <= L1_BYTES for buffer in buffers)
-            pattern.in_l1 = small and instruction.opcode.startswith("ld")
+            pattern.distinct_share = len(set(at.tolist())) / len(at)
+            pattern.buffer_bytes = walk.kernel.region_bytes.get(region, 0)
+            pattern.in_l1 = pattern.buffer_bytes <= L1_BYTES and instruction.opcode.startswith("ld")
 
     return watch

@@ -50,9 +50,12 @@ def limit(shares: Mapping[str, float], roles: Sequence[Role], launch_share: floa
         return busiest
     by_cause: dict[str, float] = collections.defaultdict(float)
     for stall in roles[0].stalls:
-        # Warps that wait for tensor cores with time to spare are held up by something else first.
-        if stall.cause != "tensor cores":
-            by_cause[stall.cause] += stall.share
+        by_cause[stall.cause] += stall.share
+    # Warps that wait for tensor cores with time to spare are held up by something else first.
+    by_cause.pop("tensor cores", None)
+    # Two warpgroups that take turns wait for half of the time, and their own work is the cause.
+    if by_cause["other warps"] < 0.6:
+        del by_cause["other warps"]
     return _LIMITS[max(by_cause, key=by_cause.__getitem__)] if by_cause else busiest
 
 

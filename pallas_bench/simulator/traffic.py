@@ -46,7 +46,10 @@ def estimate(
     # The share of the arrays that L2 has lost since the call before. It falls off more slowly than
     # `chance_of_eviction`, since a line that one SM reads need not be in both halves of L2.
     lost = 1 - (capacity / max(footprint, capacity)) ** 2 if warm else 1
-    hbm = min(stored, footprint)
+    # L2 merges the stores to an array that fits in it, so that array is written to HBM only once.
+    small = {i: x.buffer_bytes for i, x in trace.patterns.items() if x.buffer_bytes <= capacity}
+    stores = (index for index in moved if index not in loads)
+    hbm = min(footprint, sum(min(moved[i], small.get(i, moved[i])) for i in stores))
     if loaded and lost:
         listing = _Listing(kernel, census, trace, loads, wave)
         hbm += listing.missed_bytes(loaded, hbm, capacity)
@@ -131,8 +134,8 @@ class _Listing:
 
     def missed_bytes(self, loaded: float, written: float, capacity: float) -> float:
         """Returns how many of the launch's `loaded` bytes miss, while it writes `written`."""
-        buffers = dict(enumerate(self.kernel.buffers, addresses.FIRST_BUFFER))
-        read = sum(buffers[region].bytes for region in self.regions or buffers if region in buffers)
+        bytes_of = self.kernel.region_bytes
+        read = sum(bytes_of.get(region, 0) for region in self.regions or bytes_of)
         # A streaming kernel loads little twice, and that is at the edges of its tiles, close by.
         # If the addresses are not known, each array is also taken to be read once.
         if not self.found or self.walk.guessed or read <= loaded < 1.5 * read:

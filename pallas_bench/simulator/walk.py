@@ -45,6 +45,8 @@ class Kernel:
         self.rules = isa.rules_for(self.flow.module.target)
         self.cluster_size = math.prod(self.launch.cluster)
         self.cluster_warps = self.cluster_size * self.launch.warps
+        sizes = (buffer.bytes for buffer in self.buffers)
+        self.region_bytes = dict(enumerate(sizes, addresses.FIRST_BUFFER))
         self.contents = functools.cache(self._contents)
         self.step = functools.cache(
             lambda index: isa.decode_one(self.flow.instructions[index], self.rules, self.file)
