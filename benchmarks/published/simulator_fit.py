@@ -184,7 +184,8 @@ def _scaled_roofline(
 
 def _error_table(errors: Sequence[Errors]) -> str:
     lines = [
-        "| Card | Kernel held out | Points | Mean error | 95th percentile | Roofline | Its 95th |",
+        "| Card | tokamax's kernel | Points | Mean error | 95th percentile "
+        "| The roofline's mean error | Its 95th percentile |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for card, kernels, measured, *predictions in errors:

@@ -20,6 +20,7 @@ from pallas_bench.predict.library import Traffic
 from pallas_bench.predict.values import Operands
 from pallas_bench.predict.xla import Estimate
 from pallas_bench.results.prediction import KernelPrediction, Prediction, Stall
+from pallas_bench.simulator.constants import UNCHECKED_WIDENING
 from pallas_bench.simulator.result import Simulation
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.hardware import Card
@@ -108,6 +109,8 @@ def predict(
             outcomes[key] = pallas.simulate(code, launch, card, in_l2, values)
         if isinstance(run := outcomes[key], Simulation):
             estimate = Estimate(run.seconds, run.low, run.high, run.limit, run.checked)
+            if run.checked and _is_quantised(launch):
+                estimate = estimate.widened((1 / UNCHECKED_WIDENING, UNCHECKED_WIDENING))
             timed.append(_Timed(launch, estimate, code, run))
         else:
             refused.append((launch, code, run))
@@ -145,6 +148,12 @@ def predict_cudnn_attention(problem: Problem, card: Card) -> Prediction | None:
         for product, size in passes
     ]
     return _prediction(timed, card)
+
+
+def _is_quantised(launch: Launch) -> bool:
+    """Whether a good part of a kernel's operands is in a type that no published kernel has."""
+    narrow = (x for x in launch.operands if x.dtype not in ("f16", "bf16", "f32"))
+    return 10 * sum(x.bytes for x in narrow) > sum(x.bytes for x in launch.operands)
 
 
 def _reads_mostly_l2(launch: Launch, moved: Traffic) -> bool:

@@ -96,7 +96,7 @@ class _Scope:
 
     def _integers(self, atom: Var | Literal) -> Any:
         dtype = getattr(atom.aval, "dtype", None)
-        return self.value(atom) if dtype in (np.bool_, np.int8, np.int32, np.uint32) else None
+        return self.value(atom) if getattr(dtype, "kind", None) in ("b", "i", "u") else None
 
     def _scopes_in(self, equation: JaxprEqn) -> list["_Scope"]:
         """Enters the jaxprs that an equation calls. Each takes the last of its operands."""
@@ -123,7 +123,7 @@ class _Scope:
         name, scopes = equation.primitive.name, self._scopes_in(equation)
         if name in KERNEL_PRIMITIVES:
             return None
-        if name in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint"):
+        if name in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"):
             return [functools.partial(scopes[0].value, x) for x in scopes[0].jaxpr.outvars]
         if any(any(scope.launches()) for scope in scopes):
             return None

@@ -1,4 +1,4 @@
-"""Measures how well each load and store uses its sectors and its banks."""
+"""Works out how well each load and store uses its sectors and its banks."""
 
 import dataclasses
 import math
@@ -103,12 +103,16 @@ def watcher(walk: Walk, index: int, pattern: Pattern) -> Action:
     instruction, enabled = walk.flow.instructions[index], walk.enabled(index)
     readers = [walk.reader(index, x) for x in address_operands(instruction)]
     limits = [walk.reader(index, x) for x in bytes_read_operand(instruction)]
+    masks = walk.flow.registers(index, [instruction.guard, *bytes_read_operand(instruction)])
+    masked_by_data = any(map(walk.flow.reads_data, walk.flow.slice(masks)))
     matrices = re.search(r"matrix.*\.x(\d)", instruction.opcode)
 
     def watch(registers: Registers) -> None:
         active = enabled(registers)
         for limit in (read(registers) for read in limits):
             active = active & (~limit if limit.dtype == bool else limit > 0)
+        if masked_by_data and walk.guessed:  # A mask that is not known lets every thread through.
+            active = registers.active
         pattern.threads += WARP * walk.warps_in(registers.active)
         pattern.active_threads += int(np.count_nonzero(active))
         pattern.executions += 1

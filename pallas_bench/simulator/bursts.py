@@ -278,7 +278,7 @@ class Scheduler:
         if mnemonic in _SPECIAL:
             return "special", 8, constants.special_latency - 8
         if precision := _MMA_SYNC.get(mnemonic):
-            m, n, k = map(int, re.findall(r"MMA\.(?:SP\.)?(16|8)(8)(\d+)", opcode)[0])
+            m, n, k = map(int, re.findall(r"MMA\.(16|8)(8)(\d+)", opcode)[0])
             rate = self.card.rate("tf32" if "TF32" in opcode else precision)
             rate *= flops_per_cycle(self.card) / SCHEDULERS * constants.mma_sync_share
             return "tensor", 2 * m * n * k / rate, constants.smem_latency

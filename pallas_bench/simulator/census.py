@@ -11,7 +11,7 @@ from pallas_bench.simulator.result import NotSimulated
 from pallas_bench.simulator.walk import Kernel, Mask, Registers, Walk
 
 SAMPLE_LANES = (2**13, 2**17)
-MAX_STEPS = 500_000  # Basic blocks that a census may run. It is about four seconds' work.
+MAX_BLOCKS_RUN = 500_000  # Basic blocks that a census may run. It is about four seconds' work.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +19,18 @@ class Census:
     """What all of a launch's clusters do, or an even sample of them if there are many.
 
     Attributes:
-      counts: How often each basic block runs, by cluster, by warp of the cluster, and by block.
+      numbers: The clusters that were counted.
+      counts: How often each basic block runs, by cluster, warp of the cluster and basic block.
     """
 
-    clusters: np.ndarray
+    numbers: np.ndarray
     counts: np.ndarray
     launched: int
 
     @property
     def totals(self) -> np.ndarray:
         """How often each basic block runs in the whole launch, once for each warp."""
-        return self.counts.sum(axis=(0, 1)) * (self.launched / len(self.clusters))
+        return self.counts.sum(axis=(0, 1)) * (self.launched / len(self.numbers))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Share:
       members: Their places in the census, in order. They are a sample if the census is one.
       clusters: How many there are.
       working_clusters: How many of them do more than find that they have no work.
-      counts: How often they run each basic block, by warp of the cluster and by block.
+      counts: How often they run each basic block, by warp of the cluster and basic block.
       of_launch: The share of the launch's work that they do.
     """
 
@@ -84,8 +85,8 @@ def _count(kernel: Kernel, clusters: np.ndarray, whole_warps: bool) -> tuple[Cen
             flush(number)
             lanes[number], trips[number] = registers.active, 0
         trips[number] += 1
-        if (steps := steps + 1) > MAX_STEPS:
-            raise NotSimulated(f"a block's loops take more than {MAX_STEPS:,} steps")
+        if (steps := steps + 1) > MAX_BLOCKS_RUN:
+            raise NotSimulated(f"its loops run more than {MAX_BLOCKS_RUN:,} basic blocks")
 
     walk.run(enter, {})
     for number in range(len(flow.blocks)):
@@ -111,7 +112,7 @@ def busiest_share(census: Census, block_cycles: np.ndarray, places: int) -> Shar
     """
     work = (census.counts @ block_cycles).max(axis=1) + 1
     is_working = work >= work.max() / 20
-    if len(census.clusters) == census.launched:
+    if len(census.numbers) == census.launched:
         queues: list[tuple[float, int, list[int]]] = [(0.0, place, []) for place in range(places)]
         for member, cycles in enumerate(work.tolist()):
             end, place, members = queues[0]

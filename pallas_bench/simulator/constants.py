@@ -88,10 +88,13 @@ class Spread(NamedTuple):
 
 def spread(card: Card) -> Spread:
     """Returns a card's own spread. If no times are published for it, it gets a wider one."""
-    table = stored_table()
-    if own := table[card.arch.family]["spreads"].get(card.name):
+    if own := stored_table()[card.arch.family]["spreads"].get(card.name):
         return Spread(own[0], own[1], checked=True)
-    known = [x for generation in table.values() for x in generation["spreads"].values()]
+    return unchecked_spread()
+
+
+def unchecked_spread() -> Spread:
+    known = [x for generation in stored_table().values() for x in generation["spreads"].values()]
     low, high = min(x[0] for x in known), max(x[1] for x in known)
     return Spread(low / UNCHECKED_WIDENING, high * UNCHECKED_WIDENING, checked=False)
 

@@ -28,6 +28,8 @@ _WAITS = ("mbarrier.try_wait", "mbarrier.test_wait")
 _GIVEN = (*_WAITS, "clusterlaunchcontrol.query_cancel")
 # Code with any of these is too costly to guess whether it runs.
 _COSTLY = re.compile(r"w?g?mma\.|tcgen05\.(mma|commit)|cp\.|mbarrier|bar(rier)?\.(?!warp)")
+_GLOBAL_ACCESS = re.compile(r"(ld|st|atom|red)\.(?!.*(shared|local|param|const))")
+SHORT_BRANCH = 64  # The same goes for more instructions than this, if they access global memory.
 
 
 @dataclasses.dataclass
@@ -182,7 +184,7 @@ class Flow:
         for number, block in enumerate(self.blocks):
             if len(block.successors) < 2:
                 continue
-            sources = {i for i in self.slice(self._condition(block)) if self._reads_data(i)}
+            sources = {i for i in self.slice(self._condition(block)) if self.reads_data(i)}
             if not sources:
                 continue
             last, side = block.instructions[-1], self._longer_side(number)
@@ -197,7 +199,7 @@ class Flow:
             self._next[last] = [self._next[last][side]]
         return bool(settled)
 
-    def _reads_data(self, index: int) -> bool:
+    def reads_data(self, index: int) -> bool:
         opcode = self.instructions[index].opcode
         return self.is_unknown(index) or (opcode.startswith("ld.") and ".param" not in opcode)
 
@@ -227,6 +229,11 @@ class Flow:
             if any(_COSTLY.match(self.instructions[i].opcode) for i in block.instructions):
                 return None
             frontier = sorted({*frontier, *block.successors})
+        opcodes = [
+            self.instructions[i].opcode for x in between for i in self.blocks[x].instructions
+        ]
+        if len(opcodes) > SHORT_BRANCH and any(map(_GLOBAL_ACCESS.match, opcodes)):
+            return None
         length = dict.fromkeys(frontier, 0)
         for current in reversed(between):
             block = self.blocks[current]

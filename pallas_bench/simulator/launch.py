@@ -2,7 +2,7 @@
 
 1. `census` counts how often every block runs each part of the code, and picks the busiest SM.
 2. `bursts` takes the cost of each part from the SASS.
-3. `trace` lists the events of that SM's warps, or the first few thousand of them.
+3. `trace` lists the events of that SM's warps, or the first part of a long kernel's.
 4. `traffic` estimates how much of what the launch loads comes from HBM.
 5. `replay` times the events, and `timing` extends that to the whole launch.
 """
@@ -26,6 +26,9 @@ def simulate(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: boo
     except NotEmulated as error:
         raise NotSimulated(str(error)) from None
     table, spread = constants.for_card(card), constants.spread(card)
+    # No published kernel uses `mma.sync` on a card that has faster instructions.
+    if work.uses_mma_sync and card.arch.family != "sm80":
+        spread = constants.unchecked_spread()
     timed = timing.time(work, table)
     roles = explain.roles(timed.replay, work.sites, work.causes)
     return Simulation(

@@ -25,10 +25,13 @@ BANDWIDTH_WINDOW = 4000
 
 
 class Memory(NamedTuple):
-    """The cycles that each byte costs the simulated SMs, and the latency of a load."""
+    """The cycles that each byte costs the simulated SMs, and the latency of a load.
+
+    L2 absorbs a burst of stores, so HBM's time for the stores is spread over the loaded bytes.
+    """
 
     l2_cycles: float
-    hbm_cycles: float  # For each loaded byte. L2 buffers stores, so theirs are spread over these.
+    hbm_cycles: float
     latency: float
 
 
@@ -95,15 +98,15 @@ class Replay:
     """Runs clusters, `resident` at a time, until they end or a trace that was cut short does.
 
     Args:
-      endless: Whether more clusters would follow. The replay then stops when the SM is no longer
-        full, since the last clusters would run faster than their like do in the launch.
+      more_follow: Whether the launch has more clusters. The replay then stops when the SM is no
+        longer full, since the last clusters would run faster than their like do in the launch.
     """
 
     def __init__(
         self,
         clusters: Sequence[Sequence[Group]],
         resident: int,
-        endless: bool,
+        more_follow: bool,
         patterns: Mapping[int, Pattern],
         memory: Memory,
         constants: Constants,
@@ -119,7 +122,7 @@ class Replay:
         self.agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._unstarted: Iterator[Sequence[Group]] = iter(clusters)
-        self._endless = endless
+        self._more_follow = more_follow
         self.costs: dict[Burst, _Cost] = {}
         for slot in range(min(resident, len(clusters))):
             self.start_next(slot, 0.0)
@@ -142,7 +145,7 @@ class Replay:
 
     def start_next(self, slot: int, time: float) -> None:
         if (groups := next(self._unstarted, None)) is None:
-            self.stopped = self._endless
+            self.stopped = self._more_follow
             return
         self.started.append(cluster := Cluster(self, groups, slot))
         for warps in cluster.warps:

@@ -16,7 +16,7 @@ class Buffer(NamedTuple):
 
     Attributes:
       values: Returns its contents, or None if they are unknown. It is called only if the kernel's
-        branches depend on them, as those of a grouped matmul do on the sizes of its groups.
+        branches or addresses depend on them, as a grouped matmul's do on the sizes of its groups.
     """
 
     bytes: int
@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
 class Stall(NamedTuple):
     """A share of a role's time that goes to one cause, at one source line."""
 
-    cause: str  # Such as "loads", "tensor cores", "a free stage" or "its own instructions".
+    cause: str  # Such as "loads", "tensor cores", "other warps" or "its own instructions".
     site: str  # A file and a line, as "path:12". Triton's kernels have an opcode instead.
     share: float
 

@@ -38,10 +38,10 @@ def time(workload: Workload, table: Constants) -> Timing:
         hbm_cycles=hbm_cycles / max(moved.loaded, moved.hbm / 2, 1) / share.of_launch,
         latency=table.load_latency if moved.hbm else table.l2_latency,
     )
-    endless = len(workload.clusters) < share.clusters
+    more_follow = len(workload.traced) < share.clusters
     patterns = workload.trace.patterns
-    replay = Replay(workload.clusters, workload.resident, endless, patterns, memory, table)
-    is_whole = not replay.stopped and len(set(map(id, workload.clusters))) == share.clusters
+    replay = Replay(workload.traced, workload.resident, more_follow, patterns, memory, table)
+    is_whole = not replay.stopped and len(set(map(id, workload.traced))) == share.clusters
     cycles = replay.now if is_whole else _extrapolated(workload, replay, table)
     if workload.allocates_tmem:
         cycles = max(cycles, share.clusters * table.tmem_interval)
@@ -96,14 +96,17 @@ def _spent(workload: Workload, replay: Replay) -> tuple[np.ndarray, np.ndarray]:
 def _extrapolated(workload: Workload, replay: Replay, table: Constants) -> float:
     """Returns the cycles for all the SM's work, from the lead's mean time in each basic block."""
     spent, runs = _spent(workload, replay)
-    mean = np.where(runs > 0, spent / np.maximum(runs, 1), workload.block_cycles)
+    # A basic block that comes after the trace's end is as far from its rough cost as the rest are.
+    pace = spent.sum() / max(1, runs @ workload.block_cycles)
+    mean = np.where(runs > 0, spent / np.maximum(runs, 1), pace * workload.block_cycles)
     tails = [x.cluster.end - x.times[-1] for x in replay.leads if x.cluster.end is not None]
     tail = float(np.mean(tails)) if tails else table.drain_cycles
     share, gap = workload.share, replay.started[0].gap
     total = share.counts[workload.lead] @ mean + share.clusters * gap
     total += share.working_clusters * tail
     # The replay too ends at the last warp's exit, since `launch_us` covers what follows.
-    return total / workload.resident - gap - min(tail, table.drain_cycles)
+    shared_out = total / workload.resident - gap - min(tail, table.drain_cycles)
+    return max(shared_out, workload.longest @ mean)
 
 
 def _replayed_share(workload: Workload, replay: Replay) -> float:

@@ -13,6 +13,7 @@ from pallas_bench.simulator import accesses
 from pallas_bench.simulator.bursts import Burst, Placed, Stretch
 from pallas_bench.simulator.constants import SCHEDULERS
 from pallas_bench.simulator.events import Event, Issuer, Rule
+from pallas_bench.simulator.flow import Flow, Register
 from pallas_bench.simulator.walk import Action, Kernel, Mask, Registers, Walk
 
 
@@ -77,9 +78,7 @@ def record(
     """Fills in the groups of the clusters that have these numbers."""
     flow = kernel.flow
     patterns = {i: x for i in flow.block_of if (x := accesses.pattern_of(flow.instructions[i]))}
-    needed, wanted = set(), set()
-    for index, rule in rules.items():
-        needed |= flow.registers(index, [flow.instructions[index].guard, *rule.operands])
+    needed, wanted = _registers_of(flow, rules), set()
     for index in patterns:
         access = flow.instructions[index]
         operands = *accesses.address_operands(access), *accesses.bytes_read_operand(access)
@@ -97,11 +96,29 @@ def record(
     for index, stretches in placed.after.items():
         actions[index] += map(recorder.stretch, stretches)
     walk.run(recorder.enter, actions)
-    bulk_bytes = {
-        index: total / recorder.warp_visits[flow.block_of[index]]
-        for index, total in recorder.bulk_bytes.items()
-    }
-    return Trace(patterns, bulk_bytes)
+    copies = {i: rule for i, rule in rules.items() if "UTMALDG" in rule.sass}
+    unreached = {i: x for i, x in copies.items() if not recorder.warp_visits[flow.block_of[i]]}
+    if not (unreached and any(group.cut_short for group in recorder.groups)):
+        return Trace(patterns, recorder.bytes_per_visit())
+    late = _bytes_of_late_copies(kernel, numbers[0], clusters[0], unreached)
+    return Trace(patterns, recorder.bytes_per_visit() | late)
+
+
+def _bytes_of_late_copies(
+    kernel: Kernel, number: int, groups: Sequence[Group], copies: Mapping[int, Rule]
+) -> dict[int, float]:
+    """Walks one cluster to its end, for the bulk copies that come after the trace was cut."""
+    flow = kernel.flow
+    walk = Walk(kernel, [number], flow.control | flow.slice(_registers_of(flow, copies)))
+    recorder = _Recorder(walk, [[Group(group.rank, group.warps) for group in groups]])
+    walk.run(recorder.enter, {i: [recorder.event(i, rule)] for i, rule in copies.items()})
+    return recorder.bytes_per_visit()
+
+
+def _registers_of(flow: Flow, rules: Mapping[int, Rule]) -> set[Register]:
+    """Returns the registers that these events read."""
+    each = (flow.registers(i, [flow.instructions[i].guard, *x.operands]) for i, x in rules.items())
+    return set().union(*each)
 
 
 class _Recorder:
@@ -121,6 +138,10 @@ class _Recorder:
         self._running_lanes: Mask | None = None
         self.warp_visits: collections.Counter[int] = collections.Counter()
         self.bulk_bytes: collections.Counter[int] = collections.Counter()
+
+    def bytes_per_visit(self) -> dict[int, float]:
+        block_of = self.walk.flow.block_of
+        return {i: total / self.warp_visits[block_of[i]] for i, total in self.bulk_bytes.items()}
 
     def enter(self, block: int, registers: Registers) -> None:
         if registers.active is not self._running_lanes:

@@ -4,11 +4,13 @@ It lists what the first waves of blocks load, in the order in which they would. 
 the same tile was loaded before, and less than the cache holds has come in since.
 """
 
+import collections
 import dataclasses
 
 import numpy as np
 
 from pallas_bench.emulator import addresses
+from pallas_bench.emulator.counters import SECTOR_BYTES
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.simulator import accesses, events
 from pallas_bench.simulator.census import Census
@@ -53,7 +55,21 @@ def estimate(
     if loaded and lost:
         listing = _Listing(kernel, census, trace, loads, wave)
         hbm += listing.missed_bytes(loaded, hbm, capacity)
+        hbm += _unused_sector_bytes(kernel, census, trace, loads)
     return Traffic(loaded, stored, float(hbm * lost))
+
+
+def _unused_sector_bytes(kernel: Kernel, census: Census, trace: Trace, loads: list[int]) -> float:
+    """Returns what strided loads bring from HBM and never use, since it comes in whole sectors."""
+    # Two arrays of one size are taken for one, which can only make this smaller.
+    useful: dict[float, float] = collections.defaultdict(float)
+    wasted: dict[float, float] = collections.defaultdict(float)
+    totals = census.totals
+    for index, pattern in ((i, trace.patterns[i]) for i in loads if i in trace.patterns):
+        runs = totals[kernel.flow.block_of[index]]
+        useful[pattern.buffer_bytes] += runs * pattern.l2_bytes
+        wasted[pattern.buffer_bytes] += runs * pattern.wasted_sectors * SECTOR_BYTES
+    return sum(min(wasted[size], max(0, size - useful[size])) for size in useful)
 
 
 def _is_load(kernel: Kernel, trace: Trace, index: int) -> bool:

@@ -16,9 +16,11 @@ from pallas_bench.simulator.result import Buffer
 from pallas_bench.simulator.walk import Kernel
 from pallas_kernels.hardware import Card
 
-MAX_STEPS = 30_000  # Events to replay. It is a fraction of a second's work.
+MAX_EVENTS = 30_000  # Roughly how many to replay. It is a fraction of a second's work.
 MAX_TRACED_LANES = 4096
 MAX_WAVES = 12  # A few waves show how blocks overlap. More would only repeat that.
+ROUGH_MMA_CYCLES = 64
+TMEM_COLUMNS = 512
 L1_BEYOND_SMEM = 28 * 1024  # What is left for L1 when blocks take all the shared memory.
 
 
@@ -27,10 +29,11 @@ class Workload:
     """What the busiest SM has to do. It does not depend on any fitted constant.
 
     Attributes:
-      clusters: The traced clusters to replay, in order. Some may come more than once.
+      traced: The traced clusters to replay, in order. Some may come more than once.
       resident: How many of them the SM runs at once.
       lead: The warp of a cluster's first block that has the most work.
-      block_cycles: How long each basic block takes a warp that runs alone.
+      longest: How often that warp runs each basic block in the SM's longest cluster.
+      block_cycles: A rough cost of each basic block, from its instructions and its MMAs.
       sites: The source line of each event's PTX instruction.
       causes: What a warp at that instruction waits for.
       counts: The counters of the whole launch, by source line.
@@ -38,9 +41,10 @@ class Workload:
 
     card: Card
     share: census.Share
-    clusters: list[list[trace.Group]]
+    traced: list[list[trace.Group]]
     resident: int
     lead: int
+    longest: np.ndarray
     block_cycles: np.ndarray
     trace: trace.Trace
     traffic: traffic.Traffic
@@ -62,7 +66,7 @@ def prepare(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: bool
 
     threads, size = math.prod(launch.block), math.prod(launch.cluster)
     limits = card.arch.block_limits(threads, code.registers, launch.dynamic_smem)
-    resident = max(1, min(limits.values()))
+    resident = max(1, min(*limits.values(), _blocks_that_fit_in_tmem(flow)))
     places = card.sms if size == 1 else card.resident_clusters(size)
     launched = math.prod(launch.cluster_grid)
     if flow.has("clusterlaunchcontrol"):
@@ -73,21 +77,23 @@ def prepare(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: bool
     scheduler = bursts.Scheduler(flow, card, table, _spill_misses(code, kernel, counted, resident))
     placed = bursts.place(sass.disassemble(code.ptx), flow, rules, scheduler)
     cycles, steps, mmas = _block_costs(flow, rules, placed)
-    share = census.busiest_share(counted, cycles + 64 * mmas, places)
+    rough_cycles = cycles + ROUGH_MMA_CYCLES * mmas
+    share = census.busiest_share(counted, rough_cycles, places)
     # Warps that issue MMAs lead, although they may run few instructions.
     lead = int(np.argmax(share.counts[: launch.warps] @ (cycles + 1e4 * mmas)))
 
     members, replayed, part = _choose(kernel, counted, share, steps, resident)
     groups = [_groups(kernel, counted.counts[member], lead, part) for member in members]
-    traced = trace.record(kernel, counted.clusters[members], groups, rules, placed)
+    traced = trace.record(kernel, counted.numbers[members], groups, rules, placed)
     capacity = table.l2_share * card.l2_bytes
     return Workload(
         card=card,
         share=share,
-        clusters=[groups[nth % len(groups)] for nth in range(replayed)],
+        traced=[groups[nth % len(groups)] for nth in range(replayed)],
         resident=min(resident, share.clusters),
         lead=lead,
-        block_cycles=cycles,
+        longest=max(counted.counts[share.members, lead], key=lambda runs: runs @ rough_cycles),
+        block_cycles=rough_cycles,
         trace=traced,
         traffic=traffic.estimate(kernel, counted, traced, places * resident, capacity, warm),
         allocates_tmem=flow.has("tcgen05.alloc"),
@@ -96,6 +102,17 @@ def prepare(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: bool
         causes={index: rule.cause for index, rule in rules.items()},
         counts=explain.counts(flow, placed, traced, counted.totals),
     )
+
+
+def _blocks_that_fit_in_tmem(flow: Flow) -> int:
+    """Returns how many blocks an SM's tensor memory holds. A size that is computed takes it all."""
+    columns = 1
+    for index, instruction in enumerate(flow.instructions):
+        if instruction.opcode.startswith("tcgen05.alloc"):
+            sources = flow.slice(flow.registers(index, instruction.operands[1:]))
+            size, *others = (flow.instructions[i].operands[1] for i in sources or [index])
+            columns = max(columns, int(size) if size.isdigit() and not others else TMEM_COLUMNS)
+    return TMEM_COLUMNS // columns
 
 
 def _spill_misses(
@@ -134,7 +151,7 @@ def _choose(
     work = (counted.counts[members] @ steps).mean(axis=1) * groups + 1
     each = np.average(work, weights=work)
     at_once = min(resident, share.clusters)
-    replayed = min(share.clusters, MAX_WAVES * at_once, max(at_once, int(MAX_STEPS / each)))
+    replayed = min(share.clusters, MAX_WAVES * at_once, max(at_once, int(MAX_EVENTS / each)))
     traced = min(replayed, max(2, MAX_TRACED_LANES // (WARP * kernel.cluster_warps)))
     if traced < len(members):
         # The longer a cluster runs, the likelier it is to be on the SM at any one time.
@@ -142,7 +159,7 @@ def _choose(
         quantiles = (np.arange(traced) + 0.5) / traced * work.sum()
         chosen = order[np.searchsorted(np.cumsum(work[order]), quantiles)]
         members = np.random.default_rng(0).permutation(members[chosen])
-    return members.tolist(), replayed, min(1, 1.5 * MAX_STEPS / (each * replayed))
+    return members.tolist(), replayed, min(1, 1.5 * MAX_EVENTS / (each * replayed))
 
 
 def _groups(kernel: Kernel, counts: np.ndarray, lead: int, part: float) -> list[trace.Group]:

@@ -81,7 +81,7 @@ def test_a_trace_that_is_cut_short_gives_the_time_of_a_whole_one(monkeypatch):
     kernel = compiled(H100, pk.matmul, spec((4096, 4096)), spec((4096, 4096)))
     times = []
     for steps in (5_000, 10**6):
-        monkeypatch.setattr(workload, "MAX_STEPS", steps)
+        monkeypatch.setattr(workload, "MAX_EVENTS", steps)
         times.append(launch.simulate(*kernel, H100, False).seconds)
     assert times[0] != times[1] and times[0] == pytest.approx(times[1], rel=0.03)
 
@@ -130,6 +130,51 @@ def test_a_grid_order_that_streams_an_array_again_and_again_is_bound_by_hbm():
     assert bad.limit == "HBM" and bad.seconds > 1.3 * good.seconds
 
 
+def triton_copy(x, live, stride=1, branch=False):
+    """Copies every `stride`th value of each row before `live[0]`, under a mask or a branch."""
+    rows, width = x.shape[0], x.shape[1] // stride
+
+    def body(x_ref, live_ref, out_ref):
+        row = pl.program_id(0)
+        source, wanted = x_ref.at[row, jnp.arange(width) * stride], row < live_ref[0]
+        if branch:
+            pl.when(wanted)(lambda: pltriton.store(out_ref.at[row], jnp.exp(source[...])))
+        else:
+            out_ref[row] = pltriton.load(source, mask=jnp.full(width, wanted), other=0)
+
+    out, params = spec((rows, width), x.dtype), pltriton.CompilerParams()
+    return pl.pallas_call(body, out_shape=out, grid=(rows,), compiler_params=params)(x, live)
+
+
+ROWS = spec((4096, 4096), "float32")
+ROWS_BYTES = 4 * 4096**2
+
+
+def test_a_mask_counts_by_its_values_or_else_as_all_true():
+    known, unknown = np.array([1024], np.int32), spec((1,), "int32")
+    moved = [total(simulate(H100, triton_copy, ROWS, x), "global_bytes") for x in (known, unknown)]
+    assert moved[0] < 1.5 * ROWS_BYTES and moved[1] == pytest.approx(2 * ROWS_BYTES, rel=0.05)
+
+
+def test_blocks_that_skip_their_work_move_nothing():
+    run = simulate(H100, functools.partial(triton_copy, branch=True), ROWS, np.int32([1024]))
+    assert total(run, "global_bytes") == pytest.approx(ROWS_BYTES / 2, rel=0.1)
+
+
+def test_a_strided_load_takes_as_long_as_its_whole_sectors():
+    run = simulate(H100, functools.partial(triton_copy, stride=8), ROWS, np.int32([4096]))
+    assert run.seconds > ROWS_BYTES / (H100.datasheet_gbps * 1e9)
+
+
+def test_a_store_that_comes_after_the_trace_ends_is_counted(monkeypatch):
+    kernel = compiled(H100, pk.matmul, spec((2048, 2**15)), spec((2**15, 2048)))
+    moved = []
+    for events in (1_000, 10**6):
+        monkeypatch.setattr(workload, "MAX_EVENTS", events)
+        moved.append(total(launch.simulate(*kernel, H100, False), "global_bytes"))
+    assert moved[0] == pytest.approx(moved[1], rel=1e-4)
+
+
 def triton_loop(x, keep_going):
     def body(x_ref, out_ref):
         out_ref[...] = jax.lax.while_loop(keep_going, lambda v: v * 0.5, x_ref[...])
@@ -144,8 +189,8 @@ def test_a_loop_on_the_data_is_refused_by_name():
 
 
 def test_a_kernel_that_runs_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(census, "MAX_STEPS", 100)
-    with pytest.raises(NotSimulated, match="more than 100 steps"):
+    monkeypatch.setattr(census, "MAX_BLOCKS_RUN", 100)
+    with pytest.raises(NotSimulated, match="more than 100 basic blocks"):
         simulate(H100, pk.matmul, spec((4096, 4096)), spec((4096, 4096)))
 
 

@@ -155,3 +155,14 @@ def test_xlas_many_launches_share_a_few_lines():
     assert len(kernels) == program.MAX_XLA_KERNELS + 1
     assert sum(kernel["launches"] for kernel in kernels) == launches.count(built.hlo).launches
     assert sum(kernel["time_ms"] for kernel in kernels) == pytest.approx(prediction["time_ms"])
+
+
+@pytest.mark.compiles
+def test_a_kernel_with_quantised_weights_counts_as_unchecked():
+    x, w = spec((256, 1024)), spec((1024, 1024))
+    plain, narrow = (
+        program.predict(compiled(pk.matmul, x, weights), H100, warm=False).prediction
+        for weights in (w, spec(w.shape, "int8"))
+    )
+    assert plain["checked"] and not narrow["checked"]
+    assert narrow["high_ms"] / narrow["low_ms"] > 1.2 * plain["high_ms"] / plain["low_ms"]
