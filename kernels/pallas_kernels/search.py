@@ -83,10 +83,11 @@ class Work:
     Attributes:
       cycles: How long each of the busiest SM's resources works. They work at the same time.
       idle_cycles: How long they all wait, as for a barrier or for an epilogue that nothing hides.
-      softmax_cycles: The arithmetic between its matmuls, which other warps' matmuls partly hide.
+      softmax_cycles: The arithmetic between its matmuls. The tensor cores wait for a part of it.
       loads: How many loads that SM waits for, one after another, while its resources work.
       idle_loads: How many it waits for with nothing else to do, apart from its first.
-      sm_bytes: What that SM loads.
+      load_bytes: The size of each of those loads. A large one takes longer to arrive whole.
+      sm_bytes: What that SM loads in all.
       l2_bytes: What all SMs together load and store.
       hbm_bytes: The part of that which L2 does not hold.
       cluster_syncs: How many times a cluster's blocks all wait for each other.
@@ -97,6 +98,7 @@ class Work:
     softmax_cycles: float = 0
     loads: float = 0
     idle_loads: float = 0
+    load_bytes: float = 0
     sm_bytes: float = 0
     l2_bytes: float = 0
     hbm_bytes: float = 0
@@ -143,19 +145,21 @@ def predict(costs: Costs, card: Card, constants: Constants | None = None) -> Pre
 
 def _running_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
     """Returns the resource that binds a launch, and the launch's seconds without its fixed cost."""
-    cycle, latency = 1 / (card.sustained_hertz * constants.sm_speed), constants.load_us * 1e-6
+    cycle = 1 / (card.sustained_hertz * constants.sm_speed)
+    sm_load_rate = LOAD_BYTES_PER_CYCLE * card.sustained_hertz
+    latency = constants.load_us * 1e-6 + work.load_bytes / sm_load_rate
     on_sm = {name: cycles * cycle for name, cycles in work.cycles.items()}
+    if work.softmax_cycles:
+        on_sm["tensor cores"] += constants.softmax_share * work.softmax_cycles * cycle
     on_sm["load latency"] = work.loads * latency
     sm_limit = max(on_sm, key=on_sm.__getitem__)
     unhidden = constants.unhidden_share * (sum(on_sm.values()) - on_sm[sm_limit])
-    idle_cycles = work.idle_cycles + constants.softmax_share * work.softmax_cycles
-    idle = idle_cycles * cycle + work.idle_loads * latency
+    idle = work.idle_cycles * cycle + work.idle_loads * latency
 
-    into_sm = work.sm_bytes / (LOAD_BYTES_PER_CYCLE * card.sustained_hertz)
     from_hbm = work.hbm_bytes / (card.sustained_gbps * 1e9 * constants.hbm_share)
     busy = {
         sm_limit: on_sm[sm_limit] + unhidden + idle,
-        "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), into_sm),
+        "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), work.sm_bytes / sm_load_rate),
         "HBM": from_hbm + min(from_hbm, constants.hbm_ramp_us * 1e-6),
     }
     limit = max(busy, key=busy.__getitem__)

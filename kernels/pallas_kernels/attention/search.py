@@ -251,6 +251,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
             idle_cycles=per_sm / resident * TILE_CYCLES,
             softmax_cycles=sm_steps * softmax if resident > 1 else 0,
             loads=2 * serial_steps / (2 * plan.stages - 1),  # Keys and values load in turn.
+            load_bytes=step_bytes / 2,
             sm_bytes=sm_steps * step_bytes,
             l2_bytes=blocks * mean_steps * step_bytes,
             hbm_bytes=_operand_bytes(problem),

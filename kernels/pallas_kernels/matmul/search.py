@@ -74,7 +74,11 @@ def _xla_finish(plan: TiledPlan, stored_bytes: int, sums_columns: bool = False) 
 
 
 def _persistent_loop(
-    plan: TiledPlan, step: dict[str, float], stall: float, epilogue: float, overlapped: bool
+    plan: wgmma_plan.Plan | tcgen05_plan.Plan,
+    step: dict[str, float],
+    stall: float,
+    epilogue: float,
+    overlapped: bool,
 ) -> Work:
     """Returns the work of an SM whose one block takes tile after tile, with a producer to load.
 
@@ -91,6 +95,8 @@ def _persistent_loop(
         idle_cycles=steps * stall + epilogue + (plan.waves - 1) * (epilogue - hidden),
         loads=steps / (plan.stages - 1) if plan.stages > 1 else 0,
         idle_loads=0 if plan.stages > 1 else steps - 1,  # A lone stage is loaded and used in turn.
+        load_bytes=plan.stage_bytes,
+        sm_bytes=steps * plan.stage_bytes,
     )
 
 
@@ -277,7 +283,6 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
             loop,
             # With `cluster_k`, each wave is new blocks, which start together with empty stages.
             idle_loads=loop.idle_loads + (plan.waves - 1) * plan.cluster_k,
-            sm_bytes=plan.waves * plan.steps * plan.stage_bytes,
             l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
             hbm_bytes=hbm_bytes,
             cluster_syncs=(plan.cluster_size > 1) + plan.partials_reuse_stages,
@@ -480,6 +485,7 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
             # A stage's copies are issued in a step, and awaited `stages - 2` steps after its end.
             loads=steps / resident / (plan.stages - 1.5),
             idle_loads=later_ends,
+            load_bytes=plan.stage_bytes,
             sm_bytes=steps * plan.stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
             hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1),
@@ -603,7 +609,6 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes
         kernel = dataclasses.replace(
             _persistent_loop(plan, step, stall, epilogue, overlapped=plan.accumulators > 1),
-            sm_bytes=plan.waves * plan.steps * plan.stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
             hbm_bytes=problem.bytes,
             cluster_syncs=plan.blocks > 1,
