@@ -175,6 +175,8 @@ def fit_constants(measured: Sequence[Target], trials: Sequence[Trial] = ()) -> C
             bounds=(LOWEST, HIGHEST),
             loss="soft_l1",
             f_scale=OUTLIER,
+            x_scale=START,
+            ftol=1e-5,
         )
         constants = Constants(*(round(float(value), 3) for value in found.x))
     return constants

@@ -37,8 +37,8 @@ class Constants(NamedTuple):
       hbm_ramp_us: The time that a kernel loses while its traffic to HBM builds up and dies down.
       unhidden_share: An SM's resources never overlap perfectly. This share of the time of all but
         the busiest one is added, so that of two plans with the same bound, the less busy one wins.
-      queueing_share: The same for the SMs, L2 and HBM, if they are equally busy. Queues shorten
-        quickly with the load, so the added time falls with the square of a resource's.
+      queueing_share: The same among the SM, its wait for loads, L2 and HBM, if they are equally
+        busy. Queues shorten quickly with the load, so this falls with the square of a time.
       softmax_share: The share of a softmax that other warps' matmuls do not hide.
     """
 
@@ -91,6 +91,8 @@ class Work:
       l2_bytes: What all SMs together load and store.
       hbm_bytes: The part of that which L2 does not hold.
       cluster_syncs: How many times a cluster's blocks all wait for each other.
+      restarts: How many times all blocks end together and new ones start, which leaves the memory
+        idle too. Each time has a launch's fixed cost.
     """
 
     cycles: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -103,6 +105,7 @@ class Work:
     l2_bytes: float = 0
     hbm_bytes: float = 0
     cluster_syncs: int = 0
+    restarts: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,7 +137,8 @@ def predict(costs: Costs, card: Card, constants: Constants | None = None) -> Pre
     for work in costs.launches:
         limit, seconds = _running_time(work, card, constants)
         limits[limit] += seconds
-        limits["launches"] += constants.launch_us * 1e-6 + work.cluster_syncs * CLUSTER_SYNC_SECONDS
+        fixed = constants.launch_us * 1e-6 + work.cluster_syncs * CLUSTER_SYNC_SECONDS
+        limits["launches"] += (1 + work.restarts) * fixed
     return Prediction(
         seconds=sum(limits.values()),
         limit=max(limits, key=limits.__getitem__),
@@ -151,14 +155,15 @@ def _running_time(work: Work, card: Card, constants: Constants) -> tuple[str, fl
     on_sm = {name: cycles * cycle for name, cycles in work.cycles.items()}
     if work.softmax_cycles:
         on_sm["tensor cores"] += constants.softmax_share * work.softmax_cycles * cycle
-    on_sm["load latency"] = work.loads * latency
-    sm_limit = max(on_sm, key=on_sm.__getitem__)
-    unhidden = constants.unhidden_share * (sum(on_sm.values()) - on_sm[sm_limit])
+    sm_limit = max(on_sm, key=on_sm.__getitem__, default="instructions")
+    busiest = on_sm.get(sm_limit, 0)
+    unhidden = constants.unhidden_share * (sum(on_sm.values()) - busiest)
     idle = work.idle_cycles * cycle + work.idle_loads * latency
 
     from_hbm = work.hbm_bytes / (card.sustained_gbps * 1e9 * constants.hbm_share)
     busy = {
-        sm_limit: on_sm[sm_limit] + unhidden + idle,
+        sm_limit: busiest + unhidden + idle,
+        "load latency": work.loads * latency + idle if work.loads else 0,
         "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), work.sm_bytes / sm_load_rate),
         "HBM": from_hbm + min(from_hbm, constants.hbm_ramp_us * 1e-6),
     }

@@ -16,12 +16,13 @@ from pallas_kernels.reduction.ops import SOFTMAX
 from pallas_kernels.reduction.search import REDUCTION
 from pallas_kernels.search import Costs, Work
 
-# Each amount that takes about ten microseconds.
+# Amounts that are each large enough to matter beside the others.
 AMOUNTS = {
     "idle_cycles": 2e4,
     "softmax_cycles": 6e4,
     "loads": 15,
     "idle_loads": 15,
+    "load_bytes": 1e5,
     "sm_bytes": 1e6,
     "l2_bytes": 1e8,
     "hbm_bytes": 3e7,

@@ -281,11 +281,10 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         written = stored + problem.out_bytes * problem.saves_linear
         kernel = dataclasses.replace(
             loop,
-            # With `cluster_k`, each wave is new blocks, which start together with empty stages.
-            idle_loads=loop.idle_loads + (plan.waves - 1) * plan.cluster_k,
             l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
             hbm_bytes=hbm_bytes,
             cluster_syncs=(plan.cluster_size > 1) + plan.partials_reuse_stages,
+            restarts=plan.waves - 1 if plan.cluster_k else 0,  # Each wave is new blocks.
         )
         launches = [*map(_copy, copies), kernel]
         if plan.stored_parts > 1 or plan.out_columns != problem.n:
