@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
+from benchmarks.published import cublas_times, simulated_plans
+from benchmarks.published.simulated_plans import Trial
 from pallas_kernels import search
 from pallas_kernels.hardware import CARDS, Card
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.search import Constants, Costs
-from published import cublas_times, simulated_plans
-from published.simulated_plans import Trial
 
 FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
 SIMULATED_CARDS = ("h100", "a100", "b200")
@@ -30,7 +30,6 @@ PLANS_PER_SHAPE = 60  # Under any constants that the fit tries, the best plan is
 # For each constant: its lowest physical value, the estimate to start from, and its highest value.
 RANGES = {
     "launch_us": (1, 2.5, 6),
-    "load_us": (0.6, 0.7, 0.8),
     "sm_speed": (0.7, 1, 1.2),
     "hbm_share": (0.7, 0.95, 1),
     "hbm_ramp_us": (0.1, 1, 4),

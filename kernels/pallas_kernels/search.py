@@ -18,12 +18,13 @@ from typing import Any, NamedTuple, Protocol
 from pallas_kernels.hardware import Card
 from pallas_kernels.tuning import Config, ConfigError, Prediction, fields_of
 
-# Published figures that hold for every generation. A rate is that of one SM.
+# Published figures and estimates that serve every generation. A rate is that of one SM.
 SMEM_BYTES_PER_CYCLE = 128
 LOAD_BYTES_PER_CYCLE = 64  # From L2.
 STORE_BYTES_PER_CYCLE = 32
 MMA_SYNC_FLOPS_PER_CYCLE = 2560  # Where the datasheet gives `wgmma`'s or `tcgen05`'s higher rate.
 CLUSTER_SYNC_SECONDS = 0.2e-6
+LOAD_LATENCY_SECONDS = 0.7e-6  # Tuned kernels hide it, so their times cannot be used to fit it.
 
 
 class Constants(NamedTuple):
@@ -31,19 +32,17 @@ class Constants(NamedTuple):
 
     Attributes:
       launch_us: The fixed cost of a kernel: its launch, its first load and its last store.
-      load_us: The latency of a load from global memory while the card is busy.
       sm_speed: The SMs' speed under load, over the one that gives the card's sustained rate.
       hbm_share: The share of the card's sustained bandwidth that a typical kernel draws.
       hbm_ramp_us: The time that a kernel loses while its traffic to HBM builds up and dies down.
       unhidden_share: An SM's resources never overlap perfectly. This share of the time of all but
         the busiest one is added, so that of two plans with the same bound, the less busy one wins.
-      queueing_share: The same among the SM, its wait for loads, L2 and HBM, if they are equally
-        busy. Queues shorten quickly with the load, so this falls with the square of a time.
+      queueing_share: The same for the SM, L2 and HBM, if they are equally busy. Queues shorten
+        quickly with the load, so the added time falls with the square of a resource's.
       softmax_share: The share of a softmax that other warps' matmuls do not hide.
     """
 
     launch_us: float
-    load_us: float
     sm_speed: float
     hbm_share: float
     hbm_ramp_us: float
@@ -83,7 +82,8 @@ class Work:
     Attributes:
       cycles: How long each of the busiest SM's resources works. They work at the same time.
       idle_cycles: How long they all wait, as for a barrier or for an epilogue that nothing hides.
-      softmax_cycles: The arithmetic between its matmuls. The tensor cores wait for a part of it.
+      softmax_cycles: The arithmetic between its matmuls. Its "instructions" include that, and its
+        other resources wait for a part of it.
       loads: How many loads that SM waits for, one after another, while its resources work.
       idle_loads: How many it waits for with nothing else to do, apart from its first.
       load_bytes: The size of each of those loads. A large one takes longer to arrive whole.
@@ -149,27 +149,35 @@ def predict(costs: Costs, card: Card, constants: Constants | None = None) -> Pre
 
 def _running_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
     """Returns the resource that binds a launch, and the launch's seconds without its fixed cost."""
-    cycle = 1 / (card.sustained_hertz * constants.sm_speed)
-    sm_load_rate = LOAD_BYTES_PER_CYCLE * card.sustained_hertz
-    latency = constants.load_us * 1e-6 + work.load_bytes / sm_load_rate
-    on_sm = {name: cycles * cycle for name, cycles in work.cycles.items()}
-    if work.softmax_cycles:
-        on_sm["tensor cores"] += constants.softmax_share * work.softmax_cycles * cycle
-    sm_limit = max(on_sm, key=on_sm.__getitem__, default="instructions")
-    busiest = on_sm.get(sm_limit, 0)
-    unhidden = constants.unhidden_share * (sum(on_sm.values()) - busiest)
-    idle = work.idle_cycles * cycle + work.idle_loads * latency
-
+    sm_limit, sm_seconds = _sm_time(work, card, constants)
+    into_sm = work.sm_bytes / (LOAD_BYTES_PER_CYCLE * card.sustained_hertz)
     from_hbm = work.hbm_bytes / (card.sustained_gbps * 1e9 * constants.hbm_share)
     busy = {
-        sm_limit: busiest + unhidden + idle,
-        "load latency": work.loads * latency + idle if work.loads else 0,
-        "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), work.sm_bytes / sm_load_rate),
+        sm_limit: sm_seconds,
+        "L2": max(work.l2_bytes / (card.l2_gbps * 1e9), into_sm),
         "HBM": from_hbm + min(from_hbm, constants.hbm_ramp_us * 1e-6),
     }
     limit = max(busy, key=busy.__getitem__)
     queueing = sum(x * x / busy[limit] for name, x in busy.items() if x and name != limit)
     return limit, busy[limit] + constants.queueing_share * queueing
+
+
+def _sm_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
+    """Returns what binds the busiest SM, and its seconds if the memory keeps up."""
+    cycle = 1 / (card.sustained_hertz * constants.sm_speed)
+    softmax = constants.softmax_share * work.softmax_cycles
+    busy = {
+        name: cycle * (cycles if name == "instructions" else cycles + softmax)
+        for name, cycles in work.cycles.items()
+    }
+    busy["load latency"] = work.loads * LOAD_LATENCY_SECONDS
+    unhidden = constants.unhidden_share * (sum(busy.values()) - max(busy.values()))
+    # A load can be used only once all of it has arrived.
+    arriving = work.load_bytes / (LOAD_BYTES_PER_CYCLE * card.sustained_hertz)
+    whole_load = LOAD_LATENCY_SECONDS + arriving
+    busy["load latency"] = work.loads * whole_load
+    limit = max(busy, key=busy.__getitem__)
+    return limit, busy[limit] + unhidden + work.idle_cycles * cycle + work.idle_loads * whole_load
 
 
 class Kernel[Problem, C: Config, P: Plan](abc.ABC):

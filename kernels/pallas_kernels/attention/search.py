@@ -117,16 +117,17 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
         stall = plan.consumers * self.ISSUE_CYCLES + self.CLUSTER_CYCLES * plan.multicast
         step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
         cycles = {
-            "tensor cores": steps * plan.consumers * matmuls,
-            # One warpgroup's step, in which its softmax overlaps one of its two matmuls.
-            "instructions": steps * (matmuls / 2 + softmax + self.STEP_CYCLES - stall),
+            # Unless they take turns, the warpgroups fall into step, and nothing hides the softmax.
+            "tensor cores": steps * (plan.consumers * matmuls + (0 if plan.pingpong else softmax)),
+            # One warpgroup's step, if no other one delays it.
+            "instructions": steps * (matmuls + softmax + self.STEP_CYCLES),
         }
         if problem.decoding:
             cycles["one SM's loads"] = steps * step_bytes / self.MOST_BYTES_PER_CYCLE
         forward = Work(
             cycles=cycles,
             idle_cycles=steps * stall + tiles * TILE_CYCLES,
-            softmax_cycles=steps * plan.consumers * softmax if plan.consumers > 1 else 0,
+            softmax_cycles=steps * plan.consumers * softmax if plan.pingpong else 0,
             sm_bytes=steps * step_bytes,
             l2_bytes=scheduler.heads * sum(scheduler.steps_by_rank) * step_bytes,
             hbm_bytes=_operand_bytes(problem),
@@ -251,7 +252,6 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
             idle_cycles=per_sm / resident * TILE_CYCLES,
             softmax_cycles=sm_steps * softmax if resident > 1 else 0,
             loads=2 * serial_steps / (2 * plan.stages - 1),  # Keys and values load in turn.
-            load_bytes=step_bytes / 2,
             sm_bytes=sm_steps * step_bytes,
             l2_bytes=blocks * mean_steps * step_bytes,
             hbm_bytes=_operand_bytes(problem),

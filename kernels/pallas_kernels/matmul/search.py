@@ -139,6 +139,7 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
     INPUT_INSTRUCTIONS = 2  # To read one value of the epilogue's input and apply it.
     STEP_CYCLES = 64  # For the barriers and the descriptors.
     FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
+    LONE_SLOWDOWN = 1.6  # The simulator's, for conversions on one warpgroup in place of two.
 
     def __init__(self) -> None:
         self.preferences = (self._fits_registers, self._has_busy_partner, self._loads_whole_lines)
@@ -299,7 +300,8 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         left_bytes = len(plan.mma_columns) * left_values * left_itemsize
         right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
         stall: float = self.FENCE_CYCLES * (converts and plan.pingpong)
-        issued = self.STEP_CYCLES + converts * left_values / format.converted_per_cycle
+        converting = converts * left_values / format.converted_per_cycle
+        issued = self.STEP_CYCLES + converting * (self.LONE_SLOWDOWN if plan.pingpong else 1)
         if plan.promotion:
             # One consumer multiplies while the other scales its sums, unless they take turns.
             promoting = left_values * plan.columns / plan.promotion / self.ARITHMETIC_PER_CYCLE
@@ -484,7 +486,6 @@ class MmaSync(_Matmul[mma_sync_plan.Plan]):
             # A stage's copies are issued in a step, and awaited `stages - 2` steps after its end.
             loads=steps / resident / (plan.stages - 1.5),
             idle_loads=later_ends,
-            load_bytes=plan.stage_bytes,
             sm_bytes=steps * plan.stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
             hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1),
