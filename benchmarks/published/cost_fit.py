@@ -1,25 +1,30 @@
 """Fits the cost model that chooses our default configs, and reports its held-out errors.
 
 Each generation has a few constants, which `pallas_kernels.search.Constants` describes. Two sets of
-times weigh equally in their fit. cuBLAS's were measured, and the fit takes our best plan for a
-shape to be as fast. The simulator's are predictions, but they are for our own plans.
+times weigh equally in their fit. cuBLAS's and cuDNN's were measured, and the fit takes our best
+plan for a shape to be as fast. The simulator's are predictions, but they are for our own plans.
 """
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import cublas_times, simulated_plans
+from benchmarks.published import cublas_times, simulated_plans, xla_times
+from benchmarks.published.library_fit import WARM_SOURCE
 from benchmarks.published.simulated_plans import Trial
 from pallas_kernels import search
+from pallas_kernels.attention.problem import Problem as Attention
+from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.attention.wgmma_plan import HEAD_SIZES
 from pallas_kernels.hardware import CARDS, Card
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
+from pallas_kernels.op import Op
 from pallas_kernels.search import Constants, Costs
 
 FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
@@ -42,7 +47,8 @@ PULL = 0.2  # Holds a constant near its start, if the times say little about it.
 OUTLIER = 0.1  # The fit gives less weight to a time that is off by more than this share.
 GOOD_CHOICE = 1.05  # A choice is good if it is within this factor of the best plan.
 
-LARGE, OTHER = "Every side at least 2,048", "All other shapes"
+LARGE, OTHER = "Every side at least 2,048", "All other matmuls"
+FORWARD = "Attention, forward"
 REGIMES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
     LARGE: lambda m, n, k: np.min([m, n, k], axis=0) >= 2048,
     "m up to 64, weights of 8 to 100 MB": lambda m, n, k: (
@@ -53,10 +59,11 @@ REGIMES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] =
 
 
 class Shape(NamedTuple):
-    """A matmul with the median of cuBLAS's published times for it."""
+    """A problem with a library's published time for it."""
 
     card: Card
-    problem: Problem
+    op: Op[Any, Any, Any]
+    problem: Problem | Attention
     seconds: float
     regime: str
     held_out: bool
@@ -89,11 +96,12 @@ def fit(folder: Path | None = None) -> str:
     Args:
       folder: Keeps the compiled kernels for the next fit.
     """
-    shapes = [shape for name in FITTED_CARDS for shape in draw_shapes(CARDS[name])]
+    shapes = [shape for name in FITTED_CARDS for shape in _matmul_shapes(CARDS[name])]
+    shapes += _attention_shapes()
     measured: dict[str, list[Target]] = {name: [] for name in search.CONSTANTS}
     for shape in (shape for shape in shapes if not shape.held_out):
         measured[search.generation(shape.card)].append(_target(shape))
-    # cuBLAS's times alone choose the plans to simulate, so the stored constants play no part.
+    # The published times alone choose the plans to simulate, so the stored constants play no part.
     _use({name: fit_constants(targets) for name, targets in measured.items()})
     verdicts = []
     for card in (CARDS[name] for name in SIMULATED_CARDS):
@@ -108,7 +116,7 @@ def fit(folder: Path | None = None) -> str:
     stored = {name: values._asdict() for name, values in search.CONSTANTS.items()}
     search.CONSTANTS_FILE.write_text(json.dumps(stored, indent=1) + "\n")
     tables = [
-        _cublas_table([shape for shape in shapes if shape.held_out]),
+        _library_table([shape for shape in shapes if shape.held_out]),
         _simulator_table(verdicts),
         _constants_table(),
         _rates_table(),
@@ -116,9 +124,10 @@ def fit(folder: Path | None = None) -> str:
     return "\n\n".join(tables)
 
 
-def draw_shapes(card: Card) -> list[Shape]:
+def _matmul_shapes(card: Card) -> list[Shape]:
     """Draws shapes from each regime. All shapes with the same weights are held out together."""
     times, rng = cublas_times.read(card.name), np.random.default_rng(0)
+    times = times.where(times.source != WARM_SOURCE)  # The model takes L2 to be cold.
     every = np.stack([times.m, times.n, times.k], axis=1)
     sizes, size_index = np.unique(every, axis=0, return_inverse=True)
     weights, weights_index = np.unique(sizes[:, 1:], axis=0, return_inverse=True)
@@ -133,13 +142,28 @@ def draw_shapes(card: Card) -> list[Shape]:
                 m, n, k = map(int, sizes[index])
                 problem = Problem(m, n, k, "bfloat16", "bfloat16", transpose_b=True)
                 seconds = float(np.median(times.seconds[size_index == index]))
-                shapes.append(Shape(card, problem, seconds, regime, held_out))
+                shapes.append(Shape(card, MATMUL, problem, seconds, regime, held_out))
     return shapes
 
 
+def _attention_shapes() -> Iterator[Shape]:
+    """Yields cuDNN's forward passes with the usual head sizes. Every other length is held out.
+
+    On an A100 all are held out. cuDNN is far slower there than the simulator finds our plans to be,
+    so fitting to it would only blur their ranking.
+    """
+    for name in xla_times.CARD_NAMES:
+        for product, _, seconds in xla_times.cudnn_attention(name):
+            heads, queries, keys, head_size, causal, _ = product
+            if head_size in HEAD_SIZES:
+                problem = Attention(1, queries, keys, heads, heads, head_size, causal=causal)
+                held_out = name != "h100" or queries.bit_length() % 2 == 0
+                yield Shape(CARDS[name], ATTENTION, problem, seconds, FORWARD, held_out)
+
+
 def _target(shape: Shape) -> Target:
-    plans = MATMUL.plans(shape.problem, shape.card, {})
-    costs = [*map(MATMUL.kernel_of(plans[0]).costs, plans)]
+    plans = shape.op.plans(shape.problem, shape.card, {})
+    costs = [*map(shape.op.kernel_of(plans[0]).costs, plans)]
     costs.sort(key=lambda plan: search.predict(plan, shape.card, START).seconds)
     return Target(shape.card, costs[:PLANS_PER_SHAPE], shape.seconds)
 
@@ -199,23 +223,27 @@ def _verdict(trial: Trial) -> Verdict:
 def _summary(ratios: Sequence[float]) -> str:
     """Gives the median of some ratios of times, and their mean distance from 1."""
     if not ratios:
-        return "none simulated"
+        return "no times"
     return f"{np.median(ratios):.2f} ({np.mean(np.abs(np.subtract(ratios, 1))):.0%})"
 
 
-def _cublas_table(shapes: Sequence[Shape]) -> str:
+def _library_table(shapes: Sequence[Shape]) -> str:
     def ratio(shape: Shape) -> float:
-        default = MATMUL.plans(shape.problem, shape.card, {})[0]
-        return MATMUL.kernel_of(default).prediction(default).seconds / shape.seconds
+        default = shape.op.plans(shape.problem, shape.card, {})[0]
+        return shape.op.kernel_of(default).prediction(default).seconds / shape.seconds
+
+    ratios = {shape: ratio(shape) for shape in shapes}
+    low, high = np.percentile([1 / x for x in ratios.values()], [5, 95])
 
     def cell(regime: str, name: str) -> str:
-        return _summary([ratio(x) for x in shapes if (x.regime, x.card.name) == (regime, name)])
+        own = (x for x in shapes if x.card.name.removesuffix("-40gb") == name)
+        return _summary([ratios[x] for x in own if x.regime == regime])
 
-    title = "Our default's predicted time over cuBLAS's, on held-out shapes: median (mean error)"
-    return _table(
-        [title, *map(str.upper, FITTED_CARDS)],
-        ([regime, *(cell(regime, name) for name in FITTED_CARDS)] for regime in (*REGIMES, OTHER)),
-    )
+    title = "The cost model's time over cuBLAS's or cuDNN's, held out: median (mean error)"
+    regimes = *REGIMES, OTHER, FORWARD
+    rows = ([regime, *(cell(regime, name) for name in FITTED_CARDS)] for regime in regimes)
+    spread = f"Nine in ten of those published times are {low:.2f} to {high:.2f} times the model's."
+    return _table([title, *map(str.upper, FITTED_CARDS)], rows) + "\n\n" + spread
 
 
 def _simulator_table(verdicts: Sequence[Verdict]) -> str:
@@ -234,7 +262,7 @@ def _simulator_table(verdicts: Sequence[Verdict]) -> str:
         return cells
 
     columns = [column([x for x in verdicts if x.trial.card.name == n]) for n in SIMULATED_CARDS]
-    title = "The cost model's time over the simulator's, on held-out problems: median (mean error)"
+    title = "The cost model's time over the simulator's, held out: median (mean error)"
     return _table(
         [title, *map(str.upper, SIMULATED_CARDS)],
         ([label, *(cells[label] for cells in columns)] for label in columns[0]),

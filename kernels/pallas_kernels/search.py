@@ -82,8 +82,7 @@ class Work:
     Attributes:
       cycles: How long each of the busiest SM's resources works. They work at the same time.
       idle_cycles: How long they all wait, as for a barrier or for an epilogue that nothing hides.
-      softmax_cycles: The arithmetic between its matmuls. Its "instructions" include that, and its
-        other resources wait for a part of it.
+      softmax_cycles: The arithmetic between its matmuls, which other warps' matmuls partly hide.
       loads: How many loads that SM waits for, one after another, while its resources work.
       idle_loads: How many it waits for with nothing else to do, apart from its first.
       load_bytes: The size of each of those loads. A large one takes longer to arrive whole.
@@ -165,11 +164,7 @@ def _running_time(work: Work, card: Card, constants: Constants) -> tuple[str, fl
 def _sm_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
     """Returns what binds the busiest SM, and its seconds if the memory keeps up."""
     cycle = 1 / (card.sustained_hertz * constants.sm_speed)
-    softmax = constants.softmax_share * work.softmax_cycles
-    busy = {
-        name: cycle * (cycles if name == "instructions" else cycles + softmax)
-        for name, cycles in work.cycles.items()
-    }
+    busy = {name: cycle * cycles for name, cycles in work.cycles.items()}
     busy["load latency"] = work.loads * LOAD_LATENCY_SECONDS
     unhidden = constants.unhidden_share * (sum(busy.values()) - max(busy.values()))
     # A load can be used only once all of it has arrived.
@@ -177,7 +172,8 @@ def _sm_time(work: Work, card: Card, constants: Constants) -> tuple[str, float]:
     whole_load = LOAD_LATENCY_SECONDS + arriving
     busy["load latency"] = work.loads * whole_load
     limit = max(busy, key=busy.__getitem__)
-    return limit, busy[limit] + unhidden + work.idle_cycles * cycle + work.idle_loads * whole_load
+    idle_cycles = work.idle_cycles + constants.softmax_share * work.softmax_cycles
+    return limit, busy[limit] + unhidden + idle_cycles * cycle + work.idle_loads * whole_load
 
 
 class Kernel[Problem, C: Config, P: Plan](abc.ABC):
