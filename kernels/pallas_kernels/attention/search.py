@@ -189,6 +189,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
     TIE = 1.05  # The cost model cannot tell apart times that are within this factor.
     SCORES_PER_CYCLE = 16  # In the softmax.
     STEP_CYCLES = 150  # For two barriers, and the softmax's shuffles.
+    L2_LATENCY_SHARE = 0.55  # Keys that many blocks read come from L2, and so sooner than from HBM.
     OTHER_REGISTERS = 96  # What ptxas takes beside the tiles, if it has the room.
 
     def candidates(
@@ -243,6 +244,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         # Only other blocks on the SM can hide a block's softmax and its waits.
         alone = max(matmuls, smem) + softmax + self.STEP_CYCLES
         step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        loads = 2 * serial_steps / (2 * plan.stages - 1)  # Keys and values load in turn.
         forward = Work(
             cycles={
                 "tensor cores": sm_steps * matmuls,
@@ -251,7 +253,7 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
             },
             idle_cycles=per_sm / resident * TILE_CYCLES,
             softmax_cycles=sm_steps * softmax if resident > 1 else 0,
-            loads=2 * serial_steps / (2 * plan.stages - 1),  # Keys and values load in turn.
+            loads=loads if problem.decoding else self.L2_LATENCY_SHARE * loads,
             sm_bytes=sm_steps * step_bytes,
             l2_bytes=blocks * mean_steps * step_bytes,
             hbm_bytes=_operand_bytes(problem),
