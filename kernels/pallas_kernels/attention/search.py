@@ -34,7 +34,8 @@ from pallas_kernels.search import (
     with_first,
 )
 
-TILE_CYCLES = 1500  # For a work tile's first loads, its first and last matmuls, and its store.
+# For the first loads, the first and last matmuls, and the store of a work tile of up to 128 rows.
+TILE_CYCLES = 1500
 
 
 def _query_bytes(problem: Problem) -> int:
@@ -126,7 +127,7 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
             cycles["one SM's loads"] = steps * step_bytes / self.MOST_BYTES_PER_CYCLE
         forward = Work(
             cycles=cycles,
-            idle_cycles=steps * stall + tiles * TILE_CYCLES,
+            idle_cycles=steps * stall + tiles * TILE_CYCLES * max(1, plan.consumers / 2),
             softmax_cycles=steps * plan.consumers * softmax if plan.pingpong else 0,
             sm_bytes=steps * step_bytes,
             l2_bytes=scheduler.heads * sum(scheduler.steps_by_rank) * step_bytes,

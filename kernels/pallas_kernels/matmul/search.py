@@ -632,8 +632,9 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
         # TMA writes a stage once. In a pair, each SM reads only its own half of a.
         smem_bytes = plan.stage_bytes + b.tile_bytes + plan.strips * a.tile_bytes
         converting = plan.converts * weights / problem.format.converted_per_cycle
-        # With one slot for the converted weights, the conversions and the MMAs take turns.
-        stall = converting if plan.weight_slots == 1 else 0
+        # With one slot for the converted weights, the conversions and the MMAs take turns. In the
+        # simulator, the MMAs still wait for about a quarter of the conversions if there are two.
+        stall = converting / plan.weight_slots**2 if plan.converts else 0
         step = {
             "tensor cores": tensor_cycles(plan.card, flops * ITEMSIZE[problem.dtype] / 2),
             "shared memory": smem_bytes / SMEM_BYTES_PER_CYCLE,
