@@ -14,9 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from benchmarks.published import cublas_times, simulated_plans, xla_times
-from benchmarks.published.library_fit import WARM_SOURCE
-from benchmarks.published.simulated_plans import Trial
 from pallas_kernels import search
 from pallas_kernels.attention.problem import Problem as Attention
 from pallas_kernels.attention.search import ATTENTION
@@ -26,6 +23,9 @@ from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.op import Op
 from pallas_kernels.search import Constants, Costs
+from published import cublas_times, simulated_plans, xla_times
+from published.library_fit import WARM_SOURCE
+from published.simulated_plans import Trial
 
 FITTED_CARDS = ("h100", "h200", "a100", "b200", "l40s")
 SIMULATED_CARDS = ("h100", "a100", "b200")

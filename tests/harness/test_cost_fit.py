@@ -10,8 +10,8 @@ from pallas_kernels.hardware import H100
 from pallas_kernels.search import Costs, Work, predict
 from support import ROOT
 
-sys.path.append(str(ROOT))
-cost_fit = importlib.import_module("benchmarks.published.cost_fit")
+sys.path.append(str(ROOT / "benchmarks"))
+cost_fit = importlib.import_module("published.cost_fit")
 
 
 def test_the_fit_finds_planted_constants_despite_a_slower_plan_and_a_wild_time():
