@@ -29,8 +29,9 @@ from pallas_kernels.tuning import fields_of
 
 # A stand-in keeps the card's config but gets few SMs, so that each block takes several tiles.
 STAND_IN_SMS = 2
-# The range of a cost model's prediction, as factors of it.
-COST_MODEL_RANGE = 0.7, 1.5
+# Nine in ten held-out published times lie between these factors of the cost model's prediction.
+# benchmarks/published/cost_fit.py reports them.
+COST_MODEL_RANGE = 0.77, 1.45
 
 
 class NoKernel(Exception):
