@@ -64,3 +64,12 @@ def test_the_page_of_flags_has_each_cards_figures():
         cells += [f"{card.l2_bytes >> 20} MiB", f"{card.datasheet_tflops:,}"]
         line = " | ".join(map(str, [*cells, f"{card.datasheet_gbps:,}"]))
         assert re.search(rf"`{card.name}`[^|]*\| {line} \|", page)
+
+
+def test_the_readme_repeats_the_simulators_error_as_the_fit_wrote_it():
+    table = (ROOT / "docs/predictions.md").read_text()
+    (line,) = re.findall(r"\| H100 \| \*\*All\*\* \| (.*) \|", table)
+    points, mean, percentile, *_ = line.split(" | ")
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    assert f"On {points} published H100 times" in readme
+    assert f"its mean error is {mean} and its 95th percentile is {percentile}." in readme

@@ -28,8 +28,16 @@ class Timing:
 
 
 def time(workload: Workload, table: Constants) -> Timing:
+    """Times a launch at the card's highest clock, and again if the power limit would lower it."""
+    at_boost = _at_clock(workload, table, slowdown=1)
+    slowdown = _slowdown(workload, table, at_boost.busy["tensor cores"])
+    return _at_clock(workload, table, slowdown) if slowdown > 1.005 else at_boost
+
+
+def _at_clock(workload: Workload, table: Constants, slowdown: float) -> Timing:
+    """A slower clock leaves the memory as fast as it was, so that it delivers more in a cycle."""
     card, share, moved = workload.card, workload.share, workload.traffic
-    hertz = card.boost_ghz * 1e9
+    hertz = card.boost_ghz * 1e9 / slowdown
     hbm_cycles = moved.hbm * hertz / (table.hbm_share * card.datasheet_gbps * 1e9)
     l2_cycles_per_byte = hertz / (card.l2_gbps * 1e9)
     memory = Memory(
@@ -47,21 +55,15 @@ def time(workload: Workload, table: Constants) -> Timing:
         cycles = max(cycles, share.clusters * table.tmem_interval)
 
     on_card = {"HBM": hbm_cycles, "L2": (moved.loaded + moved.stored) * l2_cycles_per_byte}
-    on_sm = explain.busy_cycles(replay, _replayed_share(workload, replay))
     cycles = max(cycles, *on_card.values(), 1)
+    worked = explain.busy_cycles(replay, _replayed_share(workload, replay))
+    on_sm = {name: min(cycles, value) for name, value in worked.items()}
     mean_over_busiest = len(replay.sms) / (share.of_launch * card.sms)
-    tensor_share = min(1, on_sm["tensor cores"] * mean_over_busiest / cycles)
-    # The power limit slows the SMs' clock. That does not lengthen their waits for memory.
-    slowdown = _slowdown(workload, table, tensor_share)
-    clocked = max(1 - _waiting_for_loads(workload, replay), min(1, on_sm["tensor cores"] / cycles))
-    running = cycles * (1 + (slowdown - 1) * clocked)
-    on_sm = {name: min(running, value * slowdown) for name, value in on_sm.items()}
-
-    total = running + table.launch_us * 1e-6 * hertz
     average = {name: value * mean_over_busiest for name, value in on_sm.items()}
+    total = cycles + table.launch_us * 1e-6 * hertz
     return Timing(
         seconds=float(total / hertz),
-        busiest={name: float(x / running) for name, x in (on_sm | on_card).items()},
+        busiest={name: float(x / cycles) for name, x in (on_sm | on_card).items()},
         busy={name: float(x / total) for name, x in (average | on_card).items()},
         replay=replay,
     )
@@ -114,14 +116,3 @@ def _replayed_share(workload: Workload, replay: Replay) -> float:
     _, runs = _spent(workload, replay)
     weights = workload.block_cycles + 1
     return max(1, runs @ weights) / max(1, workload.share.counts[workload.lead] @ weights)
-
-
-def _waiting_for_loads(workload: Workload, replay: Replay) -> float:
-    """Returns the share of the time in which all of the SM's leads wait for loads at once."""
-    causes, waiting, total = workload.causes | replay.causes, 0.0, 1.0
-    for lead in replay.leads:
-        for step, cycles in zip(lead.group.steps, np.diff(lead.times).tolist(), strict=False):
-            total += cycles
-            if step.name == "wait_for_loads" or causes.get(step.source) == "loads":
-                waiting += cycles
-    return (waiting / total) ** workload.resident
