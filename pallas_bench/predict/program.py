@@ -111,6 +111,7 @@ def predict(
             estimate = Estimate(run.seconds, run.low, run.high, run.limit, run.checked)
             if run.checked and _is_quantised(launch):
                 estimate = estimate.widened((1 / UNCHECKED_WIDENING, UNCHECKED_WIDENING))
+            estimate = estimate._replace(low=max(estimate.low, run.least))
             timed.append(_Timed(launch, estimate, code, run))
         else:
             refused.append((launch, code, run))

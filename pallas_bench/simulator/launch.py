@@ -40,4 +40,5 @@ def simulate(code: MachineCode, buffers: Sequence[Buffer], card: Card, warm: boo
         busy=timed.busy,
         roles=roles,
         counts=work.counts,
+        least=work.traffic.hbm / (card.datasheet_gbps * 1e9),
     )

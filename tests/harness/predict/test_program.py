@@ -166,3 +166,9 @@ def test_a_kernel_with_quantised_weights_counts_as_unchecked():
     )
     assert plain["checked"] and not narrow["checked"]
     assert narrow["high_ms"] / narrow["low_ms"] > 1.2 * plain["high_ms"] / plain["low_ms"]
+
+
+@pytest.mark.compiles
+def test_a_range_stops_at_the_datasheets_bandwidth():
+    found = program.predict(compiled(pk.softmax, spec((2**16, 4096))), H100, warm=False)
+    assert 2**30 / found.prediction["low_ms"] / 1e6 == pytest.approx(H100.datasheet_gbps, rel=0.01)
