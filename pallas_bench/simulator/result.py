@@ -45,7 +45,7 @@ class Simulation:
     Attributes:
       low: With `high`, the range that holds nine in ten of the published times that were held out
         of the fit, in seconds.
-      least: The seconds that its bytes take at the datasheet's bandwidth. A row's range stops there.
+      least: The seconds that its bytes take at the datasheet's rate. A row's range stops there.
       checked: Whether published times exist for this card. If not, the range is wider.
       limit: What binds, such as "tensor cores", "HBM" or "load latency".
       busy: The share of the time that each resource works, by the names that `limit` uses.
