@@ -219,6 +219,11 @@ class Wgmma(_Matmul[wgmma_plan.Plan]):
         if plan.problem.format.scales_both and plan.columns > 192:  # Each column has a scale too.
             return False
         sums = plan.accumulator_registers
+        # A long step's converted weights, and the addresses of stores without TMA, take the rest.
+        long_step = plan.tile_k * ITEMSIZE[plan.problem.dtype] > LINE_BYTES
+        crowded = plan.problem.format.in_registers and long_step and not plan.stores_by_tma
+        if crowded and sums == self.MOST_ACCUMULATOR_REGISTERS:
+            return False
         return (
             sums <= self.MOST_ACCUMULATOR_REGISTERS
             and sums + plan.partial_registers <= self.MOST_WITH_PARTIAL_SUMS
@@ -597,6 +602,12 @@ class Tcgen05(_Matmul[tcgen05_plan.Plan]):
     def _has_busy_partner(self, plan: tcgen05_plan.Plan) -> bool:
         """A pair of blocks helps only if the second has a tile too."""
         return plan.blocks == 1 or plan.problem.n > plan.tile_n
+
+    def reorder(self, plans: list[tcgen05_plan.Plan]) -> list[tcgen05_plan.Plan]:
+        """Of plans that the model cannot tell apart, one that hides its epilogue is the default."""
+        slowest = self.rank(plans[0])[0] * Wgmma.TIE
+        tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
+        return with_first(max(tied, key=lambda x: x.waves == 1 or x.accumulators > 1), plans)
 
     def variety(self, plan: tcgen05_plan.Plan) -> Hashable:
         return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
