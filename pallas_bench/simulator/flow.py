@@ -204,18 +204,16 @@ class Flow:
         return self.is_unknown(index) or (opcode.startswith("ld.") and ".param" not in opcode)
 
     def _polls(self, number: int, sources: Collection[int]) -> bool:
-        """Whether a block's branch ends a loop of its own that waits for another block's write."""
-        block = self.blocks[number]
-        repeat = min(block.successors)
-        if repeat >= len(self.blocks) or min(repeat, *self.blocks[repeat].successors) > number:
+        """Whether a block's branch ends or skips a loop that only waits for another block's write.
+
+        The compiler may move the loop's first test in front of it.
+        """
+        first, done = min(self.blocks[number].successors), max(self.blocks[number].successors)
+        body = (index for block in self.blocks[first:done] for index in block.instructions)
+        opcodes = (self.instructions[index].opcode for index in body)
+        if any(_COSTLY.match(opcode) or opcode.startswith("st.") for opcode in opcodes):
             return False
-        body = [
-            i
-            for x in self.blocks[min(repeat, number) : max(repeat, number) + 1]
-            for i in x.instructions
-        ]
-        polling = (i in sources and _POLLS.match(self.instructions[i].opcode) for i in body)
-        return any(polling) and not any(_COSTLY.match(self.instructions[i].opcode) for i in body)
+        return any(_POLLS.match(self.instructions[index].opcode) for index in sources)
 
     def _longer_side(self, number: int) -> int | None:
         """Returns the longer side of a branch, or None if either side loops or is costly."""

@@ -52,6 +52,21 @@ def test_a_loop_that_polls_memory_ends_at_once():
     assert (trips == 1).all()
 
 
+def test_a_polling_loop_is_skipped_if_its_first_test_is_in_front_of_it():
+    trips = counted("""
+        ld.acquire.gpu.global.u32 %r1, [%rd1]; setp.eq.s32 %p1, %r1, 7; @%p1 bra DONE;
+        POLL: ld.acquire.gpu.global.u32 %r2, [%rd1]; setp.ne.s32 %p2, %r2, 7; @%p2 bra POLL;
+        DONE: nanosleep.u32 1;""")
+    assert (trips == 1).all()
+
+
+def test_a_loop_that_takes_its_work_from_an_atomic_counter_is_refused():
+    with pytest.raises(NotSimulated, match="atom"):
+        counted("""
+            NEXT: atom.global.add.u32 %r1, [%rd1], 1; st.global.u32 [%rd1], %r1; nanosleep.u32 1;
+            setp.lt.s32 %p1, %r1, 100; @%p1 bra NEXT;""")
+
+
 def test_a_short_branch_on_the_data_takes_its_longer_side():
     trips = counted("""
         ld.shared.u32 %r1, [%r2]; setp.eq.s32 %p1, %r1, 0; @%p1 bra SKIP;
