@@ -104,7 +104,8 @@ def test_launches_are_counted_each_time_round_a_loop():
     def program(x, cache):
         def step(index, carry):
             y = pk.softmax(jnp.sin(carry[0]))
-            return y, jax.lax.dynamic_update_slice_in_dim(carry[1], y[None], index, 0)
+            # Given y itself, JAX 0.11's XLA would run the kernel again, straight into the cache.
+            return y, jax.lax.dynamic_update_slice_in_dim(carry[1], 2 * y[None], index, 0)
 
         return jax.lax.fori_loop(0, 7, step, (x, cache))
 
@@ -113,6 +114,13 @@ def test_launches_are_counted_each_time_round_a_loop():
     assert counts.launches - counts.xla_launches == 7 and counts.xla_launches >= 14
     # The sine and the update each read and write one x. Most of the cache is never touched.
     assert 7 * 4 <= counts.xla_bytes / (4 * x.size) < 7 * 7
+
+
+@pytest.mark.compiles
+def test_a_kernel_that_xla_wraps_in_a_slicing_fusion_is_still_a_pallas_launch():
+    program = compiler.compile_for(H100, lambda x: pk.softmax(x[256:]), spec((512, 256), "float32"))
+    counts = launches.count(program.hlo)
+    assert counts.launches - counts.xla_launches == 1
 
 
 @pytest.mark.compiles
