@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_bench.emulator import addresses, special_registers
 from pallas_bench.emulator.hazards import Hazard, NotEmulated
-from pallas_bench.emulator.launch import Dim3, unravel
+from pallas_bench.emulator.launch import Dim3
 from pallas_bench.emulator.ordering import Agent, Clock
 from pallas_bench.emulator.shared_memory import SharedMemory
 from pallas_bench.emulator.warp import Parts, Warp
@@ -26,12 +26,11 @@ class Block:
 
     cluster: "Cluster"
     rank: int  # In its cluster.
-    index: Dim3  # In the grid.
     name: str
 
     def __init__(self, cluster: "Cluster", rank: int, index: Dim3) -> None:
         grid = cluster.grid
-        self.cluster, self.rank, self.index = cluster, rank, index
+        self.cluster, self.rank = cluster, rank
         flat = grid.launch.grid[1:] == (1, 1)
         self.name = f"block {index[0] if flat else index}"
         self.shared = SharedMemory(
@@ -73,12 +72,10 @@ class Cluster:
     """
 
     grid: "Grid"
-    index: Dim3
 
     def __init__(self, grid: "Grid", number: int) -> None:
         launch = grid.launch
         self.grid, self.number = grid, number
-        self.index = unravel(number, launch.cluster_grid)
         self.agents: list[Agent] = []
         self.in_flight: list[Callable[[], None]] = []  # Calling one lands its copy.
         self.parts = Parts(self)
@@ -86,7 +83,7 @@ class Cluster:
         size = math.prod(launch.cluster)
         self._most_agents = 1 + size * (launch.warps * AGENTS_PER_WARP + mbarriers)
         self.earlier_kernels = self.new_agent("an earlier kernel")
-        self.blocks = [Block(self, rank, self._block_index(rank)) for rank in range(size)]
+        self.blocks = [Block(self, rank, launch.block_index(number, rank)) for rank in range(size)]
         self._random = random.Random(f"{grid.seed} {number}")
         self.warps = [warp for block in self.blocks for warp in block.warps]  # Not yet exited.
         self._random.shuffle(self.warps)
@@ -149,8 +146,3 @@ class Cluster:
             for (block, site, reason), warps in waiting.items()
         ]
         return Hazard("deadlock", "no warp can go on: " + "; ".join(lines), next(iter(waiting))[1])
-
-    def _block_index(self, rank: int) -> Dim3:
-        shape = self.grid.launch.cluster
-        parts = zip(self.index, shape, unravel(rank, shape), strict=True)
-        return tuple(cluster * size + within for cluster, size, within in parts)

@@ -36,6 +36,11 @@ class Launch:
     def cluster_grid(self) -> Dim3:
         return tuple(blocks // each for blocks, each in zip(self.grid, self.cluster, strict=True))
 
+    def block_index[T: (int, np.ndarray)](self, cluster: T, rank: T) -> tuple[T, ...]:
+        """Returns a block's x, y and z in the grid, from its cluster's number and its rank."""
+        places = unravel(cluster, self.cluster_grid), self.cluster, unravel(rank, self.cluster)
+        return tuple(outer * size + inner for outer, size, inner in zip(*places, strict=True))
+
     def check(self, module: ptx.Module, registers: int, card: Card) -> None:
         """Raises a `Hazard` if the card would refuse this launch."""
         threads, static = math.prod(self.block), static_smem(module)

@@ -24,16 +24,10 @@ class Place(NamedTuple):
     lane: Any
 
 
-def _block_index(at: Place) -> list[Any]:
-    sizes = at.launch.cluster
-    clusters, ranks = unravel(at.cluster, at.launch.cluster_grid), unravel(at.rank, sizes)
-    return [clusters[axis] * sizes[axis] + ranks[axis] for axis in range(3)]
-
-
 _VECTORS: dict[str, Callable[[Place], Sequence[int | np.ndarray]]] = {
     "%tid": lambda at: unravel(at.warp * WARP + at.lane, at.launch.block),
     "%ntid": lambda at: at.launch.block,
-    "%ctaid": _block_index,
+    "%ctaid": lambda at: at.launch.block_index(at.cluster, at.rank),
     "%nctaid": lambda at: at.launch.grid,
     "%clusterid": lambda at: unravel(at.cluster, at.launch.cluster_grid),
     "%nclusterid": lambda at: at.launch.cluster_grid,

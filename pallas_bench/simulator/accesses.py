@@ -126,7 +126,7 @@ def watcher(walk: Walk, index: int, pattern: Pattern) -> Action:
             if region == addresses.SHARED or not pattern.is_global or nth < len(readers) - 1:
                 pattern.is_global = len(readers) > 1
                 pattern.bank_conflicts.append(
-                    counters.bank_conflicts(at % 2**24, lanes, pattern.size)
+                    counters.bank_conflicts(at % 2**addresses.RANK_BITS, lanes, pattern.size)
                 )
                 continue
             pattern.excess_sectors.append(counters.excess_sectors(at, pattern.size))
