@@ -22,8 +22,9 @@ from pallas_kernels.conv.problem import (
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.matmul import mma_sync_plan, wgmma_plan
+from pallas_kernels.matmul.costs import even_splits, useful_sizes
 from pallas_kernels.matmul.problem import MatmulConfig
-from pallas_kernels.matmul.search import MMA_SYNC, WGMMA, OnMatmul, even_splits, useful_sizes
+from pallas_kernels.matmul.search import MMA_SYNC, WGMMA, OnMatmul
 from pallas_kernels.op import Op
 from pallas_kernels.search import Costs, combinations, options
 from pallas_kernels.thread.instructions import CHUNK

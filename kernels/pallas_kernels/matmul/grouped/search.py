@@ -8,11 +8,12 @@ from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.matmul import mma_sync_plan
+from pallas_kernels.matmul.costs import LINE_BYTES, useful_sizes
 from pallas_kernels.matmul.grouped import mma_sync, wgmma
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig, label
-from pallas_kernels.matmul.search import LINE_BYTES, MMA_SYNC, WGMMA, OnMatmul, useful_sizes
+from pallas_kernels.matmul.search import MMA_SYNC, WGMMA, OnMatmul
 from pallas_kernels.op import Op
 from pallas_kernels.search import Costs, combinations, options, with_first
 

@@ -1,0 +1,267 @@
+"""The candidate configs of Hopper's matmul kernel, and what each of them costs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+from pallas_kernels.dtypes import ITEMSIZE
+from pallas_kernels.hardware import Card
+from pallas_kernels.hopper.warp_specialized import WGMMA_M
+from pallas_kernels.matmul import (
+    wgmma,
+    wgmma_plan,
+)
+from pallas_kernels.matmul.costs import (
+    ACTIVATION_INSTRUCTIONS,
+    LINE_BYTES,
+    SPLITS,
+    TIE,
+    TILE_FIELDS,
+    TRANSCENDENTALS_PER_CYCLE,
+    MatmulSearch,
+    panel_for,
+    persistent_loop,
+    useful_sizes,
+    xla_copy,
+    xla_finish,
+)
+from pallas_kernels.matmul.problem import MatmulConfig, Problem
+from pallas_kernels.search import (
+    SMEM_BYTES_PER_CYCLE,
+    STORE_BYTES_PER_CYCLE,
+    Costs,
+    combinations,
+    options,
+    tensor_cycles,
+    with_first,
+)
+
+
+class Wgmma(MatmulSearch[wgmma_plan.Plan]):
+    """Hopper's kernel."""
+
+    family = "sm90"
+    fields = (*TILE_FIELDS, "pingpong", "swap", "multicast", "cluster_k")
+    execute = staticmethod(wgmma.execute)
+
+    # The tile sizes to try along `wgmma`'s rows, and along its columns.
+    ROWS = (64, 128, 256)
+    COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+    # Ping-pong's smaller tiles lean on L2, of whose rate we know only a lower bound.
+    ACTIVATION_TIE = 1.1
+    # With more, too few of a thread's 232 registers may be left, and ptxas spills or serialises.
+    MOST_ACCUMULATOR_REGISTERS = 128
+    MOST_WITH_PARTIAL_SUMS = 192
+
+    SINGLE_VALUES_PER_CYCLE = 8  # Loaded or stored without TMA.
+    ARITHMETIC_PER_CYCLE = 128
+    STAGING_INSTRUCTIONS = 1  # To round one value of the result and stage it.
+    INPUT_INSTRUCTIONS = 2  # To read one value of the epilogue's input and apply it.
+    STEP_CYCLES = 64  # For the barriers and the descriptors.
+    FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
+    LONE_SLOWDOWN = 1.6  # The simulator's, for conversions on one warpgroup in place of two.
+
+    def __init__(self) -> None:
+        self.preferences = (self._fits_registers, self._has_busy_partner, self._loads_whole_lines)
+
+    def candidates(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[wgmma_plan.Plan]:
+        for draft in self._drafts(problem, card, given):
+            yield self.with_stages(draft, given)
+
+    def _drafts(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[wgmma_plan.Plan]:
+        """Yields plans that lack only their stages and their panel."""
+        line = LINE_BYTES // ITEMSIZE[problem.dtype]
+        tile_ks = (line, 2 * line, 4 * line) if problem.thin else (line, 2 * line)
+        # With few tiles, only splitting k can occupy the card.
+        tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256)
+        for swap in options(given, "swap", *self._swaps(problem, given)):
+            rows = useful_sizes(self.ROWS, problem.n if swap else problem.m, at_least=128)
+            columns = useful_sizes(self.COLUMNS, problem.m if swap else problem.n, at_least=16)
+            fields = {
+                "tile_m": columns if swap else rows,
+                "tile_n": rows if swap else columns,
+                "tile_k": useful_sizes(tile_ks, problem.k, at_least=line),
+                "pingpong": (False, True),
+                "split_k": SPLITS if tiles < card.sms else (1,),
+                "multicast": ("none", "b", "a"),
+            }
+            for chosen in combinations(given, fields):
+                draft = wgmma_plan.Plan(
+                    problem=problem, card=card, swap=swap, stages=1, panel=1, **chosen
+                )
+                if draft.split_k == 1 or not given.cluster_k:
+                    yield draft
+                possible = card.arch.distributed_smem and draft.multicast == "none"
+                if draft.split_k > 1 and True in options(given, "cluster_k", possible):
+                    yield dataclasses.replace(draft, cluster_k=True)
+
+    def _swaps(self, problem: Problem, given: MatmulConfig) -> tuple[bool, ...]:
+        if problem.format.in_registers:  # Only `wgmma`'s left operand can come from registers.
+            return (True,)
+        b = problem.format.operand(problem, self.ROWS[-1], LINE_BYTES // ITEMSIZE[problem.dtype])
+        # A ragged (k, n) array is read without a copy only as `wgmma`'s left operand.
+        saves_a_copy = b.ragged and b.axes[0] == "k"
+        if problem.thin or saves_a_copy or (given.tile_m or WGMMA_M) % WGMMA_M:
+            return False, True
+        return (False,)
+
+    def with_stages[P: wgmma_plan.Plan](self, draft: P, given: MatmulConfig) -> P:
+        """Gives a draft as many stages as fit, and its panel."""
+        if any(wgmma_plan.tile_errors(draft)):
+            return draft
+        room = draft.card.arch.smem_bytes - draft.smem_bytes - 2048  # Less alignment and barriers.
+        if (
+            draft.partials_reuse_stages
+        ):  # More stages can use what the partial sums take beyond one.
+            room += max(0, draft.partials_bytes - draft.stage_bytes)
+        fitting = 1 + room // draft.stage_bytes
+        stages = max(1, min(fitting, wgmma_plan.MOST_DEFAULT_STAGES, draft.k_tiles))
+        a, b = draft.operands
+        panel = panel_for(draft.card, a.tile_bytes, b.tile_bytes)
+        return dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
+
+    def config_errors(self, plan: wgmma_plan.Plan) -> Iterator[str]:
+        yield from wgmma_plan.tile_errors(plan)
+        yield from wgmma_plan.stage_errors(plan)
+
+    def distance(self, plan: wgmma_plan.Plan) -> tuple[int, ...]:
+        if any(wgmma_plan.multiple_errors(plan)):
+            return 2, not plan.pingpong  # Ping-pong allows more tile sizes.
+        if any(wgmma_plan.limit_errors(plan)):
+            return 1, plan.accumulator_registers
+        return 0, plan.smem_bytes
+
+    def _fits_registers(self, plan: wgmma_plan.Plan) -> bool:
+        if plan.problem.format.scales_both and plan.columns > 192:  # Each column has a scale too.
+            return False
+        sums = plan.accumulator_registers
+        # A long step's converted weights, and the addresses of stores without TMA, take the rest.
+        long_step = plan.tile_k * ITEMSIZE[plan.problem.dtype] > LINE_BYTES
+        crowded = plan.problem.format.in_registers and long_step and not plan.stores_by_tma
+        if crowded and sums == self.MOST_ACCUMULATOR_REGISTERS:
+            return False
+        return (
+            sums <= self.MOST_ACCUMULATOR_REGISTERS
+            and sums + plan.partial_registers <= self.MOST_WITH_PARTIAL_SUMS
+        )
+
+    def _has_busy_partner(self, plan: wgmma_plan.Plan) -> bool:
+        """Multicast helps only if the cluster's other block has a tile too."""
+        problem = plan.problem
+        busy = {"none": True, "a": problem.n > plan.tile_n, "b": problem.m > plan.tile_m}
+        return busy[plan.multicast]
+
+    def _loads_whole_lines(self, plan: wgmma_plan.Plan) -> bool:
+        return all(
+            x.tile[-1] * ITEMSIZE[x.dtype] % LINE_BYTES == 0 or x.tile[-1] >= x.shape[-1]
+            for x in plan.operands
+        )
+
+    def reorder(self, plans: list[wgmma_plan.Plan]) -> list[wgmma_plan.Plan]:
+        problem = plans[0].problem
+        activates = not problem.thin and (problem.activation or problem.derivative)
+        slowest = self.rank(plans[0])[0] * (self.ACTIVATION_TIE if activates else TIE)
+        tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
+
+        def merits(plan: wgmma_plan.Plan) -> tuple[bool, bool, int]:
+            """One launch is a sure gain. A full card or a hidden activation is a likely one."""
+            fills_the_card = problem.thin and plan.busy_sms >= 0.9
+            likely_gain = plan.takes_turns if activates else fills_the_card
+            return plan.stored_parts == 1, likely_gain, self.tokens_per_conversion(plan)
+
+        return with_first(max(tied, key=merits), plans)
+
+    def tokens_per_conversion(self, plan: wgmma_plan.Plan) -> int:
+        """The more tokens share each converted weight, the less conversion there is to hide."""
+        format = plan.problem.format
+        converts = format.in_registers and format.dequantizes and not plan.problem.thin
+        return min(plan.columns, 128) if converts else 0
+
+    def variety(self, plan: wgmma_plan.Plan) -> Hashable:
+        return plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k
+
+    def costs(self, plan: wgmma_plan.Plan) -> Costs:
+        problem = plan.problem
+        copies = [
+            problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+            for operand in plan.operands
+            if operand.copied
+        ]
+        if problem.column_sums and not plan.sums_columns:
+            copies.append(problem.b_bytes // 2)  # XLA's sum reads b, and writes next to nothing.
+        return self.tile_costs(plan, problem.bytes, copies)
+
+    def tile_costs(self, plan: wgmma_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
+        """`copies` has the bytes of each array that XLA rearranges around the kernel."""
+        problem, (step, stall) = plan.problem, self._step_cycles(plan)
+        epilogue = self._epilogue_cycles(plan)
+        if plan.cluster_k:  # The other blocks' partial sums must arrive first.
+            epilogue += plan.partials_bytes / STORE_BYTES_PER_CYCLE
+        loop = persistent_loop(plan, step, stall, epilogue, plan.pingpong and not plan.cluster_k)
+        results = problem.batch * problem.m * problem.n
+        stored = plan.stored_parts * results * ITEMSIZE[plan.out_dtype]
+        written = stored + problem.out_bytes * problem.saves_linear
+        kernel = dataclasses.replace(
+            loop,
+            l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
+            hbm_bytes=hbm_bytes,
+            cluster_syncs=(plan.cluster_size > 1) + plan.partials_reuse_stages,
+            restarts=plan.waves - 1 if plan.cluster_k else 0,  # Each wave is new blocks.
+        )
+        launches = [*map(xla_copy, copies), kernel]
+        if plan.stored_parts > 1 or plan.out_columns != problem.n:
+            launches += xla_finish(plan, stored, plan.sums_columns)
+        return Costs(launches=launches, slot_use=plan.slot_use)
+
+    def _step_cycles(self, plan: wgmma_plan.Plan) -> tuple[dict[str, float], float]:
+        """Returns what one stage costs one SM by resource, and the stall that nothing hides."""
+        format, itemsize = plan.problem.format, ITEMSIZE[plan.problem.dtype]
+        converts, left_values = format.in_registers, plan.rows * plan.tile_k
+        left_itemsize = format.bits(plan.problem.dtype) / 8 if converts else itemsize
+        left_bytes = len(plan.mma_columns) * left_values * left_itemsize
+        right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
+        stall: float = self.FENCE_CYCLES * (converts and plan.pingpong)
+        converting = converts * left_values / format.converted_per_cycle
+        issued = self.STEP_CYCLES + converting * (self.LONE_SLOWDOWN if plan.pingpong else 1)
+        if plan.promotion:
+            # One consumer multiplies while the other scales its sums, unless they take turns.
+            promoting = left_values * plan.columns / plan.promotion / self.ARITHMETIC_PER_CYCLE
+            issued += promoting
+            stall += (promoting + self.FENCE_CYCLES) * plan.pingpong
+        flops = 2 * left_values * sum(plan.mma_columns)
+        step = {
+            "tensor cores": tensor_cycles(plan.card, flops * itemsize / 2),
+            "shared memory": (plan.stage_bytes + left_bytes + right_bytes) / SMEM_BYTES_PER_CYCLE,
+            "instructions": issued,
+        }
+        return step, stall
+
+    def _epilogue_cycles(self, plan: wgmma_plan.Plan) -> float:
+        """Stores are asynchronous, so a tile takes the longer of its stores and its arithmetic."""
+        problem, values = plan.problem, plan.tile_m * plan.tile_n
+        if plan.stores_by_tma:
+            tile_bytes = min(plan.tile_m, problem.m) * plan.tile_n * ITEMSIZE[plan.out_dtype]
+            storing = tile_bytes / STORE_BYTES_PER_CYCLE
+        else:
+            storing = values / self.SINGLE_VALUES_PER_CYCLE
+        if not plan.finishes:
+            return storing
+        results = 1 + problem.saves_linear
+        function, has_input = (
+            problem.activation or problem.derivative,
+            bool(problem.epilogue_input_dtype),
+        )
+        instructions = results * self.STAGING_INSTRUCTIONS + problem.bias + problem.format.scaled
+        instructions += ACTIVATION_INSTRUCTIONS[function] * (2 if problem.derivative else 1)
+        instructions += self.INPUT_INSTRUCTIONS * has_input
+        transcendentals = 2 * (function in ("gelu", "silu"))
+        arithmetic = max(
+            instructions / self.ARITHMETIC_PER_CYCLE, transcendentals / TRANSCENDENTALS_PER_CYCLE
+        )
+        loading = (has_input and not plan.input_by_tma) / self.SINGLE_VALUES_PER_CYCLE
+        return max(results * storing, values * (arithmetic + loading))
