@@ -30,6 +30,8 @@ class Epilogue[T]:
       derivative: The name of an activation. For a gradient, the sums are multiplied by its
         derivative at `input`, in place of the activation and the residual.
       saves_linear: Whether a second result holds the values before the activation.
+      gated: Whether the first half of the columns gates the second, so that the result is
+        `activation(gate) * up`. It then has no input, and `saves_linear` saves each half by itself.
     """
 
     scales: tuple[T, ...] = ()
@@ -38,31 +40,51 @@ class Epilogue[T]:
     activation: str | None = dataclasses.field(default=None, metadata={"static": True})
     derivative: str | None = dataclasses.field(default=None, metadata={"static": True})
     saves_linear: bool = dataclasses.field(default=False, metadata={"static": True})
+    gated: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def results(self) -> int:
         """The number of arrays that `apply` returns."""
-        return 2 if self.saves_linear else 1
+        return 1 + self.saves_linear * (2 if self.gated else 1)
 
     def apply(self: Epilogue[jax.Array], sums: jax.Array) -> list[jax.Array]:
         """Returns the results in float32. They are the same inside a kernel and outside it."""
-        return self._compute(sums, ACTIVATIONS, widen=lambda x: x.astype(jnp.float32))
+        return self._compute(sums, ACTIVATIONS, widen=_to_float32)
 
     def reference(self: Epilogue[jax.Array], sums: jax.Array) -> jax.Array:
         """Returns the result as a JAX program has it: from `jax.nn`, in the arrays' own types."""
         return self._compute(sums, _JAX_ACTIVATIONS, widen=lambda x: x)[0]
 
+    def linear(self: Epilogue[jax.Array], sums: jax.Array) -> jax.Array:
+        """Applies only the scales and the bias. A gated kernel does so for each half."""
+        return self._linear(sums, _to_float32)
+
+    def gate(self, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        """Returns the results of a gated epilogue, given `linear` of each half."""
+        return self._gate(gate, up, ACTIVATIONS)
+
+    def _linear(self: Epilogue[jax.Array], sums: jax.Array, widen: Activation) -> jax.Array:
+        linear = widen(sums)
+        if self.scales:
+            linear = linear * functools.reduce(operator.mul, self.scales)
+        return linear if self.bias is None else linear + widen(self.bias)
+
+    def _gate(
+        self, gate: jax.Array, up: jax.Array, activations: Mapping[str, Activation]
+    ) -> list[jax.Array]:
+        out = (activations[self.activation](gate) if self.activation else gate) * up
+        return [out, gate, up] if self.saves_linear else [out]
+
     def _compute(
         self: Epilogue[jax.Array],
         sums: jax.Array,
         activations: Mapping[str, Activation],
-        widen: Callable[[jax.Array], jax.Array],
+        widen: Activation,
     ) -> list[jax.Array]:
-        linear = widen(sums)
-        if self.scales:
-            linear = linear * functools.reduce(operator.mul, self.scales)
-        if self.bias is not None:
-            linear = linear + widen(self.bias)
+        linear = self._linear(sums, widen)
+        if self.gated:
+            gate, up = jnp.split(linear, 2, axis=-1)
+            return self._gate(gate, up, activations)
         if self.derivative:
             assert self.input is not None
             return [_PULL_BACKS[self.derivative](widen(self.input), linear)]
@@ -79,6 +101,7 @@ class Epilogue[T]:
             activation=self.activation,
             derivative=self.derivative,
             saves_linear=self.saves_linear,
+            gated=self.gated,
         )
 
     def map_vectors(self, function: Callable[[T], T]) -> Epilogue[T]:
@@ -91,6 +114,10 @@ class Epilogue[T]:
     def with_row_axis(self: Epilogue[jax.Array]) -> Epilogue[jax.Array]:
         """Makes each (batch, n) vector (batch, 1, n), which broadcasts over (batch, m, n) sums."""
         return self.map_vectors(lambda x: x[:, None] if x.ndim == 2 else x)
+
+
+def _to_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
 
 
 def name_of(activation: str | Activation | None) -> str | None:

@@ -201,6 +201,7 @@ class Plan(TiledPlan):
 _KNOWN_FIELDS = {
     *("m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a", "transpose_b"),
     *("bias", "activation", "residual", "derivative", "saves_linear", "column_sums", "prologue"),
+    "gated",
 }
 
 

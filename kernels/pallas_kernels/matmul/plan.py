@@ -103,9 +103,24 @@ class TiledPlan(abc.ABC):
         return self.split_k
 
     @property
+    def can_gate(self) -> bool:
+        """Whether a tile can take half of its columns from each half of a gated problem's b."""
+        return False
+
+    @property
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
-        return self.stored_parts == 1
+        return self.stored_parts == 1 and (self.can_gate or not self.problem.gated)
+
+    @property
+    def gates(self) -> bool:
+        """Whether the kernel applies the gate. A tile then makes `tile_n / 2` columns of output."""
+        return self.problem.gated and self.finishes
+
+    @property
+    def stored_n(self) -> int:
+        """The columns that the kernel stores, without any padding."""
+        return self.problem.out_n if self.gates else self.problem.n
 
     @property
     def out_dtype(self) -> str:
@@ -241,7 +256,7 @@ def execute[Plan: TiledPlan](
     """Runs a matmul: the copies that its kernel needs, the kernel, and whatever is left for XLA.
 
     Every input but the prologue's vectors starts with a batch axis, which is shared if its size
-    is 1. Returns the (batch, m, n) result, or a pair if the problem has a second result.
+    is 1. Returns the (batch, m, n) result, or a tuple if the problem has several.
     """
     problem = plan.problem
     operands, epilogue = plan.kernel_inputs(a, b, scales, bias, epilogue_input)
@@ -262,7 +277,7 @@ def launch_and_finish[Plan: TiledPlan](
     """
     problem = plan.problem
     matrices, sums = launch(plan, operands, epilogue if plan.finishes else Epilogue())
-    matrices = [matrix[..., : problem.n] for matrix in matrices]
+    matrices = [matrix[..., : plan.stored_n] for matrix in matrices]
     if not plan.finishes:
         unpadded = epilogue.with_row_axis().map_vectors(lambda x: x[..., : problem.n])
         results = unpadded.apply(sum_parts(matrices[0], plan.stored_parts))

@@ -31,6 +31,7 @@ class Problem:
       column_sums: The type of a second result, which is b summed along k. When the matmul is the
         gradient of a layer's weights, that sum is the gradient of the layer's bias.
       prologue: An op that computes a, which has one row, from the array that is passed as a.
+      gated: As in `Epilogue`. b still has n columns, but the result has only `out_n`.
     """
 
     m: int
@@ -49,6 +50,7 @@ class Problem:
     saves_linear: bool = False
     column_sums: str | None = None
     prologue: RowOp | None = None
+    gated: bool = False
 
     def __post_init__(self) -> None:
         for name in ("batch", "m", "n", "k"):
@@ -73,7 +75,13 @@ class Problem:
             activation=self.activation,
             derivative=self.derivative,
             saves_linear=self.saves_linear,
+            gated=self.gated,
         )
+
+    @property
+    def out_n(self) -> int:
+        """The columns of the result."""
+        return self.n // 2 if self.gated else self.n
 
     @property
     def key(self) -> str:
@@ -81,7 +89,7 @@ class Problem:
         flags = [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
         size = f"{self.batch}x{self.m}x{self.n}x{self.k}"
         parts = [size, self.dtype, self.weights, self.out_dtype, *flags, self.activation]
-        fused = ("residual", "derivative", "saves_linear", "column_sums")
+        fused = ("residual", "derivative", "saves_linear", "column_sums", "gated")
         parts += [f"{name}={getattr(self, name)}" for name in fused if getattr(self, name)]
         return ",".join(filter(None, [*parts, self.prologue.name if self.prologue else None]))
 
@@ -115,7 +123,7 @@ class Problem:
 
     @property
     def out_bytes(self) -> int:
-        return self.batch * self.m * self.n * ITEMSIZE[self.out_dtype]
+        return self.batch * self.m * self.out_n * ITEMSIZE[self.out_dtype]
 
     @property
     def epilogue_input_bytes(self) -> int:
@@ -126,7 +134,7 @@ class Problem:
     def bytes(self) -> int:
         """The least possible traffic, in which each input is read and each result written once."""
         scales = self.batch * self.format.scale_bytes(self)
-        results = self.out_bytes * (1 + self.saves_linear)
+        results = self.out_bytes * self.epilogue().results
         return self.a_bytes + self.b_bytes + self.epilogue_input_bytes + results + scales
 
 

@@ -213,7 +213,7 @@ class Plan(TiledPlan):
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. Loading its input may need inline PTX."""
         can_load_input = self.card.arch.inline_ptx or not self.problem.epilogue_input_dtype
-        return self.stored_parts == 1 and can_load_input
+        return super().finishes and can_load_input
 
     @property
     def out_columns(self) -> int:
