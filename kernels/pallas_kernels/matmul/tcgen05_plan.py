@@ -183,7 +183,7 @@ def _operands(problem: Problem, rows: int, tile_n: int, tile_k: int) -> tuple[Op
 # The fields of `Problem` that this kernel implements. It refuses a problem that sets any other.
 _KNOWN_FIELDS = {
     *("m", "n", "k", "batch", "dtype", "out_dtype", "weights", "transpose_a", "transpose_b"),
-    *("bias", "activation", "residual", "derivative", "saves_linear", "column_sums"),
+    *("bias", "activation", "residual", "derivative", "saves_linear", "column_sums", "gated"),
 }
 
 
