@@ -228,12 +228,18 @@ def sift(entries: Sequence[Entry]) -> tuple[list[Entry], collections.Counter[str
     return list(kept.values()), dropped
 
 
+def is_among_the_oldest(peak_memory_mb: float) -> bool:
+    """Knows the oldest times by a peak memory in MiB, which has more decimals than one in MB.
+
+    They were measured with uneven and empty groups, and their keys were later made uniform.
+    """
+    return round(peak_memory_mb, 6) != peak_memory_mb
+
+
 def reason_to_drop(entry: Entry) -> str | None:
     """Says why an entry's time cannot be taken for that of the problem in its key, if so."""
     card, work = CARDS[entry.card], entry.work
-    # The oldest times are known by a peak memory in MiB, which has more decimals than one in MB.
-    # They were measured with uneven and empty groups, and their keys were later made uniform.
-    if round(entry.peak_memory_mb, 6) != entry.peak_memory_mb:
+    if is_among_the_oldest(entry.peak_memory_mb):
         return "its group sizes were replaced after it was measured"
     # This catches the keys that were rewritten to have as many groups as rows.
     if entry.peak_memory_mb * 1e6 < 0.99 * work.least_bytes:
