@@ -69,6 +69,7 @@ def line(pair: Pair) -> str:
     if ours.refused:
         return f"  {pair.problem:18} {published}; [{ours.config}] not simulated: {ours.refused}"
     notes = [f"bound by {ours.limit}"]
+    notes += ["in place of the fused default"] * (not ours.is_default)
     notes += [f"{ours.launches} launches"] * (ours.launches > 1)
     notes += [f"spills {ours.spill_bytes} bytes"] * (ours.spill_bytes > 0)
     return (

@@ -35,11 +35,14 @@ class Predicted(NamedTuple):
     """The simulator's prediction for a whole call, with any launches that XLA adds to ours.
 
     Attributes:
+      is_default: False where the default is attention's fused backward pass, which the simulator
+        cannot run. The prediction is then for the backward pass with two kernels.
       low: With `high`, the range of `seconds`.
       refused: Why the simulator could not run a kernel. The times then mean nothing.
     """
 
     config: str
+    is_default: bool
     seconds: float
     low: float
     high: float
@@ -57,11 +60,14 @@ def predicted(published: Published, folder: Path) -> Predicted:
             fn, args = published.problem.call()
             with recording_problems() as planned:
                 jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*args)
-        # A gradient's kernel is planned after that of the function.
-        tunable = OPS[type(published.problem)].tunable(planned[-1])
-        config = tunable.heuristic(card, {})
+            # A gradient's kernel is planned after that of the function.
+            tunable = OPS[type(published.problem)].tunable(planned[-1])
+            config = default = tunable.complete(card, {})
+            if isinstance(published.problem, Attention) and vars(default)["fused_backward"]:
+                config = tunable.complete(card, {"fused_backward": False})
+                fn, args = published.problem.call(pk.AttentionConfig(**vars(config)))
         code = tunable.code_hash(card, vars(config)), list(_operations(jaxpr.jaxpr))
-        facts = card, published.problem, published.warm, config, code, _predictor_hash()
+        facts = card, published.problem, published.warm, default, config, code, _predictor_hash()
         path = folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"
         if path.exists():
             return Predicted(**json.loads(path.read_text(encoding="utf-8")))
@@ -71,6 +77,7 @@ def predicted(published: Published, folder: Path) -> Predicted:
     prediction = predict(program, card, warm=published.warm, values=values).prediction
     result = Predicted(
         config=tunable.label(config),
+        is_default=config == default,
         seconds=prediction["time_ms"] / 1e3,
         low=prediction["low_ms"] / 1e3,
         high=prediction["high_ms"] / 1e3,

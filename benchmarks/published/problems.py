@@ -133,13 +133,13 @@ class Attention:
             scores = sum(min(row + 1, keys) for row in range(queries))
         return 2 * (5 if self.backward else 2) * math.prod((batch, heads, scores, head_size))
 
-    def call(self) -> Call:
+    def call(self, config: pk.AttentionConfig | None = None) -> Call:
         q, kv = _array(self.q, self.dtype), _array(self.kv, self.dtype)
         bias = _array(self.bias, self.dtype) if self.bias else None
         mask = _random_mask(self.mask) if self.mask else None
 
         def forward(q: Any, k: Any, v: Any, bias: Any, mask: Any) -> jax.Array:
-            return pk.attention(q, k, v, self.causal, bias=bias, mask=mask)
+            return pk.attention(q, k, v, self.causal, bias=bias, mask=mask, config=config)
 
         if not self.backward:
             return Call(forward, (q, kv, kv, bias, mask))
