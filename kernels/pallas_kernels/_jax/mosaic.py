@@ -127,6 +127,14 @@ def load_clamped(
     return load(ref, *(jnp.int32(start) for start, _, _ in axes))
 
 
+def store(ref: Ref, value: jax.Array) -> None:
+    """Does `ref[...] = value`, without the dead load that doubles the time to lower that."""
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(ref, value)
+    else:
+        ref[...] = value
+
+
 def store_with_conflicts(ref: Ref, value: jax.Array) -> None:
     """Stores a value even though Pallas finds no pattern that is free of bank conflicts."""
     if jax.__version_info__ >= (0, 12):
