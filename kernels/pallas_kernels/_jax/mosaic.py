@@ -78,10 +78,10 @@ def as_ref(description: object) -> Ref:
     return cast("Ref", description)
 
 
-def untiled(ref: Ref) -> Ref:
-    """Views a buffer of (..., 8, columns) tiles as the matrix that they make up."""
+def untiled(ref: Ref, rank: int = 2) -> Ref:
+    """Views a buffer of tiles, which are its last `rank` axes, as the array that they make up."""
     view: Any = ref  # Pallas's private `TransformedRef`.
-    untiling = plgpu.TilingTransform(view.shape[-2:]).undo(view.type)
+    untiling = plgpu.TilingTransform(view.shape[-rank:]).undo(view.type)
     return dataclasses.replace(view, transforms=(*view.transforms, untiling))
 
 

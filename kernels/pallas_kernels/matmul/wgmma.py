@@ -80,7 +80,7 @@ from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
 from pallas_kernels.hopper.smem import transposed
-from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline, Roles
+from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline, Roles, rounded
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP
 from pallas_kernels.matmul import plan as matmul_plan
@@ -116,7 +116,8 @@ def execute(
 
 
 def _launch(plan: Plan, operands: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
-    outputs = MatmulKernel(plan).launch(Inputs.of(plan, operands, epilogue))
+    inputs = Inputs.of(plan, operands, epilogue)
+    outputs = MatmulKernel(plan).launch(_with_halves(plan, inputs) if plan.gates else inputs)
     matrices = [x.reshape(-1, plan.problem.m, plan.out_columns) for x in outputs.matrices]
     return Stored(matrices, outputs.column_sums)
 
@@ -389,14 +390,15 @@ class MatmulKernel[Work: TilePosition]:
     def writer(self, block: Block, work: Work) -> TileWriter:
         """Returns what stores this consumer's part of a work tile."""
         plan = self.plan
-        first_row = 0 if plan.pingpong else block.warpgroup * plan.consumer_rows
-        return TileWriter(
+        rows, _ = plan.stored_block
+        first_row = 0 if plan.pingpong else block.warpgroup * rows
+        return (GatingWriter if plan.gates else TileWriter)(
             plan=plan,
             outs=[self.out_matrix(out, work) for out in block.outputs.matrices],
             staging=block.scratch.staging.at[block.warpgroup],
             epilogue=block.inputs.epilogue.map_vectors(lambda ref: in_batch(ref, work)),
             m_start=work.m * plan.tile_m + (0 if plan.swap else first_row),
-            n_start=work.n * plan.tile_n + (first_row if plan.swap else 0),
+            n_start=work.n * plan.out_tile_n + (first_row if plan.swap else 0),
         )
 
     # Where a work tile lies, in the pipeline and in global memory.
@@ -446,10 +448,11 @@ class MatmulKernel[Work: TilePosition]:
     def loaders(self) -> Stage[TileLoader]:
         plan = self.plan
         (a, b), scales = plan.operands, plan.group_scales
+        weights_loader = _halves_loader if plan.gates else _loader
         return Stage(
             a=_loader(plan, a, multicast=plan.multicast == "a"),
-            b=_loader(plan, b, multicast=plan.multicast == "b"),
-            group_scales=_loader(plan, scales, multicast=False) if scales else None,
+            b=weights_loader(plan, b, multicast=plan.multicast == "b"),
+            group_scales=weights_loader(plan, scales, multicast=False) if scales else None,
         )
 
     @property
@@ -517,9 +520,13 @@ def in_batch(ref: Ref, work: TilePosition) -> Ref:
 
 def own_row_groups(plan: Plan, block: Block) -> list[Index]:
     """Returns which of a tile's groups of `plan.row_group` rows this consumer computes."""
-    count = plan.consumer_rows // plan.row_group
+    rows, _ = plan.stored_block
+    count = rows // plan.row_group
     first = 0 if plan.pingpong else block.warpgroup * count
-    return [first + offset for offset in range(count)]
+    groups = [first + offset for offset in range(count)]
+    if plan.gates and plan.swap:  # It also takes the same groups of the tile's second half.
+        groups += [group + plan.rows // 2 // plan.row_group for group in groups]
+    return groups
 
 
 # The main loop.
@@ -690,8 +697,20 @@ class TileLoader:
         cluster = CLUSTER if self.multicast else None
         plgpu.copy_gmem_to_smem(window, tile, full, collective_axes=cluster)
 
+    def prefetch(self, matrix: Ref, corner: Sequence[Index]) -> None:
+        """Starts to bring the tile at `corner` of a matrix into L2."""
+        _prefetch_window(matrix, corner, self.operand.tile)
+
     def for_wgmma(self, tile: Ref) -> Ref:
         return tile
+
+
+def _prefetch_window(matrix: Ref, corner: Sequence[Index], shape: Sequence[int]) -> None:
+    box = [size if size <= MOST_BOX_ROWS else math.gcd(size, MOST_BOX_ROWS) for size in shape]
+    by_axis = (range(0, size, stride) for size, stride in zip(shape, box, strict=True))
+    for offsets in itertools.product(*by_axis):
+        starts = (start + offset for start, offset in zip(corner, offsets, strict=True))
+        plgpu.async_prefetch(matrix.at[*map(pl.ds, starts, box)])
 
 
 # The epilogue.
@@ -721,18 +740,15 @@ class TileWriter:
         early_vectors: Sequence[Epilogue[jax.Array]],
         epilogue_input: ThreadLoadedInput | TmaLoadedInput | None,
     ) -> None:
-        plan, width = self.plan, self.plan.subtile_columns
         stores = itertools.count()
         subtiles = zip(self._subtiles, self.corners(), strict=True)
         for index, ((row, column), corner) in enumerate(subtiles):
-            accs = range(row // WGMMA_M, (row + plan.row_group) // WGMMA_M)
-            if plan.swap:
-                vectors = [early_vectors[acc] for acc in accs]
-            else:
-                vectors = [self._load_vectors(column, width) for _ in accs]
+            accs = range(row // WGMMA_M, (row + self.plan.row_group) // WGMMA_M)
             inputs = epilogue_input.read(index) if epilogue_input else [None for _ in accs]
-            sums = [products[acc][:, column : column + width] for acc in accs]
-            by_accumulator = list(map(self._apply_epilogue, sums, vectors, inputs))
+            by_accumulator = [
+                self.results(products, early_vectors, acc, column, values)
+                for acc, values in zip(accs, inputs, strict=True)
+            ]
 
             for result, out in enumerate(self.outs):
                 # Wait until TMA has read this staging slot. A tile's first store waits for both
@@ -740,7 +756,8 @@ class TileWriter:
                 count = next(stores)
                 plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if count else 0, wait_read_only=True)
                 slot = self.staging.at[count % OUT_SLOTS]
-                self.write_slot(slot, [results[result] for results in by_accumulator])
+                values = [results[result] for results in by_accumulator]
+                self.write_slot(slot, [rounded(x, self.plan.out_dtype) for x in values])
                 plgpu.commit_smem()  # This fence and barrier let TMA see every thread's writes.
                 self.store_slot(slot, out, *corner)
             if epilogue_input:
@@ -749,11 +766,11 @@ class TileWriter:
     @property
     def _subtiles(self) -> list[tuple[int, int]]:
         """The first row and column of each subtile, within this consumer's accumulators."""
-        plan = self.plan
+        plan, (rows, columns) = self.plan, self.plan.stored_block
         return [
             (row, column)
-            for column in range(0, plan.columns, plan.subtile_columns)
-            for row in range(0, plan.consumer_rows, plan.row_group)
+            for column in range(0, columns, plan.subtile_columns)
+            for row in range(0, rows, plan.row_group)
         ]
 
     def corners(self) -> list[Corner]:
@@ -765,12 +782,12 @@ class TileWriter:
 
     def load_early_vectors(self) -> list[Epilogue[jax.Array]]:
         """Loads each accumulator's scales and bias, if swapped. Each is then two registers."""
-        plan = self.plan
+        plan, (rows, _) = self.plan, self.plan.stored_block
         if not plan.swap:
             return []
         return [
             self._load_vectors(row, plan.row_group, parity)
-            for row in range(0, plan.consumer_rows, plan.row_group)
+            for row in range(0, rows, plan.row_group)
             for parity in ((0, 1) if plan.paired else (None,))
         ]
 
@@ -785,7 +802,7 @@ class TileWriter:
 
         def load(ref: Ref) -> jax.Array:
             # A value past the edge is never stored, so any that is in bounds will do for it.
-            if ref.size % span:
+            if not _is_whole_subtiles(self.plan, ref.size):
                 axes = [(first + (parity or 0), 0, stride)]
                 return mosaic.load_clamped(ref, axes, (size,), layout)
             window = pl.ds(pl.multiple_of(lax.min(start, ref.shape[0] - size), size), size)
@@ -794,14 +811,27 @@ class TileWriter:
 
         return self.epilogue.load_vectors(load)
 
-    def _apply_epilogue(
-        self, sums: jax.Array, vectors: Epilogue[jax.Array], epilogue_input: jax.Array | None
+    def results(
+        self,
+        products: Sequence[jax.Array],
+        early_vectors: Sequence[Epilogue[jax.Array]],
+        acc: int,
+        column: int,
+        epilogue_input: jax.Array | None,
     ) -> list[jax.Array]:
-        def spread(vector: jax.Array) -> jax.Array:
-            return _broadcast(vector.astype("float32"), sums.shape, self.plan.n_axis)
+        """Applies the epilogue to one accumulator's part of the subtile that starts at `column`."""
+        sums = products[acc][:, column : column + self.plan.subtile_columns]
+        return self.spread(early_vectors, acc, column).with_input(epilogue_input).apply(sums)
 
-        results = vectors.map_vectors(spread).with_input(epilogue_input).apply(sums)
-        return [warp_specialized.rounded(result, self.plan.out_dtype) for result in results]
+    def spread(
+        self, early_vectors: Sequence[Epilogue[jax.Array]], acc: int, column: int
+    ) -> Epilogue[jax.Array]:
+        """Returns the epilogue with the scales and the bias of that part, in its shape."""
+        plan, width = self.plan, self.plan.subtile_columns
+        vectors = early_vectors[acc] if plan.swap else self._load_vectors(column, width)
+        return vectors.map_vectors(
+            lambda vector: _broadcast(vector.astype("float32"), (WGMMA_M, width), plan.n_axis)
+        )
 
     def write_slot(self, slot: Ref, values: Sequence[jax.Array]) -> None:
         """Writes a subtile from registers to shared memory, where its axes are always (m, n)."""
@@ -893,10 +923,16 @@ def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
     interpreter needs padding.
     """
     _, width = plan.subtile
-    if vector.shape[1] % width and plan.card.arch.inline_ptx:
+    if not _is_whole_subtiles(plan, vector.shape[1]) and plan.card.arch.inline_ptx:
         return vector
     vector = pad_to(vector, (round_up(vector.shape[1], width),))
     return vector.reshape(len(vector), -1, 2) if plan.paired else vector
+
+
+def _is_whole_subtiles(plan: Plan, length: int) -> bool:
+    """Says whether a vector along n, or each half of a gate's, divides into subtiles."""
+    _, width = plan.subtile
+    return length % (2 * width if plan.gates else width) == 0
 
 
 def _vector_layout(axis: int) -> mosaic.RegisterLayout:
@@ -939,6 +975,128 @@ def _converting_wgmmas[Work: TilePosition](
                 yield
 
     return issue
+
+
+# Optional: a gate, in which the first half of b's columns gates the second.
+#
+# A tile of b takes its first half from the gate's columns, and its second half from the same place
+# among the others. The main loop multiplies it like any other tile, and leaves each gate in the
+# same thread as the value that it multiplies.
+
+
+def _halves_loader(plan: Plan, operand: Operand, multicast: bool) -> TileLoader:
+    if operand.axes[0] == "k":
+        return SideBySideLoader(operand, multicast, plan.card.arch)
+    half = plan.problem.out_n * operand.tile[0] // plan.tile_n  # In rows, or in panels.
+    return StackedLoader(operand, multicast, plan.card.arch, half)
+
+
+def _with_halves(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """Gives each array that a `SideBySideLoader` reads an axis for its halves, with no copy."""
+
+    def split(x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], 2, -1)
+
+    _, b = plan.operands
+    return inputs._replace(
+        b=split(inputs.b) if b.axes[0] == "k" else inputs.b,
+        group_scales=jax.tree.map(split, inputs.group_scales),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class StackedLoader(TileLoader):
+    """Loads an array whose first axis is along n, in one copy for each half."""
+
+    second_half: int  # Where that starts.
+
+    @property
+    def copies(self) -> int:
+        return 2
+
+    def load(self, matrix: Ref, corner: Sequence[Index], tile: Ref, full: Ref) -> None:
+        rows = tile.shape[0] // 2
+        for half, start in enumerate(self._corners(corner)):
+            super().load(matrix, start, tile.at[pl.ds(half * rows, rows)], full)
+
+    def prefetch(self, matrix: Ref, corner: Sequence[Index]) -> None:
+        rows, *others = self.operand.tile
+        for start in self._corners(corner):
+            _prefetch_window(matrix, start, (rows // 2, *others))
+
+    def corner(self, outer: Index, k: Index) -> list[Index]:
+        _, *others = super().corner(outer, k)
+        return [outer * (self.operand.tile[0] // 2), *others]
+
+    def _corners(self, corner: Sequence[Index]) -> list[Sequence[Index]]:
+        first, *others = corner
+        return [corner, [first + self.second_half, *others]]
+
+
+class SideBySideLoader(TileLoader):
+    """Loads a (k, 2, n / 2) array in one copy, since half of such a tile is not contiguous."""
+
+    def buffer(self, stages: int) -> Ref:
+        operand = self.operand
+        if not operand.swizzle:
+            return super().buffer(stages)
+        (rows, width), swizzle = operand.tile, plgpu.SwizzleTransform(operand.swizzle)
+        shape = (stages, rows // 8, width // operand.line, 8, operand.line)
+        return as_ref(plgpu.SMEM(shape, operand.dtype, transforms=(swizzle,)))
+
+    def corner(self, outer: Index, k: Index) -> list[Index]:
+        rows, _, width = self._window
+        return [k * rows, 0, outer * width]
+
+    def load(self, matrix: Ref, corner: Sequence[Index], tile: Ref, full: Ref) -> None:
+        if self.operand.swizzle:
+            tile_rows, lines, _, line = tile.shape
+            tile = mosaic.untiled(tile.reshape(tile_rows, 2, lines // 2, 8, 1, line), rank=3)
+        else:
+            tile = tile.reshape(self._window)
+        super().load(matrix, corner, tile, full)
+
+    def prefetch(self, matrix: Ref, corner: Sequence[Index]) -> None:
+        _prefetch_window(matrix, corner, self._window)
+
+    def for_wgmma(self, tile: Ref) -> Ref:
+        return mosaic.untiled(tile)
+
+    @property
+    def _window(self) -> tuple[int, int, int]:
+        rows, width = self.operand.tile
+        return rows, 2, width // 2
+
+
+class GatingWriter(TileWriter):
+    """Stores `activation(gate) * up`, where those are the two halves of a consumer's sums."""
+
+    def load_early_vectors(self) -> list[Epilogue[jax.Array]]:
+        return [*super().load_early_vectors(), *self._second_half.load_early_vectors()]
+
+    def results(
+        self,
+        products: Sequence[jax.Array],
+        early_vectors: Sequence[Epilogue[jax.Array]],
+        acc: int,
+        column: int,
+        epilogue_input: jax.Array | None,
+    ) -> list[jax.Array]:
+        plan, width = self.plan, self.plan.subtile_columns
+        if plan.swap:
+            up_acc, up_column = acc + plan.accumulators // 2, column
+        else:
+            up_acc, up_column = acc, column + plan.columns // 2
+        gate = products[acc][:, column : column + width]
+        up = products[up_acc][:, up_column : up_column + width]
+        of_gate = self.spread(early_vectors, acc, column)
+        of_up = self._second_half.spread(early_vectors, up_acc, column)
+        return of_gate.gate(of_gate.linear(gate), of_up.linear(up))
+
+    @property
+    def _second_half(self) -> TileWriter:
+        """A writer that loads the scales and the bias of the second half."""
+        return TileWriter(**vars(self) | {"n_start": self.n_start + self.plan.problem.out_n})
 
 
 # Optional: two 8-bit operands, each with its own scales.
@@ -1400,12 +1558,7 @@ def _prefetch_weights[Work: TilePosition](
     plan, loaders = kernel.plan, kernel.loaders
 
     def prefetch(loader: TileLoader, array: Ref, work: TilePosition, step: jax.Array) -> None:
-        corner, tile = loader.corner(work.n, kernel.k_tile(work, step)), loader.operand.tile
-        box = [size if size <= MOST_BOX_ROWS else math.gcd(size, MOST_BOX_ROWS) for size in tile]
-        by_axis = (range(0, size, stride) for size, stride in zip(tile, box, strict=True))
-        for offsets in itertools.product(*by_axis):
-            starts = (start + offset for start, offset in zip(corner, offsets, strict=True))
-            plgpu.async_prefetch(in_batch(array, work).at[*map(pl.ds, starts, box)])
+        loader.prefetch(in_batch(array, work), loader.corner(work.n, kernel.k_tile(work, step)))
 
     @pl.when(lax.axis_index(WARPGROUP) == CONSUMERS)
     def _producer() -> None:

@@ -13,11 +13,11 @@ import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT
-from pallas_kernels.hopper.smem import rows_tile
+from pallas_kernels.hopper.smem import rows_tile, widest_swizzle
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul.formats import GROUP, Scales, scale_pair
-from pallas_kernels.matmul.operands import Operand, matrix, pad_to
+from pallas_kernels.matmul.operands import PANEL, Operand, matrix, pad_to
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
 
@@ -67,7 +67,12 @@ class Plan(TiledPlan):
     def covered(self) -> tuple[int, int]:
         """How far the tiles reach along m and along n, which may be past the output's edges."""
         (tiles_m, tiles_n), (blocks_m, blocks_n) = self.cluster_tiles, self.cluster
-        return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.tile_n
+        return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.out_tile_n
+
+    @property
+    def out_tile_n(self) -> int:
+        """The columns of the output that a tile makes."""
+        return self.tile_n // 2 if self.gates else self.tile_n
 
     @property
     def items(self) -> int:
@@ -209,6 +214,31 @@ class Plan(TiledPlan):
     def stored_parts(self) -> int:
         return 1 if self.cluster_k else self.split_k
 
+    @functools.cached_property
+    def can_gate(self) -> bool:
+        problem, (_, b) = self.problem, self.operands
+        if not self.card.arch.ref_layouts or problem.format.scales_both or b.ragged:
+            return False
+        if self.swap and self.consumer_rows % (2 * self.row_group):
+            return False  # A thread must hold a gate and the value that it multiplies.
+        # Each half of b, and of its tile, must be whole swizzle tiles or whole panels.
+        if b.axes[0] == "k":
+            unit = b.line * (2 if self.paired else 1)
+            # The halves take TMA's fifth and last axis, which leaves none for a batch.
+            if problem.batch > 1 or b.copied or problem.k < 8:
+                return False
+        else:
+            unit = PANEL if problem.format.in_registers else 16
+        return problem.out_n % unit == 0 and self.tile_n % (2 * unit) == 0
+
+    @property
+    def stored_block(self) -> tuple[int, int]:
+        """The rows and columns that a consumer stores of each tile. A gate halves those along n."""
+        halves = 2 if self.gates else 1
+        if self.swap:
+            return self.consumer_rows // halves, self.columns
+        return self.consumer_rows, self.columns // halves
+
     @property
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. Loading its input may need inline PTX."""
@@ -222,8 +252,8 @@ class Plan(TiledPlan):
         Removing the padding would cost a launch, unless XLA has to add up parts anyway.
         """
         if self.stored_parts == 1 and self.card.arch.inline_ptx:
-            return self.problem.n
-        return round_up(self.problem.n, 16 // ITEMSIZE[self.out_dtype])
+            return self.stored_n
+        return round_up(self.stored_n, 16 // ITEMSIZE[self.out_dtype])
 
     @property
     def stores_by_tma(self) -> bool:
@@ -234,7 +264,8 @@ class Plan(TiledPlan):
     def subtile_columns(self) -> int:
         """The columns of an accumulator that a consumer stages and stores at a time."""
         most = SUBTILE_BYTES // (self.row_group * ITEMSIZE[self.out_dtype])
-        width = max(w for w in range(8, most + 1, 8) if self.columns % w == 0)
+        _, columns = self.stored_block
+        width = max(w for w in range(8, most + 1, 8) if columns % w == 0)
         return width if self.swap else math.gcd(width, most)
 
     @property
@@ -358,6 +389,9 @@ def operands_of(
     needs_transposing = k_major == problem.transpose_a
     a = matrix(problem.m, problem.k, tile_m, tile_k, problem.dtype, k_major, needs_transposing)
     b = problem.format.operand(problem, tile_n, tile_k)
+    if problem.gated and b.axes[0] == "k" and not b.ragged:  # A line must lie in one half of b.
+        half_bytes = b.shape[1] * ITEMSIZE[b.dtype] // 2
+        b = dataclasses.replace(b, swizzle=widest_swizzle(b.swizzle, half_bytes) or b.swizzle)
     if problem.format.in_registers:
         return a, b
     swizzle = min(a.swizzle, b.swizzle)  # One `wgmma` reads both, so they must agree.

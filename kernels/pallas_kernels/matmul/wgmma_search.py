@@ -63,7 +63,12 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     LONE_SLOWDOWN = 1.6  # The simulator's, for conversions on one warpgroup in place of two.
 
     def __init__(self) -> None:
-        self.preferences = (self._fits_registers, self._has_busy_partner, self._loads_whole_lines)
+        self.preferences = (
+            self._fits_registers,
+            self._has_busy_partner,
+            self._loads_whole_lines,
+            self._can_gate,
+        )
 
     def candidates(
         self, problem: Problem, card: Card, given: MatmulConfig
@@ -82,6 +87,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         for swap in options(given, "swap", *self._swaps(problem, given)):
             rows = useful_sizes(self.ROWS, problem.n if swap else problem.m, at_least=128)
             columns = useful_sizes(self.COLUMNS, problem.m if swap else problem.n, at_least=16)
+            if problem.gated and problem.format.paired:  # A consumer then needs four accumulators.
+                rows.append(2 * self.ROWS[-1])
             fields = {
                 "tile_m": columns if swap else rows,
                 "tile_n": rows if swap else columns,
@@ -162,6 +169,9 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
             for x in plan.operands
         )
 
+    def _can_gate(self, plan: wgmma_plan.Plan) -> bool:
+        return not plan.problem.gated or plan.gates
+
     def reorder(self, plans: list[wgmma_plan.Plan]) -> list[wgmma_plan.Plan]:
         problem = plans[0].problem
         activates = not problem.thin and (problem.activation or problem.derivative)
@@ -203,9 +213,9 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         if plan.cluster_k:  # The other blocks' partial sums must arrive first.
             epilogue += plan.partials_bytes / STORE_BYTES_PER_CYCLE
         loop = persistent_loop(plan, step, stall, epilogue, plan.pingpong and not plan.cluster_k)
-        results = problem.batch * problem.m * problem.n
+        results = problem.batch * problem.m * plan.stored_n
         stored = plan.stored_parts * results * ITEMSIZE[plan.out_dtype]
-        written = stored + problem.out_bytes * problem.saves_linear
+        written = stored + problem.out_bytes * (problem.epilogue().results - 1)
         kernel = dataclasses.replace(
             loop,
             l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
@@ -214,7 +224,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
             restarts=plan.waves - 1 if plan.cluster_k else 0,  # Each wave is new blocks.
         )
         launches = [*map(xla_copy, copies), kernel]
-        if plan.stored_parts > 1 or plan.out_columns != problem.n:
+        if plan.stored_parts > 1 or plan.out_columns != problem.out_n:
             launches += xla_finish(plan, stored, plan.sums_columns)
         return Costs(launches=launches, slot_use=plan.slot_use)
 
@@ -243,15 +253,15 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
 
     def _epilogue_cycles(self, plan: wgmma_plan.Plan) -> float:
         """Stores are asynchronous, so a tile takes the longer of its stores and its arithmetic."""
-        problem, values = plan.problem, plan.tile_m * plan.tile_n
+        problem, values = plan.problem, plan.tile_m * plan.out_tile_n
         if plan.stores_by_tma:
-            tile_bytes = min(plan.tile_m, problem.m) * plan.tile_n * ITEMSIZE[plan.out_dtype]
+            tile_bytes = min(plan.tile_m, problem.m) * plan.out_tile_n * ITEMSIZE[plan.out_dtype]
             storing = tile_bytes / STORE_BYTES_PER_CYCLE
         else:
             storing = values / self.SINGLE_VALUES_PER_CYCLE
         if not plan.finishes:
             return storing
-        results = 1 + problem.saves_linear
+        results = problem.epilogue().results
         function, has_input = (
             problem.activation or problem.derivative,
             bool(problem.epilogue_input_dtype),
