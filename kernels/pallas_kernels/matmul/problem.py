@@ -166,7 +166,10 @@ class MatmulConfig:
       kernel: "sm80" is `mma.sync`, which every card has; "sm90" is `wgmma`; "sm100" is `tcgen05`.
         By default the card's own.
       warps_m: Under `mma.sync`, the warps that share a tile's rows.
-      warps_n: Those that share its columns. A block has 4 or 8 warps.
+      warps_n: Those that share its columns.
+      warps_k: Those that share each stage along k. The product of the three is 4 or 8.
+      persistent: Under `mma.sync`, a block takes tile after tile, and loads the next tile's first
+        stages during its epilogue. Otherwise each tile has a block of its own.
       tma: Under `mma.sync`, load by TMA and not by `cp.async`. By default, wherever it can.
     """
 
@@ -184,18 +187,22 @@ class MatmulConfig:
     warps_m: int | None = None
     warps_n: int | None = None
     tma: bool | None = None
+    warps_k: int | None = None
+    persistent: bool | None = None
 
     def __post_init__(self) -> None:
-        flags = dict.fromkeys(("pingpong", "swap", "cluster_k", "tma"), (True, False))
+        flags = dict.fromkeys(("pingpong", "swap", "cluster_k", "tma", "persistent"), (True, False))
         validate(self, **flags, multicast=("none", "a", "b"), kernel=FAMILIES)
 
 
 def label(config: MatmulConfig) -> str:
     """Returns a short description of a config, for tables and logs."""
+    along_k = f"x{config.warps_k}" if (config.warps_k or 1) > 1 else ""
     parts = [
         config.kernel,
         f"{config.tile_m}x{config.tile_n}x{config.tile_k} s{config.stages}",
-        f"w{config.warps_m}x{config.warps_n}" if config.warps_m else "",
+        f"w{config.warps_m}x{config.warps_n}{along_k}" if config.warps_m else "",
+        "persistent" if config.persistent else "",
         "tma" if config.tma else "",
         "pp" if config.pingpong else "",
         f"k/{config.split_k}" if config.split_k != 1 else "",
