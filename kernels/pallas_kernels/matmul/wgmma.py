@@ -847,7 +847,7 @@ class TileWriter:
                 if plan.out_dtype == "float32" or not plan.tiled_staging:
                     value = smem.one_value_per_register(value)
             if plan.tiled_staging:
-                view[...] = value
+                mosaic.store(view, value)
             else:
                 mosaic.store_with_conflicts(view, value)
 
