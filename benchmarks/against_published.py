@@ -7,17 +7,12 @@ time, so less than 1 is ahead. The published times come from the installed tokam
 aiconfigurator-core; docs/performance.md has the command that installs them.
 """
 
-import concurrent.futures
-import contextlib
 import fnmatch
-import functools
-import multiprocessing
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from absl import flags
-from published import our_times
+from published import comparison
 from published.comparison import Comparison, Pair
 from published.groups import GROUPS
 from published.problems import Published
@@ -27,32 +22,35 @@ from pallas_bench.errors import Exit, UsageError
 from pallas_bench.results import numbers
 
 
-def chosen_groups(patterns: Sequence[str]) -> list[str]:
-    for pattern in patterns:
-        if not fnmatch.filter(GROUPS, pattern):
-            raise UsageError(f"no group matches {pattern!r}; there are {', '.join(GROUPS)}")
-    return [name for name in GROUPS if any(fnmatch.fnmatch(name, x) for x in patterns)]
+def define_sample_flags(values: flags.FlagValues) -> None:
+    """Defines the flags that update_performance.py takes too."""
+    text = "Take only this many problems from the start of each group's sample."
+    flags.DEFINE_integer("first", None, text, lower_bound=1, flag_values=values)
+    text = "The number of processes that predict the groups."
+    flags.DEFINE_integer("jobs", 1, text, lower_bound=1, flag_values=values)
+    text = "The folder that keeps each problem's prediction until its code or config changes."
+    flags.DEFINE_string("cache", "runs/published", text, flag_values=values)
 
 
-@contextlib.contextmanager
-def mapping_over(jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Gives a `map` that runs in this many processes."""
-    if jobs == 1:
-        yield map
-        return
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(jobs, mp_context=spawn) as pool:
-        yield pool.map
+def compare(samples: dict[str, list[Published]], values: flags.FlagValues) -> dict[str, Comparison]:
+    """Predicts each group's sample, and prints a line for each problem as it goes."""
+    comparisons = {}
+    with comparison.pairing(pathlib.Path(values.cache).expanduser(), values.jobs) as pairs_of:
+        for name, sample in samples.items():
+            print(_heading(name, sample), flush=True)
+            pairs = []
+            for pair in pairs_of(sample):
+                pairs.append(pair)
+                print(_line(pair), flush=True)
+            comparisons[name] = Comparison(pairs)
+    print("\nOur predicted time over the published time:")
+    print("\n".join(_summary(*item) for item in comparisons.items()))
+    return comparisons
 
 
-def pair_of(published: Published, cache: pathlib.Path) -> Pair:
-    problem, ours = published.problem, our_times.predicted(published, cache)
-    return Pair(problem.label, problem.flops, ours, published.seconds, published.source)
-
-
-def heading(name: str, sample: Sequence[Published]) -> str:
+def _heading(name: str, sample: Sequence[Published]) -> str:
     group = GROUPS[name]
-    text = f"{name}: {len(sample)} of {len(group.population())} problems"
+    text = f"{name}: {len(sample)} of the {len(group.population())} problems"
     text += f" that take at most {group.longest_ms:g} ms."
     if skipped := group.times().skipped:
         reasons = (f"{count} with {reason}" for reason, count in skipped.items())
@@ -60,68 +58,65 @@ def heading(name: str, sample: Sequence[Published]) -> str:
     return text
 
 
-def published_time(seconds: float, source: str) -> str:
-    return f"{numbers.duration(seconds * 1e3):>8} by {source}"
+def _published_time(published: Published) -> str:
+    return f"{numbers.duration(published.seconds * 1e3):>8} by {published.source}"
 
 
-def line(pair: Pair) -> str:
-    ours, published = pair.ours, published_time(pair.published_seconds, pair.source)
+def _line(pair: Pair) -> str:
+    ours, label, theirs = pair.ours, pair.published.problem.label, _published_time(pair.published)
     if ours.refused:
-        return f"  {pair.problem:18} {published}; [{ours.config}] not simulated: {ours.refused}"
+        return f"  {label:18} {theirs}; [{ours.config}] not simulated: {ours.refused}"
     notes = [f"bound by {ours.limit}"]
-    notes += ["in place of the fused default"] * (not ours.is_default)
-    notes += [f"{ours.launches} launches"] * (ours.launches > 1)
-    notes += [f"spills {ours.spill_bytes} bytes"] * (ours.spill_bytes > 0)
-    return (
-        f"  {pair.problem:18} {pair.ratio:5.2f} = {numbers.duration(ours.seconds * 1e3):>8} "
-        f"predicted / {published}  [{ours.config}] {', '.join(notes)}"
-    )
+    if not ours.is_default:
+        notes.append("in place of the fused default")
+    if ours.launches > 1:
+        notes.append(f"{ours.launches} launches")
+    if ours.spill_bytes:
+        notes.append(f"spills {ours.spill_bytes} bytes")
+    time = f"{numbers.duration(ours.seconds * 1e3):>8} predicted"
+    return f"  {label:18} {pair.ratio:5.2f} = {time} / {theirs}  [{ours.config}] {', '.join(notes)}"
 
 
-def summary(name: str, comparison: Comparison) -> str:
-    count = f"{len(comparison.simulated)} of {len(comparison.pairs)} simulated"
-    if not comparison.simulated:
+def _summary(name: str, group: Comparison) -> str:
+    count = f"{len(group.simulated)} of {len(group.pairs)} simulated"
+    if not group.simulated:
         return f"{name}: {count}"
-    worst = comparison.worst
-    return (
-        f"{name}: geometric mean {comparison.ratio:.3f}, "
-        f"worst {worst.ratio:.2f} ({worst.problem}), {count}"
-    )
+    worst = f"worst {group.worst.ratio:.2f} ({group.worst.published.problem.label})"
+    return f"{name}: geometric mean {group.ratio:.3f}, {worst}, {count}"
+
+
+def _samples(patterns: Sequence[str], first: int | None, text: str) -> dict[str, list[Published]]:
+    for pattern in patterns:
+        if not fnmatch.filter(GROUPS, pattern):
+            raise UsageError(f"no group matches {pattern!r}; there are {', '.join(GROUPS)}")
+    samples = {}
+    for name, group in GROUPS.items():
+        if any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
+            samples[name] = [one for one in group.sample()[:first] if text in one.problem.label]
+    if not any(samples.values()):
+        raise UsageError("--groups and --filter leave no problem; --list shows the samples")
+    return {name: sample for name, sample in samples.items() if sample}
 
 
 def main(arguments: Sequence[str]) -> int:
     values = flags.FlagValues()
-    define: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_list("groups", ["*"], f"Names or patterns, of: {', '.join(GROUPS)}.", **define)
-    flags.DEFINE_integer("first", None, "Take only the start of each sample.", 1, **define)
-    flags.DEFINE_string("filter", "", "Take only the problems whose name holds this.", **define)
-    flags.DEFINE_integer("jobs", 1, "The number of processes.", 1, **define)
-    flags.DEFINE_bool("list", False, "List the published times, and predict nothing.", **define)
-    flags.DEFINE_string("cache", "runs/published", "A folder that keeps predictions.", **define)
-    if others := command_line.parse(values, arguments, __doc__):
-        raise UsageError(f"unexpected argument {others[0]!r}; choose groups with --groups")
-    samples = {}
-    for name in chosen_groups(values.groups):
-        start = GROUPS[name].sample()[: values.first]
-        samples[name] = [one for one in start if values.filter in one.problem.label]
-
-    comparisons = {}
-    predict = functools.partial(pair_of, cache=pathlib.Path(values.cache))
-    with mapping_over(values.jobs) as mapped:
-        for name, sample in samples.items():
-            print(heading(name, sample), flush=True)
-            if values.list:
-                for one in sample:
-                    print(f"  {one.problem.label:18} {published_time(one.seconds, one.source)}")
-            elif sample:
-                pairs = []
-                for pair in mapped(predict, sample):
-                    pairs.append(pair)
-                    print(line(pair), flush=True)
-                comparisons[name] = Comparison(sample[0].card, pairs)
-    if comparisons:
-        print("\nOur predicted time over the published time:")
-        print("\n".join(summary(*item) for item in comparisons.items()))
+    text = f"Names or shell patterns, of these groups: {', '.join(GROUPS)}."
+    flags.DEFINE_list("groups", ["*"], text, flag_values=values)
+    text = "Take only the sample's problems whose names hold this text."
+    flags.DEFINE_string("filter", "", text, flag_values=values)
+    text = "List the samples with their published times, and predict nothing."
+    flags.DEFINE_bool("list", False, text, flag_values=values)
+    define_sample_flags(values)
+    if stray := command_line.parse(values, arguments, __doc__):
+        raise UsageError(f"unexpected argument {stray[0]!r}; choose groups with --groups")
+    samples = _samples(values.groups, values.first, values.filter)
+    if not values.list:
+        compare(samples, values)
+        return Exit.OK
+    for name, sample in samples.items():
+        print(_heading(name, sample))
+        for one in sample:
+            print(f"  {one.problem.label:18} {_published_time(one)}")
     return Exit.OK
 
 

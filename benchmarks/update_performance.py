@@ -1,10 +1,11 @@
 """Writes figures into docs/performance.md, and the README's table of headlines.
 
-Usage: python benchmarks/update_performance.py [--predict] [RUN...]
+Usage: python benchmarks/update_performance.py [--predict] [--jobs=N] [RUN...]
 
-`--predict` predicts the headline kernels for an H100, which needs no card. A RUN with
-`--mode=inspect` fills the predictions and rooflines of whichever headlines it has. A benchmark RUN
-on a card fills the measured cells.
+`--predict` predicts the headline kernels and the groups of against_published.py, which needs no
+card. A RUN with `--mode=inspect` fills the predictions and rooflines of whichever headlines it has.
+Both read the published times, from packages that the page names. A benchmark RUN on a card fills
+the measured cells.
 """
 
 import dataclasses
@@ -13,7 +14,11 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
+import against_published
 from absl import flags
+from published import headline_times
+from published.comparison import Comparison
+from published.groups import GROUPS
 
 import pallas_bench
 from pallas_bench.case import BASELINE
@@ -21,13 +26,16 @@ from pallas_bench.cli import command_line
 from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import extras, forecasts, table
 from pallas_bench.results import numbers, store, verdicts
+from pallas_bench.results.outlook import Estimate
 from pallas_bench.suites.headlines import HEADLINES, KERNEL_HEADLINES, Headline
 from pallas_kernels.files import write_atomically
 
 ROOT = pathlib.Path(__file__).parents[1]
 UNITS: dict[str, forecasts.Unit] = {"tflops": "TFLOP/s", "gbps": "GB/s"}
-PREDICTED_COLUMNS = ("Ours, predicted", "XLA, predicted", "Against XLA")
-README_COLUMNS = ("Case", *PREDICTED_COLUMNS, "Best published", "Measured", "Speedup")
+OURS, PUBLISHED, LIMIT, MEASURED = "Ours, predicted", "Best published", "Bound by", "Ours, measured"
+OVER_PUBLISHED, OVER_XLA = "Predicted speedup over that", "Predicted speedup over XLA"
+WRITTEN_BY_PREDICTIONS = (OURS, PUBLISHED, OVER_PUBLISHED, OVER_XLA, LIMIT)
+README_COLUMNS = ("Case", OURS, PUBLISHED, OVER_PUBLISHED, OVER_XLA, MEASURED)
 README_TITLES = (
     "bf16×int8 packed, 7040×12160×6144",
     "bf16×int8 packed, 64×12160×6144",
@@ -37,8 +45,9 @@ README_TITLES = (
     "Softmax, 1 GiB, 4,096 wide",
 )
 README_NOTE = (
-    "Each prediction has its range in brackets. The published figures are other people's "
-    "measurements of their own kernels, and those with a † may be for another shape."
+    "Each prediction has its range in brackets, and is too close to call if that includes 1x. The "
+    "published figures are other people's measurements of their own kernels, and those with a † "
+    "may be for another shape. [Performance](docs/performance.md) has the whole table."
 )
 README_TABLE = re.compile(r"(?<=<!-- headlines -->\n).*?(?=<!-- /headlines -->)", re.DOTALL)
 
@@ -69,28 +78,74 @@ def with_predictions(page: str, runs: Sequence[store.Run]) -> str:
         raise UsageError("no row of the page was compiled")
     found = {one.row.key: one for run in runs for one in forecasts.among(run.rows)}
     for headline in compiled:
-        cells = _predicted_cells(headline, found.get(headline.key))
-        cells["Roofline"] = numbers.duration(rows[headline.key].floor_ms)
+        if headline in KERNEL_HEADLINES:
+            cells = _headline_cells(headline, found.get(headline.key))
+        else:
+            cells = {"Roofline": numbers.duration(rows[headline.key].floor_ms)}
         page = _filled(page, headline.title, cells)
     if any(headline in KERNEL_HEADLINES for headline in compiled):
-        page = _with_provenance(page, "Predicted", ["for an H100 SXM, " + _when(runs[0])])
+        page = _with_provenance(page, "Predicted", [_when(runs[0])])
     return page
 
 
-def _predicted_cells(headline: Headline, one: forecasts.Forecast | None) -> dict[str, str]:
-    if not one or headline.rate not in UNITS:
-        return dict.fromkeys((*PREDICTED_COLUMNS, "Bound by"), "")
-    ours = dataclasses.replace(one, unit=UNITS[headline.rate])
-    theirs = ""
-    if one.baseline:  # XLA's time is applied to our row's work, so that the two rates compare.
-        row = dataclasses.replace(one.row, prediction=one.baseline.prediction)
-        theirs = _rate(forecasts.Forecast(row, one.baseline.prediction, ours.unit))
-    cells = dict(zip(PREDICTED_COLUMNS, [_rate(ours), theirs, one.call or ""], strict=True))
-    return cells | {"Bound by": "" if one.refusal else table.escape(one.prediction["limit"])}
+def _headline_cells(headline: Headline, forecast: forecasts.Forecast | None) -> dict[str, str]:
+    unit, figures = UNITS[headline.rate], headline_times.figures(headline.title)
+    cells = dict.fromkeys(WRITTEN_BY_PREDICTIONS, "")
+    cells[PUBLISHED] = "; ".join(_published_rate(figure, unit) for figure in figures)
+    if headline_times.repeats_the_line_above(headline.title):
+        cells[PUBLISHED] = "As above"
+    if not forecast:
+        return cells
+    if not (rate := dataclasses.replace(forecast, unit=unit).figure):
+        return cells | {OURS: forecast.shortfall}
+    if figures:
+        speedup = Estimate(*(ours / figures[0].rate for ours in rate))
+        same_shape = figures[0].same_shape
+        cells[OVER_PUBLISHED] = (
+            _judged(speedup) if same_shape else f"{forecasts.ratio_with_range(speedup)} †"
+        )
+    return cells | {
+        OURS: forecasts.with_range(rate, unit),
+        OVER_XLA: _judged(forecast.speedup) if forecast.speedup else "",
+        LIMIT: table.escape(forecast.prediction["limit"]),
+    }
 
 
-def _rate(one: forecasts.Forecast) -> str:
-    return forecasts.with_range(one.figure, one.unit) or one.shortfall
+def _published_rate(figure: headline_times.Figure, unit: str) -> str:
+    mark = "" if figure.same_shape else " †"
+    return f"{figure.source}: {figure.rate:.0f} {unit}{mark}"
+
+
+def _judged(speedup: Estimate) -> str:
+    """Writes a speedup with its range, and says whether the whole range is on one side of 1."""
+    verdict = "**Ahead**" if speedup.low > 1 else "**Behind**" if speedup.high < 1 else "Too close"
+    return f"{verdict}: {forecasts.ratio_with_range(speedup)}"
+
+
+def with_groups(page: str, comparisons: Mapping[str, Comparison]) -> str:
+    for name, group in comparisons.items():
+        page = _filled(page, GROUPS[name].title, _group_cells(group))
+    return page
+
+
+def _group_cells(group: Comparison) -> dict[str, str]:
+    cells = dict.fromkeys(WRITTEN_BY_PREDICTIONS, "")
+    if not group.simulated:
+        return cells | {OURS: "not simulated"}
+    ours, theirs = group.our_seconds, group.published_seconds
+    speedup = Estimate(theirs / ours.value, theirs / ours.high, theirs / ours.low)
+    microseconds = Estimate(*(1e6 * seconds for seconds in ours))
+    mark = "" if all(pair.ours.is_default for pair in group.simulated) else " ‡"
+    count = f"{len(group.simulated)} problems"
+    if refused := len(group.pairs) - len(group.simulated):
+        count += f", without {refused} that cannot be simulated"
+    their_time = numbers.figure(1e6 * theirs).replace(",", "")
+    return cells | {
+        OURS: forecasts.with_range(microseconds, "µs") + mark,
+        PUBLISHED: f"{' or '.join(group.sources)}: {their_time} µs, over {count}",
+        OVER_PUBLISHED: f"{_judged(speedup)}, at worst {numbers.ratio(1 / group.worst.ratio)}",
+        LIMIT: table.escape(group.usual_limit),
+    }
 
 
 def with_measurements(page: str, runs: Sequence[store.Run]) -> str:
@@ -99,14 +154,14 @@ def with_measurements(page: str, runs: Sequence[store.Run]) -> str:
     if not any(headline.key in rows for headline in HEADLINES):
         raise UsageError("no row of the page was timed")
     for headline in HEADLINES:
-        cells = {"Measured": "", "Speedup": ""}
+        cell = ""
         if row := rows.get(headline.key):
             rate = numbers.figure((vars(row) | row.extra)[headline.rate])
             unit = UNITS.get(headline.rate) or extras.heading(headline.rate)
-            flagged = " (flagged)" if row.warnings else ""
-            cells["Measured"] = f"{numbers.duration(row.time_ms)}, {rate} {unit}{flagged}"
-            cells["Speedup"] = numbers.ratio(row.speedup)
-        page = _filled(page, headline.title, cells)
+            cell = f"{numbers.duration(row.time_ms)}, {rate} {unit}"
+            cell += f", {numbers.ratio(row.speedup)} XLA" if row.speedup else ""
+            cell += " (flagged)" if row.warnings else ""
+        page = _filled(page, headline.title, {MEASURED: cell})
     return _with_provenance(page, "Measured", [f"on {run.device}, {_when(run)}" for run in runs])
 
 
@@ -122,7 +177,7 @@ def with_headlines(readme: str, page: str) -> str:
 
 
 def _find(page: str, title: str) -> tuple[str, dict[str, str]]:
-    """Returns a headline's line on the page, and its cells by the names of their columns."""
+    """Returns the page's line with this title, and its cells by the names of their columns."""
     found = [
         (line, dict(zip(_split(block[0]), _split(line), strict=True)))
         for block in map(str.splitlines, re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE))
@@ -135,7 +190,7 @@ def _find(page: str, title: str) -> tuple[str, dict[str, str]]:
 
 
 def _filled(page: str, title: str, cells: Mapping[str, str]) -> str:
-    """Writes those of the cells for which the headline's table has a column."""
+    """Writes those of the cells for which the line's table has a column."""
     line, old = _find(page, title)
     return page.replace(line, _joined([cells.get(name, cell) for name, cell in old.items()]))
 
@@ -170,17 +225,21 @@ def _load(path: str) -> store.Run:
 
 def main(arguments: Sequence[str]) -> int:
     values = flags.FlagValues()
-    flags.DEFINE_bool("predict", False, "Predict the headline kernels first.", flag_values=values)
+    flags.DEFINE_bool("predict", False, "Predict every kernel on the page.", flag_values=values)
+    against_published.define_sample_flags(values)
     for name, path in (("page", "docs/performance.md"), ("readme", "README.md")):
         flags.DEFINE_string(name, str(ROOT / path), "A file to rewrite.", flag_values=values)
     runs = [_load(path) for path in command_line.parse(values, arguments, __doc__)]
+    if not (runs or values.predict):
+        raise UsageError("give --predict, or name at least one run folder or results.json")
+    comparisons = {}
     if values.predict:
+        samples = {name: group.sample()[: values.first] for name, group in GROUPS.items()}
+        comparisons = against_published.compare(samples, values)
         with tempfile.TemporaryDirectory() as logdir:
             runs += predict(logdir)
-    if not runs:
-        raise UsageError("give --predict, or name at least one run folder or results.json")
     page, readme = pathlib.Path(values.page), pathlib.Path(values.readme)
-    text = page.read_text(encoding="utf-8")
+    text = with_groups(page.read_text(encoding="utf-8"), comparisons)
     if compiled := [run for run in runs if run.context.get("mode") == "inspect"]:
         text = with_predictions(text, compiled)
     if timed := [run for run in runs if run.context.get("mode") != "inspect"]:

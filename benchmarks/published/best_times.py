@@ -20,7 +20,7 @@ from published import cublas_times, tokamax_times
 from published.library_fit import WARM_SOURCE
 from published.problems import Attention, Gated, Matmul, Problem, Published, Ragged, Shape
 
-MOSAIC, TRITON = "tokamax's Mosaic kernel", "tokamax's Triton kernel"
+MOSAIC, TRITON = "tokamax (Mosaic)", "tokamax (Triton)"
 CUBLAS, CUDNN, XLA = "cuBLAS", "cuDNN", "XLA"
 # Attention's arguments that none of our problems sets.
 OTHER_ATTENTION_ARGUMENTS = (

@@ -1,33 +1,42 @@
 """Our predicted times beside the published ones, and how a group of those pairs is summed up."""
 
+import collections
+import concurrent.futures
+import contextlib
 import dataclasses
+import functools
+import multiprocessing
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from pallas_bench.results.outlook import Estimate
+from published import our_times
 from published.our_times import Predicted
+from published.problems import Published
 
 
 class Pair(NamedTuple):
-    """One problem, with our predicted time and the time that `source` was measured to take."""
+    """One problem's published time, and the time that is predicted for us."""
 
-    problem: str
-    flops: int
+    published: Published
     ours: Predicted
-    published_seconds: float
-    source: str
 
     @property
     def ratio(self) -> float:
         """Our predicted time over the published one, so less than 1 is ahead."""
-        return self.ours.seconds / self.published_seconds
+        return self.ours.seconds / self.published.seconds
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The pairs of one group. Its figures leave out those that the simulator refused."""
+    """The pairs of one group. Its figures leave out those that the simulator refused.
 
-    card: str
+    Every mean is geometric. A range does not narrow with more problems, since similar kernels are
+    mispredicted alike.
+    """
+
     pairs: Sequence[Pair]
 
     @property
@@ -35,9 +44,47 @@ class Comparison:
         return [pair for pair in self.pairs if not pair.ours.refused]
 
     @property
+    def our_seconds(self) -> Estimate:
+        ranges = ((ours.seconds, ours.low, ours.high) for _, ours in self.simulated)
+        return Estimate(*map(statistics.geometric_mean, zip(*ranges, strict=True)))
+
+    @property
+    def published_seconds(self) -> float:
+        return statistics.geometric_mean(published.seconds for published, _ in self.simulated)
+
+    @property
     def ratio(self) -> float:
-        return statistics.geometric_mean(pair.ratio for pair in self.simulated)
+        return self.our_seconds.value / self.published_seconds
 
     @property
     def worst(self) -> Pair:
         return max(self.simulated, key=lambda pair: pair.ratio)
+
+    @property
+    def sources(self) -> list[str]:
+        """Whose times were the best, with the most frequent first."""
+        return _by_frequency(published.source for published, _ in self.simulated)
+
+    @property
+    def usual_limit(self) -> str:
+        return _by_frequency(ours.limit for _, ours in self.simulated)[0]
+
+
+def _by_frequency(names: Iterable[str]) -> list[str]:
+    return [name for name, _ in collections.Counter(names).most_common()]
+
+
+@contextlib.contextmanager
+def pairing(cache: Path, jobs: int) -> Iterator[Callable[[Sequence[Published]], Iterator[Pair]]]:
+    """Gives a function that predicts a sample's problems in order, in this many processes."""
+    pair = functools.partial(_pair, cache)
+    if jobs == 1:
+        yield lambda sample: map(pair, sample)
+        return
+    spawn = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(jobs, mp_context=spawn) as pool:
+        yield lambda sample: pool.map(pair, sample)
+
+
+def _pair(cache: Path, published: Published) -> Pair:
+    return Pair(published, our_times.predicted(published, cache))

@@ -23,6 +23,7 @@ class Group:
     """A kind of problem on one card.
 
     Attributes:
+      title: The name of its line in docs/performance.md.
       size: The most problems in the sample.
       longest_ms: Problems with a longer published time are left out, since they simulate slowly.
       holds: Says whether one of the problems in `times` belongs to the group.
@@ -75,17 +76,20 @@ def _attention_groups() -> Iterator[tuple[str, Group]]:
             yield f"attention-{kind}-{direction}", Group(title, times, 10, 10, holds)
 
 
+def _cublas_groups(card: str, suffix: str) -> Iterator[tuple[str, Group]]:
+    times = functools.partial(best_times.matmuls, card)
+    yield f"bf16-{card}", Group(f"bf16{suffix}", times, 200, 3)
+    title = f"bf16 just past a wave{suffix}"
+    yield f"bf16-{card}-past-a-wave", Group(title, times, 2, 3, lambda x: x in PAST_A_WAVE)
+
+
 GROUPS = {
-    "bf16-h100": Group("bf16", lambda: best_times.matmuls("h100"), 200, 3),
-    "bf16-h100-past-a-wave": Group(
-        "bf16, just past a wave", lambda: best_times.matmuls("h100"), 2, 3, PAST_A_WAVE.__contains__
-    ),
+    **dict(_cublas_groups("h100", "")),
     "gated-h100": Group("Gated bf16", lambda: best_times.gated("h100"), 10, 3),
     **dict(_attention_groups()),
-    "bf16-a100": Group("bf16", lambda: best_times.matmuls("a100"), 200, 3),
-    "bf16-a100-past-a-wave": Group(
-        "bf16, just past a wave", lambda: best_times.matmuls("a100"), 2, 3, PAST_A_WAVE.__contains__
+    **dict(_cublas_groups("a100", ", on an A100")),
+    "gated-a100": Group(
+        "Gated bf16, on an A100 40GB", lambda: best_times.gated("a100-40gb"), 10, 3
     ),
-    "gated-a100": Group("Gated bf16", lambda: best_times.gated("a100-40gb"), 10, 3),
-    "ragged-b200": Group("Grouped bf16", lambda: best_times.ragged("b200"), 10, 10),
+    "ragged-b200": Group("Grouped bf16, on a B200", lambda: best_times.ragged("b200"), 10, 10),
 }

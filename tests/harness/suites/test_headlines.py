@@ -1,12 +1,15 @@
 """The first run on a card, and the page that it fills."""
 
+import functools
 import pathlib
 import re
 import shlex
-import subprocess
 import sys
 
+import pytest
+
 from pallas_bench.cli import flags
+from pallas_bench.errors import UsageError
 from pallas_bench.execute import planning, selection
 from pallas_bench.measure.device import Device
 from pallas_bench.results import store
@@ -14,6 +17,15 @@ from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES
 from pallas_kernels.hardware import H100
 from support import ROOT
+
+sys.path.append(str(ROOT / "benchmarks"))
+import update_performance
+from published import headline_times
+from published.best_times import Times
+from published.comparison import Comparison, Pair
+from published.groups import GROUPS
+from published.our_times import Predicted
+from published.problems import Matmul, Published
 
 PAGE = (ROOT / "docs/performance.md").read_text("utf-8")
 
@@ -35,15 +47,28 @@ def test_the_documented_commands_time_every_headline_first():
     assert [key in task for key, task in zip(keys, everything, strict=False)] == [True] * len(keys)
 
 
-def update(tmp_path, rows, **context):
-    (page := tmp_path / "page.md").write_text(PAGE, "utf-8")
-    (readme := tmp_path / "readme.md").write_text((ROOT / "README.md").read_text("utf-8"), "utf-8")
-    store.Recorder(tmp_path, {"mode": "bench", "device": "A|card", **context}, rows)
-    command = [sys.executable, ROOT / "benchmarks/update_performance.py", tmp_path]
-    done = subprocess.run(
-        [*command, f"--page={page}", f"--readme={readme}"], capture_output=True, text=True
-    )
-    return done, page.read_text("utf-8")
+@pytest.fixture
+def update(tmp_path, monkeypatch):
+    """Runs the script on copies of the pages, with made-up published times, and returns both."""
+    page, readme = tmp_path / "page.md", tmp_path / "readme.md"
+    page.write_text(PAGE, "utf-8")
+    readme.write_text((ROOT / "README.md").read_text("utf-8"), "utf-8")
+    for title, (_, problem) in headline_times.IN_THE_DATA.items():
+        at_400_tflops = Published("h100", problem, problem.flops / 400e12, "cuBLAS", warm=False)
+        times = functools.partial(Times, [at_400_tflops])
+        monkeypatch.setitem(headline_times.IN_THE_DATA, title, (times, problem))
+
+    def run(rows, **context):
+        store.Recorder(tmp_path, {"mode": "bench", "device": "A|card", **context}, rows)
+        update_performance.main([str(tmp_path), f"--page={page}", f"--readme={readme}"])
+        return page.read_text("utf-8"), readme.read_text("utf-8")
+
+    return run
+
+
+def cells(page, title):
+    (line,) = (line for line in page.splitlines() if line.startswith(f"| {title} |"))
+    return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
 def timed(title, **fields):
@@ -51,51 +76,94 @@ def timed(title, **fields):
     return Row(suite=one.suite, case=one.case, impl=one.impl, time_ms=2, samples_ms=[2], **fields)
 
 
-def test_a_card_fills_only_its_own_cells(tmp_path):
+def compiled(title, ms, impl=None, **more):
+    (one,) = (headline for headline in HEADLINES if headline.title == title)
+    row = Row(suite=one.suite, case=one.case, impl=impl or one.impl, code={"launches": 1})
+    row.prediction = {"time_ms": ms, "low_ms": ms / 2, "high_ms": 2 * ms, "limit": "L2"} | more
+    row.flops, row.floor_ms = 10**12, 4
+    return row
+
+
+def test_a_card_fills_only_its_own_cells(update):
     rows = [
         timed("bf16, 8192³", tflops=123.0, speedup=0.5),
         timed("GPT-2 training", extra={"tokens_per_s": 4567}, warnings=["throttled"]),
         timed("bf16, 4096³", tflops=1.0, interpreted=True),
     ]
-    done, page = update(tmp_path, rows, card={"name": "h100"}, commit="abcdef0123")
-    assert done.returncode == 0, done.stderr
+    page, readme = update(rows, card={"name": "h100"}, commit="abcdef0123")
     changed = [
         new for old, new in zip(PAGE.split("\n"), page.split("\n"), strict=True) if old != new
     ]
     provenance, matmul, training = changed
     assert provenance.startswith("**Measured:** on A&#124;card") and "abcdef0," in provenance
-    assert matmul.endswith("| 2.00 ms, 123 TFLOP/s | 0.50x |")
-    assert training.endswith("| 2.00 ms, 4,567 tokens/s (flagged) | |")
-    assert "| 2.00 ms, 123 TFLOP/s | 0.50x |\n" in (tmp_path / "readme.md").read_text("utf-8")
+    measured = "2.00 ms, 123 TFLOP/s, 0.50x XLA"
+    assert cells(matmul, "bf16, 8192³") == [*cells(PAGE, "bf16, 8192³")[:-1], measured]
+    assert training.endswith("| 2.00 ms, 4,567 tokens/s (flagged) |")
+    assert cells(readme, "bf16, 8192³")[-1] == measured
 
 
-def test_a_cpu_run_is_refused_and_changes_nothing(tmp_path):
-    done, page = update(tmp_path, [timed("bf16, 8192³", tflops=1.0)], card=None)
-    assert (done.returncode, page) == (1, PAGE)
-    assert "no benchmark run on a Hopper card" in done.stderr
+def test_a_cpu_run_is_refused_and_changes_nothing(update, tmp_path):
+    with pytest.raises(UsageError, match="no benchmark run on a Hopper card"):
+        update([timed("bf16, 8192³", tflops=1.0)], card=None)
+    assert (tmp_path / "page.md").read_text("utf-8") == PAGE
 
 
-def test_an_inspection_fills_the_predicted_cells_and_the_readme(tmp_path):
-    def compiled(title, ms, impl=None, **more):
-        (one,) = (headline for headline in HEADLINES if headline.title == title)
-        row = Row(suite=one.suite, case=one.case, impl=impl or one.impl, code={"launches": 1})
-        row.prediction = {"time_ms": ms, "low_ms": ms / 2, "high_ms": 2 * ms, "limit": "L2"} | more
-        row.flops, row.floor_ms = 10**12, 4
-        return row
-
+def test_an_inspection_fills_the_predicted_cells_and_the_readme(update):
     rows = [
         compiled("bf16, 8192³", 1),
         compiled("bf16, 8192³", 5, "xla"),
+        compiled("bf16, 4096³", 10),
+        compiled("bf16×int8 packed, 7040×12160×6144", 0.1),
+        compiled("bf16×int8, 7040×5760×6144", 1),
         compiled("tf32, 1024³", 1, refused="it uses atom.cas"),
         compiled("GPT-2 training", 1),
     ]
-    done, page = update(tmp_path, rows, mode="inspect", commit="abcdef0123")
-    assert done.returncode == 0, done.stderr
-    changed = (line for line in page.split("\n") if line not in PAGE.split("\n"))
-    provenance, refused, matmul, training = changed
-    assert provenance.startswith("**Predicted:** for an H100") and "abcdef0," in provenance
-    assert refused.startswith("| tf32, 1024³ | roofline only | | | | XLA")
-    cells = "| bf16, 8192³ | 1000 TFLOP/s (500-2000) | 200 TFLOP/s (100-400) | predicted faster |"
-    assert matmul.startswith(f"{cells} L2 |") and matmul.endswith("| | |")
-    assert training.endswith("XLA | 4.00 ms | | |")
-    assert f"{cells} fast.cu" in (tmp_path / "readme.md").read_text("utf-8")
+    page, readme = update(rows, mode="inspect", commit="abcdef0123")
+    assert re.search(r"^\*\*Predicted:\*\* .* at commit abcdef0,", page, re.MULTILINE)
+    written = [
+        "1000 TFLOP/s (500-2000)",
+        "fast.cu: 808 TFLOP/s; cuBLAS: 400 TFLOP/s",
+        "Too close: 1.24x (0.62-2.48)",
+        "**Ahead**: 5.00x (1.25-20.00)",
+    ]
+    assert cells(page, "bf16, 8192³") == [*written, "L2", "1.03x cuBLAS", ""]
+    assert cells(readme, "bf16, 8192³") == written
+    assert cells(page, "bf16, 4096³")[2] == "**Behind**: 0.25x (0.12-0.50)"
+    # A figure for another shape gives no verdict, however far from it the prediction is.
+    other_shape = cells(page, "bf16×int8 packed, 7040×12160×6144")[1:3]
+    assert other_shape == ["JAX: 685 TFLOP/s †", "14.60x (7.30-29.20) †"]
+    assert cells(page, "bf16×int8, 7040×5760×6144")[1:3] == ["As above", "1.46x (0.73-2.92) †"]
+    assert cells(page, "tf32, 1024³")[:5] == ["roofline only", "XLA: 117 TFLOP/s", "", "", ""]
+    assert cells(page, "GPT-2 training")[1:] == ["4.00 ms", ""]
+
+
+def test_a_groups_line_leaves_out_what_was_not_simulated():
+    def pair(ours_us, published_us, source="cuDNN", is_default=True, refused=None):
+        times = (factor * ours_us / 1e6 for factor in (1, 0.8, 1.25))
+        ours = Predicted("config", is_default, *times, "HBM", 1, 0, refused)
+        return Pair(Published("h100", Matmul(1, 1, 1), published_us / 1e6, source, False), ours)
+
+    refused = pair(1, 1000, "XLA", refused="it uses atom.cas")
+    comparisons = {
+        "bf16-h100": Comparison([pair(10, 80), pair(40, 20, is_default=False), refused]),
+        "ragged-b200": Comparison([refused]),
+    }
+    page = update_performance.with_groups(PAGE, comparisons)
+    assert cells(page, "bf16")[:5] == [
+        "20.0 µs (16.0-25.0) ‡",
+        "cuDNN: 40.0 µs, over 2 problems, without 1 that cannot be simulated",
+        "**Ahead**: 2.00x (1.60-2.50), at worst 0.50x",
+        "",
+        "HBM",
+    ]
+    assert cells(page, "Grouped bf16, on a B200")[:3] == ["not simulated", "", ""]
+
+
+def test_the_page_has_one_line_for_each_headline_and_group():
+    titles = [one.title for one in (*HEADLINES, *GROUPS.values())]
+    lines = re.findall(r"^\| ([^|]*) \|", PAGE, re.MULTILINE)
+    assert [title for title in titles if lines.count(title) != 1] == []
+    assert set(headline_times.IN_THE_DATA) <= set(titles)
+    for sharing in headline_times.REPORTED.values():  # The later ones say "As above".
+        first = lines.index(sharing[0])
+        assert lines[first : first + len(sharing)] == sharing
