@@ -54,7 +54,7 @@ LAYERS = {
     ],
     "pallas_kernels.matmul.grouped": [
         "__init__ problem scheduler",
-        "mma_sync wgmma",
+        "mma_sync wgmma tcgen05",
         "search",
         "api",
     ],

@@ -9,6 +9,7 @@ Blocks are persistent, and each takes many work tiles. Every warp has one role:
 
     Warpgroup 0, warp 0   The loader. One lane issues TMA loads into a ring of `stages` slots.
     Warpgroup 0, warp 1   One lane issues the MMAs.
+    Warpgroup 0, warp 2   Only where a tile has a `Span`, it clears what TMA loaded past its end.
     Warpgroups 1 and 2    The epilogue reads the sums from TMEM, finishes them and stores them.
 
 With quantised weights, only warpgroup 1 does the epilogue. Warpgroups 2 and 3 are converters. They
@@ -20,7 +21,8 @@ meet only at mbarriers, of which there is one for each slot or accumulator:
     Barrier          Who arrives                 Who waits    What it shows
     stage_full       TMA, and any converters     MMA warp     A stage is ready to be multiplied.
     stage_empty      The MMAs, as they finish    Loader       Its slot may be overwritten.
-    weights_landed   TMA                         Converters   Quantised weights may be converted.
+    landed           TMA                         Converters   Quantised weights may be converted,
+                                                 or warp 2    or a span's last stage be cleared.
     sums_full        The MMAs, as they finish    Epilogue     An accumulator has a tile's sums.
     sums_empty       The epilogue's warps        MMA warp     The accumulator may be overwritten.
 
@@ -29,6 +31,12 @@ The converters also wait for `stage_empty`, before they overwrite the weights in
 With `multicast="a"`, the two blocks of a cluster multiply as a pair (2-CTA). Each has its own
 columns of b and of the result, and loads half of the rows of a that they share. Only the first
 block, the leader, issues MMAs, so both blocks arrive on the leader's `stage_full` and `sums_empty`.
+
+In a gated matmul, the first half of a tile's columns are gates, and the second half are the columns
+that they gate. If the tile has two strips of 128 columns, a thread thus has both values in its own
+lane. With one strip, threads that are 64 lanes apart exchange values through shared memory.
+
+`grouped/tcgen05.py` runs this kernel too, with another way to find a block's tiles.
 
 The main loop is inline PTX inside a Pallas kernel. It is written for one thread, in the small
 language of `thread/`: every function here that takes `Register`s runs in each thread, through
@@ -40,9 +48,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,22 +68,31 @@ from pallas_kernels.matmul.epilogue import Epilogue
 from pallas_kernels.matmul.formats import GROUP, Converted, Scales
 from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.plan import Stored
-from pallas_kernels.matmul.tcgen05_plan import CONVERTERS, LINE, MAX_STAGES, Plan
+from pallas_kernels.matmul.tcgen05_plan import (
+    BARRIERS_BYTES,
+    CONVERTERS,
+    LINE,
+    MAX_STAGES,
+    ROWS_MULTIPLE,
+    Plan,
+)
 from pallas_kernels.thread import instructions, registers, tcgen05
-from pallas_kernels.thread.instructions import MBARRIER_BYTES
+from pallas_kernels.thread.instructions import CHUNK, MBARRIER_BYTES
 from pallas_kernels.thread.pipelines import Cursor
 from pallas_kernels.thread.registers import (
     GlobalArray,
+    Integer,
     Predicate,
     Register,
     minimum,
     only_if,
     per_thread,
     ptx,
+    select,
 )
 from pallas_kernels.thread.tcgen05 import LANES, MMA_K_BYTES
 
-LOAD_WARP, MMA_WARP = 0, 1
+LOAD_WARP, MMA_WARP, CLEARING_WARP = 0, 1, 2
 WARPS_PER_WARPGROUP = 4  # Each of them can reach only its own quarter of TMEM's lanes.
 A, B = 0, 1  # Indices into `Plan.operands`. Any scales of b's groups come third.
 
@@ -98,32 +114,7 @@ def execute(
 
 def launch(plan: Plan, arrays: list[jax.Array], epilogue: Epilogue[jax.Array]) -> Stored:
     """Launches the kernel on the arrays that `plan.operands` describes."""
-    problem = plan.problem
-    result = jax.ShapeDtypeStruct(
-        (problem.batch * plan.split_k, problem.m, problem.n), plan.out_dtype
-    )
-
-    def set_up(inputs: Inputs[Ref], results: Sequence[Ref], smem: Ref) -> None:
-        _in_block(plan, smem, Block.set_up)
-
-    (results,) = pallas_launch.launch(
-        functools.partial(_kernel, plan),
-        Inputs(arrays, epilogue.with_row_axis()),
-        card=plan.card,
-        name="pallas_matmul",
-        out_type=[[result] * epilogue.results],
-        clusters=plan.clusters,
-        cluster=plan.blocks,
-        warpgroups=plan.warpgroups,
-        scratch=[plgpu.SMEM((plan.smem_bytes // 4,), "int32")],
-        # TMEM must be allocated before the next kernel is allowed to start. Otherwise that kernel
-        # could take it first, and hold it while it waits for this one.
-        prefetch=set_up,
-        approx_math=True,
-        unsafe_no_auto_barriers=True,  # The thread code has every barrier that it needs.
-        reduction_scratch_bytes=0,
-    )
-    return Stored(results)
+    return Stored(MatmulKernel(plan).launch(Inputs(arrays, epilogue.with_row_axis())))
 
 
 class Inputs[T](NamedTuple):
@@ -132,49 +123,128 @@ class Inputs[T](NamedTuple):
     Attributes:
       operands: The arrays that TMA loads, which are a, b and any scales of b's groups.
       epilogue: Its arrays are (batch, m, n), with size 1 for an axis along which they are constant.
+      group_sizes: Only a grouped matmul has them. They have no batch axis.
     """
 
     operands: Sequence[T]
     epilogue: Epilogue[T]
+    group_sizes: T | None = None
 
 
-# The block.
+class Span[T](NamedTuple):
+    """The part of k that a tile sums over, where that is known only on the card.
 
+    Attributes:
+      start: The first value of k.
+      stop: The end. The last stage reaches past it, and that part is overwritten with `filler`.
+      steps: The stages, of which there is at least one.
+      steps_before: The stages of the block's earlier tiles.
+      filler: Two 16-bit values, as a word.
+    """
 
-def _kernel(plan: Plan, inputs: Inputs[Ref], results: Sequence[Ref], smem: Ref) -> None:
-    """Gives each warpgroup its role. `Block.set_up` has run by now."""
-    scheduler, warpgroup = plan.scheduler, lax.axis_index(WARPGROUP)
-
-    def for_each_tile(in_role: jax.Array, body: Callable[[jax.Array], None]) -> None:
-        pl.when(in_role)(lambda: pl.loop(0, scheduler.count())(body))
-
-    def work_of(index: jax.Array) -> Work[jax.Array]:
-        return Work(*scheduler.work_tile(index))
-
-    def load_and_multiply(index: jax.Array) -> None:
-        _in_block(plan, smem, _load_and_multiply, index, work_of(index), inputs.operands)
-
-    def finish(index: jax.Array) -> None:
-        _run_epilogue(plan, smem, index, work_of(index), warpgroup - 1, inputs.epilogue, results)
-
-    def convert(index: jax.Array) -> None:
-        _in_block(plan, smem, _convert_weights, index)
-
-    for_each_tile(warpgroup == 0, load_and_multiply)
-    round_loads_to_tf32(plan.card.arch, [inputs.operands[A], inputs.operands[B]])
-    for_each_tile((warpgroup > 0) & (warpgroup <= plan.epilogue_warpgroups), finish)
-    if plan.converts:
-        for_each_tile(warpgroup > plan.epilogue_warpgroups, convert)
-    _in_block(plan, smem, Block.tear_down)
+    start: T
+    stop: T
+    steps: T
+    steps_before: T
+    filler: T
 
 
 class Work[T](NamedTuple):
-    """A `WorkTile`, whose fields are registers in thread code. `m` and `n` count tiles."""
+    """A block's work tile. Its fields are registers in thread code.
 
+    Attributes:
+      number: How many tiles the block has taken before this one.
+      batch: The index of the matrices.
+      part: The part of a split k.
+      row: The tile's first row.
+      n: The tile's index along n.
+      row_stop: Where the rows end, if that is known only on the card. Later rows are not stored.
+      span: The same for k.
+    """
+
+    number: T
     batch: T
     part: T
-    m: T
+    row: T
     n: T
+    row_stop: T | None = None
+    span: Span[T] | None = None
+
+
+type Visit = Callable[[Work[jax.Array]], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulKernel:
+    """The launch and the roles. A subclass may change how a block finds its tiles."""
+
+    plan: Plan
+    name: str = "pallas_matmul"
+
+    def launch(self, inputs: Inputs[jax.Array]) -> list[jax.Array]:
+        """Returns the epilogue's results, each of which is (batch × split_k, m, `stored_n`)."""
+        plan, problem = self.plan, self.plan.problem
+        shape = problem.batch * plan.split_k, problem.m, plan.stored_n
+
+        def set_up(inputs: Inputs[Ref], results: Sequence[Ref], smem: Ref) -> None:
+            _in_block(plan, smem, Block.set_up)
+
+        (results,) = pallas_launch.launch(
+            self._run_block,
+            inputs,
+            card=plan.card,
+            name=self.name,
+            out_type=[[jax.ShapeDtypeStruct(shape, plan.out_dtype)] * inputs.epilogue.results],
+            clusters=plan.clusters,
+            cluster=plan.blocks,
+            warpgroups=plan.warpgroups,
+            scratch=[plgpu.SMEM((plan.smem_bytes // 4,), "int32")],
+            # TMEM must be allocated before the next kernel is allowed to start. Otherwise that
+            # kernel could take it first, and hold it while it waits for this one.
+            prefetch=set_up,
+            approx_math=True,
+            unsafe_no_auto_barriers=True,  # The thread code has every barrier that it needs.
+            reduction_scratch_bytes=0,
+        )
+        return results
+
+    def _run_block(self, inputs: Inputs[Ref], results: Sequence[Ref], smem: Ref) -> None:
+        """Gives each warpgroup its role. `Block.set_up` has run by now."""
+        plan, warpgroup = self.plan, lax.axis_index(WARPGROUP)
+
+        def load_and_multiply(work: Work[jax.Array]) -> None:
+            _in_block(plan, smem, _load_and_multiply, work, inputs.operands)
+
+        def finish(work: Work[jax.Array]) -> None:
+            _run_epilogue(plan, smem, work, warpgroup - 1, inputs.epilogue, results)
+
+        def convert(work: Work[jax.Array]) -> None:
+            _in_block(plan, smem, _convert_weights, work)
+
+        pl.when(warpgroup == 0)(lambda: self.for_each_tile(inputs, load_and_multiply))
+        round_loads_to_tf32(plan.card.arch, [inputs.operands[A], inputs.operands[B]])
+        in_epilogue = (warpgroup > 0) & (warpgroup <= plan.epilogue_warpgroups)
+        pl.when(in_epilogue)(lambda: self.store_results(inputs, results, finish))
+        if plan.converts:
+            is_converter = warpgroup > plan.epilogue_warpgroups
+            pl.when(is_converter)(lambda: self.for_each_tile(inputs, convert))
+        _in_block(plan, smem, Block.tear_down)
+
+    def for_each_tile(self, inputs: Inputs[Ref], visit: Visit) -> None:
+        """Visits the block's tiles. Each role calls this, and gets the same tiles."""
+        scheduler = self.plan.scheduler
+
+        @pl.loop(0, scheduler.count())
+        def _each_tile(number: jax.Array) -> None:
+            tile = scheduler.work_tile(number)
+            visit(Work(number, tile.batch, tile.part, tile.m * self.plan.tile_m, tile.n))
+
+    def store_results(self, inputs: Inputs[Ref], results: Sequence[Ref], finish: Visit) -> None:
+        """Does all the work of one of the epilogue's warpgroups."""
+        self.for_each_tile(inputs, finish)
+
+
+# The block.
 
 
 def _in_block(
@@ -217,7 +287,7 @@ class Block:
         return self._ring(1)
 
     @property
-    def weights_landed(self) -> Register:
+    def landed(self) -> Register:
         return self._ring(2)
 
     @property
@@ -241,10 +311,12 @@ class Block:
         plan, warp = self.plan, tcgen05.warp_index()
         warps_per_role = WARPS_PER_WARPGROUP * plan.blocks  # Both blocks arrive on the leader's.
         converter_warps = CONVERTERS * warps_per_role if plan.converts else 0
+        # Each block's clearing warp arrives for a span's last stage, in place of the loader.
+        loaders = plan.blocks if plan.has_spans else 1
         rings = [  # The first barrier, the number of barriers, and the arrivals on each.
-            (self.stage_full, plan.stages, 1 + converter_warps),
+            (self.stage_full, plan.stages, loaders + converter_warps),
             (self.stage_empty, plan.stages, 1),
-            (self.weights_landed, plan.stages if plan.converts else 0, 1),
+            (self.landed, plan.stages if plan.converts or plan.has_spans else 0, 1),
             (self.sums_full, plan.accumulators, 1),
             (self.sums_empty, plan.accumulators, plan.epilogue_warpgroups * warps_per_role),
         ]
@@ -279,15 +351,34 @@ class Block:
     def is_leader(self) -> Predicate:
         return self.plan.blocks == 1 or self.rank.equals(0)
 
-    def first_step(self, index: Register, slots: int, ahead: int = 0) -> Cursor:
-        """Returns the position in a ring of `slots` at which the block's `index`th tile starts."""
+    def steps(self, work: Work[Register]) -> Integer:
+        return work.span.steps if work.span else self.plan.steps
+
+    def first_step(self, work: Work[Register], slots: int, ahead: int = 0) -> Cursor:
+        """Returns the position in a ring of `slots` at which a tile starts."""
+        if work.span:
+            return Cursor.at(work.span.steps_before + ahead, slots)
         # The slot and its parity repeat every 2 × slots steps, so the product cannot overflow.
         period = 2 * slots
-        return Cursor.at(index % period * (self.plan.steps % period) + ahead, slots)
+        return Cursor.at(work.number % period * (self.plan.steps % period) + ahead, slots)
 
-    def accumulator(self, index: Register) -> Cursor:
-        """Returns the position in the ring of accumulators of the block's `index`th tile."""
-        return Cursor.at(index, self.plan.accumulators)
+    def accumulator(self, work: Work[Register]) -> Cursor:
+        """Returns a tile's position in the ring of accumulators."""
+        return Cursor.at(work.number, self.plan.accumulators)
+
+    def span_landed(self, work: Work[Register]) -> Cursor:
+        """Returns the position in the ring `landed` of a span's last stage.
+
+        Each tile has at least one stage, so no more tiles than stages are on their way at once.
+        """
+        return Cursor.at(work.number, self.plan.stages)
+
+    def multiplied_rows(self, work: Work[Register]) -> Integer:
+        """Returns the rows that a tile's MMAs cover. They stop soon after any `row_stop`."""
+        if work.row_stop is None:
+            return self.plan.tile_m
+        multiple = ROWS_MULTIPLE * self.plan.blocks
+        return (minimum(work.row_stop - work.row, self.plan.tile_m) + (multiple - 1)) & -multiple
 
     def tile_address(self, stage: Cursor, operand: int) -> Register:
         """Returns the address in shared memory of an operand's tile in a stage."""
@@ -298,21 +389,21 @@ class Block:
 # The main loop.
 
 
-def _load_and_multiply(
-    block: Block, index: Register, work: Work[Register], arrays: Sequence[GlobalArray]
-) -> None:
-    """Runs warpgroup 0 on the block's `index`th tile. Its last two warps have nothing to do."""
+def _load_and_multiply(block: Block, work: Work[Register], arrays: Sequence[GlobalArray]) -> None:
+    """Runs warpgroup 0 on a tile."""
     warp = tcgen05.warp_index()
-    only_if(warp.equals(LOAD_WARP), lambda: _load(block, index, work, arrays))
-    only_if(warp.equals(MMA_WARP), lambda: _multiply(block, index))
+    only_if(warp.equals(LOAD_WARP), lambda: _load(block, work, arrays))
+    only_if(warp.equals(MMA_WARP), lambda: _multiply(block, work))
+    if work.span:
+        # From a third test of one value, the compiler would make an indirect jump.
+        only_if(tcgen05.warp_index().equals(CLEARING_WARP), lambda: _clear_past_span(block, work))
 
 
-def _load(
-    block: Block, index: Register, work: Work[Register], arrays: Sequence[GlobalArray]
-) -> None:
+def _load(block: Block, work: Work[Register], arrays: Sequence[GlobalArray]) -> None:
     """The loader's loop over k: waits until a slot is empty, and starts its TMA loads."""
     plan = block.plan
-    a_tile = work.m * plan.blocks + block.rank  # In a pair, each block loads half of a's rows.
+    # In a pair, each block loads half of a's rows.
+    first_row = work.row + block.rank * (block.multiplied_rows(work) // plan.blocks)
     for_mma = [A] if plan.converts else [A, B]
     for_converters = range(B, len(plan.operands))
     leaders_stage_full = tcgen05.in_leader(block.stage_full, plan.blocks)
@@ -320,32 +411,54 @@ def _load(
     def size_of(operands: Iterable[int]) -> int:
         return sum(plan.operands[i].tile_bytes for i in operands)
 
-    def load_stage(step: Register, stage: Cursor) -> Cursor:
-        def copy(operands: Iterable[int], barrier: Register, blocks: int) -> None:
-            for i in operands:
-                operand, array, target = plan.operands[i], arrays[i], block.tile_address(stage, i)
-                outer_tile, k_tile = a_tile if i == A else work.n, work.part * plan.steps + step
-                corners = _box_corners(operand, outer_tile, k_tile)
-                descriptor = array.descriptor((1, *_box(operand)), operand.swizzle or None)
-                batch = work.batch * int(array.shape[0] > 1)  # One matrix may serve the batch.
-                for number, corner in enumerate(corners):
-                    box_target = target + number * _box_bytes(operand)
-                    tcgen05.load_box(box_target, descriptor, [batch, *corner], barrier, blocks)
+    def copy(index: int, step: Register, stage: Cursor, barrier: Register, blocks: int) -> None:
+        operand, array, target = (
+            plan.operands[index],
+            arrays[index],
+            block.tile_address(stage, index),
+        )
+        k = (work.part * plan.steps + step) * _extent(operand, "k")
+        k = k + work.span.start if work.span else k
+        outer_starts = [first_row] if index == A else _first_columns(plan, operand, work.n)
+        box, corners = _boxes(operand, outer_starts, k)
+        descriptor = array.descriptor((1, *box), operand.swizzle or None)
+        batch = work.batch * int(array.shape[0] > 1)  # One matrix may serve the batch.
+        for number, corner in enumerate(corners):
+            box_target = target + number * (operand.tile_bytes // len(corners))
+            tcgen05.load_box(box_target, descriptor, [batch, *corner], barrier, blocks)
 
+    def copy_to_edit(operands: Sequence[int], step: Register, stage: Cursor, at: Cursor) -> None:
+        """Loads operands for this block's own warps, which then pass the stage on to the MMAs."""
+        instructions.expect_bytes(at.address(block.landed), size_of(operands))
+        for index in operands:
+            copy(index, step, stage, at.address(block.landed), blocks=1)
+
+    def load_stage(step: Register, stage: Cursor) -> Cursor:
         def expect_both_blocks() -> None:
-            barrier = stage.address(block.stage_full)
-            instructions.expect_bytes(barrier, plan.blocks * size_of(for_mma))
+            arrivals = plan.blocks if plan.has_spans else 1
+            for _ in range(arrivals):
+                size = plan.blocks * size_of(for_mma) // arrivals
+                instructions.expect_bytes(stage.address(block.stage_full), size)
 
         stage.await_previous_phase(block.stage_empty)
         if plan.converts:
-            instructions.expect_bytes(stage.address(block.weights_landed), size_of(for_converters))
-            copy(for_converters, stage.address(block.weights_landed), blocks=1)
+            copy_to_edit(for_converters, step, stage, at=stage)
         only_if(block.is_leader(), expect_both_blocks)
-        copy(for_mma, stage.address(leaders_stage_full), plan.blocks)
+        for index in for_mma:
+            copy(index, step, stage, stage.address(leaders_stage_full), plan.blocks)
         return stage.advanced()
 
-    first_stage = block.first_step(index, plan.stages)
-    tcgen05.in_one_lane(lambda: registers.loop(plan.steps, load_stage, first_stage))
+    def load_tile() -> None:
+        first_stage = block.first_step(work, plan.stages)
+        if not work.span:
+            registers.loop(plan.steps, load_stage, first_stage)
+            return
+        last_step = work.span.steps - 1
+        last_stage = registers.loop(last_step, load_stage, first_stage)
+        last_stage.await_previous_phase(block.stage_empty)
+        copy_to_edit(for_mma, last_step, last_stage, at=block.span_landed(work))
+
+    tcgen05.in_one_lane(load_tile)
 
 
 class _MmaPosition(NamedTuple):
@@ -353,11 +466,12 @@ class _MmaPosition(NamedTuple):
     weights: Cursor | None  # In TMEM's ring of converted weights.
 
 
-def _multiply(block: Block, index: Register) -> None:
+def _multiply(block: Block, work: Work[Register]) -> None:
     """The MMA warp's loop over k: waits until a slot is full, and starts its MMAs."""
     plan = block.plan
     a, b = plan.operands[A], plan.operands[B]
-    tmem, accumulator = block.load_tmem_address(), block.accumulator(index)
+    tmem, accumulator = block.load_tmem_address(), block.accumulator(work)
+    rows = block.multiplied_rows(work)
     sums = accumulator.address(tmem, plan.accumulator_columns)
     smem = (block.smem & 0x3FFFF) >> 4  # A matrix descriptor holds 14 bits, in units of 16 bytes.
 
@@ -381,7 +495,7 @@ def _multiply(block: Block, index: Register) -> None:
                     add=k > 0 or step.differs(0),  # A tile's first MMA overwrites the old sums.
                     types=(a.dtype if plan.converts else b.dtype, a.dtype),
                     k_major=(plan.converts or _is_k_major(b), _is_k_major(a)),
-                    columns=plan.tile_m,
+                    columns=rows,
                     blocks=plan.blocks,
                     left_in_tmem=plan.converts,
                 )
@@ -391,33 +505,52 @@ def _multiply(block: Block, index: Register) -> None:
     def multiply_tile() -> None:
         accumulator.await_previous_phase(block.sums_empty)
         first = _MmaPosition(
-            stage=block.first_step(index, plan.stages),
-            weights=block.first_step(index, plan.weight_slots) if plan.converts else None,
+            stage=block.first_step(work, plan.stages),
+            weights=block.first_step(work, plan.weight_slots) if plan.converts else None,
         )
-        registers.loop(plan.steps, multiply_stage, first)
+        registers.loop(block.steps(work), multiply_stage, first)
         tcgen05.commit(accumulator.address(block.sums_full), plan.blocks)
 
     only_if(block.is_leader(), lambda: tcgen05.in_one_lane(multiply_tile))
 
 
-# TMA loads a tile as boxes that are one 128-byte swizzle line wide, so that any array will do.
+def _extent(operand: Operand, axis: Literal["outer", "k"]) -> int:
+    """Returns a tile's size along an axis, in the array's own elements. The outer is m or n."""
+    return operand.tile[operand.axes.index(axis)]
 
 
-def _box(operand: Operand) -> tuple[int, ...]:
-    return (*operand.tile[:-1], operand.line if operand.swizzle else operand.tile[-1])
+def _first_columns(plan: Plan, operand: Operand, tile: Register) -> list[Register]:
+    """Returns where a tile of b or of its scales starts along n. A gated tile has two halves."""
+    extent = _extent(operand, "outer")
+    if not plan.gates:
+        return [tile * extent]
+    gates = tile * (extent // 2)
+    return [gates, gates + plan.problem.out_n * extent // plan.tile_n]
 
 
-def _box_bytes(operand: Operand) -> int:
-    return math.prod(_box(operand)) * ITEMSIZE[operand.dtype]
+def _boxes(
+    operand: Operand, outer_starts: Sequence[Register], k: Register
+) -> tuple[list[int], list[list[Register]]]:
+    """Returns the shape of a tile's TMA boxes, and their corners in the order of shared memory.
 
+    Along its outer axis, the tile has an equal part from each of `outer_starts`. A box is one
+    128-byte swizzle line wide, so that any array will do.
+    """
+    part = list(operand.tile)
+    part[operand.axes.index("outer")] //= len(outer_starts)
+    width = operand.line if operand.swizzle else part[-1]
 
-def _box_corners(operand: Operand, outer_tile: Register, k_tile: Register) -> list[list[Register]]:
-    """Returns where each box of a tile starts in its array. The outer axis is m or n."""
-    index = {"outer": outer_tile, "k": k_tile, "fixed": registers.constant(0)}
-    *major, minor = (
-        index[axis] * size for axis, size in zip(operand.axes, operand.tile, strict=True)
-    )
-    return [[*major, minor + start] for start in range(0, operand.tile[-1], _box(operand)[-1])]
+    def corner(outer: Register, offset: int) -> list[Register]:
+        starts = {"outer": outer, "k": k, "fixed": registers.constant(0)}
+        *major, minor = (starts[axis] for axis in operand.axes)
+        return [*major, minor + offset]
+
+    offsets = range(0, part[-1], width)
+    if _is_k_major(operand):
+        corners = [corner(outer, offset) for offset in offsets for outer in outer_starts]
+    else:
+        corners = [corner(outer, offset) for outer in outer_starts for offset in offsets]
+    return [*part[:-1], width], corners
 
 
 def _is_k_major(operand: Operand) -> bool:
@@ -436,9 +569,10 @@ def _matrix_descriptor(operand: Operand, tile: Register, outer: int, k: int) -> 
     """
     row, column = (outer, k) if _is_k_major(operand) else (k, outer)
     box, column_in_box = divmod(column, operand.line)
-    offset = box * _box_bytes(operand) + row * LINE + column_in_box * ITEMSIZE[operand.dtype]
+    box_bytes = operand.tile[0] * LINE
+    offset = box * box_bytes + row * LINE + column_in_box * ITEMSIZE[operand.dtype]
     # The MMA ignores this field if k is the contiguous axis.
-    leading_bytes = 16 if _is_k_major(operand) else _box_bytes(operand)
+    leading_bytes = 16 if _is_k_major(operand) else box_bytes
     low = tile + (offset >> 4 | (leading_bytes >> 4) << 16)
     text = f"mov.b64 $0, {{$1, {_DESCRIPTOR_HIGH}}};"
     return ptx(text, low, results=["b64"], ordered=False)[0]
@@ -450,23 +584,21 @@ def _matrix_descriptor(operand: Operand, tile: Register, outer: int, k: int) -> 
 def _run_epilogue(
     plan: Plan,
     smem: Ref,
-    index: jax.Array,
     work: Work[jax.Array],
     warpgroup: jax.Array,
     epilogue: Epilogue[Ref],
     results: Sequence[Ref],
 ) -> None:
-    """Takes the sums of the block's `index`th tile from TMEM, finishes them and stores them.
+    """Takes a tile's sums from TMEM, finishes them and stores them.
 
     A thread has one column in each strip of 128. It takes `subtile_m` rows of it at a time, and the
     epilogue's warpgroups, of which this is the `warpgroup`th, take alternate subtiles. Thread code
     moves the values, and Pallas does the arithmetic.
     """
     subtile_values = [registers.Vector(plan.subtile_m)]
-    first_row = work.m * plan.tile_m
 
     def subtile_at(strip: int, row: jax.Array | int) -> Subtile[jax.Array]:
-        return Subtile(plan, strip, work, first_row + row)
+        return Subtile(plan, strip, work, work.row + row)
 
     def load(strip: int, row: jax.Array | int, ref: Ref) -> jax.Array:
         def in_thread(subtile: Subtile[Register], array: GlobalArray) -> list[list[Register]]:
@@ -481,34 +613,57 @@ def _run_epilogue(
             per_thread(Subtile.prefetch_tile, subtile_at(strip, 0), epilogue.input)
         return early
 
-    def finish_subtile(strip: int, early: Epilogue[Ref | jax.Array], number: jax.Array) -> None:
-        row = (number * plan.epilogue_warpgroups + warpgroup) * plan.subtile_m
+    def read(strip: int, row: jax.Array) -> tuple[Epilogue[jax.Array], jax.Array]:
+        """Returns the epilogue with a subtile of each of its arrays, and the subtile's sums."""
+        early = early_by_strip[strip]
         loaded = jax.tree.map(lambda x: load(strip, row, x) if x.ndim == 3 else x, early)
         read_sums = functools.partial(_read_sums, strip=strip)
-        (sums,) = _in_block(plan, smem, read_sums, index, row, results=subtile_values)
-        finished = loaded.apply(sums)
-        per_thread(Subtile.store, subtile_at(strip, row), list(results), finished, writes=results)
+        return loaded, _in_block(plan, smem, read_sums, work, row, results=subtile_values)[0]
+
+    def store(subtile: Subtile[jax.Array], finished: list[jax.Array]) -> None:
+        per_thread(Subtile.store, subtile, list(results), finished, writes=results)
+
+    def row_of(number: jax.Array) -> jax.Array:
+        return (number * plan.epilogue_warpgroups + warpgroup) * plan.subtile_m
+
+    def finish_subtile(strip: int, number: jax.Array) -> None:
+        row = row_of(number)
+        store(subtile_at(strip, row), Epilogue.apply(*read(strip, row)))
+
+    def gate_subtile(number: jax.Array) -> None:
+        row = row_of(number)
+        linear = [Epilogue.linear(*read(strip, row)) for strip in range(plan.strips)]
+        if plan.exchanges:
+            halves = [registers.Vector(plan.subtile_m // 2)] * 2
+            linear = _in_block(plan, smem, _exchange, warpgroup, *linear, results=halves)
+        store(subtile_at(0, row), epilogue.gate(*linear))
 
     # These loads are on their way during the wait for the sums.
     early_by_strip = [load_early(strip) for strip in range(plan.strips)]
-    rows = jnp.minimum(plan.tile_m, plan.problem.m - first_row)
+    row_stop = plan.problem.m if work.row_stop is None else work.row_stop
+    rows = jnp.minimum(plan.tile_m, row_stop - work.row)
     stride = plan.subtile_m * plan.epilogue_warpgroups
     subtiles = lax.div(rows - warpgroup * plan.subtile_m + stride - 1, jnp.int32(stride))
-    _in_block(plan, smem, _await_sums, index)
-    for strip, early in enumerate(early_by_strip):
-        pl.loop(0, subtiles)(functools.partial(finish_subtile, strip, early))
-    _in_block(plan, smem, _release_sums, index)
+    _in_block(plan, smem, _await_sums, work)
+    if plan.gates:
+        pl.loop(0, subtiles)(gate_subtile)
+    else:
+        for strip in range(plan.strips):
+            pl.loop(0, subtiles)(functools.partial(finish_subtile, strip))
+    _in_block(plan, smem, _release_sums, work)
 
 
-def _await_sums(block: Block, index: Register) -> None:
-    block.accumulator(index).await_phase(block.sums_full)
+def _await_sums(block: Block, work: Work[Register]) -> None:
+    block.accumulator(work).await_phase(block.sums_full)
     tcgen05.fence("after")
 
 
-def _read_sums(block: Block, index: Register, row: Register, strip: int) -> list[list[Register]]:
+def _read_sums(
+    block: Block, work: Work[Register], row: Register, strip: int
+) -> list[list[Register]]:
     """Returns the float32 sums of this thread's column, in the subtile that starts at `row`."""
     plan = block.plan
-    sums = block.accumulator(index).address(block.load_tmem_address(), plan.accumulator_columns)
+    sums = block.accumulator(work).address(block.load_tmem_address(), plan.accumulator_columns)
     warps_first_lane = registers.thread() % LANES & -WARP
     address = sums + (warps_first_lane << 16) + strip * plan.tile_m + row
     words = tcgen05.load_lane(address, plan.subtile_m)
@@ -517,9 +672,39 @@ def _read_sums(block: Block, index: Register, row: Register, strip: int) -> list
     return [[instructions.to_float(word) for word in words]]
 
 
-def _release_sums(block: Block, index: Register) -> None:
+def _release_sums(block: Block, work: Work[Register]) -> None:
     sums_empty = tcgen05.in_leader(block.sums_empty, block.plan.blocks)
-    tcgen05.arrive_as_warp(block.accumulator(index).address(sums_empty), block.plan.blocks)
+    tcgen05.arrive_as_warp(block.accumulator(work).address(sums_empty), block.plan.blocks)
+
+
+def _exchange(block: Block, warpgroup: Register, values: list[Register]) -> list[list[Register]]:
+    """Trades half of a subtile's rows with the thread that is 64 lanes away, in a gated matmul.
+
+    Returns the gates and the values that they gate. The thread that had the gates now has both for
+    the first half of the rows, and the other thread for the second half.
+    """
+    plan, lane, half = block.plan, registers.thread() % LANES, len(values) // 2
+    buffer = block.smem + BARRIERS_BYTES + warpgroup * plan.exchange_bytes
+    has_gates, per_chunk = lane < LANES // 2, CHUNK // 4
+    first_rows, last_rows = values[:half], values[half:]
+
+    def pick(if_gates: list[Register], otherwise: list[Register]) -> list[Register]:
+        return [select(has_gates, *pair) for pair in zip(if_gates, otherwise, strict=True)]
+
+    def offset(row: int) -> int:
+        return row // per_chunk * LANES * CHUNK
+
+    sent, received = [x.bits() for x in pick(last_rows, first_rows)], []
+    tcgen05.warpgroup_barrier()  # The subtile before has been read.
+    for row in range(0, half, per_chunk):
+        words = sent[row : row + per_chunk]
+        instructions.store_words("shared", buffer + lane * CHUNK, offset(row), words)
+    tcgen05.warpgroup_barrier()
+    partners = buffer + (lane ^ LANES // 2) * CHUNK
+    for row in range(0, half, per_chunk):
+        words = instructions.load_words("shared", partners, offset(row), per_chunk)
+        received += [word.as_float() for word in words]
+    return [pick(first_rows, received), pick(received, last_rows)]
 
 
 @jax.tree_util.register_dataclass
@@ -556,35 +741,52 @@ class Subtile[T]:
             ptx("prefetch.global.L2 [$0];", top + row.wide() * stride)
 
     def store(
-        self: Subtile[Register], outs: Sequence[Register], finished: Sequence[list[Register]]
+        self: Subtile[Register], outs: Sequence[GlobalArray], finished: Sequence[list[Register]]
     ) -> None:
         """Stores these rows and this column of each result, which is (batch × split_k, m, n)."""
-        plan, column = self.plan, self._column()
-        m, n, itemsize = plan.problem.m, plan.problem.n, ITEMSIZE[plan.out_dtype]
-        matrix = (self.work.batch * plan.split_k + self.work.part).wide()
-        first = ((matrix * m + self.row.wide()) * n + column.wide()) * itemsize
+        plan, work, column = self.plan, self.work, self._result_column()
+        m, n, itemsize = plan.problem.m, plan.stored_n, ITEMSIZE[plan.out_dtype]
+        count, first_row = len(finished[0]), self.row
+        if plan.exchanges:
+            first_row += self._tile_column() // plan.result_tile_n * count
+        first = (first_row.wide() * n + column.wide()) * itemsize
 
-        def store_rows(start: int, stop: int) -> None:
+        def store_rows(rows: range, limit: Register | None = None) -> None:
             for out, values in zip(outs, finished, strict=True):
-                for row in range(start, stop):
-                    address = out + first + row * n * itemsize
-                    instructions.store_floats(address, plan.out_dtype, [values[row]], True)
+                top = out.matrix(work.batch * plan.split_k + work.part) + first
+                for row in rows:
+                    address, inside = top + row * n * itemsize, limit is None or limit > row
+                    instructions.store_floats(address, plan.out_dtype, [values[row]], inside)
 
+        in_columns = n % (plan.result_tile_n * plan.blocks) == 0 or column < n
+        if work.row_stop is not None or (plan.exchanges and m % plan.subtile_m):
+            rows_left = (m if work.row_stop is None else work.row_stop) - first_row
+            only_if(in_columns, lambda: store_rows(range(count), rows_left))
+            return
         # Every subtile has as many rows as the matrix's last one, so two branches cover all cases.
-        rows_of_last = m % plan.subtile_m or plan.subtile_m
-        in_columns = n % (plan.tile_n * plan.blocks) == 0 or column < n
-        only_if(in_columns, lambda: store_rows(0, rows_of_last))
-        if rows_of_last < min(plan.subtile_m, m):
+        rows_of_last = m % count or count
+        only_if(in_columns, lambda: store_rows(range(rows_of_last)))
+        if rows_of_last < min(count, m):
             not_last = self.row < m - rows_of_last
-            only_if(in_columns & not_last, lambda: store_rows(rows_of_last, plan.subtile_m))
+            only_if(in_columns & not_last, lambda: store_rows(range(rows_of_last, count)))
 
-    def _column(self: Subtile[Register]) -> Register:
-        """Returns the column of the result that this thread's lane of TMEM holds."""
-        plan, lane = self.plan, registers.thread() % LANES
-        if plan.problem.format.paired:
+    def _tile_column(self: Subtile[Register]) -> Register:
+        """Returns the column of the tile of b that this thread's lane of TMEM holds."""
+        lane = registers.thread() % LANES
+        if self.plan.problem.format.paired:
             # Of each 16 lanes, the first 8 have the even columns and the last 8 the odd ones.
             lane = (lane & -16) | ((lane & 7) << 1) | ((lane >> 3) & 1)
-        return self.work.n * plan.tile_n + self.strip * LANES + lane
+        return self.strip * LANES + lane
+
+    def _result_column(self: Subtile[Register]) -> Register:
+        width = self.plan.result_tile_n
+        return self.work.n * width + self._tile_column() % width
+
+    def _column_of_b(self: Subtile[Register]) -> Register:
+        """Returns this thread's column of b, which is also that of the epilogue's arrays."""
+        plan = self.plan
+        half = self._tile_column() // plan.result_tile_n if plan.gates else 0
+        return self._result_column() + half * plan.problem.out_n
 
     def _top_of_column(self: Subtile[Register], array: GlobalArray) -> tuple[Register, int]:
         """Returns the address of this thread's column in row 0, and the bytes between rows.
@@ -593,8 +795,39 @@ class Subtile[T]:
         """
         columns = array.shape[2]
         matrix = array.matrix(self.work.batch)
-        top = matrix + minimum(self._column(), columns - 1).wide() * array.itemsize
+        top = matrix + minimum(self._column_of_b(), columns - 1).wide() * array.itemsize
         return top, columns * array.itemsize
+
+
+# Optional: the end of a span.
+
+
+def _clear_past_span(block: Block, work: Work[Register]) -> None:
+    """Overwrites what a tile's last stage holds past its span, and passes the stage to the MMAs.
+
+    It does so in both operands, since 0 times a NaN would be NaN. Each value of k has one line in
+    each box, and the swizzle moves bytes only within a line.
+    """
+    plan, span = block.plan, work.span
+    assert span
+    stage = Cursor.at(span.steps_before + span.steps - 1, plan.stages)
+    kept_lines = span.stop - span.start - (span.steps - 1) * plan.tile_k
+    box_bytes, warp_bytes = plan.tile_k * LINE, WARP * CHUNK
+
+    def clear_chunks(step: Register, _: None) -> None:
+        offset = kept_lines * LINE + step * warp_bytes + registers.thread() % WARP * CHUNK
+        for index, operand in enumerate(plan.operands):
+            address = block.tile_address(stage, index) + offset
+            for box in range(0, operand.tile_bytes, box_bytes):
+                words = [span.filler] * (CHUNK // 4)
+                instructions.store_words("shared", address, box, words, offset < box_bytes)
+
+    block.span_landed(work).await_phase(block.landed)
+    steps = (box_bytes - kept_lines * LINE + (warp_bytes - 1)) // warp_bytes
+    registers.loop(steps, clear_chunks, None)
+    instructions.fence_async_proxy()
+    leaders_stage_full = tcgen05.in_leader(block.stage_full, plan.blocks)
+    tcgen05.arrive_as_warp(stage.address(leaders_stage_full), plan.blocks)
 
 
 # Optional: the conversion of quantised weights.
@@ -609,7 +842,7 @@ class _ConverterPosition(NamedTuple):
     last_reader: Cursor  # The stage whose MMAs last read that slot of TMEM.
 
 
-def _convert_weights(block: Block, index: Register) -> None:
+def _convert_weights(block: Block, work: Work[Register]) -> None:
     """The converters' loop over k: converts a stage's weights to a's type, and writes them to TMEM.
 
     Two warps, one from each warpgroup, can reach each quarter of the lanes. Each takes half of it.
@@ -622,14 +855,21 @@ def _convert_weights(block: Block, index: Register) -> None:
     tmem = block.load_tmem_address() + (first_lane << 16)
     leaders_stage_full = tcgen05.in_leader(block.stage_full, plan.blocks)
 
+    def convert(stage: Cursor, column: Register, k: int) -> list[Register]:
+        tiles = [block.tile_address(stage, i) for i in range(B, len(plan.operands))]
+        width = plan.result_tile_n
+        if plan.gates:  # Each half lies in shared memory as a tile of its own.
+            half, column = column // width, column % width
+            sizes = (operand.tile_bytes // 2 for operand in plan.operands[B:])
+            tiles = [tile + half * size for tile, size in zip(tiles, sizes, strict=True)]
+        return format.tcgen05_fragments(dtype, tiles, column, k, width, plan.tile_k)
+
     def convert_stage(_: Register, position: _ConverterPosition) -> _ConverterPosition:
         stage, weights, last_reader = position
-        stage.await_phase(block.weights_landed)
-        tiles = [block.tile_address(stage, i) for i in range(B, len(plan.operands))]
+        stage.await_phase(block.landed)
         for strip in range(plan.strips):
             for k in range(0, plan.tile_k, GROUP):
-                column = first_lane + strip * LANES
-                words = format.tcgen05_fragments(dtype, tiles, column, k, plan.tile_n, plan.tile_k)
+                words = convert(stage, first_lane + strip * LANES, k)
                 if strip == 0 and k == 0:  # The first conversion overlaps this wait.
                     last_reader.await_previous_phase(block.stage_empty)
                     tcgen05.fence("after")
@@ -642,9 +882,9 @@ def _convert_weights(block: Block, index: Register) -> None:
     # TMEM's ring has no barriers of its own. A slot is free when the MMAs of the stage
     # `weight_slots` steps back have finished, which that stage's `stage_empty` shows.
     first = _ConverterPosition(
-        last_reader=block.first_step(index, plan.stages, ahead=plan.stages - plan.weight_slots),
-        stage=block.first_step(index, plan.stages),
-        weights=block.first_step(index, plan.weight_slots),
+        last_reader=block.first_step(work, plan.stages, ahead=plan.stages - plan.weight_slots),
+        stage=block.first_step(work, plan.stages),
+        weights=block.first_step(work, plan.weight_slots),
     )
     registers.loop(plan.steps, convert_stage, first)
 

@@ -15,10 +15,11 @@ import jax
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
 from pallas_kernels.indexing import round_up
-from pallas_kernels.matmul.formats import INT32_TERMS, Scales, scale_pair
-from pallas_kernels.matmul.operands import Operand, matrix
+from pallas_kernels.matmul.formats import INT32_TERMS, Packed, Scales, scale_pair
+from pallas_kernels.matmul.operands import PANEL, Operand, matrix
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.thread.instructions import CHUNK
 from pallas_kernels.thread.tcgen05 import COLUMNS, LANES
 
 MAX_STAGES = 16
@@ -26,6 +27,7 @@ MAX_TILE = 256  # The widest MMA, and the longest side of a TMA box.
 MAX_WEIGHT_SLOTS = 4
 LINE = 128  # The bytes of a row in shared memory, which is also the swizzle's span.
 BARRIERS_BYTES = 1024  # The room for the barriers, at the start of shared memory.
+ROWS_MULTIPLE = 16  # Each block gives an MMA a multiple of this many rows of a.
 CONVERTERS = 2  # The warpgroups that convert quantised weights.
 
 
@@ -64,6 +66,32 @@ class Plan(TiledPlan):
         return self.problem.format.in_registers
 
     @property
+    def has_spans(self) -> bool:
+        """Whether each tile sums over a part of k that is known only on the card."""
+        return False
+
+    @property
+    def can_gate(self) -> bool:
+        """Each half of a tile must be whole TMA boxes, and each half of b start where TMA can."""
+        problem = self.problem
+        if isinstance(problem.format, Packed):
+            return problem.out_n % PANEL == 0
+        if problem.format.k_major(problem):
+            return True
+        itemsize = problem.format.bits(problem.dtype) // 8
+        return self.tile_n // 2 * itemsize % LINE == 0 and problem.out_n * itemsize % CHUNK == 0
+
+    @property
+    def result_tile_n(self) -> int:
+        """The columns of the result that one tile makes."""
+        return self.tile_n // 2 if self.gates else self.tile_n
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether a gate and the value that it gates lie in different threads' lanes."""
+        return self.gates and self.strips == 1
+
+    @property
     def epilogue_warpgroups(self) -> int:
         # Together with the converters, a second one would leave each thread too few registers.
         return 1 if self.converts else 2
@@ -78,10 +106,15 @@ class Plan(TiledPlan):
         return math.gcd(self.tile_m, 32)
 
     @property
+    def mean_rows(self) -> float:
+        """For the cost model, the rows that a tile's MMAs cover."""
+        return self.tile_m
+
+    @property
     def cluster_tiles(self) -> tuple[int, int]:
         """One matrix's tiles along m and along n, where a pair's two tiles count as one."""
-        m, n = self.problem.m, self.problem.n
-        return math.ceil(m / self.tile_m), math.ceil(n / (self.tile_n * self.blocks))
+        columns = self.result_tile_n * self.blocks
+        return math.ceil(self.problem.m / self.tile_m), math.ceil(self.stored_n / columns)
 
     @property
     def items(self) -> int:
@@ -132,21 +165,31 @@ class Plan(TiledPlan):
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
         """What one block loads with TMA: its share of a, then b, then any scales of b's groups."""
-        return _operands(self.problem, self.tile_m // self.blocks, self.tile_n, self.tile_k)
+        return operands_of(self.problem, self.tile_m // self.blocks, self.tile_n, self.tile_k)
 
     @property
     def stage_bytes(self) -> int:
         return sum(operand.tile_bytes for operand in self.operands)
 
     @property
+    def exchange_bytes(self) -> int:
+        """The room in which each of the epilogue's warpgroups exchanges half a subtile."""
+        return LANES * self.subtile_m // 2 * 4 if self.exchanges else 0
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The shared memory before the stages: the barriers, and then any room for exchanges."""
+        return BARRIERS_BYTES + self.epilogue_warpgroups * self.exchange_bytes
+
+    @property
     def offsets(self) -> list[int]:
         """Where each operand's tiles start in shared memory. Its stages lie side by side."""
         sizes = (self.stages * operand.tile_bytes for operand in self.operands[:-1])
-        return list(itertools.accumulate(sizes, initial=BARRIERS_BYTES))
+        return list(itertools.accumulate(sizes, initial=self.fixed_bytes))
 
     @property
     def smem_bytes(self) -> int:
-        return round_up(BARRIERS_BYTES + self.stages * self.stage_bytes, SMEM_ALIGNMENT)
+        return round_up(self.fixed_bytes + self.stages * self.stage_bytes, SMEM_ALIGNMENT)
 
     def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         problem = self.problem
@@ -168,7 +211,7 @@ def _a_is_k_major(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)  # A search makes many plans that share their tile.
-def _operands(problem: Problem, rows: int, tile_n: int, tile_k: int) -> tuple[Operand, ...]:
+def operands_of(problem: Problem, rows: int, tile_n: int, tile_k: int) -> tuple[Operand, ...]:
     k_major = _a_is_k_major(problem)
     copied = k_major and problem.transpose_a  # Then XLA transposes it first.
     a = matrix(problem.m, problem.k, rows, tile_k, problem.dtype, k_major, copied)
@@ -212,7 +255,7 @@ def tile_errors(plan: Plan) -> Iterator[str]:
         yield "the sm100 kernel has no multicast='b'; with 'a', two blocks multiply as a pair"
     if plan.blocks > plan.card.sms:
         yield f"multicast needs 2 SMs; the target has {plan.card.sms}"
-    rows = 16 if _a_is_k_major(problem) else LINE // ITEMSIZE[problem.dtype]
+    rows = ROWS_MULTIPLE if _a_is_k_major(problem) else LINE // ITEMSIZE[problem.dtype]
     multiples = {"tile_m": rows * plan.blocks, "tile_n": LANES, "tile_k": least_tile_k(problem)}
     for name, multiple in multiples.items():
         if (value := getattr(plan, name)) % multiple or value > MAX_TILE:

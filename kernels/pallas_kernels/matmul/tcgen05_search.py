@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
@@ -58,26 +58,29 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
     def candidates(
         self, problem: Problem, card: Card, given: MatmulConfig
     ) -> Iterator[tcgen05_plan.Plan]:
-        least_k = tcgen05_plan.least_tile_k(problem)
         # With few tiles, only splitting k can occupy the card.
         tiles = problem.batch * math.ceil(problem.m / 256) * math.ceil(problem.n / LANES)
-        fields = {
+        fields = self.tile_fields(problem) | {"split_k": SPLITS if tiles < card.sms else (1,)}
+        for chosen in combinations(given, fields):
+            draft = tcgen05_plan.Plan(problem=problem, card=card, stages=1, panel=1, **chosen)
+            yield self.with_stages(draft, given)
+
+    def tile_fields(self, problem: Problem) -> dict[str, Sequence[int | str]]:
+        """Returns the values worth trying for each field that shapes a cluster's tile."""
+        least_k = tcgen05_plan.least_tile_k(problem)
+        return {
             "tile_m": useful_sizes(self.TILE_MS, problem.m, 128 if problem.transpose_a else 32),
             "tile_n": useful_sizes((LANES, 2 * LANES), problem.n, at_least=LANES),
             "tile_k": useful_sizes((least_k, 2 * least_k), problem.k, at_least=least_k),
-            "split_k": SPLITS if tiles < card.sms else (1,),
             "multicast": ("none", "a"),
         }
-        for chosen in combinations(given, fields):
-            draft = tcgen05_plan.Plan(problem=problem, card=card, stages=1, panel=1, **chosen)
-            yield self._with_stages(draft, given)
 
-    def _with_stages(self, draft: tcgen05_plan.Plan, given: MatmulConfig) -> tcgen05_plan.Plan:
+    def with_stages[P: tcgen05_plan.Plan](self, draft: P, given: MatmulConfig) -> P:
         """Gives a draft as many stages as fit, and its panel."""
         if any(tcgen05_plan.tile_errors(draft)):
             return draft
         room = draft.card.arch.dynamic_smem_bytes // SMEM_ALIGNMENT * SMEM_ALIGNMENT
-        fitting = (room - tcgen05_plan.BARRIERS_BYTES) // draft.stage_bytes
+        fitting = (room - draft.fixed_bytes) // draft.stage_bytes
         stages = max(1, min(fitting, self.MOST_DEFAULT_STAGES, draft.waves * draft.steps))
         a, b, *_ = draft.operands
         panel = panel_for(draft.card, a.tile_bytes * draft.blocks, b.tile_bytes)
@@ -106,23 +109,35 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k
 
     def costs(self, plan: tcgen05_plan.Plan) -> Costs:
-        problem, (step, stall) = plan.problem, self._step_cycles(plan)
-        epilogue = self._epilogue_cycles(plan)
-        stored = problem.batch * plan.split_k * problem.m * problem.n * ITEMSIZE[plan.out_dtype]
-        tiles_m, tiles_n = plan.cluster_tiles
-        loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes
-        kernel = dataclasses.replace(
-            persistent_loop(plan, step, stall, epilogue, overlapped=plan.accumulators > 1),
-            l2_bytes=loaded + problem.epilogue_input_bytes + stored,
-            hbm_bytes=problem.bytes,
-            cluster_syncs=plan.blocks > 1,
-        )
+        problem, (tiles_m, tiles_n) = plan.problem, plan.cluster_tiles
         copies = [
-            xla_copy(problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype])
+            problem.batch * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
             for operand in plan.operands
             if operand.copied
         ]
-        launches = [*copies, kernel]
+        loaded = tiles_n * problem.a_bytes + tiles_m * problem.b_bytes
+        return self.tile_costs(plan, loaded, problem.bytes, copies)
+
+    def tile_costs(
+        self, plan: tcgen05_plan.Plan, loaded: float, hbm_bytes: float, copies: Sequence[int]
+    ) -> Costs:
+        """Returns the costs of any op that runs on this kernel.
+
+        Args:
+          loaded: The bytes that TMA loads from L2.
+          hbm_bytes: The op's least possible traffic.
+          copies: The size of each array that XLA must first rearrange.
+        """
+        problem, (step, stall) = plan.problem, self._step_cycles(plan)
+        epilogue = self._epilogue_cycles(plan)
+        stored = problem.batch * plan.split_k * problem.m * plan.stored_n * ITEMSIZE[plan.out_dtype]
+        kernel = dataclasses.replace(
+            persistent_loop(plan, step, stall, epilogue, overlapped=plan.accumulators > 1),
+            l2_bytes=loaded + problem.epilogue_input_bytes + stored,
+            hbm_bytes=hbm_bytes,
+            cluster_syncs=plan.blocks > 1,
+        )
+        launches = [*map(xla_copy, copies), kernel]
         if problem.column_sums:
             launches.append(Work(hbm_bytes=problem.b_bytes))
         if not plan.finishes:
@@ -132,7 +147,7 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
     def _step_cycles(self, plan: tcgen05_plan.Plan) -> tuple[dict[str, float], float]:
         """Returns what one stage costs one SM by resource, and the stall that nothing hides."""
         problem, (a, b, *_), weights = plan.problem, plan.operands, plan.tile_n * plan.tile_k
-        flops = 2 * plan.tile_m * weights
+        flops = 2 * plan.mean_rows * weights
         # TMA writes a stage once. In a pair, each SM reads only its own half of a.
         smem_bytes = plan.stage_bytes + b.tile_bytes + plan.strips * a.tile_bytes
         converting = plan.converts * weights / problem.format.converted_per_cycle
@@ -147,11 +162,12 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         return step, stall
 
     def _epilogue_cycles(self, plan: tcgen05_plan.Plan) -> float:
-        problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
+        problem, values = plan.problem, min(plan.mean_rows, plan.problem.m) * plan.result_tile_n
         storing = max(ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE, 1 / self.VALUES_PER_CYCLE)
         if not plan.finishes:
             return values * storing
         transcendentals = 2 * ((problem.activation or problem.derivative) in ("gelu", "silu"))
         loading = bool(problem.epilogue_input_dtype) / self.VALUES_PER_CYCLE
-        moving = storing * (1 + problem.saves_linear) + loading
+        exchanging = plan.exchanges * 2 * ITEMSIZE["float32"] / SMEM_BYTES_PER_CYCLE
+        moving = storing * problem.epilogue().results + loading + exchanging
         return values * max(moving, transcendentals / TRANSCENDENTALS_PER_CYCLE)

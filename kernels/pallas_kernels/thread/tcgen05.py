@@ -11,7 +11,15 @@ from typing import Literal
 
 from pallas_kernels.hardware import WARP
 from pallas_kernels.thread.instructions import block_barrier, braced, elect_one_lane, warp_barrier
-from pallas_kernels.thread.registers import Predicate, Register, constant, only_if, ptx, thread
+from pallas_kernels.thread.registers import (
+    Integer,
+    Predicate,
+    Register,
+    constant,
+    only_if,
+    ptx,
+    thread,
+)
 
 LANES, COLUMNS = 128, 512  # The shape of tensor memory, in 32-bit words.
 MMA_K_BYTES = 32  # The length along k of one `tcgen05.mma`.
@@ -50,6 +58,12 @@ def synchronize(blocks: int) -> None:
         ptx("barrier.cluster.arrive.aligned;")
         ptx("barrier.cluster.wait.aligned;")
     fence("after")
+
+
+def warpgroup_barrier() -> None:
+    """Waits for the warpgroup's four warps. Barrier 0 is the whole block's."""
+    threads = 4 * WARP
+    ptx(f"bar.sync $0, {threads};", thread() // threads + 1)
 
 
 def fence(side: Literal["before", "after"]) -> None:
@@ -97,7 +111,7 @@ def mma(
     *,
     types: tuple[str, str],
     k_major: tuple[bool, bool],
-    columns: int,
+    columns: Integer,
     blocks: int,
     left_in_tmem: bool,
 ) -> None:
@@ -111,10 +125,11 @@ def mma(
     rows = blocks * LANES
     descriptor = sum_type << 4 | left_type << 7 | right_type << 10
     descriptor |= (not k_major[0]) << 15 | (not k_major[1]) << 16
-    descriptor |= (columns // 8) << 17 | (rows // 16) << 24
+    descriptor |= (rows // 16) << 24
     opcode = f"tcgen05.mma.cta_group::{blocks}.kind::{kind}"
-    text = f"{opcode} [$0], {'[$1]' if left_in_tmem else '$1'}, $2, {descriptor}, $3;"
-    ptx(text, acc, left, right, constant(add).differs(0) if isinstance(add, bool) else add)
+    text = f"{opcode} [$0], {'[$1]' if left_in_tmem else '$1'}, $2, $3, $4;"
+    adds = constant(add).differs(0) if isinstance(add, bool) else add
+    ptx(text, acc, left, right, constant(descriptor) | (columns // 8) << 17, adds)
 
 
 def commit(barrier: Register, blocks: int) -> None:

@@ -11,7 +11,7 @@ from support import assert_close, normal
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 SIZES = [5, 0, 70, 3]  # Groups start and end inside tiles, and 12 rows are left over.
 X = normal(0, (90, 128))
-BY_TMA = pk.MatmulConfig(tma=True)
+BY_TMA = pk.MatmulConfig(kernel="sm80", tma=True)
 
 
 def test_tma_starts_a_tile_at_any_row_and_the_gradients_are_right():

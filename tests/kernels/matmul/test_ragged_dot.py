@@ -59,7 +59,7 @@ def check_negative_sizes(fn):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("card", tiered(["h100", "a100"], [0], [1]))
+@pytest.mark.parametrize("card", tiered(["h100", "a100", "b200"], [0], [1, 2]))
 def test_one_program_takes_any_sizes_and_keeps_a_nan_in_its_group(card):
     fn = jax.jit(with_gradients)
     with emulated(card, sms=2) as emulation:
@@ -120,7 +120,7 @@ def test_random_sizes_formats_and_configs(seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("card", tiered(["h100", "a100"], slow=[0]))
+@pytest.mark.parametrize("card", tiered(["h100", "a100", "b200"], slow=[0]))
 def test_decoding_reads_only_the_experts_that_have_a_token(card):
     sizes = np.bincount([0, 31, 32, 32, 100, 127], minlength=128)
     x, (w, values) = normal(0, (6, 512)), Weights("int4", 128).draw(1, (128, 512, 128))

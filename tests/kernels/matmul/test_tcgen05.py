@@ -21,6 +21,7 @@ from pallas_bench.suites import Origin, load
 from pallas_bench.suites.matmul import jax_peer
 from pallas_kernels.dtypes import FLOATS
 from pallas_kernels.hardware import CARDS
+from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul import epilogue, formats, prologue
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
@@ -76,6 +77,10 @@ def draw_problem(rng, family):
 def draw(seed):
     """Any eight seeds in a row cover every kind of operand."""
     problem = draw_problem(rng := random.Random(seed), FAMILIES[seed % len(FAMILIES)])
+    return draw_plan(rng, problem)
+
+
+def draw_plan(rng, problem, **fixed):
     while True:
         config = pk.MatmulConfig(
             stages=rng.randint(1, 6),
@@ -87,7 +92,7 @@ def draw(seed):
             panel=rng.randint(1, 3),
         )
         with contextlib.suppress(pk.ConfigError):
-            return MATMUL.plan(problem, TWO_SMS, config)
+            return MATMUL.plan(problem, TWO_SMS, dataclasses.replace(config, **fixed))
 
 
 def operands(problem, seed):
@@ -123,6 +128,9 @@ def check(plan, seed):
     if p.derivative:
         want = wide(epilogue.pulled_back(p.derivative, epilogue_input, jnp.asarray(linear)))
     wanted = [want + wide(epilogue_input) if p.residual else want, *[linear] * p.saves_linear]
+    if p.gated:
+        gate, up = np.split(linear, 2, axis=-1)
+        wanted = [want[..., : p.out_n] * up, *[gate, up] * p.saves_linear]
     wanted += [wide(args[1]).sum(axis=1)] if p.column_sums else []
     with emulating(emulation := Emulation(plan.card, seed)):
         got = jax.block_until_ready(MATMUL.run(plan, *args, bias, epilogue_input))
@@ -139,6 +147,43 @@ def check(plan, seed):
 @pytest.mark.parametrize("seed", tiered(SEEDS, QUICK_SEEDS, SLOW_SEEDS))
 def test_random_problems_and_configs(seed):
     check(draw(seed), seed)
+
+
+def draw_gated(seed):
+    """Any 16 seeds in a row give every kind of operand tiles of one strip and of two."""
+    rng, tile_n = random.Random(seed), 128 << seed // len(FAMILIES) % 2
+    problem = draw_problem(rng, FAMILIES[seed % len(FAMILIES)])
+    multiple = 64 if isinstance(problem.format, formats.Packed) else 16
+    problem = dataclasses.replace(
+        problem,
+        n=2 * round_up(problem.n, multiple),
+        out_dtype=rng.choice(["bfloat16", "float32"]),  # The products could overflow float16.
+        gated=True,
+        activation=rng.choice(["gelu", "silu", "relu", None]),
+        saves_linear=rng.random() < 0.4,
+        **dict.fromkeys(("residual", "derivative", "column_sums")),
+    )
+    return draw_plan(rng, problem, tile_n=tile_n, split_k=1)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("seed", tiered(48, (0,), (2, 4, 6, 9, 13)))
+def test_random_gated_problems_and_configs(seed):
+    plan = draw_gated(seed)
+    # Half of a narrower tile of plain int8 weights is less than a swizzle line.
+    assert plan.gates == (plan.problem.weights != "int8" or plan.tile_n == 256)
+    check(plan, seed)
+
+
+@pytest.mark.parametrize("weights", ["dense", "int8", "packed", "int4/128/bfloat16/zeros"])
+@pytest.mark.parametrize("m", [16, 4096])
+def test_a_gated_layer_is_one_launch(m, weights):
+    assert MATMUL.plan(BF16(m, 28672, 4096, weights=weights, gated=True), B200).gates
+
+
+@pytest.mark.parametrize(("weights", "n"), [("dense", 200), ("packed", 192)])
+def test_xla_gates_if_the_second_half_starts_where_tma_cannot(weights, n):
+    assert not MATMUL.plan(BF16(64, n, 128, weights=weights, gated=True), B200).gates
 
 
 @pytest.mark.compiles

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.matmul.problem import Problem
@@ -31,6 +32,20 @@ class GroupedProblem:
     def busy_groups(self) -> float:
         """The expected number of groups that are not empty, if each row picks one at random."""
         return self.groups * (1 - (1 - 1 / self.groups) ** self.matmul.m)
+
+    def row_tiles(self, tile_m: int) -> float:
+        """Returns the expected number of tiles along m, if each group starts a new one."""
+        if self.groups == 1:
+            return math.ceil(self.matmul.m / tile_m)
+        busy, rows = self.busy_groups, self.matmul.m
+        mean = rows / busy
+        # Chance scatters the sizes, and so do a router's preferences, by a quarter of their mean.
+        deviation = math.sqrt(mean + (mean / 4) ** 2)
+        if deviation > tile_m:  # On average, each group's last tile is then half empty.
+            return rows / tile_m + busy / 2
+        sizes = statistics.NormalDist(mean, deviation)
+        ends = range(tile_m, min(rows, math.ceil(mean + 4 * deviation)), tile_m)
+        return busy * (1 + sum(1 - sizes.cdf(end + 0.5) for end in ends))
 
     @property
     def typical(self) -> Problem:

@@ -10,6 +10,7 @@ empty, and the kernels store NaN where they would otherwise store zeros.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.hardware import WARP, Arch
 from pallas_kernels.indexing import divide
 from pallas_kernels.thread import registers
-from pallas_kernels.thread.registers import Register, Scalar, Table, per_thread, select
+from pallas_kernels.thread.registers import Register, Scalar, Table, Vector, per_thread, select
 
 MAX_INT32 = 2**31 - 1
 
@@ -110,6 +111,92 @@ class _Scan(NamedTuple):
     rows: Register  # The rows of those groups.
     tiles: Register  # Their tiles along m.
     found: list[Register]  # The wanted group's number, start, stop and first tile, in one lane.
+
+
+# For the `tcgen05` kernels, whose persistent blocks walk through the groups 32 at a time.
+
+
+class Item(NamedTuple):
+    """One of a group's units of work, which are numbered on from one group to the next.
+
+    Attributes:
+      turn: How many items its taker has had before.
+      in_group: Its number within the group.
+      invalid: Whether any size is negative.
+    """
+
+    turn: jax.Array
+    group: Group
+    in_group: jax.Array
+    invalid: jax.Array
+
+
+class _Walk[Carry](NamedTuple):
+    """What lies before the next 32 groups."""
+
+    rows: jax.Array
+    items: jax.Array
+    turns: jax.Array
+    carry: Carry
+
+
+def for_each_item[Carry](
+    sizes: Ref,
+    rows: int,
+    items_in: Callable[[Register], Register],
+    taker: jax.Array,
+    takers: int,
+    visit: Callable[[Item, Carry], Carry],
+    carry: Carry,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs `carry = visit(item, carry)` on the items `taker`, `taker + takers`, and so on.
+
+    `items_in` is thread code that takes a group's size, and returns its number of items.
+
+    Returns:
+      The number of rows that the groups cover, and whether any size is negative.
+    """
+    groups = sizes.shape[0]
+    (signs,) = per_thread(
+        lambda table: [_signs_of_all(table, groups)], sizes, results=[Scalar()], tables=[sizes]
+    )
+
+    def scan(
+        table: Table, step: Register, signs: Register, rows_before: Register, before: Register
+    ) -> list[Register | list[Register]]:
+        number = step * WARP + registers.thread() % WARP
+        size = _at_most(table[_at_most(number, groups - 1)], rows)
+        size = select((signs > -1) & (number < groups), size, 0)
+        start, stop = _prefix_sums(size, rows_before, limit=rows)
+        items = select(number < groups, items_in(stop - start), 0)
+        first_item, end_item = _prefix_sums(items, before, limit=MAX_INT32)
+        # Pallas only hands each lane's values back to `find`, and takes them for floats.
+        in_lane = [x.as_float() for x in (items, number, start, stop, first_item)]
+        return [in_lane, _from_last_lane(stop), _from_last_lane(end_item)]
+
+    def find(in_lane: list[Register], item: Register) -> list[Register]:
+        items, *candidate = (x.bits() for x in in_lane)
+        has_item = (item - candidate[-1]).within(items)
+        return [_reduce_warp("max", select(has_item, value, 0)) for value in candidate]
+
+    def visit_32_groups(step: jax.Array, before: _Walk[Carry]) -> _Walk[Carry]:
+        arguments = sizes, step, signs, before.rows, before.items
+        in_lanes, covered_rows, items = per_thread(
+            scan, *arguments, results=[Vector(5), Scalar(), Scalar()], tables=[sizes]
+        )
+
+        def take_turn(turn: jax.Array, carry: Carry) -> Carry:
+            item = taker + turn * takers
+            *group, first_item = per_thread(find, in_lanes, item, results=[Scalar()] * 4)
+            return visit(Item(turn, Group(*group), item - first_item, signs < 0), carry)
+
+        turns, _ = divide(items - taker + (takers - 1), takers)
+        carry = lax.fori_loop(before.turns, turns, take_turn, before.carry)
+        return _Walk(covered_rows, items, turns, carry)
+
+    zero, steps = jnp.int32(0), jnp.int32(math.ceil(groups / WARP))
+    end = lax.fori_loop(zero, steps, visit_32_groups, _Walk(zero, zero, zero, carry))
+    return end.rows, signs < 0
 
 
 # For the `wgmma` kernels, whose persistent blocks walk through the groups in order.

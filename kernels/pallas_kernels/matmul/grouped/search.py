@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.matmul import mma_sync_plan
 from pallas_kernels.matmul.costs import LINE_BYTES, useful_sizes
-from pallas_kernels.matmul.grouped import mma_sync, wgmma
+from pallas_kernels.matmul.grouped import mma_sync, tcgen05, wgmma
 from pallas_kernels.matmul.grouped.problem import GroupedProblem
+from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.plan import PlanOnMatmul
 from pallas_kernels.matmul.problem import MatmulConfig, label
-from pallas_kernels.matmul.search import MMA_SYNC, WGMMA, OnMatmul
+from pallas_kernels.matmul.search import MMA_SYNC, TCGEN05, WGMMA, OnMatmul
 from pallas_kernels.op import Op
 from pallas_kernels.search import Costs, combinations, options, with_first
 
@@ -89,13 +90,59 @@ class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Tiles]):
 
     def costs(self, plan: wgmma.Plan) -> Costs:
         problem = plan.problem
-        matrices = (1, 1 if problem.weight_gradient else problem.groups)
-        copies = [
-            count * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
-            for count, operand in zip(matrices, plan.tiles.operands, strict=True)
-            if operand.copied
-        ]
+        copies = _copies(problem, plan.tiles.operands)
         return WGMMA.tile_costs(plan.tiles, problem.bytes(problem.busy_groups), copies)
+
+
+class Tcgen05(OnMatmul[GroupedProblem, MatmulConfig, tcgen05.Tiles]):
+    """The B200's kernel."""
+
+    dense = TCGEN05
+    fields = TCGEN05.fields
+    execute = staticmethod(tcgen05.execute)
+
+    def problem_errors(self, problem: GroupedProblem, card: Card) -> Iterator[str]:
+        yield from TCGEN05.problem_errors(problem.typical, card)
+        if problem.weight_gradient and problem.matmul.dtype == "float32":
+            yield "the sm100 kernel has no weights' gradient in float32, which it cannot transpose"
+
+    def given_errors(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[str]:
+        yield from super().given_errors(problem, card, given)
+        if (given.split_k or 1) > 1:
+            yield "ragged_dot does not split k"
+
+    def candidates(
+        self, problem: GroupedProblem, card: Card, given: MatmulConfig
+    ) -> Iterator[tcgen05.Plan]:
+        gradient = problem.weight_gradient
+        matmul = problem.typical if gradient else problem.matmul
+        make = tcgen05.GradientTiles if gradient else tcgen05.RowTiles
+        fields = TCGEN05.tile_fields(problem.typical) | {"split_k": (1,)}
+        for chosen in combinations(given, fields):
+            draft = make(grouped=problem, problem=matmul, card=card, stages=1, panel=1, **chosen)
+            tiles = TCGEN05.with_stages(draft, given)
+            yield PlanOnMatmul(problem, tiles, tiles.config)
+
+    def variety(self, plan: tcgen05.Plan) -> Hashable:
+        return TCGEN05.variety(plan.tiles)
+
+    def costs(self, plan: tcgen05.Plan) -> Costs:
+        problem, tiles = plan.problem, plan.tiles
+        loaded = tiles.items * tiles.blocks * tiles.steps * tiles.stage_bytes
+        copies = _copies(problem, tiles.operands)
+        return TCGEN05.tile_costs(tiles, loaded, problem.bytes(problem.busy_groups), copies)
+
+
+def _copies(problem: GroupedProblem, operands: Sequence[Operand]) -> list[int]:
+    """Returns the size of each of the two operands that XLA must first rearrange for TMA."""
+    matrices = (1, 1 if problem.weight_gradient else problem.groups)
+    return [
+        count * math.prod(operand.shape) * ITEMSIZE[operand.dtype]
+        for count, operand in zip(matrices, operands[:2], strict=True)
+        if operand.copied
+    ]
 
 
 class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]):
@@ -139,9 +186,9 @@ class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]):
         )
 
 
-RAGGED_DOT = Op[GroupedProblem, MatmulConfig, wgmma.Plan | mma_sync.Plan](
+RAGGED_DOT = Op[GroupedProblem, MatmulConfig, wgmma.Plan | tcgen05.Plan | mma_sync.Plan](
     name=lambda problem: "ragged_dot",
     config_type=MatmulConfig,
     label=lambda problem, config: label(config),
-    kernels=(Wgmma(), MmaSync()),
+    kernels=(Wgmma(), Tcgen05(), MmaSync()),
 )
