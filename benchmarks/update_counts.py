@@ -63,7 +63,6 @@ def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> co
     The position is a constant, since a model computes what follows from it once for all layers.
     """
     config, graph, state = _block(family, size)
-    ops = dataclasses.replace(ops, decoding=True)
 
     def step(
         cache: KeysAndValues, state: nnx.State, x: jax.Array, *shared: llama.Rotation
@@ -72,7 +71,7 @@ def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> co
         return cache, x
 
     cache = (spec((1, keys, config.kv_heads, config.head_size)),) * 2
-    rotation = (spec((1, 1, config.head_size // 2), dtype=jnp.float32),) * 2
+    rotation = (spec((1, config.head_size // 2), dtype=jnp.float32),) * 2
     shared = [rotation] if family is llama.FAMILY else []
     return compiler.compile_for(
         H100, step, cache, state, spec((1, 1, config.width)), *shared, donate=1

@@ -98,6 +98,41 @@ def _gated(x, y):
     return jax.nn.softplus(x) * y
 
 
+def _layer_norm(x, scale, bias):
+    return _rms_norm(x - x.mean(-1, keepdims=True), scale) + bias
+
+
+def _swiglu(x):
+    gate, up = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+def _with_skip(fn):
+    """Uses both results of `fn`, as a block does. Each row of the second becomes one number."""
+
+    def block(*arrays):
+        out, skip = fn(*arrays)
+        return out + skip[..., :1]
+
+    return block
+
+
+def _packed_attention(qkv):
+    return jax.nn.dot_product_attention(*jnp.split(qkv, [2, 3], axis=2), is_causal=True)
+
+
+def _append_kv_cache(qkv, k_cache, v_cache, start, cos, sin):
+    (first, second), cos, sin = jnp.split(qkv, 2, axis=-1), cos[:, :, None], sin[:, :, None]
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    is_new = (jnp.arange(k_cache.shape[1]) == start[:, None])[..., None, None]
+    k_cache = jnp.where(is_new, turned[:, :, 1:2], k_cache)
+    return turned[:, :, :1], k_cache, jnp.where(is_new, qkv[:, :, 2:], v_cache)
+
+
+def _joined(fn):
+    return lambda *arrays: jnp.concatenate(fn(*arrays), axis=1)
+
+
 def _both(name, module, **keywords):
     return [functools.partial(getattr(one, name), **keywords) for one in (pk, module)]
 
@@ -156,6 +191,51 @@ OPS = {
         P("x"),
         per_device=False,
     ),
+    "gated_matmul": Op(
+        lambda x, w, bias: pk.gated_matmul(x, w, bias=bias),
+        lambda x, w, bias: jax.nn.silu(x @ w[:, 0] + bias[0]) * (x @ w[:, 1] + bias[1]),
+        [((4, 8, 64), P("x")), ((64, 2, 128), P(None, None, "y")), ((2, 128), P(None, "y"))],
+        HEADS,
+    ),
+    "gated_matmul_contraction": Op(
+        lambda x, w, bias: pk.gated_matmul(x, w, bias=bias),
+        lambda x, w, bias: _swiglu(x @ w + bias),
+        [((32, 128), P("x", "y")), ((128, 64), P("y")), VECTOR],
+        P("x"),
+        per_device=False,
+    ),
+    "norm_matmul": Op(
+        _with_skip(lambda x, scale, w: pk.norm_matmul(x, pk.RMSNorm(scale), w, return_skip=True)),
+        _with_skip(lambda x, scale, w: (_rms_norm(x, scale) @ w, x)),
+        [((2, 128), P("x")), ((128,), P()), ((128, 128), P(None, "y"))],  # A row for each device.
+        P("x", "y"),
+    ),
+    "swiglu_matmul": Op(
+        pk.swiglu_matmul,
+        lambda x, w: _swiglu(x) @ w,
+        [((2, 256), P("x")), ((128, 128), P(None, "y"))],
+        P("x", "y"),
+    ),
+    "mlp": Op(
+        lambda x, *layers: pk.mlp(x, *layers, residual=x, norm=pk.RMSNorm()),
+        lambda x, up, down, b, c: jax.nn.gelu(_rms_norm(x, 1) @ up + b) @ down + c + x,
+        [
+            ((4, 8, 64), P("x")),
+            ((64, 128), P(None, "y")),
+            ((128, 64), P("y")),
+            ((128,), P("y")),
+            VECTOR,
+        ],
+        P("x"),
+        per_device=False,
+    ),
+    "mlp_gated": Op(
+        functools.partial(pk.mlp, activation="silu", gated=True, transpose_b=True),
+        lambda x, up, down: (jax.nn.silu(x @ up[0].T) * (x @ up[1].T)) @ down.T,
+        [((32, 64), P("x")), ((2, 128, 64), P(None, "y")), ((64, 128), P(None, "y"))],
+        P("x"),
+        per_device=False,
+    ),
     "ragged_dot": Op(
         pk.ragged_dot,
         _ragged_dot,
@@ -200,6 +280,23 @@ OPS = {
         [((2, 24, 4, 64), HEADS), *[((2, 24, 2, 64), HEADS)] * 2, (np.int32([24, 9]), P("x"))],
         HEADS,
     ),
+    "packed_attention": Op(
+        functools.partial(pk.packed_attention, heads=2, is_causal=True),
+        _packed_attention,
+        [((2, 24, 4, 64), P("x"))],
+        P("x"),
+    ),
+    "append_kv_cache": Op(
+        _joined(lambda *xs: pk.append_kv_cache(*xs[:4], rotation=xs[4:])),
+        _joined(_append_kv_cache),
+        [
+            ((2, 1, 3, 32), P("x")),
+            *[((2, 8, 1, 32), P("x"))] * 2,
+            (np.int32([5, 2]), P("x")),
+            *[((2, 1, 16), P("x"))] * 2,
+        ],
+        P("x"),
+    ),
     "flax_attention": Op(
         lambda q, k, mask: pk.flax_attention(q, k, k, mask=mask),
         lambda q, k, mask: jax.nn.dot_product_attention(q, k, k, mask=mask),
@@ -213,9 +310,10 @@ OPS = {
         [ROWS, (LABELS, P("x", "y"))],
         P("x", "y"),
     ),
-    "layer_norm": Op(
-        pk.layer_norm,
-        lambda x, scale, bias: _rms_norm(x - x.mean(-1, keepdims=True), scale) + bias,
+    "layer_norm": Op(pk.layer_norm, _layer_norm, [ROWS, VECTOR, VECTOR], P("x", "y")),
+    "norm_with_skip": Op(
+        _with_skip(lambda x, *vectors: pk.norm_with_skip(x, pk.LayerNorm(*vectors))),
+        _with_skip(lambda x, *vectors: (_layer_norm(x, *vectors), x)),
         [ROWS, VECTOR, VECTOR],
         P("x", "y"),
     ),

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import pallas_kernels as pk
 from support import ROOT
 
 PACKAGES = {
@@ -33,6 +34,7 @@ LAYERS = {
         "attention reduction",
         "matmul",
         "conv flax",
+        "reference",
         "__init__",
     ],
     "pallas_kernels._jax": ["__init__", "mosaic meshes", "emit"],
@@ -50,7 +52,7 @@ LAYERS = {
         "search",
         "autodiff",
         "api",
-        "grouped",
+        "fusions grouped",
     ],
     "pallas_kernels.matmul.grouped": [
         "__init__ problem scheduler",
@@ -62,7 +64,7 @@ LAYERS = {
     "pallas_kernels.attention": [
         "__init__ problem registers scheduler",
         "masks reference softmax wgmma_tiles",
-        "decoding gradients mma_sync_plan wgmma_plan",
+        "decoding kv_cache gradients mma_sync_plan wgmma_plan",
         "mma_sync wgmma_forward wgmma_backward",
         "search",
         "autodiff",
@@ -159,6 +161,18 @@ def test_imports_run_one_way():
     assert not importers("pallas_bench.suites", *timing)
     running = ("pallas_bench.measure", "pallas_bench.codegen", "pallas_bench.emulator")
     assert not importers("pallas_bench.report", *running)
+
+
+def test_the_models_use_only_public_names():
+    public = {f"pallas_kernels.{name}" for name in pk.__all__}
+    public |= {f"pallas_kernels.reference.{name}" for name in pk.reference.__all__}
+    prefixes = {"pk": "pallas_kernels", "reference": "pallas_kernels.reference"}
+    used = set()
+    for module in within("pallas_models"):
+        used |= {name for name in imported_by(module) if name.startswith("pallas_kernels.")}
+        for alias, name in re.findall(r"\b(pk|reference)\.(\w+)", FILES[module].read_text()):
+            used.add(f"{prefixes[alias]}.{name}")
+    assert "pallas_kernels.mlp" in used and used <= public, used - public
 
 
 def test_jaxs_private_parts_are_kept_in_their_place():

@@ -324,8 +324,8 @@ def _over_mesh(call: _Closure, mesh: jax.sharding.AbstractMesh, *leaves: jax.Arr
         own, axes = jax.tree.leaves(value), rule.operands.get(name, ())
         each = axes if isinstance(axes, list) else [axes] * len(own)
         operands += [rule.factors(one, x.shape) for one, x in zip(each, own, strict=True)]
-    contracted = frozenset(x for axes in operands for x in axes if x and x not in rule.result)
-    result_axes = [rule.factors(rule.result, result.shape) for result in results]
+    contracted = frozenset(x for axes in operands for x in axes if x and rule.contracts(x))
+    result_axes = rule.result_factors([result.shape for result in results])
     op = Splittable(local, mesh, operands, result_axes, results, contracted, len(leaves))
     # The arrays' types do not show an Auto axis, or an Explicit one that `vmap` maps. Only XLA's
     # partitioner can split over those, and it takes no callback inside `shard_map`.

@@ -22,16 +22,25 @@ class Rule:
     Attributes:
       operands: The axes of each argument. If it has several arrays, they share the axes, or a list
         gives each its own.
-      result: The axes of each result. A factor that is missing here is contracted.
+      result: The axes of the results. They share the axes, or a list gives each its own. A factor
+        that no result has is contracted.
       combined: Runs in the op's place where a contracted factor is split. It takes those mesh axes
         and then the op's arguments by name, and combines the devices' parts. It may give float32.
       whole: Factors that this call cannot split after all.
     """
 
     operands: Mapping[str, Axes | list[Axes]]
-    result: Axes
+    result: Axes | list[Axes]
     combined: Callable[..., jax.Array] | None = None
     whole: frozenset[str] = frozenset()
+
+    def result_factors(self, shapes: Sequence[Sequence[int]]) -> list[Axes]:
+        each = self.result if isinstance(self.result, list) else [self.result] * len(shapes)
+        return [self.factors(axes, shape) for axes, shape in zip(each, shapes, strict=True)]
+
+    def contracts(self, factor: str) -> bool:
+        each = self.result if isinstance(self.result, list) else [self.result]
+        return not any(factor in axes for axes in each)
 
     def factors(self, axes: Axes, shape: Sequence[int]) -> Axes:
         return factors_of(tuple(None if name in self.whole else name for name in axes), shape)

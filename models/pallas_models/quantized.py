@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-from pallas_kernels.matmul import reference
+from pallas_kernels import reference
 
 
 @jax.tree_util.register_dataclass

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.matmul import api, prologue, reference
+from pallas_kernels.matmul import reference
 from pallas_kernels.reduction.reference import rms_norm
 from support import assert_close, normal, wide
 
@@ -21,10 +21,9 @@ def test_a_chain_of_one_token_matmuls_waits_for_each_result(emulated, repeats):
     def chain(x, scale, weights):
         steps = [x]
         for i in range(depth):
-            normed = prologue.norm(steps[-1], scale, epsilon=1e-6)
             # The kernel just before writes these weights while the matmul prefetches them.
             made = pk.elementwise(jnp.negative, weights[i % 2])
-            steps.append(api.matmul_after(normed, made, residual=steps[-1]))
+            steps.append(pk.norm_matmul(steps[-1], pk.RMSNorm(scale), made, residual=steps[-1]))
         return steps
 
     first = chain(x, scale, weights)
@@ -45,10 +44,13 @@ def test_two_layers_gradients_are_right_and_repeat(emulated, repeats):
         hidden = reference.matmul(x, up[0], bias=up[1], activation="gelu")
         return reference.matmul(hidden, down[0], bias=down[1])
 
+    def fused(x, up, down):
+        return pk.mlp(x, up[0], down[0], up[1], down[1])
+
     def gradients(fn, *args):
         return jax.tree.leaves(jax.vjp(fn, *args[:-1])[1](args[-1]))
 
-    ours = jax.jit(lambda *args: gradients(lambda *xs: api.mlp(*xs, "gelu"), *args))
+    ours = jax.jit(lambda *args: gradients(fused, *args))
     first = ours(x, up, down, grad)
     with jax.default_matmul_precision("highest"):
         want = gradients(plain, *jax.tree.map(jnp.float32, (x, up, down, grad)))

@@ -155,23 +155,49 @@ def attention(
     return out.reshape(shape), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])
 
 
-def causal_self_attention(qkv: jax.Array, heads: int) -> jax.Array:
-    """Computes causal attention on q, k and v packed as (B, T, N + 2K, H), as a projection gives.
+def _packed_sharding(**_: object) -> Rule:
+    """Only sequences may be split over devices, since a part of the heads would be all q or v."""
+    return Rule({"qkv": ("batch",)}, ("batch",))
+
+
+@public(_packed_sharding, ["qkv"])
+def packed_attention(
+    qkv: ArrayLike, heads: int, is_causal: bool = False, *, scale: float | None = None
+) -> jax.Array:
+    """Computes `attention` on q, k and v that lie side by side, as one projection gives them.
 
     The kernels read the three in place, and write their gradients into one array of that shape.
+    It works under `jit`, `vmap` and `grad`.
+
+    Args:
+      qkv: (B, T, N + 2K, H): the N heads of q, then the K heads of k, then those of v.
+      heads: N.
+      is_causal: Query i sees keys 0 to i.
+      scale: A positive number; 1 / sqrt(H) by default.
+
+    Returns:
+      An array of shape (B, T, N, H).
     """
-    batch, length, packed_heads, head_size = qkv.shape
-    kv_heads = (packed_heads - heads) // 2
-    q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
-    sizes = batch, length, length, heads, kv_heads, head_size
-    problem = Problem(*sizes, dtype=qkv.dtype.name, causal=True, packed=True)
+    qkv = jnp.asarray(qkv)
+    if not isinstance(heads, numbers.Integral) or isinstance(heads, bool):
+        raise TypeError(f"heads must be an integer known while tracing, not {heads!r}")
+    if qkv.ndim != 4 or not 0 < heads < qkv.shape[2] or (qkv.shape[2] - heads) % 2:
+        raise ValueError(
+            f"packed_attention takes qkv as (B, T, N + 2K, H) with N = heads = {heads}, "
+            f"not {qkv.shape}"
+        )
+    q, k, v = reference.split_heads(qkv, heads)
+    check_operands(q, k, v)
+    batch, length, kv_heads, head_size = k.shape
+    sizes = batch, length, length, int(heads), kv_heads, head_size
+    causal = _checked_flag("is_causal", is_causal)
+    problem = Problem(*sizes, dtype=qkv.dtype.name, causal=causal, packed=True)
     # Decoding reorders q, and an odd head size is padded, so both copy anyway.
     if problem.decoding or head_size % HEAD_MULTIPLE or not qkv.size or hardware.on_xla():
-        return on_one_device(attention)(q, k, v, True)
-    check_operands(q, k, v)
+        return on_one_device(attention)(q, k, v, causal, scale=scale)
     check_precision("attention", q.dtype)
     call = Call(problem, hardware.current_card())
-    return attend(call, _checked_scale(None, head_size), False, (qkv,), None, Masks())[0]
+    return attend(call, _checked_scale(scale, head_size), False, (qkv,), None, Masks())[0]
 
 
 def _natural_lse(lse: LogSumExp, queries: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Decoding: attention for a few queries over a long cache, and the kernel that extends that cache.
+"""Decoding: attention for a few queries over a long cache.
 
 With so few queries, a tile of rows would be nearly empty and most SMs would have no work. Two
 changes fix that, and both use the ordinary forward kernels:
@@ -8,29 +8,17 @@ changes fix that, and both use the ordinary forward kernels:
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import hardware, launch
-from pallas_kernels._jax import mosaic
-from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import registers
 from pallas_kernels.attention.problem import MOST_SPLITS, Operands, Problem
 from pallas_kernels.attention.registers import WARPGROUP_ROWS
 from pallas_kernels.attention.softmax import LOG2_E, LOWEST_ROW_MAX, LogSumExp
 from pallas_kernels.hardware import Card
-from pallas_kernels.indexing import divide
-from pallas_kernels.launch import GRID
 
 MOST_SPLITS_IN_ONE_MERGE = 16  # XLA takes two launches to merge many more.
-HEAD_MULTIPLE = 16  # `append` takes a head in two halves, each a multiple of 8 values.
-
-type Pair = tuple[jax.Array, jax.Array]
 
 
 def run_forward(
@@ -122,76 +110,3 @@ def split_counts(problem: Problem, card: Card) -> list[int]:
     key_tiles = math.ceil(problem.keys / WARPGROUP_ROWS)
     counts = 1, 2, 4, 8, MOST_SPLITS_IN_ONE_MERGE, fills_card
     return sorted({min(count, key_tiles) for count in counts})
-
-
-def append(
-    qkv: jax.Array, cache: Pair, start: jax.Array | int, rotation: Pair | None = None
-) -> tuple[jax.Array, Pair]:
-    """Starts a decoding step in one launch: rotates the new q and k, and extends the cache.
-
-    Args:
-      qkv: (B, T, N + 2K, H), the heads of q, k and v. H is a multiple of 16.
-      cache: Keys and values, each (B, S, K, H).
-      start: The first new position. It is clamped as in `lax.dynamic_update_slice`.
-      rotation: RoPE's cosines and sines, each with T × H / 2 values. They turn q and k, pairing
-        each feature of a head's first half with the one half a head later.
-
-    Returns:
-      q, and the cache with the new keys and values written in place.
-    """
-    rotation = jax.tree.map(lambda x: x.reshape(qkv.shape[1], -1), rotation)
-    start = jnp.asarray(start, jnp.int32)[None]
-    return _launch_append(hardware.current_card(), qkv, cache, start, rotation)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _launch_append(
-    card: Card, qkv: jax.Array, cache: Pair, start: jax.Array, rotation: Pair | None
-) -> tuple[jax.Array, Pair]:
-    batch, tokens, packed_heads, head_size = qkv.shape
-    heads = packed_heads - 2 * cache[0].shape[2]
-    k_cache, v_cache = (jax.new_ref(x) for x in cache)
-    q = launch.launch(
-        _append_kernel,
-        qkv,
-        start,
-        rotation,
-        k_cache,
-        v_cache,
-        card=card,
-        name="pallas_cache_append",
-        out_type=jax.ShapeDtypeStruct((batch, tokens, heads, head_size), qkv.dtype),
-        clusters=batch * tokens * packed_heads,
-    )
-    return q, (jax.freeze(k_cache), jax.freeze(v_cache))
-
-
-def _append_kernel(
-    qkv: Ref, start: Ref, rotation: tuple[Ref, Ref] | None, k_cache: Ref, v_cache: Ref, q: Ref
-) -> None:
-    """Each block takes one head of one token, and writes it to q or to one of the caches."""
-    _, tokens, packed_heads, head_size = qkv.shape
-    heads, kv_heads = q.shape[2], k_cache.shape[2]
-    row, head = divide(lax.axis_index(GRID), packed_heads)
-    batch, token = divide(row, tokens)
-    half_slices = [pl.ds(0, head_size // 2), pl.ds(head_size // 2, head_size // 2)]
-
-    def load(gmem: Ref) -> jax.Array:
-        # This layout takes any multiple of 8 values.
-        return plgpu.load(gmem, layout=registers.PER_COLUMN, optimized=False).astype(jnp.float32)
-
-    def store(gmem: Ref, position: jax.Array, head: jax.Array, halves: Sequence[jax.Array]) -> None:
-        for columns, half in zip(half_slices, halves, strict=True):
-            target = gmem.at[batch, position, head, columns]
-            mosaic.store_with_conflicts(target, half.astype(gmem.dtype))
-
-    halves = rotated = [load(qkv.at[batch, token, head, columns]) for columns in half_slices]
-    if rotation:
-        first, second = halves
-        cos, sin = (load(gmem.at[token]) for gmem in rotation)
-        rotated = [first * cos - second * sin, second * cos + first * sin]
-    position = jnp.clip(start[0], 0, k_cache.shape[1] - tokens) + token
-    k_head, v_head = head - heads, head - heads - kv_heads
-    pl.when(k_head < 0)(lambda: store(q, token, head, rotated))
-    pl.when((k_head >= 0) & (v_head < 0))(lambda: store(k_cache, position, k_head, rotated))
-    pl.when(v_head >= 0)(lambda: store(v_cache, position, v_head, halves))

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.attention.problem import Masks, Problem
 from pallas_kernels.dtypes import at_least_float32
@@ -34,6 +35,45 @@ def attention(
     causal = is_causal and kv_length is None
     results = jax.nn.dot_product_attention(*operands, is_causal=causal, **options)
     return jax.tree.map(lambda x: x.astype(q.dtype), results)
+
+
+def split_heads(qkv: jax.Array, heads: int) -> list[jax.Array]:
+    """Cuts (B, T, N + 2K, H) into q, k and v, where `heads` is N."""
+    return jnp.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
+
+
+def rope(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Rotates the heads of x, which is (B, T, N, H). `cos` and `sin` are ([B,] T, H / 2).
+
+    Each feature of a head's first half is paired with the one half a head later.
+    """
+    cos, sin = (at_least_float32(y)[..., None, :] for y in (cos, sin))
+    cos, sin = (y if y.ndim == x.ndim else y[None] for y in (cos, sin))
+    first, second = jnp.split(x, 2, axis=-1)
+    halves = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+
+def append_kv_cache(
+    qkv: jax.Array,
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    start: jax.Array | int,
+    rotation: tuple[jax.Array, jax.Array] | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Computes what `pallas_kernels.append_kv_cache` does."""
+
+    def write(cache: jax.Array, new: jax.Array, start: jax.Array | int) -> jax.Array:
+        axis = cache.ndim - 3
+        return lax.dynamic_update_slice_in_dim(
+            cache, new, start, axis, allow_negative_indices=False
+        )
+
+    q, k, v = split_heads(qkv, qkv.shape[2] - 2 * k_cache.shape[2])
+    if rotation is not None:
+        q, k = rope(q, *rotation), rope(k, *rotation)
+    write_all = jax.vmap(write) if jnp.ndim(start) else write
+    return q, write_all(k_cache, k, start), write_all(v_cache, v, start)
 
 
 def attend(

@@ -4,7 +4,6 @@ A call goes on to `autodiff.py` for the rules of `grad` and `vmap`, to `search.p
 and then to the kernel of the card's generation.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,16 +17,12 @@ from pallas_kernels import hardware
 from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import epilogue, formats, reference
-from pallas_kernels.matmul.autodiff import Operands, batched_matmul, two_layers
+from pallas_kernels.matmul.autodiff import Operands, batched_matmul
 from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, Scales, in_operand_order
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
-from pallas_kernels.matmul.prologue import Deferred
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule, numbered
-
-type Layer = tuple[jax.Array | QuantizedWeights, jax.Array | None]  # Weights and a bias.
-
 
 _ARRAYS = ("a", "b", "bias", "residual")
 
@@ -67,7 +62,7 @@ def matmul(
       ConfigError: No config with the given fields can work for these operands.
       ValueError: The operands are float32, and `jax.default_matmul_precision` asks more than tf32.
     """
-    call, operands, shape = _prepared(
+    prepared = prepare(
         a,
         b,
         transpose_b=transpose_b,
@@ -78,8 +73,30 @@ def matmul(
         residual=residual,
         given_scales=scales,
     )
+    return multiply(prepared)
+
+
+class Prepared(NamedTuple):
+    """A matmul whose arguments have been checked, and which is ready to run."""
+
+    call: Call[Problem]
+    operands: Operands
+    out_shape: tuple[int, ...]  # As the caller expects it. The kernels return (batch, m, n).
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.out_shape, self.call.problem.k)
+
+    def with_a(self, a: jax.Array) -> "Prepared":
+        """Replaces a with another array of the shape and the type that it was given in."""
+        operands = self.operands._replace(a=a.reshape(self.operands.a.shape))
+        return self._replace(operands=varying_alike(operands))
+
+
+def multiply(prepared: Prepared) -> jax.Array:
+    call, operands, shape = prepared
     problem = call.problem
-    if 0 in (*shape, problem.k):  # There is nothing to sum, but the epilogue still applies.
+    if prepared.is_empty:  # There is nothing to sum, but the epilogue still applies.
         zeros = jnp.zeros((problem.batch, problem.m, problem.n), jnp.float32)
         steps = problem.epilogue(bias=operands.bias, epilogue_input=operands.epilogue_input)
         (out,) = steps.apply(zeros)
@@ -98,13 +115,7 @@ def _by_xla(problem: Problem, operands: Operands) -> jax.Array:
 # Checking the arguments.
 
 
-class _Prepared(NamedTuple):
-    call: Call[Problem]
-    operands: Operands
-    out_shape: tuple[int, ...]  # As the caller expects it. The kernels return (batch, m, n).
-
-
-def _prepared(
+def prepare(
     a: ArrayLike,
     b: ArrayLike | QuantizedWeights,
     *,
@@ -115,7 +126,8 @@ def _prepared(
     activation: str | epilogue.Activation | None = None,
     residual: ArrayLike | None = None,
     given_scales: tuple[ArrayLike, ArrayLike] | None = None,
-) -> _Prepared:
+    gated: bool = False,
+) -> Prepared:
     """Checks `matmul`'s arguments, and gives each array exactly one batch axis."""
     left, format = jnp.asarray(a), formats.of(b)
     scales: Scales
@@ -143,7 +155,8 @@ def _prepared(
     left, right, scales, bias, residual = varying_alike((left, right, scales, bias, residual))
     config = MATMUL.checked(config)
     # As in `jnp.matmul`, an operand that is a vector adds no axis to the result.
-    out_shape = (*batch, *([m] if left.ndim > 1 else []), *([n] if len(b_shape) > 1 else []))
+    columns = [n // 2 if gated else n] if len(b_shape) > 1 else []
+    out_shape = (*batch, *([m] if left.ndim > 1 else []), *columns)
     bias_row = None if bias is None else bias_as_row(bias, n)
     problem = Problem(
         m=m,
@@ -157,6 +170,7 @@ def _prepared(
         activation=epilogue.name_of(activation),
         batch=math.prod(batch),
         residual=None if residual is None else residual_type(residual, out_shape),
+        gated=bool(gated),
     )
 
     epilogue_input = None if residual is None else residual.reshape(problem.batch, m, n)
@@ -164,7 +178,7 @@ def _prepared(
     right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, format.rank, batch)
     scales = jax.tree.map(lambda x: _one_batch_axis(x, format.scales_rank, batch), scales)
     operands = Operands(left, right, scales, bias_row, epilogue_input)
-    return _Prepared(Call(problem, hardware.current_card(), config), operands, out_shape)
+    return Prepared(Call(problem, hardware.current_card(), config), operands, out_shape)
 
 
 def checked_types(
@@ -225,49 +239,6 @@ def _one_batch_axis(x: jax.Array, rank: int, batch: tuple[int, ...]) -> jax.Arra
     if math.prod(x.shape[:-rank]) > 1:
         x = jnp.broadcast_to(x, (*batch, *core))
     return x.reshape(math.prod(x.shape[:-rank]), *core)
-
-
-# Fused forms, which the models use.
-
-
-def mlp(
-    x: jax.Array, up: Layer, down: Layer, activation: str, residual: jax.Array | None = None
-) -> jax.Array:
-    """Applies two layers, with an activation between them and a residual after them.
-
-    In the gradient, the activation's derivative is an epilogue, so it needs no pass of its own.
-    """
-    (up_weights, up_bias), (down_weights, down_bias) = up, down
-    if hardware.on_xla():
-        hidden = on_one_device(matmul)(x, up_weights, bias=up_bias, activation=activation)
-        return on_one_device(matmul)(hidden, down_weights, bias=down_bias, residual=residual)
-    x, (up_weights, up_bias), (down_weights, down_bias), residual = varying_alike(
-        (x, up, down, residual)
-    )
-    rows, residual_rows = jax.tree.map(lambda y: y.reshape(-1, y.shape[-1]), (x, residual))
-    first = _prepared(rows, up_weights, bias=up_bias, activation=activation)
-    like_hidden = jnp.zeros(first.out_shape, x.dtype)  # Only its shape and its type are used.
-    second = _prepared(like_hidden, down_weights, bias=down_bias, residual=residual_rows)
-    out = two_layers(first.call, second.call, first.operands, second.operands._replace(a=None))
-    return out.reshape(*x.shape[:-1], -1)
-
-
-def matmul_after(
-    a: Deferred,
-    b: jax.Array | QuantizedWeights,
-    transpose_b: bool = False,
-    *,
-    bias: jax.Array | None = None,
-    activation: str | None = None,
-    residual: jax.Array | None = None,
-) -> jax.Array:
-    """Multiplies one row by a matrix. The same launch computes that row first, as its prologue."""
-    like_row = a.x[..., : a.width]  # Only its shape and its type are used.
-    call, operands, shape = _prepared(
-        like_row, b, transpose_b=transpose_b, bias=bias, activation=activation, residual=residual
-    )
-    plan = MATMUL.plan(dataclasses.replace(call.problem, prologue=a.op), call.card)
-    return MATMUL.run(plan, *operands._replace(a=a.x.reshape(1, 1, -1)), *a.vectors).reshape(shape)
 
 
 # Under a mesh. These functions take `matmul`'s arguments by name.

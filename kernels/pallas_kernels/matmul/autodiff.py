@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels.matmul import epilogue, formats
+from pallas_kernels.matmul import epilogue, formats, reference
 from pallas_kernels.matmul.formats import Scales, weight_scales
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
@@ -60,14 +60,14 @@ def _as_one_matrix[Result](
     if a_scales is not None:
         scales = a_scales, weight_scales(b_scales)
     out = multiply(call, Operands(rows, b, scales, bias, epilogue_input))
-    return jax.tree.map(lambda x: x.reshape(len(a), -1, call.problem.n), out)
+    return jax.tree.map(lambda x: x.reshape(len(a), -1, call.problem.out_n), out)
 
 
 # The `vmap` rule.
 
 
 def _run_batchable(call: Call[Problem], operands: Operands) -> Any:
-    """Runs the kernel. Returns (batch, m, n), or a pair if the problem has a second result."""
+    """Runs the kernel. Returns (batch, m, n), or a tuple if the problem has more results."""
 
     @jax.custom_batching.custom_vmap
     def kernel(operands: Operands) -> Any:
@@ -134,7 +134,8 @@ class _Saved(NamedTuple):
 
     operands: Operands
     wanted: Wanted
-    linear: jax.Array | None = None  # The values before the activation, if there is one.
+    # The values before the activation, if there is one. A gated matmul has two: its gate and up.
+    linear: tuple[jax.Array, ...] = ()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -151,17 +152,24 @@ def _matmul_backward(
 ) -> tuple[Operands]:
     if isinstance(grad, SymbolicZero):
         return (Operands(),)
-    linear_grad = grad
-    if call.problem.activation:
-        # Without the barrier, XLA keeps the forward pass's intermediates in memory, in float32.
-        linear = jax.lax.optimization_barrier(saved.linear)
-        assert linear is not None
-        linear_grad = epilogue.pulled_back(call.problem.activation, linear, grad)
+    linear_grad = _linear_gradient(call.problem, saved.linear, grad) if saved.linear else grad
     gradients = _gradients(call, saved, linear_grad)
     return (gradients._replace(epilogue_input=_residual_gradient(saved, grad)),)
 
 
 _matmul.defvjp(_matmul_forward, _matmul_backward, symbolic_zeros=True)
+
+
+def _linear_gradient(problem: Problem, linear: tuple[jax.Array, ...], grad: jax.Array) -> jax.Array:
+    """Returns the float32 gradient of the values before the activation or the gate, using XLA."""
+    # Without the barrier, XLA keeps the forward pass's intermediates in memory, in float32.
+    linear = jax.lax.optimization_barrier(linear)
+    if not problem.gated:
+        assert problem.activation
+        return epilogue.pulled_back(problem.activation, linear[0], grad)
+    gate, up = (half.astype(jnp.float32) for half in linear)
+    _, pull_back = jax.vjp(functools.partial(reference.gate_halves, problem.activation), gate, up)
+    return jnp.concatenate(pull_back(grad.astype(jnp.float32)), axis=-1)
 
 
 def _values(primals: Operands) -> Operands:
@@ -170,23 +178,26 @@ def _values(primals: Operands) -> Operands:
 
 def _forward(call: Call[Problem], operands: Operands, wanted: Wanted) -> tuple[jax.Array, _Saved]:
     problem = call.problem
-    if problem.activation is None:
+    if not (problem.activation or problem.gated):
         return _matmul(call, operands), _Saved(operands, wanted)
     # bfloat16 halves what is kept for the gradient. float16 could overflow before the activation.
     linear_dtype = "bfloat16" if problem.out_dtype == "bfloat16" else "float32"
 
-    def unfused(operands: Operands) -> tuple[jax.Array, jax.Array]:
-        plain = dataclasses.replace(problem, activation=None, residual=None, out_dtype=linear_dtype)
+    def unfused(operands: Operands) -> tuple[jax.Array, ...]:
+        plain = dataclasses.replace(
+            problem, activation=None, residual=None, gated=False, out_dtype=linear_dtype
+        )
         linear = _matmul(Call(plain, call.card), operands._replace(epilogue_input=None))
         (out,) = problem.epilogue(epilogue_input=operands.epilogue_input).apply(linear)
-        return out.astype(problem.out_dtype), jnp.broadcast_to(linear, out.shape)
+        parts = jnp.split(linear, 2, axis=-1) if problem.gated else [linear]
+        return out.astype(problem.out_dtype), *(jnp.broadcast_to(x, out.shape) for x in parts)
 
-    if linear_dtype == problem.out_dtype:  # The kernel stores both of its results in one type.
+    if linear_dtype == problem.out_dtype:  # The kernel stores all of its results in one type.
         saving = Call(dataclasses.replace(problem, saves_linear=True), call.card)
-        out, linear = _run_fused(saving, unfused, operands)
+        out, *linear = _run_fused(saving, unfused, operands)
     else:
-        out, linear = unfused(operands)
-    return out, _Saved(operands, wanted, linear)
+        out, *linear = unfused(operands)
+    return out, _Saved(operands, wanted, tuple(linear))
 
 
 def _run_fused[Result](
@@ -366,8 +377,7 @@ def _two_layers_backward(
     up_saved, down_saved = saved
     hidden = None
     if up.problem.activation:
-        assert up_saved.linear is not None
-        hidden = _Activated(up.problem.activation, up_saved.linear)
+        hidden = _Activated(up.problem.activation, *up_saved.linear)
     down_gradients = _gradients(down, down_saved, grad, a_is=hidden)
     up_gradients = _gradients(up, up_saved, down_gradients.a)
     residual_gradient = _residual_gradient(down_saved, grad)

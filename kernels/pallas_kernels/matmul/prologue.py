@@ -1,20 +1,18 @@
 """The prologue: a norm or a gate that a matmul of one token applies to its row before multiplying.
 
-Fusing it saves a launch. Every block computes the whole row for itself. It is meant for decoding,
-and has no gradient.
+Fusing it saves a launch. Every block computes the whole row for itself. It is meant for decoding.
+`fusions.py` runs the op by itself where a prologue does not fit, and for gradients.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.hardware import Card
 from pallas_kernels.matmul.epilogue import ACTIVATIONS
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.reduction import geometry, kernel, ops
+from pallas_kernels.reduction import geometry, kernel
 from pallas_kernels.reduction.geometry import THREADS
 from pallas_kernels.reduction.ops import Inputs, RowOp
 
@@ -26,47 +24,16 @@ SWIGLU = RowOp(
 )
 
 
-class Deferred(NamedTuple):
-    """A row-wise op that has not run yet, so that `matmul_after` can make it its prologue.
+def fits(op: RowOp, problem: Problem) -> bool:
+    """Says whether `op` can be the prologue of this matmul.
 
-    Attributes:
-      op: The op. Its result is (..., k).
-      x: Its (..., k) inputs, side by side along the last axis.
-      vectors: Its (k,) inputs, such as a norm's scale.
-      matrices: The number of inputs in `x`.
+    There must be one row, which TMA can load without padding. An op that summarises its row, as a
+    norm does, must also be able to hold it in one warpgroup's registers.
     """
-
-    op: RowOp
-    x: jax.Array
-    vectors: tuple[jax.Array, ...] = ()
-    matrices: int = 1
-
-    @property
-    def width(self) -> int:
-        """The length of the result's rows, which is the matmul's k."""
-        return self.x.shape[-1] // self.matrices
-
-    @property
-    def fusible(self) -> bool:
-        """Whether the op can be a prologue.
-
-        There must be one row, which TMA can load without padding. An op that summarises its row,
-        as a norm does, must also be able to hold it in one warpgroup's registers.
-        """
-        one_row = self.x.size == self.x.shape[-1]
-        whole_lines = self.width >= THREADS and self.width % 64 == 0
-        fits = not self.op.summarize or self.width <= THREADS * self.op.values_per_thread
-        return one_row and whole_lines and fits
-
-
-def norm(x: jax.Array, *vectors: jax.Array, epsilon: float) -> Deferred:
-    """Defers a layer norm if `vectors` are a scale and a bias, or an RMS norm if only a scale."""
-    return Deferred(ops.norm(len(vectors) == 2, float(epsilon)), x, vectors)
-
-
-def swiglu(gate_and_up: jax.Array) -> Deferred:
-    """Defers `silu(gate) * up`, where those are the two halves of the last axis."""
-    return Deferred(SWIGLU, gate_and_up, matrices=2)
+    one_row = problem.batch == problem.m == 1 and problem.n > 0
+    whole_lines = problem.k >= THREADS and problem.k % 64 == 0
+    in_registers = not op.summarize or problem.k <= THREADS * op.values_per_thread
+    return one_row and whole_lines and in_registers
 
 
 def compute_row(

@@ -44,3 +44,12 @@ def epilogue(
     factors = () if scales is None else (scales,)
     steps = Epilogue(scales=factors, bias=bias, activation=activation, input=residual)
     return steps.reference(sums)
+
+
+def gate(x: jax.Array, activation: str | None = "silu") -> jax.Array:
+    """Returns `activation(gate) * up`, where those are the two halves of the last axis."""
+    return gate_halves(activation, *jnp.split(x, 2, axis=-1))
+
+
+def gate_halves(activation: str | None, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return epilogue(gate, activation=activation) * up

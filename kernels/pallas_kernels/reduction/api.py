@@ -51,7 +51,7 @@ def _softmax_sharding(x: jax.Array, axis: Axes, **_: object) -> Rule:
 @public(_softmax_sharding, ["x"])
 def softmax(x: ArrayLike, axis: Axes = -1, *, config: RowConfig | None = None) -> jax.Array:
     """Computes `jax.nn.softmax` in float32. For axes other than the last, XLA transposes `x`."""
-    x = _as_rows("softmax", "x", x) if axis == -1 else _as_floats("softmax", "x", x)
+    x = as_rows("softmax", "x", x) if axis == -1 else _as_floats("softmax", "x", x)
     axes, run = _checked_axes("softmax", axis, x.ndim), Runner.current(config)
     if not x.size:
         return x
@@ -107,7 +107,7 @@ def cross_entropy(
         makes the row's gradient NaN too, unless the loss's own gradient is 0 there.
       ignore_index: Rows with this label have a loss and a gradient of 0.
     """
-    logits = _as_rows("cross_entropy", "logits", logits)
+    logits = as_rows("cross_entropy", "logits", logits)
     labels = _as_labels(labels, logits.shape)
     if not isinstance(ignore_index, numbers.Integral | None) or isinstance(ignore_index, bool):
         raise TypeError(f"cross_entropy: ignore_index must be an int or None, not {ignore_index!r}")
@@ -192,6 +192,28 @@ _cross_entropy_on_xla.defvjp(
 # The norms. Their `vectors` are the scale and, for a layer norm only, the bias.
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RMSNorm:
+    """The arguments of `rms_norm`, for an op that applies that norm itself. It is a pytree."""
+
+    scale: ArrayLike | None = None
+    epsilon: float = dataclasses.field(default=EPSILON, kw_only=True, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerNorm:
+    """The arguments of `layer_norm`, for an op that applies that norm itself. It is a pytree."""
+
+    scale: ArrayLike | None = None
+    bias: ArrayLike | None = None
+    epsilon: float = dataclasses.field(default=EPSILON, kw_only=True, metadata={"static": True})
+
+
+type Norm = RMSNorm | LayerNorm
+
+
 class NormResiduals(NamedTuple):
     x: jax.Array
     vectors: Sequence[jax.Array]
@@ -216,7 +238,7 @@ def layer_norm(
 
     It computes in float32, and returns the type of `x`.
     """
-    return _checked_norm("layer_norm", x, {"scale": scale, "bias": bias}, epsilon, config)
+    return apply_norm("layer_norm", x, LayerNorm(scale, bias, epsilon=epsilon), config)
 
 
 @public(_norm_sharding, ["x", "scale"])
@@ -231,17 +253,19 @@ def rms_norm(
 
     It computes in float32, and returns the type of `x`.
     """
-    return _checked_norm("rms_norm", x, {"scale": scale}, epsilon, config)
+    return apply_norm("rms_norm", x, RMSNorm(scale, epsilon=epsilon), config)
 
 
-def _checked_norm(
-    function: str,
-    x: ArrayLike,
-    parameters: dict[str, ArrayLike | None],
-    epsilon: float,
-    config: RowConfig | None,
-) -> jax.Array:
-    x = _as_rows(function, "x", x)
+def checked_norm(function: str, x: jax.Array, norm: Norm) -> tuple[RowOp, list[jax.Array]]:
+    """Checks a norm against the rows of x. Returns its op and its vectors, with none left out."""
+    if not isinstance(norm, RMSNorm | LayerNorm):
+        raise TypeError(
+            f"{function}: norm must be pallas_kernels.RMSNorm or pallas_kernels.LayerNorm, "
+            f"not {type(norm).__module__}.{type(norm).__name__}"
+        )
+    parameters = {"scale": norm.scale}
+    if isinstance(norm, LayerNorm):
+        parameters["bias"] = norm.bias
     neutral = {"scale": jnp.ones, "bias": jnp.zeros}
     vectors = [
         neutral[name](x.shape[-1], x.dtype) if value is None else _as_floats(function, name, value)
@@ -250,13 +274,25 @@ def _checked_norm(
     for name, vector in zip(parameters, vectors, strict=True):
         if vector.shape != x.shape[-1:]:
             raise ValueError(
-                f"{function}: {name} must have shape {x.shape[-1:]}, not {vector.shape}"
+                f"{function}: the norm's {name} must have shape {x.shape[-1:]}, not {vector.shape}"
             )
+    return ops.norm("bias" in parameters, float(norm.epsilon)), vectors
+
+
+def apply_norm(
+    function: str, x: ArrayLike, norm: Norm, config: RowConfig | None = None
+) -> jax.Array:
+    x = as_rows(function, "x", x)
+    op, vectors = checked_norm(function, x, norm)
     if not x.size:
         return x
-    op, run = ops.norm("bias" in parameters, float(epsilon)), Runner.current(config)
-    if run.on_xla:
-        return _norm_on_xla(x, vectors, epsilon)
+    if (run := Runner.current(config)).on_xla:
+        return _norm_on_xla(x, vectors, norm.epsilon)
+    return normalize(op, run, x, vectors)
+
+
+def normalize(op: RowOp, run: Runner, x: jax.Array, vectors: list[jax.Array]) -> jax.Array:
+    """Runs the kernel of a norm that has been checked."""
     operands = varying_alike((x.reshape(-1, x.shape[-1]), vectors))
     return _norm(op, run, *operands).reshape(x.shape)
 
@@ -296,15 +332,22 @@ def norm_backward(
 _norm.defvjp(_norm_forward, lambda op, run, *rest: norm_backward(run.without_config(), *rest))
 
 
-def with_skip(x: jax.Array, *vectors: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """Returns a norm of x, and x again for a skip connection. With one vector, it is an RMS norm.
+@public(_norm_sharding, ["x", "norm"])
+def norm_with_skip(x: ArrayLike, norm: Norm) -> tuple[jax.Array, jax.Array]:
+    """Returns `norm(x)`, and x again for the skip connection around a block.
 
-    Because this is one op, the norm's own backward kernel adds the two gradients of x.
+    Use the second result in place of x. The norm's backward kernel then adds the two gradients of
+    x, which saves a pass over them. `norm` is an `RMSNorm` or a `LayerNorm`.
     """
-    op, run = ops.norm(len(vectors) == 2, float(epsilon)), Runner.current()
-    if run.on_xla:
-        return _norm_on_xla(x, vectors, epsilon), x
-    operands = varying_alike((x.reshape(-1, x.shape[-1]), list(vectors)))
+    return apply_norm_with_skip("norm_with_skip", x, norm)
+
+
+def apply_norm_with_skip(function: str, x: ArrayLike, norm: Norm) -> tuple[jax.Array, jax.Array]:
+    x, run = as_rows(function, "x", x), Runner.current()
+    if run.on_xla or not x.size:
+        return apply_norm(function, x, norm), x
+    op, vectors = checked_norm(function, x, norm)
+    operands = varying_alike((x.reshape(-1, x.shape[-1]), vectors))
     normed, skip = _with_skip(op, run, *operands)
     return normed.reshape(x.shape), skip.reshape(x.shape)
 
@@ -510,7 +553,7 @@ def _as_floats(function: str, name: str, x: ArrayLike) -> jax.Array:
     return x
 
 
-def _as_rows(function: str, name: str, x: ArrayLike) -> jax.Array:
+def as_rows(function: str, name: str, x: ArrayLike) -> jax.Array:
     x = _as_floats(function, name, x)
     if not x.ndim:
         raise ValueError(f"{function} works along the last axis, and {name} has none")

@@ -1,14 +1,9 @@
-"""The four ways in which the CIFAR-10 network can convolve."""
-
-import functools
+"""XLA's direct convolution for the CIFAR-10 network, which the others are compared with."""
 
 import jax
 from jax import lax
 
-import pallas_kernels as pk
-from pallas_kernels.conv.winograd import winograd
-from pallas_models.cifar.network import Convolution
-from pallas_models.ops import PALLAS, XLA
+from pallas_models.ops import XLA
 
 
 @jax.custom_vjp
@@ -46,10 +41,3 @@ xla_direct.defvjp(
         *operands, grad, cpu=_gradients_on_cpu, default=_gradients
     ),
 )
-
-CONVOLUTIONS: dict[str, Convolution] = {
-    "xla": xla_direct,
-    "xla_winograd": winograd,
-    "pallas": PALLAS.conv2d,
-    "pallas_winograd": functools.partial(winograd, matmul=pk.matmul),
-}

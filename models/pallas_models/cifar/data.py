@@ -1,25 +1,19 @@
-"""Reads CIFAR-10, in its binary or its Python layout, packed or extracted; or downloads it."""
+"""Reads CIFAR-10, in its binary or its Python layout, packed or extracted."""
 
-import hashlib
-import http.client
 import io
 import os
 import pathlib
 import pickle
 import re
 import tarfile
-import urllib.request
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pallas_kernels.files import write_atomically
 from pallas_models.cifar.network import CLASSES
-from pallas_models.io.errors import DownloadError, InputError
+from pallas_models.io.errors import InputError
 
-URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
-SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 SIDE = 32
 IMAGE_BYTES = 3 * SIDE * SIDE
 BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?", re.IGNORECASE)
@@ -42,9 +36,9 @@ class File(NamedTuple):
     content: bytes
 
 
-def load(source: str) -> Dataset:
-    """Loads the data from `source`, which is a folder, a tar archive, or "download"."""
-    path = download() if source == "download" else pathlib.Path(os.path.expanduser(source))
+def load(source: str | pathlib.Path) -> Dataset:
+    """Loads the data from `source`, which is a folder or a tar archive."""
+    path = pathlib.Path(os.path.expanduser(source))
     try:
         files = _in_folder(path) if path.is_dir() else _in_archive(path)
     except OSError as error:
@@ -63,32 +57,6 @@ def load(source: str) -> Dataset:
     read = _from_records if suffix else _from_pickle
     parts = [read(files[name]) for name in batches]
     return Dataset(Split(*map(np.concatenate, zip(*parts, strict=True))), read(files[test]))
-
-
-def download() -> pathlib.Path:
-    """Returns the path of the binary archive, and downloads it unless a whole copy is cached."""
-    cache = pathlib.Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
-    path = cache / "pallas_bench" / "cifar-10-binary.tar.gz"
-    try:
-        if path.is_file() and _digest(path) == SHA256:
-            return path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(URL, timeout=30) as response:
-            archive = response.read(MAX_ARCHIVE_BYTES)
-        if (digest := hashlib.sha256(archive).hexdigest()) != SHA256:
-            raise ValueError(f"its SHA-256 is {digest}, not {SHA256}")
-        write_atomically(path, archive)
-        return path
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise DownloadError(
-            f"downloading {URL} to {path.parent} failed ({getattr(error, 'reason', error)}); "
-            "try again, or pass --data=FILE with a copy of your own"
-        ) from None
-
-
-def _digest(path: pathlib.Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _in_folder(folder: pathlib.Path) -> dict[str, File]:

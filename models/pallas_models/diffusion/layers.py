@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from pallas_kernels.attention.wgmma_plan import HEAD_SIZES
-from pallas_kernels.dtypes import at_least_float32
+import pallas_kernels as pk
 from pallas_models.ops import XLA, Ops
 
 DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may have any float type.
 # Products with fewer rows or channels, such as the time embedding's, cannot fill one wgmma.
 TILE = 64
+LARGEST_HEAD = 256  # `pk.attention` refuses wider heads, such as the VAE's.
 
 # This decorates a block's `__call__`, so that blocks of one shape are traced and lowered once.
 block = jax.jit(static_argnames="ops")
@@ -82,7 +82,7 @@ class LayerNorm(nnx.Module):
         self.weight, self.bias = parameter(width), parameter(width)
 
     def __call__(self, x: jax.Array, ops: Ops) -> jax.Array:
-        return ops.layer_norm(x, self.weight[...], self.bias[...], epsilon=1e-5)
+        return ops.norm(x, pk.LayerNorm(self.weight[...], self.bias[...], epsilon=1e-5))
 
 
 class GroupNorm(nnx.Module):
@@ -99,7 +99,7 @@ class GroupNorm(nnx.Module):
             means = values.mean(axis=(1, 2)).reshape(batch, 1, 1, self.groups, -1).mean(axis=-1)
             return jnp.repeat(means, channels // self.groups, axis=-1)
 
-        wide = at_least_float32(x)
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean = group_mean(wide)
         variance = jnp.maximum(group_mean(wide * wide) - mean * mean, 0)
         scale = lax.rsqrt(variance + self.epsilon) * self.weight[...]
@@ -150,12 +150,6 @@ def attend(
 ) -> jax.Array:
     """Computes attention on arrays of shape (batch, length, heads * head size)."""
     size = q.shape[-1] // heads
-    ops = ops if size <= max(HEAD_SIZES) else XLA
-    # Zeros add nothing to a score, and their columns of the output are dropped.
-    padded = min(n for n in HEAD_SIZES if n >= size) if ops.pallas else size
-
-    def split(x: jax.Array) -> jax.Array:
-        return jnp.pad(x.reshape(*x.shape[:2], heads, size), [(0, 0)] * 3 + [(0, padded - size)])
-
-    out = ops.attention(split(q), split(k), split(v), is_causal, scale=size**-0.5)
-    return out[..., :size].reshape(q.shape)
+    ops = ops if size <= LARGEST_HEAD else XLA
+    by_head = (x.reshape(*x.shape[:2], heads, size) for x in (q, k, v))
+    return ops.attention(*by_head, is_causal).reshape(q.shape)

@@ -6,11 +6,12 @@ import jax
 from flax import nnx
 from jax import lax
 
+import pallas_kernels as pk
 from pallas_models.io.settings import MAX_LAYERS, Settings
 from pallas_models.lm import layers
 from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
-from pallas_models.ops import Ops, Rows
+from pallas_models.ops import Ops
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,11 +56,9 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(get_tensor(f"{name}.bias", (config.width,), 0.1 * config.width**-0.5))
         self.epsilon = config.epsilon
 
-    def __call__(self, x: jax.Array, ops: Ops) -> jax.Array:
-        return ops.layer_norm(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
-
-    def with_skip(self, x: jax.Array, ops: Ops) -> tuple[Rows, jax.Array]:
-        return ops.norm_with_skip(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
+    @property
+    def arguments(self) -> pk.LayerNorm:
+        return pk.LayerNorm(self.scale[...], self.bias[...], epsilon=self.epsilon)
 
 
 class Block(nnx.Module):
@@ -79,10 +78,10 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, ops: Ops, cached: KeysAndValues | None, start: jax.Array | int
     ) -> tuple[jax.Array, KeysAndValues]:
-        normed, x = self.attention_norm.with_skip(x, ops)
-        attended, cached = layers.attend(self.qkv(normed, ops), self.config, ops, cached, start)
-        normed, x = self.mlp_norm.with_skip(self.merge(attended, ops, residual=x), ops)
-        return ops.mlp(normed, self.up.arrays, self.down.arrays, "gelu", residual=x), cached
+        qkv, x = self.qkv.after_norm(x, self.attention_norm.arguments, ops)
+        attended, cached = layers.attend(qkv, self.config, ops, cached, start)
+        x = self.merge(attended, ops, residual=x)
+        return layers.add_mlp(x, self.mlp_norm.arguments, self.up, self.down, ops, "gelu"), cached
 
 
 class GPT2(layers.LanguageModel):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pallas_models.ops import Ops, Pair, Rows
+from pallas_models.ops import Norm, Ops, Pair
 
 VOCABULARY_MULTIPLE = 128
 PADDING_LOGIT = -3e4  # The logit of a padding token. float16 can hold it.
@@ -57,9 +57,14 @@ class Linear(nnx.Module):
         self.bias = None if bias is None else nnx.Param(bias)
         self.transposed = transposed
 
-    def __call__(self, x: Rows, ops: Ops, **options: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, ops: Ops, **options: Any) -> jax.Array:
         weight, bias = self.arrays
         return ops.matmul(x, weight, self.transposed, **{"bias": bias} | options)
+
+    def after_norm(self, x: jax.Array, norm: Norm, ops: Ops) -> Pair:
+        """Returns this layer's result for the norm of x, and x again for a skip connection."""
+        weight, bias = self.arrays
+        return ops.norm_matmul(x, norm, weight, transpose_b=self.transposed, bias=bias)
 
     @property
     def arrays(self) -> tuple[Any, jax.Array | None]:
@@ -131,6 +136,21 @@ def attend(
     return attended.reshape(*qkv.shape[:2], -1), cached
 
 
+def add_mlp(
+    x: jax.Array,
+    norm: Norm,
+    up: Linear,
+    down: Linear,
+    ops: Ops,
+    activation: str,
+    gated: bool = False,
+) -> jax.Array:
+    """Returns `x + down(activation(up(norm(x))))`. If `gated`, half of `up` gates the rest."""
+    (up_weight, up_bias), (down_weight, down_bias) = up.arrays, down.arrays
+    layers = up_weight, down_weight, up_bias, down_bias, activation
+    return ops.mlp(x, *layers, residual=x, norm=norm, gated=gated, transpose_b=up.transposed)
+
+
 class LanguageModel(nnx.Module):
     vocabulary: Vocabulary
     blocks: nnx.List[Any]
@@ -152,11 +172,11 @@ class LanguageModel(nnx.Module):
         Returns the input of the head, and the new cache.
         """
         x, *shared = self.embed(tokens, start)
-        updated, ops = [], dataclasses.replace(ops, decoding=bool(cache))
+        updated = []
         for index, block in enumerate(self.blocks):
             x, cached = block(x, ops, *shared, cache[index] if cache else None, start)
             updated.append(cached)
-        return self.norm(x, ops), updated
+        return ops.norm(x, self.norm.arguments), updated
 
 
 def quantize(model: LanguageModel, ops: Ops) -> None:

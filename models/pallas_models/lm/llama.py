@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import pallas_kernels as pk
 from pallas_models.io.settings import MAX_LAYERS, Settings
 from pallas_models.lm import layers
 from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
-from pallas_models.ops import Ops, Rows
+from pallas_models.ops import Ops
 
-type Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each (positions, 1, head / 2).
+type Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each (positions, head / 2).
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +114,9 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(layers.norm_scale(get_tensor, f"{name}.weight", config.width, last))
         self.epsilon = config.epsilon
 
-    def __call__(self, x: jax.Array, ops: Ops) -> jax.Array:
-        return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
-
-    def with_skip(self, x: jax.Array, ops: Ops) -> tuple[Rows, jax.Array]:
-        return ops.norm_with_skip(x, self.scale[...], epsilon=self.epsilon)
+    @property
+    def arguments(self) -> pk.RMSNorm:
+        return pk.RMSNorm(self.scale[...], epsilon=self.epsilon)
 
 
 class Block(nnx.Module):
@@ -147,11 +146,10 @@ class Block(nnx.Module):
         cached: KeysAndValues | None,
         start: jax.Array | int,
     ) -> tuple[jax.Array, KeysAndValues]:
-        normed, x = self.attention_norm.with_skip(x, ops)
-        qkv = self.qkv(normed, ops)
+        qkv, x = self.qkv.after_norm(x, self.attention_norm.arguments, ops)
         attended, cached = layers.attend(qkv, self.config, ops, cached, start, rotation)
-        normed, x = self.mlp_norm.with_skip(self.merge(attended, ops, residual=x), ops)
-        return self.down(ops.swiglu(self.gate_and_up(normed, ops)), ops, residual=x), cached
+        x, norm = self.merge(attended, ops, residual=x), self.mlp_norm.arguments
+        return layers.add_mlp(x, norm, self.gate_and_up, self.down, ops, "silu", gated=True), cached
 
 
 class Llama(layers.LanguageModel):
@@ -165,7 +163,7 @@ class Llama(layers.LanguageModel):
 
     def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[jax.Array, Rotation]:
         positions = start + jnp.arange(tokens.shape[1])
-        angles = positions[:, None, None] * frequencies(self.config).astype(np.float32)
+        angles = positions[:, None] * frequencies(self.config).astype(np.float32)
         return self.vocabulary.embed(tokens), (jnp.cos(angles), jnp.sin(angles))
 
 

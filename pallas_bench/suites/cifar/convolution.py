@@ -5,6 +5,7 @@ import functools
 
 import jax
 
+import pallas_kernels as pk
 from pallas_bench.case import Case, Impl
 from pallas_bench.suites.dtypes import PRECISION
 from pallas_bench.suites.matmul.case import matmul_tolerance
@@ -13,11 +14,20 @@ from pallas_kernels.conv import wgmma
 from pallas_kernels.conv.api import run_pass
 from pallas_kernels.conv.problem import OPERANDS, ConvConfig, Layout, Problem
 from pallas_kernels.conv.search import CONV
+from pallas_kernels.conv.winograd import winograd
 from pallas_kernels.op import Call
-from pallas_models.cifar.convolutions import CONVOLUTIONS
+from pallas_models.cifar.convolutions import xla_direct
+from pallas_models.cifar.network import Convolution
 from pallas_models.ops import XLA
 
 STAND_IN_SPLIT = 2
+# The four ways in which the network can convolve.
+CONVOLUTIONS: dict[str, Convolution] = {
+    "xla": xla_direct,
+    "xla_winograd": winograd,
+    "pallas": pk.conv2d,
+    "pallas_winograd": functools.partial(winograd, matmul=pk.matmul),
+}
 WINOGRAD_TOLERANCE = 2**-6
 
 

@@ -7,6 +7,7 @@ from pallas_bench.case import Case
 from pallas_bench.options import Options
 from pallas_bench.suites import flag
 from pallas_bench.suites.cifar.convolution import conv_case
+from pallas_bench.suites.cifar.download import download
 from pallas_bench.suites.cifar.training import HALF, accuracy_case, steps_case
 from pallas_kernels.conv.problem import OPERANDS, Problem
 from pallas_models.cifar import data as cifar_data
@@ -18,7 +19,7 @@ BATCH, STEPS = 512, 10
 def cases(options: Options) -> Iterator[Case]:
     # No case's name depends on the data, so listing them downloads nothing.
     source = None if options.benchmark_list_tests else flag(options, "data")
-    data = cifar_data.load(source) if source else None
+    data = cifar_data.load(download() if source == "download" else source) if source else None
     for dtype in ("float32", HALF):
         yield steps_case(dtype, BATCH, flag(options, "steps") or STEPS, data)
     if epochs := flag(options, "epochs"):

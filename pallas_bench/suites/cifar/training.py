@@ -11,10 +11,10 @@ from flax import nnx
 
 from pallas_bench.case import Case, Impl
 from pallas_bench.measure.inputs import normal
+from pallas_bench.suites.cifar.convolution import CONVOLUTIONS
 from pallas_bench.suites.dtypes import PRECISION, SHORT_NAMES
 from pallas_kernels.conv.winograd import tile_for
 from pallas_models.cifar import training
-from pallas_models.cifar.convolutions import CONVOLUTIONS
 from pallas_models.cifar.data import Dataset, Split
 from pallas_models.cifar.network import CLASSES, Arithmetic, Config, Network
 

@@ -15,7 +15,7 @@ from pallas_bench.suites import flag, weights_for
 from pallas_bench.suites.dtypes import SHORT_NAMES
 from pallas_bench.suites.interpreter import INTERPRETS_REGISTER_OPERANDS
 from pallas_kernels.attention.api import LARGEST_HEAD
-from pallas_kernels.attention.decoding import HEAD_MULTIPLE
+from pallas_kernels.attention.kv_cache import HEAD_MULTIPLE
 from pallas_models.lm import layers
 from pallas_models.lm import weights as weights_module
 from pallas_models.lm.weights import Arrays, Family, Weights

@@ -22,6 +22,8 @@ def matmul(problem: Problem, card: Card, given: Iterable[Mapping[str, Any]] = ({
     `TILE`, so that a ragged or misaligned edge stays so.
     """
     m, n = _shrunk(problem.m, 2), _shrunk(problem.n, 3)
+    if problem.gated:  # It is each half whose remainder decides the path.
+        n = 2 * _shrunk(problem.out_n, 2)
     full_depth = dataclasses.replace(problem, batch=min(problem.batch, 2), m=m, n=n)
     configs: list[Any] = []
     for fields in given:

@@ -15,16 +15,10 @@ from pallas_bench.suites.matmul import weights
 from pallas_bench.suites.matmul.case import matmul_tolerance
 from pallas_bench.suites.matmul.weights import Weights
 from pallas_bench.suites.quantized.case import scale_specs
-from pallas_kernels import hardware
+from pallas_kernels import hardware, reference
 from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
-from pallas_kernels.reduction import reference
-
-
-def _swiglu(x: jax.Array) -> jax.Array:
-    gate, up = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * up
 
 
 class Prologue(NamedTuple):
@@ -37,7 +31,7 @@ class Prologue(NamedTuple):
 
 PROLOGUES = {
     None: Prologue(lambda x: x, 1, 0),
-    "swiglu": Prologue(_swiglu, 2, 0),
+    "swiglu": Prologue(reference.gate, 2, 0),
     "layer_norm": Prologue(functools.partial(reference.layer_norm, epsilon=1e-6), 1, 2),
     "rms_norm": Prologue(functools.partial(reference.rms_norm, epsilon=1e-6), 1, 1),
 }
@@ -113,7 +107,7 @@ def _reference(
     bias: jax.Array | None,
     epilogue_input: jax.Array | None,
     *vectors: jax.Array,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     a = _prologue(problem).reference(a.mT if problem.transpose_a else a, *vectors)
     if both_scales:
         a, b = formats.scaled(a, both_scales[0]), w.values if problem.transpose_b else w.values.mT
@@ -122,6 +116,9 @@ def _reference(
         b = w.dequantize(a.dtype)
         linear = a @ (b.mT if problem.transpose_b else b)
     linear = linear if bias is None else linear + bias[:, None]
+    if problem.gated:
+        out = reference.gate(linear, problem.activation)
+        return (out, *jnp.split(linear, 2, axis=-1)) if problem.saves_linear else out
     out = getattr(jax.nn, problem.activation)(linear) if problem.activation else linear
     if problem.derivative:
         (out,) = jax.vjp(getattr(jax.nn, problem.derivative), epilogue_input)[1](out)

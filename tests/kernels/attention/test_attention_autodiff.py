@@ -6,7 +6,6 @@ import pytest
 from jax import lax
 
 import pallas_kernels as pk
-from pallas_kernels.attention.api import causal_self_attention
 from pallas_kernels.attention.problem import Problem
 from random_attention import assert_all_close, expected, operands
 from support import interpret, interprets_register_operands, spec
@@ -30,7 +29,7 @@ def test_vmap_inside_scan_with_no_batch_axis():
             lambda x: pk.attention(x, x, x, config=pk.AttentionConfig(fused_backward=True)),
             "pallas_attention_backward",
         ),
-        (lambda x: causal_self_attention(x, heads=1), "pallas_attention_dkv"),
+        (lambda x: pk.packed_attention(x, 1, is_causal=True), "pallas_attention_dkv"),
     ],
     ids=["fused", "packed"],
 )

@@ -1,15 +1,12 @@
-"""Decoding: folded heads, split keys, and extending the cache."""
+"""Decoding: folded heads and split keys."""
 
 import re
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.attention import decoding
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.hardware import H100
@@ -22,7 +19,7 @@ from random_attention import (
     operands,
     xla_launches,
 )
-from support import assert_close, interpret, interprets_register_operands, normal, wide
+from support import interpret, interprets_register_operands
 
 
 @pytest.mark.compiles
@@ -70,20 +67,3 @@ def test_decoding_one_sequence_uses_most_of_the_card(sizes):
 
 def test_a_short_cache_takes_one_launch():
     assert ATTENTION.plan(Problem(1, 1, 256, 12, 12, 64, cached=True), H100).splits == 1
-
-
-@pytest.mark.compiles
-@pytest.mark.parametrize(("start", "written", "rotates"), [(3, 3, True), (99, 6, False)])
-def test_appending_changes_only_the_new_positions(start, written, rotates):
-    qkv, old = normal(0, (2, 2, 5, 64)), (normal(1, (2, 8, 1, 64)), normal(2, (2, 8, 1, 64)))
-    angles = wide(normal(3, (2, 1, 32))) * rotates
-    rotation = (jnp.float32(np.cos(angles)), jnp.float32(np.sin(angles))) if rotates else None
-    with pb.emulate():
-        q, new = jax.block_until_ready(decoding.append(qkv, old, start, rotation))
-    turned = (wide(qkv[..., :32]) + 1j * wide(qkv[..., 32:])) * np.exp(1j * angles)
-    turned = np.concatenate([turned.real, turned.imag], axis=-1)
-    assert_close(q, turned[:, :, :3])
-    for got, before, added in zip(new, old, (turned[:, :, 3:4], wide(qkv[:, :, 4:])), strict=True):
-        want = wide(before)
-        want[:, written : written + 2] = added
-        assert_close(got, want)

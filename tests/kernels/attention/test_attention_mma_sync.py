@@ -7,7 +7,6 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.attention.api import causal_self_attention
 from pallas_kernels.attention.problem import Problem
 from random_attention import assert_all_close, call, check, expected, operands
 from support import normal
@@ -44,7 +43,7 @@ def test_packed_heads_so_large_that_dk_and_dv_take_a_launch_each():
 
     @jax.jit
     def output_and_gradients(qkv, grad):
-        out, pull_back = jax.vjp(lambda x: causal_self_attention(x, heads=1), qkv)
+        out, pull_back = jax.vjp(lambda x: pk.packed_attention(x, 1, is_causal=True), qkv)
         return out, *jnp.split(*pull_back(grad), 3, axis=2)
 
     with pb.emulate("a100"):

@@ -15,11 +15,10 @@ import random_calls
 from pallas_bench.codegen.compiler import compile_for
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels.hardware import CARDS
-from pallas_kernels.matmul import epilogue, prologue
-from pallas_kernels.matmul.api import matmul_after
+from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.problem import Problem, label
 from pallas_kernels.matmul.search import MATMUL
-from pallas_kernels.reduction import reference
+from pallas_kernels.reduction import ops, reference
 from random_matmuls import assert_seeds_cover, draw_mma_sync, operands, tiered
 from support import assert_close, normal, spec, wide
 
@@ -127,12 +126,9 @@ def test_no_bank_has_a_conflict(problem):
 )
 def test_a_norm_is_made_first(card, k, warps_n):
     x, scale, shift = normal(0, (1, k)) + 1, normal(1, (k,)), normal(2, (k,))
-    weights, deferred = (
-        pk.quantize(normal(3, (k, 200))),
-        prologue.norm(x, scale, shift, epsilon=1e-5),
-    )
+    weights = pk.quantize(normal(3, (k, 200)))
     want = wide(reference.layer_norm(x, scale, shift, epsilon=1e-5)) @ wide(weights.dequantize())
-    problem = BF16(1, 200, k, weights="packed", prologue=deferred.op)
+    problem = BF16(1, 200, k, weights="packed", prologue=ops.norm(True, 1e-5))
     plan = MATMUL.plan(problem, CARDS[card], pk.MatmulConfig(warps_n=warps_n, split_k=2))
     args = x[None], weights._words[None], weights._scales[None], None, None, scale, shift
     with pb.emulate(card):
@@ -145,7 +141,7 @@ def test_a_gate_is_made_first():
     x, w = normal(0, (1, 512)), normal(1, (256, 72))
     row = (jax.nn.silu(x[:, :256].astype("float32")) * x[:, 256:]).astype(x.dtype)
     with pb.emulate("l4"):
-        assert_close(matmul_after(prologue.swiglu(x), w), wide(row) @ wide(w))
+        assert_close(pk.swiglu_matmul(x, w), wide(row) @ wide(w))
 
 
 @pytest.mark.compiles

@@ -13,8 +13,6 @@ from jax import lax
 import pallas_kernels as pk
 from pallas_bench.codegen import assembler
 from pallas_kernels._jax import mosaic
-from pallas_kernels.matmul import prologue
-from pallas_kernels.matmul.api import matmul_after
 from random_quantized import emulated, tiered
 from support import spec
 
@@ -71,15 +69,14 @@ def test_operands_are_rounded_but_the_residual_is_not(card):
 
 @pytest.mark.compiles
 @pytest.mark.slow
-def test_a_row_that_the_kernel_makes_is_rounded_under_vmap():
-    """There the kernel's refs are views of its arguments."""
+def test_a_row_that_the_kernel_makes_is_rounded():
     (x, whole_x), (w, whole_w) = (
-        between_tf32_values(0, (2, 1, 512)),
+        between_tf32_values(0, (1, 1, 512)),
         between_tf32_values(1, (512, 64)),
     )
     gates = jnp.full_like(x, 64)  # silu leaves these as they are.
     with emulated():
-        got = jax.vmap(lambda row: matmul_after(prologue.swiglu(row), w))(jnp.dstack([gates, x]))
+        got = pk.swiglu_matmul(jnp.dstack([gates, x]), w)
     np.testing.assert_array_equal(got, 64 * whole_x @ whole_w)
 
 

@@ -13,7 +13,7 @@ import pallas_kernels as pk
 from pallas_bench.codegen import launches
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels.hardware import H100
-from pallas_kernels.matmul import api, epilogue, reference
+from pallas_kernels.matmul import epilogue, reference
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.matmul.wgmma import execute
@@ -119,6 +119,10 @@ def test_column_sums_count_every_row_once(m, fields, in_kernel):
     assert_close(sums, wide(args[1]).sum(axis=1))
 
 
+def our_mlp(x, up, down, activation, residual):
+    return pk.mlp(x, up[0], down[0], up[1], down[1], activation, residual)
+
+
 def plain_mlp(x, up, down, activation, residual):
     hidden = reference.matmul(x, up[0], bias=up[1], activation=activation)
     return reference.matmul(hidden, down[0], bias=down[1], residual=residual)
@@ -140,7 +144,7 @@ def test_two_layers_and_all_their_gradients():
         grad,
     )
     with pb.emulate():
-        got = jax.jit(functools.partial(with_gradients, api.mlp))(*args)
+        got = jax.jit(functools.partial(with_gradients, our_mlp))(*args)
     want = with_gradients(plain_mlp, *jax.tree.map(lambda x: x.astype("float32"), args))
     for ours, expected in zip(got, want, strict=True):
         assert_close(ours, wide(expected), 2**-6)

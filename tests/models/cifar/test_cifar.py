@@ -13,10 +13,11 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
+from pallas_bench.suites.cifar.convolution import CONVOLUTIONS
 from pallas_bench.suites.cifar.training import accuracy_case, steps_case
 from pallas_models.cifar import data, training
 from pallas_models.cifar import network as cifar
-from pallas_models.cifar.convolutions import CONVOLUTIONS, xla_direct
+from pallas_models.cifar.convolutions import xla_direct
 from random_convs import plain, value_and_gradients
 from support import assert_close, compile_clean, interpret, normal, options_with, wide
 

@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 
+from pallas_bench.suites.cifar import download
 from pallas_models.cifar import data as cifar_data
 from pallas_models.io.errors import DownloadError, InputError
 
@@ -163,8 +164,8 @@ def served(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
-        monkeypatch.setattr(cifar_data, "URL", url)
-        monkeypatch.setattr(cifar_data, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
+        monkeypatch.setattr(download, "URL", url)
+        monkeypatch.setattr(download, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield archive
@@ -172,20 +173,20 @@ def served(tmp_path, monkeypatch):
 
 
 def test_a_download_is_cached_and_a_damaged_copy_replaced(served):
-    assert_reads("download")
-    cifar_data.download().write_bytes(b"damaged")
-    assert_reads("download")
+    assert_reads(download.download())
+    download.download().write_bytes(b"damaged")
+    assert_reads(download.download())
     served.unlink()
-    assert_reads("download")
+    assert_reads(download.download())
 
 
 def test_a_failed_download_says_why_and_keeps_nothing(served, tmp_path):
     served.write_bytes(b"something else")
     with pytest.raises(DownloadError, match="its SHA-256 is"):
-        cifar_data.load("download")
+        download.download()
     served.unlink()
     with pytest.raises(DownloadError, match=r"not found.*--data=FILE"):
-        cifar_data.load("download")
+        download.download()
     assert not list((tmp_path / "cache" / "pallas_bench").iterdir())
 
 

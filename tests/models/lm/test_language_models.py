@@ -204,7 +204,7 @@ def test_a_checkpoint_with_heads_of_16_decodes_on_our_kernels(tmp_path, card):
         model = found.outline("bfloat16").merge(arrays)
         _, cache = generation.prefill(model, prompt[:, :-1], ops)
         cache = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 108), (0, 0), (0, 0)]), cache)
-        hidden, _ = model(prompt[:, -1:], dataclasses.replace(ops, decoding=True), cache, 20)
+        hidden, _ = model(prompt[:, -1:], ops, cache, 20)
         return model.vocabulary.logits(hidden[:, 0], ops)[:, :260]
 
     run, arrays = jax.jit(next_logits, static_argnums=0), found.load("bfloat16")
