@@ -9,7 +9,7 @@ Blocks are persistent, and each takes many work tiles. Every warp has one role:
 
     Warpgroup 0, warp 0   The loader. One lane issues TMA loads into a ring of `stages` slots.
     Warpgroup 0, warp 1   One lane issues the MMAs.
-    Warpgroup 0, warp 2   Only where a tile has a `Span`, it clears what TMA loaded past its end.
+    Warpgroup 0, warp 2   The spare. It prefetches, or clears what TMA loaded past a `Span`.
     Warpgroups 1 and 2    The epilogue reads the sums from TMEM, finishes them and stores them.
 
 With quantised weights, only warpgroup 1 does the epilogue. Warpgroups 2 and 3 are converters. They
@@ -22,7 +22,7 @@ meet only at mbarriers, of which there is one for each slot or accumulator:
     stage_full       TMA, and any converters     MMA warp     A stage is ready to be multiplied.
     stage_empty      The MMAs, as they finish    Loader       Its slot may be overwritten.
     landed           TMA                         Converters   Quantised weights may be converted,
-                                                 or warp 2    or a span's last stage be cleared.
+                                                 or the spare or a span's last stage be cleared.
     sums_full        The MMAs, as they finish    Epilogue     An accumulator has a tile's sums.
     sums_empty       The epilogue's warps        MMA warp     The accumulator may be overwritten.
 
@@ -92,7 +92,7 @@ from pallas_kernels.thread.registers import (
 )
 from pallas_kernels.thread.tcgen05 import LANES, MMA_K_BYTES
 
-LOAD_WARP, MMA_WARP, CLEARING_WARP = 0, 1, 2
+LOAD_WARP, MMA_WARP, SPARE_WARP = 0, 1, 2
 WARPS_PER_WARPGROUP = 4  # Each of them can reach only its own quarter of TMEM's lanes.
 A, B = 0, 1  # Indices into `Plan.operands`. Any scales of b's groups come third.
 
@@ -187,6 +187,9 @@ class MatmulKernel:
         shape = problem.batch * plan.split_k, problem.m, plan.stored_n
 
         def set_up(inputs: Inputs[Ref], results: Sequence[Ref], smem: Ref) -> None:
+            if self.prefetches:
+                first = self._work(jnp.int32(0))
+                per_thread(functools.partial(_prefetch_weights, plan), first, inputs.operands)
             _in_block(plan, smem, Block.set_up)
 
         (results,) = pallas_launch.launch(
@@ -232,12 +235,16 @@ class MatmulKernel:
 
     def for_each_tile(self, inputs: Inputs[Ref], visit: Visit) -> None:
         """Visits the block's tiles. Each role calls this, and gets the same tiles."""
-        scheduler = self.plan.scheduler
+        pl.loop(0, self.plan.scheduler.count())(lambda number: visit(self._work(number)))
 
-        @pl.loop(0, scheduler.count())
-        def _each_tile(number: jax.Array) -> None:
-            tile = scheduler.work_tile(number)
-            visit(Work(number, tile.batch, tile.part, tile.m * self.plan.tile_m, tile.n))
+    def _work(self, number: jax.Array) -> Work[jax.Array]:
+        tile = self.plan.scheduler.work_tile(number)
+        return Work(number, tile.batch, tile.part, tile.m * self.plan.tile_m, tile.n)
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether a block prefetches its first weights while the kernel before it still runs."""
+        return self.plan.problem.thin
 
     def store_results(self, inputs: Inputs[Ref], results: Sequence[Ref], finish: Visit) -> None:
         """Does all the work of one of the epilogue's warpgroups."""
@@ -311,7 +318,7 @@ class Block:
         plan, warp = self.plan, tcgen05.warp_index()
         warps_per_role = WARPS_PER_WARPGROUP * plan.blocks  # Both blocks arrive on the leader's.
         converter_warps = CONVERTERS * warps_per_role if plan.converts else 0
-        # Each block's clearing warp arrives for a span's last stage, in place of the loader.
+        # Each block's spare warp arrives for a span's last stage, in place of the loader.
         loaders = plan.blocks if plan.has_spans else 1
         rings = [  # The first barrier, the number of barriers, and the arrivals on each.
             (self.stage_full, plan.stages, loaders + converter_warps),
@@ -396,36 +403,31 @@ def _load_and_multiply(block: Block, work: Work[Register], arrays: Sequence[Glob
     only_if(warp.equals(MMA_WARP), lambda: _multiply(block, work))
     if work.span:
         # From a third test of one value, the compiler would make an indirect jump.
-        only_if(tcgen05.warp_index().equals(CLEARING_WARP), lambda: _clear_past_span(block, work))
+        only_if(tcgen05.warp_index().equals(SPARE_WARP), lambda: _clear_past_span(block, work))
 
 
 def _load(block: Block, work: Work[Register], arrays: Sequence[GlobalArray]) -> None:
     """The loader's loop over k: waits until a slot is empty, and starts its TMA loads."""
     plan = block.plan
-    # In a pair, each block loads half of a's rows.
-    first_row = work.row + block.rank * (block.multiplied_rows(work) // plan.blocks)
+    own_rows = block.multiplied_rows(work) // plan.blocks  # In a pair, each loads half of a's.
+    first_row = work.row + block.rank * own_rows
     for_mma = [A] if plan.converts else [A, B]
     for_converters = range(B, len(plan.operands))
     leaders_stage_full = tcgen05.in_leader(block.stage_full, plan.blocks)
+    sources = [_Source.of(plan, index, array) for index, array in enumerate(arrays)]
+    if work.row_stop is not None:
+        sources[A] = _shortened(plan, sources[A], own_rows)
 
-    def size_of(operands: Iterable[int]) -> int:
-        return sum(plan.operands[i].tile_bytes for i in operands)
+    def size_of(operands: Iterable[int]) -> Integer:
+        return sum(sources[index].bytes for index in operands)
 
     def copy(index: int, step: Register, stage: Cursor, barrier: Register, blocks: int) -> None:
-        operand, array, target = (
-            plan.operands[index],
-            arrays[index],
-            block.tile_address(stage, index),
-        )
-        k = (work.part * plan.steps + step) * _extent(operand, "k")
-        k = k + work.span.start if work.span else k
+        operand, source = plan.operands[index], sources[index]
         outer_starts = [first_row] if index == A else _first_columns(plan, operand, work.n)
-        box, corners = _boxes(operand, outer_starts, k)
-        descriptor = array.descriptor((1, *box), operand.swizzle or None)
-        batch = work.batch * int(array.shape[0] > 1)  # One matrix may serve the batch.
+        corners = source.corners(plan, work, outer_starts, step)
         for number, corner in enumerate(corners):
-            box_target = target + number * (operand.tile_bytes // len(corners))
-            tcgen05.load_box(box_target, descriptor, [batch, *corner], barrier, blocks)
+            target = block.tile_address(stage, index) + number * operand.tile_bytes // len(corners)
+            tcgen05.load_box(target, source.descriptor, corner, barrier, blocks)
 
     def copy_to_edit(operands: Sequence[int], step: Register, stage: Cursor, at: Cursor) -> None:
         """Loads operands for this block's own warps, which then pass the stage on to the MMAs."""
@@ -437,7 +439,7 @@ def _load(block: Block, work: Work[Register], arrays: Sequence[GlobalArray]) -> 
         def expect_both_blocks() -> None:
             arrivals = plan.blocks if plan.has_spans else 1
             for _ in range(arrivals):
-                size = plan.blocks * size_of(for_mma) // arrivals
+                size = size_of(for_mma) * (plan.blocks // arrivals)
                 instructions.expect_bytes(stage.address(block.stage_full), size)
 
         stage.await_previous_phase(block.stage_empty)
@@ -514,6 +516,75 @@ def _multiply(block: Block, work: Work[Register]) -> None:
     only_if(block.is_leader(), lambda: tcgen05.in_one_lane(multiply_tile))
 
 
+# How TMA finds a tile.
+
+
+class _Source(NamedTuple):
+    """An operand's array, as TMA loads it.
+
+    A tile is loaded as boxes that are one 128-byte swizzle line wide, so that any array will do.
+
+    Attributes:
+      box: The shape of a box.
+      bytes: The size of all of a tile's boxes.
+    """
+
+    operand: Operand
+    array: GlobalArray
+    box: tuple[int, ...]
+    descriptor: Register
+    bytes: Integer
+
+    @classmethod
+    def of(cls, plan: Plan, index: int, array: GlobalArray) -> _Source:
+        operand = plan.operands[index]
+        box = list(operand.tile)
+        if plan.gates and index != A:
+            box[operand.axes.index("outer")] //= 2
+        if operand.swizzle:
+            box[-1] = operand.line
+        descriptor = array.descriptor((1, *box), operand.swizzle or None)
+        return cls(operand, array, tuple(box), descriptor, operand.tile_bytes)
+
+    def corners(
+        self, plan: Plan, work: Work[Register], outer_starts: Sequence[Register], step: Register
+    ) -> list[list[Register]]:
+        """Returns where the boxes of a step's tile start, in the order of shared memory.
+
+        Along its outer axis, the tile has an equal part from each of `outer_starts`.
+        """
+        operand = self.operand
+        batch = work.batch * int(self.array.shape[0] > 1)  # One matrix may serve the batch.
+        k = (work.part * plan.steps + step) * _extent(operand, "k")
+        k = k + work.span.start if work.span else k
+
+        def corner(outer: Register, offset: int) -> list[Register]:
+            starts = {"outer": outer, "k": k, "fixed": registers.constant(0)}
+            *major, minor = (starts[axis] for axis in operand.axes)
+            return [batch, *major, minor + offset]
+
+        width = operand.tile[-1] // (len(outer_starts) if operand.axes[-1] == "outer" else 1)
+        offsets = range(0, width, self.box[-1])
+        if _is_k_major(operand):
+            return [corner(outer, offset) for offset in offsets for outer in outer_starts]
+        return [corner(outer, offset) for outer in outer_starts for offset in offsets]
+
+
+def _shortened(plan: Plan, source: _Source, rows: Integer) -> _Source:
+    """Makes the boxes of a as short as they can be, and still hold this many rows.
+
+    A descriptor fixes its box, so there is one for each of `plan.box_heights`.
+    """
+    assert isinstance(rows, Register)
+    *shorter, tallest = plan.box_heights
+    descriptor, height = source.descriptor, registers.constant(tallest)
+    for other in reversed(shorter):
+        others_descriptor = source.array.descriptor((1, other, source.box[-1]), LINE)
+        descriptor = select(rows > other, descriptor, others_descriptor)
+        height = select(rows > other, height, other)
+    return source._replace(descriptor=descriptor, bytes=height * (source.bytes // tallest))
+
+
 def _extent(operand: Operand, axis: Literal["outer", "k"]) -> int:
     """Returns a tile's size along an axis, in the array's own elements. The outer is m or n."""
     return operand.tile[operand.axes.index(axis)]
@@ -526,31 +597,6 @@ def _first_columns(plan: Plan, operand: Operand, tile: Register) -> list[Registe
         return [tile * extent]
     gates = tile * (extent // 2)
     return [gates, gates + plan.problem.out_n * extent // plan.tile_n]
-
-
-def _boxes(
-    operand: Operand, outer_starts: Sequence[Register], k: Register
-) -> tuple[list[int], list[list[Register]]]:
-    """Returns the shape of a tile's TMA boxes, and their corners in the order of shared memory.
-
-    Along its outer axis, the tile has an equal part from each of `outer_starts`. A box is one
-    128-byte swizzle line wide, so that any array will do.
-    """
-    part = list(operand.tile)
-    part[operand.axes.index("outer")] //= len(outer_starts)
-    width = operand.line if operand.swizzle else part[-1]
-
-    def corner(outer: Register, offset: int) -> list[Register]:
-        starts = {"outer": outer, "k": k, "fixed": registers.constant(0)}
-        *major, minor = (starts[axis] for axis in operand.axes)
-        return [*major, minor + offset]
-
-    offsets = range(0, part[-1], width)
-    if _is_k_major(operand):
-        corners = [corner(outer, offset) for offset in offsets for outer in outer_starts]
-    else:
-        corners = [corner(outer, offset) for outer in outer_starts for offset in offsets]
-    return [*part[:-1], width], corners
 
 
 def _is_k_major(operand: Operand) -> bool:
@@ -797,6 +843,25 @@ class Subtile[T]:
         matrix = array.matrix(self.work.batch)
         top = matrix + minimum(self._column_of_b(), columns - 1).wide() * array.itemsize
         return top, columns * array.itemsize
+
+
+# Optional: a prefetch into L2, while the kernel before this one still runs. See launch.py.
+
+
+def _prefetch_weights(plan: Plan, work: Work[Register], arrays: Sequence[GlobalArray]) -> None:
+    """Prefetches b for a block's first stages. With few rows in a, b is nearly all that is read."""
+    sources = [_Source.of(plan, index, arrays[index]) for index in range(B, len(arrays))]
+
+    def prefetch_stage(step: Register, _: None) -> None:
+        for source in sources:
+            columns = _first_columns(plan, source.operand, work.n)
+            for corner in source.corners(plan, work, columns, step):
+                tcgen05.prefetch_box(source.descriptor, corner)
+
+    def prefetch() -> None:
+        registers.loop(min(plan.stages, plan.steps), prefetch_stage, None)
+
+    only_if(tcgen05.warp_index().equals(SPARE_WARP), lambda: tcgen05.in_one_lane(prefetch))
 
 
 # Optional: the end of a span.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
+from pallas_kernels.hardware import SMEM_ALIGNMENT, SYSTEM_SMEM_BYTES, Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul.formats import INT32_TERMS, Packed, Scales, scale_pair
 from pallas_kernels.matmul.operands import PANEL, Operand, matrix
@@ -28,6 +28,7 @@ MAX_WEIGHT_SLOTS = 4
 LINE = 128  # The bytes of a row in shared memory, which is also the swizzle's span.
 BARRIERS_BYTES = 1024  # The room for the barriers, at the start of shared memory.
 ROWS_MULTIPLE = 16  # Each block gives an MMA a multiple of this many rows of a.
+BOX_HEIGHTS = 4  # Each needs a TMA descriptor, which the host encodes at every launch.
 CONVERTERS = 2  # The warpgroups that convert quantised weights.
 
 
@@ -104,6 +105,18 @@ class Plan(TiledPlan):
     def subtile_m(self) -> int:
         """The rows of the result that a warpgroup of the epilogue takes at a time."""
         return math.gcd(self.tile_m, 32)
+
+    @property
+    def box_heights(self) -> list[int]:
+        """The rows of a that a block may load, if a tile's rows are known only on the card."""
+        rows = self.tile_m // self.blocks
+        step = round_up(math.ceil(rows / BOX_HEIGHTS), ROWS_MULTIPLE)
+        return [*range(step, rows, step), rows]
+
+    @property
+    def mean_stage_bytes(self) -> float:
+        """For the cost model, the bytes that a block loads in a step."""
+        return self.stage_bytes
 
     @property
     def mean_rows(self) -> float:
@@ -191,6 +204,15 @@ class Plan(TiledPlan):
     def smem_bytes(self) -> int:
         return round_up(self.fixed_bytes + self.stages * self.stage_bytes, SMEM_ALIGNMENT)
 
+    @property
+    def leaves_room(self) -> bool:
+        """Whether a block takes at most half of an SM, so that the next kernel's can start early.
+
+        Without converters, a thin tile needs less than half of the registers.
+        """
+        half = self.smem_bytes <= half_of_smem(self.card) and self.tmem_columns <= COLUMNS // 2
+        return half and self.problem.thin and not self.converts
+
     def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         problem = self.problem
         a_operand, b_operand = self.operands[:2]
@@ -203,6 +225,11 @@ class Plan(TiledPlan):
         # This kernel takes only scales that do not change along k, so the epilogue applies both.
         a_scales, b_scales = scale_pair(scales)
         return [], (a_scales, b_scales.mT)
+
+
+def half_of_smem(card: Card) -> int:
+    """Returns the most shared memory that each of two blocks on one SM can ask for."""
+    return (card.arch.dynamic_smem_bytes - SMEM_ALIGNMENT - SYSTEM_SMEM_BYTES) // 2
 
 
 def _a_is_k_major(problem: Problem) -> bool:

@@ -48,6 +48,9 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
 
     STEP_CYCLES = 64  # For a converting warp, or the thread that issues MMAs, to wait and signal.
     VALUES_PER_CYCLE = 16  # A warp's load or store in the epilogue takes two cycles.
+    # A plan that lets the next kernel start early is chosen even if it is predicted to take this
+    # much longer. That is an estimate, and less than what a launch and its first load take.
+    EARLY_START_SECONDS = 1e-6
 
     def __init__(self) -> None:
         self.preferences = (self._has_busy_partner,)
@@ -64,6 +67,8 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         for chosen in combinations(given, fields):
             draft = tcgen05_plan.Plan(problem=problem, card=card, stages=1, panel=1, **chosen)
             yield self.with_stages(draft, given)
+            if problem.thin and not draft.converts:
+                yield self.with_stages(draft, given, tcgen05_plan.half_of_smem(card))
 
     def tile_fields(self, problem: Problem) -> dict[str, Sequence[int | str]]:
         """Returns the values worth trying for each field that shapes a cluster's tile."""
@@ -75,11 +80,13 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
             "multicast": ("none", "a"),
         }
 
-    def with_stages[P: tcgen05_plan.Plan](self, draft: P, given: MatmulConfig) -> P:
-        """Gives a draft as many stages as fit, and its panel."""
+    def with_stages[P: tcgen05_plan.Plan](
+        self, draft: P, given: MatmulConfig, room: int | None = None
+    ) -> P:
+        """Gives a draft as many stages as fit in a block or in `room` bytes, and its panel."""
         if any(tcgen05_plan.tile_errors(draft)):
             return draft
-        room = draft.card.arch.dynamic_smem_bytes // SMEM_ALIGNMENT * SMEM_ALIGNMENT
+        room = (room or draft.card.arch.dynamic_smem_bytes) // SMEM_ALIGNMENT * SMEM_ALIGNMENT
         fitting = (room - draft.fixed_bytes) // draft.stage_bytes
         stages = max(1, min(fitting, self.MOST_DEFAULT_STAGES, draft.waves * draft.steps))
         a, b, *_ = draft.operands
@@ -98,6 +105,9 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
     def _has_busy_partner(self, plan: tcgen05_plan.Plan) -> bool:
         """A pair of blocks helps only if the second has a tile too."""
         return plan.blocks == 1 or plan.problem.n > plan.tile_n
+
+    def rank(self, plan: tcgen05_plan.Plan) -> tuple[float, ...]:
+        return (self.prediction(plan).seconds - plan.leaves_room * self.EARLY_START_SECONDS,)
 
     def reorder(self, plans: list[tcgen05_plan.Plan]) -> list[tcgen05_plan.Plan]:
         """Of plans that the model cannot tell apart, one that hides its epilogue is the default."""
@@ -133,6 +143,7 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         stored = problem.batch * plan.split_k * problem.m * plan.stored_n * ITEMSIZE[plan.out_dtype]
         kernel = dataclasses.replace(
             persistent_loop(plan, step, stall, epilogue, overlapped=plan.accumulators > 1),
+            sm_bytes=plan.waves * plan.steps * plan.mean_stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
             hbm_bytes=hbm_bytes,
             cluster_syncs=plan.blocks > 1,
@@ -149,7 +160,8 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         problem, (a, b, *_), weights = plan.problem, plan.operands, plan.tile_n * plan.tile_k
         flops = 2 * plan.mean_rows * weights
         # TMA writes a stage once. In a pair, each SM reads only its own half of a.
-        smem_bytes = plan.stage_bytes + b.tile_bytes + plan.strips * a.tile_bytes
+        a_bytes = a.tile_bytes * plan.mean_rows / plan.tile_m
+        smem_bytes = plan.mean_stage_bytes + b.tile_bytes + plan.strips * a_bytes
         converting = plan.converts * weights / problem.format.converted_per_cycle
         # With one slot for the converted weights, the conversions and the MMAs take turns. In the
         # simulator, the MMAs still wait for about a quarter of the conversions if there are two.

@@ -127,9 +127,10 @@ def init_mbarrier(barrier: Register, arrivals: int) -> None:
     ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
 
 
-def expect_bytes(barrier: Register, count: int) -> None:
+def expect_bytes(barrier: Register, count: Register | int) -> None:
     """Arrives on the barrier, and makes its current phase wait for `count` more bytes."""
-    ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier)
+    count = constant(count) if isinstance(count, int) else count
+    ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, count)
 
 
 def await_mbarrier(barrier: Register, parity: Register) -> None:

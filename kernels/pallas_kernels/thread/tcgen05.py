@@ -103,6 +103,12 @@ def load_box(
     ptx(text, target, descriptor, barrier, *reversed(corner))
 
 
+def prefetch_box(descriptor: Register, corner: Sequence[Register]) -> None:
+    """Starts to bring a box into L2."""
+    opcode = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global.tile"
+    ptx(f"{opcode} [$0, {braced(1, len(corner))}];", descriptor, *reversed(corner))
+
+
 def mma(
     acc: Register,
     left: Register,

@@ -130,7 +130,7 @@ class Tcgen05(OnMatmul[GroupedProblem, MatmulConfig, tcgen05.Tiles]):
 
     def costs(self, plan: tcgen05.Plan) -> Costs:
         problem, tiles = plan.problem, plan.tiles
-        loaded = tiles.items * tiles.blocks * tiles.steps * tiles.stage_bytes
+        loaded = tiles.items * tiles.blocks * tiles.steps * tiles.mean_stage_bytes
         copies = _copies(problem, tiles.operands)
         return TCGEN05.tile_costs(tiles, loaded, problem.bytes(problem.busy_groups), copies)
 

@@ -5,9 +5,9 @@ its tiles, since the sizes of the groups are known only on the card. The tiles a
 one group to the next, and the clusters take them in turn. Each warp works that out for itself.
 
 `RowKernel` multiplies each group's rows by that group's weights. A group's tiles start at its first
-row, wherever that is. The width of an MMA is a run-time value, so the group's last tile multiplies
-little more than the rows that it has. At the end, the epilogue's warps of all the blocks share the
-zeroing of the rows that no group covers.
+row, wherever that is. The width of an MMA is a run-time value, so the group's last tile loads and
+multiplies little more than the rows that it has. At the end, the epilogue's warps of all the blocks
+share the zeroing of the rows that no group covers.
 
 `GradientKernel` computes a (k, n) matrix for each group, by summing over that group's rows, which
 are the tile's `Span`. An empty group takes one stage, all of it cleared.
@@ -70,16 +70,26 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Scales, sizes: jax.A
     return out
 
 
-def _own_tile_n(plan: Tiles, of_cluster: jax.Array) -> jax.Array:
-    """Returns this block's tile along n. A pair's two tiles are neighbours."""
-    return of_cluster if plan.blocks == 1 else 2 * of_cluster + lax.axis_index(CLUSTER)
+@dataclasses.dataclass(frozen=True)
+class GroupedKernel(MatmulKernel):
+    """What both kernels share."""
+
+    plan: Tiles
+
+    @property
+    def prefetches(self) -> bool:
+        return False  # Which weights come first depends on sizes that the kernel before may write.
+
+    def in_cluster(self, index: jax.Array) -> jax.Array:
+        """Turns a cluster's index, or that of its tile along n, into this block's."""
+        return index if self.plan.blocks == 1 else 2 * index + lax.axis_index(CLUSTER)
 
 
 # Rows times their groups' weights.
 
 
 @dataclasses.dataclass(frozen=True)
-class RowKernel(MatmulKernel):
+class RowKernel(GroupedKernel):
     plan: RowTiles
     name: str = "pallas_ragged_dot"
 
@@ -101,7 +111,7 @@ class RowKernel(MatmulKernel):
         def visit_tile(item: Item, _: None) -> None:
             group, part = item.group, jnp.int32(0)
             row, n = group.corner(item.in_group, plan.tile_m, tiles_n, plan.panel)
-            visit(Work(item.turn, group.number, part, row, _own_tile_n(plan, n), group.stop))
+            visit(Work(item.turn, group.number, part, row, self.in_cluster(n), group.stop))
 
         cluster, rows = lax.axis_index(GRID), plan.problem.m
         return for_each_item(sizes, rows, tiles_in, cluster, plan.clusters, visit_tile, None)
@@ -127,7 +137,7 @@ class RowKernel(MatmulKernel):
 
             registers.loop((m - first_row + (warps - 1)) // warps, fill_row, None)
 
-        block = _own_tile_n(plan, lax.axis_index(GRID))
+        block = self.in_cluster(lax.axis_index(GRID))
         warpgroup = block * plan.epilogue_warpgroups + lax.axis_index(WARPGROUP) - 1
         first_row = start + warpgroup * WARPS_PER_WARPGROUP
         registers.per_thread(in_thread, out, first_row, value, writes=[out])
@@ -137,8 +147,7 @@ class RowKernel(MatmulKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class GradientKernel(MatmulKernel):
-    plan: Tiles
+class GradientKernel(GroupedKernel):
     name: str = "pallas_ragged_dot_weight_gradient"
 
     def for_each_tile(self, inputs: Inputs[Ref], visit: Visit) -> None:
@@ -155,7 +164,7 @@ class GradientKernel(MatmulKernel):
             steps = lax.max(group.row_tiles(plan.tile_k), jnp.int32(1))
             filler = lax.select(item.invalid, jnp.int32(-1), zero)  # With all bits set, it is NaN.
             span = Span(group.start, group.stop, steps, steps_before, filler)
-            row, n = m * plan.tile_m, _own_tile_n(plan, n)
+            row, n = m * plan.tile_m, self.in_cluster(n)
             visit(Work(item.turn, group.number, zero, row, n, span=span))
             # The slot and its parity repeat every 2 × stages steps.
             return divide(steps_before + steps, 2 * plan.stages)[1]
@@ -186,8 +195,16 @@ class RowTiles(Tiles):
 
     @property
     def mean_rows(self) -> float:
-        multiple = tcgen05_plan.ROWS_MULTIPLE * self.blocks
-        return multiple * self.grouped.row_tiles(multiple) / self.grouped.row_tiles(self.tile_m)
+        return self._mean_rows_in_multiples_of(tcgen05_plan.ROWS_MULTIPLE * self.blocks)
+
+    @property
+    def mean_stage_bytes(self) -> float:
+        rows = self._mean_rows_in_multiples_of(self.box_heights[0] * self.blocks)
+        return self.stage_bytes - self.operands[0].tile_bytes * (1 - rows / self.tile_m)
+
+    def _mean_rows_in_multiples_of(self, multiple: int) -> float:
+        rows = multiple * self.grouped.row_tiles(multiple)
+        return min(self.tile_m, rows / self.grouped.row_tiles(self.tile_m))
 
     @property
     def clusters(self) -> int:
