@@ -28,7 +28,7 @@ LAYERS = {
     "pallas_kernels": [
         "hardware files indexing sharding code_hash",
         "_jax dtypes tuning",
-        "ptxas search",
+        "ptxas search eager",
         "launch op",
         "thread hopper",
         "attention reduction",

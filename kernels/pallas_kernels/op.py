@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import _jax, hardware, tuning
+from pallas_kernels import _jax, eager, hardware, tuning
 from pallas_kernels.code_hash import code_hash
 from pallas_kernels.hardware import Card
 from pallas_kernels.search import Kernel, Plan, search
@@ -72,7 +72,8 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
         return self.plans(problem, card, vars(chosen))[0]
 
     def run(self, plan: P, *operands: Any) -> Any:
-        return self.kernel_of(plan).execute(plan, *operands)
+        with _jax.without_garbage_collection():
+            return self.kernel_of(plan).execute(plan, *operands)
 
     def checked(self, config: C | None) -> C:
         """Refuses another op's config. For None, returns a config that sets no field."""
@@ -163,8 +164,11 @@ def public[Function: Callable[..., Any]](
     sequences: Collection[str] = (),
     forward_mode: bool = False,
     on_a_mesh: Callable[..., Any] | None = None,
+    needs_values: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Decorates an op's function, so that it takes sharded arrays and any promotion setting.
+
+    Outside `jit`, the function runs as a cached program, so it sees its arrays as tracers.
 
     Args:
       rule: Says how a call may be split over devices. It takes the function's arguments by name,
@@ -176,22 +180,22 @@ def public[Function: Callable[..., Any]](
         promotion.
       on_a_mesh: Replaces the function under a mesh. It is for an op that must first rearrange its
         whole arguments, and then call another `public` function.
+      needs_values: Takes the arguments by name, and says whether the function must see the values
+        of this call's arrays, as it must to refuse them. It is asked only outside `jit`.
     """
 
     def decorate(op: Function) -> Function:
         signature = inspect.signature(op)
 
         @functools.wraps(op)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def on_any_mesh(*args: Any, **kwargs: Any) -> Any:
             mesh, strict = _mesh((args, kwargs)), _jax.promotion_is_strict()
             if mesh is None and not strict:
                 return op(*args, **kwargs)
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
+            fixed = _by_name(signature, args, kwargs)
             if mesh is not None and on_a_mesh:
                 with _jax.lenient_promotion():
-                    return on_a_mesh(**bound.arguments)
-            fixed = dict(bound.arguments)
+                    return on_a_mesh(**fixed)
             fixed |= {name: tuple(x) for name in sequences if isinstance(x := fixed[name], list)}
             several = (*tuples, *sequences)
             given = {x: _arrays(fixed.pop(x), x in several) for x in (*arrays, *several)}
@@ -203,6 +207,17 @@ def public[Function: Callable[..., Any]](
             if _hashable(call):
                 return _jitted_over_mesh(call, mesh, *leaves)
             return jax.jit(functools.partial(_over_mesh, call, mesh))(*leaves)
+
+        cached = eager.cached(on_any_mesh, (*arrays, *tuples, *sequences))
+
+        @functools.wraps(op)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            # A cached program would record no problem.
+            if _jax.is_tracing() or _recorded.get(None) is not None:
+                return on_any_mesh(*args, **kwargs)
+            if needs_values and needs_values(**_by_name(signature, args, kwargs)):
+                return on_any_mesh(*args, **kwargs)
+            return cached(*args, **kwargs)
 
         wrapped.__module__ = "pallas_kernels"  # A pickle then names only what is public.
         return cast(Function, wrapped)
@@ -223,6 +238,21 @@ def as_array(x: jax.typing.ArrayLike) -> jax.Array:
         return jnp.asarray(x)
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype))
     return jnp.asarray(np.clip(host, limits.min, limits.max))
+
+
+def may_be_negative(x: object) -> bool:
+    """Returns False only for an array of integers that this process can see to be at least 0."""
+    if not (isinstance(x, jax.Array) and x.dtype.kind in "iu" and x.is_fully_addressable):
+        return True
+    return bool(np.asarray(x).min(initial=0) < 0)
+
+
+def _by_name(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
 
 
 def _arrays(value: Any, several: bool = False) -> Any:

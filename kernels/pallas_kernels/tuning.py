@@ -9,7 +9,7 @@ import os
 import pathlib
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -120,6 +120,7 @@ OFF = "off"
 MAX_BYTES = 64 * 2**20
 
 _chosen = jax.make_user_context(None)
+_entries_stored = 0  # By this process.
 
 
 class CacheError(ValueError):
@@ -159,17 +160,24 @@ def tuning_cache(path: str | os.PathLike[str] | None) -> Iterator[None]:
 
 
 def cache_path() -> pathlib.Path | None:
-    folder = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    path = _chosen.value or os.environ.get(ENVIRONMENT_VARIABLE)
-    path = path or f"{folder}/pallas_kernels/tuning.json"
-    return None if path.lower() == OFF else pathlib.Path(os.path.expanduser(path))
+    return None if (name := _cache_name()) is None else pathlib.Path(name)
+
+
+def _cache_name() -> str | None:
+    name = _chosen.value or os.environ.get(ENVIRONMENT_VARIABLE)
+    name = name or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pallas_kernels/tuning.json"
+    return None if name.lower() == OFF else os.path.expanduser(name)
+
+
+def _file_version(path: str | pathlib.Path) -> tuple[int, ...]:
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size
 
 
 def read_cache(path: pathlib.Path) -> tuple[Entry, ...]:
     """The entries of a cache; none if the file is missing or empty."""
     try:
-        stat = path.stat()
-        return _parse(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
+        return _parse(path, _file_version(path))
     except FileNotFoundError:
         return ()
     except OSError as error:
@@ -207,6 +215,7 @@ def _entry(**fields: Any) -> Entry:
 
 def store_entry(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
     """Adds or replaces an entry. If the file was damaged, returns where it was moved to."""
+    global _entries_stored
     path = path.resolve()  # Writers that reach one file by different links share a lock.
     path.parent.mkdir(parents=True, exist_ok=True)
     moved_to = None
@@ -224,6 +233,7 @@ def store_entry(path: pathlib.Path, entry: Entry) -> pathlib.Path | None:
         listed = [dataclasses.asdict(entries[key]) for key in sorted(entries)]
         document = {"format": FORMAT, "entries": listed}
         files.write_atomically(path, json.dumps(document, indent=1) + "\n")
+        _entries_stored += 1
     return moved_to
 
 
@@ -252,6 +262,18 @@ def choose(tunable: Tunable, card: Card, given: Mapping[str, Any]) -> tuple[Conf
             message = f"{path} has a bad config for {tunable.kernel} {tunable.problem}: {error}"
             warnings.warn(message, TuningWarning, stacklevel=2)
     return tunable.complete(card, {}), "heuristic"
+
+
+def stored_version() -> Hashable:
+    """Returns a value that changes whenever the stored configs that `choose` reads may have."""
+    # Timestamps can be too coarse to show that this process has just stored an entry.
+    versions: list[Hashable] = [_entries_stored]
+    for path in filter(None, (_cache_name(), TABLE)):
+        try:
+            versions.append(_file_version(path))
+        except OSError as error:
+            versions.append(error.errno)
+    return tuple(versions)
 
 
 def entry_for(tunable: Tunable, card: Card, config: Config, time_ms: float) -> Entry:

@@ -23,13 +23,17 @@ from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
 from pallas_kernels.matmul.quantize import quantize
-from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.op import Call, may_be_negative, on_one_device, public
 from pallas_kernels.sharding import Rule
 
 type GroupSizes = ArrayLike | Sequence[ArrayLike]
 
 
-@public(arrays=["lhs", "rhs", "group_sizes"], on_a_mesh=lambda **given: _on_a_mesh(**given))
+@public(
+    arrays=["lhs", "rhs", "group_sizes"],
+    on_a_mesh=lambda **given: _on_a_mesh(**given),
+    needs_values=lambda group_sizes, **_: may_be_negative(group_sizes),
+)
 def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike | QuantizedWeights,
