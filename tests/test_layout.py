@@ -37,7 +37,7 @@ LAYERS = {
         "reference",
         "__init__",
     ],
-    "pallas_kernels._jax": ["__init__", "mosaic meshes", "emit"],
+    "pallas_kernels._jax": ["__init__", "mosaic meshes lowering", "emit"],
     "pallas_kernels.thread": ["__init__ registers", "instructions", "tiles tcgen05", "pipelines"],
     "pallas_kernels.hopper": ["__init__ smem", "warp_specialized"],
     "pallas_kernels.matmul": [

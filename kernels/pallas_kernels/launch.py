@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _jax, hardware, ptxas
+from pallas_kernels._jax import lowering
 from pallas_kernels.hardware import Card
 from pallas_kernels.indexing import divide
 
@@ -72,7 +73,7 @@ def launch(
             thread_name=WARPGROUP if warpgroups else None,
             kernel_name=name,
             interpret=INTERPRET if interpreted else None,
-            compiler_params=plgpu.CompilerParams(
+            compiler_params=lowering.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
             ),
         )

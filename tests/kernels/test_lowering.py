@@ -1,0 +1,90 @@
+"""Counts that keep tracing and lowering short, and proof that the caches change no code."""
+
+import gc
+
+import jax
+import pytest
+from jax._src.pallas.mosaic_gpu import lowering as pallas_lowering
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import pallas_kernels as pk
+from pallas_kernels._jax import lowering
+from support import spec
+
+
+def lowered(fn, *args):
+    """Returns the program's text, which holds each kernel's MLIR with its source lines."""
+    with pk.target("h100"):
+        traced = jax.jit(lambda *xs: fn(*xs)).trace(*args)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def calls_of(monkeypatch, name):
+    """Returns a list that grows with each call of a function of Pallas's lowering."""
+    calls, function = [], getattr(pallas_lowering, name)
+
+    def counting(*args, **kwargs):
+        calls.append(args)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(pallas_lowering, name, counting)
+    return calls
+
+
+@pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_more_layers_lower_no_more_kernels(monkeypatch, remat):
+    def layer(x, w):
+        heads = pk.matmul(pk.rms_norm(x), w).reshape(1, -1, 1, 64)
+        return pk.attention(heads, heads, heads, True).reshape(x.shape)
+
+    def loss(x, weights):
+        for w in weights:
+            x = (jax.checkpoint(lambda *xs: layer(*xs)) if remat else layer)(x, w)
+        return (x * x).sum()
+
+    kernels, counts = calls_of(monkeypatch, "lower_jaxpr_to_module"), []
+    for layers in (1, 3):
+        lowered(jax.value_and_grad(loss, (0, 1)), spec((128, 64)), [spec((64, 64))] * layers)
+        counts.append(len(kernels) - sum(counts))
+    assert 0 < counts[0] == counts[1] <= 8
+
+
+WEIGHTS = jax.eval_shape(pk.quantize, spec((512, 256)))
+PROGRAMS = {
+    "matmul": (lambda a, b: pk.matmul(a, b, residual=a), spec((1024, 1024)), spec((1024, 1024))),
+    "quantised": (pk.matmul, spec((37, 512)), WEIGHTS),
+    "conv2d": (pk.conv2d, spec((8, 16, 16, 64)), spec((3, 3, 64, 64))),
+    "attention": (jax.grad(lambda x: pk.attention(x, x, x, True).sum()), spec((1, 512, 2, 64))),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["matmul", *(pytest.param(x, marks=pytest.mark.slow) for x in list(PROGRAMS)[1:])]
+)
+def test_the_caches_save_work_and_change_no_code(monkeypatch, name):
+    moves, texts, counts = calls_of(monkeypatch, "_commute_transform"), [], []
+    for replacements in ([], lowering._REPLACEMENTS, lowering._REPLACEMENTS):
+        monkeypatch.setattr(lowering, "_REPLACEMENTS", replacements)
+        texts.append(lowered(*PROGRAMS[name]))
+        counts.append(len(moves) - sum(counts))
+    assert len(set(texts)) == 1
+    assert counts[2] < counts[0] / 2
+
+
+def test_another_kernel_is_lowered_by_jax_as_it_is():
+    def jax_is_untouched():
+        return gc.isenabled() and all(
+            getattr(owner, name) is usual for owner, name, usual, _ in lowering._REPLACEMENTS
+        )
+
+    def kernel(params):
+        def body(out):
+            plgpu.inline_mgpu()(lambda _: untouched.append(jax_is_untouched()))()
+
+        lane = params(lowering_semantics=plgpu.LoweringSemantics.Lane)
+        return plgpu.kernel(body, out_type=spec((128,)), compiler_params=lane)
+
+    untouched = []
+    for params in (plgpu.CompilerParams, lowering.CompilerParams, plgpu.CompilerParams):
+        lowered(kernel(params))
+    assert untouched == [True, False, True]
