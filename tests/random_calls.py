@@ -113,6 +113,80 @@ def matmul(rng, seed):
         assert_close(got, expected, tolerance, 1 + shift, errors(index))
 
 
+def fusions(rng, seed):
+    """A public fusion around a matmul. Half of the calls have the one row that a prologue takes."""
+    name = ["gated_matmul", "mlp", "norm_matmul", "gated_matmul", "swiglu_matmul"][seed % 5]
+    storage = rng.choice(["dense", "dense", "int8", "packed", "int4"])
+    dtype = rng.choice(FLOATS if storage == "dense" else FLOATS[:2])
+    m = rng.choice([1, size(rng, 200)])
+    k = 64 * rng.randint(2, 6) if storage == "int4" or rng.random() < 0.7 else 8 + size(rng, 400)
+    n = 64 * rng.randint(1, 3) if storage == "int4" or rng.random() < 0.6 else size(rng, 200)
+    gated = name == "gated_matmul" or (name == "mlp" and rng.random() < 0.5)
+    norms = {"norm_matmul": ["rms", "layer"], "swiglu_matmul": [None]}
+    norm = rng.choice(norms.get(name, [None, "rms", "layer"]))
+    activation = None if name == "swiglu_matmul" else rng.choice(["silu", "gelu", None])
+    transpose_b = storage in ("dense", "int8") and rng.random() < 0.4
+    has_bias, gradients, mapped = rng.random() < 0.5, rng.random() < 0.25, rng.random() < 0.15
+    yield (
+        f"{name} {m}x{n}x{k} {dtype} {storage} {norm=} {activation} {gated=} {transpose_b=} "
+        f"{has_bias=} {gradients=} {mapped=}"
+    )
+
+    def matrix(seed, rows, columns):
+        """Returns the weights as a kernel takes them, and their values."""
+        w = normal(seed, (rows, columns), dtype) / math.sqrt(rows)
+        if storage == "int8":  # These have no scales, so most are 0 to keep the results small.
+            w = jnp.round(w * math.sqrt(rows) / 4).astype("int8")
+        if storage in ("dense", "int8"):
+            return w.T if transpose_b else w, wide(w)
+        packed = (
+            pk.quantize(w, dtype="int4", group_size=64) if storage == "int4" else pk.quantize(w)
+        )
+        return packed, wide(packed.dequantize())
+
+    columns = 2 * n if gated else n
+    x = normal(seed, (*[2] * mapped, m, 2 * k if name == "swiglu_matmul" else k), dtype)
+    (up, up_values), (down, down_values) = matrix(seed + 1, k, columns), matrix(seed + 2, n, k)
+    vectors = [normal(seed + 3 + i, (length,), dtype) for i, length in enumerate([k, k, columns])]
+    trained = [up, down] if storage == "dense" else []
+
+    def ours(x, scale, shift, bias, *trained):
+        (first, second), bias = trained or (up, down), bias if has_bias else None
+        given = {None: None, "rms": pk.RMSNorm(scale), "layer": pk.LayerNorm(scale, shift)}[norm]
+        if name == "swiglu_matmul":
+            return pk.swiglu_matmul(x, first, bias=bias, transpose_b=transpose_b)
+        options = {"norm": given, "activation": activation, "transpose_b": transpose_b}
+        if name == "mlp":
+            return pk.mlp(x, first, second, bias, residual=x, gated=gated, **options)
+        return getattr(pk, name)(x, w=first, bias=bias, **options)
+
+    def plain(x, scale, shift, bias, *trained):
+        first, second = [w.T if transpose_b else w for w in trained] or (up_values, down_values)
+        act = getattr(jax.nn, activation) if activation else lambda y: y
+        y = jax.nn.silu(x[:, :k]) * x[:, k:] if name == "swiglu_matmul" else x
+        if norm:
+            y = y - y.mean(axis=1, keepdims=True) if norm == "layer" else y
+            y = y / jnp.sqrt((y * y).mean(axis=1, keepdims=True) + 1e-6) * scale
+            y = y + shift if norm == "layer" else y
+        y = y @ first + bias * has_bias
+        y = act(y[:, :n]) * y[:, n:] if gated else act(y)
+        return y @ second + x if name == "mlp" else y
+
+    def results(fn, *arrays):
+        fn = jax.vmap(fn, (0, *[None] * (len(arrays) - 1))) if mapped else fn
+        return random_rows.with_gradients(fn)(*arrays) if gradients else [fn(*arrays)]
+
+    widened = [wide(array) for array in (x, *vectors, *trained)]
+    with jax.enable_x64():
+        want = [*map(np.asarray, jax.jit(functools.partial(results, plain))(*widened))]
+    errors = rounding_of(functools.partial(results, plain), *widened)
+    outputs = jax.jit(functools.partial(results, ours))(x, *vectors, *trained)
+    # The rows that go into each matmul are rounded, and so is the result.
+    tolerance = max(float(jnp.finfo(dtype).eps), 2**-10) * (4 if gradients else 2)
+    for index, (got, expected) in enumerate(zip(outputs, want, strict=True)):
+        assert_close(got, expected, tolerance, 1, errors(index))
+
+
 def conv(rng, seed):
     side = rng.choice([2, 4, 9])
     problem = conv_problem.Problem(
@@ -203,7 +277,13 @@ def rows(rng, seed):
     random_rows.check(name, fn, args, run=lambda fn, *args: fn(*args), gradients=gradients)
 
 
-FAMILIES = {"matmul": matmul, "conv": conv, "attention": attention, "rows": rows}
+FAMILIES = {
+    "matmul": matmul,
+    "conv": conv,
+    "attention": attention,
+    "rows": rows,
+    "fusions": fusions,
+}
 # A card of each generation but Hopper.
 OTHER_CARDS = ("a100", "a10", "l4", "b200", "rtx5090")
 

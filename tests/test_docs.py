@@ -12,7 +12,17 @@ from support import ROOT, interprets_register_operands
 
 @interprets_register_operands
 @pytest.mark.parametrize(
-    "page", ["matmul", "reductions", "attention", "conv", "quantized", "training", "generations"]
+    "page",
+    [
+        "matmul",
+        "reductions",
+        "attention",
+        "conv",
+        "quantized",
+        "training",
+        "generations",
+        "fusions",
+    ],
 )
 @pytest.mark.slow
 def test_the_first_example_of_a_kernel_page_runs(page):

@@ -26,6 +26,9 @@ SLOW = {
     ("h100", "elementwise", "shard_map"),
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),
+    ("xla", "mlp", "explicit"),
+    ("h100", "norm_matmul", "explicit"),
+    ("h100", "append_kv_cache", "shard_map"),
     ("cards", "layer_norm", "auto"),
 }
 # The interpreter is slow, and what is special to it is the same for every op.

@@ -92,6 +92,7 @@ def test_a_training_step_gives_each_of_its_kernels_once():
         BF16(64, 128, 128, transpose_b=True, derivative="gelu"),
         BF16(128, 64, 128, transpose_a=True, column_sums="bfloat16"),
         BF16(1, 128, 256, weights="packed", residual="bfloat16", prologue=prologue.SWIGLU),
+        BF16(64, 256, 128, bias=True, activation="silu", gated=True, saves_linear=True),
         geometry.Problem(ops.norm_backward(True), 16, 256, "bfloat16", matrices=3),
     ],
     ids=lambda problem: problem.key,
