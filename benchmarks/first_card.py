@@ -31,10 +31,10 @@ STEPS = {
     "1": [
         Job("smoke", 3, runs.smoke),
         Job("clocks", 2, runs.both_clocks),
-        Job("attention", 4, runs.headlines_of("attention")),
-        Job("reduction", 5, runs.headlines_of("reduction")),
-        Job("quantized", 5, runs.headlines_of("quantized", "moe")),
-        Job("matmul", 10, runs.headlines_of("matmul")),  # Last, to get all the time that is left.
+        Job("attention", 5, runs.headlines_of("attention")),
+        Job("reduction", 4, runs.headlines_of("reduction")),
+        Job("quantized", 6, runs.headlines_of("quantized", "moe", "gated")),
+        Job("matmul", 9, runs.headlines_of("matmul")),  # Last, to get all the time that is left.
         Job("worst", 0, runs.name_the_worst),
     ],
     "2": [

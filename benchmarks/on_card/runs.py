@@ -15,7 +15,7 @@ from pallas_bench.suites.headlines import HEADLINES, Headline
 from pallas_kernels import tuning
 from pallas_kernels.files import write_atomically
 
-KERNEL_SUITES = "matmul", "attention", "reduction", "quantized", "moe"
+KERNEL_SUITES = "matmul", "attention", "reduction", "quantized", "moe", "gated"
 KERNELS = {headline.case: headline for headline in HEADLINES if headline.suite in KERNEL_SUITES}
 MODELS = [headline for headline in HEADLINES if headline.case not in KERNELS]
 # More problems would leave each too little time to try anything but its default.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from published import best_times
 from published.best_times import Times
-from published.problems import Attention, Matmul, Problem
+from published.problems import Attention, Gated, Matmul, Problem
 
 
 class Figure(NamedTuple):
@@ -55,6 +55,11 @@ IN_THE_DATA: dict[str, tuple[Callable[[], Times], Problem]] = {
         lambda: best_times.attention("h100", False),
         _causal_attention(16, 128),
     ),
+    "Causal attention, 8 heads of 256": (
+        lambda: best_times.attention("h100", False),
+        _causal_attention(8, 256),
+    ),
+    "Gated bf16, 25600×1536×384": (lambda: best_times.gated("h100"), Gated(25600, 1536, 384)),
 }
 
 

@@ -107,6 +107,11 @@ SUITES = {
         cases_module="moe.suite",
         plots_module="matmul.plots",
     ),
+    "gated": Suite(
+        about="matmuls with a gate, as in SwiGLU, in bf16 and with int4 weights",
+        cases_module="gated",
+        plots_module="matmul.plots",
+    ),
     "reduction": Suite(
         about="sums, softmax, norms and cross entropy, forward and backward, across widths",
         cases_module="reduction.suite",

@@ -41,6 +41,7 @@ PROBLEMS = {
         Problem(1, 8192, 8192, 32, 8, 128, causal=True),
         Problem(16, 1024, 1024, 12, 12, 64, causal=True),  # GPT-2
         Problem(4, 4096, 4096, 16, 16, 64, dtype="float16"),
+        Problem(4, 4096, 4096, 8, 8, 256, causal=True),
         Problem(4, 3001, 3001, 16, 16, 128, causal=True),
         Problem(16, 4096, 77, 10, 10, 64, dtype="float16"),  # An image attends to its caption.
         Problem(2, 8192, 8192, 16, 16, 128, causal=True, window=(1023, 0)),

@@ -32,6 +32,7 @@ def _int8(packed: bool, m: int, n: int) -> Headline:
 
 _TF32_CASE = "f32_matmul_m=1024,n=1024,k=1024,stages=4,tile_m=64,tile_n=128"
 _ATTENTION = "bf16_4x4096x4096x16x16x128_causal"
+_WIDE_HEADS = "bf16_4x4096x4096x8x8x256_causal"
 _FP8 = "f8_f8_blocks_deepseek_v3_out_m=4096"
 TF32 = Headline("tf32, 1024³", "matmul", _TF32_CASE, "tflops", "pallas_auto")
 KERNEL_HEADLINES = [
@@ -53,6 +54,9 @@ KERNEL_HEADLINES = [
     Headline("bf16×int4, 16×28672×4096", "quantized", "bf16_i4_llama3_8b_gate_up_m=16", "gbps"),
     Headline("FP8 with block scales, 4096×7168×16384", "quantized", _FP8, "tflops"),
     Headline("Grouped bf16, 8192×7168×2048/16", "moe", "bf16_deepseek_v3_down_m=8192", "tflops"),
+    Headline("Gated bf16, 25600×1536×384", "gated", "bf16_short_k_m=25600", "tflops"),
+    Headline("Gated bf16×int4, 16×14336×4096", "gated", "bf16_i4_llama3_8b_m=16", "gbps"),
+    Headline("Causal attention, 8 heads of 256", "attention", f"forward_{_WIDE_HEADS}", "tflops"),
 ]
 HEADLINES = [
     *KERNEL_HEADLINES,

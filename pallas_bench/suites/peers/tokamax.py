@@ -36,6 +36,13 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.A
     return tokamax.dot_product_attention(q, k, v, implementation="mosaic", **options)
 
 
+def gated_linear_unit(x: jax.Array, weights: jax.Array) -> jax.Array:
+    """Computes SwiGLU, with weights of shape (k, 2, n)."""
+    import tokamax
+
+    return tokamax.gated_linear_unit(x, weights, activation=jax.nn.silu, implementation="mosaic")
+
+
 def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:
     """Computes a layer norm, or an RMS norm if there is no bias."""
     import tokamax

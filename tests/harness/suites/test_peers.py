@@ -57,6 +57,15 @@ def test_tokamax_rows_compile_to_its_mosaic_kernels(suite, name):
 
 
 @pytest.mark.compiles
+def test_tokamaxs_gated_row_is_one_kernel_with_no_copy_of_the_weights():
+    pytest.importorskip("tokamax")
+    case = load(Origin("gated"), Options())["bf16_short_k_m=25600"]
+    impl = impl_named(case, "tokamax")
+    program = compiler.compile_for(H100, impl.fn, *jax.eval_shape(impl.prepare, *case.inputs))
+    assert program.kernels and launches.count(program.hlo).launches == 1
+
+
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "bf16_i4", "bf16_input_gradient"])
 def test_tokamaxs_grouped_row_is_not_charged_for_a_copy_of_the_weights(kind):

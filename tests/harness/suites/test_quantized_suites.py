@@ -1,4 +1,4 @@
-"""The cases of `quantized` and `moe`, and the new types of `sweep`."""
+"""The cases of `quantized`, `moe` and `gated`, and the new types of `sweep`."""
 
 import dataclasses
 
@@ -15,6 +15,7 @@ from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.results import Row
 from pallas_bench.suites import flags
+from pallas_bench.suites.gated import gated_case
 from pallas_bench.suites.model_kernels.fused_matmul import fused_matmul_case
 from pallas_bench.suites.moe import suite as moe
 from pallas_bench.suites.moe.case import grouped_case
@@ -71,6 +72,28 @@ def test_xlas_two_ways_agree_with_the_reference_where_groups_are_empty(type_name
     case = grouped(type_name, gradient)
     assert case.extra["empty_groups"] > 0
     assert problem_of_row(case, "xla") is problem_of_row(case, "xla_ragged_dot") is None
+
+
+@pytest.mark.parametrize("type_name", ["bf16", "bf16_i4"])
+def test_a_gated_cases_rows_are_right_and_one_that_swaps_the_halves_is_wrong(type_name):
+    def swapped(x, w):
+        up, gate = jnp.split(x @ w.dequantize(x.dtype), 2, axis=-1)
+        return jax.nn.silu(gate) * up
+
+    case = gated_case("gated", type_name, problem_of(type_name, 16, 128, 256))
+    names = [impl.name for impl in case.impls if impl.name != "tokamax"]
+    case = dataclasses.replace(case, impls=[*case.impls, pb.Impl("swapped", swapped)])
+    with pk.target("xla"):
+        assert [problem_of_row(case, name) for name in names] == [None] * len(names)
+    assert "relative error" in problem_of_row(case, "swapped")
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_the_gated_suites_kernels_are_right_at_their_full_size_configs(tmp_path):
+    rows = pb.run(suite=["gated"], impls=["pallas"], device="cpu", logdir=tmp_path)
+    checked = [(row.status, row.checked_on) for row in rows if row.stands_in_for]
+    assert checked == [("ok", "emulator")] * 2 and not any(row.failed for row in rows)
 
 
 def test_a_kernel_that_ignores_zero_points_is_wrong():
