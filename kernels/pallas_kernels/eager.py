@@ -6,6 +6,7 @@ by the arrays' shapes, types and shardings, and by JAX's settings, which include
 other arguments, and the version of the tuned configs, are added to its key here.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -90,7 +91,8 @@ def _places(
     operands: list[int] = []
     for name in filter(arguments.__contains__, array_names):
         own = jax.tree.leaves(arguments[name])
-        # An op checks host arrays and lists by value, before they are narrowed to 32 bits.
+        # An op checks a host array or a long list by value, before JAX narrows it to 32 bits.
+        # A number, or a pair of them, is an input, so that a new value needs no new program.
         numbers = (int, float) if len(own) <= 2 else ()
         if not all(_is_array(types[index]) or types[index] in numbers for index in own):
             return None
@@ -116,7 +118,7 @@ def _is_array(kind: type) -> bool:
 
 def _is_plain(kind: type) -> bool:
     """Whether values of this type never change: numbers, strings, dtypes and the ops' configs."""
-    is_config = kind.__module__.startswith("pallas_kernels.") and kind.__name__.endswith("Config")
+    is_config = kind.__module__.startswith("pallas_kernels.") and dataclasses.is_dataclass(kind)
     return is_config or issubclass(kind, _PLAIN_TYPES)
 
 

@@ -72,8 +72,7 @@ class Op[Problem: Keyed, C: Config, P: Plan]:
         return self.plans(problem, card, vars(chosen))[0]
 
     def run(self, plan: P, *operands: Any) -> Any:
-        with _jax.without_garbage_collection():
-            return self.kernel_of(plan).execute(plan, *operands)
+        return self.kernel_of(plan).execute(plan, *operands)
 
     def checked(self, config: C | None) -> C:
         """Refuses another op's config. For None, returns a config that sets no field."""

@@ -15,7 +15,6 @@ import pathlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from pallas_kernels import _jax
 from pallas_kernels.hardware import Card
 from pallas_kernels.tuning import Config, ConfigError, Prediction, fields_of
 
@@ -269,7 +268,6 @@ class Kernel[Problem, C: Config, P: Plan](abc.ABC):
 
 
 @functools.lru_cache(maxsize=4096)
-@_jax.without_garbage_collection()
 def search[Problem, C: Config, P: Plan](
     kernel: Kernel[Problem, C, P], problem: Problem, card: Card, given: C
 ) -> list[P]:

@@ -153,7 +153,8 @@ def tuning_cache(path: str | os.PathLike[str] | None) -> Iterator[None]:
     """Takes tuned configs from this file, or from no file if it is None or "off".
 
     Outside this context the file is `$PALLAS_KERNELS_TUNING_CACHE`, or else
-    `~/.cache/pallas_kernels/tuning.json`. It is read when a kernel is traced.
+    `~/.cache/pallas_kernels/tuning.json`. It is read when a kernel is traced. A call outside `jit`
+    sees any later change to it.
     """
     with _chosen(OFF if path is None else os.fspath(path)):
         yield
@@ -268,7 +269,7 @@ def stored_version() -> Hashable:
     """Returns a value that changes whenever the stored configs that `choose` reads may have."""
     # Timestamps can be too coarse to show that this process has just stored an entry.
     versions: list[Hashable] = [_entries_stored]
-    for path in filter(None, (_cache_name(), TABLE)):
+    for path in filter(None, (_cache_name(), os.fspath(TABLE))):
         try:
             versions.append(_file_version(path))
         except OSError as error:

@@ -1,7 +1,5 @@
 """Counts that keep tracing and lowering short, and proof that the caches change no code."""
 
-import gc
-
 import jax
 import pytest
 from jax._src.pallas.mosaic_gpu import lowering as pallas_lowering
@@ -12,23 +10,22 @@ from pallas_kernels._jax import lowering
 from support import spec
 
 
-def lowered(fn, *args):
-    """Returns the program's text, which holds each kernel's MLIR with its source lines."""
+def lower(fn, *args):
     with pk.target("h100"):
         traced = jax.jit(lambda *xs: fn(*xs)).trace(*args)
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
+        traced.lower(lowering_platforms=("cuda",))
 
 
-def calls_of(monkeypatch, name):
-    """Returns a list that grows with each call of a function of Pallas's lowering."""
-    calls, function = [], getattr(pallas_lowering, name)
+def results_of(monkeypatch, name):
+    """Returns a list that gets the result of each call of a function of Pallas's lowering."""
+    results, function = [], getattr(pallas_lowering, name)
 
     def counting(*args, **kwargs):
-        calls.append(args)
-        return function(*args, **kwargs)
+        results.append(function(*args, **kwargs))
+        return results[-1]
 
     monkeypatch.setattr(pallas_lowering, name, counting)
-    return calls
+    return results
 
 
 @pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -42,11 +39,17 @@ def test_more_layers_lower_no_more_kernels(monkeypatch, remat):
             x = (jax.checkpoint(lambda *xs: layer(*xs)) if remat else layer)(x, w)
         return (x * x).sum()
 
-    kernels, counts = calls_of(monkeypatch, "lower_jaxpr_to_module"), []
+    kernels, counts = results_of(monkeypatch, "lower_jaxpr_to_module"), []
     for layers in (1, 3):
-        lowered(jax.value_and_grad(loss, (0, 1)), spec((128, 64)), [spec((64, 64))] * layers)
+        lower(jax.value_and_grad(loss, (0, 1)), spec((128, 64)), [spec((64, 64))] * layers)
         counts.append(len(kernels) - sum(counts))
     assert 0 < counts[0] == counts[1] <= 8
+
+
+def with_source_lines(kernel):
+    """Returns a kernel's MLIR, less the first line, where JAX numbers the kernels."""
+    text = kernel.module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
+    return text.partition("\n")[2]
 
 
 WEIGHTS = jax.eval_shape(pk.quantize, spec((512, 256)))
@@ -62,18 +65,22 @@ PROGRAMS = {
     "name", ["matmul", *(pytest.param(x, marks=pytest.mark.slow) for x in list(PROGRAMS)[1:])]
 )
 def test_the_caches_save_work_and_change_no_code(monkeypatch, name):
-    moves, texts, counts = calls_of(monkeypatch, "_commute_transform"), [], []
+    moves, counts = results_of(monkeypatch, "_commute_transform"), []
+    kernels, texts = results_of(monkeypatch, "lower_jaxpr_to_module"), set()
     for replacements in ([], lowering._REPLACEMENTS, lowering._REPLACEMENTS):
         monkeypatch.setattr(lowering, "_REPLACEMENTS", replacements)
-        texts.append(lowered(*PROGRAMS[name]))
+        lower(*PROGRAMS[name])
+        texts.add(tuple(map(with_source_lines, kernels)))
+        kernels.clear()
         counts.append(len(moves) - sum(counts))
-    assert len(set(texts)) == 1
+    assert len(texts) == 1
+    assert texts.pop()
     assert counts[2] < counts[0] / 2
 
 
 def test_another_kernel_is_lowered_by_jax_as_it_is():
     def jax_is_untouched():
-        return gc.isenabled() and all(
+        return all(
             getattr(owner, name) is usual for owner, name, usual, _ in lowering._REPLACEMENTS
         )
 
@@ -86,5 +93,5 @@ def test_another_kernel_is_lowered_by_jax_as_it_is():
 
     untouched = []
     for params in (plgpu.CompilerParams, lowering.CompilerParams, plgpu.CompilerParams):
-        lowered(kernel(params))
+        lower(kernel(params))
     assert untouched == [True, False, True]

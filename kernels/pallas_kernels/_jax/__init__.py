@@ -1,9 +1,9 @@
 """Every use of the private parts of JAX, Mosaic GPU and MLIR. Look here when a new JAX breaks us.
 
-    mosaic   What a Pallas kernel needs and Pallas cannot express, and the type of a ref
-    lowering Caches that Mosaic uses while it lowers one of our kernels
-    emit     The MLIR behind the `thread` package
-    meshes   Two JAX primitives: one for sharded calls, and one that shields a kernel's lowering
+    mosaic    What a Pallas kernel needs and Pallas cannot express, and the type of a ref
+    lowering  Caches that Mosaic uses while it lowers one of our kernels
+    emit      The MLIR behind the `thread` package
+    meshes    Two JAX primitives: one for sharded calls, and one that shields a kernel's lowering
 
 `meshes` needs the most from JAX, so it is imported on first use. If it breaks, the library still
 imports, and compiled calls under JAX's default settings still work outside a mesh.
@@ -12,7 +12,6 @@ This file has what the library needs of JAX's global settings and state.
 """
 
 import contextlib
-import gc
 import os
 from collections.abc import Iterator
 
@@ -55,21 +54,6 @@ def promotion_is_strict() -> bool:
 def is_tracing() -> bool:
     """Returns whether any of JAX's transformations, such as `jit` or `grad`, is under way."""
     return not core.trace_state_clean()
-
-
-@contextlib.contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """Pauses Python's collector of cycles, for work that makes many objects and frees most.
-
-    Such work sets off full collections, each of which visits all that JAX has imported and traced.
-    """
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def mosaic_has_lowered_a_kernel() -> bool:

@@ -17,8 +17,6 @@ from jax.experimental.mosaic.gpu import FragmentedArray, TiledLayout
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels._jax import without_garbage_collection
-
 type Function = Callable[..., Any]
 
 _MOST_RESULTS = 4096  # For each function.
@@ -99,7 +97,7 @@ def _noticing_our_kernels(lower: Function) -> Function:
     def noticing(*args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(x, CompilerParams) for x in args):
             return lower(*args, **kwargs)
-        with _remembering(), without_garbage_collection():
+        with _remembering():
             return lower(*args, **kwargs)
 
     return noticing
