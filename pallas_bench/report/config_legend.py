@@ -39,6 +39,7 @@ MATMUL_TERMS = (
     Term(TILE, "tile_m"),
     Term(STAGES, "stages"),
     Term("w warps along m x n", "warps_m"),
+    Term("a third count is warps along k", "warps_k", unless=(1,)),
     Term("tma loads by TMA", "tma"),
     PINGPONG,
     Term("k/ split-K", "split_k", unless=(1,)),

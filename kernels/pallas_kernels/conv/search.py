@@ -125,7 +125,9 @@ class MmaSync(OnMatmul[Problem, ConvConfig, mma_sync_plan.Plan]):
         self, problem: Problem, card: Card, given: ConvConfig
     ) -> Iterator[mma_sync.Plan]:
         matmul = mma_sync.as_matmul(problem)
-        for tiles in MMA_SYNC.candidates(matmul, card, as_matmul_config(given)):
+        # A `ConvConfig` has neither of these fields.
+        fixed = dataclasses.replace(as_matmul_config(given), warps_k=1, persistent=False)
+        for tiles in MMA_SYNC.candidates(matmul, card, fixed):
             yield mma_sync.plan_of(problem, tiles)
 
     def variety(self, plan: mma_sync.Plan) -> Hashable:

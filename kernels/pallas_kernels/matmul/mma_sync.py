@@ -1,8 +1,8 @@
 """The matmul on `mma.sync`, which runs on every card from Ampere on.
 
-The schedule is that of CUTLASS's Ampere kernels. A block computes one `tile_m` by `tile_n` tile of
-the result, and then exits. Its 4 or 8 warps lie in a `warps_m` by `warps_n` grid over the tile.
-No warp has a special role: each one loads, multiplies and stores.
+The schedule is that of CUTLASS's Ampere kernels. A block computes a `tile_m` by `tile_n` tile of
+the result. Its 4 or 8 warps lie in a `warps_m` by `warps_n` grid over the tile. No warp has a
+special role: each one loads, multiplies and stores.
 
 1. Shared memory holds a ring of `stages` slots. A slot has a's tile and b's tile for `tile_k`
    values of k. The loads run `stages - 1` steps ahead of the multiplication. Either every thread
@@ -14,14 +14,23 @@ No warp has a special role: each one loads, multiplies and stores.
 4. The epilogue reuses the slots. A warp passes its sums through them, 16 rows at a time, so that
    its accesses to global memory are coalesced. Only `__syncwarp` orders that.
 
+Three options change this.
+
+- With `warps_k`, several warps have the same part of the tile, and each multiplies its own part of
+  every stage ("sliced k"). They add up their sums as those pass through the slots.
+- A `persistent` block takes tile after tile. It starts the next tile's first loads before its
+  epilogue, which then uses only the last slot.
+- In a gated matmul, a slot has two tiles of b, one from each half of its columns. A warp takes the
+  same columns of both, so that its epilogue has both factors of each result.
+
 The main loop is inline PTX inside a Pallas kernel. Pallas programs a whole warpgroup, and cannot
 spread warps over two dimensions. So the loop is written for one thread, in the small language of
 `thread/`: every function here that takes `Register`s runs in each thread, through `per_thread`.
 The loop's skeleton is `thread.pipelines.Pipeline`, and this file gives it the loads and the `mma`s.
 Pallas itself does the launch, finds the block's tile, and does the epilogue's arithmetic.
 
-A convolution runs this kernel with its own `Views` of the operands, and the grouped matmul calls
-`compute_tile` from a kernel of its own. `mma_sync_plan.py` has the sizes.
+A convolution runs this kernel with its own `Views` of the operands, and the grouped matmul uses
+`Block` from a kernel of its own. `mma_sync_plan.py` has the sizes.
 """
 
 from __future__ import annotations
@@ -95,7 +104,7 @@ def launch(
     if problem.prologue:
         arrays, prologue_vectors = arrays[: len(plan.sides)], arrays[len(plan.sides) :]
     result = jax.ShapeDtypeStruct(
-        (problem.batch * plan.split_k, problem.m, problem.n), plan.out_dtype
+        (problem.batch * plan.split_k, problem.m, plan.stored_n), plan.out_dtype
     )
     row_per_block = jax.ShapeDtypeStruct((plan.blocks, 1, problem.k), problem.dtype)
     out_type = Outputs(
@@ -120,7 +129,7 @@ def launch(
 
 
 def launch_options(plan: Plan) -> dict[str, Any]:
-    """Returns the keywords of `launch.launch` for any kernel that calls `compute_tile`."""
+    """Returns the keywords of `launch.launch` for any kernel that uses `Block`."""
     return {
         "card": plan.card,
         "warpgroups": plan.warps // 4,
@@ -173,7 +182,7 @@ class Inputs[T](NamedTuple):
 
 
 class Outputs[T](NamedTuple):
-    results: Sequence[T]  # Each is (batch × split_k, m, n).
+    results: Sequence[T]  # Each is (batch × split_k, m, stored_n).
     column_sums: T | None
     prologue_rows: T | None  # Each block's own copy of the row of a that the prologue computes.
 
@@ -193,24 +202,35 @@ def _kernel(
     outputs: Outputs[Ref],
     scratch: Scratch[Ref],
 ) -> None:
-    tile = plan.scheduler.work_tile(jnp.int32(0))
-    work = Work(tile.batch, tile.part, tile.m * plan.tile_m, tile.n * plan.tile_n)
-    operands = inputs.operands
+    operands, a_batch = inputs.operands, None
     if outputs.prologue_rows is not None:
-        block = lax.axis_index(GRID)
-        _run_prologue(plan, inputs, outputs.prologue_rows, block, scratch)
+        a_batch = lax.axis_index(GRID)
+        _run_prologue(plan, inputs, outputs.prologue_rows, a_batch, scratch)
         operands = operands._replace(a=outputs.prologue_rows)
-        work = work._replace(a_batch=block)
-    compute_tile(
-        plan,
-        work,
-        operands,
-        inputs.epilogue,
-        outputs.results,
-        scratch.buffer,
-        column_sums=outputs.column_sums,
-        views=views,
+    block = Block(
+        plan, operands, inputs.epilogue, outputs.results, scratch.buffer, outputs.column_sums, views
     )
+
+    def work_tile(index: jax.Array) -> Work[jax.Array]:
+        tile = plan.scheduler.work_tile(index)
+        row, column = tile.m * plan.tile_m, tile.n * plan.stored_tile_n
+        return Work(tile.batch, tile.part, row, column, a_batch=a_batch)
+
+    first = work_tile(jnp.int32(0))
+    if not plan.persistent:
+        block.compute_tile(first)
+        return
+
+    def one_tile(index: jax.Array, work: Work[jax.Array]) -> Work[jax.Array]:
+        sums = block.multiply(work)
+        following = work_tile(index + 1)
+        pl.when(index + 1 < count)(lambda: block.prefetch(following))
+        block.finish(work, sums)
+        return following
+
+    count = plan.scheduler.count()
+    block.prefetch(first)
+    lax.fori_loop(0, count, one_tile, first)
 
 
 class Work[T](NamedTuple):
@@ -220,7 +240,7 @@ class Work[T](NamedTuple):
       batch: The index of the matrix, in each array that has more than one.
       part: The index of the part of a split k.
       m: The tile's first row.
-      n: The tile's first column.
+      n: The tile's first column. If the kernel gates, that is within each half of b.
       m_end: If given, rows from here on are neither read nor written, and `m` may be any row.
       k_range: If given, only these values of k are summed. That needs `cp.async`, no split of k,
         and operands whose rows run along m and n.
@@ -236,45 +256,82 @@ class Work[T](NamedTuple):
     a_batch: T | None = None
 
 
-def compute_tile(
-    plan: Plan,
-    work: Work[jax.Array],
-    operands: Operands[Ref],
-    epilogue: Epilogue[Ref],
-    results: Sequence[Ref],
-    buffer: Ref,
-    column_sums: Ref | None = None,
-    views: Views | None = None,
-) -> None:
-    """Computes one tile and stores it. Every thread of the block calls this, at most once."""
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A block's refs, and the three phases of a tile. Every thread of the block runs each."""
 
-    def multiply(
-        work: Work[Register],
-        arrays: Operands[GlobalArray],
-        smem: Register,
-        column_sums_out: GlobalArray | None,
-    ) -> list[list[Register]]:
-        sums = MainLoop(plan, work, arrays, views).run(smem)
-        if column_sums_out is not None and column_sums is not None:
-            ColumnSums(plan, work).store(sums.columns, column_sums_out, column_sums.dtype.name)
-        return [jax.tree.leaves(sums.totals)]
+    plan: Plan
+    operands: Operands[Ref]
+    epilogue: Epilogue[Ref]
+    results: Sequence[Ref]
+    buffer: Ref
+    column_sums: Ref | None = None
+    views: Views | None = None
 
-    (sums,) = per_thread(
-        multiply,
-        work,
-        operands,
-        buffer,
-        column_sums,
-        results=[registers.Vector(plan.accumulator_registers)],
-        writes=[buffer, column_sums],
-    )
-    _run_epilogue(plan, work, sums, buffer, epilogue, results)
+    def compute_tile(self, work: Work[jax.Array]) -> None:
+        """Computes and stores the only tile of this block."""
+        self.prefetch(work)
+        self.finish(work, self.multiply(work))
+
+    def prefetch(self, work: Work[jax.Array]) -> None:
+        """Starts the loads of a tile's first stages."""
+
+        def in_thread(work: Work[Register], arrays: Operands[GlobalArray], smem: Register) -> None:
+            MainLoop(self.plan, work, arrays, self.views).prefetch(smem)
+
+        per_thread(in_thread, work, self.operands, self.buffer, writes=[self.buffer])
+
+    def multiply(self, work: Work[jax.Array]) -> jax.Array:
+        """Runs the main loop of a tile that has been prefetched, and returns each thread's sums."""
+        plan, column_sums = self.plan, self.column_sums
+
+        def in_thread(
+            work: Work[Register],
+            arrays: Operands[GlobalArray],
+            smem: Register,
+            column_sums_out: GlobalArray | None,
+        ) -> list[list[Register]]:
+            sums = MainLoop(plan, work, arrays, self.views).run(smem)
+            if column_sums_out is not None and column_sums is not None:
+                ColumnSums(plan, work).store(sums.columns, column_sums_out, column_sums.dtype.name)
+            return [jax.tree.leaves(sums.totals)]
+
+        (sums,) = per_thread(
+            in_thread,
+            work,
+            self.operands,
+            self.buffer,
+            column_sums,
+            results=[registers.Vector(plan.accumulator_registers)],
+            writes=[self.buffer, column_sums],
+        )
+        return sums
+
+    def finish(self, work: Work[jax.Array], sums: jax.Array) -> None:
+        """Applies the epilogue to a tile's sums, and stores the results."""
+        _run_epilogue(self.plan, work, sums, self.buffer, self.epilogue, self.results)
 
 
-def warp_corner(plan: Plan) -> tuple[Register, Register]:
-    """Returns the first row and the first column of this warp's part of the block's tile."""
+class WarpCorner(NamedTuple):
+    """Where a warp's part starts: in the block's tile, or in each of its halves, and in a stage."""
+
+    row: Register
+    column: Register
+    k: Register
+
+
+def warp_corner(plan: Plan) -> WarpCorner:
     warp = registers.thread() // WARP
-    return warp % plan.warps_m * plan.warp_m, warp // plan.warps_m % plan.warps_n * plan.warp_n
+    return WarpCorner(
+        row=warp % plan.warps_m * plan.warp_m,
+        column=warp // plan.warps_m % plan.warps_n * plan.stored_warp_n,
+        k=_place_along_k(plan) * plan.warp_k,
+    )
+
+
+def _place_along_k(plan: Plan) -> Register:
+    """Returns which of the `warps_k` warps with the same part of the tile this one is."""
+    return registers.thread() // (plan.threads // plan.warps_k) % plan.warps_k
 
 
 # The main loop.
@@ -293,6 +350,7 @@ class Sums(NamedTuple):
 
     Attributes:
       totals: `totals[i][j]` has this thread's four sums in the `i`th 16 rows and `j`th 8 columns.
+        The columns of a second half follow those of the first.
       columns: See `ColumnSums`.
       unscaled: See `ScaledSums`.
     """
@@ -311,13 +369,13 @@ class MainLoop:
     operands: Operands[GlobalArray]
     views: Views | None = None
 
+    def prefetch(self, smem: Register) -> None:
+        """Starts the first loads. `smem` is the address of the block's buffer."""
+        self._loader(smem).prefetch(self._steps())
+
     def run(self, smem: Register) -> Sums:
-        """Returns the warp's float32 sums. `smem` is the address of the block's buffer."""
+        """Returns the warp's float32 sums, after `prefetch`."""
         plan = self.plan
-        steps: Integer = plan.steps
-        if self.work.k_range:
-            first, end = self.work.k_range
-            steps = (end - first + (plan.tile_k - 1)) // plan.tile_k
         column_sums, scaled = ColumnSums(plan, self.work), self._scaled_sums
         pipeline = Pipeline(
             loader=self._loader(smem),
@@ -328,8 +386,14 @@ class MainLoop:
         )
         columns = column_sums.start()
         totals = scaled.start() if scaled else _filled(plan, registers.constant(0.0, "f32"))
-        sums = pipeline.run(steps, Sums(totals, columns))
+        sums = pipeline.run(self._steps(), Sums(totals, columns))
         return sums._replace(totals=scaled.finish(sums.totals)) if scaled else sums
+
+    def _steps(self) -> Integer:
+        if not self.work.k_range:
+            return self.plan.steps
+        first, end = self.work.k_range
+        return (end - first + (self.plan.tile_k - 1)) // self.plan.tile_k
 
     def _loader(self, smem: Register) -> Loader:
         """Returns what copies the tiles from global memory to the slots."""
@@ -341,14 +405,17 @@ class MainLoop:
         sources = []
         for index, matrix in enumerate(self._matrices()):
             array, outer = self.operands.staged[index], work.m if index == 0 else work.n
-            source = TileSource(
-                tile=plan.tiles[index],
-                matrix=matrix,
-                array=array,
-                batch=array.index(self._batch_of(array)),
-                corner=functools.partial(corner, plan.sides[index], outer),
-            )
-            sources.append(source)
+            for half, offset in enumerate(plan.tile_offsets[index]):
+                first = outer + half * plan.stored_n
+                source = TileSource(
+                    tile=plan.tiles[index],
+                    offset=offset,
+                    matrix=matrix,
+                    array=array,
+                    batch=array.index(self._batch_of(array)),
+                    corner=functools.partial(corner, plan.sides[index], first),
+                )
+                sources.append(source)
         barriers = smem + plan.slots_bytes
         loader = functools.partial(TmaLoader, barriers=barriers) if plan.tma else Loader
         return loader(
@@ -390,36 +457,39 @@ class MainLoop:
         """Loads a slice into registers, from the slot at that address."""
         plan, format, dtype = self.plan, self.plan.problem.format, self.plan.problem.dtype
         (a_side, b_side), (a_tile, b_tile) = plan.sides[:2], plan.tiles[:2]
-        warp_row, warp_column = warp_corner(plan)
+        warp = warp_corner(plan)
         a_k, b_k = format.mma_slice(dtype, index)
 
-        a_reader = FragmentReader(a_tile, a_side.k_major, warp_row, left=True)
+        a_reader = FragmentReader(a_tile, a_side.k_major, warp.row, left=True, first_k=warp.k)
         a = [a_reader.load(slot, row, a_k) for row in range(0, plan.warp_m, MMA_M)]
 
-        read_scales = functools.partial(self._read_scales, slot + a_tile.bytes + b_tile.bytes)
+        read_scales = functools.partial(self._read_scales, slot)
         scales = format.mma_scales(dtype, index, read_scales, previous.scales if previous else None)
 
         if b_k is None:  # The packed words of the previous slice hold this one too.
             assert previous is not None
             return Slice(a, previous.b, scales)
-        per_word = b_side.per_word[0]
-        b_reader = FragmentReader(b_tile, b_side.k_major, warp_column // per_word, left=False)
+        along_n, along_k = b_side.per_word
+        b_reader = FragmentReader(
+            b_tile, b_side.k_major, warp.column // along_n, left=False, first_k=warp.k // along_k
+        )
         b: list[Register] = []
-        for column in range(0, plan.warp_n // per_word, 2 * MMA_N):
-            b += b_reader.load(slot + a_tile.bytes, column, b_k)
+        for offset in plan.tile_offsets[1]:
+            for column in range(0, plan.stored_warp_n // along_n, 2 * MMA_N):
+                b += b_reader.load(slot + offset, column, b_k)
         return Slice(a, b, scales)
 
-    def _read_scales(self, start: Register, row: int) -> list[Register]:
+    def _read_scales(self, slot: Register, row: int) -> list[Register]:
         """Loads one row of group scales, for the one column in eight that this thread has of b."""
-        plan, tile = self.plan, self.plan.tiles[2]
-        _, warp_column = warp_corner(plan)
-        column = warp_column + registers.thread() % WARP // 4
-        address = start + column * ITEMSIZE[tile.dtype]
+        plan, tile, warp = self.plan, self.plan.tiles[2], warp_corner(self.plan)
+        own = plan.sides[2].words(warp.column + registers.thread() % WARP // 4, warp.k)
+        address = slot + tile.offset(*own)
         return [
             instructions.load_shared_twice(
-                address, tile.offset(row, first), tile.dtype, plan.problem.dtype
+                address, offset + tile.offset(row, first), tile.dtype, plan.problem.dtype
             )
-            for first in range(0, plan.warp_n, MMA_N)
+            for offset in plan.tile_offsets[2]
+            for first in range(0, plan.stored_warp_n, MMA_N)
         ]
 
     def _multiply(self, step: Register, index: int, loaded: Slice, sums: Sums) -> Sums:
@@ -439,8 +509,8 @@ class MainLoop:
                     after[i][j] = instructions.mma(dtype, a[i], right, after[i][j], plan.b_dtype)
             return after
 
-        first_k, scaled = self._first_k(step), self._scaled_sums
-        if scaled and plan.promotion:
+        if plan.promotion and (scaled := self._scaled_sums):
+            first_k = self._first_k(step) + warp_corner(plan).k
             return scaled.add(first_k, index, add_products, sums)
         return sums._replace(totals=add_products(sums.totals))
 
@@ -473,26 +543,33 @@ def _run_epilogue(
     Thread code moves the values. Pallas does the arithmetic, which is elementwise, so it does not
     need to know which row and column each register has.
     """
-    band_values = [registers.Vector(MMA_M * plan.warp_n // WARP)]
+    band_values = registers.Vector(plan.band_rows * plan.stored_warp_n // WARP)
 
-    def load(index: jax.Array, ref: Ref) -> jax.Array:
+    def load(index: jax.Array, half: int, ref: Ref) -> jax.Array:
         def in_thread(band: Band[Register], array: GlobalArray) -> list[list[Register]]:
-            return [band.load(array, ref.dtype.name)]
+            return [band.load(array, ref.dtype.name, half)]
 
-        return per_thread(in_thread, Band(plan, work, index), ref, results=band_values)[0]
+        return per_thread(in_thread, Band(plan, work, index), ref, results=[band_values])[0]
 
     # The scales and the bias are the same for every band.
-    with_vectors = epilogue.load_vectors(lambda ref: load(jnp.int32(0), ref))
+    by_half = [
+        epilogue.load_vectors(functools.partial(load, jnp.int32(0), half))
+        for half in range(plan.halves)
+    ]
 
     @pl.loop(0, math.ceil(min(plan.warp_m, plan.problem.m) / MMA_M))
     def _(index: jax.Array) -> None:
         band = Band(plan, work, index)
         # The input is loaded first, so that it is on its way while the sums are rearranged.
-        band_input = None if epilogue.input is None else load(index, epilogue.input)
-        (band_sums,) = per_thread(
-            Band.rearrange, band, buffer, sums, results=band_values, writes=[buffer]
+        band_input = None if epilogue.input is None else load(index, 0, epilogue.input)
+        band_sums = per_thread(
+            Band.rearrange, band, buffer, sums, results=[band_values] * plan.halves, writes=[buffer]
         )
-        finished = with_vectors.with_input(band_input).apply(band_sums)
+        if plan.gates:
+            gate, up = map(Epilogue.linear, by_half, band_sums)
+            finished = epilogue.gate(gate, up)
+        else:
+            finished = by_half[0].with_input(band_input).apply(band_sums[0])
         per_thread(Band.store, band, list(results), finished, writes=results)
 
 
@@ -503,6 +580,7 @@ class Band[T]:
 
     `mma` leaves a thread with two columns in each of many rows, which would store slowly. So the
     band is rearranged into runs of `width` neighbouring columns, which the lanes take in turn.
+    Warps that differ only along k each take `band_rows` of the rows, from all of their sums.
     """
 
     plan: Plan = dataclasses.field(metadata={"static": True})
@@ -512,26 +590,27 @@ class Band[T]:
     @property
     def width(self) -> int:
         """The columns in a run. It divides n, so that no run is misaligned or cut by the edge."""
-        return math.gcd(4, self.plan.problem.n)
+        plan = self.plan
+        return math.gcd(4, plan.stored_n, plan.band_rows * plan.stored_warp_n // WARP)
 
     def rearrange(
         self: Band[Register], smem: Register, sums: list[Register]
     ) -> list[list[Register]]:
-        """Picks this band out of all the thread's sums, and returns it as runs."""
-        plan, thread, stride = self.plan, registers.thread(), self.plan.staging_row_bytes
-        staging = smem + thread // WARP * (MMA_M * stride)
+        """Picks this band out of all the thread's sums, and returns each half's runs."""
+        plan, tile, lane = self.plan, self.plan.staging, registers.thread() % WARP
+        staging = smem + plan.staging_offset + registers.thread() // WARP * tile.bytes
         per_band = MMA_M * plan.warp_n // WARP
         # These of a thread's sums are neighbours in one of the upper 8 rows. Under a paired format,
         # one `mma` has the even columns and the next has the odd ones.
         neighbours = (0, 4, 1, 5) if plan.problem.format.paired else (0, 1)
-        target = staging + thread % WARP // 4 * stride + thread % 4 * (4 * len(neighbours))
+        own = tile.offset(lane // 4, lane % 4 * len(neighbours))
 
         def stage(band: list[Register]) -> None:
             for first in range(0, per_band, 2 * len(neighbours)):
-                for half in range(2):  # The upper 8 rows, and then the lower.
-                    words = [band[first + 2 * half + place].bits() for place in neighbours]
-                    offset = 8 * half * stride + 8 * first
-                    instructions.store_words("shared", target, offset, words)
+                for lower in range(2):  # The upper 8 rows, and then the lower.
+                    words = [band[first + 2 * lower + place].bits() for place in neighbours]
+                    target, offset = tile.moved(own, 8 * lower, 2 * first)
+                    instructions.store_words("shared", staging + target, offset, words)
 
         # Registers cannot be indexed at run time, so each band has a branch. If the branches
         # compared the index itself, LLVM would turn them into a jump table.
@@ -539,21 +618,34 @@ class Band[T]:
         for index in range(len(sums) // per_band):
             band = sums[index * per_band : (index + 1) * per_band]
             registers.only_if((index_bit & (1 << index)).differs(0), functools.partial(stage, band))
-        instructions.warp_barrier()
+        barrier = instructions.block_barrier if plan.warps_k > 1 else instructions.warp_barrier
+        barrier()
 
-        row, column = self._first_run()
-        first_run = staging + row * stride + 4 * column
-        words: list[Register] = []
-        for below, right in self._run_offsets():
-            offset = below * stride + 4 * right
-            words += instructions.load_words("shared", first_run, offset, self.width)
-        instructions.warp_barrier()
-        return [[word.as_float() for word in words]]
+        part_bytes = plan.warps_m * plan.warps_n * tile.bytes  # Between the warps along k.
+        first_part = staging - _place_along_k(plan) * part_bytes
+        first_run = tile.offset(*self._first_run())
 
-    def load(self: Band[Register], array: GlobalArray, dtype: str) -> list[Register]:
-        """Loads this thread's runs from a (batch, m, n) array or a (batch, n) vector."""
+        def summed_run(below: int, right: int) -> list[Register]:
+            source, offset = tile.moved(first_run, below, right)
+            parts = [
+                instructions.load_words("shared", first_part + source, offset + part, self.width)
+                for part in range(0, plan.warps_k * part_bytes, part_bytes)
+            ]
+            add = functools.partial(instructions.float_op, "add")
+            by_column = zip(*parts, strict=True)
+            return [functools.reduce(add, map(Register.as_float, words)) for words in by_column]
+
+        halves: list[list[Register]] = [[] for _ in range(plan.halves)]
+        for half, values in enumerate(halves):
+            for below, right in self._run_offsets():
+                values += summed_run(below, half * plan.stored_warp_n + right)
+        barrier()
+        return halves
+
+    def load(self: Band[Register], array: GlobalArray, dtype: str, half: int) -> list[Register]:
+        """Loads this thread's runs from a (batch, m, n) array, or a half of a (batch, n) vector."""
         stride = self.plan.problem.n if len(array.shape) == 3 else 0
-        start = array.matrix(self.work.batch)
+        start = array.matrix(self.work.batch) + half * self.plan.stored_n * ITEMSIZE[dtype]
         # In a vector, the runs of all rows are the same, so each is loaded only once.
         runs = [(below if stride else 0, right) for below, right in self._run_offsets()]
         loaded: dict[tuple[int, int], list[Register]] = {}
@@ -573,20 +665,22 @@ class Band[T]:
         batch = self.work.batch if outs[0].shape[0] > plan.split_k else 0
         for out, values in zip(outs, finished, strict=True):
             start = out.matrix(batch * plan.split_k + self.work.part)
-            addresses = self._addresses(start, plan.problem.n, plan.out_dtype)
+            addresses = self._addresses(start, plan.stored_n, plan.out_dtype)
             for run, (address, inside) in enumerate(addresses):
                 run_values = values[run * width : (run + 1) * width]
                 instructions.store_floats(address, plan.out_dtype, run_values, inside)
 
     def _first_run(self) -> tuple[Register, Register]:
         """Returns the row and the column of this thread's first run, within the band."""
-        position = registers.thread() % WARP * self.width
-        return position // self.plan.warp_n, position % self.plan.warp_n
+        plan, position = self.plan, registers.thread() % WARP * self.width
+        first_row = _place_along_k(plan) * plan.band_rows
+        return first_row + position // plan.stored_warp_n, position % plan.stored_warp_n
 
     def _run_offsets(self) -> list[tuple[int, int]]:
         """Returns how far each of a thread's runs lies below its first, and to the right of it."""
-        positions = range(0, MMA_M * self.plan.warp_n, WARP * self.width)
-        return [divmod(position, self.plan.warp_n) for position in positions]
+        plan = self.plan
+        positions = range(0, plan.band_rows * plan.stored_warp_n, WARP * self.width)
+        return [divmod(position, plan.stored_warp_n) for position in positions]
 
     def _addresses(
         self: Band[Register], start: Register, stride: int, dtype: str
@@ -596,17 +690,17 @@ class Band[T]:
         `stride` is the number of elements between rows, which is 0 for a vector.
         """
         plan, problem, work = self.plan, self.plan.problem, self.work
-        warp_row, warp_column = warp_corner(plan)
+        warp = warp_corner(plan)
         row, column = self._first_run()
-        row += work.m + warp_row + self.index * MMA_M
-        column += work.n + warp_column
+        row += work.m + warp.row + self.index * MMA_M
+        column += work.n + warp.column
         first_run = start + (row.wide() * stride + column.wide()) * ITEMSIZE[dtype]
         m_end = problem.m if work.m_end is None else work.m_end
         all_rows_inside = stride == 0 or (work.m_end is None and problem.m % plan.tile_m == 0)
-        all_columns_inside = problem.n % plan.tile_n == 0
+        all_columns_inside = plan.stored_n % plan.stored_tile_n == 0
         for below, right in self._run_offsets():
             in_rows = all_rows_inside or row < m_end - below
-            in_columns = all_columns_inside or column < problem.n - right
+            in_columns = all_columns_inside or column < plan.stored_n - right
             yield first_run + (below * stride + right) * ITEMSIZE[dtype], in_rows & in_columns
 
 
@@ -665,7 +759,7 @@ class ScaledSums:
         add_products: Callable[[Fragments], Fragments],
         sums: Sums,
     ) -> Sums:
-        """Multiplies the `index`th slice of the stage that starts at `first_k`, with promotion."""
+        """Multiplies the `index`th of the slices that start at `first_k`, with promotion."""
         plan, slice_k = self.plan, mma_k(self.plan.problem.dtype)
         assert plan.promotion
         slices_per_promotion = plan.promotion // slice_k
@@ -705,9 +799,9 @@ class ScaledSums:
     def _load_scales(self, k_block: Register | None) -> ThreadScales:
         """Loads the scales of one block of k, or, given None, those that hold for all of k."""
         plan, lane = self.plan, registers.thread() % WARP
-        warp_row, warp_column = warp_corner(plan)
-        first_row, lane_row = self.work.m + warp_row, lane // 4
-        first_column, lane_column = self.work.n + warp_column, lane % 4 * 2
+        warp = warp_corner(plan)
+        first_row, lane_row = self.work.m + warp.row, lane // 4
+        first_column, lane_column = self.work.n + warp.column, lane % 4 * 2
 
         def load(
             array: GlobalArray, size: int, first: Register, in_lane: Register, offsets: list[int]
@@ -724,16 +818,21 @@ class ScaledSums:
                 address = start + registers.minimum(index, along_outer - 1).wide() * (4 * along_k)
                 return instructions.load_floats(address, "float32", 1)[0]
 
-            if along_outer == 1 or along_outer < size:  # The warp's part lies within one block.
+            if along_outer == size > 1:
+                return [scale_at(first + in_lane + offset) for offset in offsets]
+            # A part whose size is a power of two lies within one block. Any other may span two.
+            if along_outer == 1 or len(offsets).bit_count() == 1:
                 return [scale_at(first // BLOCK)] * len(offsets)
-            return [scale_at(first + in_lane + offset) for offset in offsets]
+            return [scale_at((first + offset) // BLOCK) for offset in offsets]
 
         rows = list(range(0, plan.warp_m, 8))
-        columns = [first + odd for first in range(0, plan.warp_n, MMA_N) for odd in (0, 1)]
-        return ThreadScales(
-            rows=load(self.a_scales, plan.problem.m, first_row, lane_row, rows),
-            columns=load(self.b_scales, plan.problem.n, first_column, lane_column, columns),
-        )
+        columns = [first + odd for first in range(0, plan.stored_warp_n, MMA_N) for odd in (0, 1)]
+        column_scales = []
+        for half in range(plan.halves):
+            first = first_column + half * plan.stored_n
+            column_scales += load(self.b_scales, plan.problem.n, first, lane_column, columns)
+        row_scales = load(self.a_scales, plan.problem.m, first_row, lane_row, rows)
+        return ThreadScales(row_scales, column_scales)
 
 
 def _map_with_scales(

@@ -11,11 +11,11 @@ from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, STATIC_SMEM_BYTES, WARP, Card
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul.formats import FP8
-from pallas_kernels.matmul.operands import Side
+from pallas_kernels.matmul.operands import PANEL, Side
 from pallas_kernels.matmul.plan import TiledPlan, TileScheduler
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.thread.instructions import MBARRIER_BYTES, MMA_M, mma_k
-from pallas_kernels.thread.tiles import LINE, Tile
+from pallas_kernels.thread.instructions import CHUNK, MBARRIER_BYTES, MMA_M, mma_k
+from pallas_kernels.thread.tiles import LINE, SumsTile, Tile
 
 MAX_REGISTERS = 255
 OTHER_REGISTERS = 48  # An estimate for a thread's addresses, indices and epilogue.
@@ -30,21 +30,35 @@ class Plan(TiledPlan):
 
     warps_m: int
     warps_n: int
+    warps_k: int
     tma: bool
+    persistent: bool
     kernel: str = "sm80"
 
     @property
     def scheduler(self) -> TileScheduler:
-        """Each block takes one tile. The blocks that share an SM hide each other's epilogues."""
         return TileScheduler(
             clusters=self.blocks,
             cluster=(1, 1),
             tiles=self.tile_counts,
-            items=self.blocks,
+            items=self.items,
             split_k=self.split_k,
             cluster_k=False,
             panel=self.panel,
         )
+
+    @property
+    def can_gate(self) -> bool:
+        """Each warp takes half of its columns from each half of b, and so has both factors."""
+        problem = self.problem
+        # The second half must start on a whole chunk, and for packed weights on a whole panel.
+        multiple = CHUNK // ITEMSIZE[problem.dtype] if problem.weights == "dense" else PANEL
+        return problem.out_n % multiple == 0 and self.warp_n >= 2 * self.least_warp_n
+
+    @functools.cached_property
+    def halves(self) -> int:
+        """The ranges of b's columns that a tile has: two if the kernel gates, and otherwise one."""
+        return 2 if self.gates else 1
 
     @functools.cached_property
     def sides(self) -> tuple[Side, ...]:
@@ -55,10 +69,20 @@ class Plan(TiledPlan):
 
     @functools.cached_property
     def tiles(self) -> tuple[Tile, ...]:
-        """The layout in a slot of each of the `sides`."""
-        outers = (self.tile_m, self.tile_n, self.tile_n)
+        """The layout of each of the `sides`. A slot has all but a's once for each half."""
+        outers = (self.tile_m, self.stored_tile_n, self.stored_tile_n)
         sides = zip(self.sides, outers, strict=False)
         return tuple(side.tile(outer, self.tile_k, self.tma) for side, outer in sides)
+
+    @functools.cached_property
+    def tile_offsets(self) -> tuple[tuple[int, ...], ...]:
+        """Where each of the `tiles` starts in a slot: a's once, and the others' for each half."""
+        offsets, start = [], 0
+        for index, tile in enumerate(self.tiles):
+            size, count = round_up(tile.bytes, LINE), self.halves if index else 1
+            offsets.append(tuple(range(start, start + count * size, size)))
+            start += count * size
+        return tuple(offsets)
 
     def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         problem = self.problem
@@ -91,11 +115,11 @@ class Plan(TiledPlan):
         It is None if `mma` sums all of k. Otherwise each sum takes two registers.
         """
         limit = self.problem.format.promotion(self.problem)
-        return None if limit is None else min(limit, self.tile_k)
+        return None if limit is None else min(limit, self.warp_k)
 
     @property
     def warps(self) -> int:
-        return self.warps_m * self.warps_n
+        return self.warps_m * self.warps_n * self.warps_k
 
     @property
     def threads(self) -> int:
@@ -112,9 +136,34 @@ class Plan(TiledPlan):
         return self.tile_n // self.warps_n
 
     @property
+    def warp_k(self) -> int:
+        """The values of k in one warp's part of a stage."""
+        return self.tile_k // self.warps_k
+
+    @property
+    def least_warp_n(self) -> int:
+        """The columns that one `ldmatrix` reads, which are 16 words across."""
+        return 32 if self.problem.format.paired else 16
+
+    @property
+    def stored_tile_n(self) -> int:
+        """The columns that a block stores for one tile."""
+        return self.tile_n // self.halves
+
+    @property
+    def stored_warp_n(self) -> int:
+        """The columns that a warp stores for one tile."""
+        return self.warp_n // self.halves
+
+    @property
+    def band_rows(self) -> int:
+        """The rows that a warp stores of each band of 16. The warps along k share them out."""
+        return MMA_M // self.warps_k
+
+    @property
     def slices(self) -> int:
-        """The number of slices in a stage. A slice is as deep along k as one `mma`."""
-        return self.tile_k // mma_k(self.problem.dtype)
+        """The number of slices in a warp's part of a stage. A slice is as deep as one `mma`."""
+        return self.warp_k // mma_k(self.problem.dtype)
 
     @property
     def accumulator_registers(self) -> int:
@@ -135,7 +184,9 @@ class Plan(TiledPlan):
     @functools.cached_property
     def blocks_per_sm(self) -> int:
         smem_bytes = self.smem_bytes + STATIC_SMEM_BYTES
-        return min(self.card.arch.block_limits(self.threads, self.registers, smem_bytes).values())
+        # A persistent grid is slow unless all of it fits at once, so it trusts no estimate.
+        registers = MAX_REGISTERS if self.persistent else self.registers
+        return min(self.card.arch.block_limits(self.threads, registers, smem_bytes).values())
 
     @property
     def tile_counts(self) -> tuple[int, int]:
@@ -146,16 +197,25 @@ class Plan(TiledPlan):
     def covered(self) -> tuple[int, int, int]:
         """The m, n and k that the tiles cover, including what lies past the edges."""
         tiles_m, tiles_n = self.tile_counts
-        return tiles_m * self.tile_m, tiles_n * self.tile_n, self.split_k * self.steps * self.tile_k
+        last_half = (self.halves - 1) * self.stored_n
+        n = last_half + tiles_n * self.stored_tile_n
+        return tiles_m * self.tile_m, n, self.split_k * self.steps * self.tile_k
 
-    @property
-    def blocks(self) -> int:
+    @functools.cached_property
+    def items(self) -> int:
+        """The work tiles of all the matrices. Each part of a split k counts as one."""
         return self.problem.batch * self.split_k * math.prod(self.tile_counts)
 
     @property
+    def blocks(self) -> int:
+        if self.persistent:
+            return min(self.items, self.card.sms * self.blocks_per_sm)
+        return self.items
+
+    @property
     def waves(self) -> int:
-        """The most blocks that one SM gets."""
-        return math.ceil(self.blocks / self.card.sms)
+        """The most work tiles that one SM gets."""
+        return math.ceil(self.items / self.card.sms)
 
     @property
     def sums_columns(self) -> bool:
@@ -164,23 +224,27 @@ class Plan(TiledPlan):
         plain = self.problem.weights == "dense" and ITEMSIZE[self.problem.dtype] == 2
         return bool(self.problem.column_sums) and plain
 
-    @property
+    @functools.cached_property
     def stage_bytes(self) -> int:
         """The size of one slot."""
         alignment = 8 * LINE if self.tma else LINE  # TMA's swizzle repeats every 8 lines.
-        return round_up(sum(tile.bytes for tile in self.tiles), alignment)
+        return round_up(self.tile_offsets[-1][-1] + self.tiles[-1].bytes, alignment)
 
     @property
-    def staging_row_bytes(self) -> int:
-        """The distance between the rows of float32 sums that the epilogue puts in shared memory."""
-        # The padding puts the rows that a warp writes at once in different banks.
-        padding = 16 if self.problem.format.paired else 8
-        return 4 * (self.warp_n + padding)
+    def staging(self) -> SumsTile:
+        """The layout of the 16 rows of sums that each warp's epilogue puts in shared memory."""
+        return SumsTile(rows=MMA_M, columns=self.warp_n, dtype="float32")
+
+    @property
+    def staging_offset(self) -> int:
+        """Where those rows start. In a persistent block, the next tile fills the slots before."""
+        return (self.stages - 1) * self.stage_bytes if self.persistent else 0
 
     @property
     def slots_bytes(self) -> int:
         """The room for all the slots, which the epilogue reuses for 16 rows of each warp's sums."""
-        return max(self.stages * self.stage_bytes, self.warps * MMA_M * self.staging_row_bytes)
+        staging_end = self.staging_offset + self.warps * self.staging.bytes
+        return max(self.stages * self.stage_bytes, staging_end)
 
     @property
     def buffer_bytes(self) -> int:
@@ -235,22 +299,32 @@ def tma_errors(problem: Problem, card: Card) -> Iterator[str]:
 
 def tile_errors(plan: Plan) -> Iterator[str]:
     """Yields what is wrong with the tile. `Plan.tiles` may be used only if nothing is."""
-    for name in ("tile_m", "tile_n", "tile_k"):
+    for name in ("tile_n", "tile_k"):
         if (value := getattr(plan, name)).bit_count() != 1 or value > MAX_TILE:
             yield f"{name}={value} must be a power of two up to {MAX_TILE} for the sm80 kernel"
-    if plan.tile_k < (least := plan.problem.format.mma_least_tile_k(plan.problem.dtype)):
-        yield f"tile_k={plan.tile_k} must be at least {least} for these operands"
+    if plan.tile_m > MAX_TILE:
+        yield f"tile_m={plan.tile_m} must be at most {MAX_TILE} for the sm80 kernel"
+    if plan.problem.transpose_a and plan.tile_m.bit_count() != 1:
+        yield f"tile_m={plan.tile_m} must be a power of two where a has m contiguous"
     if plan.warps not in (4, 8):
-        yield f"warps_m={plan.warps_m} and warps_n={plan.warps_n} must make 4 or 8 warps"
-    least_warp_n = 32 if plan.problem.format.paired else 16  # One `ldmatrix` reads 16 words across.
+        warps = f"warps_m={plan.warps_m}, warps_n={plan.warps_n} and warps_k={plan.warps_k}"
+        yield f"{warps} must make 4 or 8 warps"
+    if plan.warp_k < (least := plan.problem.format.mma_least_tile_k(plan.problem.dtype)):
+        shared = f" and warps_k={plan.warps_k}" if plan.warps_k > 1 else ""
+        least *= plan.warps_k
+        yield f"tile_k={plan.tile_k} must be at least {least} for these operands{shared}"
     for axis, tile, warps, least, most in (
         ("m", plan.tile_m, plan.warps_m, MMA_M, MAX_WARP_M),
-        ("n", plan.tile_n, plan.warps_n, least_warp_n, MAX_WARP_N),
+        ("n", plan.tile_n, plan.warps_n, plan.least_warp_n, MAX_WARP_N),
     ):
         if not least <= tile // warps <= most:
             yield f"tile_{axis}={tile} over warps_{axis}={warps} must be from {least} to {most}"
+    if plan.tile_m % (MMA_M * plan.warps_m):
+        yield f"tile_m={plan.tile_m} over warps_m={plan.warps_m} must be a multiple of {MMA_M}"
     if plan.tma and (error := next(tma_errors(plan.problem, plan.card), None)):
         yield error
+    if plan.tma and plan.persistent:
+        yield "persistent=True needs tma=False"
     if plan.sum_registers > MAX_ACCUMULATOR_REGISTERS:
         yield (
             f"a {plan.tile_m}x{plan.tile_n} tile on {plan.warps} warps needs {plan.sum_registers} "
@@ -265,5 +339,5 @@ def stage_errors(plan: Plan) -> Iterator[str]:
     yield from plan.smem_errors()
     if plan.split_k > plan.problem.k:
         yield f"split_k={plan.split_k} is more than k={plan.problem.k}"
-    if plan.blocks > MAX_BLOCKS:
-        yield f"{plan.tile_m}x{plan.tile_n} tiles need {plan.blocks:,} blocks, too many for a grid"
+    if plan.items > MAX_BLOCKS:
+        yield f"{plan.tile_m}x{plan.tile_n} tiles need {plan.items:,} blocks, too many for a grid"

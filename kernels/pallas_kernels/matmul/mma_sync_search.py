@@ -1,8 +1,9 @@
 """The candidate configs of Ampere's matmul kernel, and what each of them costs."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pallas_kernels.dtypes import ITEMSIZE
@@ -40,19 +41,29 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
     """Ampere's kernel, which also runs on every later card."""
 
     family = "sm80"
-    fields = (*TILE_FIELDS, "warps_m", "warps_n", "tma")
+    fields = (*TILE_FIELDS, "warps_m", "warps_n", "warps_k", "tma", "persistent")
     execute = staticmethod(mma_sync.execute)
 
     TILES = (16, 32, 64, 128, 256)
+    BETWEEN_TILES = (48, 80, 96, 112, 160, 192, 224)  # Further values of `tile_m`.
     WARPS = (1, 2, 4, 8)
+    WARPS_K = (1, 2, 4)
     MOST_DEFAULT_STAGES = 6
+    WORTH_SAVING = 0.97  # A tile in between must cut the rows to this share.
 
     SCHEDULERS = 4
     STEP_INSTRUCTIONS = 20  # For the barrier, the slots and the pointers.
     ROUNDING_INSTRUCTIONS = 2  # For each register that is rounded to tf32.
-    BARRIER_CYCLES = 40  # The tensor cores idle for these, unless another block has work.
     EPILOGUE_INSTRUCTIONS = 3  # For each value, to stage, round and store it.
     HALF_LINE_COST = 1.15  # What L2 and HBM charge for a row that is less than a cache line.
+
+    # These are rounded from the simulator's times for an A100.
+    STALL_CYCLES = 160  # What a step loses at its barrier and its loads, if a warp is alone.
+    COPY_CYCLES = 6  # For a warp to issue one `cp.async` outside the main loop.
+    BAND_CYCLES = 200  # The latencies of one trip of the epilogue's loop.
+    EXPOSED_STAGING = 0.5  # The share of the epilogue's use of shared memory that nothing hides.
+    EXIT_CYCLES = 1500  # From a block's last store until another block can take its place.
+    WARP_START_CYCLES = 100
 
     def __init__(self) -> None:
         self.preferences = (self._fills_every_part, self._loads_ahead, self._has_room_to_widen)
@@ -63,56 +74,108 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
     def candidates(
         self, problem: Problem, card: Card, given: MatmulConfig
     ) -> Iterator[mma_sync_plan.Plan]:
-        line = LINE_BYTES // ITEMSIZE[problem.dtype]
-        tile_ks = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
-        if problem.thin and problem.format.in_registers and problem.k > 2 * line:
-            tile_ks.append(4 * line)  # Narrow weights make small stages.
-        least_m = max(64 if given.tile_n or given.warps_m else 32, 32 * (given.warps_m or 1))
-        fields: dict[str, Sequence[Any]] = {
-            "tile_m": useful_sizes(self.TILES, problem.m, at_least=least_m),
-            "tile_n": useful_sizes(self.TILES, problem.n, max(128, 32 * (given.warps_n or 1))),
-            "tile_k": tile_ks,
-            "tma": [not any(mma_sync_plan.tma_errors(problem, card))],
-        }
-        for tile in combinations(given, fields):
-            drafts = [
-                mma_sync_plan.Plan(
-                    problem=problem, card=card, stages=2, split_k=1, panel=1, **tile, **layout
-                )
-                for layout in self._warp_layouts(given)
-            ]
+        tma = not (given.persistent or any(mma_sync_plan.tma_errors(problem, card)))
+        make_draft = functools.partial(
+            mma_sync_plan.Plan,
+            problem=problem,
+            card=card,
+            stages=2,
+            split_k=1,
+            panel=1,
+            tma=tma if given.tma is None else given.tma,
+            persistent=bool(given.persistent),
+        )
+        layouts = self._warp_layouts(given)
+        for tile in self._tiles(problem, card, given):
+            drafts = [make_draft(**tile, **layout) for layout in layouts]
             valid = [draft for draft in drafts if not any(mma_sync_plan.tile_errors(draft))]
             if not valid:  # Their errors may be needed.
                 yield from drafts
-            for warps in {draft.warps for draft in valid}:
-                best = min((x for x in valid if x.warps == warps), key=self._reading_cost)
-                yield from self._schedules(best, given)
+            for draft in self._best_layouts(valid):
+                yield from self._schedules(draft, given)
+
+    def _tiles(self, problem: Problem, card: Card, given: MatmulConfig) -> Iterator[dict[str, Any]]:
+        line = LINE_BYTES // ITEMSIZE[problem.dtype]
+        tile_ks = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
+        if problem.thin and problem.k > 2 * line:
+            tile_ks.append(4 * line)  # Few rows and narrow tiles or weights make small stages.
+        least_m = max(64 if given.tile_n or given.warps_m else 32, 32 * (given.warps_m or 1))
+        tile_ms = useful_sizes(self.TILES, problem.m, at_least=least_m)
+        tile_ns = useful_sizes(self.TILES, problem.n, max(128, 32 * (given.warps_n or 1)))
+        if problem.thin:  # With `warps_k`, a tile may be as narrow as one warp's part.
+            tile_ns = sorted({self.TILES[0], *tile_ns})
+        for tile_n in options(given, "tile_n", *tile_ns):
+            between = [x for x in self.BETWEEN_TILES if self._saves_rows(problem, card, x, tile_n)]
+            if tile_n < 64:  # So narrow a tile is bound by its loads, and not by its rows.
+                between = []
+            fields = {"tile_m": tile_ms + between, "tile_n": [tile_n], "tile_k": tile_ks}
+            yield from combinations(given, fields)
+
+    def _saves_rows(self, problem: Problem, card: Card, tile_m: int, tile_n: int) -> bool:
+        """Says whether this `tile_m` leaves less padding or a fuller last wave than the usual."""
+
+        def rows(tile_m: int) -> tuple[int, int]:
+            """Returns the rows that all of the tiles have, and that the busiest SM's have."""
+            tiles = problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
+            return tiles * tile_m, math.ceil(tiles / card.sms) * tile_m
+
+        usual = rows(next(size for size in self.TILES if size > tile_m))
+        saves = any(x < self.WORTH_SAVING * y for x, y in zip(rows(tile_m), usual, strict=True))
+        return saves and tile_m < problem.m + 2 * MMA_M and not problem.transpose_a
 
     def _warp_layouts(self, given: MatmulConfig) -> list[dict[str, Any]]:
         """Returns the layouts of 4 and of 8 warps, or else the caller's, to be rejected."""
-        every = combinations(given, {"warps_m": self.WARPS, "warps_n": self.WARPS})
+        counts = {"warps_m": self.WARPS, "warps_n": self.WARPS, "warps_k": self.WARPS_K}
+        if given.warps_m and given.warps_n:  # No warps are added, unless these are too few.
+            counts["warps_k"] = (max(1, 4 // (given.warps_m * given.warps_n)),)
+        every = combinations(given, counts)
         layouts = [layout for layout in every if math.prod(layout.values()) in (4, 8)]
-        return layouts or [{"warps_m": given.warps_m or 1, "warps_n": given.warps_n or 1}]
+        return layouts or [{name: getattr(given, name) or 1 for name in counts}]
 
-    def _reading_cost(self, plan: mma_sync_plan.Plan) -> float:
+    def _best_layouts(self, drafts: list[mma_sync_plan.Plan]) -> list[mma_sync_plan.Plan]:
+        """Picks a tile's best layouts of 4 and of 8 warps, both with warps along k and without."""
+        unsliced = [draft for draft in drafts if draft.warps_k == 1]
+        if unsliced and unsliced[0].waves > 2:  # An SM then gets enough warps from its blocks.
+            drafts = unsliced
+        best: dict[tuple[int, bool], mma_sync_plan.Plan] = {}
+        for draft in sorted(drafts, key=self._layout_cost):
+            best.setdefault((draft.warps, draft.warps_k > 1), draft)
+        return list(best.values())
+
+    def _layout_cost(self, plan: mma_sync_plan.Plan) -> tuple[bool, float]:
         """Each warp converts the weights that it reads, which costs more than reading them."""
         per_column = 2 if plan.conversion_instructions else 1
-        return plan.warp_m + per_column * plan.warp_n
+        return not plan.finishes, plan.warp_m + per_column * plan.warp_n
 
     def _schedules(
         self, draft: mma_sync_plan.Plan, given: MatmulConfig
     ) -> Iterator[mma_sync_plan.Plan]:
         """Yields splits that fill the SMs, with the stages that fit one or two blocks on each."""
         card, (a, b, *_) = draft.card, draft.tiles
-        panel = given.panel or panel_for(card, a.bytes, b.bytes)
-        wanted = (int(per_sm * card.sms / draft.blocks) for per_sm in (0, 0.5, 1, 2, 3, 4))
+        panel = given.panel or panel_for(card, a.bytes, draft.halves * b.bytes)
+        # Warps along k and the tiles in between already fill the SMs, so they try fewer splits.
+        usual = draft.warps_k == 1 and draft.tile_m in self.TILES
+        blocks_per_sm = (0, 0.5, 1, 2, 3, 4) if usual else (0, 1, 2)
+        wanted = (int(per_sm * card.sms / draft.items) for per_sm in blocks_per_sm)
         reserved = SMEM_ALIGNMENT * (1 + (draft.tma or bool(draft.problem.prologue)))
+        # The epilogue of a persistent block has only the last slot, which may be too small.
+        beyond_slot = max(0, draft.warps * draft.staging.bytes - draft.stage_bytes)
         for split_k in options(given, "split_k", *even_splits(draft, wanted)):
             most = min(self.MOST_DEFAULT_STAGES, math.ceil(draft.k_tiles / split_k) + 1)
-            rooms = (card.arch.smem_bytes // blocks - reserved for blocks in (1, 2))
-            counts = {max(2, min(room // draft.stage_bytes, most)) for room in rooms}
-            for stages in options(given, "stages", *sorted(counts)):
-                yield dataclasses.replace(draft, stages=stages, split_k=split_k, panel=panel)
+            may_persist = self._may_persist(draft, split_k)
+            for persistent in options(given, "persistent", *sorted({False, may_persist})):
+                spare = reserved + persistent * beyond_slot
+                rooms = (card.arch.smem_bytes // blocks - spare for blocks in (1, 2))
+                counts = {max(2, min(room // draft.stage_bytes, most)) for room in rooms}
+                for stages in options(given, "stages", *sorted(counts)):
+                    yield dataclasses.replace(
+                        draft, stages=stages, split_k=split_k, panel=panel, persistent=persistent
+                    )
+
+    def _may_persist(self, draft: mma_sync_plan.Plan, split_k: int) -> bool:
+        """Small tiles are left out, since many of their blocks share an SM and hide each other."""
+        several_tiles = draft.items * split_k > draft.card.sms
+        return several_tiles and draft.sum_registers >= 64 and not draft.tma
 
     def config_errors(self, plan: mma_sync_plan.Plan) -> Iterator[str]:
         yield from mma_sync_plan.tile_errors(plan)
@@ -122,7 +185,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         if any(mma_sync_plan.tile_errors(plan)):
             # The candidate nearest to a common plan names the caller's field that is at fault.
             from_common_warp_tile = abs(plan.warp_m - 32) + abs(plan.warp_n - 32)
-            return 1, abs(plan.warps - 6), from_common_warp_tile, -plan.tile_k
+            return 1, abs(plan.warps - 6), plan.warps_k, from_common_warp_tile, -plan.tile_k
         return 0, plan.smem_bytes
 
     def _fills_every_part(self, plan: mma_sync_plan.Plan) -> bool:
@@ -138,7 +201,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         return not widens or (plan.accumulator_registers <= 32 and plan.tile_k <= 128)
 
     def variety(self, plan: mma_sync_plan.Plan) -> Hashable:
-        return plan.tile_m, plan.tile_n, plan.warps, plan.split_k
+        return plan.tile_m, plan.tile_n, plan.warps, plan.split_k, plan.persistent
 
     def neighbours(self, plan: mma_sync_plan.Plan) -> list[dict[str, Any]]:
         changes = [{"stages": x} for x in (plan.stages - 1, plan.stages + 1) if x > 1]
@@ -147,7 +210,9 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         if plan.warps_n > 1:
             changes.append({"warps_m": plan.warps_m * 2, "warps_n": plan.warps_n // 2})
         if plan.card.arch.tma:
-            changes.append({"tma": not plan.tma})
+            changes.append({"tma": not plan.tma, "persistent": False})
+        if plan.waves > 1:
+            changes.append({"tma": False, "persistent": not plan.persistent})
         return changes + self._other_panels(plan)
 
     def costs(self, plan: mma_sync_plan.Plan) -> Costs:
@@ -165,10 +230,15 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         """`copies` has the bytes of each array that XLA rearranges around the kernel."""
         problem, steps = plan.problem, plan.waves * plan.steps
         resident = min(plan.blocks_per_sm, plan.waves)
-        # A block that shares its SM starts and ends while another one multiplies.
-        later_ends = (plan.waves - 1) / resident**2
-        epilogues = (1 + later_ends) * self._epilogue_cycles(plan)
-        results = problem.out_bytes // ITEMSIZE[problem.out_dtype]
+        # Much of what holds up one block is hidden if another one shares its SM.
+        exposed = 1 / resident**2
+        stall = exposed * self.STALL_CYCLES / (plan.warps / self.SCHEDULERS)
+        ends = (1 + exposed * (plan.waves - 1)) * self._end_cycles(plan)
+        later_blocks = 0 if plan.persistent else exposed * (plan.waves - resident)
+        ends += later_blocks * (self.EXIT_CYCLES + plan.warps * self.WARP_START_CYCLES)
+        # The copies of a tile's first stages are all issued together.
+        later_stages = plan.waves * max(0, plan.steps - (plan.stages - 1))
+        results = problem.batch * problem.m * plan.stored_n
         stored = results * ITEMSIZE[plan.out_dtype] * plan.split_k
         a_cost, b_cost = (
             self.HALF_LINE_COST if tile.row_bytes < LINE_BYTES else 1 for tile in plan.tiles[:2]
@@ -177,10 +247,10 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
         kernel = Work(
             cycles={name: steps * cycles for name, cycles in self._step_cycles(plan).items()},
-            idle_cycles=steps * self.BARRIER_CYCLES / resident + epilogues,
+            idle_cycles=steps * stall + ends,
             # A stage's copies are issued in a step, and awaited `stages - 2` steps after its end.
-            loads=steps / resident / (plan.stages - 1.5),
-            idle_loads=later_ends,
+            loads=later_stages / resident / (plan.stages - 1.5),
+            idle_loads=later_blocks,
             sm_bytes=steps * plan.stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
             hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1),
@@ -195,10 +265,10 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         card, dtype, (a_tile, b_tile, *_) = plan.card, plan.problem.dtype, plan.tiles
         precision = "fp8" if dtype in FP8 else {"float32": "tf32", "int8": "int8"}.get(dtype)
         flops = 2 * plan.tile_m * plan.tile_n * plan.tile_k
-        reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m)
+        reads = (a_tile, plan.warps_n), (b_tile, plan.warps_m * plan.halves)
         read_bytes = sum(tile.bytes * times for tile, times in reads)
         loads = sum(x.bytes * times / (WARP * (4 if x.by_words else CHUNK)) for x, times in reads)
-        mmas = plan.tile_m // MMA_M * (plan.tile_n // MMA_N) * plan.slices
+        mmas = plan.tile_m // MMA_M * (plan.tile_n // MMA_N) * plan.slices * plan.warps_k
         converted = plan.warps * plan.slices * plan.warp_n // 4
         # The conversions are logic instructions, which issue at half rate.
         issued = mmas + loads + 2 * converted * plan.conversion_instructions
@@ -215,13 +285,25 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
             "instructions": issued / self.SCHEDULERS,
         }
 
-    def _epilogue_cycles(self, plan: mma_sync_plan.Plan) -> float:
-        problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.tile_n
+    def _end_cycles(self, plan: mma_sync_plan.Plan) -> float:
+        """Returns what one tile takes outside its main loop: its first copies and its epilogue."""
+        problem = plan.problem
+        prefetched = 0 if plan.tma else (plan.stages - 1) * plan.stage_bytes
+        bands = math.ceil(min(plan.warp_m, problem.m) / MMA_M)
+        staged = 2 * bands * plan.warps * plan.staging.bytes  # They are written, and then read.
+        return (
+            self.COPY_CYCLES * prefetched / (self.SCHEDULERS * WARP * CHUNK)
+            + self.BAND_CYCLES * bands
+            + self.EXPOSED_STAGING * staged / SMEM_BYTES_PER_CYCLE
+            + self._finishing_cycles(plan)
+        )
+
+    def _finishing_cycles(self, plan: mma_sync_plan.Plan) -> float:
+        problem, values = plan.problem, min(plan.tile_m, plan.problem.m) * plan.stored_tile_n
         storing = values * ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE
         if not plan.finishes:
             return storing
         function = ACTIVATION_INSTRUCTIONS[problem.activation or problem.derivative]
         arithmetic = values * (self.EPILOGUE_INSTRUCTIONS + function) / (self.SCHEDULERS * WARP)
-        return max(
-            arithmetic, storing * (1 + problem.saves_linear + bool(problem.epilogue_input_dtype))
-        )
+        arrays = problem.epilogue().results + bool(problem.epilogue_input_dtype)
+        return max(arithmetic, storing * arrays)

@@ -44,21 +44,20 @@ class Pipeline[Operands, Sums]:
     inspect: Callable[[Register, Sums], Sums] = lambda slot_address, sums: sums
 
     def run(self, steps: Integer, sums: Sums) -> Sums:
-        """Runs the loop and returns the final sums. The block is then done with the slots."""
+        """Runs the loop, after `loader.prefetch(steps)`, and returns the final sums.
+
+        The block is then done with the slots.
+        """
         loader, start, zero = self.loader, self.loader.start, registers.constant(0)
         ahead = loader.stages - 1
         last_slot = ahead * loader.stage_bytes
-
-        def prefetch(step: Register, _: None) -> None:
-            live = (isinstance(steps, int) and ahead <= steps) or step < steps
-            for copy in loader.copies(step * loader.stage_bytes, step, live):
-                copy()
-            loader.commit()
+        all_prefetched = isinstance(steps, int) and steps <= ahead
 
         def one_step(step: Register, state: _State[Operands, Sums]) -> _State[Operands, Sums]:
             read_slot, write_slot, parity, operands, sums = state
             # Every warp finished reading `write_slot` before the last barrier.
-            copies = loader.copies(write_slot, step + ahead, step < steps - ahead)
+            live = step < steps - ahead
+            copies = [] if all_prefetched else loader.copies(write_slot, step + ahead, live)
             sums = self.inspect(start + read_slot, sums)
             for index in range(self.slices - 1):
                 next_operands = self.fetch(start + read_slot, index + 1, operands)
@@ -76,8 +75,6 @@ class Pipeline[Operands, Sums]:
             sums = self.multiply(step, self.slices - 1, operands, sums)
             return _State(next_slot, read_slot, parity, next_operands, sums)
 
-        loader.open()
-        registers.loop(ahead, prefetch, None)
         loader.wait(zero, zero, steps > 0)
         first = _State(zero, registers.constant(last_slot), zero, self.fetch(start, 0, None), sums)
         last = registers.loop(steps, one_step, first)
@@ -99,6 +96,7 @@ class TileSource(NamedTuple):
     """Where one of a stage's tiles comes from.
 
     Attributes:
+      offset: Where the tile starts in its slot, in bytes.
       matrix: What `cp.async` reads.
       array: What TMA reads. Its axes are (batch, rows, columns), or for weights that are packed in
         panels, (batch, panels, rows, a panel's columns).
@@ -107,6 +105,7 @@ class TileSource(NamedTuple):
     """
 
     tile: Tile
+    offset: int
     matrix: Matrix
     array: GlobalArray
     batch: Integer
@@ -117,7 +116,7 @@ class TileSource(NamedTuple):
 class Loader:
     """Fills a pipeline's slots with `cp.async`, which every thread issues.
 
-    A slot is given by its offset from the address `start`. It holds the sources' tiles in order.
+    A slot is given by its offset from the address `start`.
     """
 
     start: Register
@@ -126,16 +125,24 @@ class Loader:
     threads: int
     sources: Sequence[TileSource]
 
-    def open(self) -> None:
-        """Prepares for the first copy."""
+    def prefetch(self, steps: Integer) -> None:
+        """Starts the copies of a loop's first steps, into every slot but the last."""
+        ahead = self.stages - 1
+
+        def fill(step: Register, _: None) -> None:
+            live = (isinstance(steps, int) and ahead <= steps) or step < steps
+            for copy in self.copies(step * self.stage_bytes, step, live):
+                copy()
+            self.commit()
+
+        registers.loop(ahead, fill, None)
 
     def copies(self, slot: Register, step: Register, live: Predicate) -> list[Copy]:
         """Returns this thread's copies of a step's tiles. If `live` is false, they read nothing."""
-        copies, target = [], self.start + slot
+        copies = []
         for source in self.sources:
-            corner = source.corner(step)
+            target, corner = self.start + slot + source.offset, source.corner(step)
             copies += source.tile.copies(self.threads, target, source.matrix, corner, live)
-            target += source.tile.bytes
         return copies
 
     def commit(self) -> None:
@@ -164,7 +171,9 @@ class TmaLoader(Loader):
 
     barriers: Register
 
-    def open(self) -> None:
+    def prefetch(self, steps: Integer) -> None:
+        """Also initialises the barriers, so a block may call this only once."""
+
         def initialise() -> None:
             for index in range(self.stages):
                 instructions.init_mbarrier(self.barriers + index * MBARRIER_BYTES, arrivals=1)
@@ -172,6 +181,7 @@ class TmaLoader(Loader):
 
         instructions.in_one_thread(True, initialise)
         instructions.block_barrier()
+        super().prefetch(steps)
 
     def copies(self, slot: Register, step: Register, live: Predicate) -> list[Copy]:
         def issue() -> None:
@@ -179,8 +189,7 @@ class TmaLoader(Loader):
             instructions.fence_async_proxy()  # TMA overwrites what `ldmatrix` has just read.
             instructions.expect_bytes(barrier, sum(source.tile.bytes for source in self.sources))
             for source in self.sources:
-                _copy_tile(source, source.corner(step), target, barrier)
-                target += source.tile.bytes
+                _copy_tile(source, source.corner(step), target + source.offset, barrier)
 
         return [lambda: instructions.in_one_thread(live, issue)]
 

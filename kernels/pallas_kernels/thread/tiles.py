@@ -48,9 +48,9 @@ class Matrix:
 class Tile:
     """The layout of a row-major tile whose chunks are permuted, so that banks do not conflict.
 
-    Its sizes are powers of two. The offset of an element is therefore the XOR of the offsets of the
+    Its width is a power of two. The offset of an element is therefore the XOR of the offsets of the
     single bits of its row and column. So a thread keeps only a few addresses in registers, and
-    reaches the rest through immediates.
+    reaches the rest through immediates. The permutation repeats every 8 rows.
 
     Attributes:
       by_words: Warps read the tile down its columns, one 32-bit word at a time, and not with
@@ -91,7 +91,8 @@ class Tile:
         """Moves an element's offset by a constant number of rows and columns.
 
         Returns a register and an immediate, whose sum is the new offset. `rows` and `columns` must
-        have no bit in common with the element's own row and column.
+        have no bit in common with the element's own row and column, except that a move by whole
+        groups of 8 rows may start from any row.
         """
         step = self.offset(rows, columns)
         return offset ^ (step & _CHUNK_BITS), step & ~_CHUNK_BITS
@@ -118,10 +119,28 @@ class Tile:
             inside = matrix.holds(row, below, column) & live
             instructions.copy_async(start + target, immediate, source, inside)
 
-        if rows_per_copy > self.rows:  # There are more threads than chunks.
-            chunks = self.rows * chunks_per_row
-            return [lambda: registers.only_if(thread < chunks, lambda: copy(0))]
-        return [functools.partial(copy, below) for below in range(0, self.rows, rows_per_copy)]
+        def copy_rest(below: int) -> None:
+            chunks = (self.rows - below) * chunks_per_row
+            registers.only_if(thread < chunks, lambda: copy(below))
+
+        # The last copy may have more threads than there are chunks left.
+        return [
+            functools.partial(copy if below + rows_per_copy <= self.rows else copy_rest, below)
+            for below in range(0, self.rows, rows_per_copy)
+        ]
+
+
+class SumsTile(Tile):
+    """A tile of float32 sums, which a warp writes as `mma` leaves them, and reads along its rows.
+
+    One access covers 32 bytes of four rows, or 64 bytes of two. So a row's lowest bit chooses
+    the half of a line, and its next bit the quarter.
+    """
+
+    def offset[T: (int, Register)](self, row: T, column: T) -> T:
+        swizzle = row % 2 * (LINE // 2) + row // 2 % 2 * (LINE // 4)
+        byte = row * self.row_bytes + column * ITEMSIZE[self.dtype]
+        return byte ^ (swizzle & (self.row_bytes - 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,15 +149,18 @@ class FragmentReader:
 
     Attributes:
       k_major: The tile's rows run along k.
-      first: Where the warp's part of the outer axis starts. The part's size is a power of two, and
-        this is a multiple of it.
+      first: Where the warp's part of the outer axis starts, which is a multiple of the part's size.
+        That size is a power of two, or with `k_major` any multiple of 16.
       left: The tile holds the left operand, a.
+      first_k: Where the warp's part of k starts. It is a multiple of that part's size, which is a
+        power of two.
     """
 
     tile: Tile
     k_major: bool
     first: Register
     left: bool
+    first_k: Integer = 0
 
     def load(self, start: Register, outer: int, k: int) -> list[Register]:
         """Loads 16 of the outer axis by one `mma`'s k, from the tile at the address `start`.
@@ -148,7 +170,7 @@ class FragmentReader:
         lane = registers.thread() % WARP
 
         def address(own: tuple[Register, Register], outer: int, k: int) -> tuple[Register, int]:
-            own_outer, own_k = own
+            own_outer, own_k = own[0], own[1] + self.first_k
             if self.k_major:
                 offset, immediate = self.tile.moved(self.tile.offset(own_outer, own_k), outer, k)
             else:

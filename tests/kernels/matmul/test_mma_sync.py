@@ -190,8 +190,11 @@ def test_every_offered_config_fits_and_names_its_kernel(card):
         ("interpreter", {"kernel": "sm80"}, "interpreter cannot run the sm80 kernel"),
         ("a100", {"tile_n": 96}, "tile_n=96 must be a power of two"),
         ("a100", {"tile_m": 8}, "tile_m=8 over warps_m=1 must be from 16"),
+        ("a100", {"tile_m": 80, "warps_m": 2}, "tile_m=80 over warps_m=2 must be a multiple of 16"),
+        ("a100", {"tile_k": 64, "warps_k": 4}, "tile_k=64 must be at least 128 .* warps_k=4"),
+        ("rtx5090", {"tma": True, "persistent": True}, "persistent=True needs tma=False"),
         ("a100", {"tile_k": 16}, "tile_k=16 must be at least 32"),
-        ("a100", {"warps_m": 3}, "warps_m=3 .* must make 4 or 8 warps"),
+        ("a100", {"warps_m": 3}, "warps_m=3, .* must make 4 or 8 warps"),
         ("a100", {"tile_m": 256, "tile_n": 256}, "256 accumulator registers"),
         ("a100", {"stages": 1}, "stages=1 must be at least 2"),
         ("l4", {"stages": 5, "tile_m": 128, "tile_n": 256}, "122,880 bytes of shared memory"),
@@ -205,7 +208,7 @@ def test_refusals_name_their_cause(card, fields, message):
 
 def test_a_field_that_the_kernel_does_not_know_is_refused():
     later = dataclasses.make_dataclass(
-        "Later", [("gated", bool, False)], bases=(Problem,), frozen=True
+        "Later", [("sparse", bool, False)], bases=(Problem,), frozen=True
     )
-    with pytest.raises(pk.ConfigError, match="has no gated"):
-        MATMUL.plan(later(64, 64, 64, "bfloat16", "bfloat16", gated=True), A100)
+    with pytest.raises(pk.ConfigError, match="has no sparse"):
+        MATMUL.plan(later(64, 64, 64, "bfloat16", "bfloat16", sparse=True), A100)

@@ -1,6 +1,6 @@
 """The grouped matmul and its weights' gradient, on the `mma.sync` kernel.
 
-Both kernels here only find a block's tile. They then call `compute_tile` of `matmul/mma_sync.py`,
+Both kernels here only find a block's tile. They then hand it to `Block` in `matmul/mma_sync.py`,
 which describes the schedule.
 
 The sizes of the groups are known only on the card, so the forward kernel has enough blocks for any
@@ -108,9 +108,7 @@ def _forward(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Re
         value = empty_value(invalid)
         lax.cond(
             group.number < inputs.sizes.shape[0],
-            lambda: mma_sync.compute_tile(
-                plan, work, inputs.operands, inputs.epilogue, [out], buffer
-            ),
+            lambda: _compute(plan, work, inputs, out, buffer),
             lambda: _fill(plan, work, value, out),
         )
 
@@ -124,8 +122,14 @@ def _weight_gradient(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, bu
     lax.cond(
         invalid,
         lambda: _fill(plan, work, empty_value(invalid), out),
-        lambda: mma_sync.compute_tile(plan, work, inputs.operands, inputs.epilogue, [out], buffer),
+        lambda: _compute(plan, work, inputs, out, buffer),
     )
+
+
+def _compute(
+    plan: mma_sync_plan.Plan, work: Work[jax.Array], inputs: Inputs[Ref], out: Ref, buffer: Ref
+) -> None:
+    mma_sync.Block(plan, inputs.operands, inputs.epilogue, [out], buffer).compute_tile(work)
 
 
 def _fill(plan: mma_sync_plan.Plan, work: Work[jax.Array], value: jax.Array, out: Ref) -> None:

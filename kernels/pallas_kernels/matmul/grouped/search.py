@@ -161,6 +161,8 @@ class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]):
         yield from super().given_errors(problem, card, given)
         if (given.split_k or 1) > 1:
             yield "ragged_dot does not split k"
+        if given.persistent:
+            yield "ragged_dot needs persistent=False for the sm80 kernel"
         if problem.weight_gradient and given.tma:
             yield "the weights' gradient needs tma=False, to stop at a group's last row"
 
@@ -168,7 +170,7 @@ class MmaSync(OnMatmul[GroupedProblem, MatmulConfig, mma_sync_plan.Plan]):
         self, problem: GroupedProblem, card: Card, given: MatmulConfig
     ) -> Iterator[mma_sync.Plan]:
         tma = False if problem.weight_gradient else given.tma
-        given = dataclasses.replace(given, split_k=1, tma=tma)
+        given = dataclasses.replace(given, split_k=1, tma=tma, persistent=False)
         for typical in MMA_SYNC.candidates(problem.typical, card, given):
             yield PlanOnMatmul(problem, typical, typical.config)
 
