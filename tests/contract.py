@@ -108,11 +108,11 @@ def _swiglu(x):
 
 
 def _with_skip(fn):
-    """Uses both results of `fn`, as a block does. Each row of the second becomes one number."""
+    """Uses both results of `fn`, in a product, where no terms can cancel."""
 
     def block(*arrays):
         out, skip = fn(*arrays)
-        return out + skip[..., :1]
+        return out * jnp.square(skip).mean(-1, keepdims=True)
 
     return block
 

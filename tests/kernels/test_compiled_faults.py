@@ -122,7 +122,15 @@ def test_a_size_past_int32_is_refused(axis):
         jax.eval_shape(pk.matmul, spec((m, k)), spec((k, n)))
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("family", random_calls.FAMILIES)
+def _random_call(family, seed):
+    """Marks the fusions that run many kernels, or repeat another seed's function, as slow."""
+    slow = family == "fusions" and seed in (1, 3, 5)
+    return pytest.param(family, seed, marks=[pytest.mark.slow] if slow else [])
+
+
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [_random_call(family, seed) for family in random_calls.FAMILIES for seed in range(6)],
+)
 def test_random_calls(family, seed):
     assert random_calls.check(family, seed) >= 1

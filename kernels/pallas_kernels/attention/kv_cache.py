@@ -161,7 +161,7 @@ _append.defvjp(
 
 def _batchable(card: Card, operands: _Operands) -> Results:
     """Runs the kernel. Under `vmap`, the mapped axis joins the batch."""
-    batch, tokens, _, head_size = operands.qkv.shape
+    (batch, tokens), head_size = operands.qkv.shape[:2], operands.qkv.shape[3]
     run = jax.custom_batching.custom_vmap(lambda operands: _launch(card, operands))
 
     @run.def_vmap

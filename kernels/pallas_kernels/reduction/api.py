@@ -200,6 +200,9 @@ class RMSNorm:
     scale: ArrayLike | None = None
     epsilon: float = dataclasses.field(default=EPSILON, kw_only=True, metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", float(self.epsilon))  # JAX hashes a static field.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -209,6 +212,9 @@ class LayerNorm:
     scale: ArrayLike | None = None
     bias: ArrayLike | None = None
     epsilon: float = dataclasses.field(default=EPSILON, kw_only=True, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", float(self.epsilon))  # JAX hashes a static field.
 
 
 type Norm = RMSNorm | LayerNorm
@@ -276,7 +282,7 @@ def checked_norm(function: str, x: jax.Array, norm: Norm) -> tuple[RowOp, list[j
             raise ValueError(
                 f"{function}: the norm's {name} must have shape {x.shape[-1:]}, not {vector.shape}"
             )
-    return ops.norm("bias" in parameters, float(norm.epsilon)), vectors
+    return ops.norm("bias" in parameters, norm.epsilon), vectors
 
 
 def apply_norm(

@@ -94,6 +94,13 @@ def test_an_empty_mlp_still_adds_its_bias_and_residual(rows, k, hidden, gated):
     np.testing.assert_array_equal(got, np.full((rows, 4), 2))
 
 
+def test_a_norms_epsilon_may_be_an_array():
+    with pk.target("xla"):
+        for epsilon in (3, 8):
+            got, _ = pk.norm_with_skip(X, pk.RMSNorm(epsilon=jnp.float32(epsilon)))
+            assert_close(got, X / np.sqrt(1 + epsilon))
+
+
 X, W = np.ones((2, 8), "float32"), np.ones((8, 6), "float32")
 
 
