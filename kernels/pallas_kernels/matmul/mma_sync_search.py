@@ -61,6 +61,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
     STALL_CYCLES = 160  # What a step loses at its barrier and its loads, if a warp is alone.
     COPY_CYCLES = 6  # For a warp to issue one `cp.async` outside the main loop.
     BAND_CYCLES = 200  # The latencies of one trip of the epilogue's loop.
+    SUMMING_CYCLES = 50  # What each further warp along k adds to those.
     EXPOSED_STAGING = 0.5  # The share of the epilogue's use of shared memory that nothing hides.
     EXIT_CYCLES = 1500  # From a block's last store until another block can take its place.
     WARP_START_CYCLES = 100
@@ -232,7 +233,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         resident = min(plan.blocks_per_sm, plan.waves)
         # Much of what holds up one block is hidden if another one shares its SM.
         exposed = 1 / resident**2
-        stall = exposed * self.STALL_CYCLES / (plan.warps / self.SCHEDULERS)
+        stall = exposed * self.STALL_CYCLES / (resident * plan.warps / self.SCHEDULERS)
         ends = (1 + exposed * (plan.waves - 1)) * self._end_cycles(plan)
         later_blocks = 0 if plan.persistent else exposed * (plan.waves - resident)
         ends += later_blocks * (self.EXIT_CYCLES + plan.warps * self.WARP_START_CYCLES)
@@ -245,6 +246,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         )
         tiles_m, tiles_n = plan.tile_counts
         loaded = a_cost * tiles_n * problem.a_bytes + b_cost * tiles_m * problem.b_bytes
+        partial_sums = 0 if plan.finishes else stored
         kernel = Work(
             cycles={name: steps * cycles for name, cycles in self._step_cycles(plan).items()},
             idle_cycles=steps * stall + ends,
@@ -253,7 +255,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
             idle_loads=later_blocks,
             sm_bytes=steps * plan.stage_bytes,
             l2_bytes=loaded + problem.epilogue_input_bytes + stored,
-            hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1),
+            hbm_bytes=hbm_bytes * (b_cost if problem.thin else 1) + partial_sums,
         )
         launches = [*map(xla_copy, copies), kernel]
         if not plan.finishes:
@@ -293,7 +295,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         staged = 2 * bands * plan.warps * plan.staging.bytes  # They are written, and then read.
         return (
             self.COPY_CYCLES * prefetched / (self.SCHEDULERS * WARP * CHUNK)
-            + self.BAND_CYCLES * bands
+            + (self.BAND_CYCLES + self.SUMMING_CYCLES * (plan.warps_k - 1)) * bands
             + self.EXPOSED_STAGING * staged / SMEM_BYTES_PER_CYCLE
             + self._finishing_cycles(plan)
         )
