@@ -104,7 +104,7 @@ class Plan(TiledPlan):
     @property
     def subtile_m(self) -> int:
         """The rows of the result that a warpgroup of the epilogue takes at a time."""
-        return math.gcd(self.tile_m, 32)
+        return math.gcd(self.tile_m, 16 if self.problem.thin else 32)  # See `leaves_room`.
 
     @property
     def box_heights(self) -> list[int]:
@@ -208,10 +208,11 @@ class Plan(TiledPlan):
     def leaves_room(self) -> bool:
         """Whether a block takes at most half of an SM, so that the next kernel's can start early.
 
-        Without converters, a thin tile needs less than half of the registers.
+        Without converters, a thin problem's short subtiles need less than half of the registers.
+        A pair is left out, since no card has shown how it allocates TMEM beside another block.
         """
         half = self.smem_bytes <= half_of_smem(self.card) and self.tmem_columns <= COLUMNS // 2
-        return half and self.problem.thin and not self.converts
+        return half and self.problem.thin and self.blocks == 1 and not self.converts
 
     def arrange_operands(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         problem = self.problem

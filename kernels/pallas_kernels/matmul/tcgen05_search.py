@@ -48,9 +48,6 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
 
     STEP_CYCLES = 64  # For a converting warp, or the thread that issues MMAs, to wait and signal.
     VALUES_PER_CYCLE = 16  # A warp's load or store in the epilogue takes two cycles.
-    # A plan that lets the next kernel start early is chosen even if it is predicted to take this
-    # much longer. That is an estimate, and less than what a launch and its first load take.
-    EARLY_START_SECONDS = 1e-6
 
     def __init__(self) -> None:
         self.preferences = (self._has_busy_partner,)
@@ -67,7 +64,7 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         for chosen in combinations(given, fields):
             draft = tcgen05_plan.Plan(problem=problem, card=card, stages=1, panel=1, **chosen)
             yield self.with_stages(draft, given)
-            if problem.thin and not draft.converts:
+            if problem.thin and draft.blocks == 1 and not draft.converts:
                 yield self.with_stages(draft, given, tcgen05_plan.half_of_smem(card))
 
     def tile_fields(self, problem: Problem) -> dict[str, Sequence[int | str]]:
@@ -106,14 +103,17 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         """A pair of blocks helps only if the second has a tile too."""
         return plan.blocks == 1 or plan.problem.n > plan.tile_n
 
-    def rank(self, plan: tcgen05_plan.Plan) -> tuple[float, ...]:
-        return (self.prediction(plan).seconds - plan.leaves_room * self.EARLY_START_SECONDS,)
-
     def reorder(self, plans: list[tcgen05_plan.Plan]) -> list[tcgen05_plan.Plan]:
-        """Of plans that the model cannot tell apart, one that hides its epilogue is the default."""
+        """Chooses the default among the plans that the model cannot tell apart."""
+
+        def merits(plan: tcgen05_plan.Plan) -> tuple[bool, bool]:
+            hides_epilogue = plan.waves == 1 or plan.accumulators > 1
+            adds_launch = plans[0].finishes and not plan.finishes
+            return hides_epilogue, plan.leaves_room and not adds_launch
+
         slowest = self.rank(plans[0])[0] * TIE
         tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
-        return with_first(max(tied, key=lambda x: x.waves == 1 or x.accumulators > 1), plans)
+        return with_first(max(tied, key=merits), plans)
 
     def variety(self, plan: tcgen05_plan.Plan) -> Hashable:
         return plan.tile_m, plan.tile_n, plan.blocks, plan.split_k

@@ -305,6 +305,17 @@ def test_large_matmuls_use_pairs_and_overlap_their_epilogues():
         assert (plan.kernel, plan.blocks, plan.accumulators) == ("sm100", 2, 2)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("m", [1, pytest.param(32, marks=WEEKLY)])
+def test_a_thin_default_prefetches_and_leaves_room_for_the_next_kernel(m):
+    gated = functools.partial(pk.gated_matmul, activation="silu")
+    (kernel,) = compile_for(B200, gated, spec((m, 4096)), spec((4096, 28672))).kernels
+    limits = B200.arch.block_limits(384, kernel.registers, kernel.geometry.smem_bytes + 1024)
+    assert min(limits.values()) >= 2
+    before_the_wait, _ = kernel.sass.split("ACQBULK")
+    assert "UTMAPF" in before_the_wait and "UTMALDG" not in before_the_wait
+
+
 def test_a_prologue_goes_to_the_mma_sync_kernel():
     assert MATMUL.plan(BF16(1, 512, 512, prologue=prologue.SWIGLU), B200).kernel == "sm80"
 
