@@ -38,6 +38,7 @@ def launch(
     warpgroups: int | None = None,
     scratch: Sequence[Any] = (),
     prefetch: Callable[..., None] | None = None,
+    starts_next_kernel: bool = True,
     **compiler_params: Any,
 ) -> Any:
     """Runs `body(*operands, *outputs, *scratch)` in `clusters` clusters of `cluster` blocks each.
@@ -47,7 +48,9 @@ def launch(
 
     With programmatic dependent launch (PDL), blocks start while the kernel before still runs, and
     wait for it to end. Before that wait they call `prefetch`, on the same refs. It may only fill
-    L2, which stays coherent even if the kernel before is still writing those bytes.
+    L2, which stays coherent even if the kernel before is still writing those bytes. The next
+    kernel may start right after that wait, or with `starts_next_kernel=False` once every block has
+    called `start_next_kernel` or has ended.
     `PALLAS_KERNELS_PDL=off` in the environment makes every launch an ordinary one.
     """
 
@@ -55,11 +58,12 @@ def launch(
         if prefetch:
             prefetch(*refs)
         plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()  # After the wait, so at most two kernels overlap.
+        if starts_next_kernel:  # After the wait, so at most two kernels overlap.
+            start_next_kernel(card)
         body(*refs)
 
     def kernel(axes: MappedAxes) -> Callable[..., Any]:
-        chosen = dependent if card.arch.dependent_launch and _PDL == "on" else body
+        chosen = dependent if _launches_early(card) else body
         outputs = len(out_type) if isinstance(out_type, list | tuple) else 1
         return plgpu.kernel(
             axes.on_own_item(chosen, len(operands), outputs),
@@ -83,6 +87,16 @@ def launch(
         ptxas.require_supported()
     # Pallas types its results as the same on every device, whatever they were computed from.
     return varying_alike(_run(kernel, MappedAxes(), interpreted, *operands), like=operands)
+
+
+def start_next_kernel(card: Card) -> None:
+    """Says that this block lets the next kernel start. One of its threads is enough to say so."""
+    if _launches_early(card):
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def _launches_early(card: Card) -> bool:
+    return card.arch.dependent_launch and _PDL == "on"
 
 
 def _run(

@@ -82,6 +82,7 @@ class Work:
     Attributes:
       cycles: How long each of the busiest SM's resources works. They work at the same time.
       idle_cycles: How long they all wait, as for a barrier or for an epilogue that nothing hides.
+      tail_cycles: How long it works after its last load has arrived, when the memory is idle.
       softmax_cycles: The arithmetic between its matmuls, which other warps' matmuls partly hide.
       loads: How many loads that SM waits for, one after another, while its resources work.
       idle_loads: How many it waits for with nothing else to do, apart from its first.
@@ -96,6 +97,7 @@ class Work:
 
     cycles: Mapping[str, float] = dataclasses.field(default_factory=dict)
     idle_cycles: float = 0
+    tail_cycles: float = 0
     softmax_cycles: float = 0
     loads: float = 0
     idle_loads: float = 0
@@ -135,7 +137,7 @@ def predict(costs: Costs, card: Card, constants: Constants | None = None) -> Pre
     limits: dict[str, float] = collections.defaultdict(float)
     for work in costs.launches:
         limit, seconds = _running_time(work, card, constants)
-        limits[limit] += seconds
+        limits[limit] += seconds + work.tail_cycles / (card.sustained_hertz * constants.sm_speed)
         fixed = constants.launch_us * 1e-6 + work.cluster_syncs * CLUSTER_SYNC_SECONDS
         limits["launches"] += (1 + work.restarts) * fixed
     return Prediction(

@@ -398,6 +398,29 @@ def overwrite_accumulator(arch: Arch, depth: int) -> None:
     _unless_interpreted(arch, edit)
 
 
+_RELEASING_ARRIVAL = "mbarrier.arrive.expect_tx.release.cluster"
+
+
+def relax_last_arrival() -> None:
+    """Takes the fence out of the `plgpu.async_store_smem` just before this call.
+
+    Mosaic tells the other block's barrier how many bytes to expect with a releasing arrival, which
+    ptxas makes a `MEMBAR.ALL.GPU`. The stores need none, since each signals that barrier itself.
+    """
+
+    @plgpu.inline_mgpu()
+    def edit(_: object) -> None:
+        for op in reversed(list(ir.InsertionPoint.current.block.operations)):
+            inline = "asm_string" in op.attributes
+            text = ir.StringAttr(op.attributes["asm_string"]).value if inline else ""
+            if _RELEASING_ARRIVAL in text:
+                op.attributes["asm_string"] = ir.StringAttr.get(text.replace("release", "relaxed"))
+                return
+        raise NotImplementedError(f"JAX {jax.__version__} lowers st.async in an unknown form")
+
+    edit()
+
+
 # On the device, `tensormap.replace.tile.elemtype` turns an f32 descriptor into a tf32 one by
 # setting this bit in the 32-bit word at this offset. A test compares both with the code from ptxas.
 TYPE_WORD, TF32_BIT = 8, 0x10000

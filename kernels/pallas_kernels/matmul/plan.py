@@ -110,7 +110,7 @@ class TiledPlan(abc.ABC):
     @property
     def finishes(self) -> bool:
         """Whether the kernel applies the epilogue. If not, XLA does, to float32 sums."""
-        return self.stored_parts == 1 and (self.can_gate or not self.problem.gated)
+        return self.stored_parts == 1 and (not self.problem.gated or self.can_gate)
 
     @property
     def gates(self) -> bool:

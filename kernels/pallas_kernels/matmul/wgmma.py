@@ -82,7 +82,7 @@ from pallas_kernels.hopper import smem, warp_specialized
 from pallas_kernels.hopper.smem import transposed
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline, Roles, rounded
 from pallas_kernels.indexing import divide, round_up
-from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP
+from pallas_kernels.launch import CLUSTER, GRID, WARPGROUP, start_next_kernel
 from pallas_kernels.matmul import plan as matmul_plan
 from pallas_kernels.matmul import prologue
 from pallas_kernels.matmul.epilogue import Epilogue
@@ -242,6 +242,7 @@ class MatmulKernel[Work: TilePosition]:
             registers=self._registers(),
             producer_warp=self.one_producer_warp,
             prefetch=functools.partial(_prefetch_weights, self) if self.prefetches else None,
+            starts_next_kernel=not self.prefetches,
         )
         return outputs
 
@@ -260,6 +261,8 @@ class MatmulKernel[Work: TilePosition]:
         def _each_tile(index: jax.Array) -> None:
             self.load_tile(loading, index, self._work_tile(index))
 
+        if self.prefetches:  # The next kernel's prefetch then fills the gap after these loads.
+            start_next_kernel(self.plan.card)
         self.round_loads_to_tf32(block)
 
     def load_tile(self, block: Block, index: jax.Array, work: Work) -> None:
@@ -495,12 +498,15 @@ class MatmulKernel[Work: TilePosition]:
         shape = (plan.problem.batch * plan.stored_parts, plan.problem.m, *columns)
         return jax.ShapeDtypeStruct(shape, plan.out_dtype)
 
-    def _registers(self) -> tuple[int, int]:
+    def _registers(self) -> tuple[int, int] | None:
         """Returns how the producer and a consumer share the 3 x 168 registers that they start with.
 
         A producer that issues many copies needs more for their coordinates. Consumers can spare
-        those only if their accumulators are small.
+        those only if their accumulators are small. A block that shares its SM takes no more
+        than it uses, and so has none to move.
         """
+        if self.plan.shares_sm:
+            return None
         if self.copies_per_stage > 8 and self.plan.accumulator_registers <= 128:
             return 56, 224
         return 40, 232
@@ -755,13 +761,18 @@ class TileWriter:
                 # slots, since the tile before may have ended on either one.
                 count = next(stores)
                 plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if count else 0, wait_read_only=True)
-                slot = self.staging.at[count % OUT_SLOTS]
                 values = [results[result] for results in by_accumulator]
+                slot = self._slot(count % OUT_SLOTS, columns=values[0].shape[1])
                 self.write_slot(slot, [rounded(x, self.plan.out_dtype) for x in values])
                 plgpu.commit_smem()  # This fence and barrier let TMA see every thread's writes.
                 self.store_slot(slot, out, *corner)
             if epilogue_input:
                 epilogue_input.release(index)
+
+    def _slot(self, index: int, columns: int) -> Ref:
+        """Returns a staging buffer, or for a short last subtile its first tiles of 8 rows."""
+        slot = self.staging.at[index]
+        return slot if columns == self.plan.subtile_columns else slot.at[pl.ds(0, columns // 8)]
 
     @property
     def _subtiles(self) -> list[tuple[int, int]]:
@@ -820,22 +831,33 @@ class TileWriter:
         epilogue_input: jax.Array | None,
     ) -> list[jax.Array]:
         """Applies the epilogue to one accumulator's part of the subtile that starts at `column`."""
-        sums = products[acc][:, column : column + self.plan.subtile_columns]
+        sums = products[acc][:, column : column + self.width(column)]
+        if epilogue_input is not None:
+            epilogue_input = epilogue_input[:, : self.width(column)]
         return self.spread(early_vectors, acc, column).with_input(epilogue_input).apply(sums)
 
     def spread(
         self, early_vectors: Sequence[Epilogue[jax.Array]], acc: int, column: int
     ) -> Epilogue[jax.Array]:
         """Returns the epilogue with the scales and the bias of that part, in its shape."""
-        plan, width = self.plan, self.plan.subtile_columns
+        plan, width = self.plan, self.width(column)
         vectors = early_vectors[acc] if plan.swap else self._load_vectors(column, width)
         return vectors.map_vectors(
             lambda vector: _broadcast(vector.astype("float32"), (WGMMA_M, width), plan.n_axis)
         )
 
+    def width(self, column: int) -> int:
+        """Returns how many columns of an accumulator lie in the subtile that starts at `column`."""
+        _, columns = self.plan.stored_block
+        return min(self.plan.subtile_columns, columns - column)
+
     def write_slot(self, slot: Ref, values: Sequence[jax.Array]) -> None:
         """Writes a subtile from registers to shared memory, where its axes are always (m, n)."""
         plan = self.plan
+        if plan.line_staging:
+            tiles = smem.as_tiles(slot)
+            mosaic.store(transposed(tiles) if plan.swap else tiles, *values)
+            return
         if plan.paired and plan.tiled_staging:
             mosaic.store_interleaved(slot, smem.tiled(plan.out_dtype, 128), *values)
             return
@@ -855,12 +877,16 @@ class TileWriter:
         """Starts to copy a subtile from shared to global memory, less what lies past the edges."""
         plan = self.plan
         height, width = plan.subtile
-        if len(out.shape) == 3:  # The last axis holds pairs. See `MatmulKernel.out_type`.
+        if plan.line_staging:
+            slot = smem.as_rows(slot)
+            height, _ = slot.shape
+        elif len(out.shape) == 3:  # The last axis holds pairs. See `MatmulKernel.out_type`.
             n_start, width = n_start >> 1, width // 2
         elif plan.paired and not plan.tiled_staging:
             slot = slot.reshape(height, width)
         if not plan.stores_by_tma:
-            mosaic.store_clipped(slot, _untiled_swizzle(plan), out, (m_start, n_start))
+            swizzle = width * ITEMSIZE[plan.out_dtype] if plan.line_staging else None
+            mosaic.store_clipped(slot, swizzle, out, (m_start, n_start))
             return
 
         def copy(rows: int) -> None:
@@ -883,27 +909,14 @@ class TileWriter:
 def staging_buffers(plan: Plan) -> Ref:
     height, width = plan.subtile
     shape: tuple[int, ...] = (CONSUMERS, OUT_SLOTS, height, width)
+    if plan.line_staging:
+        return smem.line_stages(shape, plan.out_dtype, plan.card.arch)
     transforms: mosaic.Transforms = ()
     if plan.tiled_staging:
         transforms = smem.tiled(plan.out_dtype, 128)
     elif plan.paired:
         shape = (CONSUMERS, OUT_SLOTS, height, width // 2, 2)
-    elif swizzle := _untiled_swizzle(plan):
-        transforms = (plgpu.SwizzleTransform(swizzle),)
     return as_ref(plgpu.SMEM(shape, plan.out_dtype, transforms=transforms))
-
-
-def _untiled_swizzle(plan: Plan) -> int | None:
-    """Returns the swizzle of an untiled subtile, which it can have if each row is one line.
-
-    As a rule only lines of 128 bytes are swizzled. But a subtile that is wider than the output
-    takes any swizzle. Without one, its width could equal the stride between a convolution's rows,
-    and it would be stored linearly over the pixels that lie between them.
-    """
-    _, width = plan.subtile
-    row_bytes = width * ITEMSIZE[plan.out_dtype]
-    swizzles = smem.SWIZZLES if width > plan.out_columns else (128,)
-    return row_bytes if row_bytes in swizzles and not plan.paired else None
 
 
 def _may_store_linearly(plan: Plan) -> bool:
@@ -913,7 +926,7 @@ def _may_store_linearly(plan: Plan) -> bool:
     end of the whole array, so an overhang would land on the next row or the next matrix.
     """
     _, width = plan.subtile
-    return width == plan.out_columns and not (plan.tiled_staging or _untiled_swizzle(plan))
+    return width == plan.out_columns and not (plan.line_staging or plan.tiled_staging)
 
 
 def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
@@ -1082,7 +1095,7 @@ class GatingWriter(TileWriter):
         column: int,
         epilogue_input: jax.Array | None,
     ) -> list[jax.Array]:
-        plan, width = self.plan, self.plan.subtile_columns
+        plan, width = self.plan, self.width(column)
         if plan.swap:
             up_acc, up_column = acc + plan.accumulators // 2, column
         else:
@@ -1262,7 +1275,7 @@ class InputSlots(NamedTuple):
     @staticmethod
     def of(plan: Plan) -> InputSlots:
         count = CONSUMERS * INPUT_SLOTS
-        buffers = smem.tiles(count, plan.subtile, plan.out_dtype)
+        buffers = smem.line_stages((count, *plan.subtile), plan.out_dtype, plan.card.arch)
         return InputSlots(buffers, as_ref(plgpu.Barrier(num_barriers=count)))
 
 
@@ -1287,7 +1300,7 @@ class TmaLoadedInput:
 
     def read(self, index: int) -> list[jax.Array]:
         plgpu.barrier_wait(self._slots.full.at[self._slot(index)])
-        buffer = self._slots.buffers.at[self._slot(index)]
+        buffer = smem.as_tiles(self._slots.buffers.at[self._slot(index)])
         view = transposed(buffer) if self._plan.swap else buffer
         return [plgpu.load(view, layout=ACCUMULATOR_LAYOUT)]
 
@@ -1297,7 +1310,7 @@ class TmaLoadedInput:
 
     def _load(self, index: int) -> None:
         slot, (buffers, full) = self._slot(index), self._slots
-        plgpu.copy_gmem_to_smem(self._windows[index], buffers.at[slot], full.at[slot])
+        plgpu.copy_gmem_to_smem(self._windows[index], smem.as_rows(buffers.at[slot]), full.at[slot])
 
     def _slot(self, index: int) -> jax.Array:
         return self._consumer * INPUT_SLOTS + index % INPUT_SLOTS
@@ -1381,6 +1394,7 @@ def _add_across_cluster(block: Block, sums: Sums, store: Callable[[Sums], None])
             plgpu.async_store_smem(
                 value, buffer.at[slot], barriers.arrived, cluster_idx=collector, cluster_dim=CLUSTER
             )
+            mosaic.relax_last_arrival()
 
     @pl.when(rank == collector)
     def _collect() -> None:

@@ -13,7 +13,7 @@ import jax
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT
-from pallas_kernels.hopper.smem import rows_tile, widest_swizzle
+from pallas_kernels.hopper.smem import SWIZZLES, rows_tile, widest_swizzle
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.indexing import round_up
 from pallas_kernels.matmul.formats import GROUP, Scales, scale_pair
@@ -25,6 +25,9 @@ CONSUMERS = 2  # The warpgroups of a block that multiply.
 WARPGROUP_THREADS = 128
 MAX_STAGES = 16  # Ping-pong needs two full barriers a stage, and Mosaic groups at most 32.
 MOST_DEFAULT_STAGES = 8  # The search proposes no more than this.
+
+MOST_DECODING_ROWS = 16
+MOST_SHARING_ACCUMULATORS = 16  # Two blocks fit on an SM if a thread has 80 registers in all.
 
 OUT_SLOTS = 2  # The subtiles of the output that each consumer can stage.
 INPUT_SLOTS = 2  # The same for the epilogue's input.
@@ -101,6 +104,15 @@ class Plan(TiledPlan):
             panel=self.panel,
         )
 
+    @property
+    def shares_sm(self) -> bool:
+        """Whether a block should leave half of its SM to one of the next kernel, as in decoding.
+
+        That block can then start early, and prefetch its weights while this one ends.
+        """
+        small = self.accumulator_registers <= MOST_SHARING_ACCUMULATORS
+        return self.card.arch.dependent_launch and self.problem.m <= MOST_DECODING_ROWS and small
+
     # A consumer's share of a tile.
 
     @property
@@ -166,6 +178,11 @@ class Plan(TiledPlan):
     def staged(self) -> list[Operand]:
         """Everything that a stage holds."""
         return [*self.operands, self.group_scales] if self.group_scales else [*self.operands]
+
+    @property
+    def useful_stages(self) -> int:
+        """The most stages that a block can fill. The pipeline runs on from tile to tile."""
+        return self.steps if self.cluster_k else self.waves * self.steps
 
     @property
     def unroll(self) -> int:
@@ -263,10 +280,13 @@ class Plan(TiledPlan):
     @property
     def subtile_columns(self) -> int:
         """The columns of an accumulator that a consumer stages and stores at a time."""
-        most = SUBTILE_BYTES // (self.row_group * ITEMSIZE[self.out_dtype])
         _, columns = self.stored_block
-        width = max(w for w in range(8, most + 1, 8) if columns % w == 0)
-        return width if self.swap else math.gcd(width, most)
+        most = SUBTILE_BYTES // (self.row_group * ITEMSIZE[self.out_dtype])
+        if not self.swap:
+            return math.gcd(columns, most)
+        if self.line_staging:  # Its last subtile may be shorter.
+            return min(columns, most)
+        return max(width for width in range(8, most + 1, 8) if columns % width == 0)
 
     @property
     def subtile(self) -> tuple[int, int]:
@@ -276,29 +296,36 @@ class Plan(TiledPlan):
         return self.row_group, self.subtile_columns
 
     @property
-    def tiled_staging(self) -> bool:
-        """Whether subtiles are staged in swizzled tiles, which have no bank conflicts.
+    def line_staging(self) -> bool:
+        """Whether each row of a staged subtile is one swizzle line, as it is for most plans.
 
-        Only untiled staging takes every shape.
+        Such a buffer has no bank conflicts, and TMA can store it anywhere in any output.
+        """
+        width = self.row_group if self.swap else self.subtile_columns
+        return self.card.arch.ref_layouts and width * ITEMSIZE[self.out_dtype] in SWIZZLES
+
+    @property
+    def tiled_staging(self) -> bool:
+        """Whether other subtiles are staged in swizzled tiles, which have no bank conflicts either.
+
+        That needs an output of whole tiles. Any other is staged in plain rows.
         """
         line, extents = 128 // ITEMSIZE[self.out_dtype], (self.problem.m, self.out_columns)
-        whole_lines = self.out_columns % line == 0 and self.subtile[1] % line == 0
+        if self.line_staging or self.out_columns % line or self.subtile[1] % line:
+            return False
         # Mosaic drops a TMA axis, and its offset, if the array and the window are both one tile
         # long. A subtile past the output's edge would then land on the one before it.
         axes = zip(extents, self.subtile, (8, line), self.covered, strict=True)
         wraps = any(extent <= subtile == tile < covered for extent, subtile, tile, covered in axes)
         can_interleave = self.card.arch.inline_ptx or not self.paired
-        return whole_lines and rows_tile(self.problem.m) and can_interleave and not wraps
+        return rows_tile(self.problem.m) and can_interleave and not wraps
 
     @property
     def input_by_tma(self) -> bool:
         """Whether TMA loads the epilogue's input, in subtiles. If not, the threads load it."""
-        if self.problem.epilogue_input_dtype != self.out_dtype:
-            return False
-        if self.cluster_k or self.paired or not self.finishes:
-            return False
-        # `ldmatrix` transposes only 16-bit values.
-        return self.tiled_staging and not (self.swap and self.out_dtype == "float32")
+        same_type = self.problem.epilogue_input_dtype == self.out_dtype
+        can_load = self.line_staging and self.stores_by_tma
+        return same_type and can_load and self.finishes and not self.cluster_k
 
     # Shared memory.
 
@@ -467,8 +494,6 @@ def limit_errors(plan: Plan) -> Iterator[str]:
 def stage_errors(plan: Plan) -> Iterator[str]:
     """Yields what is wrong with `stages` and `split_k`, given a tile that is right."""
     k_tiles = f"{plan.k_tiles} tiles that k={plan.problem.k} has at tile_k={plan.tile_k}"
-    if plan.stages > plan.k_tiles:
-        yield f"stages={plan.stages} is more than the {k_tiles}"
     if (plan.split_k - 1) * plan.steps >= plan.k_tiles:
         yield f"split_k={plan.split_k} leaves a part empty, with the {k_tiles}"
     yield from plan.smem_errors()

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Card
@@ -48,17 +49,21 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     # The tile sizes to try along `wgmma`'s rows, and along its columns.
     ROWS = (64, 128, 256)
     COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+    MOST_SPLIT_WAVES = 3  # Splitting k any further fills the card no better.
     # Ping-pong's smaller tiles lean on L2, of whose rate we know only a lower bound.
     ACTIVATION_TIE = 1.1
     # With more, too few of a thread's 232 registers may be left, and ptxas spills or serialises.
     MOST_ACCUMULATOR_REGISTERS = 128
     MOST_WITH_PARTIAL_SUMS = 192
 
+    FLOPS_PER_CYCLE = 4096
+    POWER_SHARE = 0.375  # In the simulator, this share of a busy card's time follows its MMAs.
     SINGLE_VALUES_PER_CYCLE = 8  # Loaded or stored without TMA.
     ARITHMETIC_PER_CYCLE = 128
     STAGING_INSTRUCTIONS = 1  # To round one value of the result and stage it.
     INPUT_INSTRUCTIONS = 2  # To read one value of the epilogue's input and apply it.
     STEP_CYCLES = 64  # For the barriers and the descriptors.
+    TILE_CYCLES = 200  # To find a tile, and to wait for its last `wgmma`.
     FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
     LONE_SLOWDOWN = 1.6  # The simulator's, for conversions on one warpgroup in place of two.
 
@@ -75,6 +80,53 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     ) -> Iterator[wgmma_plan.Plan]:
         for draft in self._drafts(problem, card, given):
             yield self.with_stages(draft, given)
+        if not (problem.thin or given.tile_m or given.tile_n):
+            for fields in self._fitted_tiles(problem, card):
+                if all(getattr(given, name) in (None, value) for name, value in fields.items()):
+                    for draft in self._drafts(problem, card, dataclasses.replace(given, **fields)):
+                        yield self.with_stages(draft, given)
+
+    def _fitted_tiles(self, problem: Problem, card: Card) -> Iterator[dict[str, Any]]:
+        """Yields tiles whose width is chosen so that the last wave is as full as it can be.
+
+        A `wgmma` may have any multiple of 8 columns. Swapped, those lie along m, so 2,049 rows
+        become 11 tiles of 192, and not 17 of 128. Ranking every width would take too long, so this
+        picks one for each kind of tile, by the cycles of its MMAs and of its shared memory.
+        """
+        sixteen_bits = ITEMSIZE[problem.dtype] == ITEMSIZE[problem.out_dtype] == 2
+        if not (sixteen_bits and card.arch.ref_layouts):
+            return
+        schedules = [("none", 1), ("a", 1), ("b", 1), ("none", 2), ("none", 3), ("none", 4)]
+        for swap, rows, (multicast, split_k) in itertools.product(
+            (True,) if problem.format.in_registers else (False, True), (128, 256), schedules
+        ):
+            cluster = (2 if multicast == "b" else 1, 2 if multicast == "a" else 1)
+            places = card.resident_clusters(split_k * math.prod(cluster))
+            step = 32 if not swap else 16 if multicast == "a" or problem.transpose_a else 8
+            most = 256 if rows == 128 else 192 if self._has_plain_epilogue(problem) else 128
+            found = []
+            for columns in range(64, most + 1, step):
+                tile = (columns, rows) if swap else (rows, columns)
+                extents = zip((problem.m, problem.n), tile, cluster, strict=True)
+                counts = [math.ceil(extent / (size * blocks)) for extent, size, blocks in extents]
+                waves = math.ceil(problem.batch * math.prod(counts) / places)
+                smem = rows * columns / WGMMA_M + 2 * rows + columns
+                found.append((waves * max(rows * columns / 32, smem), waves, tile))
+            _, waves, (tile_m, tile_n) = min(found)
+            if waves == 1 or split_k == 1:
+                yield {
+                    "swap": swap,
+                    "tile_m": tile_m,
+                    "tile_n": tile_n,
+                    "tile_k": 64,
+                    "multicast": multicast,
+                    "split_k": split_k,
+                }
+
+    def _has_plain_epilogue(self, problem: Problem) -> bool:
+        """Says whether a consumer needs few registers beside its sums, so that 192 of those fit."""
+        extras = problem.column_sums or problem.epilogue_input_dtype or problem.saves_linear
+        return problem.weights == "dense" and problem.n % 8 == 0 and not extras
 
     def _drafts(
         self, problem: Problem, card: Card, given: MatmulConfig
@@ -101,6 +153,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
                 draft = wgmma_plan.Plan(
                     problem=problem, card=card, swap=swap, stages=1, panel=1, **chosen
                 )
+                if draft.split_k > 1 and draft.waves > self.MOST_SPLIT_WAVES and not given.split_k:
+                    continue
                 if draft.split_k == 1 or not given.cluster_k:
                     yield draft
                 possible = card.arch.distributed_smem and draft.multicast == "none"
@@ -121,13 +175,12 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         """Gives a draft as many stages as fit, and its panel."""
         if any(wgmma_plan.tile_errors(draft)):
             return draft
-        room = draft.card.arch.smem_bytes - draft.smem_bytes - 2048  # Less alignment and barriers.
-        if (
-            draft.partials_reuse_stages
-        ):  # More stages can use what the partial sums take beyond one.
+        room = draft.card.arch.smem_bytes // (2 if draft.shares_sm else 1)
+        room -= draft.smem_bytes + 2048  # That leaves some for alignment and barriers.
+        if draft.partials_reuse_stages:  # More stages can use what those take beyond one stage.
             room += max(0, draft.partials_bytes - draft.stage_bytes)
         fitting = 1 + room // draft.stage_bytes
-        stages = max(1, min(fitting, wgmma_plan.MOST_DEFAULT_STAGES, draft.k_tiles))
+        stages = max(1, min(fitting, wgmma_plan.MOST_DEFAULT_STAGES, draft.useful_stages))
         a, b = draft.operands
         panel = panel_for(draft.card, a.tile_bytes, b.tile_bytes)
         return dataclasses.replace(draft, stages=given.stages or stages, panel=given.panel or panel)
@@ -152,6 +205,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         crowded = plan.problem.format.in_registers and long_step and not plan.stores_by_tma
         if crowded and sums == self.MOST_ACCUMULATOR_REGISTERS:
             return False
+        if self._has_plain_epilogue(plan.problem) and plan.line_staging and not plan.pingpong:
+            return sums <= self.MOST_WITH_PARTIAL_SUMS
         return (
             sums <= self.MOST_ACCUMULATOR_REGISTERS
             and sums + plan.partial_registers <= self.MOST_WITH_PARTIAL_SUMS
@@ -188,9 +243,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
 
     def tokens_per_conversion(self, plan: wgmma_plan.Plan) -> int:
         """The more tokens share each converted weight, the less conversion there is to hide."""
-        format = plan.problem.format
-        converts = format.in_registers and format.dequantizes and not plan.problem.thin
-        return min(plan.columns, 128) if converts else 0
+        converts = plan.problem.format.in_registers
+        return min(plan.columns, plan.problem.m, 128) if converts else 0
 
     def variety(self, plan: wgmma_plan.Plan) -> Hashable:
         return plan.tile_m, plan.tile_n, plan.pingpong, plan.swap, plan.split_k, plan.cluster_k
@@ -209,7 +263,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     def tile_costs(self, plan: wgmma_plan.Plan, hbm_bytes: int, copies: list[int]) -> Costs:
         """`copies` has the bytes of each array that XLA rearranges around the kernel."""
         problem, (step, stall) = plan.problem, self._step_cycles(plan)
-        epilogue = self._epilogue_cycles(plan)
+        epilogue = self.TILE_CYCLES + self._epilogue_cycles(plan)
         if plan.cluster_k:  # The other blocks' partial sums must arrive first.
             epilogue += plan.partials_bytes / STORE_BYTES_PER_CYCLE
         loop = persistent_loop(plan, step, stall, epilogue, plan.pingpong and not plan.cluster_k)
@@ -218,6 +272,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         written = stored + problem.out_bytes * (problem.epilogue().results - 1)
         kernel = dataclasses.replace(
             loop,
+            idle_cycles=loop.idle_cycles - epilogue,
+            tail_cycles=max(step.values()) + epilogue,
             l2_bytes=plan.loaded_bytes + problem.epilogue_input_bytes + written,
             hbm_bytes=hbm_bytes,
             cluster_syncs=(plan.cluster_size > 1) + plan.partials_reuse_stages,
@@ -244,9 +300,15 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
             issued += promoting
             stall += (promoting + self.FENCE_CYCLES) * plan.pingpong
         flops = 2 * left_values * sum(plan.mma_columns)
+        tensor = tensor_cycles(plan.card, flops * itemsize / 2)
+        smem = (plan.stage_bytes + left_bytes + right_bytes) / SMEM_BYTES_PER_CYCLE
+        # The sustained rate is that of a card whose power limit has lowered its clock. With less
+        # tensor work, whether from idle SMs or from waiting for shared memory, the clock rises.
+        powered = self.POWER_SHARE * tensor * plan.busy_sms
+        slowed = (1 - self.POWER_SHARE) * tensor / (flops * itemsize / 2 / self.FLOPS_PER_CYCLE)
         step = {
-            "tensor cores": tensor_cycles(plan.card, flops * itemsize / 2),
-            "shared memory": (plan.stage_bytes + left_bytes + right_bytes) / SMEM_BYTES_PER_CYCLE,
+            "tensor cores": powered + (1 - self.POWER_SHARE) * tensor,
+            "shared memory": powered + slowed * smem,
             "instructions": issued,
         }
         return step, stall

@@ -42,9 +42,9 @@ def _shrunk(size: int, tiles: int) -> int:
 
 
 def _takes(problem: Problem, card: Card, config: pk.MatmulConfig) -> bool:
-    """Returns whether a config can run. One that splits k or has many stages needs a long k."""
+    """Returns whether a config can run, and fills all its stages. Both may need a long k."""
     try:
-        MATMUL.plan(problem, card, config)
+        plan = MATMUL.plan(problem, card, config)
     except pk.ConfigError:
         return False
-    return True
+    return plan.k_tiles >= plan.stages

@@ -51,8 +51,8 @@ def test_a_batch_of_two_fills_its_tiles(side, channels):
     assert plan.tiles.covered[0] <= 1.5 * 2 * side * side
 
 
-@pytest.mark.parametrize(("tile_n", "tiled"), [(64, True), (128, False)])
-def test_a_piece_past_a_one_tile_output_is_not_stored_through_a_tiled_view(tile_n, tiled):
+@pytest.mark.parametrize("tile_n", [64, 128])
+def test_a_piece_past_a_one_tile_output_is_not_stored_through_a_tiled_view(tile_n):
     """Mosaic would drop its column offset, and a card would store it over the real piece."""
     plan = CONV.plan(
         problem_of(*operands(128, 3, 64, 64)),
@@ -60,4 +60,4 @@ def test_a_piece_past_a_one_tile_output_is_not_stored_through_a_tiled_view(tile_
         ConvConfig(tile_n=tile_n, split_k=1, tiling="images"),
     )
     transforms = wgmma.staging_buffers(plan.tiles).transforms
-    assert any(isinstance(transform, plgpu.TilingTransform) for transform in transforms) == tiled
+    assert [type(transform) for transform in transforms] == [plgpu.SwizzleTransform]

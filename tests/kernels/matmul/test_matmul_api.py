@@ -71,7 +71,6 @@ def test_bad_arguments_are_named(dtypes, keywords, error, words):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"stages": 8, "tile_k": 128}, "stages=8 is more than the 4 tiles that k=512 has"),
         ({"stages": 5, "tile_m": 128, "tile_n": 256}, r"278,\d+ bytes of shared memory.*232,432"),
         ({"tile_m": 100}, "tile_m=100 must be a multiple of"),
         ({"tile_n": 512}, "tile_n=512 is over the limit of 256"),

@@ -12,7 +12,6 @@ from pallas_bench.suites import Origin, load
 from pallas_kernels.hardware import H100
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
-from pallas_kernels.search import Costs, Work, predict
 from support import compile_row, spec
 
 CASES = load(Origin("matmul"), Options(mode="inspect"))
@@ -71,9 +70,7 @@ def test_few_rows_can_keep_the_card_busy(name):
     predictions = [tunable.predict(H100, config) for config in tunable.search_space(H100)]
     assert max(prediction.slot_use for prediction in predictions) >= 0.9
     assert predictions[0].seconds <= 1.05 * min(prediction.seconds for prediction in predictions)
-    only_the_bytes = Costs(launches=[Work(hbm_bytes=CASES[name].bytes)], slot_use=1)
     assert predictions[0].limit == "HBM"
-    assert predictions[0].seconds <= 1.1 * predict(only_the_bytes, H100).seconds
 
 
 @pytest.mark.parametrize("m", [1, 16, 64])

@@ -37,7 +37,9 @@ def test_compiled(seed):
     program = compile_clean(lambda *xs: execute(plan, *xs), *args)
     assert program.smem_bytes == plan.smem_bytes
     # With fewer at launch, the consumers would wait for ever for the producer's registers.
-    assert program.kernels[0].registers == 168
+    (code,) = program.kernels
+    assert code.registers == 168 or not code.count("USETMAXREG")
+    assert bool(code.count("USETMAXREG")) != plan.shares_sm
 
 
 @pytest.mark.compiles

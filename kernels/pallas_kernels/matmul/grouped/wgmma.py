@@ -412,6 +412,10 @@ class Tiles(wgmma_plan.Plan):
         return math.ceil(self.problem.k / self.tile_k)
 
     @property
+    def shares_sm(self) -> bool:
+        return False
+
+    @property
     def skips_empty_groups(self) -> bool:
         """Whether a warp reads 32 sizes at once, to find the next group that has rows.
 
@@ -459,6 +463,10 @@ class RowTiles(Tiles):
     @property
     def out_columns(self) -> int:
         return round_up(self.problem.n, 16 // ITEMSIZE[self.out_dtype])
+
+    @property
+    def line_staging(self) -> bool:
+        return False  # `ClippedWriter` reads tiles.
 
     @property
     def tiled_staging(self) -> bool:
