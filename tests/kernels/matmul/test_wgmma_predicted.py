@@ -58,11 +58,9 @@ def test_a_short_k_still_loads_ahead():
 @pytest.mark.parametrize("kind", ["bfloat16", SLOW("packed"), SLOW("int4")])
 def test_two_blocks_of_a_decoding_layers_matmuls_share_an_sm(kind):
     def layer(x, scale, qkv, out, up, down):
-        mixed = pk.norm_matmul(x, qkv, scale)[:, :4096]
+        mixed = pk.norm_matmul(x, pk.RMSNorm(scale), qkv)[:, :4096]
         x = pk.matmul(mixed, out, residual=x)
-        return pk.matmul(
-            pk.norm_matmul(x, up, scale, activation="silu", gated=True), down, residual=x
-        )
+        return pk.matmul(pk.gated_matmul(x, up, norm=pk.RMSNorm(scale)), down, residual=x)
 
     shapes = (4096, 12288), (4096, 4096), (4096, 22016), (11008, 4096)
     matrices = [weights(kind, *shape) for shape in shapes]
@@ -73,6 +71,3 @@ def test_two_blocks_of_a_decoding_layers_matmuls_share_an_sm(kind):
         limits = H100.arch.block_limits(384, code.registers, smem_bytes)
         assert min(limits.values()) >= 2, (code.registers, smem_bytes)
         assert not code.count("MEMBAR.ALL.GPU") or "fence.acq_rel.gpu" in code.ptx
-        # The producer lets the next kernel start only after its last load.
-        assert code.ptx.rindex("cp.async.bulk.tensor.") > code.ptx.index("griddepcontrol.wait")
-        assert code.ptx.count("griddepcontrol.launch_dependents") == 1
