@@ -273,6 +273,38 @@ def warpgroup_sum(arch: Arch, scratch: Ref, value: jax.Array, layout: RegisterLa
     return total(scratch, value)
 
 
+def reduce_in_threads(
+    arch: Arch, kind: str, vectors: Sequence[jax.Array], layouts: Sequence[RegisterLayout]
+) -> jax.Array:
+    """Returns each thread's "sum" or "max" of its part of some strided float32 vectors.
+
+    The result has 128 values, so vectors of any lengths then need only one reduction over threads.
+    """
+    if not arch.inline_ptx:
+        every = jnp.concatenate(vectors).reshape(-1, _THREADS)
+        return every.sum(axis=0) if kind == "sum" else every.max(axis=0)
+    combine = arith.addf if kind == "sum" else arith.maximumf
+    layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
+    result = plgpu.ShapeDtypeStruct((_THREADS,), jnp.dtype("float32"), layout)
+
+    @plgpu.inline_mgpu(arg_types=tuple(layouts), return_type=result)
+    def reduce(_: object, *arrays: FragmentedArray) -> FragmentedArray:
+        values = [
+            vector.extract(register, [], [index])
+            for array in arrays
+            for register in array.registers.flat
+            for index in range(ir.VectorType(register.type).shape[0])
+        ]
+        # Four chains run side by side, which hides the latency of each step.
+        chains = [functools.reduce(combine, values[i::4]) for i in range(min(4, len(values)))]
+        total = functools.reduce(combine, chains)
+        register = vector.broadcast(ir.VectorType.get((1,), total.type), total)
+        registers = np.fromiter([register], object)
+        return FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
+
+    return reduce(*vectors)
+
+
 def shift_right(arch: Arch, words: jax.Array, bits: int) -> jax.Array:
     """Shifts uint16 values in the `wgmma` layout to the right, or to the left if `bits` < 0.
 

@@ -26,6 +26,8 @@ VECTOR_BYTES = 16  # The widest load of one thread.
 CLUSTERS = (1, 2, 4, 8)
 MAX_ELEMENTS = 2**31 - 2**16  # Offsets are int32.
 MAX_VALUES_PER_THREAD = 256
+MOST_TILES_PER_BLOCK = 16
+FEWEST_BLOCKS_PER_SM = 64  # With this many, the SMs all end at nearly the same time.
 _DRIVER_SMEM_BYTES = 1024  # The driver keeps this much of an SM's shared memory for each block.
 
 
@@ -219,7 +221,7 @@ class Geometry:
         """The number of blocks down the matrix. Block b takes tiles b, b + blocks, and so on."""
         tiles = self.rows // self.tile_rows
         if not self.problem.op.column_reductions:
-            return tiles
+            return math.ceil(tiles / self._tiles_per_block)
         # Partial sums must stay near 4% of the traffic. A plain column sum gives a block many rows
         # and fills the card with narrow segments. A norm's gradient needs whole rows, so it gives
         # a block few, and up to eight blocks share one row of partial sums.
@@ -228,6 +230,17 @@ class Geometry:
         # All of a block's rows must have the same shift, and clusters must be whole.
         multiple = max(self.vector if self.misaligned else 1, self.cluster)
         return min(tiles, max(multiple, blocks // multiple * multiple))
+
+    @property
+    def _tiles_per_block(self) -> int:
+        """A block that only summarises a segment soon ends, so it takes several if there are many.
+
+        Otherwise its place on the SM would be empty for much of the time, until the next starts.
+        """
+        if self.problem.op.emit or self.parts == 1:
+            return 1
+        per_sm = self.rows // self.tile_rows * self.parts // self.card.sms
+        return min(max(1, per_sm // FEWEST_BLOCKS_PER_SM), MOST_TILES_PER_BLOCK)
 
     @property
     def _blocks_per_wave(self) -> int:

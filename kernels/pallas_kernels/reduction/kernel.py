@@ -13,7 +13,8 @@ registers. The length of a row decides among three schedules.
    hold a share. For each reduction they then publish their own total, wait at a cluster barrier,
    and read each other's.
 3. The row is streamed. Each segment gets a block of its own. One launch writes the segments'
-   statistics, XLA merges those, and a second launch reads the row again to map it.
+   statistics, XLA merges those, and a second launch reads the row again to map it. If there are
+   many rows, a block of the first launch takes the same segment of several.
 
 Some ops also reduce down the columns. A block then loops over many rows, keeps a partial total for
 each column, and writes one row of those for XLA to reduce. The totals stay in registers, unless the
@@ -112,7 +113,7 @@ def _statistics_by_segment(
     first_half = dataclasses.replace(
         op, finalize=None, emit=None, writes_matrix=False, column_reductions=()
     )
-    # This half keeps no column totals, so in its own geometry every tile gets a block.
+    # This half keeps no column totals, so it has a geometry of its own.
     problem = dataclasses.replace(geometry.problem, op=first_half)
     own_geometry = dataclasses.replace(geometry, problem=problem)
     partials = _launch(first_half, own_geometry, inputs, ["float32"] * op.statistics).stats
@@ -294,7 +295,9 @@ class _SegmentBlock:
         loaded = [view.values([*map(view.load, inputs.matrices)], inputs.vectors) for view in views]
         per_row = [views[0].load_per_row(ref, row) for ref in inputs.per_row]
 
-        segment = _LoadedSegment(views, loaded, length, self.warpgroup_sum)
+        load_at = functools.partial(self._load_at, row, length) if geometry.windowed else None
+        arch = geometry.card.arch
+        segment = _LoadedSegment(arch, views, loaded, length, self.warpgroup_sum, load_at)
         stats = op.summarize(segment, *per_row) if op.summarize else ()
         if op.finalize:
             stats = op.finalize(length, *stats, *per_row)
@@ -322,37 +325,55 @@ class _SegmentBlock:
             )
         return new_totals
 
+    def _load_at(self, row: jax.Array, length: int, column: jax.Array) -> jax.Array:
+        """Loads one value of the first matrix, or gives 0 if it lies outside this segment."""
+        first = self._first_column()
+        nearest = lax.clamp(first, column, first + (length - 1))
+        value = self.inputs.matrices[0][row * self.geometry.problem.width + nearest]
+        return jnp.where(nearest == column, value.astype("float32"), 0.0)
+
     def _first_column(self) -> jax.Array:
         return self.part * self.geometry.segment
 
 
 @dataclasses.dataclass(frozen=True)
 class _LoadedSegment:
-    """A `Segment` that is in registers, as one `Values` for each of its views."""
+    """A `Segment` that is in registers, as one `Values` for each of its views.
 
+    Attributes:
+      load_at: Does the work of `at` with one load, which is given if the segment has only one row.
+    """
+
+    arch: Arch
     views: Sequence[_View]
     values: Sequence[Values]
     length: int
     warpgroup_sum: WarpgroupSum | None = None
+    load_at: Callable[[jax.Array], jax.Array] | None = None
+
+    def at(self, column: jax.Array) -> jax.Array:
+        return self.load_at(column) if self.load_at else self.reduce("sum", _only_at, column)
 
     def reduce(self, kind: Kind, fn: Callable[..., jax.Array], *stats: jax.Array) -> jax.Array:
-        # Each reduction across warps takes a barrier, so views of one shape are combined first.
-        by_shape: dict[tuple[int, ...], list[jax.Array]] = {}
+        terms = []
         for view, values in zip(self.views, self.values, strict=True):
             term = fn(values, *map(view.broadcast, stats))
             if view.is_counted:
                 term = jnp.where(view.is_counted(values.column), term, IDENTITY[kind])
-            by_shape.setdefault(view.shape, []).append(term)
+            terms.append(term)
 
-        combine = functools.partial(functools.reduce, COMBINE[kind])
-        layouts = {view.shape: view.layout for view in self.views}
+        term, layout = terms[0], self.views[0].layout
+        if len(terms) > 1:  # A reduction across warps takes barriers, so the views share one.
+            layouts = [view.layout for view in self.views]
+            term = mosaic.reduce_in_threads(self.arch, kind, terms, layouts)
+            layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+        if self.warpgroup_sum and kind == "sum":
+            return self.warpgroup_sum(term, layout)
+        return REDUCE[kind](term, axis=-1)
 
-        def across_threads(terms: jax.Array) -> jax.Array:
-            if self.warpgroup_sum and kind == "sum":
-                return self.warpgroup_sum(terms, layouts[terms.shape])
-            return REDUCE[kind](terms, axis=-1)
 
-        return combine(across_threads(combine(terms)) for terms in by_shape.values())
+def _only_at(values: Values, column: jax.Array) -> jax.Array:
+    return jnp.where(values.column == column, values.matrices[0], 0.0)
 
 
 # Schedule 2: a block or a cluster holds its row in shared memory.
@@ -447,7 +468,9 @@ def _run_many_resident_rows(
             # If this used `loaded`, ptxas would start on it at once, and wait for the loads there.
             values = _with_matrices(vectors, upcoming.reload(segment))
             # Given the whole row's length, `summarize` returns this segment's share of each mean.
-            share = _LoadedSegment(upcoming.views(segment), values, first.length)
+            share = _LoadedSegment(
+                geometry.card.arch, upcoming.views(segment), values, first.length
+            )
             return tuple(map(jnp.add, means, summarize(share, *per_row)))
 
         return *first.for_each_segment(one_segment, (jnp.float32(0),) * op.statistics), *per_row
@@ -495,12 +518,16 @@ class _ResidentRow:
         )
         return self.exchange.combine(kind, own_total) if self.exchange else own_total
 
+    def at(self, column: jax.Array) -> jax.Array:
+        return self.reduce("sum", _only_at, column)
+
     def fold[T](self, body: Callable[[_LoadedSegment, T], T], carry: T) -> T:
         """Reloads each of the block's segments in turn, and runs `carry = body(segment, carry)`."""
 
         def reloaded(segment: _StoredSegment, carry: T) -> T:
             values = _with_matrices(self.load_vectors(segment), self.reload(segment))
-            return body(_LoadedSegment(self.views(segment), values, segment.length), carry)
+            arch, views = self.geometry.card.arch, self.views(segment)
+            return body(_LoadedSegment(arch, views, values, segment.length), carry)
 
         return self.for_each_segment(reloaded, carry)
 

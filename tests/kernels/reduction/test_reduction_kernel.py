@@ -1,5 +1,6 @@
 """The values of the memory-bound kernel, against float64, in every schedule."""
 
+import dataclasses
 import functools
 import random
 
@@ -10,7 +11,11 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
-from pallas_kernels.reduction import kernel
+from pallas_bench.emulator.context import Emulation, emulating
+from pallas_kernels import hardware
+from pallas_kernels.reduction import kernel, ops
+from pallas_kernels.reduction.geometry import Problem
+from pallas_kernels.reduction.search import REDUCTION
 from random_rows import (
     GRADIENT_SCHEDULES,
     OPERATIONS,
@@ -178,3 +183,22 @@ def test_vmap_over_clusters():
         return [both[1] for both in jax.vmap(fn, (0, None))(jnp.stack([x * x, x]), scale)]
 
     check("rms_norm", second_of_two, [x, scale], run=interpret)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("threads", "width", "segment"),
+    [(128, 901, 512), pytest.param(16, 1024, 128, marks=pytest.mark.slow)],
+)
+def test_a_block_summarises_a_segment_of_several_rows(threads, width, segment):
+    rows, card = 131, dataclasses.replace(hardware.H100, sms=1)
+    config = pk.RowConfig(threads=threads, segment=segment)
+    plan = REDUCTION.plan(Problem(ops.CROSS_ENTROPY, rows, width, "bfloat16"), card, config)
+    assert plan.blocks < rows // plan.tile_rows
+    # The labels include the first and the last column of each segment.
+    edges = [0, segment - 1, segment, width - 1]
+    labels = jnp.array([*edges, *np.random.default_rng(0).integers(0, width, rows - len(edges))])
+    logits = normal(0, (rows, width))
+    want = np.log(np.exp(wide(logits)).sum(axis=1)) - wide(logits)[np.arange(rows), labels]
+    with emulating(Emulation(card, 0)):
+        assert_close(pk.cross_entropy(logits, labels, config=config), want, 2e-5)
