@@ -21,12 +21,13 @@ meet only at mbarriers, of which there is one for each slot or accumulator:
     Barrier          Who arrives                 Who waits    What it shows
     stage_full       TMA, and any converters     MMA warp     A stage is ready to be multiplied.
     stage_empty      The MMAs, as they finish    Loader       Its slot may be overwritten.
-    landed           TMA                         Converters   Quantised weights may be converted,
-                                                 or the spare or a span's last stage be cleared.
+    landed           TMA                         Converters   Quantised weights may be converted.
     sums_full        The MMAs, as they finish    Epilogue     An accumulator has a tile's sums.
     sums_empty       The epilogue's warps        MMA warp     The accumulator may be overwritten.
 
-The converters also wait for `stage_empty`, before they overwrite the weights in TMEM.
+The converters also wait for `stage_empty`, before they overwrite the weights in TMEM. The last
+stage of a `Span` takes the same way as quantised weights: the spare warp waits for it on `landed`,
+edits it, and arrives on `stage_full`.
 
 With `multicast="a"`, the two blocks of a cluster multiply as a pair (2-CTA). Each has its own
 columns of b and of the result, and loads half of the rows of a that they share. Only the first

@@ -108,6 +108,9 @@ def operands(problem, seed):
         right = dataclasses.replace(packed, _scales=scales).dequantize()
     else:
         b = right = normal(seed + 1, (p.batch, p.k, p.n), form.dtype or p.dtype)
+    if p.gated and p.dtype == "float32":  # The gate would magnify what rounding to tf32 loses.
+        a, b = (x.astype("bfloat16").astype("float32") for x in (a, b))
+        right = b
     product = wide(a) @ wide(right)
     if form.scales_both:
         rows = (p.m if seed & 8 else 1), (p.n if seed & 16 else 1)
@@ -135,7 +138,7 @@ def check(plan, seed):
     with emulating(emulation := Emulation(plan.card, seed)):
         got = jax.block_until_ready(MATMUL.run(plan, *args, bias, epilogue_input))
     # float32 is rounded to tf32, and weights with a scale for each group to a's type.
-    rounding = 2**-10 if p.dtype == "float32" else 2e-5
+    rounding = 2**-10 if p.dtype == "float32" and not p.gated else 2e-5
     rounding = float(jnp.finfo(p.dtype).eps) if len(plan.operands) > 2 else rounding
     for result, want in zip(jax.tree.leaves(got), wanted, strict=True):
         tolerance = rounding + float(jnp.finfo(result.dtype).eps)
