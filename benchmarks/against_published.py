@@ -82,7 +82,10 @@ def _summary(name: str, group: Comparison) -> str:
     if not group.simulated:
         return f"{name}: {count}"
     worst = f"worst {group.worst.ratio:.2f} ({group.worst.published.problem.label})"
-    return f"{name}: geometric mean {group.ratio:.3f}, {worst}, {count}"
+    mean = f"geometric mean {group.ratio:.3f}"
+    if fastest := group.fastest_seconds:
+        mean += f" ({group.our_seconds.value / fastest:.3f} over each problem's fastest run)"
+    return f"{name}: {mean}, {worst}, {count}"
 
 
 def _samples(patterns: Sequence[str], first: int | None, text: str) -> dict[str, list[Published]]:

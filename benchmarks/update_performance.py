@@ -136,16 +136,25 @@ def _group_cells(group: Comparison) -> dict[str, str]:
     speedup = Estimate(theirs / ours.value, theirs / ours.high, theirs / ours.low)
     microseconds = Estimate(*(1e6 * seconds for seconds in ours))
     mark = "" if all(pair.ours.is_default for pair in group.simulated) else " ‡"
-    count = f"{len(group.simulated)} problems"
+    published = f"{' or '.join(group.sources)}: {_microseconds(theirs)}"
+    if group.fastest_seconds:
+        published += f" ({_microseconds(group.fastest_seconds)} in its fastest runs)"
+    published += f", in a sample of {len(group.simulated)}"
     if refused := len(group.pairs) - len(group.simulated):
-        count += f", without {refused} that cannot be simulated"
-    their_time = numbers.figure(1e6 * theirs).replace(",", "")
+        published += f", without {refused} that cannot be simulated"
+    limit = table.escape(group.usual_limit)
+    if spilling := sum(pair.ours.spill_bytes > 0 for pair in group.pairs):
+        limit += f"; spills in {spilling}"
     return cells | {
         OURS: forecasts.with_range(microseconds, "µs") + mark,
-        PUBLISHED: f"{' or '.join(group.sources)}: {their_time} µs, over {count}",
+        PUBLISHED: published,
         OVER_PUBLISHED: f"{_judged(speedup)}, at worst {numbers.ratio(1 / group.worst.ratio)}",
-        LIMIT: table.escape(group.usual_limit),
+        LIMIT: limit,
     }
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{numbers.figure(1e6 * seconds).replace(',', '')} µs"
 
 
 def with_measurements(page: str, runs: Sequence[store.Run]) -> str:

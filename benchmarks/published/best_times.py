@@ -51,8 +51,13 @@ def matmuls(card: str) -> Times:
     for m, n, k, seconds, source in zip(*(column.tolist() for column in times), strict=True):
         if source != WARM_SOURCE:
             by_shape[Matmul(m, n, k)].append(seconds)
-    medians = {shape: statistics.median(seconds) for shape, seconds in by_shape.items()}
-    return Times([Published(card, *pair, CUBLAS, warm=False) for pair in medians.items()])
+    found = [
+        Published(
+            card, shape, statistics.median(runs), CUBLAS, warm=False, fastest_seconds=min(runs)
+        )
+        for shape, runs in by_shape.items()
+    ]
+    return Times(found)
 
 
 @functools.cache

@@ -53,6 +53,12 @@ class Comparison:
         return statistics.geometric_mean(published.seconds for published, _ in self.simulated)
 
     @property
+    def fastest_seconds(self) -> float | None:
+        """The mean of each problem's fastest published run, if that differs from the median's."""
+        mean = statistics.geometric_mean(published.best_seconds for published, _ in self.simulated)
+        return mean if mean < self.published_seconds else None
+
+    @property
     def ratio(self) -> float:
         return self.our_seconds.value / self.published_seconds
 

@@ -69,7 +69,7 @@ def figures(title: str) -> list[Figure]:
     if title in IN_THE_DATA:
         times, problem = IN_THE_DATA[title]
         (published,) = (one for one in times().best if one.problem == problem)
-        found.append(Figure(published.source, problem.flops / published.seconds / 1e12))
+        found.append(Figure(published.source, problem.flops / published.best_seconds / 1e12))
     return sorted(found, key=lambda figure: -figure.rate)
 
 

@@ -162,6 +162,7 @@ class Published(NamedTuple):
 
     Attributes:
       warm: Each timed call had the same buffers, so L2 may still have held them.
+      fastest_seconds: The fastest run, where `seconds` is the median of several people's runs.
     """
 
     card: str
@@ -169,6 +170,11 @@ class Published(NamedTuple):
     seconds: float
     source: str
     warm: bool
+    fastest_seconds: float | None = None
+
+    @property
+    def best_seconds(self) -> float:
+        return self.fastest_seconds or self.seconds
 
 
 def _array(shape: Shape, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:

@@ -82,12 +82,12 @@ def test_a_cublas_time_is_the_median_of_the_cold_runs(monkeypatch):
     sizes, seconds = np.full(4, 64), np.array([2.0, 3, 7, 1])
     times = cublas_times.Times(sizes, sizes, sizes, seconds, np.array([*"abc", WARM_SOURCE]))
     monkeypatch.setattr(cublas_times, "read", lambda card: times)
-    expected = Published("h100", Matmul(64, 64, 64), 3, "cuBLAS", warm=False)
+    expected = Published("h100", Matmul(64, 64, 64), 3, "cuBLAS", warm=False, fastest_seconds=2)
     assert best_times.matmuls.__wrapped__("h100").best == [expected]
 
 
 def published(m, ms=1):
-    return Published("h100", Matmul(m, 128, 128), ms / 1e3, "cuBLAS", warm=False)
+    return Published("h100", Matmul(m, 128, 128), ms / 1e3, "cuBLAS", warm=False, fastest_seconds=2)
 
 
 def test_a_sample_ignores_the_order_of_the_data_and_the_times_below_its_limit():

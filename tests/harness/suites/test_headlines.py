@@ -138,23 +138,27 @@ def test_an_inspection_fills_the_predicted_cells_and_the_readme(update):
 
 
 def test_a_groups_line_leaves_out_what_was_not_simulated():
-    def pair(ours_us, published_us, source="cuDNN", is_default=True, refused=None):
+    def pair(ours_us, published_us, source="cuDNN", is_default=True, refused=None, fastest=None):
         times = (factor * ours_us / 1e6 for factor in (1, 0.8, 1.25))
-        ours = Predicted("config", is_default, *times, "HBM", 1, 0, refused)
-        return Pair(Published("h100", Matmul(1, 1, 1), published_us / 1e6, source, False), ours)
+        ours = Predicted("config", is_default, *times, "HBM", 1, 0 if is_default else 8, refused)
+        theirs = Published("h100", Matmul(1, 1, 1), published_us / 1e6, source, False, fastest)
+        return Pair(theirs, ours)
 
     refused = pair(1, 1000, "XLA", refused="it uses atom.cas")
     comparisons = {
-        "bf16-h100": Comparison([pair(10, 80), pair(40, 20, is_default=False), refused]),
+        "bf16-h100": Comparison(
+            [pair(10, 80, fastest=45e-6), pair(40, 20, is_default=False), refused]
+        ),
         "ragged-b200": Comparison([refused]),
     }
     page = update_performance.with_groups(PAGE, comparisons)
     assert cells(page, "bf16")[:5] == [
         "20.0 µs (16.0-25.0) ‡",
-        "cuDNN: 40.0 µs, over 2 problems, without 1 that cannot be simulated",
+        "cuDNN: 40.0 µs (30.0 µs in its fastest runs), in a sample of 2, "
+        "without 1 that cannot be simulated",
         "**Ahead**: 2.00x (1.60-2.50), at worst 0.50x",
         "",
-        "HBM",
+        "HBM; spills in 1",
     ]
     assert cells(page, "Grouped bf16, on a B200")[:3] == ["not simulated", "", ""]
 
