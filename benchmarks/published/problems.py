@@ -1,6 +1,7 @@
 """The problems that have published times, each as a call of our public functions."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -145,7 +146,7 @@ class Attention:
             return Call(forward, (q, kv, kv, bias, mask))
 
         def saved(mask: Any, *operands: Any) -> Any:
-            return jax.vjp(lambda *operands: forward(*operands, mask), *operands)[1]
+            return jax.vjp(functools.partial(forward, mask=mask), *operands)[1]
 
         pull_back = jax.eval_shape(saved, mask, q, kv, kv, bias)
         pull_back = jax.tree.map(
