@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pallas_kernels.dtypes import ITEMSIZE
-from pallas_kernels.hardware import Card
+from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.matmul import (
     wgmma,
@@ -73,6 +73,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
             self._has_busy_partner,
             self._loads_whole_lines,
             self._can_gate,
+            self._shares_sm,
         )
 
     def candidates(
@@ -226,6 +227,12 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
 
     def _can_gate(self, plan: wgmma_plan.Plan) -> bool:
         return not plan.problem.gated or plan.gates
+
+    def _shares_sm(self, plan: wgmma_plan.Plan) -> bool:
+        """The cost model sees one launch alone, and so not what its overlap with the next gains."""
+        return (
+            plan.shares_sm and 2 * (plan.smem_bytes + SMEM_ALIGNMENT) <= plan.card.arch.smem_bytes
+        )
 
     def reorder(self, plans: list[wgmma_plan.Plan]) -> list[wgmma_plan.Plan]:
         problem = plans[0].problem
