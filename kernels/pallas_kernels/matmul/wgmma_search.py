@@ -127,6 +127,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     def _has_plain_epilogue(self, problem: Problem) -> bool:
         """Says whether a consumer needs few registers beside its sums, so that 192 of those fit."""
         extras = problem.column_sums or problem.epilogue_input_dtype or problem.saves_linear
+        extras = extras or (problem.gated and problem.bias)
         return problem.weights == "dense" and problem.n % 8 == 0 and not extras
 
     def _drafts(
