@@ -96,6 +96,9 @@ class Segment(Protocol):
     @property
     def length(self) -> int: ...
 
+    def at(self, column: jax.Array) -> jax.Array:
+        """Returns the first matrix's value at each row's `column`, or 0 if that lies elsewhere."""
+
     def reduce(self, kind: Kind, fn: Callable[..., jax.Array], *stats: jax.Array) -> jax.Array:
         """Reduces `fn(values, *stats)` over the segment.
 
@@ -167,10 +170,7 @@ SOFTMAX_BACKWARD = RowOp(
 
 
 def _cross_entropy_statistics(segment: Segment, label: jax.Array) -> Stats:
-    def at_label(values: Values, label: jax.Array) -> jax.Array:
-        return jnp.where(values.column == label, _x(values), 0.0)
-
-    return *_max_and_sum(segment), segment.reduce("sum", at_label, label)
+    return *_max_and_sum(segment), segment.at(label)
 
 
 def _loss(
