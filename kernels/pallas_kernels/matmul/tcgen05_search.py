@@ -106,10 +106,10 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
     def reorder(self, plans: list[tcgen05_plan.Plan]) -> list[tcgen05_plan.Plan]:
         """Chooses the default among the plans that the model cannot tell apart."""
 
-        def merits(plan: tcgen05_plan.Plan) -> tuple[bool, bool]:
+        def merits(plan: tcgen05_plan.Plan) -> tuple[bool, ...]:
             hides_epilogue = plan.waves == 1 or plan.accumulators > 1
             adds_launch = plans[0].finishes and not plan.finishes
-            return hides_epilogue, plan.leaves_room and not adds_launch
+            return plan.gates, hides_epilogue, plan.leaves_room and not adds_launch
 
         slowest = self.rank(plans[0])[0] * TIE
         tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)

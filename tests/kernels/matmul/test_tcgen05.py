@@ -179,7 +179,7 @@ def test_random_gated_problems_and_configs(seed):
 
 
 @pytest.mark.parametrize("weights", ["dense", "int8", "packed", "int4/128/bfloat16/zeros"])
-@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize("m", [16, 256, 4096])
 def test_a_gated_layer_is_one_launch(m, weights):
     assert MATMUL.plan(BF16(m, 28672, 4096, weights=weights, gated=True), B200).gates
 
