@@ -103,14 +103,16 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         least_m = max(64 if given.tile_n or given.warps_m else 32, 32 * (given.warps_m or 1))
         tile_ms = useful_sizes(self.TILES, problem.m, at_least=least_m)
         tile_ns = useful_sizes(self.TILES, problem.n, max(128, 32 * (given.warps_n or 1)))
-        if problem.thin:  # With `warps_k`, a tile may be as narrow as one warp's part.
+        if problem.thin and problem.transpose_b:  # So narrow a tile still reads whole lines of b.
             tile_ns = sorted({self.TILES[0], *tile_ns})
         for tile_n in options(given, "tile_n", *tile_ns):
-            between = [x for x in self.BETWEEN_TILES if self._saves_rows(problem, card, x, tile_n)]
-            if tile_n < 64:  # So narrow a tile is bound by its loads, and not by its rows.
-                between = []
-            fields = {"tile_m": tile_ms + between, "tile_n": [tile_n], "tile_k": tile_ks}
+            fields = {"tile_m": tile_ms, "tile_n": [tile_n], "tile_k": tile_ks}
             yield from combinations(given, fields)
+            # A narrower tile is bound by its loads, and a shallower one by its barriers.
+            if tile_n >= 64 and given.tile_m is None:
+                saves_rows = functools.partial(self._saves_rows, problem, card, tile_n=tile_n)
+                between = list(filter(saves_rows, self.BETWEEN_TILES))
+                yield from combinations(given, fields | {"tile_m": between, "tile_k": tile_ks[1:]})
 
     def _saves_rows(self, problem: Problem, card: Card, tile_m: int, tile_n: int) -> bool:
         """Says whether this `tile_m` leaves less padding or a fuller last wave than the usual."""
@@ -233,7 +235,9 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         resident = min(plan.blocks_per_sm, plan.waves)
         # Much of what holds up one block is hidden if another one shares its SM.
         exposed = 1 / resident**2
-        stall = exposed * self.STALL_CYCLES / (resident * plan.warps / self.SCHEDULERS)
+        last_round = plan.waves % resident  # These blocks have fewer others beside them.
+        stalls = (plan.waves - last_round) * self._stall_cycles(plan, resident)
+        stalls += last_round * self._stall_cycles(plan, max(1, last_round))
         ends = (1 + exposed * (plan.waves - 1)) * self._end_cycles(plan)
         later_blocks = 0 if plan.persistent else exposed * (plan.waves - resident)
         ends += later_blocks * (self.EXIT_CYCLES + plan.warps * self.WARP_START_CYCLES)
@@ -249,7 +253,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
         partial_sums = 0 if plan.finishes else stored
         kernel = Work(
             cycles={name: steps * cycles for name, cycles in self._step_cycles(plan).items()},
-            idle_cycles=steps * stall + ends,
+            idle_cycles=stalls + ends,
             # A stage's copies are issued in a step, and awaited `stages - 2` steps after its end.
             loads=later_stages / resident / (plan.stages - 1.5),
             idle_loads=later_blocks,
@@ -286,6 +290,11 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
             "shared memory": (plan.stage_bytes + read_bytes) / SMEM_BYTES_PER_CYCLE,
             "instructions": issued / self.SCHEDULERS,
         }
+
+    def _stall_cycles(self, plan: mma_sync_plan.Plan, resident: int) -> float:
+        """Returns what an SM loses in one tile's main loop, while it runs this many blocks."""
+        warps_per_scheduler = resident * plan.warps / self.SCHEDULERS
+        return plan.steps * self.STALL_CYCLES / warps_per_scheduler / resident**2
 
     def _end_cycles(self, plan: mma_sync_plan.Plan) -> float:
         """Returns what one tile takes outside its main loop: its first copies and its epilogue."""

@@ -100,13 +100,18 @@ def in_one_thread(condition: Predicate, body: Callable[[], None]) -> None:
 # Asynchronous copies by every thread (`cp.async`).
 
 
-def copy_async(target: Register, offset: int, source: Register, inside: Predicate) -> None:
-    """Starts to copy a chunk to shared memory. A chunk that is not `inside` is filled with 0."""
+def copy_async(
+    target: Register, offset: int, source: Register, inside: Predicate, enabled: Predicate = True
+) -> None:
+    """Starts to copy a chunk to shared memory. A chunk that is not `inside` is filled with 0.
+
+    Threads that are not `enabled` do nothing.
+    """
     text = f"cp.async.cg.shared.global.L2::128B [$0+{offset}], [$1], {CHUNK}"
-    if isinstance(inside, bool):
-        ptx(f"{text}, {CHUNK * inside};", target, source)  # The number of bytes to read.
-    else:
-        ptx(f"{text}, $2;", target, source, inside ^ True)  # Whether to ignore the source.
+    if isinstance(inside, bool):  # The last operand is the number of bytes to read.
+        _predicated(enabled, f"{text}, {CHUNK * inside};", target, source)
+    else:  # The last operand says whether to ignore the source.
+        _predicated(enabled, f"{text}, $2;", target, source, inside ^ True)
 
 
 def commit_copies() -> None:

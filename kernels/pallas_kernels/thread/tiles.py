@@ -117,17 +117,12 @@ class Tile:
             target, immediate = self.moved(first_target, below, 0)
             source = first_source + below * matrix.stride * itemsize
             inside = matrix.holds(row, below, column) & live
-            instructions.copy_async(start + target, immediate, source, inside)
+            # The last copy may have more threads than there are chunks left.
+            chunks_left = (self.rows - below) * chunks_per_row
+            enabled = threads <= chunks_left or thread < chunks_left
+            instructions.copy_async(start + target, immediate, source, inside, enabled)
 
-        def copy_rest(below: int) -> None:
-            chunks = (self.rows - below) * chunks_per_row
-            registers.only_if(thread < chunks, lambda: copy(below))
-
-        # The last copy may have more threads than there are chunks left.
-        return [
-            functools.partial(copy if below + rows_per_copy <= self.rows else copy_rest, below)
-            for below in range(0, self.rows, rows_per_copy)
-        ]
+        return [functools.partial(copy, below) for below in range(0, self.rows, rows_per_copy)]
 
 
 class SumsTile(Tile):
