@@ -10,6 +10,7 @@ import numpy as np
 import pallas_kernels as pk
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
+from pallas_kernels.attention.wgmma_plan import HEAD_SIZES
 from pallas_kernels.hardware import H100
 from support import assert_close, compile_clean, interpret, spec, wide
 
@@ -47,7 +48,7 @@ def draw_masked(seed, card=H100, longest=200):
     flags["padded_keys"] &= not flags["cached"]
     sizes = [32, 40, 64, 80, 96, 128, 192, 256]
     if card.arch.family == "sm90" and rng.random() < 0.7:  # What the wgmma kernels take.
-        sizes, flags = [64, 128], flags | {"masked": False, "biased": False}
+        sizes = HEAD_SIZES
     problem = Problem(
         batch,
         int(rng.integers(1, 17 if seed % 4 == 0 else longest)),

@@ -110,7 +110,7 @@ SAMPLES = {
     ),
     "attention_backward": Sample(_with_gradients(_CAUSAL), _HEADS),
     "attention_masked": Sample(_masked, _HEADS),
-    "attention_mma_sync": Sample(_with_gradients(_CAUSAL), _specs(*[(1, 100, 1, 80)] * 3)),
+    "attention_mma_sync": Sample(_with_gradients(_CAUSAL), _specs(*[(1, 100, 1, 72)] * 3)),
     "conv": Sample(pk.conv2d, _IMAGES),
     "conv_backward": Sample(_with_gradients(pk.conv2d), _IMAGES),
     "sum": Sample(pk.sum, _specs((2**16 + 3,), dtype="float32")),

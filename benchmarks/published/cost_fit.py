@@ -17,7 +17,6 @@ from scipy import optimize
 from pallas_kernels import search
 from pallas_kernels.attention.problem import Problem as Attention
 from pallas_kernels.attention.search import ATTENTION
-from pallas_kernels.attention.wgmma_plan import HEAD_SIZES
 from pallas_kernels.hardware import CARDS, Card
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
@@ -155,7 +154,7 @@ def _attention_shapes() -> Iterator[Shape]:
     for name in xla_times.CARD_NAMES:
         for product, _, seconds in xla_times.cudnn_attention(name):
             heads, queries, keys, head_size, causal, _ = product
-            if head_size in HEAD_SIZES:
+            if head_size in (64, 128):
                 problem = Attention(1, queries, keys, heads, heads, head_size, causal=causal)
                 held_out = name != "h100" or queries.bit_length() % 2 == 0
                 yield Shape(CARDS[name], ATTENTION, problem, seconds, FORWARD, held_out)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import custom_derivatives
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from pallas_kernels.attention.bias import bytes_per_score
 from pallas_kernels.attention.problem import Masks, Operands, Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.attention.softmax import LogSumExp
@@ -46,8 +47,14 @@ def _run_forward(
         plan = ATTENTION.plan(problem, call.card, call.config)
         return ATTENTION.run(plan, scale, with_lse, operands)
 
-    problem = dataclasses.replace(call.problem, gradients=gradients)
+    problem = _settled(call.problem, operands, gradients)
     return _with_vmap_rule(run, problem, operands, wants_bias_grad=False)
+
+
+def _settled(problem: Problem, operands: Operands, gradients: bool) -> Problem:
+    if operands.bias is not None:
+        problem = dataclasses.replace(problem, bias_bytes=bytes_per_score(problem, operands.bias))
+    return dataclasses.replace(problem, gradients=gradients)
 
 
 @jax.tree_util.register_dataclass
@@ -98,7 +105,7 @@ def _backward(
         assert differentiate
         return differentiate(plan, scale, wants_bias_grad, operands, out, lse, out_grad)
 
-    problem = dataclasses.replace(call.problem, gradients=True)
+    problem = _settled(call.problem, saved.operands, gradients=True)
     grads, bias_grad = _with_vmap_rule(
         run,
         problem,

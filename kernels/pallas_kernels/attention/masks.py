@@ -37,6 +37,7 @@ class Tiling:
     Attributes:
       transposed: The rows are keys and the columns are queries.
       rows_per_query: When decoding, a query has one row for each head that shares its keys.
+      heads_per_list: How many neighbouring heads must visit the same tiles, whatever their masks.
     """
 
     problem: Problem
@@ -44,6 +45,7 @@ class Tiling:
     tile_columns: int
     transposed: bool = False
     rows_per_query: int = 1
+    heads_per_list: int = 1
 
     def as_rows_and_columns[T](self, of_queries: T, of_keys: T) -> tuple[T, T]:
         """Puts something about the queries and the same about the keys in the scores' order."""
@@ -127,6 +129,25 @@ class TileLoop(NamedTuple):
         masked_steps = clip(self.masked_steps - start, 0, stop - start)
         return TileLoop(stop - start, masked_steps, lambda step: self.tile_at(step + start))
 
+    def tile_after(self, step: jax.Array | int) -> jax.Array:
+        """Returns the next step's tile, or after the last step its own.
+
+        A tile from a list is a load from global memory. Asking a step early hides its latency.
+        """
+        return self.tile_at(jnp.minimum(step + 1, self.steps - 1))
+
+    def for_each(self, body: Callable[[jax.Array, jax.Array], None]) -> None:
+        """Calls `body(step, tile)` for each step."""
+
+        def one_step(step: jax.Array, tile: jax.Array) -> jax.Array:
+            following = self.tile_after(step)
+            body(step, tile)
+            return following
+
+        # This is the first step's tile, but is also safe to ask for if there is no step.
+        first = self.tile_after(-1)
+        lax.fori_loop(jnp.int32(0), self.steps, one_step, first)
+
     def run[T](self, tiling: Tiling, body: Callable[[bool, jax.Array, T], T], carry: T) -> T:
         """Runs `body(masked, step, carry)` in two loops: the masked steps, and then the rest."""
         start = jnp.int32(0)
@@ -162,7 +183,8 @@ class Mask:
         if lists is None:
             return self.band.tile_loop(first_row)
         row_tile = divide(first_row, self.band.tiling.tile_rows)[0]
-        own = *_broadcast_index(lists, self.batch, self.head), row_tile
+        list_head = divide(self.head, self.band.tiling.heads_per_list)[0]
+        own = *_broadcast_index(lists, self.batch, list_head), row_tile
         return TileLoop(lists[*own, 0], lists[*own, 1], lambda step: lists[*own, 2 + step])
 
     def skipped_tile(self, first_row: jax.Array, step: jax.Array) -> jax.Array:
@@ -171,13 +193,36 @@ class Mask:
             return self.tile_loop(first_row).tile_at(step)
         return divide(self.band.bounds(first_row).begin + step, self.band.tiling.column_tiles)[1]
 
-    def apply(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
-        """Sets the hidden scores to -inf. They start at `first_row`, in this tile of columns."""
+    def apply(
+        self,
+        scores: jax.Array,
+        first_row: jax.Array,
+        tile: jax.Array,
+        words: Sequence[jax.Array] | None = None,
+    ) -> jax.Array:
+        """Sets the hidden scores to -inf. They start at `first_row`, in this tile of columns.
+
+        A kernel that has called `load_words` earlier, to hide its latency, passes the `words`.
+        """
         first_row = registers.prevent_hoisting(first_row, tile)
         first_column = tile * self.band.tiling.tile_columns
-        scores = self.band.apply(scores, first_row, first_column)
-        scores = self._apply_segments(scores, first_row, first_column)
-        return self._apply_dense(scores, first_row, tile)
+        if words := words or self.load_words(len(scores), first_row, tile):
+            scores = self._apply_words_and_band(scores, words, first_row, first_column)
+        else:
+            scores = self.band.apply(scores, first_row, first_column)
+        return self._apply_segments(scores, first_row, first_column)
+
+    def load_words(self, rows: int, first_row: jax.Array, tile: jax.Array) -> list[jax.Array]:
+        """Loads a dense mask's bits for one tile. Without such a mask, the list is empty."""
+        if self.tables.dense_bits is None:
+            return []
+        gmem = broadcast_at(self.tables.dense_bits, self.batch, self.head)
+        count = self.band.tiling.tile_columns // self.band.tiling.columns_per_word
+        indices = [_broadcast_index(gmem, tile * count + i)[0] for i in range(count)]
+        if gmem.shape[1] == 1:  # All rows have the same bits, so each word is a scalar.
+            return [gmem[index, 0] for index in indices]
+        strip = rows, STRIP_COLUMNS
+        return [registers.load_broadcast(0, gmem.at[index], first_row, strip) for index in indices]
 
     def _apply_segments(
         self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array
@@ -193,22 +238,25 @@ class Mask:
 
         return _keep_where(same_segment, scores)
 
-    def _apply_dense(self, scores: jax.Array, first_row: jax.Array, tile: jax.Array) -> jax.Array:
-        if self.tables.dense_bits is None:
-            return scores
-        tiling, strip = self.band.tiling, (len(scores), STRIP_COLUMNS)
-        words_gmem = broadcast_at(self.tables.dense_bits, self.batch, self.head)
-        words_per_tile = tiling.tile_columns // tiling.columns_per_word
+    def _apply_words_and_band(
+        self,
+        scores: jax.Array,
+        words: Sequence[jax.Array],
+        first_row: jax.Array,
+        first_column: jax.Array,
+    ) -> jax.Array:
+        """The band clears bits of the dense mask's words, so each score is tested only once."""
+        strip, width = (len(scores), STRIP_COLUMNS), self.band.tiling.columns_per_word
+        row = first_row + registers.iota(strip, 0)
         # Each thread shifts by its own column in a strip, so the bit to test is a constant.
-        words = [
-            registers.load_broadcast(0, words_gmem.at[tile * words_per_tile + i], first_row, strip)
-            >> registers.iota(strip, 1)
-            for i in range(words_per_tile)
+        visible = [
+            (word & self.band.bits(row, first_column + i * width)) >> registers.iota(strip, 1)
+            for i, word in enumerate(words)
         ]
 
         def bit_is_set(start: int) -> jax.Array:
-            word, bit = divmod(start, tiling.columns_per_word)
-            return (words[word] & (1 << bit)) != 0
+            word, bit = divmod(start, width)
+            return (visible[word] & (1 << bit)) != 0
 
         return _keep_where(bit_is_set, scores)
 
@@ -308,6 +356,21 @@ class Band:
 
         return TileLoop(end - begin, masked_at_end + masked_at_start, tile_at)
 
+    def bits(self, row: jax.Array, first_column: jax.Array) -> jax.Array:
+        """Returns a word with a bit set for each column from `first_column` on that a row sees."""
+
+        def bits_before(column: jax.Array) -> jax.Array:
+            count = column - first_column
+            return jnp.where(count >= WORD_BITS, -1, (1 << clip(count, 0, WORD_BITS - 1)) - 1)
+
+        before, after = self.tiling.reach
+        bits = jnp.int32(-1)
+        if after is not None or self.has_partial_tile:
+            bits &= bits_before(self.stop(row))
+        if before is not None:
+            bits &= ~bits_before(self.start(row))
+        return bits
+
     def apply(self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array) -> jax.Array:
         """Sets the scores outside the band to -inf."""
         before, after = self.tiling.reach
@@ -352,7 +415,8 @@ class MaskTables[Array](NamedTuple):
     Attributes:
       key_lengths: (B,), and so is `query_lengths`. Here and below, B and N may be 1.
       segment_ids: The ids of the rows and those of the columns, padded to whole tiles.
-      dense_bits: A dense mask as bits, (B, N, words in a row, padded rows).
+      dense_bits: A dense mask as bits, (B, N, words in a row, padded rows). If all rows or all
+        columns are alike, that axis has size 1.
       tile_lists: (B, N, tiles of rows, 2 + tiles of columns). Each list holds a `TileLoop`: its
         steps, its masked steps, and the tile of each step. The skipped tiles follow those.
     """
@@ -392,12 +456,17 @@ def make_tables(tiling: Tiling, masks: Masks) -> MaskTables[jax.Array]:
 
 
 def _list_tiles(visibilities: Sequence[_Visibility]) -> jax.Array:
-    """Sorts the tiles of columns: the masked ones, then the unmasked, then those to skip."""
+    """Sorts the tiles of columns: the masked ones, then the unmasked, then those to skip.
+
+    Each kind goes backwards, so a tile in which the columns end comes first, as in a `Band`.
+    """
     partly, wholly = visibilities[0]
     for other in visibilities[1:]:
         partly, wholly = partly & other.partly, wholly & other.wholly
     kind = jnp.where(partly, wholly.astype(jnp.int32), 2)  # 0 is masked, and 1 is unmasked.
-    _, order = lax.sort((kind, lax.broadcasted_iota(jnp.int32, kind.shape, 3)), num_keys=1)
+    tiles = kind.shape[3]
+    from_last = tiles - 1 - lax.broadcasted_iota(jnp.int32, kind.shape, 3)
+    order = tiles - 1 - lax.sort(kind * tiles + from_last, is_stable=False) % tiles
     steps = (kind < 2).sum(axis=3, keepdims=True, dtype=jnp.int32)
     masked_steps = (kind < 1).sum(axis=3, keepdims=True, dtype=jnp.int32)
     return jnp.concatenate([steps, masked_steps, order], axis=3)
@@ -436,18 +505,27 @@ def _segment_visibility(tiling: Tiling, row_ids: jax.Array, column_ids: jax.Arra
 
 def _pack_bits(tiling: Tiling, dense: jax.Array) -> jax.Array:
     dense = dense.mT if tiling.transposed else dense
-    dense = jnp.broadcast_to(dense, (*dense.shape[:2], *tiling.shape))
-    dense = pad_scores(dense, tiling.padded_shape)
-    bits = dense.reshape(*dense.shape[:3], -1, tiling.columns_per_word).astype(jnp.int32)
+    (rows, columns), word = tiling.padded_shape, tiling.columns_per_word
+    if dense.shape[2] == 1:
+        rows = 1
+    if dense.shape[3] == 1:  # One word serves for all columns.
+        dense, columns = dense.repeat(word, axis=3), word
+    dense = pad_scores(dense, (rows, columns))
+    bits = dense.reshape(*dense.shape[:3], -1, word).astype(jnp.int32)
     return (bits << lax.broadcasted_iota(jnp.int32, bits.shape, 4)).sum(axis=4, dtype=jnp.int32).mT
 
 
 def _dense_visibility(tiling: Tiling, words: jax.Array) -> _Visibility:
+    """An axis along which the words are shared keeps its size of 1."""
+    batch, heads, words_in_row, rows = words.shape
+    heads_per_list = min(heads, tiling.heads_per_list)
     tiles = words.reshape(
-        *words.shape[:2], tiling.column_tiles, -1, tiling.row_tiles, tiling.tile_rows
+        *(batch, heads // heads_per_list, heads_per_list),
+        *(min(words_in_row, tiling.column_tiles), -1),
+        *(min(rows, tiling.row_tiles), min(rows, tiling.tile_rows)),
     )
     all_set = lax.population_count(tiles) == tiling.columns_per_word
-    return _Visibility((tiles != 0).any(axis=(3, 5)).mT, all_set.all(axis=(3, 5)).mT)
+    return _Visibility((tiles != 0).any(axis=(2, 4, 6)).mT, all_set.all(axis=(2, 4, 6)).mT)
 
 
 def pad_scores(array: jax.Array, shape: tuple[int, int]) -> jax.Array:

@@ -1,9 +1,9 @@
 """Attention on `mma.sync`, for every card from Ampere on, with the schedule of FlashAttention-2.
 
-These kernels also take what Hopper's `wgmma` kernels do not: a bias, a dense mask, and any head
-size. They are Pallas kernels, but the instructions of their main loops are inline PTX: the
-`cp.async` copies, the `ldmatrix` loads and the `mma.sync` matmuls, all in `_PtxTiles`. The softmax,
-the masks and the loops themselves are ordinary Pallas code, on the same registers.
+These kernels also take the head sizes that Hopper's `wgmma` kernels do not. They are Pallas
+kernels, but the instructions of their main loops are inline PTX: the `cp.async` copies, the
+`ldmatrix` loads and the `mma.sync` matmuls, all in `_PtxTiles`. The softmax, the masks and the
+loops themselves are ordinary Pallas code, on the same registers.
 
 Warps. There is one block for each tile of rows, and it has four warps, which all do the same work.
 Each warp owns 16 of every 64 rows, so the softmax needs no exchange between warps.
@@ -44,7 +44,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import launch
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
+from pallas_kernels.attention import bias as biases
 from pallas_kernels.attention import decoding, gradients, masks, registers
+from pallas_kernels.attention.bias import Bias
 from pallas_kernels.attention.gradients import KeyMeanCorrection
 from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop, Tiling
 from pallas_kernels.attention.mma_sync_plan import (
@@ -196,7 +198,7 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
-    bias: _Bias[Ref] | None
+    bias: Bias[Ref] | None
     mask_tables: MaskTables[Ref]
 
     def mask(self, batch: jax.Array, head: jax.Array) -> Mask:
@@ -281,7 +283,7 @@ class _Block:
         return scores, self.scale * LOG2_E if self.bias is None else None
 
     def _load_bias(
-        self, bias: _Bias[Ref], mask: Mask, tile: jax.Array, shape: tuple[int, ...]
+        self, bias: Bias[Ref], mask: Mask, tile: jax.Array, shape: tuple[int, ...]
     ) -> jax.Array:
         gmem = masks.broadcast_at(bias.values, mask.batch, mask.head)
         corner = self.first_row, tile * shape[1]
@@ -318,7 +320,7 @@ def _launch(
         "q_gmem": operands.q,
         "k_gmem": operands.k,
         "v_gmem": operands.v,
-        "bias": None if operands.bias is None else _tile_bias(tiling, operands.bias),
+        "bias": None if operands.bias is None else biases.in_whole_tiles(tiling, operands.bias),
         "mask_tables": masks.make_tables(tiling, operands.masks),
     }
 
@@ -355,29 +357,6 @@ def _buffer(problem: Problem, rows: int, *stages: int) -> pl.MemoryRef:
     """Declares shared memory for rows of one head, as panels of 64 columns side by side."""
     panels = math.ceil(problem.head_size / BUFFER_COLUMNS)
     return plgpu.SMEM((*stages, panels, rows, BUFFER_COLUMNS), problem.dtype)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Bias[Array]:
-    """A bias, padded to whole tiles. One that is the same along an axis stays a vector."""
-
-    values: Array
-    # The axis of the scores along which the vector runs, or None if the bias is a matrix.
-    vector_axis: int | None = dataclasses.field(metadata={"static": True})
-
-
-def _tile_bias(tiling: Tiling, bias: jax.Array) -> _Bias[jax.Array]:
-    rows, columns = tiling.padded_shape
-    if tiling.transposed:
-        bias = bias.mT
-    if 1 not in bias.shape[2:]:
-        return _Bias(masks.pad_scores(bias, (rows, columns)), vector_axis=None)
-    bias = bias.astype(jnp.float32)
-    if bias.shape[2] > 1:
-        return _Bias(masks.pad_scores(bias, (rows, 1))[..., 0], vector_axis=0)
-    bias = jnp.broadcast_to(bias, (*bias.shape[:3], tiling.shape[1]))
-    return _Bias(masks.pad_scores(bias, (1, columns))[:, :, 0], vector_axis=1)
 
 
 class _PtxTiles:
@@ -546,9 +525,7 @@ def differentiate(
     grads, score_grads = varying_alike(results, like=out)
     if operands.bias is None or not wants_bias_grad:
         return grads, None
-    score_grads = score_grads[:, :, : problem.queries, : problem.keys]
-    broadcast_axes = [axis for axis, size in enumerate(operands.bias.shape) if size == 1]
-    return grads, score_grads.sum(axis=broadcast_axes, keepdims=True).astype(operands.bias.dtype)
+    return grads, biases.gradient(problem, operands.bias, score_grads)
 
 
 def _launch_dq(

@@ -61,6 +61,8 @@ class Problem:
       padded_queries: The call has `query_seq_lengths`.
       segmented: The call has `segment_ids`.
       masked: The call has a dense mask.
+      bias_bytes: What a tile of any bias takes for each score: the size of its type, or 0 if it is
+        a vector. It is no part of the key, and a config for the default fits every bias.
       packed: The heads of q, k and v lie in that order in one array, as a projection makes them.
       gradients: The backward pass follows.
     """
@@ -81,6 +83,7 @@ class Problem:
     segmented: bool = False
     masked: bool = False
     biased: bool = False
+    bias_bytes: int = 4
     packed: bool = False
     gradients: bool = False
 
@@ -122,6 +125,10 @@ class Problem:
     def mma_head_size(self) -> int:
         """The head size, rounded up to the 16 values that one `mma.sync` sums over."""
         return round_up(self.head_size, 16)
+
+    @property
+    def has_bias_matrix(self) -> bool:
+        return self.biased and self.bias_bytes > 0
 
     @property
     def needs_tile_lists(self) -> bool:

@@ -53,6 +53,7 @@ class TileScheduler:
       cluster: The number of blocks that work on one tile together.
       lag: If not 0, a tile waits for the one before it in its head, and runs this many steps
         behind it.
+      shares_rows: The tiles of one rank in neighbouring heads may read the same rows of a bias.
     """
 
     card: Card
@@ -61,6 +62,7 @@ class TileScheduler:
     head_bytes: int
     cluster: int = 1
     lag: int = 0
+    shares_rows: bool = False
 
     @property
     def tiles(self) -> int:
@@ -159,7 +161,7 @@ class TileScheduler:
 
     @property
     def _heads_per_section(self) -> int:
-        if not self._needs_balancing:
+        if not (self._needs_balancing or self.shares_rows):
             return 1
         if self.lag:  # Take just enough heads that a block which comes free finds a tile ready.
             steps = self.steps_by_rank

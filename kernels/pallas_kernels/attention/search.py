@@ -14,6 +14,7 @@ from pallas_kernels.attention import (
     mma_sync,
     mma_sync_plan,
     wgmma_backward,
+    wgmma_backward_plan,
     wgmma_forward,
     wgmma_plan,
 )
@@ -79,6 +80,9 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     backward = staticmethod(wgmma_backward.differentiate)
 
     SOFTMAX_CYCLES_PER_KEY = 7
+    # The cycles that a warpgroup takes to issue a softmax's instructions, and those that a bias
+    # and a dense mask add. With either, the warpgroups together can run short of issue slots.
+    ISSUE_CYCLES_PER_KEY, BIAS_CYCLES_PER_KEY, MASK_CYCLES_PER_KEY = 4.5, 2, 1.5
     STEP_CYCLES = 250  # For barriers and to drain the tensor cores. Other warpgroups can hide it.
     ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
     CLUSTER_CYCLES = 25  # A step's wait for the other block of its cluster.
@@ -86,8 +90,8 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     MOST_BYTES_PER_CYCLE = 25  # What one SM can draw from HBM.
 
     def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
-        if feature := wgmma_plan.unsupported_feature(problem):
-            yield f"the sm90 kernel does not take {feature}"
+        if problem.head_size not in wgmma_plan.HEAD_SIZES:
+            yield f"the sm90 kernel does not take heads of {problem.head_size}"
 
     def candidates(
         self, problem: Problem, card: Card, given: AttentionConfig
@@ -110,19 +114,33 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     def distance(self, plan: wgmma_plan.Plan) -> tuple[int, ...]:
         return plan.pingpong + plan.multicast + plan.fused_backward, plan.smem_bytes
 
+    def rank(self, plan: wgmma_plan.Plan) -> tuple[float, ...]:
+        """Of plans that are as fast, it prefers one that stores its output in fewer parts."""
+        return *super().rank(plan), -plan.out_columns
+
     def costs(self, plan: wgmma_plan.Plan) -> Costs:
         problem, card, scheduler = plan.problem, plan.card, plan.scheduler
         steps, tiles = self._busiest_block(plan)
         matmuls = tensor_cycles(card, 4 * WGMMA_M * plan.tile_kv * problem.head_size)
-        softmax = self.SOFTMAX_CYCLES_PER_KEY * plan.tile_kv
+        extra = self._extra_cycles_per_key(problem)
+        softmax = (self.SOFTMAX_CYCLES_PER_KEY + extra) * plan.tile_kv
         stall = plan.consumers * self.ISSUE_CYCLES + self.CLUSTER_CYCLES * plan.multicast
         step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        if problem.has_bias_matrix:
+            step_bytes += plan.tiling.tile_rows * plan.tile_kv * problem.bias_bytes
+            stall += self.STEP_CYCLES * (plan.bias_stages == 1)
         cycles = {
             # Unless they take turns, the warpgroups fall into step, and nothing hides the softmax.
             "tensor cores": steps * (plan.consumers * matmuls + (0 if plan.pingpong else softmax)),
             # One warpgroup's step, if no other one delays it.
             "instructions": steps * (matmuls + softmax + self.STEP_CYCLES),
         }
+        if extra:
+            # The more warpgroups there are, the better they fill each other's stalls.
+            issue = (
+                (plan.consumers + 1) * 3 / 4 * (self.ISSUE_CYCLES_PER_KEY + extra) * plan.tile_kv
+            )
+            cycles["instructions"] = max(cycles["instructions"], steps * issue)
         if problem.decoding:
             cycles["one SM's loads"] = steps * step_bytes / self.MOST_BYTES_PER_CYCLE
         forward = Work(
@@ -140,6 +158,10 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
         slot_use = _slot_use(problem, plan.tiling, steps, card, plan.tile_q)
         return Costs(launches=launches, slot_use=slot_use)
 
+    @classmethod
+    def _extra_cycles_per_key(cls, problem: Problem) -> float:
+        return problem.biased * cls.BIAS_CYCLES_PER_KEY + problem.masked * cls.MASK_CYCLES_PER_KEY
+
     def _busiest_block(self, plan: wgmma_plan.Plan) -> tuple[float, float]:
         """Returns the steps and the work tiles of the block that ends last."""
         scheduler = plan.scheduler
@@ -152,24 +174,33 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     @classmethod
     @functools.lru_cache(maxsize=256)
     def _backward(cls, problem: Problem, card: Card, fused: bool) -> tuple[Work, ...]:
-        scores = wgmma_backward.TILE_Q[problem.head_size] * wgmma_backward.TILE_KV
-        matmul = tensor_cycles(card, 2 * scores * problem.head_size)
+        per_key = cls.SOFTMAX_CYCLES_PER_KEY + cls._extra_cycles_per_key(problem)
 
-        def kernel(steps: float, matmuls: int, stall: int) -> Work:
+        def kernel(tiling: Tiling, steps: float, matmuls: int, softmaxes: int, stall: int) -> Work:
+            scores = tiling.tile_rows * tiling.tile_columns
+            matmul = tensor_cycles(card, 2 * scores * problem.head_size)
+            softmax = softmaxes * scores / WGMMA_M * per_key
             return Work(
                 cycles={"tensor cores": steps * matmuls * matmul},
                 idle_cycles=steps * stall,
-                softmax_cycles=steps * scores / WGMMA_M * cls.SOFTMAX_CYCLES_PER_KEY,
+                softmax_cycles=steps * softmax,
                 hbm_bytes=_operand_bytes(problem),
             )
 
-        tiles = wgmma_backward.key_tile_scheduler(problem, card, fused)
+        keys = wgmma_backward_plan.key_plan(problem, card, fused)
+        key_steps = keys.tiling, keys.scheduler.makespan
         if not fused:
             # The kernel for q's gradient has enough tiles to fill the card evenly.
-            steps_per_sm = sum(tiles.steps_by_rank) * tiles.heads / card.sms
-            query_gradient = kernel(steps_per_sm, 3, cls.STEP_CYCLES)
-            return query_gradient, kernel(tiles.makespan, 4, cls.STEP_CYCLES)
-        gradients = kernel(tiles.makespan, 5, cls.STEP_CYCLES + cls.FUSED_CYCLES)
+            tiling = wgmma_backward_plan.dq_plan(problem, card).tiling
+            steps_per_sm = problem.batch * problem.heads * sum(tiling.steps_by_rank) / card.sms
+            # With a bias, the correction for the keys' mean visits every tile again.
+            query_work = (5, 2) if problem.biased else (3, 1)
+            key_work = (5, 2) if keys.one_gradient_each else (4, 1)
+            return (
+                kernel(tiling, steps_per_sm, *query_work, cls.STEP_CYCLES),
+                kernel(*key_steps, *key_work, cls.STEP_CYCLES),
+            )
+        gradients = kernel(*key_steps, 5, 1, cls.STEP_CYCLES + cls.FUSED_CYCLES)
         # The float32 sums of q's gradient are written and read, and then the gradient is written.
         return _delta(problem), gradients, Work(hbm_bytes=5 * _query_bytes(problem))
 

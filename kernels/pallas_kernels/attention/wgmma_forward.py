@@ -46,9 +46,12 @@ Masks. A work tile skips the key tiles that none of its queries sees. Those that
 crosses come first, in step 0 and then in a loop of their own, so the loop over the others holds no
 masking code. A causal call therefore starts at the diagonal, and goes back to the first key.
 
+Bias. Each step's part of a bias passes through one more pipeline, which `wgmma_bias.py` describes.
+It is added to the scaled S before the mask and the softmax.
+
 Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out,
 dropping any rows past the end of the array. The consumer waits for that copy only when it needs the
-buffer again, or exits.
+buffer again, or exits. If the buffer is narrower than the head, the columns leave in parts.
 
 Options. With `multicast`, the two blocks of a cluster take neighbouring queries and share each load
 of K and V, so a stage is empty only once both have released it. When decoding, the query heads that
@@ -74,18 +77,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import decoding, masks, registers, wgmma_tiles
+from pallas_kernels.attention import decoding, masks, registers, wgmma_bias, wgmma_tiles
+from pallas_kernels.attention.bias import Bias
 from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop
 from pallas_kernels.attention.problem import Operands
 from pallas_kernels.attention.scheduler import WorkTile
 from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
+from pallas_kernels.attention.wgmma_bias import BiasPipeline
 from pallas_kernels.attention.wgmma_plan import Plan
 from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
 from pallas_kernels.hopper import warp_specialized
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, OrderBarrier, Pipeline
 from pallas_kernels.indexing import divide, round_up
 from pallas_kernels.launch import CLUSTER
+
+type Pair = tuple[jax.Array, jax.Array]
 
 
 # Under a `jit` of its own, a model's many equal calls are traced and compiled once.
@@ -116,6 +124,7 @@ def _launch(
     smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, plan.card.arch, rows)
     q_stages = smem_tiles(count=plan.query_stages, rows=plan.tile_q)
     kv_stages = smem_tiles(count=plan.stages, rows=plan.tile_kv)
+    bias = wgmma_bias.prepare(operands.bias, plan.tiling)
     results = wgmma_tiles.launch(
         "pallas_attention_decode" if problem.decoding else "pallas_attention",
         functools.partial(_Block, plan=plan, scale=scale),
@@ -125,19 +134,30 @@ def _launch(
             "q_gmem": operands.q,
             "k_gmem": operands.k,
             "v_gmem": operands.v,
+            "bias_gmem": bias,
             "mask_tables": masks.make_tables(plan.tiling, operands.masks),
         },
-        outputs={"out_gmem": out, "lse_gmem": lse if with_lse else None},
+        outputs={
+            "out_gmem": out,
+            "lse_gmem": lse if with_lse else None,
+            "lse_shift_gmem": lse if with_lse and problem.biased else None,
+        },
         scratch={
             "q_pipeline": Pipeline.of([q_stages], consumers),
             "k_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
             "v_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
-            "out_smem": smem_tiles(count=consumers, rows=WGMMA_M, dtype=plan.out_dtype),
+            "bias_pipeline": BiasPipeline.of(
+                bias, plan.tiling, plan.card.arch, plan.bias_stages, consumers
+            ),
+            "out_smem": smem_tiles(
+                count=consumers, rows=WGMMA_M, columns=plan.out_columns, dtype=plan.out_dtype
+            ),
             "pingpong": OrderBarrier.among(consumers) if plan.pingpong else None,
             "values_zeroed": plgpu.Barrier(num_arrivals=consumers) if problem.cached else None,
         },
     )
-    return results["out_gmem"], LogSumExp(results["lse_gmem"]) if with_lse else None
+    saved = LogSumExp(results["lse_gmem"], results["lse_shift_gmem"]) if with_lse else None
+    return results["out_gmem"], saved
 
 
 class _Work(NamedTuple):
@@ -165,7 +185,7 @@ class _Block:
     neither waits nor loads: it returns a list with the stage's one `SmemTile`.
 
     An `SmemTile` is itself a list of buffers that hold a tile's columns side by side. There is just
-    one, unless a length that is not a multiple of 8 makes TMA copy 128 bytes of each row at a time.
+    one, unless a length that is not a multiple of 8 makes TMA copy one swizzle line at a time.
     """
 
     plan: Plan
@@ -174,12 +194,15 @@ class _Block:
     q_gmem: Ref
     k_gmem: Ref
     v_gmem: Ref
+    bias_gmem: Bias[Ref] | None
     mask_tables: MaskTables[Ref]  # Any sequence lengths, segment ids and lists of key tiles.
     out_gmem: Ref
     lse_gmem: Ref | None
+    lse_shift_gmem: Ref | None
     q_pipeline: Pipeline
     k_pipeline: Pipeline
     v_pipeline: Pipeline
+    bias_pipeline: BiasPipeline | None
     out_smem: SmemTile
     pingpong: OrderBarrier | None
     values_zeroed: Ref | None  # The barrier of `_MainLoop._zero_stale_values`.
@@ -190,51 +213,65 @@ class _Block:
         work = self._locate(tile)
         kv_head = divide(work.head, problem.folded_heads // problem.kv_heads)[0]
 
-        def load(pipeline: Pipeline, gmem: Ref, head_offset: int, step: jax.Array | int) -> None:
-            keys = pl.ds(work.loop.tile_at(step) * plan.tile_kv, plan.tile_kv)
-            source = gmem.at[work.batch, keys, head_offset + kv_head]
-            pipeline.produce(tile.steps_done + step, source)
+        def load(
+            pipeline: Pipeline, gmem: Ref, offset: int, step: jax.Array | int, key_tile: jax.Array
+        ) -> None:
+            keys = pl.ds(key_tile * plan.tile_kv, plan.tile_kv)
+            pipeline.produce(tile.steps_done + step, gmem.at[work.batch, keys, offset + kv_head])
+
+        def load_bias(step: jax.Array | int, key_tile: jax.Array) -> None:
+            if self.bias_pipeline and self.bias_gmem:
+                place = work.mask, work.first_row, key_tile
+                self.bias_pipeline.produce(tile.steps_done + step, self.bias_gmem, *place)
 
         # The offsets are 0 unless the heads of q, k and v are packed in one array.
         k_offset, v_offset = problem.kv_head_offsets
         load_k = functools.partial(load, self.k_pipeline, self.k_gmem, k_offset)
         load_v = functools.partial(load, self.v_pipeline, self.v_gmem, v_offset)
 
+        def one_step(step: jax.Array, key_tiles: Pair) -> Pair:
+            previous, current = key_tiles
+            following = work.loop.tile_after(step)
+            load_k(step, current)
+            load_v(step - 1, previous)
+            load_bias(step, current)
+            return current, following
+
+        first, second = work.loop.tile_at(0), work.loop.tile_after(0)
         rows = pl.ds(work.first_row, plan.tile_q)
         q_source = self._rows_of_head(self.q_gmem, work.batch, work.head, rows)
         self.q_pipeline.produce(tile.tiles_done, q_source)
-        load_k(0)
-
-        @pl.loop(jnp.int32(1), work.loop.steps)
-        def _(step: jax.Array) -> None:
-            load_k(step)
-            load_v(step - 1)
-
-        load_v(work.loop.steps - 1)
+        load_k(0, first)
+        load_bias(0, first)
+        last, _ = lax.fori_loop(jnp.int32(1), work.loop.steps, one_step, (first, second))
+        load_v(work.loop.steps - 1, last)
         return work.loop.steps
 
     def consume(self, tile: WorkTile) -> jax.Array:
         """Computes the output of this consumer's 64 queries, and stores it."""
         work = self._locate(tile)
         first_row = work.first_row + self.consumer.index * WGMMA_M
-        q_smem = self.consumer.rows_of(self.q_pipeline.read(tile.tiles_done)[0])
+        (q_smem,) = self.q_pipeline.read(tile.tiles_done)
         out, softmax = _MainLoop(self, tile, work, first_row, q_smem).run()
 
-        # Padding queries get an inverse of 0, and so an output of 0. This kernel takes no bias.
-        inverse_sum, lse = softmax.finish(work.mask.real_queries(first_row), biased=False)
+        # Padding queries get an inverse of 0, and so an output of 0.
+        real_queries = work.mask.real_queries(first_row)
+        inverse_sum, lse = softmax.finish(real_queries, self.plan.problem.biased)
         out_batch = work.batch * self.plan.splits + work.split
         target = self._rows_of_head(self.out_gmem, out_batch, work.head, pl.ds(first_row, WGMMA_M))
         out *= registers.broadcast_per_row(inverse_sum, out)
         wgmma_tiles.store([out], via=[self.consumer.own_tile(self.out_smem)], to=[target])
-        if self.lse_gmem is not None:
-            wgmma_tiles.store_per_row(self.lse_gmem.at[out_batch, work.head], first_row, lse.log2)
+        for gmem, vector in ((self.lse_gmem, lse.log2), (self.lse_shift_gmem, lse.shift)):
+            if gmem is not None and vector is not None:
+                wgmma_tiles.store_per_row(gmem.at[out_batch, work.head], first_row, vector)
         return work.loop.steps
 
     def _locate(self, tile: WorkTile) -> _Work:
         """Turns the scheduler's indices into a `_Work`. Every warpgroup does this for itself."""
         plan = self.plan
         batch_and_head, split = divide(tile.flat_head, plan.splits)  # `divide` is `divmod`.
-        batch, head = divide(batch_and_head, plan.problem.folded_heads)
+        sizes = plan.problem.batch, plan.problem.folded_heads
+        batch, head = wgmma_bias.batch_and_head(batch_and_head, *sizes, self.bias_gmem)
         mask = Mask.of(plan.tiling, self.mask_tables, batch, head)
         first_row = plan.tiling.first_row(tile.rank)  # Rank 0 is the head's last queries.
         loop = mask.tile_loop(first_row)
@@ -243,7 +280,7 @@ class _Block:
         if plan.splits > 1:
             loop = loop.split(split, plan.splits)
         if plan.splits > 1 or plan.problem.has_extra_masks:
-            mask, loop = _with_at_least_one_step(mask, loop)
+            mask, loop = _with_at_least_one_step(mask, loop, plan.splits > 1)
         return _Work(batch, head, split, first_row, mask, loop)
 
     def _rows_of_head(self, gmem: Ref, batch: jax.Array, head: jax.Array, rows: pl.Slice) -> Ref:
@@ -252,12 +289,21 @@ class _Block:
         return gmem.at[batch, rows, head]
 
 
+class _Lookahead(NamedTuple):
+    """What a masked step needs of a dense mask. Loading it in the step before hides the latency."""
+
+    key_tile: jax.Array
+    words: list[jax.Array]
+    following_tile: jax.Array
+
+
 class _State(NamedTuple):
     """What a consumer carries in registers from one step to the next."""
 
     softmax: Softmax  # Each row's running maximum and sum.
     probs: jax.Array  # P of the step before, in 16 bits. `P @ V` is not in `out` yet.
     out: jax.Array  # O, in float32. It has not been divided by the row sums.
+    lookahead: _Lookahead | None  # Only with a dense mask, and only until the unmasked steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -275,7 +321,7 @@ class _MainLoop:
     tile: WorkTile
     work: _Work
     first_row: jax.Array  # This consumer's first query.
-    q_smem: SmemTile  # This consumer's 64 rows of Q.
+    q_smem: SmemTile  # All of the block's rows of Q.
 
     def run(self) -> tuple[jax.Array, Softmax]:
         """Returns O, not yet divided by the row sums, and the softmax that holds those sums."""
@@ -288,6 +334,7 @@ class _MainLoop:
         if plan.masks_later_steps:
             first_unmasked = jnp.maximum(loop.masked_steps, 1)
             state = self._steps(jnp.int32(1), first_unmasked, state, masked=True)
+        state = state._replace(lookahead=None)
         state = self._steps(first_unmasked, loop.steps, state, masked=False)
         self.block.q_pipeline.release(self.tile.tiles_done)
 
@@ -298,13 +345,15 @@ class _MainLoop:
     def _first_step(self, scores_acc: Ref) -> _State:
         """Computes S and P for the first key tile. There is no `P @ V` to overlap them with yet."""
         block, plan = self.block, self.block.plan
+        lookahead = self._look_ahead(0, self.work.loop.tile_at(0)) if plan.problem.masked else None
         block.q_pipeline.wait(self.tile.tiles_done)
         block.k_pipeline.wait(self.tile.steps_done)
         self._issue_scores(0, scores_acc)
         scores = warp_specialized.result(scores_acc)
-        softmax, probs, _ = self._softmax(0, Softmax.empty(WGMMA_M), scores, plan.masks_first_step)
+        scores, lookahead = self._bias_and_mask(0, scores, plan.masks_first_step, lookahead)
+        softmax, probs, _ = self._softmax(0, Softmax.empty(WGMMA_M), scores)
         probs = warp_specialized.rounded(probs, plan.problem.dtype)
-        return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.head_size))
+        return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.head_size), lookahead)
 
     def _steps(self, start: jax.Array, stop: jax.Array, state: _State, masked: bool) -> _State:
         """Runs `_step` in a loop, with new accumulators for S and O in each step."""
@@ -332,13 +381,15 @@ class _MainLoop:
         # Wait only for S. `P @ V` is one `wgmma` group for each buffer, and V has as many as Q.
         pv_groups = len(self.q_smem)
         scores = warp_specialized.result(scores_acc, still_running=pv_groups)
-        # This also releases K[step] and waits for V[step], which is why no `P @ V` waits for its V.
-        softmax, probs, rescale = self._softmax(step, state.softmax, scores, masked)
+        scores, lookahead = self._bias_and_mask(step, scores, masked, state.lookahead)
+        # This also waits for V[step], which is why no `P @ V` waits for its V.
+        softmax, probs, rescale = self._softmax(step, state.softmax, scores)
 
         out = wait_for_out()
         block.v_pipeline.release(item - 1)
         out *= registers.broadcast_per_row(rescale, out)
-        return _State(softmax, warp_specialized.rounded(probs, block.plan.problem.dtype), out)
+        probs = warp_specialized.rounded(probs, block.plan.problem.dtype)
+        return _State(softmax, probs, out, lookahead)
 
     def _turn_on_tensor_cores(self) -> contextlib.AbstractContextManager[None]:
         """With ping-pong, waits for this consumer's turn on entry, and passes it on at the exit."""
@@ -348,24 +399,50 @@ class _MainLoop:
 
     def _issue_scores(self, step: jax.Array | int, scores_acc: Ref) -> None:
         """Issues `S = Q @ K[step].T`."""
-        (k_smem,) = self.block.k_pipeline.read(self.tile.steps_done + step)
-        self.block.consumer.issue_matmul_transposed(scores_acc, self.q_smem, k_smem)
+        consumer, item = self.block.consumer, self.tile.steps_done + step
+        (k_smem,) = self.block.k_pipeline.read(item)
+        # A large head has too many descriptors of Q to keep them in registers.
+        is_large = self.block.plan.problem.head_size > 128
+        q_smem = consumer.rows_of(self.q_smem, item if is_large else None)
+        consumer.issue_matmul_transposed(scores_acc, q_smem, k_smem)
+
+    def _bias_and_mask(
+        self, step: jax.Array | int, scores: jax.Array, masked: bool, lookahead: _Lookahead | None
+    ) -> tuple[jax.Array, _Lookahead | None]:
+        """Releases K[step], adds any bias to S, and sets the hidden scores to -inf.
+
+        With a bias, the result has been scaled. It comes with the next step's `lookahead`.
+        """
+        block, mask, item = self.block, self.work.mask, self.tile.steps_done + step
+        block.k_pipeline.release(item)
+        if block.bias_pipeline:
+            scores = block.bias_pipeline.logits(item, block.consumer, scores, block.scale)
+        if lookahead:
+            scores = mask.apply(scores, self.first_row, lookahead.key_tile, lookahead.words)
+            return scores, self._look_ahead(step + 1, lookahead.following_tile)
+        if masked:
+            scores = mask.apply(scores, self.first_row, self.work.loop.tile_at(step))
+        return scores, None
+
+    def _look_ahead(self, step: jax.Array | int, key_tile: jax.Array) -> _Lookahead:
+        words = self.work.mask.load_words(WGMMA_M, self.first_row, key_tile)
+        return _Lookahead(key_tile, words, self.work.loop.tile_after(step))
 
     def _softmax(
-        self, step: jax.Array | int, softmax: Softmax, scores: jax.Array, masked: bool
+        self, step: jax.Array | int, softmax: Softmax, scores: jax.Array
     ) -> tuple[Softmax, jax.Array, jax.Array]:
-        """Releases K[step], masks S, updates the online softmax, and waits for V[step].
+        """Updates the online softmax, releases the step's bias, and waits for V[step].
 
         Returns the new softmax state, P, and the factor that brings O to the new row maxima.
         """
-        block = self.block
-        block.k_pipeline.release(self.tile.steps_done + step)
-        if masked:  # Hidden scores become -inf.
-            scores = self.work.mask.apply(scores, self.first_row, self.work.loop.tile_at(step))
-        softmax, probs, rescale = softmax.update(scores, block.scale * LOG2_E)
+        block, item = self.block, self.tile.steps_done + step
+        scale = None if block.bias_pipeline else block.scale * LOG2_E
+        softmax, probs, rescale = softmax.update(scores, scale)
+        if block.bias_pipeline:
+            block.bias_pipeline.release(item)
         # V[step] is not read until the next `P @ V`. We wait here because an mbarrier wait is a
         # loop, which stops ptxas from moving the wait for O ahead of the softmax.
-        block.v_pipeline.wait(self.tile.steps_done + step)
+        block.v_pipeline.wait(item)
         return softmax, probs, rescale
 
     def _last_matmul(self, state: _State, out_acc: Ref) -> jax.Array:
@@ -394,7 +471,7 @@ class _MainLoop:
                 rows = buffer.at[pl.ds(index * WGMMA_M, WGMMA_M)]
                 stale = registers.iota(rows.shape, 0) >= real_rows - index * WGMMA_M
                 values = plgpu.load(rows, layout=registers.LAYOUT)
-                rows[...] = jnp.where(stale, 0, values)
+                mosaic.store(rows, jnp.where(stale, 0, values))
 
         @pl.when(real_rows < tile_kv)
         def _() -> None:
@@ -407,14 +484,16 @@ class _MainLoop:
             plgpu.barrier_wait(barrier)
 
 
-def _with_at_least_one_step(mask: Mask, loop: TileLoop) -> tuple[Mask, TileLoop]:
+def _with_at_least_one_step(mask: Mask, loop: TileLoop, is_split: bool) -> tuple[Mask, TileLoop]:
     """Gives a work tile that sees no key one step, on key tile 0 with every key hidden.
 
     That step yields zeros, so the kernel needs no separate code for an empty loop. It is
     masked even though `masked_steps` is 0, because `plan.masks_first_step` holds for these calls.
+    The call's own masks hide that tile, unless it belongs to another split of the keys.
     """
     empty = loop.steps == 0
-    mask = mask.with_band(columns=jnp.where(empty, 0, mask.band.columns), has_partial_tile=True)
+    if is_split:
+        mask = mask.with_band(columns=jnp.where(empty, 0, mask.band.columns), has_partial_tile=True)
     return mask, TileLoop(
         steps=jnp.maximum(loop.steps, 1),
         masked_steps=loop.masked_steps,

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from pallas_kernels.attention import wgmma_bias, wgmma_tiles
 from pallas_kernels.attention.masks import Tiling
 from pallas_kernels.attention.problem import AttentionConfig, Problem
 from pallas_kernels.attention.scheduler import TileScheduler
@@ -14,24 +15,11 @@ from pallas_kernels.hopper.smem import rows_tile
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
 from pallas_kernels.search import config_of
 
-HEAD_SIZES = (64, 128)
-BARRIER_BYTES = 1024
+HEAD_SIZES = (16, 32, 48, 64, 80, 96, 128, 192, 256)
+FUSED_HEAD_SIZES = (64, 128)
 # The most registers that a thread may spend on S, P and O, by the number of consumers. With more,
 # ptxas spills.
 MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
-
-
-def unsupported_feature(problem: Problem) -> str | None:
-    """Names something in a problem that only the `mma.sync` kernels take, if there is anything."""
-    if problem.head_size not in HEAD_SIZES:
-        return f"heads of {problem.head_size}"
-    if problem.biased:
-        return "a bias"
-    if problem.masked:
-        return "a dense mask"
-    if problem.segmented and problem.cached:
-        return "segment_ids with kv_length"
-    return None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,27 +85,57 @@ class Plan:
             steps_by_rank=steps,
             head_bytes=problem.kv_bytes_per_head,
             cluster=self.cluster,
+            shares_rows=problem.has_bias_matrix,
         )
+
+    # Shared memory. A block needs `smem_bytes`. What is left goes first to more stages of the bias,
+    # then to a wider buffer for the output, and then to a second stage of Q.
+
+    @property
+    def smem_bytes(self) -> int:
+        """The least shared memory that a block needs."""
+        return self._smem_bytes(1, self._out_widths[-1], 1)
+
+    @property
+    def bias_stages(self) -> int:
+        counts = range(2, wgmma_bias.MOST_STAGES + 1)
+        return max((n for n in counts if self._fits(n, self._out_widths[-1], 1)), default=1)
+
+    @property
+    def out_columns(self) -> int:
+        """How many of the output's columns pass through shared memory at a time."""
+        return next(width for width in self._out_widths if self._fits(self.bias_stages, width, 1))
 
     @property
     def query_stages(self) -> int:
         """If two stages of Q fit, the next work tile's queries load during this one."""
-        with_two = self.smem_bytes + self.problem.tile_bytes(self.tile_q)
-        return 2 if with_two <= self.card.arch.dynamic_smem_bytes else 1
+        return 2 if self._fits(self.bias_stages, self.out_columns, 2) else 1
 
     @property
-    def smem_bytes(self) -> int:
-        """The shared memory that a block needs, if it has one stage of Q."""
-        q_bytes = self.problem.tile_bytes(self.tile_q)
-        kv_bytes = 2 * self.stages * self.problem.tile_bytes(self.tile_kv)
-        out_bytes = self.tile_q * self.problem.head_size * ITEMSIZE[self.out_dtype]
-        return q_bytes + kv_bytes + out_bytes + BARRIER_BYTES
+    def _out_widths(self) -> list[int]:
+        """A store in parts waits for each, so it is only for calls that are short of room."""
+        widths = wgmma_tiles.staging_widths(self.problem.head_size)
+        return widths if self.problem.head_size > 128 or self.problem.biased else widths[:1]
+
+    def _fits(self, bias_stages: int, out_columns: int, query_stages: int) -> bool:
+        needed = self._smem_bytes(bias_stages, out_columns, query_stages)
+        return needed <= self.card.arch.dynamic_smem_bytes
+
+    def _smem_bytes(self, bias_stages: int, out_columns: int, query_stages: int) -> int:
+        problem = self.problem
+        q_bytes = query_stages * problem.tile_bytes(self.tile_q)
+        kv_bytes = 2 * self.stages * problem.tile_bytes(self.tile_kv)
+        bias_bytes = wgmma_bias.smem_bytes(problem, bias_stages * self.consumers, self.tile_kv)
+        out_bytes = self.tile_q * out_columns * ITEMSIZE[self.out_dtype]
+        return q_bytes + kv_bytes + bias_bytes + out_bytes + wgmma_tiles.BARRIER_BYTES
 
     @property
     def tile_registers(self) -> int:
         """The registers of a thread that hold S and O in float32, and P in 16 bits."""
         scores, probs, out = self.tile_kv // 2, self.tile_kv // 4, self.problem.head_size // 2
-        return scores + probs + out
+        # Only three consumers are so short of registers that a dense mask's bits count.
+        mask_words = self.tile_kv // 16 if self.problem.masked and self.consumers == 3 else 0
+        return scores + probs + out + mask_words
 
     def config_errors(self) -> Iterator[str]:
         """Yields each reason why this plan cannot run."""
@@ -131,8 +149,10 @@ class Plan:
         lengths_fit_tma = rows_tile(problem.queries) and rows_tile(problem.keys)
         if self.fused_backward and (problem.cached or not lengths_fit_tma):
             yield "fused_backward needs lengths that are multiples of 8, and no kv_length"
-        if self.fused_backward and problem.has_extra_masks:
-            yield "fused_backward takes no window, sequence lengths or segment_ids"
+        if self.fused_backward and (problem.has_extra_masks or problem.biased):
+            yield "fused_backward takes no bias, mask, window, sequence lengths or segment_ids"
+        if self.fused_backward and problem.head_size not in FUSED_HEAD_SIZES:
+            yield f"fused_backward takes heads of 64 and 128, not of {problem.head_size}"
         if self.pingpong and self.consumers == 1:
             yield f"pingpong needs two warpgroups, and tile_q={self.tile_q} is one"
         registers = self.tile_registers

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,6 +16,7 @@ from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.scheduler import TileCounter, TileScheduler, WorkTile
+from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import Arch
 from pallas_kernels.hopper import smem, warp_specialized
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
@@ -22,6 +24,9 @@ from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 # Some rows of one head in shared memory, as buffers side by side. There is usually one buffer.
 # `smem_tiles` says when there are more.
 type SmemTile = Sequence[Ref]
+
+BUFFER_ALIGNMENT = 1024  # Pallas starts each buffer in shared memory at a multiple of this.
+BARRIER_BYTES = 512
 
 # The registers of each thread in the producer and in a consumer, by the number of consumers. With
 # one consumer, every thread can have the maximum from the start.
@@ -94,17 +99,37 @@ def launch(
 
 
 def smem_tiles(
-    problem: Problem, arch: Arch, q_rows: int, *, count: int, rows: int, dtype: str | None = None
+    problem: Problem,
+    arch: Arch,
+    q_rows: int,
+    *,
+    count: int,
+    rows: int,
+    columns: int | None = None,
+    dtype: str | None = None,
 ) -> SmemTile:
     """Declares `count` tiles in shared memory, each with `rows` rows of one head.
 
     TMA can cut an array into `wgmma`'s 8-row tiles only if its length is a multiple of 8. If the
-    keys or the `q_rows` rows of q are not, a tile is copied one 128-byte swizzle line of columns at
-    a time, and each such line has a buffer of its own.
+    keys or the `q_rows` rows of q are not, a tile is copied one swizzle line of columns at a time,
+    and each such line has a buffer of its own. A line is the most of 128, 64 and 32 bytes that
+    divides a row. With `columns`, a tile has only that many of the head's.
     """
-    by_lines = not (smem.rows_tile(q_rows) and smem.rows_tile(problem.keys))
-    shape = rows, problem.head_size
-    return smem.column_blocks(count, shape, dtype or problem.dtype, by_lines, arch)
+    columns, dtype = columns or problem.head_size, dtype or problem.dtype
+    swizzle = smem.widest_swizzle(columns * ITEMSIZE[dtype])
+    assert swizzle
+    if (smem.rows_tile(q_rows) and smem.rows_tile(problem.keys)) or not arch.ref_layouts:
+        return [smem.tiles(count, (rows, columns), dtype, swizzle)]
+    line = swizzle // ITEMSIZE[dtype]
+    return [smem.line_stages((count, rows, line), dtype, arch)] * (columns // line)
+
+
+def staging_widths(head_size: int) -> list[int]:
+    """Returns the numbers of columns that `store` may take at a time, the largest first."""
+    return [
+        head_size,
+        *(width for width in (128, 64, 32) if head_size > width and not head_size % width),
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +148,9 @@ class Consumer:
         index = self.index
         if loop_counter is not None:
             index = registers.prevent_hoisting(index, loop_counter)
-        return [buffer.at[pl.ds(index * WGMMA_M, WGMMA_M)] for buffer in tile]
+        # A buffer of one line that is not viewed `as_tiles` has groups of 8 rows on its first axis.
+        size = WGMMA_M if tile[0].ndim == 2 else WGMMA_M // 8
+        return [buffer.at[pl.ds(index * size, size)] for buffer in tile]
 
     def own_tile(self, tiles: SmemTile) -> SmemTile:
         """Returns this consumer's tile, where `smem_tiles` has declared one for each consumer."""
@@ -153,21 +180,47 @@ def issue_matmul_add(acc: Ref, a: jax.Array, b: SmemTile) -> None:
         plgpu.wgmma(acc_columns, a, buffer)
 
 
+def load(tile: SmemTile) -> jax.Array:
+    parts = [part for buffer in tile for part in _in_narrow_parts(buffer)]
+    return jnp.concatenate([plgpu.load(part, layout=registers.LAYOUT) for part in parts], axis=1)
+
+
+def _in_narrow_parts(buffer: Ref) -> list[Ref]:
+    """Cuts a wide buffer into parts whose accesses all share the registers of their offsets."""
+    width = buffer.shape[1]
+    if width <= 128:
+        return [buffer]
+    return [buffer.at[:, start : start + 64] for start in range(0, width, 64)]
+
+
+def load_as_float32(tile: SmemTile) -> jax.Array:
+    return load(tile).astype(jnp.float32)
+
+
 def store(values: Sequence[jax.Array], via: Sequence[SmemTile], to: Sequence[Ref]) -> None:
     """Rounds each value into its tile of shared memory, and has TMA copy that to global memory.
 
-    No other warpgroup may use those tiles. TMA drops the rows past the end of an array.
+    No other warpgroup may use those tiles. If they are narrower than the values, the columns pass
+    through them in parts. TMA drops the rows past the end of an array.
     """
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last store may still read the tiles.
-    for value, tile in zip(values, via, strict=True):
-        value, width = warp_specialized.rounded(value, tile[0].dtype), tile[0].shape[-1]
-        for index, buffer in enumerate(tile):
-            columns = value[:, index * width : (index + 1) * width]
-            smem.as_tiles(buffer)[...] = columns
-    plgpu.commit_smem()
-    for tile, gmem in zip(via, to, strict=True):
-        for buffer, target in zip(tile, smem.split_like(gmem, tile), strict=True):
-            plgpu.copy_smem_to_gmem(smem.as_rows(buffer), target)
+    width = via[0][0].shape[-1]  # That of one buffer.
+    for part in range(0, values[0].shape[1], width * len(via[0])):
+        columns = [slice(part + i * width, part + (i + 1) * width) for i in range(len(via[0]))]
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last store may still read the tiles.
+        for value, tile in zip(values, via, strict=True):
+            for buffer, own in zip(tile, columns, strict=True):
+                _write(smem.as_tiles(buffer), warp_specialized.rounded(value[:, own], buffer.dtype))
+        plgpu.commit_smem()
+        for tile, gmem in zip(via, to, strict=True):
+            for buffer, own in zip(tile, columns, strict=True):
+                plgpu.copy_smem_to_gmem(smem.as_rows(buffer), gmem.at[:, own])
+
+
+def _write(buffer: Ref, value: jax.Array) -> None:
+    parts = _in_narrow_parts(buffer)
+    width = parts[0].shape[1]
+    for index, part in enumerate(parts):
+        mosaic.store(part, value[:, index * width : (index + 1) * width])
 
 
 def store_per_row(gmem: Ref, first_row: jax.Array, vector: jax.Array) -> None:

@@ -23,6 +23,10 @@ from support import assert_close, normal, spec, wide
 
 LENGTH, HEADS, SIZE = 128, 4, 32
 SCORES = (HEADS, LENGTH, LENGTH)
+# If a query sees one key, its score's gradient is exactly 0. The kernels compute it as
+# `dP - delta`. Those are float32 sums of the same `SIZE` products in different orders, so they can
+# differ by this much.
+SUM_ERROR = SIZE * float(np.finfo("float32").eps)
 CAUSAL, TRIANGLE = {"is_causal": True}, {"mask": np.tri(LENGTH, dtype=bool)[None, None]}
 PADDED = {
     "query_seq_lengths": np.array([64, 32], "int32"),
@@ -82,7 +86,9 @@ def compare(dtype="bfloat16", group=1, mapped=False, batch=2, bias=None, **optio
     want, lse = results(jax.nn.dot_product_attention, *jax.tree.map(jnp.float32, arrays))
     for ours, theirs in zip(got, want, strict=True):
         assert ours.dtype == dtype
-        assert_close(ours, wide(theirs), 2 * float(jnp.finfo(dtype).eps))
+        error = np.full(ours.shape, SUM_ERROR)
+        tolerance = 2 * float(jnp.finfo(dtype).eps)
+        assert_close(ours, wide(theirs), tolerance, rounding_error=lambda _, error=error: error)
     if lse is not None:
         np.testing.assert_allclose(wide(got_lse), lse, rtol=float(jnp.finfo(dtype).eps))
 
@@ -137,9 +143,11 @@ def test_empty_operands_give_zeros():
     [
         ({"window": (9, 9), "padded_keys": True, "padded_queries": True}, "sm90"),
         ({"segmented": True, "causal": True}, "sm90"),
-        ({"masked": True}, "sm80"),
-        ({"biased": True}, "sm80"),
-        ({"head_size": 96}, "sm80"),
+        ({"segmented": True, "cached": True}, "sm90"),
+        ({"masked": True, "biased": True}, "sm90"),
+        ({"head_size": 96}, "sm90"),
+        ({"head_size": 256, "biased": True}, "sm90"),
+        ({"head_size": 40}, "sm80"),
     ],
 )
 def test_a_hopper_keeps_wgmma_where_it_can(fields, kernel):
@@ -147,7 +155,7 @@ def test_a_hopper_keeps_wgmma_where_it_can(fields, kernel):
     assert ATTENTION.plan(problem, H100).config.kernel == kernel
 
 
-X = spec((2, 64, 4, 32))
+X = spec((2, 64, 4, 40))
 
 
 @pytest.mark.parametrize(
@@ -178,7 +186,7 @@ X = spec((2, 64, 4, 32))
         (
             lambda x: pk.attention(x, x, x, config=pk.AttentionConfig(kernel="sm90")),
             pk.ConfigError,
-            "does not take heads of 32",
+            "does not take heads of 40",
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""What only the `mma.sync` kernels take: a bias, a dense mask and any head size."""
+"""The `mma.sync` kernels with a bias, a dense mask and unusual head sizes."""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def test_a_dense_mask_with_hidden_whole_and_mixed_tiles():
     mask = np.random.default_rng(0).random((1, 1, 128, 128)) < 0.5
     mask[..., :64, :64], mask[..., :64, 64:] = True, False
     with pb.emulate("h100"):
-        check(problem, pk.AttentionConfig(tile_q=64, tile_kv=64), mask=mask)
+        check(problem, pk.AttentionConfig(kernel="sm80", tile_q=64, tile_kv=64), mask=mask)
 
 
 @pytest.mark.compiles
