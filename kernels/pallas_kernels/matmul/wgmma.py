@@ -1109,7 +1109,8 @@ class GatingWriter(TileWriter):
     @property
     def _second_half(self) -> TileWriter:
         """A writer that loads the scales and the bias of the second half."""
-        return TileWriter(**vars(self) | {"n_start": self.n_start + self.plan.problem.out_n})
+        n_start = self.n_start + self.plan.problem.out_n
+        return TileWriter(self.plan, self.outs, self.staging, self.epilogue, self.m_start, n_start)
 
 
 # Optional: two 8-bit operands, each with its own scales.

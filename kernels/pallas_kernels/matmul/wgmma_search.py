@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
@@ -39,6 +38,10 @@ from pallas_kernels.search import (
 )
 
 
+def _tiles(problem: Problem, tile_m: int, tile_n: int) -> int:
+    return problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
+
+
 class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     """Hopper's kernel."""
 
@@ -54,7 +57,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     ACTIVATION_TIE = 1.1
     # With more, too few of a thread's 232 registers may be left, and ptxas spills or serialises.
     MOST_ACCUMULATOR_REGISTERS = 128
-    MOST_WITH_PARTIAL_SUMS = 192
+    MOST_SUMS = 192  # With a plain epilogue, or together with the sums that await promotion.
 
     FLOPS_PER_CYCLE = 4096
     POWER_SHARE = 0.375  # In the simulator, this share of a busy card's time follows its MMAs.
@@ -81,48 +84,50 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     ) -> Iterator[wgmma_plan.Plan]:
         for draft in self._drafts(problem, card, given):
             yield self.with_stages(draft, given)
-        if not (problem.thin or given.tile_m or given.tile_n):
-            for fields in self._fitted_tiles(problem, card):
-                if all(getattr(given, name) in (None, value) for name, value in fields.items()):
-                    for draft in self._drafts(problem, card, dataclasses.replace(given, **fields)):
-                        yield self.with_stages(draft, given)
+        sixteen_bits = ITEMSIZE[problem.dtype] == ITEMSIZE[problem.out_dtype] == 2
+        if sixteen_bits and not (problem.thin or given.tile_m or given.tile_n):
+            for fitted in self._fitted_tiles(problem, card, given):
+                for draft in self._drafts(problem, card, fitted):
+                    yield self.with_stages(draft, given)
 
-    def _fitted_tiles(self, problem: Problem, card: Card) -> Iterator[dict[str, Any]]:
+    def _fitted_tiles(
+        self, problem: Problem, card: Card, given: MatmulConfig
+    ) -> Iterator[MatmulConfig]:
         """Yields tiles whose width is chosen so that the last wave is as full as it can be.
 
         A `wgmma` may have any multiple of 8 columns. Swapped, those lie along m, so 2,049 rows
         become 11 tiles of 192, and not 17 of 128. Ranking every width would take too long, so this
-        picks one for each kind of tile, by the cycles of its MMAs and of its shared memory.
+        picks one for each kind of tile and cluster.
         """
-        sixteen_bits = ITEMSIZE[problem.dtype] == ITEMSIZE[problem.out_dtype] == 2
-        if not (sixteen_bits and card.arch.ref_layouts):
-            return
-        schedules = [("none", 1), ("a", 1), ("b", 1), ("none", 2), ("none", 3), ("none", 4)]
-        for swap, rows, (multicast, split_k) in itertools.product(
-            (True,) if problem.format.in_registers else (False, True), (128, 256), schedules
-        ):
+        kinds = {
+            "swap": (True,) if problem.format.in_registers else (False, True),
+            "multicast": ("none", "a", "b"),
+            "split_k": (1, 2, 3, 4),
+            "tile_k": (LINE_BYTES // ITEMSIZE[problem.dtype],),
+        }
+        for kind, rows in itertools.product(combinations(given, kinds), (128, 256)):
+            swap, multicast, split_k = kind["swap"], kind["multicast"], kind["split_k"]
+            if split_k > 1 and multicast != "none":
+                continue
             cluster = (2 if multicast == "b" else 1, 2 if multicast == "a" else 1)
             places = card.resident_clusters(split_k * math.prod(cluster))
             step = 32 if not swap else 16 if multicast == "a" or problem.transpose_a else 8
             most = 256 if rows == 128 else 192 if self._has_plain_epilogue(problem) else 128
             found = []
             for columns in range(64, most + 1, step):
-                tile = (columns, rows) if swap else (rows, columns)
-                extents = zip((problem.m, problem.n), tile, cluster, strict=True)
-                counts = [math.ceil(extent / (size * blocks)) for extent, size, blocks in extents]
-                waves = math.ceil(problem.batch * math.prod(counts) / places)
-                smem = rows * columns / WGMMA_M + 2 * rows + columns
-                found.append((waves * max(rows * columns / 32, smem), waves, tile))
-            _, waves, (tile_m, tile_n) = min(found)
+                tile_m, tile_n = (columns, rows) if swap else (rows, columns)
+                tiles = _tiles(problem, tile_m * cluster[0], tile_n * cluster[1])
+                waves = math.ceil(tiles / places)
+                found.append((waves * self._rough_cycles(rows, columns), waves, tile_m, tile_n))
+            _, waves, tile_m, tile_n = min(found)
             if waves == 1 or split_k == 1:
-                yield {
-                    "swap": swap,
-                    "tile_m": tile_m,
-                    "tile_n": tile_n,
-                    "tile_k": 64,
-                    "multicast": multicast,
-                    "split_k": split_k,
-                }
+                yield dataclasses.replace(given, tile_m=tile_m, tile_n=tile_n, **kind)
+
+    def _rough_cycles(self, rows: int, columns: int) -> float:
+        """Returns the cycles of a tile's MMAs or of its shared memory, for one value along k."""
+        written, read = rows + columns, rows + rows // WGMMA_M * columns
+        smem_cycles = (written + read) * ITEMSIZE["bfloat16"] / SMEM_BYTES_PER_CYCLE
+        return max(2 * rows * columns / self.FLOPS_PER_CYCLE, smem_cycles)
 
     def _has_plain_epilogue(self, problem: Problem) -> bool:
         """Says whether a consumer needs few registers beside its sums, so that 192 of those fit."""
@@ -137,7 +142,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         line = LINE_BYTES // ITEMSIZE[problem.dtype]
         tile_ks = (line, 2 * line, 4 * line) if problem.thin else (line, 2 * line)
         # With few tiles, only splitting k can occupy the card.
-        tiles = problem.batch * math.ceil(problem.m / 128) * math.ceil(problem.n / 256)
+        tiles = _tiles(problem, 128, 256)
         for swap in options(given, "swap", *self._swaps(problem, given)):
             rows = useful_sizes(self.ROWS, problem.n if swap else problem.m, at_least=128)
             columns = useful_sizes(self.COLUMNS, problem.m if swap else problem.n, at_least=16)
@@ -208,10 +213,10 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         if crowded and sums == self.MOST_ACCUMULATOR_REGISTERS:
             return False
         if self._has_plain_epilogue(plan.problem) and plan.line_staging and not plan.pingpong:
-            return sums <= self.MOST_WITH_PARTIAL_SUMS
+            return sums <= self.MOST_SUMS
         return (
             sums <= self.MOST_ACCUMULATOR_REGISTERS
-            and sums + plan.partial_registers <= self.MOST_WITH_PARTIAL_SUMS
+            and sums + plan.partial_registers <= self.MOST_SUMS
         )
 
     def _has_busy_partner(self, plan: wgmma_plan.Plan) -> bool:
