@@ -49,7 +49,9 @@ def _at_clock(workload: Workload, table: Constants, slowdown: float) -> Timing:
     more_follow = len(workload.traced) < share.clusters
     patterns = workload.trace.patterns
     replay = Replay(workload.traced, workload.resident, more_follow, patterns, memory, table)
-    is_whole = not replay.stopped and len(set(map(id, workload.traced))) == share.clusters
+    # A sample is drawn by work, so it has too many of the long blocks to stand for the SM's list.
+    every_cluster = len(share.members) == share.clusters == len(set(map(id, workload.traced)))
+    is_whole = every_cluster and not replay.stopped
     cycles = replay.now if is_whole else _extrapolated(workload, replay, table)
     if workload.allocates_tmem:
         cycles = max(cycles, share.clusters * table.tmem_interval)

@@ -97,6 +97,18 @@ def test_a_grouped_matmul_takes_as_long_as_its_groups_need():
         simulate(H100, pk.ragged_dot, x, w, spec((4,), "int32"))
 
 
+def test_a_sample_of_a_grid_with_empty_blocks_gives_the_time_of_the_whole_grid(monkeypatch):
+    card, sizes = CARDS["a100"], np.array([4] * 16 + [0] * 16, np.int32)
+    config = pk.MatmulConfig(tile_m=16, tile_n=64, tile_k=64, stages=4)
+    dot = functools.partial(pk.ragged_dot, config=config)
+    kernel = compiled(card, dot, spec((64, 512)), spec((32, 512, 4096)), sizes)
+    times = []
+    for lanes in (2**13, 2**19):
+        monkeypatch.setattr(census, "SAMPLE_LANES", (lanes,))
+        times.append(launch.simulate(*kernel, card, False).seconds)
+    assert times[0] != times[1] and times[0] == pytest.approx(times[1], rel=0.07)
+
+
 def triton_sum_of_tiles(a, b, rows_first):
     """Adds every tile of `a` to every tile of `b`. The grid's order decides what L2 can keep."""
     tile, tiles_a, tiles_b = a.shape[1], a.shape[0], b.shape[0]
