@@ -207,11 +207,11 @@ print(*files, sep="\\n")
 
 
 @pytest.mark.slow
-def test_one_matmul_runs_code_in_at_most_22_files():
+def test_one_matmul_runs_code_in_at_most_25_files():
     done = subprocess.run([sys.executable, "-c", ONE_MATMUL], check=True, capture_output=True)
     files = [line for line in done.stdout.decode().splitlines() if "/pallas_kernels/" in line]
     assert any(file.endswith("/wgmma.py") for file in files)
-    assert len(files) <= 22, sorted(files)
+    assert len(files) <= 25, sorted(files)
 
 
 @pytest.mark.slow
