@@ -307,8 +307,8 @@ def tile_errors(plan: Plan) -> Iterator[str]:
     if plan.problem.transpose_a and plan.tile_m.bit_count() != 1:
         yield f"tile_m={plan.tile_m} must be a power of two where a has m contiguous"
     if plan.warps not in (4, 8):
-        warps = f"warps_m={plan.warps_m}, warps_n={plan.warps_n} and warps_k={plan.warps_k}"
-        yield f"{warps} must make 4 or 8 warps"
+        counts = f"warps_m={plan.warps_m}, warps_n={plan.warps_n} and warps_k={plan.warps_k}"
+        yield f"{counts} must make 4 or 8 warps"
     if plan.warp_k < (least := plan.problem.format.mma_least_tile_k(plan.problem.dtype)):
         shared = f" and warps_k={plan.warps_k}" if plan.warps_k > 1 else ""
         least *= plan.warps_k

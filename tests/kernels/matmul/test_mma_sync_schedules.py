@@ -1,7 +1,9 @@
 """The `mma.sync` kernel's options: a gate, warps along k, persistent blocks and uneven tiles."""
 
+import contextlib
 import dataclasses
 import functools
+import random
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from pallas_kernels.matmul import formats
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.reduction import ops, reference
+from random_matmuls import tiered
 from support import assert_close, normal, spec, wide
 
 A100 = CARDS["a100"]
@@ -171,6 +174,39 @@ CASES = {
 )
 def test_options_give_the_reference(card, problem, config):
     check(card, problem, config)
+
+
+def draw(seed):
+    """Returns a card, a problem, and a config under which the kernel applies any gate."""
+    rng = random.Random(seed)
+    card = ["a100", "l4", "rtx5090"][seed % 3]
+    weights = ["dense", "int8", "int4/64/bfloat16/zeros", "dense", "fp8"][seed % 5]
+    is_gated, is_dense = seed % 2 == 0, weights == "dense"
+    problem = BF16(
+        m=rng.choice([1, 37, 100, 170]),
+        n=rng.choice([128, 384] if is_gated and not is_dense else [48, 144, 272]),
+        k=rng.choice([64, 192, 448]),
+        weights=weights,
+        transpose_b=is_dense and rng.random() < 0.5,
+        bias=rng.random() < 0.5,
+        batch=rng.choice([1, 1, 2]),
+        **(GATED if is_gated else {"residual": rng.choice([None, "bfloat16"])}),
+    )
+    while True:
+        warps = [rng.choice([1, 2, 4]) for _ in "mnk"]
+        sizes = ([16, 32, 48, 80], [16, 32, 64], [32, 64, 128])
+        tile = [count * rng.choice(each) for count, each in zip(warps, sizes, strict=True)]
+        drawn = config(tile, warps, rng.randint(2, 4), persistent=rng.random() < 0.5)
+        with contextlib.suppress(pk.ConfigError):
+            plan = MATMUL.plan(problem, dataclasses.replace(CARDS[card], sms=1), drawn)
+            if plan.gates == is_gated and (plan.blocks < plan.items) == plan.persistent:
+                return card, problem, drawn
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("seed", tiered(30, quick=(), slow=(3,)))
+def test_random_options(seed):
+    check(*draw(seed))
 
 
 @pytest.mark.compiles
