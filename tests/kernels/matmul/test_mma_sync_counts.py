@@ -32,7 +32,10 @@ def tokamax_attention(q, k, v):
 @pytest.mark.parametrize("tiles", [(128, 128, 32), (128, 128, 64), (64, 128, 64), (64, 256, 32)])
 @pytest.mark.parametrize("stages", [3, 4])
 def test_our_main_loop_is_no_longer_at_equal_tiles(tiles, stages):
-    config = pk.MatmulConfig(stages=stages, tile_m=tiles[0], tile_n=tiles[1], tile_k=tiles[2])
+    sizes = dict(zip(("tile_m", "tile_n", "tile_k"), tiles, strict=True))
+    # As in tokamax's kernel, a block has four warps and takes one tile.
+    warps = {"warps_m": tiles[0] // 64, "warps_n": 256 // tiles[0]}
+    config = pk.MatmulConfig(stages=stages, persistent=False, **sizes, **warps)
     (theirs,), (ours,) = (
         compile_for(A100, fn, *[spec((4096, 4096))] * 2).kernels
         for fn in (tokamax_matmul(*tiles, stages), functools.partial(pk.matmul, config=config))
