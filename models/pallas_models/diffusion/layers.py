@@ -19,6 +19,7 @@ DTYPE = jnp.float16  # As Stable Diffusion is usually run. Bound weights may hav
 # Products with fewer rows or channels, such as the time embedding's, cannot fill one wgmma.
 TILE = 64
 LARGEST_HEAD = 256  # `pk.attention` refuses wider heads, such as the VAE's.
+HEAD_MULTIPLE = 16  # One `wgmma` sums over this many values, so heads of 40 are padded to 48.
 
 # This decorates a block's `__call__`, so that blocks of one shape are traced and lowered once.
 block = jax.jit(static_argnames="ops")
@@ -151,5 +152,11 @@ def attend(
     """Computes attention on arrays of shape (batch, length, heads * head size)."""
     size = q.shape[-1] // heads
     ops = ops if size <= LARGEST_HEAD else XLA
-    by_head = (x.reshape(*x.shape[:2], heads, size) for x in (q, k, v))
-    return ops.attention(*by_head, is_causal).reshape(q.shape)
+    # Zeros add nothing to a score, and their columns of the output are dropped.
+    padding = -size % HEAD_MULTIPLE if ops.pallas else 0
+
+    def split(x: jax.Array) -> jax.Array:
+        return jnp.pad(x.reshape(*x.shape[:2], heads, size), [(0, 0)] * 3 + [(0, padding)])
+
+    out = ops.attention(split(q), split(k), split(v), is_causal, scale=size**-0.5)
+    return out[..., :size].reshape(q.shape)
