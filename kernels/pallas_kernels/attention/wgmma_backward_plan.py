@@ -95,8 +95,10 @@ def dq_plan(problem: Problem, card: Card, score_grad_dtype: str | None = None) -
     """Returns the first plan that fits in shared memory, from the fastest to the smallest."""
     ample = DqStages(2, 4, 4, 3), DqStages(1, 3, 3, 2), DqStages(1, 2, 2, 2)
     scarce = DqStages(1, 2, 2, 1), DqStages(1, 2, 1, 1)
+    # Beside a store of dS, ptxas often spills with a wider step.
+    widths = [WGMMA_M] if score_grad_dtype else _step_widths(problem, gradients=1)
     choices = [
-        *itertools.product([CONSUMERS], _step_widths(problem, gradients=1), ample, [True]),
+        *itertools.product([CONSUMERS], widths, ample, [True]),
         *itertools.product([CONSUMERS, 1], [WGMMA_M], [ample[-1], *scarce], [True, False]),
     ]
     plans = (

@@ -298,6 +298,9 @@ class _DqLoops:
         (k_smem,) = block.k_pipeline.read(k_item)
         consumer.issue_matmul_transposed(scores_acc, q_smem, k_smem)
         (v_smem,) = block.v_pipeline.read(v_item)
+        if block.v_pipeline.stages == 1:  # ptxas would hoist and spill these constant descriptors.
+            zero = registers.prevent_hoisting(jnp.int32(0), v_item) * WGMMA_M
+            v_smem = [buffer.at[pl.ds(zero, buffer.shape[0])] for buffer in v_smem]
         consumer.issue_matmul_transposed(prob_grads_acc, out_grad_smem, v_smem)
 
         key_tile = self.work.loop.tile_at(step)

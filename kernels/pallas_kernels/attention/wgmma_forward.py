@@ -260,11 +260,16 @@ class _Block:
         out_batch = work.batch * self.plan.splits + work.split
         target = self._rows_of_head(self.out_gmem, out_batch, work.head, pl.ds(first_row, WGMMA_M))
         out *= registers.broadcast_per_row(inverse_sum, out)
-        wgmma_tiles.store([out], via=[self.consumer.own_tile(self.out_smem)], to=[target])
+        staging = self.consumer.own_tile(self.out_smem, self.counter_if_large(tile.tiles_done))
+        wgmma_tiles.store([out], via=[staging], to=[target])
         for gmem, vector in ((self.lse_gmem, lse.log2), (self.lse_shift_gmem, lse.shift)):
             if gmem is not None and vector is not None:
                 wgmma_tiles.store_per_row(gmem.at[out_batch, work.head], first_row, vector)
         return work.loop.steps
+
+    def counter_if_large(self, loop_counter: jax.Array) -> jax.Array | None:
+        """Returns the counter if the head is so large that no register can keep an address."""
+        return loop_counter if self.plan.problem.head_size > 128 else None
 
     def _locate(self, tile: WorkTile) -> _Work:
         """Turns the scheduler's indices into a `_Work`. Every warpgroup does this for itself."""
@@ -401,9 +406,7 @@ class _MainLoop:
         """Issues `S = Q @ K[step].T`."""
         consumer, item = self.block.consumer, self.tile.steps_done + step
         (k_smem,) = self.block.k_pipeline.read(item)
-        # A large head has too many descriptors of Q to keep them in registers.
-        is_large = self.block.plan.problem.head_size > 128
-        q_smem = consumer.rows_of(self.q_smem, item if is_large else None)
+        q_smem = consumer.rows_of(self.q_smem, self.block.counter_if_large(item))
         consumer.issue_matmul_transposed(scores_acc, q_smem, k_smem)
 
     def _bias_and_mask(

@@ -145,16 +145,20 @@ class Consumer:
         Given a loop's counter, the `wgmma` descriptors of those rows are computed inside that loop,
         and so hold no registers between its steps.
         """
-        index = self.index
-        if loop_counter is not None:
-            index = registers.prevent_hoisting(index, loop_counter)
+        index = self._index_in(loop_counter)
         # A buffer of one line that is not viewed `as_tiles` has groups of 8 rows on its first axis.
         size = WGMMA_M if tile[0].ndim == 2 else WGMMA_M // 8
         return [buffer.at[pl.ds(index * size, size)] for buffer in tile]
 
-    def own_tile(self, tiles: SmemTile) -> SmemTile:
+    def own_tile(self, tiles: SmemTile, loop_counter: jax.Array | None = None) -> SmemTile:
         """Returns this consumer's tile, where `smem_tiles` has declared one for each consumer."""
-        return [buffer.at[self.index] for buffer in tiles]
+        index = self._index_in(loop_counter)
+        return [buffer.at[index] for buffer in tiles]
+
+    def _index_in(self, loop_counter: jax.Array | None) -> jax.Array:
+        if loop_counter is None:
+            return self.index
+        return registers.prevent_hoisting(self.index, loop_counter)
 
     def issue_matmul_transposed(self, acc: Ref, a: SmemTile, b: SmemTile) -> None:
         """Issues `acc = a @ b.T` into a new accumulator, as one `wgmma` group for each buffer."""
