@@ -47,11 +47,11 @@ def _run_forward(
         plan = ATTENTION.plan(problem, call.card, call.config)
         return ATTENTION.run(plan, scale, with_lse, operands)
 
-    problem = _settled(call.problem, operands, gradients)
+    problem = _with_bias_and_gradients(call.problem, operands, gradients)
     return _with_vmap_rule(run, problem, operands, wants_bias_grad=False)
 
 
-def _settled(problem: Problem, operands: Operands, gradients: bool) -> Problem:
+def _with_bias_and_gradients(problem: Problem, operands: Operands, gradients: bool) -> Problem:
     if operands.bias is not None:
         problem = dataclasses.replace(problem, bias_bytes=bytes_per_score(problem, operands.bias))
     return dataclasses.replace(problem, gradients=gradients)
@@ -105,7 +105,7 @@ def _backward(
         assert differentiate
         return differentiate(plan, scale, wants_bias_grad, operands, out, lse, out_grad)
 
-    problem = _settled(call.problem, saved.operands, gradients=True)
+    problem = _with_bias_and_gradients(call.problem, saved.operands, gradients=True)
     grads, bias_grad = _with_vmap_rule(
         run,
         problem,

@@ -130,7 +130,7 @@ class TileLoop(NamedTuple):
         return TileLoop(stop - start, masked_steps, lambda step: self.tile_at(step + start))
 
     def tile_after(self, step: jax.Array | int) -> jax.Array:
-        """Returns the next step's tile, or after the last step its own.
+        """Returns the next step's tile. On the last step, it returns the current tile.
 
         A tile from a list is a load from global memory. Asking a step early hides its latency.
         """

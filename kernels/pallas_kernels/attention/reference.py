@@ -22,12 +22,14 @@ def attention(
     kv_length: jax.Array | None = None,
     **options: Any,
 ) -> Any:
-    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` becomes a mask."""
+    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` joins any mask."""
     if kv_length is not None:
         # In a causal call, the queries are the last positions that count.
         later_queries = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
         visible_keys = jnp.reshape(kv_length, (-1, 1, 1, 1)) - later_queries * int(is_causal)
-        options["mask"] = jnp.arange(k.shape[1], dtype=jnp.int32) < visible_keys
+        in_length = jnp.arange(k.shape[1], dtype=jnp.int32) < visible_keys
+        mask = options.get("mask")
+        options["mask"] = in_length if mask is None else jnp.logical_and(in_length, mask)
     operands = [q, k, v]
     # JAX 0.11 cannot run it in float16 on a CPU.
     if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":

@@ -4,9 +4,10 @@ Each takes any number of rows. An op before the matmul becomes its prologue if t
 is a launch of its own otherwise, or if it is differentiated or mapped.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +36,7 @@ from pallas_kernels.reduction.api import (
     apply_norm,
     apply_norm_with_skip,
     as_rows,
+    check_is_norm,
     checked_norm,
     normalize,
 )
@@ -168,6 +170,7 @@ def norm_matmul(
       return_skip: Also return `x`, for a skip connection, as `norm_with_skip` does.
     """
     x = as_rows("norm_matmul", "x", x)
+    check_is_norm("norm_matmul", norm)
     _check_matrix("norm_matmul", "w", w, x.shape[-1], transpose_b)
     layer = prepare(
         x,
@@ -312,6 +315,10 @@ def mlp(
       gated: The first layer is a `gated_matmul`, so `up` and `up_bias` have twice the columns.
       transpose_b: `up` is (hidden, k) and `down` is (n, hidden).
     """
+    if not isinstance(gated, bool):
+        raise TypeError(f"mlp: gated must be True or False, not {gated!r}")
+    if isinstance(up_bias, str) or callable(up_bias):
+        raise TypeError(f"mlp: the fourth argument is up_bias; pass activation={up_bias!r}")
     # Under a mesh or an inner `jit`, two arguments can no longer be seen to be one array.
     adds_x = residual is x
     arrays = x, up, down, up_bias, down_bias, None if adds_x else residual, norm
@@ -361,9 +368,10 @@ def _run_mlp(
     if gated:
         up, up_bias = _joined_halves("mlp", "up", up, up_bias, transpose_b)
     _check_matrix("mlp", "up", up, x.shape[-1], transpose_b)
-    first = prepare(
-        x, up, transpose_b=transpose_b, bias=up_bias, activation=activation, gated=gated
-    )
+    with _naming("up"):
+        first = prepare(
+            x, up, transpose_b=transpose_b, bias=up_bias, activation=activation, gated=gated
+        )
     _check_matrix("mlp", "down", down, first.out_shape[-1], transpose_b)
     hidden = None
     if norm is not None:
@@ -379,8 +387,9 @@ def _run_mlp(
     def second_layer(**options: Any) -> jax.Array:
         # Where the first layer has not run yet, only its result's shape and type are used.
         a = jnp.zeros(first.out_shape, x.dtype) if hidden is None else hidden
-        second = prepare(a, down, transpose_b=transpose_b, **options)
-        return _in_a_row(first, second) if hidden is None else multiply(second)
+        with _naming("down"):
+            second = prepare(a, down, transpose_b=transpose_b, **options)
+        return _chain_layers(first, second) if hidden is None else multiply(second)
 
     if not mesh_axes:
         return second_layer(bias=down_bias, residual=residual)
@@ -393,7 +402,16 @@ _mlp = public(_mlp_sharding, ["x", "up", "down", "up_bias", "down_bias", "residu
 )
 
 
-def _in_a_row(first: Prepared, second: Prepared) -> jax.Array:
+@contextlib.contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    """Says which of an MLP's layers a matmul's complaint about its arguments is for."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"mlp, in the layer {layer}: {error}") from None
+
+
+def _chain_layers(first: Prepared, second: Prepared) -> jax.Array:
     """Runs `first`, and then `second` with that result as its a."""
     if hardware.on_xla() or first.call.problem.gated or first.is_empty or second.is_empty:
         return multiply(second.with_a(multiply(first)))

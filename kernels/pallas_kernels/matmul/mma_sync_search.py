@@ -49,7 +49,7 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
     WARPS = (1, 2, 4, 8)
     WARPS_K = (1, 2, 4)
     MOST_DEFAULT_STAGES = 6
-    WORTH_SAVING = 0.97  # A tile in between must cut the rows to this share.
+    WORTH_SAVING = 0.97  # One of `BETWEEN_TILES` is tried only if it saves 3% of the rows.
 
     SCHEDULERS = 4
     STEP_INSTRUCTIONS = 20  # For the barrier, the slots and the pointers.
@@ -98,12 +98,14 @@ class MmaSync(MatmulSearch[mma_sync_plan.Plan]):
     def _tiles(self, problem: Problem, card: Card, given: MatmulConfig) -> Iterator[dict[str, Any]]:
         line = LINE_BYTES // ITEMSIZE[problem.dtype]
         tile_ks = [line // 2, line, 2 * line] if problem.k > line else [line // 2, line]
-        if problem.thin and problem.k > 2 * line:
-            tile_ks.append(4 * line)  # Few rows and narrow tiles or weights make small stages.
+        # Few rows make small stages, and many warps along k need deep ones.
+        if (problem.thin and problem.k > 2 * line) or (given.warps_k or 1) > 2:
+            tile_ks.append(4 * line)
         least_m = max(64 if given.tile_n or given.warps_m else 32, 32 * (given.warps_m or 1))
         tile_ms = useful_sizes(self.TILES, problem.m, at_least=least_m)
         tile_ns = useful_sizes(self.TILES, problem.n, max(128, 32 * (given.warps_n or 1)))
-        if problem.thin and problem.transpose_b:  # So narrow a tile still reads whole lines of b.
+        # With b transposed, even the narrowest tile reads whole cache lines.
+        if problem.thin and problem.transpose_b:
             tile_ns = sorted({self.TILES[0], *tile_ns})
         for tile_n in options(given, "tile_n", *tile_ns):
             fields = {"tile_m": tile_ms, "tile_n": [tile_n], "tile_k": tile_ks}

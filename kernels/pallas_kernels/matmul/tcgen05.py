@@ -403,7 +403,7 @@ def _load_and_multiply(block: Block, work: Work[Register], arrays: Sequence[Glob
     only_if(warp.equals(LOAD_WARP), lambda: _load(block, work, arrays))
     only_if(warp.equals(MMA_WARP), lambda: _multiply(block, work))
     if work.span:
-        # From a third test of one value, the compiler would make an indirect jump.
+        # Three comparisons of one value would compile to an indirect jump.
         only_if(tcgen05.warp_index().equals(SPARE_WARP), lambda: _clear_past_span(block, work))
 
 

@@ -247,7 +247,7 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         tied = itertools.takewhile(lambda plan: self.rank(plan)[0] <= slowest, plans)
 
         def merits(plan: wgmma_plan.Plan) -> tuple[bool, bool, int]:
-            """One launch is a sure gain. A full card or a hidden activation is a likely one."""
+            """Prefers one launch, then a full card or an overlapped activation."""
             fills_the_card = problem.thin and plan.busy_sms >= 0.9
             likely_gain = plan.takes_turns if activates else fills_the_card
             return plan.stored_parts == 1, likely_gain, self.tokens_per_conversion(plan)

@@ -262,13 +262,18 @@ def rms_norm(
     return apply_norm("rms_norm", x, RMSNorm(scale, epsilon=epsilon), config)
 
 
+def check_is_norm(function: str, norm: object) -> None:
+    if not isinstance(norm, RMSNorm | LayerNorm):
+        found = "an array" if isinstance(norm, jax.Array) else repr(norm)
+        raise TypeError(
+            f"{function}: norm must be pallas_kernels.RMSNorm(scale) or "
+            f"pallas_kernels.LayerNorm(scale, bias), not {found}"
+        )
+
+
 def checked_norm(function: str, x: jax.Array, norm: Norm) -> tuple[RowOp, list[jax.Array]]:
     """Checks a norm against the rows of x. Returns its op and its vectors, with none left out."""
-    if not isinstance(norm, RMSNorm | LayerNorm):
-        raise TypeError(
-            f"{function}: norm must be pallas_kernels.RMSNorm or pallas_kernels.LayerNorm, "
-            f"not {type(norm).__module__}.{type(norm).__name__}"
-        )
+    check_is_norm(function, norm)
     parameters = {"scale": norm.scale}
     if isinstance(norm, LayerNorm):
         parameters["bias"] = norm.bias
@@ -492,7 +497,8 @@ def elementwise(
     """Computes `fn(*arrays)` in one pass, in float32, and returns it in the first array's type.
 
     Args:
-      fn: Elementwise JAX operations, such as `jax.nn`'s activations. It may close over numbers.
+      fn: Elementwise JAX operations, such as `jax.nn`'s activations. It may close over numbers,
+        which are read when it is first traced, as under `jit`.
       arrays: Arrays of one shape.
       in_place: Write over the first array's buffer. To save the copy that would otherwise keep
         the original intact, donate that array to the enclosing `jit`.

@@ -22,7 +22,7 @@ from random_attention import (
     expected,
     operands,
 )
-from support import interpret, interprets_register_operands, spec
+from support import assert_close, interpret, interprets_register_operands, normal, spec, wide
 
 GENERATIONS = ("h100", "a100", "l4", "rtx5090", "b200")
 
@@ -195,3 +195,11 @@ def test_default_configs_fit_and_do_not_spill(card, head_size, kind):
     assert not any(kernel.serialized for kernel in program.kernels)
     spilled = max(kernel.spill_bytes for kernel in program.kernels)
     assert spilled <= SMALL_SPILLS.get((card, head_size, kind), 0)
+
+
+def test_the_public_reference_obeys_a_mask_and_a_length_together():
+    q, k, v = (normal(seed, (1, 8, 2, 16)) for seed in range(3))
+    options = {"mask": (np.arange(8) % 2 == 0)[None, None, None], "kv_length": 6}
+    with pk.target("xla"):
+        want = pk.attention(q, k, v, **options)
+    assert_close(pk.reference.attention(q, k, v, **options), wide(want), 2e-2)

@@ -212,3 +212,8 @@ def test_a_field_that_the_kernel_does_not_know_is_refused():
     )
     with pytest.raises(pk.ConfigError, match="has no sparse"):
         MATMUL.plan(later(64, 64, 64, "bfloat16", "bfloat16", sparse=True), A100)
+
+
+def test_many_warps_along_k_get_a_stage_that_is_deep_enough():
+    problem = Problem(256, 256, 512, "bfloat16", "bfloat16")
+    assert MATMUL.plan(problem, CARDS["a100"], pk.MatmulConfig(warps_k=8)).warps_k == 8

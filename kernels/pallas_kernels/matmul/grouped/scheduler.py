@@ -120,7 +120,7 @@ class Item(NamedTuple):
     """One of a group's units of work, which are numbered on from one group to the next.
 
     Attributes:
-      turn: How many items its taker has had before.
+      turn: How many items its cluster has had before.
       in_group: Its number within the group.
       invalid: Whether any size is negative.
     """
@@ -144,12 +144,12 @@ def for_each_item[Carry](
     sizes: Ref,
     rows: int,
     items_in: Callable[[Register], Register],
-    taker: jax.Array,
-    takers: int,
+    cluster: jax.Array,
+    clusters: int,
     visit: Callable[[Item, Carry], Carry],
     carry: Carry,
 ) -> tuple[jax.Array, jax.Array]:
-    """Runs `carry = visit(item, carry)` on the items `taker`, `taker + takers`, and so on.
+    """Runs `carry = visit(item, carry)` on the items `cluster`, `cluster + clusters`, and so on.
 
     `items_in` is thread code that takes a group's size, and returns its number of items.
 
@@ -186,11 +186,11 @@ def for_each_item[Carry](
         )
 
         def take_turn(turn: jax.Array, carry: Carry) -> Carry:
-            item = taker + turn * takers
+            item = cluster + turn * clusters
             *group, first_item = per_thread(find, in_lanes, item, results=[Scalar()] * 4)
             return visit(Item(turn, Group(*group), item - first_item, signs < 0), carry)
 
-        turns, _ = divide(items - taker + (takers - 1), takers)
+        turns, _ = divide(items - cluster + (clusters - 1), clusters)
         carry = lax.fori_loop(before.turns, turns, take_turn, before.carry)
         return _Walk(covered_rows, items, turns, carry)
 
