@@ -1,5 +1,6 @@
 """`attention`, with `jax.nn.dot_product_attention`'s arguments and meanings."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
@@ -16,10 +17,12 @@ from pallas_kernels.attention.autodiff import attend
 from pallas_kernels.attention.problem import AttentionConfig, Masks, Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.attention.softmax import LogSumExp
+from pallas_kernels.attention.wgmma_plan import fastest_head_size
 from pallas_kernels.dtypes import check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule
+from pallas_kernels.tuning import fields_of
 
 DTYPES = ("bfloat16", "float16")
 LARGEST_HEAD = 256
@@ -143,6 +146,9 @@ def attention(
     elif hardware.on_xla():
         out, lse = reference.attend(problem, scale, q, k, v, bias, masks)
     else:
+        if not fields_of(config):  # A caller's config is meant for the head size as it is.
+            size = fastest_head_size(problem, hardware.current_card())
+            problem, padding = dataclasses.replace(problem, head_size=size), size - head_size
         if padding:  # Zeros add nothing to a score.
             q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) for x in (q, k, v))
         call = Call(problem, hardware.current_card(), config)

@@ -20,6 +20,17 @@ FUSED_HEAD_SIZES = (64, 128)
 # The most registers that a thread may spend on S, P and O, by the number of consumers. With more,
 # ptxas spills.
 MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
+# From this many queries and keys on, the simulator predicts that `wgmma` saves more than it costs
+# XLA to pad q, k and v to one of `HEAD_SIZES`.
+LEAST_LENGTH_TO_PAD = 4096
+
+
+def fastest_head_size(problem: Problem, card: Card) -> int:
+    """Returns the problem's head size, or the next one that `wgmma` takes if padding to it pays."""
+    is_long = min(problem.queries, problem.keys) >= LEAST_LENGTH_TO_PAD and not problem.window
+    if card.arch.family == "sm90" and is_long:
+        return min(size for size in HEAD_SIZES if size >= problem.head_size)
+    return problem.head_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

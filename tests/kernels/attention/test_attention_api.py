@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +20,10 @@ from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.hardware import H100
 from random_attention import expected, operands
-from support import assert_close, normal, spec, wide
+from support import assert_close, normal, rounding_of, spec, wide
 
 LENGTH, HEADS, SIZE = 128, 4, 32
 SCORES = (HEADS, LENGTH, LENGTH)
-# If a query sees one key, its score's gradient is exactly 0. The kernels compute it as
-# `dP - delta`. Those are float32 sums of the same `SIZE` products in different orders, so they can
-# differ by this much.
-SUM_ERROR = SIZE * float(np.finfo("float32").eps)
 CAUSAL, TRIANGLE = {"is_causal": True}, {"mask": np.tri(LENGTH, dtype=bool)[None, None]}
 PADDED = {
     "query_seq_lengths": np.array([64, 32], "int32"),
@@ -83,12 +80,15 @@ def compare(dtype="bfloat16", group=1, mapped=False, batch=2, bias=None, **optio
         return jax.tree.leaves((out, pull_back(grad))), lse
 
     got, got_lse = results(pk.attention, *arrays)
-    want, lse = results(jax.nn.dot_product_attention, *jax.tree.map(jnp.float32, arrays))
-    for ours, theirs in zip(got, want, strict=True):
+    reference = functools.partial(results, jax.nn.dot_product_attention)
+    exact = jax.tree.map(jnp.float32, arrays)
+    want, lse = reference(*exact)
+    # A score's gradient is `P * (dP - delta)`. If a query sees one or two keys, those terms cancel
+    # and leave their rounding errors, which a row of the bias's gradient shows on their own.
+    errors = [None] * 4 + [rounding_of(reference, *exact)(4)] * (bias is not None)
+    for ours, theirs, error in zip(got, want, errors, strict=True):
         assert ours.dtype == dtype
-        error = np.full(ours.shape, SUM_ERROR)
-        tolerance = 2 * float(jnp.finfo(dtype).eps)
-        assert_close(ours, wide(theirs), tolerance, rounding_error=lambda _, error=error: error)
+        assert_close(ours, wide(theirs), 2 * float(jnp.finfo(dtype).eps), rounding_error=error)
     if lse is not None:
         np.testing.assert_allclose(wide(got_lse), lse, rtol=float(jnp.finfo(dtype).eps))
 
@@ -153,6 +153,24 @@ def test_empty_operands_give_zeros():
 def test_a_hopper_keeps_wgmma_where_it_can(fields, kernel):
     problem = dataclasses.replace(Problem(2, 1024, 1024, 4, 4, 128, gradients=True), **fields)
     assert ATTENTION.plan(problem, H100).config.kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("card", "queries", "keys", "config", "kernel"),
+    [
+        ("h100", 4096, 4096, None, "pallas_attention"),
+        ("h100", 4096, 4096, pk.AttentionConfig(tile_q=64), "pallas_attention_mma"),
+        ("h100", 64, 64, None, "pallas_attention_mma"),
+        ("h100", 1, 4096, None, "pallas_attention_mma_decode"),
+        ("a100", 4096, 4096, None, "pallas_attention_mma"),
+    ],
+)
+def test_heads_are_padded_for_wgmma_only_where_that_pays(card, queries, keys, config, kernel):
+    q, kv = spec((2, queries, 8, 40)), spec((2, keys, 8, 40))
+    with pk.target(card):
+        traced = jax.make_jaxpr(functools.partial(pk.attention, config=config))(q, kv, kv)
+    assert set(re.findall(r"name=(pallas_attention\w*)", str(traced))) == {kernel}
+    assert traced.out_avals[0].shape == q.shape
 
 
 X = spec((2, 64, 4, 40))
