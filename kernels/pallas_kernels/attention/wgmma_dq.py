@@ -169,9 +169,14 @@ class _DqBlock:
                 place = work.mask, work.first_row, key_tile
                 self.bias_pipeline.produce(item, self.bias_gmem, *place)
 
+        # O goes first, as its stage is free sooner. But a second part may have to wait until the
+        # first has been multiplied by dO.
+        parts_before_q = 1 if work.out_parts == 1 else 0
+        for part in range(parts_before_q):
+            load_out(part)
         rows = work.batch, pl.ds(work.first_row, self.tiling.tile_rows), work.head
         self.q_pipeline.produce(tile.tiles_done, self.q_gmem.at[rows], self.out_grad_gmem.at[rows])
-        for part in range(work.out_parts):
+        for part in range(parts_before_q, work.out_parts):
             load_out(part)
 
         @work.loop.for_each
