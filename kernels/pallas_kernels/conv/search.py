@@ -39,6 +39,14 @@ class Wgmma(OnMatmul[Problem, ConvConfig, wgmma_plan.Plan]):
 
     TILE_MS = (64, 128, 192, 256)
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.preferences = (self._spares_registers, *self.preferences)
+
+    def _spares_registers(self, plan: wgmma.Plan) -> bool:
+        """A producer that finds windows needs registers which larger accumulators would take."""
+        return plan.tiles.accumulator_registers <= WGMMA.MOST_ACCUMULATOR_REGISTERS
+
     def given_errors(self, problem: Problem, card: Card, given: ConvConfig) -> Iterator[str]:
         yield from super().given_errors(problem, card, given)
         if (given.tile_m or 0) > wgmma.MOST_TILE_M:

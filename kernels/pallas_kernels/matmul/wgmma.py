@@ -926,7 +926,8 @@ def _may_store_linearly(plan: Plan) -> bool:
     end of the whole array, so an overhang would land on the next row or the next matrix.
     """
     _, width = plan.subtile
-    return width == plan.out_columns and not (plan.line_staging or plan.tiled_staging)
+    unswizzled = plan.card.arch.ref_layouts and not (plan.line_staging or plan.tiled_staging)
+    return unswizzled and width == plan.out_columns
 
 
 def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ MAX_STAGES = 16  # Ping-pong needs two full barriers a stage, and Mosaic groups 
 MOST_DEFAULT_STAGES = 8  # The search proposes no more than this.
 
 MOST_DECODING_ROWS = 16
-MOST_SHARING_ACCUMULATORS = 16  # Two blocks fit on an SM if a thread has 80 registers in all.
+MOST_SHARING_ACCUMULATORS = 24  # Two blocks fit on an SM if a thread has 80 registers in all.
 
 OUT_SLOTS = 2  # The subtiles of the output that each consumer can stage.
 INPUT_SLOTS = 2  # The same for the epilogue's input.

@@ -146,6 +146,10 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         for swap in options(given, "swap", *self._swaps(problem, given)):
             rows = useful_sizes(self.ROWS, problem.n if swap else problem.m, at_least=128)
             columns = useful_sizes(self.COLUMNS, problem.m if swap else problem.n, at_least=16)
+            # Three accumulators fill the card at n = 12,288. Converting for them takes too many
+            # registers to share an SM.
+            if swap and problem.thin and problem.n >= 1024 and not problem.format.in_registers:
+                rows.append(3 * WGMMA_M)
             if problem.gated and problem.format.paired:  # A consumer then needs four accumulators.
                 rows.append(2 * self.ROWS[-1])
             fields = {

@@ -264,7 +264,7 @@ def rms_norm(
 
 def check_is_norm(function: str, norm: object) -> None:
     if not isinstance(norm, RMSNorm | LayerNorm):
-        found = "an array" if isinstance(norm, jax.Array) else repr(norm)
+        found = "an array" if hasattr(norm, "ndim") else repr(norm)
         raise TypeError(
             f"{function}: norm must be pallas_kernels.RMSNorm(scale) or "
             f"pallas_kernels.LayerNorm(scale, bias), not {found}"

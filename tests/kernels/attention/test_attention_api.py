@@ -16,10 +16,11 @@ from pallas_bench.case import impl_named
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
 from pallas_bench.suites import Origin, load
+from pallas_kernels.attention import wgmma_plan
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.hardware import H100
-from random_attention import expected, operands
+from random_attention import assert_all_close, call, expected, operands
 from support import assert_close, normal, rounding_of, spec, wide
 
 LENGTH, HEADS, SIZE = 128, 4, 32
@@ -266,3 +267,13 @@ def test_bad_arguments_are_named(q, kv, options, error, message):
 def test_bad_config_fields_are_named(fields):
     with pytest.raises(pk.ConfigError, match=f"{next(iter(fields))} must be"):
         pk.AttentionConfig(**fields)
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_heads_that_are_padded_for_wgmma_keep_their_scale_and_their_gradients(monkeypatch):
+    monkeypatch.setattr(wgmma_plan, "LEAST_LENGTH_TO_PAD", 64)
+    arrays = operands(problem := Problem(1, 72, 72, 2, 1, 40, causal=True))
+    with pb.emulate("h100"):
+        got = jax.block_until_ready(call(problem, True)(*arrays, None))
+    assert_all_close(got, expected(*arrays, causal=True), problem.dtype)

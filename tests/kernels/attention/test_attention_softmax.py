@@ -35,13 +35,17 @@ def left_padding(queries, keys, first_real):
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("card", "queries", "splits"),
-    [("h100", 40, 1), pytest.param("a100", 4, 3, marks=pytest.mark.slow)],
-    ids=["training", "decoding"],
+    [
+        ("h100", 40, 1),
+        pytest.param("a100", 40, 1, marks=pytest.mark.slow),
+        pytest.param("a100", 4, 3, marks=pytest.mark.slow),
+    ],
+    ids=["wgmma", "mma_sync", "decoding"],
 )
 def test_rows_wholly_under_a_huge_bias(card, queries, splits):
     problem = Problem(1, queries, 100, len(BIASES), len(BIASES), 32)
     arrays, bias = operands(problem), left_padding(queries, problem.keys, 70)
-    config = pk.AttentionConfig(splits=splits, tile_kv=32)
+    config = pk.AttentionConfig(splits=splits, tile_kv=64 if card == "h100" else 32)
     with pb.emulate(card):
         got = jax.block_until_ready(call(problem, True, config=config)(*arrays, None, bias))
     assert_all_close(got, expected(*arrays, bias=bias), problem.dtype)
