@@ -89,11 +89,11 @@ def test_inspect_saves_the_code(tmp_path):
 @pytest.mark.compiles
 @pytest.mark.slow
 def test_config_runs_every_combination(tmp_path):
-    sweep = ["--config=stages=2,3", "--config=tile_m=64,100"]
+    sweep = ["--config=stages=2,17", "--config=tile_m=64,100"]
     run = bench(tmp_path, "--suite=sweep", "--shapes=64x64x128", "--impls=pallas", *sweep)
     assert run.status == 0
     assert [row["status"] for row in run.rows] == ["ok", *["unsupported"] * 3]
-    assert "more than the 2 tiles" in run.rows[2]["message"]
+    assert "stages=17" in run.rows[2]["message"]
     assert (run.folder / "sweep.config.png").exists()
     assert "best by prediction" in run.stdout
     names = {}

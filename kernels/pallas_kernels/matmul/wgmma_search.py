@@ -131,9 +131,11 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
 
     def _has_plain_epilogue(self, problem: Problem) -> bool:
         """Says whether a consumer needs few registers beside its sums, so that 192 of those fit."""
-        extras = problem.column_sums or problem.epilogue_input_dtype or problem.saves_linear
-        extras = extras or (problem.gated and problem.bias)
-        return problem.weights == "dense" and problem.n % 8 == 0 and not extras
+        reads_more = problem.bias or problem.epilogue_input_dtype or problem.column_sums
+        # A gate's activation has only half as many values.
+        computes_more = problem.saves_linear or (problem.activation and not problem.gated)
+        by_tma = ITEMSIZE[problem.out_dtype] == 2 and problem.out_n % 8 == 0
+        return problem.weights == "dense" and by_tma and not (reads_more or computes_more)
 
     def _drafts(
         self, problem: Problem, card: Card, given: MatmulConfig
@@ -218,10 +220,8 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
             return False
         if self._has_plain_epilogue(plan.problem) and plan.line_staging and not plan.pingpong:
             return sums <= self.MOST_SUMS
-        return (
-            sums <= self.MOST_ACCUMULATOR_REGISTERS
-            and sums + plan.partial_registers <= self.MOST_SUMS
-        )
+        most = self.MOST_SUMS // 2 if plan.promotion else self.MOST_ACCUMULATOR_REGISTERS
+        return sums <= most and sums + plan.partial_registers <= self.MOST_SUMS
 
     def _has_busy_partner(self, plan: wgmma_plan.Plan) -> bool:
         """Multicast helps only if the cluster's other block has a tile too."""

@@ -56,13 +56,19 @@ def test_every_value_is_stored_once_and_in_its_place(seed):
 @pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("swap", [False, True])
-@pytest.mark.parametrize("gated", [False, True])
-def test_the_largest_default_tiles_do_not_spill(swap, gated):
-    problem = Problem(2049, 3072, 8192, "bfloat16", "bfloat16", activation="gelu")
-    problem = dataclasses.replace(problem, gated=gated, transpose_b=gated, bias=not gated)
+@pytest.mark.parametrize(
+    ("epilogue", "registers"),
+    [
+        ({}, 192),
+        ({"gated": True, "activation": "gelu"}, 192),
+        ({"bias": True, "activation": "gelu"}, 128),
+    ],
+)
+def test_the_largest_default_tiles_do_not_spill(swap, epilogue, registers):
+    problem = Problem(2049, 3072, 8192, "bfloat16", "bfloat16", **epilogue)
     plans = MATMUL.plans(problem, H100, {"swap": swap})
     plan = max(plans, key=lambda plan: plan.accumulator_registers)
-    assert plan.accumulator_registers == 192
-    b = spec((1, 3072, 8192) if gated else (1, 8192, 3072))
-    args = spec((1, 2049, 8192)), b, None, None if gated else spec((1, 3072))
+    assert plan.accumulator_registers == registers
+    bias = spec((1, 3072)) if problem.bias else None
+    args = spec((1, 2049, 8192)), spec((1, 8192, 3072)), None, bias
     compile_clean(lambda *arrays: MATMUL.run(plan, *arrays), *args)
