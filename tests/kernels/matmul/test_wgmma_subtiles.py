@@ -60,7 +60,7 @@ def test_every_value_is_stored_once_and_in_its_place(seed):
     ("epilogue", "registers"),
     [
         ({}, 192),
-        ({"gated": True, "activation": "gelu"}, 192),
+        ({"gated": True, "activation": "gelu", "transpose_b": True}, 192),
         ({"bias": True, "activation": "gelu"}, 128),
     ],
 )
@@ -70,5 +70,6 @@ def test_the_largest_default_tiles_do_not_spill(swap, epilogue, registers):
     plan = max(plans, key=lambda plan: plan.accumulator_registers)
     assert plan.accumulator_registers == registers
     bias = spec((1, 3072)) if problem.bias else None
-    args = spec((1, 2049, 8192)), spec((1, 8192, 3072)), None, bias
+    b = spec((1, 3072, 8192) if problem.transpose_b else (1, 8192, 3072))
+    args = spec((1, 2049, 8192)), b, None, bias
     compile_clean(lambda *arrays: MATMUL.run(plan, *arrays), *args)
