@@ -68,7 +68,9 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
     STEP_CYCLES = 64  # For the barriers and the descriptors.
     TILE_CYCLES = 200  # To find a tile, and to wait for its last `wgmma`.
     FENCE_CYCLES = 128  # For `ldmatrix` and the fence, where no second warpgroup hides them.
-    LONE_SLOWDOWN = 1.6  # The simulator's, for conversions on one warpgroup in place of two.
+    # The simulator's, for conversions on one warpgroup in place of two.
+    LONE_SLOWDOWN = 2.0
+    LONE_PAIRED_SLOWDOWN = 1.6
 
     def __init__(self) -> None:
         self.preferences = (
@@ -310,7 +312,9 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         right_bytes = plan.rows // WGMMA_M * sum(plan.mma_columns) * plan.tile_k * itemsize
         stall: float = self.FENCE_CYCLES * (converts and plan.pingpong)
         converting = converts * left_values / format.converted_per_cycle
-        issued = self.STEP_CYCLES + converting * (self.LONE_SLOWDOWN if plan.pingpong else 1)
+        if plan.pingpong:
+            converting *= self.LONE_PAIRED_SLOWDOWN if plan.paired else self.LONE_SLOWDOWN
+        issued = self.STEP_CYCLES + converting
         if plan.promotion:
             # One consumer multiplies while the other scales its sums, unless they take turns.
             promoting = left_values * plan.columns / plan.promotion / self.ARITHMETIC_PER_CYCLE

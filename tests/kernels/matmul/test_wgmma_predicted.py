@@ -23,8 +23,9 @@ def weights(kind, k, n):
     return jax.eval_shape(functools.partial(pk.quantize, dtype=dtype), spec((k, n)))
 
 
-def predicted_seconds(*args):
-    prediction = predict(compile_clean(pk.matmul, *args), H100, warm=False).prediction
+def predicted_seconds(*args, **options):
+    program = compile_clean(functools.partial(pk.matmul, **options), *args)
+    prediction = predict(program, H100, warm=False).prediction
     assert prediction["by"] == "simulator"
     return prediction["time_ms"] / 1e3
 
@@ -34,8 +35,8 @@ def predicted_seconds(*args):
 @pytest.mark.parametrize(("n", "most"), [(12160, 1.15), (5760, 1.35)])
 def test_few_rows_take_little_more_than_their_bytes(kind, n, most):
     """A launch's fixed cost is a larger part of the shorter kernel."""
-    problem = Problem(64, n, 6144, "bfloat16", "bfloat16", kind)
-    seconds = predicted_seconds(spec((64, 6144)), weights(kind, 6144, n))
+    problem = Problem(64, n, 6144, "bfloat16", "float32", kind)
+    seconds = predicted_seconds(spec((64, 6144)), weights(kind, 6144, n), out_dtype="float32")
     assert seconds <= most * problem.bytes / (H100.sustained_gbps * 1e9)
 
 
