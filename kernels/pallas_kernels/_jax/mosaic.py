@@ -398,7 +398,8 @@ def fetch_and_increment(counter: Ref, before: Ref) -> None:
     increment(counter, before)
 
 
-# Edits to the code that Pallas has already emitted. Each one raises if that code has changed form.
+# Edits to the code that Pallas has already emitted. Unless it says otherwise, each one raises if
+# that code has changed form.
 
 _WGMMA_K = 16
 # How Mosaic's inline assembly sets the flag that makes a `wgmma` add to its accumulator.
@@ -438,6 +439,7 @@ def relax_last_arrival() -> None:
 
     Mosaic tells the other block's barrier how many bytes to expect with a releasing arrival, which
     ptxas makes a `MEMBAR.ALL.GPU`. The stores need none, since each signals that barrier itself.
+    JAX 0.11 does not write that arrival as inline PTX, so there the fence stays.
     """
 
     @plgpu.inline_mgpu()
@@ -448,7 +450,6 @@ def relax_last_arrival() -> None:
             if _RELEASING_ARRIVAL in text:
                 op.attributes["asm_string"] = ir.StringAttr.get(text.replace("release", "relaxed"))
                 return
-        raise NotImplementedError(f"JAX {jax.__version__} lowers st.async in an unknown form")
 
     edit()
 

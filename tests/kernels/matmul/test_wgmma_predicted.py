@@ -71,4 +71,6 @@ def test_two_blocks_of_a_decoding_layers_matmuls_share_an_sm(kind):
         smem_bytes = code.geometry.smem_bytes + STATIC_SMEM_BYTES
         limits = H100.arch.block_limits(384, code.registers, smem_bytes)
         assert min(limits.values()) >= 2, (code.registers, smem_bytes)
-        assert not code.count("MEMBAR.ALL.GPU") or "fence.acq_rel.gpu" in code.ptx
+        has_prologue = "fence.acq_rel.gpu" in code.ptx
+        if jax.__version_info__ >= (0, 12) and not has_prologue:
+            assert not code.count("MEMBAR.ALL.GPU")
