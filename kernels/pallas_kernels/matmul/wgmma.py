@@ -342,7 +342,7 @@ class MatmulKernel[Work: TilePosition]:
 
         def compute(*accs: Ref) -> None:
             # These loads are for the epilogue. Starting them now hides them behind the main loop.
-            early_vectors = writer.load_early_vectors()
+            early_vectors = writer.load_early_vectors() if plan.holds_vectors else None
             epilogue_input = _start_epilogue_input(self, block, work, writer)
 
             # The main loop.
@@ -357,7 +357,8 @@ class MatmulKernel[Work: TilePosition]:
 
             # The epilogue.
             def store(sums: Sums) -> None:
-                writer.store(sums.products, early_vectors, epilogue_input)
+                vectors = writer.load_early_vectors() if early_vectors is None else early_vectors
+                writer.store(sums.products, vectors, epilogue_input)
                 if column_sums and sums.of_columns is not None:
                     column_sums.store(sums.of_columns)
 

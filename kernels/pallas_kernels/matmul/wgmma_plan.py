@@ -148,6 +148,11 @@ class Plan(TiledPlan):
         return self.consumer_rows * self.columns // WARPGROUP_THREADS
 
     @property
+    def holds_vectors(self) -> bool:
+        """Whether every accumulator's scales and bias fit in registers during the main loop."""
+        return self.accumulators < 4 or self.accumulator_registers < 128
+
+    @property
     def paired(self) -> bool:
         """Whether accumulators come in pairs, for the even and the odd columns of b."""
         return self.problem.format.paired
