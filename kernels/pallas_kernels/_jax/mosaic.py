@@ -406,6 +406,12 @@ _WGMMA_K = 16
 _ACCUMULATES = re.compile(r"setp\.ne(\.b32 p, \$\d+, 0; wgmma\.mma_async)")
 
 
+def _text_of(op: ir.OpView) -> str:
+    """Returns an op's inline PTX, or its name if it has none."""
+    inline = "asm_string" in op.attributes
+    return ir.StringAttr(op.attributes["asm_string"]).value if inline else op.name
+
+
 def overwrite_accumulator(arch: Arch, depth: int) -> None:
     """Makes the `plgpu.wgmma` just before this call ignore its accumulator's old value.
 
@@ -417,8 +423,7 @@ def overwrite_accumulator(arch: Arch, depth: int) -> None:
     def edit() -> None:
         instructions: list[tuple[ir.OpView, str]] = []  # The matmul's, from its last to its first.
         for op in reversed(list(ir.InsertionPoint.current.block.operations)):
-            inline = "asm_string" in op.attributes
-            text = ir.StringAttr(op.attributes["asm_string"]).value if inline else op.name
+            text = _text_of(op)
             if "wgmma.mma_async" in text:
                 instructions.append((op, text))
             elif instructions and "wgmma.commit" in text:  # The end of an earlier matmul.
@@ -445,9 +450,7 @@ def relax_last_arrival() -> None:
     @plgpu.inline_mgpu()
     def edit(_: object) -> None:
         for op in reversed(list(ir.InsertionPoint.current.block.operations)):
-            inline = "asm_string" in op.attributes
-            text = ir.StringAttr(op.attributes["asm_string"]).value if inline else ""
-            if _RELEASING_ARRIVAL in text:
+            if _RELEASING_ARRIVAL in (text := _text_of(op)):
                 op.attributes["asm_string"] = ir.StringAttr.get(text.replace("release", "relaxed"))
                 return
 

@@ -56,11 +56,6 @@ class Plan(TiledPlan):
         return problem.out_n % multiple == 0 and self.warp_n >= 2 * self.least_warp_n
 
     @functools.cached_property
-    def halves(self) -> int:
-        """The ranges of b's columns that a tile has: two if the kernel gates, and otherwise one."""
-        return 2 if self.gates else 1
-
-    @functools.cached_property
     def sides(self) -> tuple[Side, ...]:
         """The arrays that pass through shared memory: a, b, and any scales of b's groups."""
         problem = self.problem
@@ -144,11 +139,6 @@ class Plan(TiledPlan):
     def least_warp_n(self) -> int:
         """The columns that one `ldmatrix` reads, which are 16 words across."""
         return 32 if self.problem.format.paired else 16
-
-    @property
-    def stored_tile_n(self) -> int:
-        """The columns that a block stores for one tile."""
-        return self.tile_n // self.halves
 
     @property
     def stored_warp_n(self) -> int:

@@ -114,8 +114,18 @@ class TiledPlan(abc.ABC):
 
     @property
     def gates(self) -> bool:
-        """Whether the kernel applies the gate. A tile then makes `tile_n / 2` columns of output."""
+        """Whether the kernel applies the gate."""
         return self.problem.gated and self.finishes
+
+    @functools.cached_property
+    def halves(self) -> int:
+        """The ranges of b's columns that a tile has: two if the kernel gates, and otherwise one."""
+        return 2 if self.gates else 1
+
+    @property
+    def stored_tile_n(self) -> int:
+        """The columns that a block stores for one tile."""
+        return self.tile_n // self.halves
 
     @property
     def stored_n(self) -> int:

@@ -795,7 +795,7 @@ class Subtile[T]:
         m, n, itemsize = plan.problem.m, plan.stored_n, ITEMSIZE[plan.out_dtype]
         count, first_row = len(finished[0]), self.row
         if plan.exchanges:
-            first_row += self._tile_column() // plan.result_tile_n * count
+            first_row += self._tile_column() // plan.stored_tile_n * count
         first = (first_row.wide() * n + column.wide()) * itemsize
 
         def store_rows(rows: range, limit: Register | None = None) -> None:
@@ -805,7 +805,7 @@ class Subtile[T]:
                     address, inside = top + row * n * itemsize, limit is None or limit > row
                     instructions.store_floats(address, plan.out_dtype, [values[row]], inside)
 
-        in_columns = n % (plan.result_tile_n * plan.blocks) == 0 or column < n
+        in_columns = n % (plan.stored_tile_n * plan.blocks) == 0 or column < n
         if work.row_stop is not None or (plan.exchanges and m % plan.subtile_m):
             rows_left = (m if work.row_stop is None else work.row_stop) - first_row
             only_if(in_columns, lambda: store_rows(range(count), rows_left))
@@ -826,13 +826,13 @@ class Subtile[T]:
         return self.strip * LANES + lane
 
     def _result_column(self: Subtile[Register]) -> Register:
-        width = self.plan.result_tile_n
+        width = self.plan.stored_tile_n
         return self.work.n * width + self._tile_column() % width
 
     def _column_of_b(self: Subtile[Register]) -> Register:
         """Returns this thread's column of b, which is also that of the epilogue's arrays."""
         plan = self.plan
-        half = self._tile_column() // plan.result_tile_n if plan.gates else 0
+        half = self._tile_column() // plan.stored_tile_n if plan.gates else 0
         return self._result_column() + half * plan.problem.out_n
 
     def _top_of_column(self: Subtile[Register], array: GlobalArray) -> tuple[Register, int]:
@@ -923,7 +923,7 @@ def _convert_weights(block: Block, work: Work[Register]) -> None:
 
     def convert(stage: Cursor, column: Register, k: int) -> list[Register]:
         tiles = [block.tile_address(stage, i) for i in range(B, len(plan.operands))]
-        width = plan.result_tile_n
+        width = plan.stored_tile_n
         if plan.gates:  # Each half lies in shared memory as a tile of its own.
             half, column = column // width, column % width
             sizes = (operand.tile_bytes // 2 for operand in plan.operands[B:])

@@ -83,11 +83,6 @@ class Plan(TiledPlan):
         return self.tile_n // 2 * itemsize % LINE == 0 and problem.out_n * itemsize % CHUNK == 0
 
     @property
-    def result_tile_n(self) -> int:
-        """The columns of the result that one tile makes."""
-        return self.tile_n // 2 if self.gates else self.tile_n
-
-    @property
     def exchanges(self) -> bool:
         """Whether a gate and the value that it gates lie in different threads' lanes."""
         return self.gates and self.strips == 1
@@ -126,7 +121,7 @@ class Plan(TiledPlan):
     @property
     def cluster_tiles(self) -> tuple[int, int]:
         """One matrix's tiles along m and along n, where a pair's two tiles count as one."""
-        columns = self.result_tile_n * self.blocks
+        columns = self.stored_tile_n * self.blocks
         return math.ceil(self.problem.m / self.tile_m), math.ceil(self.stored_n / columns)
 
     @property

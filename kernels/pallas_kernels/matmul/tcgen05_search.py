@@ -174,7 +174,7 @@ class Tcgen05(MatmulSearch[tcgen05_plan.Plan]):
         return step, stall
 
     def _epilogue_cycles(self, plan: tcgen05_plan.Plan) -> float:
-        problem, values = plan.problem, min(plan.mean_rows, plan.problem.m) * plan.result_tile_n
+        problem, values = plan.problem, min(plan.mean_rows, plan.problem.m) * plan.stored_tile_n
         storing = max(ITEMSIZE[plan.out_dtype] / STORE_BYTES_PER_CYCLE, 1 / self.VALUES_PER_CYCLE)
         if not plan.finishes:
             return values * storing

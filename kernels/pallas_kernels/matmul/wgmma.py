@@ -1,6 +1,6 @@
 """Hopper's matmul kernel: persistent and warp-specialised, with TMA loads and `wgmma`.
 
-Grid. At most one block runs on an SM at a time. The output is cut into (tile_m, tile_n) work tiles,
+Grid. There is at most one block for each SM. The output is cut into (tile_m, tile_n) work tiles,
 and `plan.scheduler` deals them to the blocks in turn, with no atomics. They are numbered in panels
 that snake over the output, so that blocks which run at the same time share operands in L2.
 
@@ -402,7 +402,7 @@ class MatmulKernel[Work: TilePosition]:
             staging=block.scratch.staging.at[block.warpgroup],
             epilogue=block.inputs.epilogue.map_vectors(lambda ref: in_batch(ref, work)),
             m_start=work.m * plan.tile_m + (0 if plan.swap else first_row),
-            n_start=work.n * plan.out_tile_n + (first_row if plan.swap else 0),
+            n_start=work.n * plan.stored_tile_n + (first_row if plan.swap else 0),
         )
 
     # Where a work tile lies, in the pipeline and in global memory.
@@ -947,7 +947,7 @@ def _readable_vector(plan: Plan, vector: jax.Array) -> jax.Array:
 def _is_whole_subtiles(plan: Plan, length: int) -> bool:
     """Says whether a vector along n, or each half of a gate's, divides into subtiles."""
     _, width = plan.subtile
-    return length % (2 * width if plan.gates else width) == 0
+    return length % (plan.halves * width) == 0
 
 
 def _vector_layout(axis: int) -> mosaic.RegisterLayout:

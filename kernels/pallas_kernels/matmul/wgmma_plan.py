@@ -70,12 +70,7 @@ class Plan(TiledPlan):
     def covered(self) -> tuple[int, int]:
         """How far the tiles reach along m and along n, which may be past the output's edges."""
         (tiles_m, tiles_n), (blocks_m, blocks_n) = self.cluster_tiles, self.cluster
-        return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.out_tile_n
-
-    @property
-    def out_tile_n(self) -> int:
-        """The columns of the output that a tile makes."""
-        return self.tile_n // 2 if self.gates else self.tile_n
+        return tiles_m * blocks_m * self.tile_m, tiles_n * blocks_n * self.stored_tile_n
 
     @property
     def items(self) -> int:
@@ -256,10 +251,9 @@ class Plan(TiledPlan):
     @property
     def stored_block(self) -> tuple[int, int]:
         """The rows and columns that a consumer stores of each tile. A gate halves those along n."""
-        halves = 2 if self.gates else 1
         if self.swap:
-            return self.consumer_rows // halves, self.columns
-        return self.consumer_rows, self.columns // halves
+            return self.consumer_rows // self.halves, self.columns
+        return self.consumer_rows, self.columns // self.halves
 
     @property
     def finishes(self) -> bool:

@@ -336,9 +336,9 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
 
     def _epilogue_cycles(self, plan: wgmma_plan.Plan) -> float:
         """Stores are asynchronous, so a tile takes the longer of its stores and its arithmetic."""
-        problem, values = plan.problem, plan.tile_m * plan.out_tile_n
+        problem, values = plan.problem, plan.tile_m * plan.stored_tile_n
         if plan.stores_by_tma:
-            tile_bytes = min(plan.tile_m, problem.m) * plan.out_tile_n * ITEMSIZE[plan.out_dtype]
+            tile_bytes = min(plan.tile_m, problem.m) * plan.stored_tile_n * ITEMSIZE[plan.out_dtype]
             storing = tile_bytes / STORE_BYTES_PER_CYCLE
         else:
             storing = values / self.SINGLE_VALUES_PER_CYCLE

@@ -403,15 +403,6 @@ class Tiles(wgmma_plan.Plan):
     grouped: GroupedProblem
 
     @property
-    def k_tiles(self) -> int:
-        """This limits `stages`. A short k still fills many, as the pipeline runs on over tiles."""
-        return max(self.steps, wgmma_plan.MOST_DEFAULT_STAGES)
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.problem.k / self.tile_k)
-
-    @property
     def shares_sm(self) -> bool:
         return False
 
