@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallas_bench.emulator import ordering
+from pallas_bench.emulator import reports
 from pallas_bench.emulator.hazards import Waivers
 from pallas_bench.emulator.memory import Memory, granules
 from pallas_bench.emulator.ordering import GLOBAL_FENCED, ORDERED, Access, Agent, Earlier
@@ -105,9 +105,9 @@ class GlobalBuffer(Memory):
         for stamp in np.unique(stamps[stamps != 0]).tolist():
             serial, epoch = divmod(stamp, 1 << _EPOCH_BITS)
             if not access.clock.covers(self._agents[serial], epoch, row):
-                place = self.place(where[(stamps == stamp).any(axis=0)][0] * self._itemsize)
+                offset = where[(stamps == stamp).any(axis=0)][0] * self._itemsize
                 earlier = Earlier(self._agents[serial], epoch, earlier_verb)
-                ordering.report_conflict(access, verb, place, earlier, self._waivers)
+                reports.conflicts(self, access, verb, [(offset, earlier)], self._waivers)
 
 
 def _stamp(access: Access) -> int:

@@ -16,6 +16,8 @@ class Memory:
     An access moves items of `size` bytes at some byte offsets, as an array of (items, size).
     """
 
+    space = "global"  # Or "shared" or "tensor". A report's advice depends on it.
+
     def __init__(self, name: str, data: np.ndarray, start: int = 0, writable: bool = True) -> None:
         self.name, self.data, self.start, self.writable = name, data, start, writable
         self.released: dict[int, Clock] = {}  # What release operations left at each offset.

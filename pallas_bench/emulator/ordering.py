@@ -14,12 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_bench.emulator.hazards import Hazard, Waivers
-
 # A clock's rows. An asynchronous operation may only follow an ordinary access if a proxy fence
 # lies between them too, so the last two rows count the accesses that such a fence has followed.
 ORDERED, SHARED_FENCED, GLOBAL_FENCED = range(3)
-PROXY_ADVICE = "an asynchronous operation needs a proxy fence (`commit_smem`) between the two"
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -96,23 +93,3 @@ class Earlier(NamedTuple):
     agent: Agent
     epoch: int
     verb: str
-
-
-def report_conflict(
-    access: Access,
-    verb: str,
-    place: str,
-    earlier: Earlier,
-    waivers: Waivers,
-    advice: str = PROXY_ADVICE,
-) -> None:
-    """Reports two accesses to one place that lack a barrier or a proxy fence between them."""
-    site = access.agent.sites[access.epoch - 1]
-    both = (
-        f"{access.agent.name} {verb} {place}, which {earlier.agent.name} {earlier.verb} "
-        f"at {earlier.agent.sites[earlier.epoch - 1]}"
-    )
-    if access.clock.covers(earlier.agent, earlier.epoch):
-        waivers.report("fence", Hazard("fence", f"{both}; {advice}", site))
-    else:
-        waivers.report("race", Hazard("race", f"{both}; no barrier or wait orders the two", site))

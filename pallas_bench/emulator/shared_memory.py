@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallas_bench.emulator import addresses, ordering
+from pallas_bench.emulator import addresses, reports
 from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.memory import Memory, granules
 from pallas_bench.emulator.ordering import ORDERED, SHARED_FENCED, Access, Agent, Clock, Earlier
@@ -13,6 +13,7 @@ from pallas_bench.emulator.uninitialised import Uninitialised
 type Where = np.ndarray | slice  # The indices of some granules.
 # Says which granules a write changes. It is a function because the answer is rarely needed.
 type Changed = Callable[[], np.ndarray | bool]
+type Found = list[tuple[int, Earlier]]  # Some accesses, each with a position that it touched.
 
 
 class _AccessLog:
@@ -33,20 +34,23 @@ class _AccessLog:
             )
         self.epochs[self.rows[access.agent]][where] = access.epoch
 
-    def unknown_to(self, known: np.ndarray, where: Where) -> tuple[int, Earlier] | None:
-        """Returns the position in `where` of an access that `known` lacks, and the access."""
+    def unknown_to(self, known: np.ndarray, where: Where) -> Found:
+        """Returns every access to `where` that `known` lacks."""
         if not self.rows:
-            return None
+            return []
         epochs = self.epochs[:, where]
         late = epochs > known[self.agents, None]
         if not np.count_nonzero(late):
-            return None
-        row, position = np.argwhere(late)[0]
-        return int(position), Earlier([*self.rows][row], epochs[row, position], self.verb)
+            return []
+        return [
+            (position, Earlier(agent, int(epochs[row, position]), self.verb))
+            for agent, row in self.rows.items()
+            for position in _first_of_each(epochs[row], late[row])
+        ]
 
 
 class SharedMemory(Memory):
-    fence_advice = ordering.PROXY_ADVICE
+    space = "shared"
 
     def __init__(
         self,
@@ -111,12 +115,9 @@ class SharedMemory(Memory):
     def free(self, known: Clock, block: str) -> None:
         """Checks at the block's exit that `known`, its warps' joint clock, covers every access."""
         everything, row = slice(0, None), known.local[ORDERED]
-        found = self._unknown_write(row, everything, lambda: True)
-        if found := found or self._reads.unknown_to(row, everything):
-            position, (agent, epoch, _) = found
-            place = self.place(position * self._granule)
-            detail = f"{agent.name} uses {place}, and {block} exits without waiting for that"
-            self._waivers.report("race", Hazard("race", detail, agent.sites[epoch - 1]))
+        found = self._unknown_writes(row, everything, lambda: True)
+        if found := found + self._reads.unknown_to(row, everything):
+            reports.early_exit(self, block, self._at_offsets(everything, found), self._waivers)
         self.freed = True
 
     def check_alive(self) -> None:
@@ -142,11 +143,15 @@ class SharedMemory(Memory):
     def _note_unwritten(self, where: Where, access: Access) -> None:
         epochs = self._write_epochs[where]
         if np.count_nonzero(epochs) < epochs.size:
-            self._uninitialised.note(access, self._place_in(where, int(epochs.argmin())))
+            offset = self._offset_in(where, int(epochs.argmin()))
+            self._uninitialised.note(access, self.place(offset))
 
-    def _place_in(self, where: Where, position: int) -> str:
+    def _offset_in(self, where: Where, position: int) -> int:
         granule = where.start + position if isinstance(where, slice) else where[position]
-        return self.place(granule * self._granule)
+        return granule * self._granule
+
+    def _at_offsets(self, where: Where, found: Found) -> Found:
+        return [(self._offset_in(where, position), earlier) for position, earlier in found]
 
     def _write(self, where: Where, access: Access, changed: Changed) -> None:
         self._check(where, access, "writes", [self._reads, self._atomics], changed)
@@ -163,25 +168,26 @@ class SharedMemory(Memory):
         changed: Changed = lambda: True,
     ) -> None:
         self.check_alive()
+        known = access.clock.local[SHARED_FENCED if access.asynchronous else ORDERED]
+        found = self._unknown_writes(known, where, changed)
+        for log in others:
+            found += log.unknown_to(known, where)
+        if found:
+            reports.conflicts(self, access, verb, self._at_offsets(where, found), self._waivers)
 
-        def conflict(row: int) -> tuple[int, Earlier] | None:
-            known = access.clock.local[row]
-            found = self._unknown_write(known, where, changed)
-            for visits in others:
-                found = found or visits.unknown_to(known, where)
-            return found
-
-        if found := conflict(SHARED_FENCED if access.asynchronous else ORDERED):
-            position, earlier = conflict(ORDERED) or found  # A race outranks a missing fence.
-            place = self._place_in(where, position)
-            ordering.report_conflict(access, verb, place, earlier, self._waivers, self.fence_advice)
-
-    def _unknown_write(
-        self, known: np.ndarray, where: Where, changed: Changed
-    ) -> tuple[int, Earlier] | None:
+    def _unknown_writes(self, known: np.ndarray, where: Where, changed: Changed) -> Found:
         writers, epochs = self._writers[where], self._write_epochs[where]
         late = epochs > known.take(writers)
         if not np.count_nonzero(late) or not np.count_nonzero(late := late & changed()):
-            return None
-        position = int(late.argmax())
-        return position, Earlier(self._agents[writers[position]], epochs[position], "writes")
+            return []
+        return [
+            (position, Earlier(self._agents[writers[position]], int(epochs[position]), "writes"))
+            for position in _first_of_each(writers << 32 | epochs, late)
+        ]
+
+
+def _first_of_each(values: np.ndarray, mask: np.ndarray) -> list[int]:
+    """Returns the first position of each distinct value that the mask selects, in order."""
+    positions = np.flatnonzero(mask)
+    _, firsts = np.unique(values[positions], return_index=True)
+    return sorted(positions[firsts].tolist())

@@ -32,7 +32,7 @@ class TensorMemory(SharedMemory):
     ISA: 9.7.16.1.1 "Tensor Memory Addressing", 9.7.16.1.2 "Tensor Memory Allocation".
     """
 
-    fence_advice = "an MMA's result needs `tcgen05.fence::after_thread_sync` after the wait for it"
+    space = "tensor"
 
     def __init__(self, block: "Block") -> None:
         cluster, name = block.cluster, f"the tensor memory of {block.name}"
