@@ -17,7 +17,7 @@ from pallas_bench.emulator.warp import Parts, Warp
 if TYPE_CHECKING:
     from pallas_bench.emulator.grid import Grid
 
-AGENTS_PER_WARP = 7  # The warp itself, and each kind of its asynchronous operations.
+AGENTS_PER_WARP = 8  # The warp itself, and each kind of its asynchronous operations.
 MIN_MBARRIERS = 64  # One instruction in a loop may initialise many.
 
 

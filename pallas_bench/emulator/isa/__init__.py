@@ -34,13 +34,21 @@ from pallas_bench.emulator.isa.sm90 import (
     remote_stores,
     wgmma,
 )
-from pallas_bench.emulator.isa.sm100 import launch_control, tcgen05_mma, tensor_memory
+from pallas_bench.emulator.isa.sm100 import (
+    launch_control,
+    tcgen05_copies,
+    tcgen05_mma,
+    tcgen05_ordering,
+    tcgen05_transfers,
+    tensor_memory,
+)
 from pallas_bench.emulator.program import Program, Step
 
 _ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
 _COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls)
 _FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers)
-_WITH_TCGEN05 = (*_FROM_HOPPER, tensor_memory, tcgen05_mma, launch_control)
+_TCGEN05 = (tensor_memory, tcgen05_ordering, tcgen05_transfers, tcgen05_copies, tcgen05_mma)
+_WITH_TCGEN05 = (*_FROM_HOPPER, *_TCGEN05, launch_control)
 GENERATIONS = {
     **dict.fromkeys(("sm_80", "sm_86", "sm_89"), _COMMON),
     "sm_90a": (*_FROM_HOPPER, wgmma),

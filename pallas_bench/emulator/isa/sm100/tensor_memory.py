@@ -1,4 +1,4 @@
-"""Tensor memory (TMEM): its allocation, and the `tcgen05` loads, stores and fences."""
+"""Tensor memory (TMEM): the memory that `tcgen05` instructions use, and its allocation."""
 
 import functools
 from typing import TYPE_CHECKING
@@ -7,21 +7,21 @@ import numpy as np
 
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.common import loads, spaces
-from pallas_bench.emulator.isa.decoder import Decoder, Rules, elements
+from pallas_bench.emulator.isa.decoder import Decoder, Rules
 from pallas_bench.emulator.launch import WARP
-from pallas_bench.emulator.ordering import ORDERED, SHARED_FENCED, Access, Agent
-from pallas_bench.emulator.program import Compute, Effect, Lanes
+from pallas_bench.emulator.ordering import Access
+from pallas_bench.emulator.program import Effect, Lanes
 from pallas_bench.emulator.shared_memory import SharedMemory
 from pallas_bench.emulator.warp import ALL, LANE, Warp
 
 if TYPE_CHECKING:
-    from pallas_bench.emulator.cluster import Block, Cluster
+    from pallas_bench.emulator.cluster import Block
 
 RULES = Rules()
 LANES, COLUMNS = 128, 512
-CTA_GROUPS = ("cta_group::1", "cta_group::2")
-_GROUP = 16  # The fewest lanes that an instruction touches.
-_GROUPS = LANES // _GROUP
+QUARTERS = LANES // WARP  # Each warp of a warpgroup has one quarter of the lanes.
+LANE_GROUP = 16  # The fewest lanes that an instruction touches.
+_GROUPS = LANES // LANE_GROUP
 
 
 class TensorMemory(SharedMemory):
@@ -95,43 +95,33 @@ class TensorMemory(SharedMemory):
 def _granules(lanes: range, column: int, count: int) -> np.ndarray | slice:
     if len(lanes) == LANES:
         return slice(column * _GROUPS, (column + count) * _GROUPS)
-    groups = np.arange(lanes.start // _GROUP, lanes.stop // _GROUP)
+    groups = np.arange(lanes.start // LANE_GROUP, lanes.stop // LANE_GROUP)
     return (np.arange(column, column + count)[:, None] * _GROUPS + groups).ravel()
 
 
-class MmaAgents(list[Agent]):
-    """The MMA agent of each warp in the cluster that has issued a `tcgen05.mma`."""
-
-    def __init__(self, cluster: "Cluster") -> None:
-        super().__init__()
-
-
-class _Transfers:
-    """A warp's loads and stores. Each runs until a `tcgen05.wait` of its kind."""
-
-    def __init__(self, warp: Warp) -> None:
-        self.agents = {
-            kind: warp.cluster.new_agent(f"a `tcgen05.{kind}` of {warp.agent.name}")
-            for kind in ("ld", "st")
-        }
-        self.fenced = warp.cluster.new_clock().local[ORDERED]  # As known at the last fence.
-
-    def begin(self, warp: Warp, kind: str) -> Access:
-        clock = warp.clock.copy()
-        clock.local[SHARED_FENCED] = clock.local[ORDERED]
-        for agent in warp.cluster.parts[MmaAgents]:
-            clock.local[SHARED_FENCED, agent.index] = self.fenced[agent.index]
-        warp.grid.accesses += 1
-        return self.agents[kind].begin(warp.site, clock, asynchronous=True)
-
-
-def _whole_warp(warp: Warp, lanes: Lanes, values: np.ndarray) -> int:
+def whole_warp(warp: Warp, lanes: Lanes, values: np.ndarray) -> int:
     """Returns the operand of an instruction that all 32 lanes must run with the same value."""
     if lanes is not ALL:
         raise Hazard("deadlock", f"only some lanes of {warp.agent.name} reach a `tcgen05` step")
     if (values != values[0]).any():
         raise Hazard("out of bounds", "the lanes of a warp give `tcgen05` different operands")
     return int(values[0])
+
+
+def take_cta_group(op: Decoder) -> int:
+    """Returns how many blocks an instruction works on, which is 1 or 2."""
+    return int(op.need("cta_group::1", "cta_group::2")[-1])
+
+
+def cta_group(warp: Warp, count: int) -> list["Block"]:
+    """Returns the warp's own block, or both blocks of its pair.
+
+    ISA: 9.7.16.5.1 "CTA Pair".
+    """
+    blocks = warp.cluster.blocks[warp.block.rank // count * count :][:count]
+    if len(blocks) < count:
+        raise Hazard("launch", f"{warp.block.name} has no peer for a `cta_group::2` instruction")
+    return blocks
 
 
 @RULES.of("tcgen05.alloc")
@@ -142,14 +132,14 @@ def _allocate(op: Decoder) -> Effect:
 
     ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
     """
-    op.need(*CTA_GROUPS)
+    take_cta_group(op)
     op.skip("sync", "aligned", "b32")
     space = spaces.take_space(op)
     spaces.note_width(op, space, 4)
     address, read_count = op.address(op.operands[0]), op.reader(op.operands[1], "u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        count = _whole_warp(warp, lanes, read_count(warp.registers))
+        count = whole_warp(warp, lanes, read_count(warp.registers))
         column = warp.block.parts[TensorMemory].allocate(count, warp.site, warp.grid.seed % 2 == 1)
         targets = spaces.resolve(warp, space, address(warp.registers), LANE == 0)
         loads.scatter(warp, targets, np.full((WARP, 1), column, np.uint32).view(np.uint8))
@@ -163,12 +153,12 @@ def _deallocate(op: Decoder) -> Effect:
 
     ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
     """
-    op.need(*CTA_GROUPS)
+    take_cta_group(op)
     op.skip("sync", "aligned", "b32")
     readers = [op.reader(operand, "u32") for operand in op.operands]
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        address, count = (_whole_warp(warp, lanes, read(warp.registers)) for read in readers)
+        address, count = (whole_warp(warp, lanes, read(warp.registers)) for read in readers)
         warp.block.parts[TensorMemory].deallocate(address, count, warp.access())
 
     return Effect(run, converged=True)
@@ -180,109 +170,10 @@ def _relinquish(op: Decoder) -> Effect:
 
     ISA: 9.7.16.7.1 "tcgen05.alloc, tcgen05.dealloc, tcgen05.relinquish_alloc_permit".
     """
-    op.need(*CTA_GROUPS)
+    take_cta_group(op)
     op.skip("sync", "aligned")
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.block.parts[TensorMemory].may_allocate = False
 
     return Effect(run, converged=True)
-
-
-def _fragment(shape: str, registers: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the lane and the column in tensor memory of each (register, thread).
-
-    ISA: 9.7.16.2.3.1.1 "Matrix fragments for shape .32x32b", 9.7.16.2.3.1.3 "Matrix fragments for
-    shape .16x128b", 9.7.16.2.3.1.4 "Matrix fragments for shape .16x256b".
-    """
-    i, t = np.indices((registers, WARP))
-    if shape == "32x32b":
-        return t, i
-    if shape == "16x128b":
-        return t // 4 + 8 * (i % 2), t % 4 + 4 * (i // 2)
-    return t // 4 + 8 * (i // 2 % 2), 2 * (t % 4) + i % 2 + 8 * (i // 4)
-
-
-@RULES.of("tcgen05.ld.sync.aligned", "tcgen05.st.sync.aligned")
-def _transfer(op: Decoder) -> Effect:
-    """Moves words between a warp's registers and its own 32 lanes of tensor memory.
-
-    A load's registers may be read before its wait, since the hardware tracks that dependency.
-
-    ISA: 9.7.16.8.3 "tcgen05.ld", 9.7.16.8.4 "tcgen05.st", 9.7.16.8.1 "Access restrictions",
-    9.7.16.6.4.5 "Register dependencies, same thread".
-    """
-    kind, shape = op.instruction.opcode.split(".")[1], op.need("32x32b", "16x128b", "16x256b")
-    op.take_matching(r"x\d+")
-    op.need("b32")
-    halves = bool(op.take("pack::16b" if kind == "ld" else "unpack::16b"))
-    names, at = op.operands if kind == "ld" else op.operands[::-1]
-    lane, column = _fragment(shape, len(elements(names)))
-    if halves:  # A register holds the low halves of two neighbouring columns.
-        lane, column = lane.repeat(2, axis=1), 2 * column.repeat(2, axis=1) + np.arange(64) % 2
-    rows, columns, address = int(lane.max()) + 1, int(column.max()) + 1, op.address(at)
-
-    def window(warp: Warp, lanes: Lanes, verb: str) -> np.ndarray:
-        first, start = divmod(_whole_warp(warp, lanes, address(warp.registers)), 2**16)
-        own = warp.index % 4 * WARP
-        first += own * (first < WARP)  # Mosaic leaves it to the hardware to add the warp's lanes.
-        if first % _GROUP or not own <= first <= own + WARP - rows:
-            detail = f"warp {warp.index} {verb} from lane {first} of tensor memory"
-            raise Hazard("out of bounds", f"{detail}, but has only {own} to {own + WARP - 1}")
-        access = warp.parts[_Transfers].begin(warp, kind)
-        memory = warp.block.parts[TensorMemory]
-        return memory.use(range(first, first + rows), start, columns, access, verb)
-
-    if kind == "st":
-        readers = [op.reader(name, "b32") for name in elements(names)]
-
-        def store(warp: Warp, lanes: Lanes) -> None:
-            words = np.array([read(warp.registers) for read in readers])
-            window(warp, lanes, "writes")[lane, column] = words.view("u2") if halves else words
-
-        return Effect(store, converged=True)
-    writers = [op.writer(name, "b32") for name in elements(names)]
-
-    def load(warp: Warp, lanes: Lanes) -> None:
-        words = window(warp, lanes, "reads")[lane, column]
-        for write, register in zip(writers, words.astype("u2") if halves else words, strict=True):
-            write(warp.registers, register)
-
-    return Effect(load, converged=True)
-
-
-@RULES.of("tcgen05.wait::ld.sync.aligned", "tcgen05.wait::st.sync.aligned")
-def _wait(op: Decoder) -> Effect:
-    """Waits for all of the warp's earlier loads, or for all of its stores.
-
-    ISA: 9.7.16.8.5 "tcgen05.wait".
-    """
-    kind = "ld" if "::ld" in op.instruction.opcode else "st"
-
-    def run(warp: Warp, lanes: Lanes) -> None:
-        agent = warp.parts[_Transfers].agents[kind]
-        warp.clock.complete(agent, agent.epoch)
-
-    return Effect(run, converged=True)
-
-
-@RULES.of("tcgen05.fence::after_thread_sync")
-def _fence_after(op: Decoder) -> Effect:
-    """Orders the warp's later loads and stores after the MMAs that it has waited for.
-
-    ISA: 9.7.16.11.1 "tcgen05.fence".
-    """
-
-    def run(warp: Warp, lanes: Lanes) -> None:
-        warp.parts[_Transfers].fenced = warp.clock.local[ORDERED].copy()
-
-    return Effect(run)
-
-
-@RULES.of("tcgen05.fence::before_thread_sync")
-def _fence_before(op: Decoder) -> Compute:
-    """Does nothing, since here any barrier passes on what the warp has waited for.
-
-    ISA: 9.7.16.11.1 "tcgen05.fence".
-    """
-    return Compute(lambda registers: None)

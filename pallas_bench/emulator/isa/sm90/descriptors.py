@@ -10,7 +10,7 @@ from pallas_bench.emulator.memory import Memory
 from pallas_bench.emulator.ordering import Access
 from pallas_bench.emulator.tensor_map import CHUNK, swizzled
 
-K_BYTES = 32  # Every MMA contracts this much of a row.
+K_BYTES = 32  # A `wgmma` contracts this much of a row.
 _SWIZZLES = (CHUNK, 128, 64, 32)
 
 
@@ -19,17 +19,19 @@ def operand(
 ) -> np.ndarray:
     """Reads the operand that a matrix descriptor points to, as (rows, k) float32 values."""
     depth = K_BYTES // mma.OPERAND_TYPES[kind].itemsize
-    data = shared.load(_chunk_offsets(descriptor, rows, k_major, depth), CHUNK, access)
+    data = shared.load(chunk_offsets(descriptor, rows, k_major, depth), CHUNK, access)
     values = mma.values(data.reshape(rows if k_major else depth, -1), kind)
     return values if k_major else values.T
 
 
 @functools.lru_cache(maxsize=4096)
-def _chunk_offsets(descriptor: int, rows: int, k_major: bool, depth: int) -> np.ndarray:
+def chunk_offsets(
+    descriptor: int, rows: int, k_major: bool, depth: int, k_bytes: int = K_BYTES
+) -> np.ndarray:
     """Returns the shared-memory offsets of an operand's 16-byte chunks.
 
-    For a K-major operand they are in row order, two to a row. Otherwise they are in k order, with
-    all the rows' chunks for one k together. `depth` is the number of values along k.
+    For a K-major operand they are in row order. Otherwise they are in k order, with all the rows'
+    chunks for one k together. A row has `depth` values along k, which take `k_bytes`.
 
     ISA: 9.7.15.5.1.2.2 "Matrix Descriptor Format", 9.7.15.5.1.2.1.3 "Canonical Layouts".
     """
@@ -38,12 +40,12 @@ def _chunk_offsets(descriptor: int, rows: int, k_major: bool, depth: int) -> np.
     if (descriptor >> 49) & 7:
         raise NotEmulated("the emulator has no rule for a matrix descriptor with a base offset")
     if k_major:
-        row, half = np.indices((rows, K_BYTES // CHUNK))
-        offsets = row // 8 * stride + row % 8 * span + half * (leading if span == CHUNK else CHUNK)
+        row, part = np.indices((rows, k_bytes // CHUNK))
+        offsets = row // 8 * stride + row % 8 * span + part * (leading if span == CHUNK else CHUNK)
     else:
         if span == CHUNK:
             leading, stride = stride, leading
-        k, chunk = np.indices((depth, rows * K_BYTES // depth // CHUNK))
+        k, chunk = np.indices((depth, rows * k_bytes // depth // CHUNK))
         spans, within = np.divmod(chunk * CHUNK, span)
         offsets = k // 8 * stride + k % 8 * span + spans * leading + within
     return swizzled(start + offsets, span).ravel()
