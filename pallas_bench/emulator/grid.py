@@ -18,11 +18,16 @@ from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.memory import POISON, Memory
 from pallas_bench.emulator.ordering import Agent
 from pallas_bench.emulator.uninitialised import Uninitialised
+from pallas_bench.emulator.warp import READY
 from pallas_kernels.hardware import Card
 
 MIN_SAMPLE = 3  # The first cluster, the last, and another.
 ACCESS_WORK, WARP_WORK = 16, 64  # The cost of emulating an access, and of starting a warp.
 MAX_SAMPLE_WORK = 3.2e7  # About two minutes. A sample stops here, even within a cluster.
+
+
+class TooMuchWork(RuntimeError):
+    """A launch has run more instructions than its limit allows."""
 
 
 class Grid:
@@ -39,8 +44,12 @@ class Grid:
         waivers: Waivers,
         stream: dependent_launch.Stream,
         fill: int = POISON,
+        max_instructions: float = math.inf,
     ) -> None:
-        """`fill` is the byte that outputs, shared memory and tensor memory start with."""
+        """`fill` is the byte that outputs, shared memory and tensor memory start with.
+
+        The launch raises `TooMuchWork` once its warps have run more than `max_instructions` in all.
+        """
         self.uninitialised = Uninitialised(fill)
         self.kernel, self.card, self.seed, self.waivers = kernel, card, seed, waivers
         self.program, self.launch = kernel.program, kernel.launch
@@ -53,7 +62,8 @@ class Grid:
         self.single_steps = [0] * len(self.program.steps)
         self.straight_run_starts = [0] * len(self.program.steps)
         self.changes = 0  # Counts the events that a spinning warp could be waiting for.
-        self._work_limit = math.inf
+        self._max_instructions, self._work_limit = max_instructions, math.inf
+        self.stop_after = max_instructions  # Past this many instructions, a warp ends its turn.
         self.abandoned = False  # Whether a sample ended before its clusters did.
         # If a kernel lets the next one start before its own wait, three kernels can overlap.
         self.signalled_before_waiting = False
@@ -91,7 +101,8 @@ class Grid:
 
     @property
     def over_limit(self) -> bool:
-        return self.instructions + ACCESS_WORK * self.accesses > self._work_limit
+        work = self.instructions + ACCESS_WORK * self.accesses
+        return work > self._work_limit or self.instructions > self.stop_after
 
     @property
     def complete(self) -> bool:
@@ -100,6 +111,7 @@ class Grid:
     def run(self, budget: float = math.inf) -> None:
         """Runs every cluster, or a sample if they would take more `work` than `budget`."""
         self._work_limit = MAX_SAMPLE_WORK if budget < math.inf else math.inf
+        self.stop_after = min(self._max_instructions, self._work_limit)
         with self._naming_the_kernel():
             self.launch.check(self.program.module, self.kernel.registers, self.card)
             with np.errstate(all="ignore"):
@@ -205,6 +217,7 @@ class Grid:
             resident.append(Cluster(self, number))
             self.clusters_run += 1
             while any(cluster.run() for cluster in resident):
+                self._check_limit(resident[-1])
                 resident = [cluster for cluster in resident if cluster.warps]
                 if self.over_limit or (len(resident) > 1 and self.work > budget):
                     self.abandoned = True
@@ -214,6 +227,20 @@ class Grid:
                     raise cluster.deadlock()
         if resident:
             raise resident[0].deadlock()
+
+    def _check_limit(self, running: Cluster) -> None:
+        if self.instructions <= self._max_instructions:
+            return
+        warp = max(running.warps, key=lambda warp: warp.wait is READY, default=None)
+        raise TooMuchWork(
+            f"{self.program.module.name} passed the limit of {self._max_instructions:,.0f} warp "
+            f"instructions, having started {self.clusters_run:,} of its {self.clusters:,} "
+            f"{self._unit}" + (f"; {warp.agent.name} was at {warp.site}" if warp else "")
+        )
+
+    @property
+    def _unit(self) -> str:
+        return "blocks" if math.prod(self.launch.cluster) == 1 else "clusters"
 
     def _shortfall(self, buffer: GlobalBuffer, per_item: int) -> str | None:
         """Describes an output that a sample shows the whole launch cannot fill, if it does.
@@ -229,11 +256,10 @@ class Grid:
         size, others = buffer.written.size, self.clusters - self.clusters_run
         if (missing := size - sum(shares) - share * others) <= 0:
             return None
-        unit = "blocks" if math.prod(self.launch.cluster) == 1 else "clusters"
         return (
             f"at least {missing * per_item:,} values of {buffer.name} are never written: the "
-            f"launch has {self.clusters:,} {unit}, and none of the {self.clusters_run:,} that "
-            f"were sampled writes more than {share * per_item:,}"
+            f"launch has {self.clusters:,} {self._unit}, and none of the {self.clusters_run:,} "
+            f"that were sampled writes more than {share * per_item:,}"
         )
 
 

@@ -45,8 +45,10 @@ class Effect(NamedTuple):
 class Step:
     action: Compute | Effect
     guard: Callable[[Registers], Lanes] | None
-    writes: tuple[int, ...]  # The warp restores the inactive lanes of these slots afterwards.
+    writes: tuple[int, ...]  # In the operands' order. The warp restores their inactive lanes.
     site: str
+    reads: tuple[int, ...]  # The slots of its source operands, in order, and then its guard's.
+    address: Callable[[Registers], np.ndarray] | None  # Reads its last `[base+offset]` operand.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,6 +96,9 @@ class Warp:
             if then:
                 then()
             while not self.wait and (self._active is not _NONE or self._parked):
+                if self.grid.instructions > self.grid.stop_after:  # A loop may never wait.
+                    self.wait = READY
+                    break
                 if self._parked:
                     self._choose_lanes()
                 else:

@@ -127,6 +127,8 @@ class Decoder:
         self.mnemonic = instruction.opcode.partition(".")[0]
         self._modifiers = modifiers
         self._writes: list[int] = []
+        self._reads: list[int] = []
+        self._address: Reader | None = None
 
     def refusal(self, part: str = "") -> NotEmulated:
         """Returns the error for this instruction. `part` names the unknown part of it."""
@@ -137,7 +139,8 @@ class Decoder:
         if self._modifiers:
             raise self.refusal(f"`.{self._modifiers[0]}` in ")
         guard = self.reader(self.instruction.guard, "pred") if self.instruction.guard else None
-        return Step(action, guard, tuple(set(self._writes)), self.instruction.site)
+        writes, reads = tuple(self._writes), tuple(self._reads)
+        return Step(action, guard, writes, self.instruction.site, reads, self._address)
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is among the choices."""
@@ -173,6 +176,11 @@ class Decoder:
 
     def source(self, operand: str, kind: str) -> tuple[int, str]:
         """Returns the slot of an operand that is read, and the type that it is stored as."""
+        slot, stored = self._source(operand, kind)
+        self.note_read(slot)
+        return slot, stored
+
+    def _source(self, operand: str, kind: str) -> tuple[int, str]:
         if register := self._register(operand):
             return register
         if operand in self.file.symbols and self.file.symbols[operand] is None:
@@ -195,6 +203,9 @@ class Decoder:
             raise self.refusal(f"the operand `{operand}` of ")
         self.note_written(found[0])
         return found
+
+    def note_read(self, slot: int) -> None:
+        self._reads.append(slot)
 
     def note_written(self, slot: int) -> None:
         self._writes.append(slot)
@@ -232,9 +243,11 @@ class Decoder:
         slot, stored = self.source(base.strip(), "b64")
         offset = self.integer(rest.strip() or "0")
         step = np.full(WARP, offset % 2 ** (8 * size_of(stored)), TYPES[stored])
-        if not offset:
-            return lambda registers: registers[slot].astype(np.int64)
-        return lambda registers: (registers[slot] + step).astype(np.int64)
+        if offset:
+            self._address = lambda registers: (registers[slot] + step).astype(np.int64)
+        else:
+            self._address = lambda registers: registers[slot].astype(np.int64)
+        return self._address
 
     def lanewise(self, fn: Callable[..., np.ndarray], result: str, *kinds: str) -> Compute:
         """Builds `d = fn(a, b, ...)`, where `fn` takes and returns arrays of these PTX types."""

@@ -71,6 +71,8 @@ def _with_carry(op: Decoder, kind: str, term: Callable[..., np.ndarray], count: 
     sign, raw = -1 if op.mnemonic.startswith("sub") else 1, TYPES[bits_type(kind)]
     write = op.writer(op.operands[0], bits_type(kind))
     readers = [op.reader(operand, kind) for operand in op.operands[1 : count + 1]]
+    if reads:
+        op.note_read(carry)
     if writes:
         op.note_written(carry)
 
