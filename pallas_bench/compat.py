@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, core, sharding_impls, source_info_util, xla_bridge
+from jax._src import callback, core, dispatch, lib, sharding_impls, source_info_util, xla_bridge
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd, pallas_call
@@ -26,6 +26,8 @@ from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 from jax.extend.core import Jaxpr, JaxprEqn
 from jaxlib.mlir import ir
+
+Client = lib.xla_client.Client
 
 # Takes a function that launches one Pallas kernel, its operands' types, and the operand that
 # each aliased result starts as. Gives a function of NumPy arrays to run in the kernel's place.
@@ -74,11 +76,43 @@ def compile_only_devices(target_config: str, count: int) -> list[jax.Device]:
 
 
 @contextlib.contextmanager
-def default_device(device: jax.Device) -> Iterator[None]:
+def cpu_as_gpu_backend() -> Iterator[None]:
+    """Makes `jax.devices("gpu")` and the like return the CPU's devices."""
+    real = xla_bridge.get_backend
+
+    @functools.wraps(real)
+    def get_backend(platform: Any = None) -> Any:
+        return real("cpu" if platform in ("gpu", "cuda") else platform)
+
+    try:
+        with mock.patch.object(xla_bridge, "get_backend", get_backend):
+            yield
+    finally:
+        xla_bridge.local_devices.cache_clear()  # type: ignore[attr-defined]
+
+
+def cuda_runtime_version(version: int) -> contextlib.AbstractContextManager[Any]:
+    """Makes JAX's tests see this version of CUDA. Asking for it needs CUDA's libraries."""
+    if not lib.cuda_versions:
+        return contextlib.nullcontext()
+    return mock.patch.object(lib.cuda_versions, "cuda_runtime_get_version", lambda: version)
+
+
+def wait_for_callbacks() -> None:
+    """Waits for the programs that this thread has started, and leaves their errors unraised."""
+    tokens = dispatch.runtime_tokens.output_runtime_tokens
+    for device, token in list(tokens.items()):
+        try:
+            token.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            del tokens[device]  # JAX would raise it again when the process exits.
+
+
+@contextlib.contextmanager
+def default_device(device: Callable[[], jax.Device], capability: tuple[int, int]) -> Iterator[None]:
     """Makes Mosaic lower for this device's generation. On a CPU, it would assume Hopper."""
-    capability = tuple(map(int, device.compute_capability.split(".")))
     with (
-        mock.patch("jax.extend.backend.get_default_device", lambda: device),
+        mock.patch("jax.extend.backend.get_default_device", device),
         mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability),
     ):
         yield

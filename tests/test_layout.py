@@ -94,7 +94,7 @@ LAYERS = {
         "execute",
         "tune",
         "runner",
-        "main compare accept notebook",
+        "main compare accept notebook pytest_plugin",
         "__init__",
     ],
 }

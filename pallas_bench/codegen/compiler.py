@@ -80,7 +80,7 @@ def tracing_for(card: Card) -> Iterator[None]:
     compat.keep_kernels_own_lines()
     with (
         pk.target(card),
-        compat.default_device(_devices(card)[0]),
+        compat.default_device(lambda: _devices(card)[0], card.arch.capability),
         compat.core_count(card.sms),
     ):
         yield
@@ -110,7 +110,11 @@ def compile_for(
     in_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
     with tracing_for(card), in_mesh if meshes else contextlib.nullcontext():
         # A new function each time, since its module is edited below.
-        traced = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).trace(*specs)
+        if jax.tree.leaves(specs):
+            traced = jax.jit(lambda *xs: fn(*xs), donate_argnums=range(donate)).trace(*specs)
+        else:  # JAX takes the device to compile for from the arguments.
+            placed = spec(jax.ShapeDtypeStruct((), np.int32))
+            traced = jax.jit(lambda _: fn(*specs), keep_unused=True).trace(placed)
         requirements.check(traced.jaxpr, card)
         with contextlib.ExitStack() as stack:
             if requirements.holds_triton_kernel(traced.jaxpr):

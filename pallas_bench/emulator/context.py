@@ -13,14 +13,16 @@ import numpy as np
 
 from pallas_bench import compat
 from pallas_bench.codegen import compiler
-from pallas_bench.emulator import isa, uninitialised
-from pallas_bench.emulator.counters import Tally
+from pallas_bench.emulator import devices, isa, uninitialised
+from pallas_bench.emulator.counters import NAMES, Tally
 from pallas_bench.emulator.dependent_launch import Stream
 from pallas_bench.emulator.grid import Grid
 from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.errors import Unsupported
 from pallas_kernels import hardware
+
+MAX_INSTRUCTIONS = 2e7  # Of one launch. Emulating that many takes a few minutes.
 
 
 @dataclasses.dataclass
@@ -33,10 +35,36 @@ class Emulation:
     card: hardware.Card
     seed: int = 0
     waivers: Waivers = dataclasses.field(default_factory=Waivers)
+    max_instructions: float = math.inf
     launches: int = 0  # How many have run.
     tally: Tally = dataclasses.field(default_factory=Tally)
-    failure: Exception | None = None
     stream: Stream = dataclasses.field(default_factory=Stream)
+    # What stopped a launch. XLA passes on only the text of an error in a callback.
+    failures: list[BaseException] = dataclasses.field(default_factory=list)
+    refusals: list[Unsupported] = dataclasses.field(default_factory=list)  # Raised while compiling.
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """The counters, summed over the launches that ran to their end."""
+        return dict.fromkeys(NAMES, 0) | self.tally.totals
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        """The hazards that stopped a launch, and then those that only warn."""
+        stopping = [error for error in self.failures if isinstance(error, Hazard)]
+        return [*stopping, *self.waivers.found.values()]
+
+    def take_errors(self) -> list[BaseException]:
+        """Waits for the launches that have started, and removes the failures and refusals."""
+        compat.wait_for_callbacks()
+        errors = [*self.failures, *self.refusals]
+        self.failures, self.refusals = [], []
+        return errors
+
+    def warn(self, stacklevel: int = 1) -> None:
+        """Gives a `RuntimeWarning` for each hazard that was waived."""
+        for hazard in self.waivers.found.values():
+            warnings.warn(str(hazard), RuntimeWarning, stacklevel=stacklevel + 1)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs a kernel on these inputs, and returns its outputs."""
@@ -51,7 +79,8 @@ class Emulation:
         """Runs a launch, and runs it again with other fills if it read uninitialised memory."""
 
         def run(fill: int) -> Grid:
-            grid = Grid(kernel, inputs, self.card, self.seed, self.waivers, self.stream, fill)
+            settings = self.card, self.seed, self.waivers, self.stream
+            grid = Grid(kernel, inputs, *settings, fill, max_instructions=self.max_instructions)
             grid.run(budget)
             return grid
 
@@ -81,7 +110,13 @@ def knows(card: hardware.Card) -> bool:
 
 
 @contextlib.contextmanager
-def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) -> Iterator[None]:
+def emulate(
+    card: str = "h100",
+    seed: int = 0,
+    *,
+    warn: Collection[str] = (),
+    max_instructions: float = MAX_INSTRUCTIONS,
+) -> Iterator[Emulation]:
     """Runs every Pallas kernel inside as the PTX that is compiled for `card`, on the CPU.
 
     It also sets `pallas_kernels.target`. It needs Linux and the `inspect` extra.
@@ -93,12 +128,27 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
       warn: Checks that only warn, from "race" (unordered accesses), "fence" (a missing proxy
         fence), "unwritten" (an output that is not written whole) and "uninitialised" (a result
         that depends on memory which nothing has written).
+      max_instructions: The most warp instructions that one launch may run.
+
+    Yields:
+      An object whose `launches`, `counters` and `hazards` describe the kernels that have run.
 
     Raises:
       Hazard: A kernel has a race, a deadlock, a stray access, a missing fence or a bad launch,
-        or it uses uninitialised memory.
+        or it uses uninitialised memory. It is raised even if the code inside caught JAX's error.
       Unsupported: A kernel uses an instruction that the emulator does not know.
+      RuntimeError: A launch ran more than `max_instructions`.
     """
+    emulation = configured(card, seed, warn=warn, max_instructions=max_instructions)
+    with emulating(emulation), devices.described_as(emulation.card):
+        yield emulation
+    emulation.warn(stacklevel=3)
+
+
+def configured(
+    card: str, seed: int, *, warn: Collection[str] = (), max_instructions: float = MAX_INSTRUCTIONS
+) -> Emulation:
+    """Checks the arguments of `emulate`, and returns an `Emulation` with those settings."""
     known = [name for name, one in hardware.CARDS.items() if knows(one)]
     if str(card).lower() not in known:
         raise ValueError(f"the emulator has no card {card!r}; choose from {', '.join(known)}")
@@ -107,28 +157,52 @@ def emulate(card: str = "h100", seed: int = 0, *, warn: Collection[str] = ()) ->
     checks = [warn] if isinstance(warn, str) else list(warn)
     if not set(checks) <= set(WAIVABLE):
         raise ValueError(f"warn takes any of {', '.join(WAIVABLE)}, not {warn!r}")
-    emulation = Emulation(hardware.CARDS[card.lower()], int(seed), Waivers(checks))
-    with emulating(emulation):
-        yield
-    for hazard in emulation.waivers.found.values():
-        warnings.warn(str(hazard), RuntimeWarning, stacklevel=3)
+    if not (isinstance(max_instructions, int | float) and max_instructions > 0):
+        raise ValueError(f"max_instructions must be a positive number, not {max_instructions!r}")
+    return Emulation(hardware.CARDS[card.lower()], int(seed), Waivers(checks), max_instructions)
+
+
+def require_compiler() -> None:
+    if not compiler.available():
+        raise Unsupported(compiler.INSTALL_HINT)
 
 
 @contextlib.contextmanager
 def emulating(emulation: Emulation) -> Iterator[None]:
-    """Works as `emulate` does, but with an `Emulation` that the caller can read afterwards."""
-    if not compiler.available():
-        raise Unsupported(compiler.INSTALL_HINT)
+    """Emulates the kernels inside, and on leaving raises the first error that stopped one."""
+    try:
+        with diverting(emulation):
+            yield
+    except Exception as error:
+        if not emulation.failures:
+            raise
+        # Any other error is kept as the context, since it may have a cause of its own.
+        if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "allback" in str(error):
+            raise _first(emulation.failures) from None
+        raise _first(emulation.failures)  # noqa: B904
+    if emulation.failures:
+        raise _first(emulation.failures)
+
+
+def _first(failures: Sequence[BaseException]) -> BaseException:
+    """Returns the first interrupt, or else the first error."""
+    return min(failures, key=lambda failure: isinstance(failure, Exception))
+
+
+@contextlib.contextmanager
+def diverting(emulation: Emulation) -> Iterator[None]:
+    """Emulates the kernels inside, and leaves it to the caller to read `emulation.failures`."""
+    require_compiler()
     _install()
     _open_emulations.append(emulation)
     try:
         with compiler.tracing_for(emulation.card), _diverting(True):
             yield
-    except Exception as error:
-        # XLA passes on only the text of an error in a callback.
-        if emulation.failure and str(emulation.failure) in str(error):
-            raise emulation.failure from None
+    except Exception:
+        compat.wait_for_callbacks()
         raise
+    else:
+        compat.wait_for_callbacks()
     finally:
         _open_emulations.pop()
 
@@ -136,7 +210,6 @@ def emulating(emulation: Emulation) -> Iterator[None]:
 @functools.cache
 def _install() -> None:
     """Makes JAX lower each kernel through `_compile` while an `emulating` block is open."""
-    compat.register_cuda_plugin()
     compat.divert_kernels(lambda: _compile if _diverting.value else None)
 
 
@@ -147,14 +220,21 @@ def _compile(
 ) -> Callable[..., list[np.ndarray]]:
     """Compiles one kernel for the card, and returns the callback that emulates its launch."""
     specs = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    with _diverting(False), compat.outside_any_mesh():
-        (code,) = compiler.compile_for(
-            _open_emulations[-1].card, launch, *specs, sass=False
-        ).kernels
-        outputs = jax.eval_shape(launch, *specs)
-    kernel = Kernel(code.ptx, code.ptxas, code.host, len(specs), outputs, aliases, code.geometry)
-    _ = kernel.program, kernel.launch  # Refuses an unknown instruction now, and not in a callback.
-    return functools.partial(_run, kernel, _open_emulations[-1])
+    emulation = _open_emulations[-1]
+    try:
+        with _diverting(False), compat.outside_any_mesh():
+            (code,) = compiler.compile_for(emulation.card, launch, *specs, sass=False).kernels
+            outputs = jax.eval_shape(launch, *specs)
+        texts = code.ptx, code.ptxas, code.host
+        kernel = Kernel(*texts, len(specs), outputs, aliases, code.geometry)
+        _ = kernel.program, kernel.launch  # An unknown instruction is refused before anything runs.
+    except Hazard as hazard:
+        emulation.failures.append(hazard)
+        raise
+    except Unsupported as refusal:
+        emulation.refusals.append(refusal)
+        raise
+    return functools.partial(_run, kernel, emulation)
 
 
 def _run(kernel: Kernel, compiled_under: Emulation, *inputs: np.ndarray) -> list[np.ndarray]:
@@ -163,6 +243,6 @@ def _run(kernel: Kernel, compiled_under: Emulation, *inputs: np.ndarray) -> list
         with _launching:
             emulation.launches += 1
             return emulation.launch(kernel, inputs)
-    except (Hazard, Unsupported) as error:
-        emulation.failure = error
+    except BaseException as error:
+        emulation.failures.append(error)
         raise

@@ -197,4 +197,4 @@ def _sized_for_the_target() -> contextlib.AbstractContextManager[object]:
     card = hardware.current_card()
     capability = "{}.{}".format(*card.arch.capability)
     device = types.SimpleNamespace(core_count=card.sms, compute_capability=capability)
-    return compat.default_device(device)
+    return compat.default_device(lambda: device, card.arch.capability)

@@ -1,0 +1,268 @@
+"""A pytest plugin that runs the Pallas GPU kernels of a test suite in the emulator.
+
+pytest loads it wherever this package is installed. So it imports JAX and the emulator only inside
+the functions that run once emulation has been asked for. docs/pytest.md is its manual.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+if TYPE_CHECKING:
+    from pallas_bench.emulator.context import Emulation
+
+NAME = "pallas_emulate"  # Of the marker and of the fixture.
+
+
+@dataclasses.dataclass
+class _Test:
+    """The emulation of one test, from the start of its setup to the end of its teardown."""
+
+    seeds: list[int]
+    seed: int
+    stack: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    emulation: "Emulation | None" = None
+
+
+_TEST = pytest.StashKey[_Test]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("pallas", "running Pallas GPU kernels on a CPU")
+    group.addoption(
+        "--pallas-emulate",
+        metavar="CARD",
+        help="Run every test as if on this card, such as h100, a100 or b200.",
+    )
+    group.addoption(
+        "--pallas-seeds",
+        metavar="SEEDS",
+        help="Run each test that launches a kernel under these schedules, such as 3 or 0,3 or 0-5. "
+        "The default is 0, and any six in a row cover every kind.",
+    )
+    group.addoption(
+        "--pallas-warn",
+        action="append",
+        default=[],
+        metavar="WAIVER",
+        help="Only warn of a kind of hazard or of one site, such as fence or kernels.py:27. "
+        "It may be repeated.",
+    )
+    group.addoption(
+        "--pallas-max-instructions",
+        type=float,
+        metavar="COUNT",
+        help="Fail a test if one launch runs more warp instructions than this.",
+    )
+    group.addoption(
+        "--pallas-unsupported",
+        choices=("fail", "skip"),
+        default="fail",
+        help="What becomes of a test whose kernel the emulator refuses. The default is fail.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{NAME}(card, seeds, warn, max_instructions): run this test's GPU kernels on the CPU",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Makes JAX's devices pose as the card, after conftest.py has had its say about JAX."""
+    config = session.config
+    if config.option.pallas_emulate is None:
+        return
+    import jax
+
+    from pallas_bench.emulator import context, devices
+    from pallas_bench.errors import Unsupported
+
+    try:
+        settings = _settings(config)
+        emulation = context.configured(seed=settings.pop("seeds")[0], **settings)
+        context.require_compiler()
+    except (TypeError, ValueError, Unsupported) as error:
+        raise pytest.UsageError(f"--pallas-emulate: {error}") from None
+    jax.config.update("jax_platforms", "cpu")
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(devices.posing_as(emulation.card))
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    card = config.option.pallas_emulate
+    return card and f"pallas: kernels for the {card} are emulated on the CPU"
+
+
+@pytest.fixture(name=NAME)
+def pallas_emulate(request: pytest.FixtureRequest) -> "Emulation":
+    """Emulates the test's Pallas GPU kernels, and gives their launches, counters and hazards."""
+    if _TEST not in request.node.stash:
+        pytest.fail(f"name {NAME} among the arguments of the test or of a fixture", pytrace=False)
+    return request.node.stash[_TEST].emulation
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """Runs a test once for each of several seeds, and reports the first run that did not pass.
+
+    Seeds cannot be parameters, since pytest does not parametrize the methods of unittest classes.
+    """
+    if not _is_emulated(item):
+        return None
+    try:
+        seeds = _settings(item.config, item)["seeds"]
+    except (TypeError, ValueError):
+        seeds = [0]  # The test's setup reports the mistake.
+    test = item.stash[_TEST] = _Test(seeds, seeds[0])
+    if len(seeds) == 1:
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for test.seed in seeds:
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        launched = dict(reports[-1].user_properties).get("pallas_launches")
+        if not (launched and all(report.passed for report in reports)):
+            break
+    for report in reports:
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    if test := item.stash.get(_TEST, None):
+        test.emulation = test.stack.enter_context(_emulating(item, test.seed))
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
+    test = item.stash.get(_TEST, None)
+    with test.stack if test else contextlib.nullcontext():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Puts what the emulator found in place of the outcome, whether or not the test caught it."""
+    report = yield
+    if not ((test := item.stash.get(_TEST, None)) and (emulation := test.emulation)):
+        return report
+    errors = emulation.take_errors()
+    report.user_properties.append(("pallas_launches", emulation.launches))
+    if call.when == "teardown":
+        test.emulation = None  # It holds the results of the last launch.
+    if errors:
+        _report_errors(report, item, errors, emulation)
+    elif report.failed and len(test.seeds) > 1:
+        report.sections.append(("pallas", _how_it_ran(emulation)))
+    return report
+
+
+def _is_emulated(item: pytest.Item) -> bool:
+    everywhere = item.config.option.pallas_emulate is not None
+    return everywhere or bool(item.get_closest_marker(NAME)) or NAME in _fixtures(item)
+
+
+def _fixtures(item: pytest.Item) -> list[str]:
+    return getattr(item, "fixturenames", [])
+
+
+def _settings(config: pytest.Config, item: pytest.Item | None = None) -> dict[str, Any]:
+    """Returns the command line's settings, overridden by a test's markers. Waivers add up."""
+    option = config.option
+    settings = {
+        "card": "h100" if option.pallas_emulate is None else option.pallas_emulate,
+        "seeds": "0" if option.pallas_seeds is None else option.pallas_seeds,
+    }
+    if option.pallas_max_instructions is not None:
+        settings["max_instructions"] = option.pallas_max_instructions
+    waivers = list(option.pallas_warn)
+    for marker in reversed(list(item.iter_markers(NAME))) if item else ():
+        given = dict(zip(["card"], marker.args, strict=False)) | marker.kwargs
+        if len(marker.args) > 1 or not set(given) <= {"card", "seeds", "warn", "max_instructions"}:
+            raise TypeError("it takes a card, and the keywords seeds, warn and max_instructions")
+        warn = given.pop("warn", ())
+        waivers += [warn] if isinstance(warn, str) else warn
+        settings |= given
+    return settings | {"seeds": _seeds(settings["seeds"]), "warn": waivers}
+
+
+def _seeds(given: Any) -> list[int]:
+    """Reads seeds from a collection of integers, or from text such as "0,3" or "0-5"."""
+    seeds: list[int] = []
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(given, str):
+            spans = [part.split("-", 1) for part in given.split(",")]
+            ranges = [range(int(span[0]), int(span[-1]) + 1) for span in spans]
+            seeds = [seed for one in ranges for seed in one] if all(ranges) else []
+        else:
+            seeds = list(given)
+    if not seeds or not all(isinstance(seed, int) for seed in seeds):
+        example = "3 or 0,3 or 0-5" if isinstance(given, str) else "[3] or range(6)"
+        raise ValueError(f"seeds must be such as {example}, not {given!r}")
+    return seeds
+
+
+@contextlib.contextmanager
+def _emulating(item: pytest.Item, seed: int) -> Iterator["Emulation"]:
+    from pallas_bench.emulator import context, devices
+    from pallas_bench.errors import Unsupported
+
+    try:
+        settings = _settings(item.config, item)
+        del settings["seeds"]
+        emulation = context.configured(seed=seed, **settings)
+        context.require_compiler()
+    except (TypeError, ValueError, Unsupported) as error:
+        raise pytest.fail.Exception(f"{NAME}: {error}", pytrace=False) from None
+    with devices.posing_as(emulation.card), context.diverting(emulation):
+        yield emulation
+    emulation.warn()
+
+
+def _report_errors(
+    report: pytest.TestReport,
+    item: pytest.Item,
+    errors: list[BaseException],
+    emulation: "Emulation",
+) -> None:
+    from pallas_bench.emulator.grid import TooMuchWork
+    from pallas_bench.emulator.hazards import Hazard
+    from pallas_bench.errors import Unsupported
+
+    if interrupts := [error for error in errors if isinstance(error, KeyboardInterrupt)]:
+        raise interrupts[0]
+
+    def describe(error: BaseException) -> str:
+        if isinstance(error, Hazard):
+            return f"Hazard: {error}"
+        if isinstance(error, TooMuchWork):
+            return f"Cut short: {error}\n--pallas-max-instructions raises the limit."
+        if isinstance(error, Unsupported):
+            return f"Not emulated: {error}"
+        return f"The launch was stopped by {error!r}"
+
+    text = "\n".join(dict.fromkeys(map(describe, errors)))
+    only_refused = all(isinstance(error, Unsupported) for error in errors)
+    if hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "skipped", text
+    elif only_refused and item.config.option.pallas_unsupported == "skip":
+        path, line, _ = item.reportinfo()
+        report.outcome, report.longrepr = "skipped", (str(path), (line or 0) + 1, text)
+    else:
+        report.outcome, report.longrepr = "failed", f"{text}\n{_how_it_ran(emulation)}"
+
+
+def _how_it_ran(emulation: "Emulation") -> str:
+    return f"The card was {emulation.card.name}, and the seed was {emulation.seed}."
