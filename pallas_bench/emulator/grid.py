@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -69,6 +70,8 @@ class Grid:
         self.signalled_before_waiting = False
         self.clusters, self.clusters_run = math.prod(self.launch.cluster_grid), 0
         self._unstarted: Iterator[int] = iter(())
+        # If the clusters start as on a card: those that wait for a free SM, and may be cancelled.
+        self.queued: Iterator[int] | None = None
 
         self.regions: dict[int, Memory] = {}
         for index, variable in enumerate(variables):
@@ -149,7 +152,7 @@ class Grid:
 
     def cancel(self) -> int | None:
         """Cancels a cluster that has not started, and returns its number if there was one."""
-        number = next(self._unstarted, None)
+        number = next(self.queued or self._unstarted, None)
         self.clusters_run += number is not None
         return number
 
@@ -202,11 +205,27 @@ class Grid:
         ends = [0, self.clusters - 1] if sampling else []
         return iter(dict.fromkeys([*ends, *order]))
 
+    def _start_as_on_a_card(self, max_resident: int) -> None:
+        """Starts a first wave of clusters that cannot be cancelled, and queues the rest in order.
+
+        Tests of cluster launch control count on that, although the ISA does not promise it. Odd
+        seeds keep the shuffled order, in which any cluster may be cancelled. So does a grid that
+        fills under half of the card, so that a small test takes the path of a large problem.
+        """
+        if self.seed % 2 or 2 * self.clusters < max_resident:
+            return
+        first_wave = list(range(min(self.clusters, max_resident)))
+        random.Random(self.seed).shuffle(first_wave)
+        self.queued = iter(range(max_resident, self.clusters))
+        self._unstarted = itertools.chain(first_wave, self.queued)
+
     def _run_clusters(self, budget: float) -> None:
         """Runs one cluster at a time, and starts another early only if the others spin for it."""
         max_resident = self.launch.resident_clusters(self.kernel.registers, self.card)
         resident: list[Cluster] = []
         self._unstarted = self._order(sampling=budget < math.inf)
+        if self.program.cancels_clusters and budget == math.inf:
+            self._start_as_on_a_card(max_resident)
         for number in self._unstarted:
             if len(resident) == max_resident:
                 break

@@ -74,6 +74,11 @@ class Program:
         return any(i.opcode == "griddepcontrol.wait" for i in self.module.instructions)
 
     @functools.cached_property
+    def cancels_clusters(self) -> bool:
+        """Whether the kernel takes over other clusters' work, through cluster launch control."""
+        return any(".try_cancel." in i.opcode for i in self.module.instructions)
+
+    @functools.cached_property
     def mbarriers(self) -> int:
         """The number of instructions that initialise an mbarrier."""
         return sum(i.opcode.startswith("mbarrier.init") for i in self.module.instructions)

@@ -1,5 +1,6 @@
 """Cluster launch control: a running cluster takes over the work of one that has not started."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,11 +23,13 @@ RULES = Rules()
 class _Requests:
     """How many more requests a cluster is granted.
 
-    A card may refuse any request. Here the seed grants each cluster from one to three.
+    A card may refuse any request. Here the seed grants each cluster from one to three. If the
+    clusters start as on a card, every request is granted until the queue is empty.
     """
 
     def __init__(self, cluster: "Cluster") -> None:
-        self.left = 1 + (cluster.grid.seed + cluster.number) % 3
+        grid = cluster.grid
+        self.left = math.inf if grid.queued else 1 + (grid.seed + cluster.number) % 3
 
 
 @RULES.of("clusterlaunchcontrol.try_cancel.async")
