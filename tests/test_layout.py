@@ -187,7 +187,7 @@ def test_jaxs_private_parts_are_kept_in_their_place():
     assert {FILES[module].name for module in importers("pallas_bench", *private)} == {"compat.py"}
     patching = re.compile(r"mock\.patch(\.object)?\(")
     found = [x for x in within("pallas_bench") if patching.search(FILES[x].read_text())]
-    assert found == ["pallas_bench.compat"]
+    assert sorted(found) == ["pallas_bench.compat", "pallas_bench.emulator.compat"]
 
 
 ONE_MATMUL = """

@@ -145,4 +145,6 @@ class Cluster:
             f"in {block}, warps {warps} wait at {site} for {reason}"
             for (block, site, reason), warps in waiting.items()
         ]
-        return Hazard("deadlock", "no warp can go on: " + "; ".join(lines), next(iter(waiting))[1])
+        first, *others = (site for _, site, _ in waiting)
+        detail = "no warp can go on: " + "; ".join(lines)
+        return Hazard("deadlock", detail, first, other_sites=others)

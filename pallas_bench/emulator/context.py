@@ -14,11 +14,13 @@ import numpy as np
 from pallas_bench import compat
 from pallas_bench.codegen import compiler
 from pallas_bench.emulator import devices, isa, uninitialised
+from pallas_bench.emulator.compat import record_sources, recorded_source
 from pallas_bench.emulator.counters import NAMES, Tally
 from pallas_bench.emulator.dependent_launch import Stream
 from pallas_bench.emulator.grid import Grid
-from pallas_bench.emulator.hazards import WAIVABLE, Hazard, Waivers
+from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
+from pallas_bench.emulator.source import Source
 from pallas_bench.errors import Unsupported
 from pallas_kernels import hardware
 
@@ -127,7 +129,8 @@ def emulate(
         every kind of schedule.
       warn: Checks that only warn, from "race" (unordered accesses), "fence" (a missing proxy
         fence), "unwritten" (an output that is not written whole) and "uninitialised" (a result
-        that depends on memory which nothing has written).
+        that depends on memory which nothing has written). To waive one line only, give
+        "race at kernels.py:27", or "kernels.py:27" for every check.
       max_instructions: The most warp instructions that one launch may run.
 
     Yields:
@@ -154,12 +157,9 @@ def configured(
         raise ValueError(f"the emulator has no card {card!r}; choose from {', '.join(known)}")
     if not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer, not {seed!r}")
-    checks = [warn] if isinstance(warn, str) else list(warn)
-    if not set(checks) <= set(WAIVABLE):
-        raise ValueError(f"warn takes any of {', '.join(WAIVABLE)}, not {warn!r}")
     if not (isinstance(max_instructions, int | float) and max_instructions > 0):
         raise ValueError(f"max_instructions must be a positive number, not {max_instructions!r}")
-    return Emulation(hardware.CARDS[card.lower()], int(seed), Waivers(checks), max_instructions)
+    return Emulation(hardware.CARDS[card.lower()], int(seed), Waivers(warn), max_instructions)
 
 
 def require_compiler() -> None:
@@ -211,6 +211,7 @@ def diverting(emulation: Emulation) -> Iterator[None]:
 def _install() -> None:
     """Makes JAX lower each kernel through `_compile` while an `emulating` block is open."""
     compat.divert_kernels(lambda: _compile if _diverting.value else None)
+    record_sources(lambda: _diverting.value)
 
 
 def _compile(
@@ -226,7 +227,8 @@ def _compile(
             (code,) = compiler.compile_for(emulation.card, launch, *specs, sass=False).kernels
             outputs = jax.eval_shape(launch, *specs)
         texts = code.ptx, code.ptxas, code.host
-        kernel = Kernel(*texts, len(specs), outputs, aliases, code.geometry)
+        source = recorded_source() if code.host else Source(by_triton=True)
+        kernel = Kernel(*texts, len(specs), outputs, aliases, code.geometry, source)
         _ = kernel.program, kernel.launch  # An unknown instruction is refused before anything runs.
     except Hazard as hazard:
         emulation.failures.append(hazard)

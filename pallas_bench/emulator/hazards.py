@@ -1,16 +1,26 @@
-"""What the emulator reports."""
+"""What the emulator reports, and which reports only warn."""
 
-import dataclasses
+import difflib
+import os
 import re
-from collections.abc import Collection
-from typing import Literal
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple
 
+from pallas_bench.emulator import source
 from pallas_bench.errors import Unsupported
 
 type Kind = Literal["race", "deadlock", "out of bounds", "fence", "uninitialised", "launch"]
 
 # A kernel can fail these checks and still run to its end, so they may be made warnings.
 WAIVABLE = ("race", "fence", "unwritten", "uninitialised")
+MAX_QUOTED_SITES, MAX_QUOTE_WIDTH = 4, 100
+
+# For hazards that bring no cure of their own.
+_CURES = {
+    "deadlock": "check that each barrier gets all its arrivals and bytes, on every path",
+    "uninitialised": "write the whole buffer first, or mask its unwritten part with `jnp.where`",
+}
 
 
 class Hazard(RuntimeError):
@@ -19,31 +29,125 @@ class Hazard(RuntimeError):
     Attributes:
       kind: "race", "deadlock", "out of bounds", "fence", "uninitialised" or "launch".
       kernel: The kernel's name.
-      site: The Python file and line that the faulty instruction came from, as "file:line".
+      site: The user's Python file and line that the faulty instruction came from, as "file:line".
+      other_sites: The other lines that take part, such as the earlier access of a race.
+      cure: The change that usually removes the hazard, if there is one.
+      known: If the fault is in JAX's or Triton's code and works on cards, whose it is and what.
     """
 
-    def __init__(self, kind: Kind, detail: str, site: str = "", kernel: str = "") -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        detail: str,
+        site: str = "",
+        kernel: str = "",
+        *,
+        other_sites: Sequence[str] = (),
+        cure: str = "",
+        known: str = "",
+    ) -> None:
         super().__init__(kind, detail)
         self.kind, self.detail, self.site, self.kernel = kind, detail, site, kernel
+        self.other_sites, self.known = tuple(other_sites), known
+        self.cure = "" if known else cure or _CURES.get(kind, "")
+        self.unmatched_waivers: Sequence[str] = ()
+
+    @property
+    def one_line(self) -> str:
+        """The report without its quoted source, for a table."""
+        return self._headline + (f". Usual cure: {self.cure}" if self.cure else "")
+
+    @property
+    def _headline(self) -> str:
+        text = f"{self.kind} in {self.kernel} at {self.site}: {self.detail}"
+        if self.known:
+            text += f". This only warns: {self.known}, which is known to work on cards"
+        return re.sub(r"\S*/site-packages/", "", text)
 
     def __str__(self) -> str:
-        text = f"{self.kind} in {self.kernel} at {self.site}: {self.detail}"
-        return re.sub(r"\S*/site-packages/", "", text)
+        quotes = ("\n".join(_quote(site)) for site in (self.site, *self.other_sites))
+        lines = [self._headline, *[*filter(None, dict.fromkeys(quotes))][:MAX_QUOTED_SITES]]
+        if self.cure:
+            lines.append(f"  Usual cure: {self.cure}.")
+        if self.unmatched_waivers:
+            lines.append(f"  These waivers do not cover it: {', '.join(self.unmatched_waivers)}.")
+        return "\n".join(lines)
+
+
+def _quote(site: str) -> Iterator[str]:
+    """Yields the user's line at a site, and then the line of JAX's that it leads to, if any."""
+
+    def quoted(site: str) -> str:
+        text = textwrap.shorten(source.line_at(site), MAX_QUOTE_WIDTH, placeholder=" ...")
+        return f"{os.path.basename(site)}: {text}"
+
+    if source.line_at(site):
+        yield f"  {quoted(site)}"
+    if line := source.origin_of(site).in_jax:
+        yield f"    in JAX's `{line.function}`, {quoted(line.site)}"
 
 
 class NotEmulated(Unsupported):
     """The kernel uses something that the emulator has no rule for."""
 
 
-@dataclasses.dataclass
-class Waivers:
-    """The checks that only warn, and the hazards that they found, one for each site."""
+class _Waiver(NamedTuple):
+    text: str
+    check: str | None  # None stands for every check.
+    site: str | None  # None stands for every line.
 
-    checks: Collection[str] = ()
-    found: dict[tuple[str, str], Hazard] = dataclasses.field(default_factory=dict)
+    def covers(self, check: str, sites: Sequence[str]) -> bool:
+        """Returns whether it names the check and any of the sites, by the end of its path."""
+        named = not self.site or any(f"/{site}".endswith(f"/{self.site}") for site in sites)
+        return named and self.check in (None, check)
+
+
+def _parse_waiver(text: object) -> _Waiver:
+    """Reads "race", "race at kernels.py:27" or "kernels.py:27"."""
+    forms = (
+        f"warn takes any of {', '.join(WAIVABLE)}, or one line, "
+        "as in 'race at kernels.py:27' or 'kernels.py:27'"
+    )
+    if not isinstance(text, str):
+        raise ValueError(f"{forms}; not {text!r}")
+    check, at, site = text.strip().partition(" at ")
+    if not at:
+        check, site = ("", check) if re.search(r"[.:/]", check) else (check, "")
+    if (check or not site) and check not in WAIVABLE:
+        close = difflib.get_close_matches(check.lower(), WAIVABLE, n=1)
+        guess = f". Did you mean {close[0]!r}?" if close else ""
+        raise ValueError(f"{forms}; not {check!r}{guess}")
+    if (at or site) and not re.fullmatch(r"[^:].*:[1-9]\d*", site.strip()):
+        raise ValueError(f"{forms}; {site!r} is not a file and a line")
+    site = site.strip() and os.path.normpath(site.strip()).lstrip("/")
+    return _Waiver(text, check or None, site or None)
+
+
+class Waivers:
+    """Decides which hazards only warn, and keeps those.
+
+    Attributes:
+      checks: The waivers, each spelt as "race", "race at kernels.py:27" or "kernels.py:27".
+      found: The hazards that only warn: one for each check and site, and for each known pattern.
+    """
+
+    def __init__(self, checks: Collection[str] = ()) -> None:
+        self.checks = [checks] if isinstance(checks, str) else list(checks)
+        self.found: dict[tuple[str, str], Hazard] = {}
+        self._waivers = [*map(_parse_waiver, self.checks)]
 
     def report(self, check: str, hazard: Hazard) -> None:
-        """Raises the hazard, or only records it if its check is waived."""
-        if check not in self.checks:
+        """Raises the hazard, or only records it if it is waived or is a known pattern."""
+        if not hazard.known and not self._waives(check, (hazard.site, *hazard.other_sites)):
+            hazard.unmatched_waivers = [repr(one.text) for one in self._waivers if one.site]
             raise hazard
-        self.found.setdefault((check, hazard.site), hazard)
+        self.found.setdefault((check, hazard.known or hazard.site), hazard)
+
+    def has_warned(self, check: str, site: str, *other_sites: str, known: str = "") -> bool:
+        """Returns whether `report` would do nothing with such a hazard."""
+        if known:
+            return (check, known) in self.found
+        return (check, site) in self.found and self._waives(check, (site, *other_sites))
+
+    def _waives(self, check: str, sites: Sequence[str]) -> bool:
+        return any(waiver.covers(check, sites) for waiver in self._waivers)

@@ -12,6 +12,7 @@ from pallas_bench.emulator import addresses, host, isa, ptx
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.program import Program
+from pallas_bench.emulator.source import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,10 +29,11 @@ class Kernel:
     outputs: Sequence[jax.ShapeDtypeStruct]
     aliases: Mapping[int, int]  # For each output that starts as an input, that input's index.
     geometry: Geometry | None = None
+    source: Source | None = None  # For reports.
 
     @functools.cached_property
     def program(self) -> Program:
-        return isa.decode(ptx.parse(self.ptx))
+        return isa.decode(ptx.parse(self.ptx, self.source))
 
     @functools.cached_property
     def launch(self) -> Launch:

@@ -89,6 +89,10 @@ class Memory:
         """Describes an offset for a report."""
         return f"byte {offset - self.start:,} of {self.name}"
 
+    def position(self, offset: int) -> int:
+        """Returns where an offset is in the kernel's own layout of this memory, for a report."""
+        return offset - self.start
+
     def items(self, size: int) -> np.ndarray:
         """Returns a view of the memory as opaque items of `size` bytes."""
         if size not in self._items:

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 
 from pallas_bench.emulator.hazards import NotEmulated
+from pallas_bench.emulator.source import Site, Source
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{]*)(?=\{)")
 _STATEMENT = re.compile(
-    r"\s*(?:(?P<brace>[{}])|\.loc\s+(?P<file>\d+)\s+(?P<line>\d+)[^\n]*"
+    r"\s*(?:(?P<brace>[{}])|\.loc\s+(?P<file>\d+)\s+(?P<line>\d+)[ \t]*(?P<column>\d*)[^\n]*"
     r"|(?P<label>[\w$]+)\s*:(?!:)|(?P<text>[^;]*);)"
 )
 _VARIABLE = re.compile(
@@ -70,14 +71,15 @@ class Module:
     instructions: list[Instruction]
 
 
-def parse(text: str) -> Module:
+def parse(text: str, source: Source | None = None) -> Module:
+    """Given the kernel's `source`, each instruction's site is a `Site`."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*)"', text))
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     entry, target = _ENTRY.search(text), re.search(r"\.target\s+(\w+)", text)
     if not (entry and target):
         raise NotEmulated("the PTX has no kernel entry or no target")
     name, parameters, directives = entry.groups()
-    instructions, declarations = _body(text, entry.end(), files)
+    instructions, declarations = _body(text, entry.end(), files, source)
     outside = re.findall(r"^(?:\.\w+ )*\.(?:shared|global|const) .*", text[: entry.start()], re.M)
     threads = re.search(r"\.(?:max|req)ntid\s+([\d, ]+)", directives)
     return Module(
@@ -94,12 +96,15 @@ def split(operands: str) -> list[str]:
     return [operand.strip() for operand in _OPERAND.findall(operands)]
 
 
-def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instruction], list[str]]:
+def _body(
+    text: str, start: int, files: dict[str, str], source: Source | None
+) -> tuple[list[Instruction], list[str]]:
     """Returns the kernel's instructions, and its declarations of shared and local variables."""
     instructions: list[Instruction] = []
     declarations = []
     scope = outermost = Scope()
     site = "an unknown line" if files else None  # XLA drops the lines of Triton's kernels.
+    column = 0
     line_ends = [end.start() for end in re.finditer("\n", text)]
     for statement in _STATEMENT.finditer(text, start):
         if statement["brace"] == "{":
@@ -111,6 +116,7 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
         elif statement["file"]:
             if statement["line"] != "0":  # The compiler gives line 0 to code that it merged.
                 site = f"{files.get(statement['file'], '?')}:{statement['line']}"
+            column = int(statement["column"] or 0)
         elif statement["label"]:
             scope.labels[statement["label"]] = len(instructions)
         elif declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", statement["text"], re.DOTALL):
@@ -127,6 +133,7 @@ def _body(text: str, start: int, files: dict[str, str]) -> tuple[list[Instructio
             continue  # A hint to ptxas.
         elif parts := _INSTRUCTION.match(statement["text"]):
             place = site or f"`{parts[2]}`"
+            place = Site(place, source, column) if source else place
             line = 1 + bisect.bisect(line_ends, statement.start("text"))
             guard, opcode, operands = parts.groups()
             instructions.append(Instruction(opcode, split(operands), guard, scope, place, line))

@@ -103,7 +103,9 @@ class Job:
             self.row.status, self.row.message = "skipped", str(reason)
         except (pk.ConfigError, Unsupported) as error:
             self.row.status, self.row.message = "unsupported", str(error)
-        except (Hazard, NoKernel) as error:
+        except Hazard as hazard:
+            self.row.status, self.row.message = "error", hazard.one_line
+        except NoKernel as error:
             self.row.status, self.row.message = "error", str(error)
 
 
@@ -157,7 +159,7 @@ def emulating(emulation: Emulation, job: Job) -> Iterator[None]:
     with context.emulating(emulation), pk.target(target):
         yield
     for hazard in emulation.waivers.found.values():
-        row.warn(str(hazard))
+        row.warn(hazard.one_line)
     if not emulation.launches:
         raise NoKernel
 

@@ -49,6 +49,11 @@ class TensorMemory(SharedMemory):
     def place(self, offset: int) -> str:
         return f"column {offset // _GROUPS} of {self.name}"
 
+    def position(self, offset: int) -> int:
+        """Returns an offset's column within its allocation, or -1 if it is in none."""
+        column = offset // _GROUPS
+        return next((column - at for at, count in self._sites if 0 <= column - at < count), -1)
+
     def allocate(self, count: int, site: str, highest: bool) -> int:
         """Returns the first of `count` free columns, from the top if `highest` is set."""
         if count.bit_count() != 1 or not 32 <= count <= COLUMNS:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pallas_bench.emulator import addresses
+from pallas_bench.emulator import addresses, reports
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.common import atomics, spaces
 from pallas_bench.emulator.isa.decoder import Decoder, Reader, Rules
@@ -131,7 +131,7 @@ def _init(op: Decoder) -> Effect:
             block.shared.locate(np.array([offset]), 8, "writes")
             if not 1 <= expected <= MAX_COUNT:
                 raise Hazard("out of bounds", f"an mbarrier cannot expect {expected} arrivals")
-            table, name = block.parts[_Table], f"the mbarrier at {block.shared.place(offset)}"
+            table, name = block.parts[_Table], reports.mbarrier(block.shared, offset, warp.site)
             if offset not in table.agents:
                 table.agents[offset] = warp.cluster.new_agent("an asynchronous copy")
             table.valid[offset] = MBarrier(warp, name, expected, table.agents[offset])
