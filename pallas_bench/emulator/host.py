@@ -8,7 +8,7 @@ that runtime and not the PTX ISA.
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pallas_bench.emulator.hazards import NotEmulated
@@ -29,9 +29,20 @@ _ELEMENTS = {
     9: ("s32", 32),
     10: ("s64", 64),
 }
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "or": operator.or_}
-_CASTS = ("ptrtoint", "inttoptr", "zext", "sext")
-_FLAGS = re.compile(r"\b(?:inbounds|nuw|nsw) |, align \d+")
+# The host computes only sizes and offsets, which are not negative, so signedness does not matter.
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    **dict.fromkeys(("lshr", "ashr"), operator.rshift),
+    **dict.fromkeys(("udiv", "sdiv"), operator.floordiv),
+    **dict.fromkeys(("urem", "srem"), operator.mod),
+}
+_CASTS = ("ptrtoint", "inttoptr", "addrspacecast", "zext", "sext")
+_FLAGS = re.compile(r"\b(?:inbounds|nuw|nsw|nneg|exact|disjoint) |, align \d+")
 
 
 def launch_of(ir: str, buffers: Sequence[int], parameter_sizes: Sequence[int]) -> Launch:
@@ -110,12 +121,16 @@ class _Host:
     def _contents(self, start: int, size: int) -> dict[int, int | TensorMap]:
         return {at - start: x for at, x in self.memory.items() if start <= at < start + size}
 
-    def _array(self, start: int, count: int) -> list[Any]:
-        return [self.memory[start + 8 * index] for index in range(count)]
+    def _array(self, start: int, count: int, itemsize: int = 8) -> list[Any]:
+        return [self.memory[start + itemsize * index] for index in range(count)]
 
     def _call(self, function: str, arguments: list[int]) -> None:
-        if function == "mosaic_gpu_init_tma_desc":
-            self.memory[arguments[0]] = self._tensor_map(*arguments[1:])
+        descriptors: dict[str, Callable[..., TensorMap]] = {
+            "mosaic_gpu_init_tma_desc": self._tiled_map,
+            "mosaic_gpu_init_tma_im2col_desc": self._im2col_map,
+        }
+        if function in descriptors:
+            self.memory[arguments[0]] = descriptors[function](*arguments[1:])
             self.memory[arguments[0] + TYPE_WORD] = 0  # Collects the bits that are set later.
         elif function in ("mosaic_gpu_build_kernel_spec", "mosaic_gpu_launch_kernel"):
             # The first is JAX 0.12's name and the second 0.11's; these positions are the same.
@@ -123,7 +138,7 @@ class _Host:
         else:
             raise NotEmulated(f"the emulator does not know Mosaic's host call `{function}`")
 
-    def _tensor_map(
+    def _tiled_map(
         self, base: int, code: int, rank: int, sizes: int, strides: int, swizzle: int, box: int
     ) -> TensorMap:
         element, bits = _ELEMENTS[code]
@@ -133,6 +148,18 @@ class _Host:
         steps[:-1] = (step // packing for step in steps[:-1])
         itemsize = bits * packing // 8
         return TensorMap(base, element, itemsize, (*shape,), (*steps,), (*window,), swizzle)
+
+    def _im2col_map(self, *arguments: int) -> TensorMap:
+        base, code, rank, sizes, strides, swizzle, lower, upper, channels, pixels, steps = arguments
+        element, bits = _ELEMENTS[code]
+        shape, distances = (tuple(self._array(start, rank)) for start in (sizes, strides))
+        spatial = (self._array(start, rank - 2, itemsize=4) for start in (lower, upper, steps))
+        windows = tuple(
+            range(low, size + high, step)
+            for size, low, high, step in zip(shape[1:-1], *spatial, strict=True)
+        )
+        box = pixels, channels
+        return TensorMap(base, element, bits // 8, shape, distances, box, swizzle, windows)
 
     def _launch(self, sizes: list[int], smem: int, pointers: int) -> Launch:
         parameters, tensor_maps = [], {}

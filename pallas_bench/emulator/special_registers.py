@@ -37,13 +37,47 @@ _VECTORS: dict[str, Callable[[Place], Sequence[int | np.ndarray]]] = {
 _SCALARS: dict[str, Callable[[Place], int | np.ndarray]] = {
     "%laneid": lambda at: at.lane,
     "%warpid": lambda at: at.warp,
+    "%lanemask_eq": lambda at: 1 << at.lane,
+    "%lanemask_le": lambda at: (2 << at.lane) - 1,
     "%lanemask_lt": lambda at: (1 << at.lane) - 1,
+    "%lanemask_ge": lambda at: ~((1 << at.lane) - 1),
+    "%lanemask_gt": lambda at: ~((2 << at.lane) - 1),
     "%cluster_ctarank": lambda at: at.rank,
     "%cluster_nctarank": lambda at: math.prod(at.launch.cluster),
     "%dynamic_smem_size": lambda at: at.launch.dynamic_smem,
     SHARED_BASE: lambda at: (at.rank << addresses.RANK_BITS) + addresses.SHARED_START,
 }
 NAMES = {*_SCALARS, *(f"{name}.{axis}" for name in _VECTORS for axis in "xyz")}
+
+
+class Volatile(NamedTuple):
+    """A register that is worked out anew each time that an instruction reads it."""
+
+    kind: str
+    read: Callable[[Warp], int]
+
+
+def _ticks(warp: Warp) -> int:
+    """Stands in for every clock and timer. It is a count of the emulator's steps, and not a time.
+
+    It grows from each reading to the next, in whichever warp, and repeats under the same seed.
+    """
+    return warp.grid.instructions
+
+
+def _sm(warp: Warp) -> int:
+    """Deals the blocks out to the SMs in turn. The ISA leaves their placement open."""
+    block = warp.cluster.number * len(warp.cluster.blocks) + warp.block.rank
+    return block % warp.grid.card.sms
+
+
+VOLATILE = {
+    **dict.fromkeys(("%clock64", "%globaltimer"), Volatile("b64", _ticks)),
+    **dict.fromkeys(("%clock", "%globaltimer_lo"), Volatile("b32", lambda w: _ticks(w) % 2**32)),
+    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), Volatile("b32", lambda w: _ticks(w) >> 32)),
+    "%smid": Volatile("b32", _sm),
+    "%nsmid": Volatile("b32", lambda warp: warp.grid.card.sms),
+}
 
 
 def value(register: str, place: Place) -> int | np.ndarray:

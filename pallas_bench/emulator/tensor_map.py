@@ -1,4 +1,4 @@
-"""A TMA descriptor in tiled mode: which elements a box covers, and where they go.
+"""A TMA descriptor: which elements a box covers, and where they go.
 
 ISA: 5.5.3.1 "Bounding Box", 5.5.3.3 "Out of Boundary Access", 5.5.7 "Swizzling Modes",
 5.5.8 "Tensor-map".
@@ -34,7 +34,11 @@ def as_loaded(data: np.ndarray, element: str | None) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """A decoded descriptor. Axes run from major to minor, and strides count elements."""
+    """A decoded descriptor. Axes run from major to minor, and strides count elements.
+
+    In im2col mode, `box` is (pixels, channels), and `windows` holds for each spatial axis the
+    positions at which a filter's window may start.
+    """
 
     base: int
     element: str  # A PTX type.
@@ -43,6 +47,7 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    windows: tuple[range, ...] = ()
 
     def with_bits(self, bits: int) -> "TensorMap":
         """Returns the descriptor after the host has set these bits of its `TYPE_WORD`."""
@@ -55,7 +60,11 @@ class TensorMap:
         return dataclasses.replace(self, element="tf32")
 
     def check(self) -> None:
-        """Checks the limits that the CUDA driver API gives for `cuTensorMapEncodeTiled`."""
+        """Checks the limits that the CUDA driver API gives for `cuTensorMapEncodeTiled`.
+
+        Those of `cuTensorMapEncodeIm2col` differ in allowing more rows.
+        """
+        sides = self.box[1:] if self.windows else self.box
         row = self.box[-1] * self.itemsize
         strides = [stride * self.itemsize for stride in self.strides[:-1]]
         rules = {
@@ -64,7 +73,9 @@ class TensorMap:
             "sizes from 1 to 2³²": all(1 <= size <= 2**32 for size in self.sizes),
             "a minor stride of 1": self.strides[-1] == 1,
             "strides in multiples of 16 bytes": all(s % 16 == 0 and s < 2**40 for s in strides),
-            "box sides from 1 to 256": all(1 <= side <= 256 for side in self.box),
+            "box sides from 1 to 256": all(1 <= side <= 256 for side in sides),
+            "1 to 1,024 pixels": not self.windows or 1 <= self.box[0] <= 1024,
+            "an im2col bounding box that is not empty": all(self.windows),
             "box rows in multiples of 16 bytes": row % 16 == 0,
             "box rows within the swizzle span": self.swizzle == CHUNK or row <= self.swizzle,
         }
@@ -91,6 +102,39 @@ class TensorMap:
         )
         first = sum(start * stride for start, stride in zip(corner, self.strides, strict=True))
         return inside, self._box_offsets[inside] + first * self.itemsize
+
+    def clip_rows(self, rows: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Works as `clip` does, but for a box whose rows lie anywhere, and returns a mask.
+
+        `rows` has each row's coordinates on all axes but the last. They all start at `column`.
+        """
+        columns = np.arange(column, column + self.box[-1])
+        rows_inside = ((rows >= 0) & (rows < self.sizes[:-1])).all(axis=1)
+        inside = rows_inside[:, None] & (columns >= 0) & (columns < self.sizes[-1])
+        offsets = (rows @ self.strides[:-1])[:, None] + columns
+        return inside, offsets[inside] * self.itemsize
+
+    def window_starts(self, corner: Sequence[int]) -> np.ndarray:
+        """Returns the image and the position of each window that an im2col copy reads.
+
+        The first is at `corner`. The others follow in row-major order, and on into the next images.
+        """
+        position = list(corner[:-1])
+        for start, window in zip(position[1:], self.windows, strict=True):
+            if not window.start <= start < window.stop:
+                detail = f"an im2col copy starts at {position}, outside its bounding box"
+                raise Hazard("out of bounds", detail)
+        starts = []
+        for _ in range(self.box[0]):
+            starts.append(position.copy())
+            for axis, window in reversed([*enumerate(self.windows, 1)]):
+                position[axis] += window.step
+                if position[axis] < window.stop:
+                    break
+                position[axis] = window.start
+            else:
+                position[0] += 1
+        return np.array(starts)
 
     @functools.cached_property
     def _chunked(self) -> "TensorMap":

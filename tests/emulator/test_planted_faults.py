@@ -133,7 +133,7 @@ def test_a_fault_under_every_schedule(fault):
     [
         (edit(r"ex2\.approx", "ex3.approx"), "`ex3.approx"),
         (edit(r"ex2\.approx", "ex2.approx.quick"), "`.quick` in the instruction `ex2"),
-        (edit(r"%ctaid\.x", "%clock"), "`%clock`"),
+        (edit(r"%ctaid\.x", "%pm0"), "`%pm0`"),
         (edit(r"sm_90a", "sm_75"), "sm_75"),
         (edit(r"= load ptr", "= lode ptr", text="host"), "lode"),
     ],

@@ -10,6 +10,8 @@ cut down to the instruction's name. Numbers change between versions, so in anoth
 for the title. Where the ISA is silent, docs/emulator.md lists what the rules assume.
 """
 
+import re
+
 from pallas_bench.emulator import ptx
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.isa.common import (
@@ -19,13 +21,15 @@ from pallas_bench.emulator.isa.common import (
     calls,
     conversions,
     floats,
+    hints,
     integers,
     lanes,
     loads,
     mma,
     moves,
+    timers,
 )
-from pallas_bench.emulator.isa.decoder import Decoder, RegisterFile, Rule
+from pallas_bench.emulator.isa.decoder import UNKNOWN, Decoder, Refusal, RegisterFile, Rule
 from pallas_bench.emulator.isa.sm90 import (
     bulk_copies,
     clusters,
@@ -44,8 +48,9 @@ from pallas_bench.emulator.isa.sm100 import (
 )
 from pallas_bench.emulator.program import Program, Step
 
+MAX_LISTED = 12  # The most missing instructions that one refusal names.
 _ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
-_COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls)
+_COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls, hints)
 _FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers)
 _TCGEN05 = (tensor_memory, tcgen05_ordering, tcgen05_transfers, tcgen05_copies, tcgen05_mma)
 _WITH_TCGEN05 = (*_FROM_HOPPER, *_TCGEN05, launch_control)
@@ -59,10 +64,28 @@ GENERATIONS = {
 
 
 def decode(module: ptx.Module) -> Program:
-    """Decodes a kernel, or raises `NotEmulated` if any instruction or modifier has no rule."""
+    """Decodes a kernel, or raises one `NotEmulated` that lists everything that has no rule."""
     rules, file = rules_for(module.target), RegisterFile(module)
-    steps = [decode_one(instruction, rules, file) for instruction in module.instructions]
+    steps: list[Step] = []
+    missing: dict[tuple[str, str], Refusal] = {}
+    for instruction in module.instructions:
+        try:
+            steps.append(decode_one(instruction, rules, file))
+        except Refusal as refusal:
+            # An unknown modifier is listed once, whichever others it is combined with.
+            name = instruction.opcode.partition(".")[0] if refusal.part else instruction.opcode
+            missing.setdefault((name, refusal.part), refusal)
+    if missing:
+        raise NotEmulated(_listed([*missing.values()]))
     return Program(module, steps, file.initial, file.special, file.narrowest_shared_access)
+
+
+def _listed(refusals: list[Refusal]) -> str:
+    """Joins refusals into one message, which shows the first `MAX_LISTED` and counts the rest."""
+    items = [re.sub(r"[^\s(]*/site-packages/", "", str(x)).removeprefix(UNKNOWN) for x in refusals]
+    if len(items) > MAX_LISTED:
+        items[MAX_LISTED:] = [f"{len(items) - MAX_LISTED} more"]
+    return UNKNOWN + "; nor ".join(items)
 
 
 def rules_for(target: str) -> dict[str, list[Rule]]:
@@ -90,5 +113,5 @@ def decode_one(
         for rule in rules.get(".".join(words[:length]), ()):
             decoder = Decoder(instruction, words[length:], file)
             if action := rule(decoder):
-                return decoder.finish(action)
+                return decoder.finish(timers.refreshing(decoder, action))
     raise Decoder(instruction, [], file).refusal()

@@ -26,6 +26,7 @@ type Writer = Callable[[Registers, np.ndarray], None]
 # A rule returns None if it is not for the instruction's types.
 type Rule = Callable[["Decoder"], Compute | Effect | None]
 
+UNKNOWN = "the emulator does not know "  # How every refusal starts.
 _SIZES = (8, 16, 32, 64)
 SIGNED = {f"s{bits}": f"int{bits}" for bits in _SIZES}
 UNSIGNED = {f"{kind}{bits}": f"uint{bits}" for kind in "ub" for bits in _SIZES}
@@ -64,6 +65,12 @@ def size_of(kind: str) -> int:
 def bits_type(kind: str) -> str:
     """Returns the untyped PTX type, such as "b32", of the register that holds a `kind`."""
     return kind if kind == "pred" else f"b{8 * size_of(kind)}"
+
+
+class Refusal(NotEmulated):
+    """One instruction has no rule for its opcode, or for a `part` of it such as a modifier."""
+
+    part = ""
 
 
 class Rules(dict[str, Rule]):
@@ -130,14 +137,16 @@ class Decoder:
         self._reads: list[int] = []
         self._address: Reader | None = None
 
-    def refusal(self, part: str = "") -> NotEmulated:
+    def refusal(self, part: str = "") -> Refusal:
         """Returns the error for this instruction. `part` names the unknown part of it."""
         opcode, site = self.instruction.opcode, self.instruction.site
-        return NotEmulated(f"the emulator does not know {part}the instruction `{opcode}` ({site})")
+        refusal = Refusal(f"{UNKNOWN}{part}the instruction `{opcode}` ({site})")
+        refusal.part = part
+        return refusal
 
     def finish(self, action: Compute | Effect) -> Step:
         if self._modifiers:
-            raise self.refusal(f"`.{self._modifiers[0]}` in ")
+            raise self.refusal(" and ".join(f"`.{name}`" for name in self._modifiers) + " in ")
         guard = self.reader(self.instruction.guard, "pred") if self.instruction.guard else None
         writes, reads = tuple(self._writes), tuple(self._reads)
         return Step(action, guard, writes, self.instruction.site, reads, self._address)
@@ -188,6 +197,8 @@ class Decoder:
         if operand in special_registers.NAMES:
             self.file.special[operand] = self.file.slot(operand, "b32")
             return self.file.special[operand], "b32"
+        if volatile := special_registers.VOLATILE.get(operand):
+            return self.file.slot(operand, volatile.kind), volatile.kind
         value = self.file.symbols.get(operand) or _literal(operand, kind)
         if value is None:
             raise self.refusal(f"the operand `{operand}` of ")

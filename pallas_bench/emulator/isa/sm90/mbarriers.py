@@ -64,6 +64,10 @@ class MBarrier:
         self.expect(-size)
         self._advance()
 
+    def cover(self, agent: Agent, epoch: int) -> None:
+        """Makes a wait for this phase cover an agent's asynchronous accesses up to `epoch`."""
+        self._arrivals.complete(agent, epoch)
+
     def observe(self, warp: Warp, relaxed: bool) -> None:
         """Orders a warp, whose wait has succeeded, after the phase that has ended."""
         self._seen = True
