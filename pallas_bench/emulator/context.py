@@ -87,7 +87,7 @@ class Emulation:
             return grid
 
         def outputs(grid: Grid) -> list[bytes]:
-            return [result.tobytes() for result in grid.results()]
+            return [result.tobytes() for result in grid.results()[kernel.checked_outputs]]
 
         first, *others = uninitialised.FILLS
         grid = run(first)

@@ -53,6 +53,15 @@ class Kernel:
         """Whether ptxas kept the kernel's `setmaxnreg` instructions."""
         return "'setmaxnreg' ignored" not in self.ptxas
 
+    @functools.cached_property
+    def checked_outputs(self) -> slice:
+        """The outputs that must not depend on uninitialised memory.
+
+        Mosaic's profiler adds a last output, and copies the unused part of its log there too.
+        """
+        profiled = re.search(r"st\.shared\.v2\.u32 \[\S+\], \{\S+, %clock\}", self.ptx)
+        return slice(-1 if profiled and "%smid" in self.ptx else None)
+
     def input_region(self, index: int) -> int:
         return addresses.FIRST_BUFFER + index
 

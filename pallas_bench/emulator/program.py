@@ -35,10 +35,14 @@ class Compute(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """Any other instruction. A `converged` one waits for all the lanes of its warp."""
+    """Any other instruction. A `converged` one waits for the other lanes of its warp.
+
+    If it has `members`, it waits only for the lanes that this returns for the active ones.
+    """
 
     run: Callable[["Warp", Lanes], Wait | None]
     converged: bool = False
+    members: Callable[[Registers, Lanes], Lanes] | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """A TMA descriptor: which elements a box covers, and where they go.
 
-ISA: 5.5.3.1 "Bounding Box", 5.5.3.3 "Out of Boundary Access", 5.5.7 "Swizzling Modes",
-5.5.8 "Tensor-map".
+ISA: 5.5.3.1 "Bounding Box", 5.5.3.3 "Out of Boundary Access", 5.5.4 "im2col mode",
+5.5.7 "Swizzling Modes", 5.5.8 "Tensor-map".
 """
 
 import dataclasses

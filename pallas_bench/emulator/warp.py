@@ -165,11 +165,20 @@ class Warp:
     def _park(self, pc: int, lanes: Lanes) -> None:
         self._parked[pc] = self._parked.get(pc, _NONE) | lanes
 
+    def _waits_for_other_lanes(self, pc: int) -> bool:
+        action = self.program.steps[pc].action
+        if isinstance(action, Compute) or not action.converged:
+            return False
+        if not action.members:
+            return True
+        members = action.members(self.registers, self._parked[pc])
+        return any((lanes & members).any() for at, lanes in self._parked.items() if at != pc)
+
     def _choose_lanes(self) -> None:
         if self._active is not _NONE:
             self._park(self._pc, self._active)
         steps = self.program.steps
-        free = [pc for pc in self._parked if not getattr(steps[pc].action, "converged", False)]
+        free = [pc for pc in self._parked if not self._waits_for_other_lanes(pc)]
         if not free and len(self._parked) > 1:
             sites = " and ".join(steps[pc].site for pc in self._parked)
             raise Hazard("deadlock", f"the lanes of {self.agent.name} wait apart, at {sites}")

@@ -27,6 +27,7 @@ from pallas_bench.emulator.isa.common import (
     loads,
     mma,
     moves,
+    subwords,
     timers,
 )
 from pallas_bench.emulator.isa.decoder import UNKNOWN, Decoder, Refusal, RegisterFile, Rule
@@ -49,7 +50,7 @@ from pallas_bench.emulator.isa.sm100 import (
 from pallas_bench.emulator.program import Program, Step
 
 MAX_LISTED = 12  # The most missing instructions that one refusal names.
-_ARITHMETIC = (moves, integers, floats, conversions, lanes, mma)
+_ARITHMETIC = (moves, integers, subwords, floats, conversions, lanes, mma)
 _COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls, hints)
 _FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers)
 _TCGEN05 = (tensor_memory, tcgen05_ordering, tcgen05_transfers, tcgen05_copies, tcgen05_mma)
@@ -77,6 +78,7 @@ def decode(module: ptx.Module) -> Program:
             missing.setdefault((name, refusal.part), refusal)
     if missing:
         raise NotEmulated(_listed([*missing.values()]))
+    timers.warn_if_read(module)
     return Program(module, steps, file.initial, file.special, file.narrowest_shared_access)
 
 

@@ -18,7 +18,7 @@ _CONVERSION = re.compile(r"(%[-+ #0]*\d*(?:\.\d+)?)(l*)([diuxXfeEgG%])")
 def _pass_argument(op: Decoder) -> Compute | None:
     """Moves a value to or from a call's parameter, which the parser declares as a register.
 
-    ISA: 5.1.6.4 "Device Function Parameters".
+    ISA: 5.1.6.4 "Device Function Parameters".
     """
     target, source = (re.sub(r"^\[|(\+0)?\]$", "", operand) for operand in op.operands)
     parameter = target if op.mnemonic == "st" else source
@@ -35,7 +35,7 @@ def _call(op: Decoder) -> Effect:
 
     Those two are CUDA's system calls, which the ISA does not define.
 
-    ISA: 9.7.12.5 "call".
+    ISA: 9.7.12.5 "call".
     """
     op.skip("uni")
     names = re.findall(r"[\w$]+", ",".join(op.operands))

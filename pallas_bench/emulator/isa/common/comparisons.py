@@ -1,6 +1,6 @@
 """The comparisons of `setp`, which the integer and the float rules share.
 
-ISA: 9.3.1.1 "Integer and Bit-Size Comparisons", 9.3.1.2 "Floating Point Comparisons".
+ISA: 9.3.1.1 "Integer and Bit-Size Comparisons", 9.3.1.2 "Floating Point Comparisons".
 """
 
 from collections.abc import Callable

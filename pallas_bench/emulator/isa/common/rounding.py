@@ -17,8 +17,10 @@ TO_INTEGER: dict[str, Callable[..., np.ndarray]] = {
 def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
     """Rounds to `dtype`: to nearest even, towards zero, down or up, in the order of `MODES`.
 
-    ISA: 6.5.2 "Rounding Modifiers".
+    ISA: 6.5.2 "Rounding Modifiers".
     """
+    if exact.itemsize > 4 and dtype == ml_dtypes.bfloat16:  # That cast would round twice.
+        exact = to_odd(exact, np.dtype(np.float32))
     nearest = exact.astype(dtype)
     if mode == "rn":
         return nearest
@@ -26,6 +28,23 @@ def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
     overshot = {"rz": np.abs(back) > np.abs(exact), "rm": back > exact, "rp": back < exact}[mode]
     towards = np.array({"rz": 0, "rm": -np.inf, "rp": np.inf}[mode], dtype)
     return np.where(overshot, np.nextafter(nearest, towards), nearest)
+
+
+def canonical(values: np.ndarray) -> np.ndarray:
+    """Replaces each NaN by the canonical one, which has every bit set but the sign."""
+    bits = values.view(f"u{values.itemsize}")
+    return np.where(np.isnan(values), np.iinfo(bits.dtype).max >> 1, bits).view(values.dtype)
+
+
+def to_odd(exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounds towards zero, and sets the last bit of a result that is not exact.
+
+    Rounding such a result to a narrower type gives what rounding `exact` to that type would.
+    """
+    if ((nearest := exact.astype(dtype)) == exact).all():
+        return nearest
+    truncated = rounded(exact, dtype, "rz")
+    return (truncated.view(f"u{dtype.itemsize}") | (truncated != exact)).view(dtype)
 
 
 def flushing(fn: Callable[..., np.ndarray], dtype: np.dtype) -> Callable[..., np.ndarray]:
@@ -43,6 +62,6 @@ def saturating(fn: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
     def run(*operands: np.ndarray) -> np.ndarray:
         x = fn(*operands)
-        return np.fmin(np.fmax(x, np.zeros_like(x)), np.ones_like(x))
+        return np.where(x > 0, np.minimum(x, np.ones_like(x)), np.zeros_like(x))
 
     return run

@@ -50,7 +50,7 @@ class _Window:
     def read(self, access: Access) -> np.ndarray:
         """Reads the box. Items outside the tensor read as zeros.
 
-        ISA: 5.5.3.3 "Out of Boundary Access".
+        ISA: 5.5.3.3 "Out of Boundary Access".
         """
         box = np.zeros((*self.box, self.itemsize), np.uint8)
         if self.offsets.size:
@@ -69,7 +69,7 @@ class _Window:
     def reorder(self, data: np.ndarray, start: int) -> np.ndarray:
         """Applies or undoes the swizzle, for data at this offset in shared memory.
 
-        ISA: 5.5.7 "Swizzling Modes".
+        ISA: 5.5.7 "Swizzling Modes".
         """
         if start % self.alignment:
             detail = f"its shared address is misaligned: it must be a multiple of {self.alignment}"
@@ -381,7 +381,7 @@ def _proxy_fence(op: Decoder) -> Effect:
 
     The forms that order in only one direction are taken to order in both.
 
-    ISA: 9.7.13.4 "membar/fence", 9.7.9.25.2 "Async Proxy".
+    ISA: 9.7.13.4 "membar/fence", 9.7.9.25.2 "Async Proxy".
     """
     atomics.take_order(op, "acquire", "release")
     space = op.take("global", *spaces.SHARED) or op.take_matching("sync_restrict::shared::.*")

@@ -37,7 +37,7 @@ class _Barrier:
 def _arrive(op: Decoder) -> Effect:
     """Arrives at the cluster barrier without waiting.
 
-    ISA: 9.7.13.3 "barrier.cluster".
+    ISA: 9.7.13.3 "barrier.cluster".
     """
     op.skip("aligned")
     relaxed = op.take("release", "relaxed") == "relaxed"
@@ -59,7 +59,7 @@ def _arrive(op: Decoder) -> Effect:
 def _wait(op: Decoder) -> Effect:
     """Waits until every running warp of the cluster has arrived.
 
-    ISA: 9.7.13.3 "barrier.cluster".
+    ISA: 9.7.13.3 "barrier.cluster".
     """
     op.skip("aligned", "acquire")
 
@@ -80,7 +80,7 @@ def _wait(op: Decoder) -> Effect:
 def _map_address(op: Decoder) -> Compute:
     """Gives the address of the same offset in another block's shared memory.
 
-    ISA: 9.7.9.23 "mapa".
+    ISA: 9.7.9.23 "mapa".
     """
     op.skip("shared::cluster")
     kind = op.need("u32", "u64")
@@ -91,11 +91,25 @@ def _map_address(op: Decoder) -> Compute:
     return op.lanewise(mapped, kind, kind, "u32")
 
 
+@RULES.of("getctarank")
+def _rank_of_address(op: Decoder) -> Compute:
+    """Gives the rank of the block whose shared memory an address lies in.
+
+    ISA: 9.7.9.24 "getctarank".
+    """
+    op.skip("shared::cluster")
+
+    def rank(address: np.ndarray) -> np.ndarray:
+        return ((address & _RANK_FIELD) >> addresses.RANK_BITS).astype(np.uint32)
+
+    return op.lanewise(rank, "u32", op.need("u32", "u64"))
+
+
 @RULES.of("griddepcontrol.wait")
 def _wait_for_earlier_kernels(op: Decoder) -> Effect:
     """Orders the warp after the earlier kernels, which here have always ended.
 
-    ISA: 9.7.13.13 "griddepcontrol".
+    ISA: 9.7.13.13 "griddepcontrol".
     """
     return Effect(lambda warp, lanes: warp.clock.complete(warp.cluster.earlier_kernels, 1))
 
@@ -104,7 +118,7 @@ def _wait_for_earlier_kernels(op: Decoder) -> Effect:
 def _launch_dependents(op: Decoder) -> Effect:
     """Records whether the next kernel may start before this one has waited for the last.
 
-    ISA: 9.7.13.13 "griddepcontrol".
+    ISA: 9.7.13.13 "griddepcontrol".
     """
 
     def run(warp: Warp, lanes: Lanes) -> None:

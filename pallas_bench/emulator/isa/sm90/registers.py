@@ -28,7 +28,7 @@ class _Pool:
 def _set_max_registers(op: Decoder) -> Effect:
     """Gives registers back to the pool, or waits until the pool has enough to take.
 
-    ISA: 9.7.19.5 "setmaxnreg".
+    ISA: 9.7.19.5 "setmaxnreg".
     """
     increase = op.need("inc", "dec") == "inc"
     op.skip("sync", "aligned", "u32")

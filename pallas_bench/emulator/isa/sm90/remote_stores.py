@@ -15,7 +15,7 @@ RULES = Rules()
 def _store(op: Decoder) -> Effect:
     """Stores or reduces at once. Only a wait on the mbarrier orders later accesses after it.
 
-    ISA: 9.7.9.12 "st.async", 9.7.13.7 "red.async".
+    ISA: 9.7.9.12 "st.async", 9.7.13.7 "red.async".
     """
     atomics.take_order(op, "weak", "relaxed")
     space = op.need("shared::cluster")
