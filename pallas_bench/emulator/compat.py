@@ -19,7 +19,7 @@ import jax
 from jax._src import source_info_util
 from jax._src.interpreters import mlir
 from jax._src.pallas import primitives
-from jax._src.pallas.mosaic_gpu import core, lowering, pallas_call_registration, pipeline
+from jax._src.pallas.mosaic_gpu import core, helpers, lowering, pallas_call_registration, pipeline
 from jax.experimental.mosaic import gpu as mosaic
 from jaxlib.mlir import ir
 
@@ -205,8 +205,8 @@ def _jax_line(traceback: Any) -> JaxLine | None:
         file, function = code.co_filename, code.co_qualname.partition(".")[0]
         if source_info_util.is_user_filename(file):
             break
-        is_helper = file == pipeline.__file__ and function.startswith("emit_pipeline")
-        if is_helper or file.startswith(_SHIPPED_KERNELS):
+        is_pipeline = file == pipeline.__file__ and function.startswith("emit_pipeline")
+        if is_pipeline or file == helpers.__file__ or file.startswith(_SHIPPED_KERNELS):
             line = source_info_util.raw_frame_to_frame(code, offset).start_line
             return JaxLine(function, f"{file}:{line}")
     return None

@@ -64,9 +64,15 @@ class Emulation:
         return errors
 
     def warn(self, stacklevel: int = 1) -> None:
-        """Gives a `RuntimeWarning` for each hazard that was waived."""
+        """Gives a `RuntimeWarning` for each hazard that was waived, or is a known pattern."""
         for hazard in self.waivers.found.values():
-            warnings.warn(str(hazard), RuntimeWarning, stacklevel=stacklevel + 1)
+            try:
+                warnings.warn(str(hazard), RuntimeWarning, stacklevel=stacklevel + 1)
+            except RuntimeWarning as warning:
+                if not hazard.known:
+                    raise
+                # The user cannot mend it, so it must not fail a suite that runs with `-W error`.
+                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs a kernel on these inputs, and returns its outputs."""

@@ -25,12 +25,14 @@ def has_waited(clock: Clock) -> bool:
 
 def check(waivers: Waivers, access: Access, verb: str, place: str) -> None:
     """Reports an access to a buffer in use, unless a `griddepcontrol.wait` comes before it."""
-    if not has_waited(access.clock):
+    site = access.agent.sites[access.epoch - 1]
+    if not has_waited(access.clock) and not waivers.has_warned("race", site):
         detail = (
             f"{access.agent.name} {verb} {place} before `griddepcontrol.wait`, "
             "while an earlier kernel may still be using those bytes"
         )
-        waivers.report("race", Hazard("race", detail, access.agent.sites[access.epoch - 1]))
+        cure = "call `plgpu.griddepcontrol_wait()` before this line"
+        waivers.report("race", Hazard("race", detail, site, cure=cure))
 
 
 class Stream:

@@ -16,9 +16,11 @@ type Kind = Literal["race", "deadlock", "out of bounds", "fence", "uninitialised
 WAIVABLE = ("race", "fence", "unwritten", "uninitialised")
 MAX_QUOTED_SITES, MAX_QUOTE_WIDTH = 4, 100
 
-# For hazards that bring no cure of their own.
+# By kind or by check, for hazards that bring no cure of their own.
 _CURES = {
     "deadlock": "check that each barrier gets all its arrivals and bytes, on every path",
+    "out of bounds": "check the index against the buffer's shape, and mask or pad the last block",
+    "unwritten": "check that the grid covers the output, and that no condition skips a store",
     "uninitialised": "write the whole buffer first, or mask its unwritten part with `jnp.where`",
 }
 
@@ -110,17 +112,20 @@ def _parse_waiver(text: object) -> _Waiver:
     )
     if not isinstance(text, str):
         raise ValueError(f"{forms}; not {text!r}")
-    check, at, site = text.strip().partition(" at ")
-    if not at:
-        check, site = ("", check) if re.search(r"[.:/]", check) else (check, "")
+    parts = re.fullmatch(r"([a-zA-Z ]*)|([a-zA-Z ]+?) at (.*)|(.*)", text.strip(), re.DOTALL)
+    assert parts
+    check, site = parts[1] or parts[2], parts[3] or parts[4]
     if (check or not site) and check not in WAIVABLE:
-        close = difflib.get_close_matches(check.lower(), WAIVABLE, n=1)
+        close = difflib.get_close_matches(str(check).lower(), WAIVABLE, n=1)
         guess = f". Did you mean {close[0]!r}?" if close else ""
-        raise ValueError(f"{forms}; not {check!r}{guess}")
-    if (at or site) and not re.fullmatch(r"[^:].*:[1-9]\d*", site.strip()):
+        raise ValueError(f"{forms}; not {check or text!r}{guess}")
+    if not site:
+        return _Waiver(text, check, None)
+    if not check and site.split()[0].rstrip(":") in WAIVABLE:
+        raise ValueError(f"{forms}; {text!r} lacks the word 'at'")
+    if not re.fullmatch(r"[^:].*:[1-9]\d*", site):
         raise ValueError(f"{forms}; {site!r} is not a file and a line")
-    site = site.strip() and os.path.normpath(site.strip()).lstrip("/")
-    return _Waiver(text, check or None, site or None)
+    return _Waiver(text, check, os.path.normpath(site.strip()).lstrip("/"))
 
 
 class Waivers:
@@ -138,6 +143,7 @@ class Waivers:
 
     def report(self, check: str, hazard: Hazard) -> None:
         """Raises the hazard, or only records it if it is waived or is a known pattern."""
+        hazard.cure = hazard.cure or _CURES.get(check, "")
         if not hazard.known and not self._waives(check, (hazard.site, *hazard.other_sites)):
             hazard.unmatched_waivers = [repr(one.text) for one in self._waivers if one.site]
             raise hazard

@@ -149,6 +149,8 @@ def _cure(conflict: Conflict) -> str:
             "end the step with `plgpu.wgmma_wait(0)`, or with `plgpu.wgmma_wait(1)` and "
             "`delay_release=1` in the input's `BlockSpec`"
         )
+    if earlier.agent.startswith("a `tcgen05.mma`") and later.agent.startswith("a `tcgen05.cp`"):
+        return "wait on the MMA's barrier first, or give each stage its own columns"
     for agent, wait in _WAITS.items():
         if earlier.agent.startswith(agent):
             return wait

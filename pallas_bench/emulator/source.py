@@ -22,7 +22,7 @@ class Buffer(NamedTuple):
 
 
 class JaxLine(NamedTuple):
-    """A line in one of JAX's pipeline helpers, or in a kernel that JAX ships."""
+    """A line in one of JAX's helpers, such as `emit_pipeline`, or in a kernel that JAX ships."""
 
     function: str
     site: str

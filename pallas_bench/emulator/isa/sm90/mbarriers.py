@@ -49,7 +49,8 @@ class MBarrier:
             raise Hazard("race", f"{count} threads arrive on {self}")
         if not self._seen:
             detail = f"it arrives on {self}, before any wait has seen the last phase"
-            self._grid.waivers.report("race", Hazard("race", detail, site))
+            cure = "wait for every phase of a barrier before arriving on it again"
+            self._grid.waivers.report("race", Hazard("race", detail, site, cure=cure))
         self.pending -= count
         self._arrivals.join(clock)
         self._advance()

@@ -50,7 +50,8 @@ class _InFlight:
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         site = self.accumulator.site
-        raise Hazard("race", f"it reads the accumulator of the `wgmma` at {site} before its wait")
+        detail = f"it reads the accumulator of the `wgmma` at {site} before its wait"
+        raise Hazard("race", detail, other_sites=[site], cure="call `plgpu.wgmma_wait(0)` first")
 
     __array__ = __array_ufunc__ = view = astype = take = tobytes = __invert__ = _refuse
 
