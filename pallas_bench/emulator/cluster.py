@@ -121,7 +121,8 @@ class Cluster:
             if self.in_flight and (not warp or self._random.random() < copy_probability):
                 self.in_flight.pop(self._random.randrange(len(self.in_flight)))()
             elif not warp:
-                return moved
+                if not any(warp.run_other_lanes() for warp in self.warps):
+                    return moved
             else:
                 warp.take_turn()
                 if not warp.wait:

@@ -54,6 +54,7 @@ class Grid:
         self.uninitialised = Uninitialised(fill)
         self.kernel, self.card, self.seed, self.waivers = kernel, card, seed, waivers
         self.program, self.launch = kernel.program, kernel.launch
+        self.stretches = kernel.stretches
         variables = self.program.module.variables
         self.local_bytes = sum(-(-v.size // 16) * 16 for v in variables if v.space == "local")
         self.agents: list[Agent] = []
@@ -173,9 +174,8 @@ class Grid:
     def _count_instructions(self) -> None:
         executions = np.array(self.single_steps)
         for start in np.flatnonzero(self.straight_run_starts):
-            executions[start : start + len(self.program.straight_runs[start])] += (
-                self.straight_run_starts[start]
-            )
+            end = start + self.stretches[start].length
+            executions[start:end] += self.straight_run_starts[start]
         for step, count in zip(self.program.steps, executions.tolist(), strict=True):
             self.tally.add(step.site, "instructions", count)
 

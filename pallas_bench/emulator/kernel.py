@@ -9,6 +9,7 @@ import jax
 
 from pallas_bench.codegen.machine_code import Geometry
 from pallas_bench.emulator import addresses, host, isa, ptx
+from pallas_bench.emulator.batches import Stretches
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.program import Program
@@ -34,6 +35,10 @@ class Kernel:
     @functools.cached_property
     def program(self) -> Program:
         return isa.decode(ptx.parse(self.ptx, self.source))
+
+    @functools.cached_property
+    def stretches(self) -> Stretches:
+        return Stretches(self.program)
 
     @functools.cached_property
     def launch(self) -> Launch:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -29,20 +29,29 @@ class Wait(NamedTuple):
 
 
 class Compute(NamedTuple):
-    """An instruction that only writes registers. It computes every lane, active or not."""
+    """An instruction that only writes registers. It computes every lane, active or not.
+
+    It must take registers of any number of lanes. A `cheap` one is not worth batching.
+    """
 
     run: Callable[[Registers], None]
+    cheap: bool = False
 
 
 class Effect(NamedTuple):
     """Any other instruction. A `converged` one waits for the other lanes of its warp.
 
     If it has `members`, it waits only for the lanes that this returns for the active ones.
+
+    Only an instruction that never waits or branches may set `batches`. With "memory" or
+    "registers", which say what it touches, it takes the registers of several instructions side by
+    side. With "alone" it takes only its own, and keeps its place among the memory accesses.
     """
 
     run: Callable[["Warp", Lanes], Wait | None]
     converged: bool = False
     members: Callable[[Registers, Lanes], Lanes] | None = None
+    batches: Literal["memory", "registers", "alone"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -53,6 +62,8 @@ class Step:
     site: str
     reads: tuple[int, ...]  # The slots of its source operands, in order, and then its guard's.
     address: Callable[[Registers], np.ndarray] | None  # Reads its last `[base+offset]` operand.
+    # Steps of one form differ only in their slots. It is None if the step cannot be batched.
+    form: Hashable | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +73,6 @@ class Program:
     registers: Registers  # The initial values. Each warp fills in the special registers.
     special: dict[str, int]  # The slot of each special register, such as `%tid.x`.
     narrowest_shared_access: int
-
-    @functools.cached_property
-    def straight_runs(self) -> list[list[Callable[[Registers], None]]]:
-        """For each step, the unguarded `Compute`s from there on, which run with no bookkeeping."""
-        runs: list[list[Callable[[Registers], None]]] = [[]]
-        for step in reversed(self.steps):
-            plain = isinstance(step.action, Compute) and not step.guard
-            runs.append([step.action.run, *runs[-1][:255]] if plain else [])  # type: ignore[list-item]
-        return runs[::-1]
 
     @functools.cached_property
     def starts_early(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.memory import POISON, Memory
 from pallas_bench.emulator.ordering import ORDERED, Access, Clock
-from pallas_bench.emulator.program import Compute, Lanes, Step, Wait
+from pallas_bench.emulator.program import Compute, Lanes, Registers, Step, Wait
 
 if TYPE_CHECKING:
     from pallas_bench.emulator.cluster import Block, Cluster
@@ -39,11 +39,20 @@ class Parts:
         return self._made[kind]
 
 
+class _Stalled(NamedTuple):
+    """Some lanes of a warp that wait while its other lanes run."""
+
+    pc: int
+    lanes: Lanes
+    wait: Wait
+    spinning: bool
+
+
 class Warp:
     """One warp's registers, clock and place in the program.
 
     When lanes diverge, each group waits in `_parked` under its program counter, and the group with
-    the lowest one runs first.
+    the lowest one runs first. If that group has to wait, so does the warp, until `run_other_lanes`.
     """
 
     block: "Block"
@@ -59,7 +68,7 @@ class Warp:
         # A relaxed atomic publishes what came before the last fence, and the next fence acquires
         # what it has seen.
         self.fenced, self.observed = self.cluster.new_clock(), self.cluster.new_clock()
-        self.registers: list[Any] = list(self.program.registers)
+        self.registers: Registers = list(self.program.registers)
         self.site = self.program.steps[0].site
         self.wait: Wait | None = READY  # None once it has exited.
         self.spinning = False  # Whether that wait is one that another cluster could end.
@@ -68,6 +77,7 @@ class Warp:
         self._pc = 0
         self._active = _lanes(index * WARP + LANE < math.prod(self.grid.launch.block))
         self._parked: dict[int, Lanes] = {}
+        self._stalled: list[_Stalled] = []
         self._polls: dict[int, tuple[int, list[Any]]] = {}
 
     def access(self) -> Access:
@@ -95,18 +105,49 @@ class Warp:
         try:
             if then:
                 then()
-            while not self.wait and (self._active is not _NONE or self._parked):
-                if self.grid.instructions > self.grid.stop_after:  # A loop may never wait.
+            grid, steps = self.grid, self.program.steps
+            while not self.wait and (self._active is not _NONE or self._parked or self._stalled):
+                if grid.instructions > grid.stop_after:  # A loop may never wait.
                     self.wait = READY
                     break
-                if self._parked:
-                    self._choose_lanes()
-                else:
+                if self._parked or self._stalled:
+                    self.wait = self._choose_lanes()
+                elif self._active is ALL and steps[self._pc].form:
                     self._run_straight()
-                self.wait = self._execute(self.program.steps[self._pc])
+                self.wait = self.wait or self._execute(steps[self._pc])
         except Hazard as hazard:
             hazard.site = hazard.site or self.site
             raise
+
+    def run_other_lanes(self) -> bool:
+        """Sets aside the lanes that wait, if others can run, and returns whether it did.
+
+        Lanes are scheduled independently, so some may wait for what the others will do.
+
+        ISA: 3.2 "Independent Thread Scheduling".
+        """
+        assert self.wait
+        if not (self._free_groups() or any(group.wait.ready() for group in self._stalled)):
+            return False
+        self._stalled.append(_Stalled(self._pc, self._active, self.wait, self.spinning))
+        self._active, self.wait = _NONE, READY
+        return True
+
+    def perform(self, step: Step) -> Wait | None:
+        """Runs a step on the active lanes that its guard enables."""
+        lanes, registers, action = self._active, self.registers, step.action
+        if step.guard:
+            enabled = step.guard(registers)
+            enabled = _lanes(enabled if lanes is ALL else enabled & lanes)
+            if enabled is _NONE:
+                return None
+            if lanes is ALL or enabled.tobytes() != lanes.tobytes():
+                lanes = enabled
+        before = () if lanes is ALL else [(slot, registers[slot]) for slot in step.writes]
+        wait = action.run(registers) if isinstance(action, Compute) else action.run(self, lanes)
+        for slot, old in before:
+            registers[slot] = np.where(lanes, registers[slot], old)
+        return wait
 
     def branch(self, target: int, lanes: Lanes) -> None:
         if lanes is self._active:
@@ -125,6 +166,7 @@ class Warp:
         load.
         """
         changes, (earlier_changes, earlier) = self.grid.changes, self._polls.get(self._pc, (-1, []))
+        assert isinstance(self.registers, list)  # Only a batch's are not, and it never polls.
         self._polls[self._pc] = changes, list(self.registers)
         if changes != earlier_changes or not all(map(_same, earlier, self.registers)):
             return READY
@@ -132,35 +174,28 @@ class Warp:
         return Wait(lambda: self.grid.changes != changes, lambda: "a value that nothing changes")
 
     def _run_straight(self) -> None:
-        run, registers = self.program.straight_runs[self._pc], self.registers
+        """Runs up to the next step that may branch or wait, with like steps in batches."""
+        stretch, registers = self.grid.stretches[self._pc], self.registers
         try:
-            for compute in run:
-                compute(registers)
+            for step, compute in stretch.parts:
+                if compute:
+                    compute(registers)
+                else:
+                    self.site = step.site
+                    self.perform(step)
         except Hazard:
-            self.site = self.program.steps[self._pc + run.index(compute)].site
+            self.site = step.site
             raise
         self.grid.straight_run_starts[self._pc] += 1
-        self._pc += len(run)
-        self.grid.instructions += len(run)
+        self._pc += stretch.length
+        self.grid.instructions += stretch.length
 
     def _execute(self, step: Step) -> Wait | None:
         self.grid.single_steps[self._pc] += 1
         self._pc += 1
         self.grid.instructions += 1
-        self.site, lanes, registers = step.site, self._active, self.registers
-        if step.guard:
-            enabled = step.guard(registers)
-            enabled = _lanes(enabled if lanes is ALL else enabled & lanes)
-            if enabled is _NONE:
-                return None
-            if lanes is ALL or not np.array_equal(enabled, lanes):
-                lanes = enabled
-        before = () if lanes is ALL else [(slot, registers[slot]) for slot in step.writes]
-        action = step.action
-        wait = action.run(registers) if isinstance(action, Compute) else action.run(self, lanes)
-        for slot, old in before:
-            registers[slot] = np.where(lanes, registers[slot], old)
-        return wait
+        self.site = step.site
+        return self.perform(step)
 
     def _park(self, pc: int, lanes: Lanes) -> None:
         self._parked[pc] = self._parked.get(pc, _NONE) | lanes
@@ -172,23 +207,34 @@ class Warp:
         if not action.members:
             return True
         members = action.members(self.registers, self._parked[pc])
-        return any((lanes & members).any() for at, lanes in self._parked.items() if at != pc)
+        elsewhere = [lanes for at, lanes in self._parked.items() if at != pc]
+        elsewhere += [group.lanes for group in self._stalled]
+        return any((lanes & members).any() for lanes in elsewhere)
 
-    def _choose_lanes(self) -> None:
+    def _free_groups(self) -> list[int]:
+        return [pc for pc in self._parked if not self._waits_for_other_lanes(pc)]
+
+    def _choose_lanes(self) -> Wait | None:
+        """Makes the next group of lanes active. Returns its wait, if it is one that has stalled."""
         if self._active is not _NONE:
             self._park(self._pc, self._active)
-        steps = self.program.steps
-        free = [pc for pc in self._parked if not self._waits_for_other_lanes(pc)]
+        free = self._free_groups()
+        if self._stalled and not free:
+            ready = (i for i, group in enumerate(self._stalled) if group.wait.ready())
+            self._pc, self._active, wait, self.spinning = self._stalled.pop(next(ready, 0))
+            self.site = self.program.steps[self._pc - 1].site
+            return wait
         if not free and len(self._parked) > 1:
-            sites = " and ".join(steps[pc].site for pc in self._parked)
+            sites = " and ".join(self.program.steps[pc].site for pc in self._parked)
             raise Hazard("deadlock", f"the lanes of {self.agent.name} wait apart, at {sites}")
         self._pc = min(free or self._parked)
         self._active = _lanes(self._parked.pop(self._pc))
+        return None
 
 
 def _lanes(mask: np.ndarray) -> Lanes:
-    count = np.count_nonzero(mask)
-    return ALL if count == WARP else mask if count else _NONE
+    flags = mask.tobytes()  # Searching bytes is quicker than any call of NumPy's.
+    return ALL if 0 not in flags else mask if 1 in flags else _NONE
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

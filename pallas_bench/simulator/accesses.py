@@ -129,7 +129,7 @@ def watcher(walk: Walk, index: int, pattern: Pattern) -> Action:
                     counters.bank_conflicts(at % 2**addresses.RANK_BITS, lanes, pattern.size)
                 )
                 continue
-            pattern.excess_sectors.append(counters.excess_sectors(at, pattern.size))
+            pattern.excess_sectors.append(counters.excess_sectors(at, lanes, pattern.size))
             pattern.distinct_share = len(set(at.tolist())) / len(at)
             pattern.buffer_bytes = walk.kernel.region_bytes.get(region, 0)
             pattern.in_l1 = pattern.buffer_bytes <= L1_BYTES and instruction.opcode.startswith("ld")

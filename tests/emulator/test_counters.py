@@ -35,7 +35,7 @@ def test_bank_conflicts(stride, size, conflicts):
     ("stride", "size", "excess"), [(4, 4, 0), (0, 4, 0), (16, 16, 0), (8, 4, 4), (128, 2, 30)]
 )
 def test_excess_sectors(stride, size, excess):
-    assert counters.excess_sectors(LANES * stride, size) == excess
+    assert counters.excess_sectors(LANES * stride, LANES, size) == excess
 
 
 def counted(fn, *args, seed=0):

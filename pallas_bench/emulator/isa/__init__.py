@@ -51,8 +51,8 @@ from pallas_bench.emulator.program import Program, Step
 
 MAX_LISTED = 12  # The most missing instructions that one refusal names.
 _ARITHMETIC = (moves, integers, subwords, floats, conversions, lanes, mma)
-_COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, calls, hints)
-_FROM_HOPPER = (*_COMMON, clusters, mbarriers, bulk_copies, remote_stores, registers)
+_COMMON = (*_ARITHMETIC, loads, async_copies, atomics, barriers, mbarriers, calls, hints)
+_FROM_HOPPER = (*_COMMON, clusters, bulk_copies, remote_stores, registers)
 _TCGEN05 = (tensor_memory, tcgen05_ordering, tcgen05_transfers, tcgen05_copies, tcgen05_mma)
 _WITH_TCGEN05 = (*_FROM_HOPPER, *_TCGEN05, launch_control)
 GENERATIONS = {

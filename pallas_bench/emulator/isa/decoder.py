@@ -20,6 +20,7 @@ from pallas_bench.emulator import addresses, ptx, special_registers
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Compute, Effect, Registers, Step
+from pallas_bench.emulator.source import origin_of
 
 type Reader = Callable[[Registers], np.ndarray]
 type Writer = Callable[[Registers, np.ndarray], None]
@@ -136,6 +137,7 @@ class Decoder:
         self._writes: list[int] = []
         self._reads: list[int] = []
         self._address: Reader | None = None
+        self._immediates: list[int] = []
 
     def refusal(self, part: str = "") -> Refusal:
         """Returns the error for this instruction. `part` names the unknown part of it."""
@@ -149,7 +151,18 @@ class Decoder:
             raise self.refusal(" and ".join(f"`.{name}`" for name in self._modifiers) + " in ")
         guard = self.reader(self.instruction.guard, "pred") if self.instruction.guard else None
         writes, reads = tuple(self._writes), tuple(self._reads)
-        return Step(action, guard, writes, self.instruction.site, reads, self._address)
+        form = self._form() if isinstance(action, Compute) or action.batches else None
+        return Step(action, guard, writes, self.instruction.site, reads, self._address, form)
+
+    def _form(self) -> Hashable:
+        """Returns all that a rule can have learnt of this instruction, apart from its slots."""
+        instruction, slots = self.instruction, self._reads + self._writes
+        syntax = re.sub(r"[^!{}|,]", "", ",".join([instruction.guard or "", *self.operands]))
+        types = tuple(self.file.initial[slot].dtype for slot in slots)
+        parts = [slots] if instruction.guard else [self._reads, self._writes]
+        repeats = tuple(part.index(slot) for part in parts for slot in part)
+        place = instruction.site, origin_of(instruction.site)
+        return instruction.opcode, place, syntax, types, repeats, *self._immediates
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is among the choices."""
@@ -181,6 +194,7 @@ class Decoder:
         """Returns the value of an operand that must be an integer literal."""
         if (value := _literal(operand, "b64")) is None:
             raise self.refusal(f"the operand `{operand}` of ")
+        self._immediates.append(value)
         return value
 
     def source(self, operand: str, kind: str) -> tuple[int, str]:
@@ -252,12 +266,8 @@ class Decoder:
         """Returns a reader of `[base+offset]`, as int64. With a 32-bit base, the sum wraps."""
         base, _, rest = operand.strip("[] ").partition("+")
         slot, stored = self.source(base.strip(), "b64")
-        offset = self.integer(rest.strip() or "0")
-        step = np.full(WARP, offset % 2 ** (8 * size_of(stored)), TYPES[stored])
-        if offset:
-            self._address = lambda registers: (registers[slot] + step).astype(np.int64)
-        else:
-            self._address = lambda registers: registers[slot].astype(np.int64)
+        offset, _ = self.source(rest.strip() or "0", stored)
+        self._address = lambda registers: (registers[slot] + registers[offset]).astype(np.int64)
         return self._address
 
     def lanewise(self, fn: Callable[..., np.ndarray], result: str, *kinds: str) -> Compute:
@@ -299,7 +309,9 @@ class Decoder:
         def on_views(r: Registers) -> None:
             r[d] = fn(r[a].view(a_type), r[b].view(b_type)).view(d_type)
 
-        return Compute(on_bits if all(k in UNSIGNED or k == "pred" for k in kinds) else on_views)
+        if all(kind in UNSIGNED or kind == "pred" for kind in kinds):
+            return Compute(on_bits, cheap=isinstance(fn, np.ufunc))
+        return Compute(on_views)
 
     def _register(self, name: str) -> tuple[int, str] | None:
         for scope in self.instruction.scope.outwards():

@@ -1,14 +1,18 @@
 """`cp.async`: copies from global to shared memory that each thread starts, and later waits for."""
 
+import collections
+import functools
+
 import numpy as np
 
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.common import spaces
 from pallas_bench.emulator.isa.decoder import Decoder, Rules
+from pallas_bench.emulator.isa.sm90 import mbarriers
 from pallas_bench.emulator.launch import WARP
-from pallas_bench.emulator.ordering import ORDERED
+from pallas_bench.emulator.ordering import ORDERED, Access
 from pallas_bench.emulator.program import Effect, Lanes
-from pallas_bench.emulator.warp import Warp
+from pallas_bench.emulator.warp import ALL, Warp
 
 RULES = Rules()
 
@@ -40,34 +44,71 @@ def _copy(op: Decoder) -> Effect:
     spaces.note_width(op, "shared", size)
     read_target, read_source = op.address(target), op.address(source)
     ignores = bool(rest) and op.source(rest[0], "u32")[1] == "pred"
-    read_extra = op.reader(rest[0] if rest else count, "pred" if ignores else "u32")
+    read_extra = op.reader(rest[0], "pred" if ignores else "u32") if rest else None
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        registers, data = warp.registers, np.zeros((WARP, size), np.uint8)
-        wanted = np.where(read_extra(registers), 0, size) if ignores else read_extra(registers)
-        if wanted[lanes].max() > size:
-            raise Hazard("out of bounds", f"a `cp.async` of {size} bytes is told to read more")
+        registers, sources = warp.registers, read_source(warp.registers)
+        data = np.zeros((len(sources), size), np.uint8)
         # Its global reads are taken to be over at once, as an ordinary load's are.
-        reading, addresses = warp.access(), read_source(registers)
-        if (whole := lanes & (wanted == size)).any():
-            sources = spaces.resolve(warp, "global", addresses, whole)
-            for memory, offsets, group in sources:
-                data[group] = memory.load(offsets, size, reading)
-            spaces.count(warp, sources, size)
-        for lane in np.flatnonzero(lanes & ~whole & (wanted > 0)).tolist():
-            memory, base = spaces.memory_at(warp, "global", int(addresses[lane]))
-            if (start := int(addresses[lane]) - base) % size:
-                raise Hazard("out of bounds", f"it reads {memory.place(start)}, misaligned")
-            part = np.arange(wanted[lane], dtype=np.int64)
-            data[lane, part] = memory.load(start + part, 1, reading)[:, 0]
-            warp.count("global_bytes", len(part))
-        writing = warp.parts[_Copies].agent.begin(warp.site, warp.clock, asynchronous=False)
-        targets = spaces.resolve(warp, "shared", read_target(registers), lanes)
-        for memory, offsets, group in targets:
-            memory.store(offsets, data[group], writing)
-        spaces.count(warp, targets, size)
+        reading = warp.access()
+        if read_extra:
+            wanted = np.where(read_extra(registers), 0, size) if ignores else read_extra(registers)
+            _read_parts(warp, sources, wanted if lanes is ALL else wanted * lanes, data, reading)
+        else:
+            _read_whole(warp, sources, lanes, data, reading)
+        targets = read_target(registers)
+        if len(targets) == WARP or _all_different(targets.tobytes()):
+            _write(warp, targets, lanes, data)
+            return
+        # Copies are not ordered, so two of a batch race if they have a target in common.
+        for start in range(0, len(targets), WARP):
+            one = slice(start, start + WARP)
+            if (active := ALL if lanes is ALL else lanes[one]).any():
+                _write(warp, targets[one], active, data[one])
 
-    return Effect(run)
+    return Effect(run, batches="memory")
+
+
+def _read_whole(
+    warp: Warp, addresses: np.ndarray, lanes: Lanes, data: np.ndarray, access: Access
+) -> None:
+    """Fills these lanes' rows of `data` from global memory."""
+    sources = spaces.resolve(warp, "global", addresses, lanes)
+    for memory, offsets, group in sources:
+        data[group] = memory.load(offsets, data.shape[1], access)
+    spaces.count(warp, sources, data.shape[1])
+
+
+def _read_parts(
+    warp: Warp, addresses: np.ndarray, wanted: np.ndarray, data: np.ndarray, access: Access
+) -> None:
+    """Fills the first `wanted` bytes of each lane's row of `data` from global memory."""
+    size = data.shape[1]
+    if wanted.max() > size:
+        raise Hazard("out of bounds", f"a `cp.async` of {size} bytes is told to read more")
+    if (whole := wanted == size).any():
+        _read_whole(warp, addresses, whole, data, access)
+    for lane in np.flatnonzero(wanted % size).tolist():
+        memory, base = spaces.memory_at(warp, "global", int(addresses[lane]))
+        if (start := int(addresses[lane]) - base) % size:
+            raise Hazard("out of bounds", f"it reads {memory.place(start)}, misaligned")
+        part = np.arange(wanted[lane], dtype=np.int64)
+        data[lane, part] = memory.load(start + part, 1, access)[:, 0]
+        warp.count("global_bytes", len(part))
+
+
+def _write(warp: Warp, addresses: np.ndarray, lanes: Lanes, data: np.ndarray) -> None:
+    access = warp.parts[_Copies].agent.begin(warp.site, warp.clock, asynchronous=False)
+    targets = spaces.resolve(warp, "shared", addresses, lanes)
+    for memory, offsets, group in targets:
+        memory.store(offsets, data[group], access)
+    spaces.count(warp, targets, data.shape[1])
+
+
+@functools.lru_cache(maxsize=2**12)  # Loops return to the same addresses.
+def _all_different(addresses: bytes) -> bool:
+    values = np.frombuffer(addresses, np.int64)
+    return len(np.unique(values)) == len(values)
 
 
 @RULES.of("cp.async.commit_group")
@@ -102,5 +143,28 @@ def _wait(op: Decoder) -> Effect:
         if len(copies.groups) > pending:
             known = warp.clock.local[ORDERED]
             known[copies.agent.index] = max(known[copies.agent.index], copies.groups[-1 - pending])
+
+    return Effect(run)
+
+
+@RULES.of("cp.async.mbarrier.arrive")
+def _arrive_when_done(op: Decoder) -> Effect:
+    """Arrives on an mbarrier for each active lane, once the copies issued so far are complete.
+
+    Without `.noinc` it first adds as many pending arrivals. A wait on that phase is ordered after
+    the copies, but not after the warp's other accesses.
+
+    ISA: 9.7.13.15.15 "cp.async.mbarrier.arrive".
+    """
+    increments, address = not op.take("noinc"), mbarriers.shared_address(op, op.operands[0])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        agent, done = warp.parts[_Copies].agent, warp.cluster.new_clock()
+        done.local[ORDERED, agent.index] = agent.epoch
+        for at, threads in collections.Counter(address(warp.registers)[lanes].tolist()).items():
+            barrier = mbarriers.find(warp, at)
+            barrier.pending += threads if increments else 0
+            arrive = functools.partial(barrier.arrive, threads, done, warp.site)
+            warp.cluster.in_flight.append(arrive)
 
     return Effect(run)

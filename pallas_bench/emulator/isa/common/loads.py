@@ -6,7 +6,7 @@ from pallas_bench.emulator.isa.common import atomics, spaces
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, bits_type, elements, size_of
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Effect, Lanes, Wait
-from pallas_bench.emulator.warp import ALL, LANE, Warp
+from pallas_bench.emulator.warp import Warp
 
 RULES = Rules()
 _CACHE_HINTS = r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::\w+"
@@ -23,11 +23,13 @@ def _shape(op: Decoder) -> tuple[str, str, int]:
     return space, kind, size
 
 
-def gather(warp: Warp, targets: list[spaces.Target], size: int, atomic: bool = False) -> np.ndarray:
-    """Loads `size` bytes for each lane, and returns them as a (32, size) array."""
-    access, data = warp.access(), np.zeros((WARP, size), np.uint8)
-    for memory, offsets, lanes in targets:
-        data[lanes] = memory.load(offsets, size, access, atomic)
+def _gather(
+    warp: Warp, targets: list[spaces.Target], lanes: int, size: int, atomic: bool = False
+) -> np.ndarray:
+    """Loads `size` bytes for each active lane, and returns a (lanes, size) array."""
+    access, data = warp.access(), np.zeros((lanes, size), np.uint8)
+    for memory, offsets, group in targets:
+        data[group] = memory.load(offsets, size, access, atomic)
     spaces.count(warp, targets, size)
     return data
 
@@ -35,7 +37,7 @@ def gather(warp: Warp, targets: list[spaces.Target], size: int, atomic: bool = F
 def scatter(
     warp: Warp, targets: list[spaces.Target], data: np.ndarray, atomic: bool = False
 ) -> None:
-    """Stores each active lane's row of `data`, which is a (32, size) array of bytes."""
+    """Stores each active lane's row of `data`, which is a (lanes, size) array of bytes."""
     access = warp.access()
     for memory, offsets, lanes in targets:
         memory.store(offsets, data[lanes], access, atomic)
@@ -55,8 +57,8 @@ def _load(op: Decoder) -> Effect:
     address, raw = op.address(op.operands[1]), TYPES[bits_type(kind)]
 
     def run(warp: Warp, lanes: Lanes) -> Wait | None:
-        targets = spaces.resolve(warp, space, address(warp.registers), lanes)
-        columns = gather(warp, targets, size, atomic=bool(order)).view(raw).T.copy()
+        targets = spaces.resolve(warp, space, at := address(warp.registers), lanes)
+        columns = _gather(warp, targets, len(at), size, atomic=bool(order)).view(raw).T.copy()
         for write, column in zip(writers, columns, strict=True):
             write(warp.registers, column)
         if not order:
@@ -64,7 +66,7 @@ def _load(op: Decoder) -> Effect:
         atomics.acquire(warp, targets, order)
         return warp.poll()
 
-    return Effect(run)
+    return Effect(run, batches=None if order else "memory")
 
 
 @RULES.of("st")
@@ -85,19 +87,19 @@ def _store(op: Decoder) -> Effect:
         if order:
             atomics.release(warp, targets, order)
 
-    return Effect(run)
+    return Effect(run, batches=None if order else "memory")
 
 
-def _matrices(op: Decoder) -> tuple[str, int, bool, Lanes]:
-    """Returns the space, the count of matrices, whether they are transposed, and the address lanes.
-
-    Lanes 8i to 8i + 7 give the addresses of the 16-byte rows of matrix i.
-    """
+def _matrices(op: Decoder) -> tuple[str, int, bool]:
+    """Returns the state space, the count of matrices, and whether they are transposed."""
     op.need("m8n8")
     op.need("b16")
-    count = int(op.need("x1", "x2", "x4")[1])
-    addressing = ALL if count == 4 else 8 * count > LANE
-    return spaces.take_space(op), count, bool(op.take("trans")), addressing
+    return spaces.take_space(op), int(op.need("x1", "x2", "x4")[1]), bool(op.take("trans"))
+
+
+def _addressing(lanes: Lanes, width: int, count: int) -> Lanes:
+    """Returns the lanes that give addresses. Lanes 8i to 8i + 7 give the rows of matrix i."""
+    return lanes if count == 4 else np.resize(lanes, width) & (np.arange(width) % WARP < 8 * count)
 
 
 @RULES.of("ldmatrix.sync.aligned")
@@ -106,18 +108,19 @@ def _load_matrices(op: Decoder) -> Effect:
 
     ISA: 9.7.14.5.15 "ldmatrix".
     """
-    space, count, transposed, addressing = _matrices(op)
+    space, count, transposed = _matrices(op)
     writers = [op.writer(name, "b32") for name in elements(op.operands[0])]
     address = op.address(op.operands[1])
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        rows = gather(warp, spaces.resolve(warp, space, address(warp.registers), addressing), 16)
-        matrices = rows.view(np.uint16).reshape(4, 8, 8)[:count]
-        words = (matrices.mT if transposed else matrices).reshape(count, 2 * WARP)
-        for write, matrix in zip(writers, words, strict=True):
+        at = address(warp.registers)
+        targets = spaces.resolve(warp, space, at, _addressing(lanes, len(at), count))
+        matrices = _gather(warp, targets, len(at), 16).view(np.uint16).reshape(-1, 4, 8, 8)
+        matrices = (matrices.mT if transposed else matrices).swapaxes(0, 1).reshape(4, -1)
+        for write, matrix in zip(writers, matrices[:count], strict=True):
             write(warp.registers, matrix)
 
-    return Effect(run, converged=True)
+    return Effect(run, converged=True, batches="memory")
 
 
 @RULES.of("stmatrix.sync.aligned")
@@ -126,17 +129,19 @@ def _store_matrices(op: Decoder) -> Effect:
 
     ISA: 9.7.14.5.16 "stmatrix".
     """
-    space, count, transposed, addressing = _matrices(op)
+    space, count, transposed = _matrices(op)
     address = op.address(op.operands[0])
     readers = [op.reader(name, "b32") for name in elements(op.operands[1])]
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        words = np.array([read(warp.registers) for read in readers])
-        matrices = words.view(np.uint16).reshape(count, 8, 8)
+        at = address(warp.registers)
+        words = np.zeros((4, len(at)), np.uint32)
+        words[:count] = [read(warp.registers) for read in readers]
+        matrices = words.view(np.uint16).reshape(4, -1, 8, 8).swapaxes(0, 1)
         rows = (matrices.mT if transposed else matrices).ravel().view(np.uint8).reshape(-1, 16)
-        scatter(warp, spaces.resolve(warp, space, address(warp.registers), addressing), rows)
+        scatter(warp, spaces.resolve(warp, space, at, _addressing(lanes, len(at), count)), rows)
 
-    return Effect(run, converged=True)
+    return Effect(run, converged=True, batches="memory")
 
 
 @RULES.of("movmatrix.sync.aligned.m8n8.trans.b16")

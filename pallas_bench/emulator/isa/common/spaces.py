@@ -10,10 +10,11 @@ import numpy as np
 from pallas_bench.emulator import addresses, counters
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.decoder import Decoder
+from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.memory import Memory
 from pallas_bench.emulator.program import Lanes
 from pallas_bench.emulator.shared_memory import SharedMemory
-from pallas_bench.emulator.warp import ALL, LANE, Warp
+from pallas_bench.emulator.warp import ALL, Warp
 
 SHARED = ("shared", "shared::cta", "shared::cluster")
 _OTHERS = ("global", "local", "const", "param", "param::entry")
@@ -42,11 +43,13 @@ def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[T
     if space in SHARED:
         address = address + addresses.SHARED_WINDOW
     chosen = slice(None) if lanes is ALL else np.flatnonzero(lanes)
-    keys = (address[chosen] >> addresses.RANK_BITS).tolist()
-    if len(distinct := set(keys)) == 1:
-        groups = [(keys[0], chosen)]
+    active = address[chosen]
+    lowest = int(active.min()) >> addresses.RANK_BITS
+    if lowest == int(active.max()) >> addresses.RANK_BITS:
+        groups = [(lowest, chosen)]
     else:
-        groups = [(key, LANE[chosen][np.equal(keys, key)]) for key in sorted(distinct)]
+        keys, numbers = active >> addresses.RANK_BITS, np.arange(len(address))[chosen]
+        groups = [(key, numbers[keys == key]) for key in np.unique(keys).tolist()]
     targets = []
     for key, group in groups:
         memory, base = memory_at(warp, space, key << addresses.RANK_BITS)
@@ -55,7 +58,7 @@ def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[T
             size = warp.grid.local_bytes
             if offsets.min() < 0 or offsets.max() >= size:
                 raise Hazard("out of bounds", f"it goes outside {size} bytes of local memory")
-            offsets += LANE[group] * size
+            offsets += _numbers(group, len(offsets)) % WARP * size
         targets.append(Target(memory, offsets, group))
     return targets
 
@@ -63,11 +66,16 @@ def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[T
 def count(warp: Warp, targets: list[Target], size: int) -> None:
     """Adds one access of `size` bytes a lane to the launch's counters."""
     for memory, offsets, lanes in targets:
+        numbers = _numbers(lanes, len(offsets))
         if isinstance(memory, SharedMemory):
-            warp.count("bank_conflicts", counters.bank_conflicts(offsets, LANE[lanes], size))
+            warp.count("bank_conflicts", counters.bank_conflicts(offsets, numbers, size))
         elif memory in warp.grid.buffers:
             warp.count("global_bytes", size * len(offsets))
-            warp.count("excess_sectors", counters.excess_sectors(offsets, size))
+            warp.count("excess_sectors", counters.excess_sectors(offsets, numbers, size))
+
+
+def _numbers(lanes: np.ndarray | slice, count: int) -> np.ndarray:
+    return np.arange(count) if isinstance(lanes, slice) else lanes
 
 
 def memory_at(warp: Warp, space: str, address: int) -> tuple[Memory, int]:

@@ -43,4 +43,4 @@ def refreshing(op: Decoder, action: Compute | Effect) -> Compute | Effect:
         action.run(warp.registers)
         return None
 
-    return action._replace(run=run) if isinstance(action, Effect) else Effect(run)
+    return action._replace(run=run, batches=None) if isinstance(action, Effect) else Effect(run)

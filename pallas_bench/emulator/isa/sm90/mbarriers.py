@@ -101,7 +101,7 @@ def find(warp: Warp, address: int) -> MBarrier:
     return barrier
 
 
-def _shared_address(op: Decoder, operand: str) -> Reader:
+def shared_address(op: Decoder, operand: str) -> Reader:
     op.need("b64")
     address = op.address(operand)
     if op.take(*spaces.SHARED):
@@ -128,7 +128,7 @@ def _init(op: Decoder) -> Effect:
 
     ISA: 9.7.13.15.9 "mbarrier.init".
     """
-    address, count = _shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
+    address, count = shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for at, expected, _ in _requests(warp, lanes, address, count):
@@ -150,7 +150,7 @@ def _invalidate(op: Decoder) -> Effect:
 
     ISA: 9.7.13.15.10 "mbarrier.inval".
     """
-    address = _shared_address(op, op.operands[0])
+    address = shared_address(op, op.operands[0])
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for at in set(address(warp.registers)[lanes].tolist()):
@@ -171,7 +171,7 @@ def _arrive(op: Decoder) -> Effect:
     with_bytes = op.take("expect_tx")
     op.skip("noComplete")
     state, at, *rest = op.operands
-    write, address = op.writer(state, "b64"), _shared_address(op, at)
+    write, address = op.writer(state, "b64"), shared_address(op, at)
     value = op.reader(rest[0] if rest else "1", "u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -198,7 +198,7 @@ def _count_bytes(op: Decoder) -> Effect:
     """
     atomics.take_order(op, "relaxed")
     change = MBarrier.expect if "expect_tx" in op.instruction.opcode else MBarrier.complete
-    address, size = _shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
+    address, size = shared_address(op, op.operands[0]), op.reader(op.operands[1], "u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for at, amount, threads in _requests(warp, lanes, address, size):
@@ -218,7 +218,7 @@ def _wait(op: Decoder) -> Effect:
     """
     relaxed = atomics.take_order(op, "acquire", "relaxed") == "relaxed"
     blocking = "try_wait" in op.instruction.opcode
-    write, address = op.writer(op.operands[0], "pred"), _shared_address(op, op.operands[1])
+    write, address = op.writer(op.operands[0], "pred"), shared_address(op, op.operands[1])
     phase = op.reader(op.operands[2], "u32" if op.take("parity") else "b64")
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
