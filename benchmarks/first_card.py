@@ -38,6 +38,7 @@ STEPS = {
         Job("worst", 0, runs.name_the_worst),
     ],
     "2": [
+        Job("instructions", 2, on_card_tests.instructions),
         Job("tests", 11, on_card_tests.run),
         Job("memcheck", 4, sample_checks.sanitizer("memcheck")),
         Job("emulator", 3, sample_checks.emulator_against_card),

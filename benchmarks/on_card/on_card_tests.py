@@ -1,4 +1,4 @@
-"""The job that runs `pytest -m gpu`, so that a hang or a crash costs only its own test."""
+"""The jobs that run `pytest -m gpu`, so that a hang or a crash costs only its own test."""
 
 import collections
 import concurrent.futures
@@ -11,11 +11,17 @@ from on_card import processes
 from on_card.steps import UNPOOLED, JobContext, Result
 
 TEST_SECONDS = 120  # Some tests run a whole suite.
-ON_CARD = ["-m", "gpu", "tests/gpu"]
+INSTRUCTIONS = "tests/gpu/test_instructions_on_card.py"
+ON_CARD = ["-m", "gpu", "tests/gpu", f"--ignore={INSTRUCTIONS}"]
 REHEARSED = ["tests/harness/suites/test_shape_lists.py"]
 # Whatever plugins the machine has would slow each restart.
 VARIABLES = UNPOOLED | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 BAD = ("failed", "crashed")
+
+
+def instructions(context: JobContext) -> Result:
+    """Has the card check the emulator's rules for single instructions."""
+    return run(context, ["-m", "gpu", INSTRUCTIONS, *(["--emulate=1"] * context.rehearsal)])
 
 
 def run(

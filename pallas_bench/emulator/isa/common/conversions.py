@@ -30,6 +30,9 @@ def _cvt(op: Decoder) -> Compute:
 
     ISA: 9.7.9.21 "cvt", 5.2.3 "Alternate Floating-Point Data Formats".
     """
+    if op.instruction.opcode.endswith(".bf16x2.s2f6x2"):
+        op.need("s2f6x2")
+        return _from_fixed_point(op, op.need("bf16x2"))
     result, source = op.need(*TYPES, *MICROSCALING), op.need(*TYPES, *MICROSCALING)
     if result in INTEGERS:
         convert = _to_integer(op, TYPES[result], source)
@@ -136,6 +139,23 @@ def _unpacked(pairs: np.ndarray, dtype: np.dtype) -> np.ndarray:
     bits = ml_dtypes.finfo(dtype).bits
     codes = np.array([pairs, pairs >> 4]).T.ravel() if bits == 4 else pairs.view(np.uint8)
     return (codes & (2**bits - 1)).view(dtype)
+
+
+def _from_fixed_point(op: Decoder, result: str) -> Compute:
+    """Converts two signed bytes with 6 bits of fraction, and multiplies each by a ue8m0 scale.
+
+    ISA: 5.2.4 "Fixed-point Data format".
+    """
+    convert = _to_float(op, TYPES[result], "f64")
+    scaled = op.take("scaled::n2::ue8m0")
+
+    def run(pairs: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+        values = pairs.view(np.int8) / 64
+        if scales is not None:
+            values *= scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
+        return convert(values)
+
+    return op.lanewise(run, result, *["b16"] * (2 if scaled else 1))
 
 
 @RULES.of("cvt.pack.sat")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,20 @@ _ARITHMETIC: dict[str, tuple[int, Callable[..., np.ndarray]]] = {
 }
 _ROUNDED_BY_NUMPY = ("add", "sub", "mul", "div", "rcp", "sqrt")
 
+# The two terms of each instruction that ends in a sum. Both are exact in float64.
+_TERMS: dict[str, Callable[..., tuple[np.ndarray, np.ndarray]]] = {
+    "add": lambda a, b: (a, b),
+    "sub": lambda a, b: (a, -b),
+    **dict.fromkeys(("fma", "mad"), lambda a, b, c: (a * b, c)),
+}
+
+
+def _sum(
+    terms: Callable[..., Any], dtype: np.dtype, mode: str, *operands: np.ndarray
+) -> np.ndarray:
+    a, b = terms(*operands)
+    return rounding.sum_to_odd(a, b, dtype, mode)
+
 
 def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, *sources: str) -> Compute:
     """Applies `.ftz` and `.sat` to `fn`, and builds the instruction."""
@@ -70,6 +85,8 @@ def _arithmetic(op: Decoder) -> Compute | None:
     if mode == "rn" and op.mnemonic in _ROUNDED_BY_NUMPY and not mixed:
         return _finish(op, exact, kind, *sources)
     wide = np.longdouble if kind == "f64" else np.float64
+    if op.mnemonic in _TERMS and kind != "f64":
+        exact = functools.partial(_sum, _TERMS[op.mnemonic], dtype, mode)
 
     def round_once(*operands: np.ndarray) -> np.ndarray:
         return rounding.rounded(exact(*[x.astype(wide) for x in operands]), dtype, mode)
@@ -99,7 +116,7 @@ def _extreme(op: Decoder) -> Compute | None:
     if not (kind := op.take(*KINDS)):
         return None
     keeping, ignoring = (np.minimum, np.fmin) if op.mnemonic == "min" else (np.maximum, np.fmax)
-    pick = keeping if op.take("NaN") else ignoring
+    pick = rounding.ordering_zeros(keeping if op.take("NaN") else ignoring, op.mnemonic == "min")
     if len(op.operands) == 3:
         return _finish(op, pick, kind, kind, kind)
     return _finish(op, lambda *operands: functools.reduce(pick, operands), kind, *[kind] * 3)

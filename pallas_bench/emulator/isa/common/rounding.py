@@ -47,6 +47,35 @@ def to_odd(exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return (truncated.view(f"u{dtype.itemsize}") | (truncated != exact)).view(dtype)
 
 
+def sum_to_odd(a: np.ndarray, b: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
+    """Adds float64s so that the sum rounds to the narrower `dtype` as the exact sum would."""
+    total = a + b
+    bits = total.view(np.uint64)
+    # Rounding to nearest can go wrong only if the sum has become a tie, which is rare.
+    if mode == "rn" and dtype == np.float32 and not np.count_nonzero(bits << 35 == 1 << 63):
+        return total
+    if mode == "rm":  # Opposite values then cancel to -0.
+        total = np.where(total == 0, -(-a - b), total)
+    from_b = total - a
+    error = (a - (total - from_b)) + (b - from_b)
+    if not np.count_nonzero(error):
+        return total
+    inexact_and_even = (np.abs(error) > 0) & (bits & 1 == 0)
+    return np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def ordering_zeros(pick: np.ufunc, least: bool) -> Callable[..., np.ndarray]:
+    """Makes a minimum or a maximum take -0 as less than +0, which NumPy leaves to the CPU."""
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        result = pick(a, b)
+        if np.count_nonzero(result) == result.size:
+            return result
+        return np.where(a == b, np.where(np.signbit(a) == least, a, b), result)
+
+    return run
+
+
 def flushing(fn: Callable[..., np.ndarray], dtype: np.dtype) -> Callable[..., np.ndarray]:
     """Applies `.ftz` to `fn`: subnormal operands and results become zeros of the same sign."""
     smallest = ml_dtypes.finfo(dtype).smallest_normal
