@@ -277,6 +277,8 @@ def deliver(
     `signals` maps each such block's base address to the address of the mbarrier that counts the
     bytes. A wait on that mbarrier will also cover `read`, the access that fetched the data.
     """
+    if not data.size:
+        return  # The barrier counts no bytes for it, so no wait could cover its landing.
     cluster = warp.cluster
     access = cluster.parts[_Loads].agent.begin(warp.site, warp.clock, asynchronous=True)
     for base, signal in signals.items():
