@@ -10,6 +10,7 @@ import numpy as np
 from pallas_bench.emulator import addresses, special_registers
 from pallas_bench.emulator.hazards import Hazard, NotEmulated
 from pallas_bench.emulator.launch import Dim3
+from pallas_bench.emulator.memory import Memory
 from pallas_bench.emulator.ordering import Agent, Clock
 from pallas_bench.emulator.shared_memory import SharedMemory
 from pallas_bench.emulator.warp import Parts, Warp
@@ -78,6 +79,7 @@ class Cluster:
         self.grid, self.number = grid, number
         self.agents: list[Agent] = []
         self.in_flight: list[Callable[[], None]] = []  # Calling one lands its copy.
+        self.polled: dict[Warp, tuple[Memory, np.ndarray]] = {}  # Each warp's last atomic read.
         self.parts = Parts(self)
         mbarriers = grid.program.mbarriers and max(grid.program.mbarriers, MIN_MBARRIERS)
         size = math.prod(launch.cluster)
@@ -91,9 +93,8 @@ class Cluster:
     def new_agent(self, name: str) -> Agent:
         if len(self.agents) == self._most_agents:
             raise NotEmulated(f"the emulator takes {MIN_MBARRIERS} mbarriers made in a loop")
-        agent = Agent(name, self.number, len(self.agents), len(self.grid.agents))
+        agent = Agent(name, self.number, len(self.agents), next(self.grid.serials))
         self.agents.append(agent)
-        self.grid.agents.append(agent)
         return agent
 
     def new_clock(self) -> Clock:
@@ -108,21 +109,17 @@ class Cluster:
             )
         return self.blocks[rank], offset
 
-    def run(self) -> bool:
-        """Runs until the cluster ends, nothing can move, or the launch is over its limit of work.
-
-        Returns whether any warp ran or any copy landed.
-        """
+    def run(self) -> None:
+        """Runs until the cluster ends, nothing can move, or the launch is over its work limit."""
         copy_probability = (0, 1, 0.1)[self.grid.seed % 3]
         reshuffle_probability = (0, 0.5)[self.grid.seed % 2]
-        moved = False
         while not self.grid.over_limit:
-            warp = next((warp for warp in self.warps if warp.wait and warp.wait.ready()), None)
+            warp = self._first_ready()
             if self.in_flight and (not warp or self._random.random() < copy_probability):
                 self.in_flight.pop(self._random.randrange(len(self.in_flight)))()
             elif not warp:
                 if not any(warp.run_other_lanes() for warp in self.warps):
-                    return moved
+                    return
             else:
                 warp.take_turn()
                 if not warp.wait:
@@ -131,8 +128,27 @@ class Cluster:
                 elif self._random.random() < reshuffle_probability:
                     self.warps.remove(warp)
                     self.warps.insert(self._random.randint(0, len(self.warps)), warp)
-            moved = True
-        return moved
+
+    def can_move(self) -> bool:
+        """Returns whether a cluster that had to stop has a warp that can go on now."""
+        return self._first_ready() is not None
+
+    def close(self) -> None:
+        """Frees a finished cluster's memory now, by breaking its cycles of references.
+
+        Python's collector would come late, since it counts objects and not the bytes of arrays.
+        """
+        for block in self.blocks:
+            for warp in block.warps:
+                del warp.parts
+            del block.parts, block.warps, block.exit_checks
+        del self.parts, self.blocks, self.polled
+
+    def _first_ready(self) -> Warp | None:
+        for warp in self.warps:
+            if warp.wait and warp.wait.ready():
+                return warp
+        return None
 
     def deadlock(self) -> Hazard:
         """Returns the report that lists what each warp is waiting for."""

@@ -1,7 +1,7 @@
 """A kernel's writable buffer in global memory, with the accesses that each element has seen."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,65 +25,92 @@ class GlobalBuffer(Memory):
         name: str,
         data: np.ndarray,
         itemsize: int,
-        agents: Sequence[Agent],
         waivers: Waivers,
         uninitialised: Uninitialised | None,
+        woken: set[int],
     ) -> None:
-        """`agents` are those of the whole launch. `uninitialised` is None if `data` is an input."""
+        """`uninitialised` is None if `data` is an input.
+
+        A cluster's number is added to `woken` when an element that it watches is written.
+        """
         super().__init__(name, data)
-        self._itemsize, self._agents, self._waivers = itemsize, agents, waivers
-        self._uninitialised = uninitialised
-        self._stamps: dict[str, np.ndarray] = {}  # By verb; made when first needed.
+        self._itemsize, self._waivers, self._uninitialised = itemsize, waivers, uninitialised
+        self._writes = np.zeros(data.size // itemsize, np.int64)
+        # The first and the last of the "reads" and of the "updates"; made when first needed.
+        self._visits: dict[str, np.ndarray] = {}
+        self._agents: dict[int, Agent] = {}  # Those that have used this buffer, by serial number.
+        self._watchers: dict[int, set[int]] = {}  # Clusters, by element.
+        self._woken = woken
 
     @property
     def written(self) -> np.ndarray:
         """A mask of the elements that have been stored to."""
-        if "writes" not in self._stamps:
-            return np.zeros(self.data.size // self._itemsize, bool)
-        return self._stamps["writes"][0] != 0
+        return self._writes != 0
 
     def written_by_cluster(self) -> dict[int, int]:
         """Returns how many elements each cluster was the last to write."""
-        stamps = self._table("writes", rows=1)[0]
-        serials, counts = np.unique(stamps[stamps != 0] >> _EPOCH_BITS, return_counts=True)
+        serials, counts = np.unique(self._writes[self.written] >> _EPOCH_BITS, return_counts=True)
         totals: dict[int, int] = collections.Counter()
         for serial, count in zip(serials.tolist(), counts.tolist(), strict=True):
             totals[self._agents[serial].cluster] += count
         return totals
 
+    def watch(self, offsets: np.ndarray, cluster: int) -> None:
+        """Wakes a cluster at the next write to any of these offsets."""
+        for element in set((offsets // self._itemsize).tolist()):
+            self._watchers.setdefault(element, set()).add(cluster)
+
     def note_read(self, index: np.ndarray, size: int, access: Access, atomic: bool) -> None:
         where = granules(index, size, self._itemsize)
-        self._check(where, access, "reads", "writes")
-        if self._uninitialised and not (stamps := self._table("writes", rows=1)[0][where]).all():
-            self._uninitialised.note(access, self.place(where[stamps.argmin()] * self._itemsize))
+        writes = self._writes.take(where)
+        written = np.count_nonzero(writes)
+        if written:
+            self._check(where, access, "reads", "writes", writes)
+        if self._uninitialised and written < writes.size:
+            self._uninitialised.note(access, self.place(where[writes.argmin()] * self._itemsize))
         if not atomic:
-            self._check(where, access, "reads", "updates")
-            self._add(where, access, "reads")
+            self._check_visits(where, access, "reads", "updates")
+            self._add_visit(where, access, "reads")
 
     def note_write(
         self, index: np.ndarray, values: np.ndarray, access: Access, atomic: bool
     ) -> None:
         where = granules(index, values.shape[1], self._itemsize)
-        self._check(where, access, "writes", "reads")
-        self._check(
-            where, access, "writes", "writes", lambda: self.changed(index, values, self._itemsize)
-        )
+        if self._watchers:
+            for element in self._watchers.keys() & where.tolist():
+                self._woken.update(self._watchers.pop(element))
+        self._check_visits(where, access, "writes", "reads")
+        if np.count_nonzero(writes := self._writes.take(where)):
+
+            def changed() -> np.ndarray:
+                return self.changed(index, values, self._itemsize)
+
+            self._check(where, access, "writes", "writes", writes, changed)
         if atomic:
-            self._add(where, access, "updates")
+            self._add_visit(where, access, "updates")
             return
-        self._check(where, access, "writes", "updates")
-        for stamps in self._stamps.values():  # This write is ordered after them all.
-            stamps[:, where] = 0
-        self._table("writes", rows=1)[0][where] = _stamp(access)
+        self._check_visits(where, access, "writes", "updates")
+        for first, last in self._visits.values():  # This write is ordered after them all.
+            first[where] = last[where] = 0
+        self._writes[where] = self._stamp(access)
 
-    def _table(self, verb: str, rows: int) -> np.ndarray:
-        if verb not in self._stamps:
-            self._stamps[verb] = np.zeros((rows, self.data.size // self._itemsize), np.int64)
-        return self._stamps[verb]
+    def _stamp(self, access: Access) -> int:
+        agent = access.agent
+        self._agents[agent.serial] = agent
+        return (agent.serial << _EPOCH_BITS) | access.epoch
 
-    def _add(self, where: np.ndarray, access: Access, verb: str) -> None:
-        first, last = self._table(verb, rows=2)
-        first[where[first[where] == 0]] = last[where] = _stamp(access)
+    def _add_visit(self, where: np.ndarray, access: Access, verb: str) -> None:
+        if verb not in self._visits:
+            self._visits[verb] = np.zeros((2, self._writes.size), np.int64)
+        first, last = self._visits[verb]
+        first[where[first.take(where) == 0]] = last[where] = self._stamp(access)
+
+    def _check_visits(
+        self, where: np.ndarray, access: Access, verb: str, earlier_verb: str
+    ) -> None:
+        if earlier_verb in self._visits:
+            stamps = self._visits[earlier_verb].take(where, axis=1)
+            self._check(where, access, verb, earlier_verb, stamps)
 
     def _check(
         self,
@@ -91,24 +118,23 @@ class GlobalBuffer(Memory):
         access: Access,
         verb: str,
         earlier_verb: str,
+        stamps: np.ndarray,
         changed: Callable[[], np.ndarray] | None = None,
     ) -> None:
-        """Reports the earlier accesses of one kind that `access` is not ordered after."""
-        if earlier_verb not in self._stamps:
-            return
-        stamps = self._stamps[earlier_verb].take(where, axis=1)
-        if not np.count_nonzero(stamps):
-            return
-        if changed:
-            stamps = stamps * changed()
-        row = GLOBAL_FENCED if access.asynchronous else ORDERED
-        for stamp in np.unique(stamps[stamps != 0]).tolist():
+        """Reports the accesses among `stamps`, taken at `where`, that `access` does not follow.
+
+        If `changed` is given, only the elements that it selects count.
+        """
+        row, found = GLOBAL_FENCED if access.asynchronous else ORDERED, []
+        # Neighbours mostly hold one stamp, so a set of each run's first is quicker than sorting.
+        flat = stamps.ravel()
+        for stamp in sorted({flat.item(0), *flat[1:][flat[1:] != flat[:-1]].tolist()} - {0}):
             serial, epoch = divmod(stamp, 1 << _EPOCH_BITS)
-            if not access.clock.covers(self._agents[serial], epoch, row):
-                offset = where[(stamps == stamp).any(axis=0)][0] * self._itemsize
+            if access.clock.covers(self._agents[serial], epoch, row):
+                continue
+            touched = np.atleast_2d(stamps == stamp).any(axis=0)
+            if (elements := where[touched & changed() if changed else touched]).size:
                 earlier = Earlier(self._agents[serial], epoch, earlier_verb)
-                reports.conflicts(self, access, verb, [(offset, earlier)], self._waivers)
-
-
-def _stamp(access: Access) -> int:
-    return (access.agent.serial << _EPOCH_BITS) | access.epoch
+                found.append((int(elements[0]) * self._itemsize, earlier))
+        if found:
+            reports.conflicts(self, access, verb, found, self._waivers)

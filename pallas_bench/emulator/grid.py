@@ -17,7 +17,6 @@ from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.memory import POISON, Memory
-from pallas_bench.emulator.ordering import Agent
 from pallas_bench.emulator.uninitialised import Uninitialised
 from pallas_bench.emulator.warp import READY
 from pallas_kernels.hardware import Card
@@ -25,6 +24,9 @@ from pallas_kernels.hardware import Card
 MIN_SAMPLE = 3  # The first cluster, the last, and another.
 ACCESS_WORK, WARP_WORK = 16, 64  # The cost of emulating an access, and of starting a warp.
 MAX_SAMPLE_WORK = 3.2e7  # About two minutes. A sample stops here, even within a cluster.
+# When more clusters than this have been woken, new ones start first. Otherwise each arrival at a
+# barrier of the whole grid would make every earlier cluster poll it again.
+FEW_WOKEN = 4
 
 
 class TooMuchWork(RuntimeError):
@@ -32,7 +34,7 @@ class TooMuchWork(RuntimeError):
 
 
 class Grid:
-    """One launch: the buffers, agents and counters that its clusters share."""
+    """One launch: the buffers and counters that its clusters share."""
 
     launch: Launch
 
@@ -57,7 +59,7 @@ class Grid:
         self.stretches = kernel.stretches
         variables = self.program.module.variables
         self.local_bytes = sum(-(-v.size // 16) * 16 for v in variables if v.space == "local")
-        self.agents: list[Agent] = []
+        self.serials = itertools.count()  # Numbers the agents of all its clusters.
         self.instructions = self.accesses = 0  # Executed so far, each by one warp.
         self.tally = counters.Tally()
         # For each step, how often it was executed alone, and how often a straight run began there.
@@ -73,6 +75,7 @@ class Grid:
         self._unstarted: Iterator[int] = iter(())
         # If the clusters start as on a card: those that wait for a free SM, and may be cancelled.
         self.queued: Iterator[int] | None = None
+        self._woken: set[int] = set()  # The spinning clusters whose address has been written.
 
         self.regions: dict[int, Memory] = {}
         for index, variable in enumerate(variables):
@@ -189,7 +192,7 @@ class Grid:
         name = f"output {index} ({packing.describe(spec)})"
         uninitialised = None if aliased else self.uninitialised
         buffer = GlobalBuffer(
-            name, data, spec.dtype.itemsize, self.agents, self.waivers, uninitialised
+            name, data, spec.dtype.itemsize, self.waivers, uninitialised, self._woken
         )
         self.regions[region] = buffer
         return buffer
@@ -200,10 +203,9 @@ class Grid:
         In launch order, a stray store could be hidden by the later store of the block that owns the
         address.
         """
-        order = list(range(self.clusters))
-        random.Random(self.seed).shuffle(order)
-        ends = [0, self.clusters - 1] if sampling else []
-        return iter(dict.fromkeys([*ends, *order]))
+        ends = dict.fromkeys([0, self.clusters - 1] if sampling else [])
+        others = (x for x in _shuffled(self.clusters, self.seed) if x not in ends)
+        return itertools.chain(ends, others)
 
     def _start_as_on_a_card(self, max_resident: int) -> None:
         """Starts a first wave of clusters that cannot be cancelled, and queues the rest in order.
@@ -220,32 +222,55 @@ class Grid:
         self._unstarted = itertools.chain(first_wave, self.queued)
 
     def _run_clusters(self, budget: float) -> None:
-        """Runs one cluster at a time, and starts another early only if the others spin for it."""
+        """Runs one cluster at a time, and starts another early only if the others spin for it.
+
+        A spinning cluster runs again when the address that it polls is written. It may also wait
+        for another address, so all of them get a turn before a deadlock is reported.
+        """
         max_resident = self.launch.resident_clusters(self.kernel.registers, self.card)
-        resident: list[Cluster] = []
+        resident: dict[int, Cluster] = {}
         self._unstarted = self._order(sampling=budget < math.inf)
         if self.program.cancels_clusters and budget == math.inf:
             self._start_as_on_a_card(max_resident)
-        for number in self._unstarted:
-            if len(resident) == max_resident:
-                break
-            if not resident and self.clusters_run >= MIN_SAMPLE:
-                projected_work = self.work / self.clusters_run * self.clusters
-                if projected_work > budget and self.work > budget / 16:
-                    return
-            resident.append(Cluster(self, number))
-            self.clusters_run += 1
-            while any(cluster.run() for cluster in resident):
-                self._check_limit(resident[-1])
-                resident = [cluster for cluster in resident if cluster.warps]
+        while resident or not self._is_enough(budget):
+            may_start = len(resident) < max_resident and not 0 < len(self._woken) <= FEW_WOKEN
+            number = next(self._unstarted, None) if may_start else None
+            if number is not None:
+                resident[number] = Cluster(self, number)
+                self.clusters_run += 1
+                turns = [number]
+            elif self._woken:
+                turns = sorted(number for number in self._woken if number in resident)
+                self._woken.clear()
+            elif not resident:
+                return
+            elif not (turns := [n for n, cluster in resident.items() if cluster.can_move()]):
+                raise next(iter(resident.values())).deadlock()
+            for number in turns:
+                cluster = resident[number]
+                cluster.run()
+                self._check_limit(cluster)
+                if not cluster.warps:
+                    resident.pop(number).close()
                 if self.over_limit or (len(resident) > 1 and self.work > budget):
                     self.abandoned = True
                     return
-            for cluster in resident:
-                if not any(warp.spinning for warp in cluster.warps):
-                    raise cluster.deadlock()
-        if resident:
-            raise resident[0].deadlock()
+                if cluster.warps:
+                    self._put_to_sleep(cluster)
+
+    def _is_enough(self, budget: float) -> bool:
+        """Returns whether the clusters so far make a sample of a launch that is over `budget`."""
+        if self.clusters_run < MIN_SAMPLE or self.work <= budget / 16:
+            return False
+        return self.work / self.clusters_run * self.clusters > budget
+
+    def _put_to_sleep(self, cluster: Cluster) -> None:
+        """Arranges for a cluster that cannot go on to wake when what it spins on is written."""
+        if not any(warp.spinning for warp in cluster.warps):
+            raise cluster.deadlock()
+        for warp, (memory, offsets) in cluster.polled.items():
+            if warp.spinning and isinstance(memory, GlobalBuffer):
+                memory.watch(offsets, cluster.number)
 
     def _check_limit(self, running: Cluster) -> None:
         if self.instructions <= self._max_instructions:
@@ -280,6 +305,20 @@ class Grid:
             f"launch has {self.clusters:,} {self._unit}, and none of the {self.clusters_run:,} "
             f"that were sampled writes more than {share * per_item:,}"
         )
+
+
+def _shuffled(count: int, seed: int) -> Iterator[int]:
+    """Yields the numbers below `count` in a seeded order, without ever listing them all.
+
+    It is the Fisher-Yates shuffle, on a list of which only the entries that have moved are kept.
+    """
+    generator = random.Random(seed)
+    moved: dict[int, int] = {}
+    for last in reversed(range(count)):
+        chosen = generator.randint(0, last)
+        yield moved.get(chosen, chosen)
+        moved[chosen] = moved.get(last, last)
+        moved.pop(last, None)
 
 
 def _unwritten_values(buffer: GlobalBuffer, shape: tuple[int, ...], per_item: int) -> str | None:

@@ -1,11 +1,12 @@
 """Bytes that instructions load and store, with checks on bounds and alignment."""
 
+import collections
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pallas_bench.emulator.hazards import Hazard
-from pallas_bench.emulator.ordering import Access, Clock
+from pallas_bench.emulator.ordering import Access, Published
 
 POISON = 0xFF  # Fills what was never written. It is NaN in every float type.
 
@@ -20,7 +21,7 @@ class Memory:
 
     def __init__(self, name: str, data: np.ndarray, start: int = 0, writable: bool = True) -> None:
         self.name, self.data, self.start, self.writable = name, data, start, writable
-        self.released: dict[int, Clock] = {}  # What release operations left at each offset.
+        self.released: dict[int, Published] = {}  # What releases left at each offset.
         # If set, `guard(access, verb, place)` is called before each load and store.
         self.guard: Callable[[Access, str, str], None] | None = None
         self._items: dict[int, np.ndarray] = {}
@@ -56,14 +57,20 @@ class Memory:
         Operands have a row of typed values for each item. Items at one address take turns.
         """
         dtype, size = operands[0].dtype, operands[0][0].nbytes
-        old = np.empty((len(offsets), size), np.uint8)
-        waiting = np.arange(len(offsets))
-        while waiting.size:
-            _, first = np.unique(offsets[waiting], return_index=True)
-            turn, waiting = waiting[first], np.delete(waiting, first)
-            old[turn] = self.load(offsets[turn], size, access, atomic=True)
-            new = fn(old[turn].view(dtype), *(operand[turn] for operand in operands))
-            self.store(offsets[turn], new.view(np.uint8), access, atomic=True)
+        old = self.load(offsets, size, access, atomic=True)
+        distinct = len(set(offsets.tolist()))
+        if distinct == len(offsets):
+            new = fn(old.view(dtype), *operands)
+        elif distinct == 1 and isinstance(fn, np.ufunc):
+            values = fn.accumulate(np.concatenate([old[:1].view(dtype), *operands]), dtype=dtype)
+            offsets, old, new = offsets[:1], values[:-1].view(np.uint8), values[-1:]
+        else:
+            offsets, firsts, places = np.unique(offsets, return_index=True, return_inverse=True)
+            new = old[firsts].view(dtype)
+            for turn in _turns(places):
+                old[turn] = (before := new[places[turn]]).view(np.uint8)
+                new[places[turn]] = fn(before, *(operand[turn] for operand in operands))
+        self.store(offsets, new.view(np.uint8), access, atomic=True)
         return old
 
     def locate(self, offsets: np.ndarray, size: int, verb: str) -> np.ndarray:
@@ -115,6 +122,16 @@ class Memory:
         """
         old = self.items(values.shape[1]).take(index).view(np.uint8).reshape(values.shape)
         return (old != values).reshape(-1, min(granule, values.shape[1])).any(axis=1)
+
+
+def _turns(places: np.ndarray) -> list[np.ndarray]:
+    """Splits some items' positions into turns, so that no turn has two items at one place."""
+    turns: dict[int, list[int]] = collections.defaultdict(list)
+    taken: dict[int, int] = collections.defaultdict(int)
+    for position, place in enumerate(places.tolist()):
+        turns[taken[place]].append(position)
+        taken[place] += 1
+    return [*map(np.array, turns.values())]
 
 
 def granules(index: np.ndarray, size: int, granule: int) -> np.ndarray:

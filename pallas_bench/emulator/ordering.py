@@ -14,9 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pallas_bench.emulator import epoch_trees
+
 # A clock's rows. An asynchronous operation may only follow an ordinary access if a proxy fence
 # lies between them too, so the last two rows count the accesses that such a fence has followed.
 ORDERED, SHARED_FENCED, GLOBAL_FENCED = range(3)
+
+# A clock that belongs to no cluster and never changes, as a release leaves it. It has a tree for
+# each row.
+type Published = tuple[epoch_trees.Tree, ...]
+NOTHING: Published = (None, None, None)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -41,17 +48,28 @@ class Agent:
 class Clock:
     cluster: int
     local: np.ndarray  # (rows, agents of this cluster)
-    # The same for other clusters, learnt through atomics. These arrays are never changed in place.
-    remote: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    remote: Published = NOTHING  # The same for other clusters, learnt through atomics.
 
     def copy(self) -> "Clock":
-        return Clock(self.cluster, self.local.copy(), self.remote.copy())
+        return Clock(self.cluster, self.local.copy(), self.remote)
 
     def join(self, other: "Clock") -> None:
-        """Orders this clock after everything that `other` is ordered after."""
-        self._learn(other.cluster, other.local)
-        for cluster, known in other.remote.items():
-            self._learn(cluster, known)
+        """Orders this clock after everything that another of its cluster is ordered after."""
+        np.maximum(self.local, other.local, out=self.local)
+        if other.remote is not self.remote:
+            self.remote = combined(self.remote, other.remote)
+
+    def publish(self) -> Published:
+        """Returns what this clock knows now, in the form that any cluster can learn."""
+        own = tuple(epoch_trees.leaf(self.cluster, epochs) for epochs in self.local)
+        return combined(self.remote, own)
+
+    def learn(self, published: Published) -> None:
+        """Orders this clock after one that was published."""
+        self.remote = combined(self.remote, published)
+        for epochs, tree in zip(self.local, published, strict=True):
+            if (own := epoch_trees.find(tree, self.cluster)) is not None:
+                np.maximum(epochs, own, out=epochs)
 
     def complete(self, agent: Agent, epoch: int) -> None:
         """Records that an agent's asynchronous operations up to `epoch` are over.
@@ -64,20 +82,21 @@ class Clock:
     def fence_proxy(self, row: int) -> None:
         """Records in `row` that a proxy fence follows every access known so far."""
         self.local[row] = self.local[ORDERED]
-        for cluster, known in self.remote.items():
-            self.remote[cluster] = known.copy()
-            self.remote[cluster][row] = known[ORDERED]
+        if self.remote[row] is not self.remote[ORDERED]:
+            self.remote = (*self.remote[:row], self.remote[ORDERED], *self.remote[row + 1 :])
 
     def covers(self, agent: Agent, epoch: int, row: int = ORDERED) -> bool:
         """Returns whether the agent's access number `epoch` is known to be over."""
-        known = self.local if agent.cluster == self.cluster else self.remote.get(agent.cluster)
-        return known is not None and epoch <= known[row, agent.index]
+        if agent.cluster == self.cluster:
+            return epoch <= self.local.item(row, agent.index)
+        known = epoch_trees.find(self.remote[row], agent.cluster)
+        return known is not None and epoch <= known.item(agent.index)
 
-    def _learn(self, cluster: int, known: np.ndarray) -> None:
-        if cluster == self.cluster:
-            np.maximum(self.local, known, out=self.local)
-        else:
-            self.remote[cluster] = np.maximum(self.remote.get(cluster, known), known)
+
+def combined(a: Published, b: Published) -> Published:
+    """Returns what two published clocks know between them."""
+    both = tuple(map(epoch_trees.merge, a, b))
+    return a if both == a else b if both == b else both
 
 
 class Access(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 from pallas_bench.emulator.isa.common import spaces
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, elements, size_of
 from pallas_bench.emulator.launch import WARP
+from pallas_bench.emulator.ordering import NOTHING, combined
 from pallas_bench.emulator.program import Effect, Lanes, Wait
 from pallas_bench.emulator.warp import Warp
 
@@ -37,12 +38,15 @@ def release(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 
     ISA: 8.8 "Release and Acquire Patterns".
     """
-    clock = warp.release(relaxed=order not in ("release", "acq_rel"))
-    if not (clock.remote or clock.local.any()):
+    published = warp.release(relaxed=order not in ("release", "acq_rel")).publish()
+    if published == NOTHING:
         return
+    updated = {NOTHING: published}  # Neighbouring addresses mostly hold the same clock.
     for memory, offsets, _ in targets:
         for offset in set(offsets.tolist()):
-            memory.released.setdefault(offset, warp.cluster.new_clock()).join(clock)
+            if (old := memory.released.get(offset, NOTHING)) not in updated:
+                updated[old] = combined(old, published)
+            memory.released[offset] = updated[old]
 
 
 def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
@@ -50,9 +54,12 @@ def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 
     ISA: 8.8 "Release and Acquire Patterns".
     """
+    clock = warp.clock if order in ("acquire", "acq_rel") else warp.observed
     for memory, offsets, _ in targets:
-        for offset in memory.released.keys() & offsets.tolist():
-            warp.acquire(memory.released[offset], relaxed=order not in ("acquire", "acq_rel"))
+        for published in {*map(memory.released.get, offsets.tolist())}:
+            if published:
+                clock.learn(published)
+        warp.cluster.polled[warp] = memory, offsets
 
 
 @RULES.of("atom", "red")
@@ -80,9 +87,9 @@ def _atomic(op: Decoder) -> Effect:
         given = [np.hstack([read(registers).reshape(WARP, -1) for read in x]) for x in sources]
         access, old = warp.access(), np.zeros((WARP, size), np.uint8)
         for memory, offsets, group in targets:
-            before = memory.load(offsets, size, access, atomic=True)
-            old[group] = memory.update(offsets, operation, [x[group] for x in given], access)
-            if not np.array_equal(before, memory.load(offsets, size, access, atomic=True)):
+            found = memory.update(offsets, operation, [x[group] for x in given], access)
+            old[group] = found
+            if found.tobytes() != memory.items(size).take(offsets // size).tobytes():
                 warp.grid.changes += 1  # A failed `cas` must not wake its own spinning warp.
         spaces.count(warp, targets, size)
         if returns:
