@@ -133,7 +133,7 @@ def _load(op: Decoder) -> Effect:
 def _reduction(op: Decoder, target: str) -> Callable[[Registers, np.ndarray], None]:
     """Returns a function that writes the least or the greatest of each thread's loaded words."""
     kind = op.need("f32", "u32", "s32")
-    picks = {"min": np.minimum, "max": np.maximum}
+    picks: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum}
     if kind == "f32" and not op.take("NaN"):
         picks = {"min": np.fmin, "max": np.fmax}
     pick, absolute = picks[op.need(*picks)], kind == "f32" and op.take("abs")
