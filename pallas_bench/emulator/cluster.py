@@ -44,10 +44,9 @@ class Block:
         )
         self.parts = Parts(self)
         self.exit_checks: list[Callable[[], None]] = []
-        self.warps = [Warp(self, warp) for warp in range(grid.launch.warps)]
+        self.warps = [grid.new_warp(self, warp) for warp in range(grid.launch.warps)]
         self.running = len(self.warps)
-        for warp in self.warps:
-            special_registers.fill(warp)
+        special_registers.fill(self.warps)
 
     def warp_exited(self) -> None:
         """Counts a warp out. After the last one, checks that the block leaves nothing running."""

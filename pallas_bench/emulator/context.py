@@ -13,7 +13,7 @@ import numpy as np
 
 from pallas_bench import compat
 from pallas_bench.codegen import compiler
-from pallas_bench.emulator import devices, isa, uninitialised
+from pallas_bench.emulator import devices, isa, uninitialised, unused_loads
 from pallas_bench.emulator.compat import record_sources, recorded_source
 from pallas_bench.emulator.counters import NAMES, Tally
 from pallas_bench.emulator.dependent_launch import Stream
@@ -87,10 +87,11 @@ class Emulation:
         """Runs a launch, and runs it again with other fills if it read uninitialised memory."""
 
         def run(fill: int) -> Grid:
-            settings = self.card, self.seed, self.waivers, self.stream
-            grid = Grid(kernel, inputs, *settings, fill, max_instructions=self.max_instructions)
-            grid.run(budget)
-            return grid
+            def new_grid(waivers: Waivers) -> Grid:
+                settings = self.card, self.seed, waivers, self.stream
+                return Grid(kernel, inputs, *settings, fill, max_instructions=self.max_instructions)
+
+            return unused_loads.run(new_grid, self.waivers, budget, prints=fill == first)
 
         def outputs(grid: Grid) -> list[bytes]:
             return [result.tobytes() for result in grid.results()[kernel.checked_outputs]]

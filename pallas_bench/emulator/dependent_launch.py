@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pallas_bench.emulator.hazards import Hazard, Waivers
-from pallas_bench.emulator.ordering import ORDERED, Access, Clock
+from pallas_bench.emulator.ordering import ORDERED, Access, Clock, read_by_warp
 
 if TYPE_CHECKING:
     from pallas_bench.emulator.grid import Grid
@@ -32,7 +32,9 @@ def check(waivers: Waivers, access: Access, verb: str, place: str) -> None:
             "while an earlier kernel may still be using those bytes"
         )
         cure = "call `plgpu.griddepcontrol_wait()` before this line"
-        waivers.report("race", Hazard("race", detail, site, cure=cure))
+        hazard = Hazard("race", detail, site, cure=cure)
+        hazard.read = read_by_warp(access.agent, access.epoch, verb)
+        waivers.report("race", hazard)
 
 
 class Stream:

@@ -5,20 +5,20 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from pallas_bench.emulator import addresses, counters, dependent_launch, packing
-from pallas_bench.emulator.cluster import Cluster
+from pallas_bench.emulator.cluster import Block, Cluster
 from pallas_bench.emulator.global_memory import GlobalBuffer
 from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.memory import POISON, Memory
 from pallas_bench.emulator.uninitialised import Uninitialised
-from pallas_bench.emulator.warp import READY
+from pallas_bench.emulator.warp import READY, Warp
 from pallas_kernels.hardware import Card
 
 MIN_SAMPLE = 3  # The first cluster, the last, and another.
@@ -60,6 +60,11 @@ class Grid:
         variables = self.program.module.variables
         self.local_bytes = sum(-(-v.size // 16) * 16 for v in variables if v.space == "local")
         self.serials = itertools.count()  # Numbers the agents of all its clusters.
+        self.new_warp: Callable[[Block, int], Warp] = Warp
+        # For a special register and a block's rank, its value in each warp of any cluster.
+        self.special_values: dict[tuple[str, int], list[np.ndarray]] = {}
+        self.prints = 0
+        self.skipped_prints: float = 0  # The first ones, which an earlier run has shown.
         self.instructions = self.accesses = 0  # Executed so far, each by one warp.
         self.tally = counters.Tally()
         # For each step, how often it was executed alone, and how often a straight run began there.
@@ -153,6 +158,12 @@ class Grid:
         finally:
             for waived in self.waivers.found.values():
                 waived.kernel = waived.kernel or name
+
+    def print(self, text: str) -> None:
+        """Shows what a lane prints, unless an earlier run of this launch has."""
+        self.prints += 1
+        if self.prints > self.skipped_prints:
+            print(text, end="")
 
     def cancel(self) -> int | None:
         """Cancels a cluster that has not started, and returns its number if there was one."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pallas_bench.emulator import source
+from pallas_bench.emulator.ordering import Read
 from pallas_bench.errors import Unsupported
 
 type Kind = Literal["race", "deadlock", "out of bounds", "fence", "uninitialised", "launch"]
@@ -53,6 +54,7 @@ class Hazard(RuntimeError):
         self.other_sites, self.known = tuple(other_sites), known
         self.cure = "" if known else cure or _CURES.get(kind, "")
         self.unmatched_waivers: Sequence[str] = ()
+        self.read: Read | None = None  # The hazard is void if this read's value is never used.
 
     @property
     def one_line(self) -> str:

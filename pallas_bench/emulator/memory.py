@@ -30,9 +30,10 @@ class Memory:
         self, offsets: np.ndarray, size: int, access: Access, atomic: bool = False
     ) -> np.ndarray:
         index = self.locate(offsets, size, "reads")
-        if self.guard:
-            self.guard(access, "reads", self.place(offsets[0]))
-        self.note_read(index, size, access, atomic)
+        if access.checked:
+            if self.guard:
+                self.guard(access, "reads", self.place(offsets[0]))
+            self.note_read(index, size, access, atomic)
         return self.items(size).take(index).view(np.uint8).reshape(-1, size)
 
     def store(

@@ -33,6 +33,7 @@ class Agent:
     index: int  # Its column in the clocks of its cluster.
     serial: int  # Its place among all the agents of the launch.
     sites: list[str] = dataclasses.field(default_factory=list)  # Of each access so far.
+    is_warp: bool = False
 
     @property
     def epoch(self) -> int:
@@ -104,6 +105,7 @@ class Access(NamedTuple):
     epoch: int
     clock: Clock  # What is known to come before it.
     asynchronous: bool
+    checked: bool = True  # False for a load whose used bytes are checked on their own.
 
 
 class Earlier(NamedTuple):
@@ -112,3 +114,18 @@ class Earlier(NamedTuple):
     agent: Agent
     epoch: int
     verb: str
+
+
+class Read(NamedTuple):
+    """A warp's read that takes part in a hazard."""
+
+    serial: int  # Of the warp's agent.
+    epoch: int
+    place: tuple[str, int] | None  # A memory's name and an offset, or None for every byte read.
+
+
+def read_by_warp(
+    agent: Agent, epoch: int, verb: str, place: tuple[str, int] | None = None
+) -> Read | None:
+    """Describes an access if it is a warp's own read, which may be a load that is never used."""
+    return Read(agent.serial, epoch, place) if verb == "reads" and agent.is_warp else None

@@ -6,7 +6,7 @@ from pallas_bench.emulator import known_patterns, source
 from pallas_bench.emulator.hazards import Hazard, Kind, Waivers
 from pallas_bench.emulator.known_patterns import Conflict, Use
 from pallas_bench.emulator.memory import Memory
-from pallas_bench.emulator.ordering import Access, Earlier
+from pallas_bench.emulator.ordering import Access, Earlier, Read, read_by_warp
 
 # How to wait for each kind of asynchronous operation, by how the name of its agent starts.
 _LOAD_WAIT = "wait on the copy's barrier (`plgpu.barrier_wait`) before the buffer is used"
@@ -36,17 +36,20 @@ def conflicts(
     all, because one that only warns would otherwise hide the rest.
     """
     later = Use(access.agent.name, verb, access.agent.sites[access.epoch - 1])
-    races: dict[object, tuple[int, Use]] = {}
-    fences: dict[object, tuple[int, Use]] = {}
+    races: dict[object, tuple[int, Use, Read | None]] = {}
+    fences: dict[object, tuple[int, Use, Read | None]] = {}
     for offset, (agent, epoch, earlier_verb) in found:
         site = agent.sites[epoch - 1]
         alike = fences if access.clock.covers(agent, epoch) else races
         if (key := (site, earlier_verb)) not in alike:
-            alike[key] = offset, Use(agent.name, earlier_verb, site)
-    for offset, earlier in races.values():  # A race outranks a missing fence.
-        _report("race", memory, offset, earlier, later, waivers)
-    for offset, earlier in fences.values():
-        _report("fence", memory, offset, earlier, later, waivers)
+            byte = memory.name, offset
+            read = read_by_warp(access.agent, access.epoch, verb, byte)
+            read = read or read_by_warp(agent, epoch, earlier_verb, byte)
+            alike[key] = offset, Use(agent.name, earlier_verb, site), read
+    for offset, earlier, read in races.values():  # A race outranks a missing fence.
+        _report("race", memory, offset, earlier, later, read, waivers)
+    for offset, earlier, read in fences.values():
+        _report("fence", memory, offset, earlier, later, read, waivers)
 
 
 def early_exit(
@@ -103,7 +106,13 @@ def _slot(buffer: source.Buffer, position: int, spoken: str) -> str:
 
 
 def _report(
-    kind: Kind, memory: Memory, offset: int, earlier: Use, later: Use, waivers: Waivers
+    kind: Kind,
+    memory: Memory,
+    offset: int,
+    earlier: Use,
+    later: Use,
+    read: Read | None,
+    waivers: Waivers,
 ) -> None:
     conflict = Conflict(kind, memory.space, memory.position(offset), earlier, later)
     pattern = known_patterns.match(conflict)
@@ -118,6 +127,7 @@ def _report(
     hazard = Hazard(
         kind, detail, later.site, other_sites=[earlier.site], cure=_cure(conflict), known=known
     )
+    hazard.read = read
     waivers.report(kind, hazard)
 
 

@@ -47,6 +47,7 @@ _SCALARS: dict[str, Callable[[Place], int | np.ndarray]] = {
     "%dynamic_smem_size": lambda at: at.launch.dynamic_smem,
     SHARED_BASE: lambda at: (at.rank << addresses.RANK_BITS) + addresses.SHARED_START,
 }
+_OF_THE_CLUSTER = "%ctaid", "%clusterid"  # All the others are the same in every cluster.
 NAMES = {*_SCALARS, *(f"{name}.{axis}" for name in _VECTORS for axis in "xyz")}
 
 
@@ -85,8 +86,19 @@ def value(register: str, place: Place) -> int | np.ndarray:
     return _VECTORS[name](place)["xyz".index(axis)] if axis else _SCALARS[name](place)
 
 
-def fill(warp: Warp) -> None:
-    """Sets the special registers that a warp's program reads."""
-    place = Place(warp.grid.launch, warp.cluster.number, warp.block.rank, warp.index, LANE)
-    for register, slot in warp.program.special.items():
-        warp.registers[slot] = np.full(WARP, value(register, place), np.uint32)
+def fill(warps: Sequence[Warp]) -> None:
+    """Sets the special registers that the program reads, in the warps of one block."""
+    grid, cluster, rank = warps[0].grid, warps[0].cluster.number, warps[0].block.rank
+
+    def lanes_of(register: str, warp: int) -> np.ndarray:
+        place = Place(grid.launch, cluster, rank, warp, LANE)
+        return np.full(WARP, value(register, place), np.uint32)
+
+    for register, slot in grid.program.special.items():
+        if register.startswith(_OF_THE_CLUSTER):
+            values = [lanes_of(register, 0)] * len(warps)
+        elif not (values := grid.special_values.get((register, rank), [])):
+            values = [lanes_of(register, warp.index) for warp in warps]
+            grid.special_values[register, rank] = values
+        for warp, lanes in zip(warps, values, strict=True):
+            warp.registers[slot] = lanes

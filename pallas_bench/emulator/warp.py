@@ -64,6 +64,7 @@ class Warp:
         self.grid = block.cluster.grid
         self.program = self.grid.program
         self.agent = self.cluster.new_agent(f"warp {index} of {block.name}")
+        self.agent.is_warp = True
         self.clock = self.cluster.new_clock()
         # A relaxed atomic publishes what came before the last fence, and the next fence acquires
         # what it has seen.

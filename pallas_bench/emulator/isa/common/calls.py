@@ -51,7 +51,7 @@ def _call(op: Decoder) -> Effect:
             if function == "__assertfail":
                 raise Hazard("launch", f"an assertion fails, which aborts the launch: {text}")
             values = int(read_values(warp.registers)[lane])
-            print(_formatted(text, _bytes_from(warp, lane, values) if values else b""), end="")
+            warp.grid.print(_formatted(text, _bytes_from(warp, lane, values) if values else b""))
 
     return Effect(run)
 
