@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from pallas_bench.codegen.machine_code import Geometry
-from pallas_bench.emulator import addresses, host, isa, ptx
+from pallas_bench.emulator import addresses, host, inlining, isa, ptx
 from pallas_bench.emulator.batches import Stretches
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import Launch
@@ -34,7 +34,7 @@ class Kernel:
 
     @functools.cached_property
     def program(self) -> Program:
-        return isa.decode(ptx.parse(self.ptx, self.source))
+        return isa.decode(ptx.parse(inlining.inlined(self.ptx), self.source))
 
     @functools.cached_property
     def stretches(self) -> Stretches:

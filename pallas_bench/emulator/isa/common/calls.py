@@ -22,7 +22,7 @@ def _pass_argument(op: Decoder) -> Compute | None:
     """
     target, source = (re.sub(r"^\[|(\+0)?\]$", "", operand) for operand in op.operands)
     parameter = target if op.mnemonic == "st" else source
-    if parameter not in op.instruction.scope.parameters:
+    if not any(parameter in scope.parameters for scope in op.instruction.scope.outwards()):
         return None
     kind = op.need(*TYPES)
     write, read = op.writer(target, kind), op.reader(source, kind)
@@ -31,7 +31,7 @@ def _pass_argument(op: Decoder) -> Compute | None:
 
 @RULES.of("call")
 def _call(op: Decoder) -> Effect:
-    """Calls `vprintf` or `__assertfail`. Any other function is refused.
+    """Calls `vprintf` or `__assertfail`. Others have been inlined, or are refused.
 
     Those two are CUDA's system calls, which the ISA does not define.
 

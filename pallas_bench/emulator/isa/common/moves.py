@@ -118,7 +118,7 @@ def _indexed_branch(op: Decoder) -> Effect:
 
 @RULES.of("ret", "exit")
 def _exit(op: Decoder) -> Effect:
-    """Ends the active lanes. Kernels call no device functions, so `ret` is `exit`.
+    """Ends the active lanes. Device functions have been inlined, so `ret` is `exit`.
 
     ISA: 9.7.12.6 "ret", 9.7.12.7 "exit".
     """
