@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pallas_bench.case import Case, Impl
+    from pallas_bench.compiled import compile
     from pallas_bench.emulator.context import emulate
     from pallas_bench.emulator.hazards import Hazard
     from pallas_bench.errors import Unsupported
     from pallas_bench.notebook import bench, run
 
-__all__ = ["Case", "Hazard", "Impl", "Unsupported", "bench", "emulate", "run"]
+__all__ = ["Case", "Hazard", "Impl", "Unsupported", "bench", "compile", "emulate", "run"]
 
 # Each name is imported when first used. Every pytest run loads our plugin, and so this file.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "Impl": "pallas_bench.case",
     "Unsupported": "pallas_bench.errors",
     "bench": "pallas_bench.notebook",
+    "compile": "pallas_bench.compiled",
     "emulate": "pallas_bench.emulator.context",
     "run": "pallas_bench.notebook",
 }

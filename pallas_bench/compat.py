@@ -6,15 +6,26 @@ import hashlib
 import importlib
 import os
 import pkgutil
+import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, core, dispatch, lib, sharding_impls, source_info_util, xla_bridge
+from jax._src import (
+    callback,
+    compilation_cache,
+    config,
+    core,
+    dispatch,
+    lib,
+    sharding_impls,
+    source_info_util,
+    xla_bridge,
+)
 from jax._src import mesh as mesh_lib
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu
 from jax._src.pallas.mosaic_gpu import pallas_call_registration
@@ -27,7 +38,10 @@ from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 from jax.extend.core import Jaxpr, JaxprEqn
 from jaxlib.mlir import ir
 
-Client = lib.xla_client.Client
+MOSAIC_MODULES = "jax.experimental.mosaic.gpu."
+# Read at import, before any of them is replaced.
+_REAL_ATTRIBUTES = {owner: dict(vars(owner)) for owner in (jax.Device, lib.xla_client.Client)}
+_real_default_backend = jax.default_backend
 
 # Takes a function that launches one Pallas kernel, its operands' types, and the operand that
 # each aliased result starts as. Gives a function of NumPy arrays to run in the kernel's place.
@@ -76,36 +90,58 @@ def compile_only_devices(target_config: str, count: int) -> list[jax.Device]:
 
 
 @contextlib.contextmanager
-def cpu_as_gpu_backend() -> Iterator[None]:
-    """Makes `jax.devices("gpu")` and the like return the CPU's devices."""
-    real = xla_bridge.get_backend
+def described_devices(
+    attributes: Mapping[str, object], sms: int, is_told: Callable[[str], bool]
+) -> Iterator[None]:
+    """Gives devices these attributes when they are read in a module whose name `is_told`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(core_count(sms))
+        for name, value in attributes.items():
+            stack.enter_context(_disguised(jax.Device, name, value, is_told))
+        yield
 
-    @functools.wraps(real)
+
+@contextlib.contextmanager
+def cuda_platform(version: int, is_told: Callable[[str], bool]) -> Iterator[None]:
+    """Makes the CPU pass for CUDA's platform in each module whose name `is_told`."""
+    client, real_backend = lib.xla_client.Client, xla_bridge.get_backend
+
+    def default_backend() -> str:
+        return "gpu" if is_told(_calling_module()) else _real_default_backend()
+
+    @functools.wraps(real_backend)
     def get_backend(platform: Any = None) -> Any:
-        return real("cpu" if platform in ("gpu", "cuda") else platform)
+        return real_backend(None if platform in ("gpu", "cuda") else platform)
 
-    try:
-        with mock.patch.object(xla_bridge, "get_backend", get_backend):
-            yield
-    finally:
-        xla_bridge.local_devices.cache_clear()  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        stack.callback(xla_bridge.local_devices.cache_clear)  # type: ignore[attr-defined]
+        stack.enter_context(_disguised(jax.Device, "platform", "gpu", is_told))
+        stack.enter_context(_disguised(client, "platform", "gpu", is_told))
+        stack.enter_context(_disguised(client, "platform_version", f"cuda {version}", is_told))
+        stack.enter_context(mock.patch.object(jax, "default_backend", default_backend))
+        stack.enter_context(mock.patch.object(xla_bridge, "get_backend", get_backend))
+        if lib.cuda_versions:  # JAX's tests ask for this, and it needs CUDA's libraries.
+            name = "cuda_runtime_get_version"
+            stack.enter_context(mock.patch.object(lib.cuda_versions, name, lambda: version))
+        yield
 
 
-def cuda_runtime_version(version: int) -> contextlib.AbstractContextManager[Any]:
-    """Makes JAX's tests see this version of CUDA. Asking for it needs CUDA's libraries."""
-    if not lib.cuda_versions:
-        return contextlib.nullcontext()
-    return mock.patch.object(lib.cuda_versions, "cuda_runtime_get_version", lambda: version)
+def _disguised(
+    owner: type, name: str, value: object, is_told: Callable[[str], bool]
+) -> contextlib.AbstractContextManager[Any]:
+    def read(instance: Any) -> object:
+        if is_told(_calling_module()):
+            return value
+        if real := _REAL_ATTRIBUTES[owner].get(name):
+            return real.__get__(instance)
+        raise AttributeError(name)  # Python then asks `__getattr__`, where a GPU's own are.
+
+    return mock.patch.object(owner, name, property(read), create=True)
 
 
-def wait_for_callbacks() -> None:
-    """Waits for the programs that this thread has started, and leaves their errors unraised."""
-    tokens = dispatch.runtime_tokens.output_runtime_tokens
-    for device, token in list(tokens.items()):
-        try:
-            token.block_until_ready()
-        except jax.errors.JaxRuntimeError:
-            del tokens[device]  # JAX would raise it again when the process exits.
+def _calling_module() -> str:
+    """Returns the name of the module that called this function's caller."""
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 @contextlib.contextmanager
@@ -155,6 +191,11 @@ def core_count(sms: int) -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(jax.Device, "core_count", sms, create=True)
 
 
+def without_compilation_cache() -> contextlib.AbstractContextManager[Any]:
+    """Turns off JAX's persistent cache. Unlike its config option, this works after a first use."""
+    return mock.patch.object(compilation_cache, "is_cache_used", lambda backend: False)
+
+
 def force_dumps(module: Any) -> int:
     """Changes the hash of each kernel, since Mosaic dumps one only when its hash is new.
 
@@ -201,6 +242,8 @@ def interpret_triton_kernels() -> None:
     lower_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
 
     def lower(ctx: mlir.LoweringRuleContext, *args: Any, interpret: Any, **params: Any) -> Any:
+        # `pallas_call` reads the forced mode when it is made, which may have been earlier.
+        interpret = config.pallas_tpu_interpret_mode_context_manager.value or interpret
         if isinstance(interpret, InterpretGPUParams) and params["mesh"] is None:
             params.pop("kernel_arg_transforms", None)  # JAX 0.11 adds it for Mosaic's.
             interpret = True
@@ -230,8 +273,15 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
     lower_as_usual = mlir._lowerings[mpmd.mpmd_map_p].rule
     lower_call_as_usual = mlir._lowerings[pallas_call.pallas_call_p].rule
 
-    def lower_launch(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    def substitute_for(ctx: mlir.LoweringRuleContext) -> Substitute | None:
+        """Code that is lowered on a CPU for another platform is only read or exported."""
         if not (substitute := substitute_now()):
+            return None
+        runs_here = "cpu" in ctx.module_context.platforms or jax.default_backend() != "cpu"
+        return substitute if runs_here else None
+
+    def lower_launch(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+        if not (substitute := substitute_for(ctx)):
             raise NotImplementedError("a Mosaic GPU kernel needs a GPU, or pallas_bench.emulate")
         aliases = {result: operand for operand, result in params.get("input_output_aliases", ())}
         for back in range(1, len(params["inout_types"]) + 1):
@@ -241,7 +291,7 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
         return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
 
     def lower_triton_kernel(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        if not (substitute := substitute_now()):
+        if not (substitute := substitute_for(ctx)):
             return lower_call_as_usual(ctx, *args, **params)
         aliases = {result: operand for operand, result in params["input_output_aliases"]}
         launch = functools.partial(pallas_call.pallas_call_p.bind, **params | {"interpret": False})
@@ -250,7 +300,7 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
         return _call_back(ctx, substitute(launch, ctx.avals_in, aliases), args)
 
     def lower_pallas_kernel(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        if not (substitute_now() and isinstance(params["meshes"][0], pallas_gpu.Mesh)):
+        if not (substitute_for(ctx) and isinstance(params["meshes"][0], pallas_gpu.Mesh)):
             return lower_as_usual(ctx, *args, **params)
         with mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", lower_launch):
             results = pallas_call_registration.mpmd_map_mgpu_lowering_rule(ctx, *args, **params)
@@ -261,6 +311,37 @@ def divert_kernels(substitute_now: Callable[[], Substitute | None]) -> None:
     mlir.register_lowering(mpmd.mpmd_map_p, lower_pallas_kernel)
     mlir.register_lowering(mosaic.mosaic_gpu_p, lower_launch, "cpu")
     mlir.register_lowering(pallas_call.pallas_call_p, lower_triton_kernel)
+
+
+def surround_calls(
+    context_now: Callable[[], contextlib.AbstractContextManager[None] | None],
+) -> None:
+    """From now on, while there is a context, a program with Python callbacks runs whole in it."""
+    call_as_usual = pxla.ExecuteReplicated.__call__
+
+    def call(self: pxla.ExecuteReplicated, *args: Any) -> Any:
+        if not (self.has_host_callbacks and (context := context_now())):
+            return call_as_usual(self, *args)
+        with context:
+            # With its inputs ready, XLA runs the program on this thread, where Ctrl-C arrives.
+            jax.block_until_ready([x for x in args if isinstance(x, jax.Array)])
+            results = call_as_usual(self, *args)
+            _wait_for_callbacks()
+        return results
+
+    pxla.ExecuteReplicated.__call__ = call  # type: ignore[method-assign]
+
+
+def _wait_for_callbacks() -> None:
+    """Waits for the programs that this thread has started, and leaves their errors unraised."""
+    for token in dispatch.runtime_tokens.output_runtime_tokens.values():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            token.block_until_ready()
+
+
+def forget_failed_calls() -> None:
+    """Keeps JAX from raising a callback's error again, at a later effect or at exit."""
+    dispatch.runtime_tokens.clear()
 
 
 def _call_back(ctx: Any, run: Callable[..., Any], args: Sequence[Any]) -> Any:

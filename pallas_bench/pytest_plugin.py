@@ -6,6 +6,8 @@ the functions that run once emulation has been asked for. docs/pytest.md is its 
 
 import contextlib
 import dataclasses
+import traceback
+import warnings
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from pallas_bench.emulator.context import Emulation
 
 NAME = "pallas_emulate"  # Of the marker and of the fixture.
+LAUNCHES = "pallas_launches"  # The property of a test's reports that counts its launches.
+MAX_REPORTS = 3  # For one test that catches an error and goes on.
 
 
 @dataclasses.dataclass
@@ -29,6 +33,7 @@ class _Test:
 
 
 _TEST = pytest.StashKey[_Test]()
+_WARNED_OF = pytest.StashKey[set[str]]()  # The known patterns of JAX's and Triton's seen so far.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -81,19 +86,27 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         return
     import jax
 
-    from pallas_bench.emulator import context, devices
-    from pallas_bench.errors import Unsupported
+    from pallas_bench.emulator import devices
 
-    try:
-        settings = _settings(config)
-        emulation = context.configured(seed=settings.pop("seeds")[0], **settings)
-        context.require_compiler()
-    except (TypeError, ValueError, Unsupported) as error:
-        raise pytest.UsageError(f"--pallas-emulate: {error}") from None
+    card = _configured(config).card
     jax.config.update("jax_platforms", "cpu")
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
-    stack.enter_context(devices.posing_as(emulation.card))
+    stack.enter_context(devices.posing_as(card))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Emulates the kernels that a test file launches while it is imported."""
+    if collector.config.option.pallas_emulate is None or not isinstance(collector, pytest.Module):
+        return (yield)
+    with _emulating(_configured(collector.config), collector) as emulation:
+        report = yield
+    if errors := _take_errors(emulation):
+        report.outcome, report.longrepr = "failed", _described(errors)
+    return report
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
@@ -127,7 +140,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for test.seed in seeds:
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        launched = dict(reports[-1].user_properties).get("pallas_launches")
+        launched = dict(reports[-1].user_properties).get(LAUNCHES)
         if not (launched and all(report.passed for report in reports)):
             break
     for report in reports:
@@ -136,11 +149,16 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return True
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
-    if test := item.stash.get(_TEST, None):
-        test.emulation = test.stack.enter_context(_emulating(item, test.seed))
-    return (yield)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Starts the emulation. pytest calls this after its skip marks, and before any fixture."""
+    if not (test := item.stash.get(_TEST, None)):
+        return
+    try:
+        emulation = _configured(item.config, item)
+    except pytest.UsageError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    emulation.seed = test.seed
+    test.emulation = test.stack.enter_context(_emulating(emulation, item))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -158,24 +176,40 @@ def pytest_runtest_makereport(
     report = yield
     if not ((test := item.stash.get(_TEST, None)) and (emulation := test.emulation)):
         return report
-    errors = emulation.take_errors()
-    report.user_properties.append(("pallas_launches", emulation.launches))
+    report.user_properties.append((LAUNCHES, emulation.launches))
     if call.when == "teardown":
         test.emulation = None  # It holds the results of the last launch.
-    if errors:
-        _report_errors(report, item, errors, emulation)
-    elif report.failed and len(test.seeds) > 1:
-        report.sections.append(("pallas", _how_it_ran(emulation)))
+    how_it_ran = f"The card was {emulation.card.name}, and the seed was {emulation.seed}."
+    if not (errors := _take_errors(emulation)):
+        if report.failed and len(test.seeds) > 1:
+            report.sections.append(("pallas", how_it_ran))
+    elif hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "skipped", _described(errors)
+    elif item.config.option.pallas_unsupported == "skip" and _are_refusals(errors):
+        path, line, _ = item.reportinfo()
+        report.outcome = "skipped"
+        report.longrepr = str(path), (line or 0) + 1, _described(errors)
+    else:
+        report.outcome, report.longrepr = "failed", f"{_described(errors)}\n{how_it_ran}"
     return report
 
 
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """Says how many tests launched a kernel, since a suite may have taken a path that has none."""
+    reports = [report for some in terminalreporter.stats.values() for report in some]
+    ends = [report for report in reports if getattr(report, "when", None) == "teardown"]
+    counts = [count for end in ends for name, count in end.user_properties if name == LAUNCHES]
+    if counts:
+        launching = sum(count > 0 for count in counts)
+        terminalreporter.write_line(
+            f"pallas: {launching} of {len(counts)} emulated tests launched a kernel"
+        )
+
+
 def _is_emulated(item: pytest.Item) -> bool:
-    everywhere = item.config.option.pallas_emulate is not None
-    return everywhere or bool(item.get_closest_marker(NAME)) or NAME in _fixtures(item)
-
-
-def _fixtures(item: pytest.Item) -> list[str]:
-    return getattr(item, "fixturenames", [])
+    if item.config.option.pallas_emulate is not None:
+        return True
+    return bool(item.get_closest_marker(NAME)) or NAME in getattr(item, "fixturenames", ())
 
 
 def _settings(config: pytest.Config, item: pytest.Item | None = None) -> dict[str, Any]:
@@ -191,7 +225,9 @@ def _settings(config: pytest.Config, item: pytest.Item | None = None) -> dict[st
     for marker in reversed(list(item.iter_markers(NAME))) if item else ():
         given = dict(zip(["card"], marker.args, strict=False)) | marker.kwargs
         if len(marker.args) > 1 or not set(given) <= {"card", "seeds", "warn", "max_instructions"}:
-            raise TypeError("it takes a card, and the keywords seeds, warn and max_instructions")
+            raise TypeError(
+                "the marker takes a card, and the keywords seeds, warn and max_instructions"
+            )
         warn = given.pop("warn", ())
         waivers += [warn] if isinstance(warn, str) else warn
         settings |= given
@@ -214,55 +250,80 @@ def _seeds(given: Any) -> list[int]:
     return seeds
 
 
-@contextlib.contextmanager
-def _emulating(item: pytest.Item, seed: int) -> Iterator["Emulation"]:
-    from pallas_bench.emulator import context, devices
+def _configured(config: pytest.Config, item: pytest.Item | None = None) -> "Emulation":
+    """Returns an emulation with the first of the seeds, or raises pytest's error for bad usage."""
+    from pallas_bench.emulator import context
     from pallas_bench.errors import Unsupported
 
     try:
-        settings = _settings(item.config, item)
-        del settings["seeds"]
-        emulation = context.configured(seed=seed, **settings)
+        settings = _settings(config, item)
+        emulation = context.configured(seed=settings.pop("seeds")[0], **settings)
         context.require_compiler()
     except (TypeError, ValueError, Unsupported) as error:
-        raise pytest.fail.Exception(f"{NAME}: {error}", pytrace=False) from None
-    with devices.posing_as(emulation.card), context.diverting(emulation):
-        yield emulation
-    emulation.warn()
+        raise pytest.UsageError(f"{NAME if item else '--pallas-emulate'}: {error}") from None
+    return emulation
 
 
-def _report_errors(
-    report: pytest.TestReport,
-    item: pytest.Item,
-    errors: list[BaseException],
-    emulation: "Emulation",
-) -> None:
+@contextlib.contextmanager
+def _emulating(emulation: "Emulation", node: pytest.Item | pytest.Module) -> Iterator["Emulation"]:
+    from pallas_bench.emulator import context, devices
+
+    try:
+        with devices.posing_as(emulation.card), context.diverting(emulation):
+            yield emulation
+    finally:
+        _warn(emulation, node)
+
+
+def _warn(emulation: "Emulation", node: pytest.Item | pytest.Module) -> None:
+    """Hands pytest the hazards that only warn, so that no filter can make errors of them."""
+    warned_of = node.config.stash.setdefault(_WARNED_OF, set())
+    for hazard in emulation.waivers.found.values():
+        if (subject := hazard.known or f"{node.nodeid} {hazard.site}") in warned_of:
+            continue
+        warned_of.add(subject)
+        message = warnings.WarningMessage(str(hazard), RuntimeWarning, str(node.path), 0)
+        when = "runtest" if isinstance(node, pytest.Item) else "collect"
+        node.ihook.pytest_warning_recorded.call_historic(
+            kwargs={
+                "warning_message": message,
+                "when": when,
+                "nodeid": node.nodeid,
+                "location": None,
+            }
+        )
+
+
+def _take_errors(emulation: "Emulation") -> list[BaseException]:
+    """Removes and returns what has stopped or refused a launch. It raises a Ctrl-C again."""
+    errors = [*emulation.failures, *emulation.refusals]
+    emulation.failures, emulation.refusals = [], []
+    for error in errors:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+    return errors
+
+
+def _are_refusals(errors: list[BaseException]) -> bool:
+    from pallas_bench.errors import Unsupported
+
+    return all(isinstance(error, Unsupported) for error in errors)
+
+
+def _described(errors: list[BaseException]) -> str:
+    """Returns the reports of the first few different errors."""
     from pallas_bench.emulator.grid import TooMuchWork
     from pallas_bench.emulator.hazards import Hazard
     from pallas_bench.errors import Unsupported
-
-    if interrupts := [error for error in errors if isinstance(error, KeyboardInterrupt)]:
-        raise interrupts[0]
 
     def describe(error: BaseException) -> str:
         if isinstance(error, Hazard):
             return f"Hazard: {error}"
         if isinstance(error, TooMuchWork):
-            return f"Cut short: {error}\n--pallas-max-instructions raises the limit."
+            return f"Cut short: {error}.\n--pallas-max-instructions raises the limit."
         if isinstance(error, Unsupported):
-            return f"Not emulated: {error}"
-        return f"The launch was stopped by {error!r}"
+            return f"Not emulated: {error}.\n--pallas-unsupported=skip skips such tests."
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-3))
+        return f"The launch was stopped by {error!r}, at:\n{frames.rstrip()}"
 
-    text = "\n".join(dict.fromkeys(map(describe, errors)))
-    only_refused = all(isinstance(error, Unsupported) for error in errors)
-    if hasattr(report, "wasxfail"):
-        report.outcome, report.longrepr = "skipped", text
-    elif only_refused and item.config.option.pallas_unsupported == "skip":
-        path, line, _ = item.reportinfo()
-        report.outcome, report.longrepr = "skipped", (str(path), (line or 0) + 1, text)
-    else:
-        report.outcome, report.longrepr = "failed", f"{text}\n{_how_it_ran(emulation)}"
-
-
-def _how_it_ran(emulation: "Emulation") -> str:
-    return f"The card was {emulation.card.name}, and the seed was {emulation.seed}."
+    return "\n".join(list(dict.fromkeys(map(describe, errors)))[:MAX_REPORTS])

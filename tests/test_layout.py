@@ -94,7 +94,7 @@ LAYERS = {
         "execute",
         "tune",
         "runner",
-        "main compare accept notebook pytest_plugin",
+        "main compare accept notebook compiled pytest_plugin",
         "__init__",
     ],
 }

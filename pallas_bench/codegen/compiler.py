@@ -1,7 +1,4 @@
-"""Compiles a function to a card's machine code, without the card.
-
-The process must not use JAX's persistent compilation cache.
-"""
+"""Compiles a function to a card's machine code, without the card."""
 
 import contextlib
 import dataclasses
@@ -37,6 +34,7 @@ class Program:
     jaxpr: ClosedJaxpr | None = dataclasses.field(default=None, compare=False)
 
 
+_DUMP_PREFIX = "MOSAIC_GPU_DUMP_"
 MAX_CACHED_PROGRAMS = 64
 _programs: dict[bytes, Program] = {}
 
@@ -125,7 +123,10 @@ def compile_for(
         _programs[key] = _compile(card, lowered, sass, triton.CALL_TARGET in text)
         if len(_programs) > MAX_CACHED_PROGRAMS:
             del _programs[next(iter(_programs))]
-    return dataclasses.replace(_programs[key], jaxpr=traced.jaxpr)
+    program = _programs[key]
+    if program.kernels and _dump_variables():
+        _compile_for_the_users_dumps(lowered)
+    return dataclasses.replace(program, jaxpr=traced.jaxpr)
 
 
 def _mesh_like(
@@ -137,13 +138,9 @@ def _mesh_like(
 
 def _compile(card: Card, lowered: jax.stages.Lowered, sass: bool, has_triton: bool) -> Program:
     parts = ["PTX", "PTXAS", "HOST_LLVM", *(["SASS"] if sass else [])]
-    dumps = {f"MOSAIC_GPU_DUMP_{part}": "1" for part in parts}
+    dumps = {_DUMP_PREFIX + part: "1" for part in parts}
     smem_bytes = compat.force_dumps(lowered.compiler_ir())
-    with (
-        tempfile.TemporaryDirectory() as scratch,  # Mosaic leaves a folder for each dump.
-        mock.patch.dict(os.environ, dumps | assembler.disassembler_variables(), TMPDIR=scratch),
-        _captured_stdout() as output,
-    ):
+    with _dumping(dumps) as scratch, _captured_stdout() as output:
         hlo = lowered.compile(triton.dump_options(scratch) if has_triton else None).as_text() or ""
         output.seek(0)
         kernels = split_dump(output.read().decode(errors="replace"), card.arch)
@@ -158,6 +155,31 @@ def _compile(card: Card, lowered: jax.stages.Lowered, sass: bool, has_triton: bo
         )
     smem_bytes = max([smem_bytes, *(k.geometry.smem_bytes for k in by_triton if k.geometry)])
     return Program(hlo, kernels + by_triton, smem_bytes)
+
+
+def _compile_for_the_users_dumps(lowered: jax.stages.Lowered) -> None:
+    """Compiles again under the user's MOSAIC_GPU_DUMP_ variables, which `_compile` replaces."""
+    compat.force_dumps(lowered.compiler_ir())
+    with _dumping(_dump_variables()):
+        # With no option, JAX would return the executable that it already has.
+        lowered.compile({"xla_embed_ir_in_executable": False})
+
+
+def _dump_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in os.environ if name.startswith(_DUMP_PREFIX)}
+
+
+@contextlib.contextmanager
+def _dumping(variables: dict[str, str]) -> Iterator[str]:
+    """Sets these dump variables and no others, and yields a folder for what Mosaic leaves."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, variables | assembler.disassembler_variables(), TMPDIR=scratch),
+        compat.without_compilation_cache(),  # Nothing is dumped for a program that it holds.
+    ):
+        for name in _dump_variables().keys() - variables.keys():
+            del os.environ[name]
+        yield scratch
 
 
 @contextlib.contextmanager

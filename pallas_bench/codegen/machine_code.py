@@ -54,6 +54,11 @@ class MachineCode:
         return f"sm_{self._reported(r"for 'sm_(\d+)")}"
 
     @property
+    def cluster(self) -> tuple[int, ...]:
+        """The blocks of a cluster along each axis. Mosaic passes zeros for no cluster."""
+        return tuple(max(1, size) for size in _launch_sizes(self.host)[3:6]) or (1, 1, 1)
+
+    @property
     def registers(self) -> int:
         """The registers of each thread at launch, before `setmaxnreg` moves them."""
         return self._reported(r"Used (\d+) registers")
@@ -205,16 +210,18 @@ def split_dump(dump: str, arch: Arch) -> list[MachineCode]:
 
 
 def _geometry(host: str) -> Geometry | None:
-    """Reads a launch's sizes from its host code, if they are constants.
+    sizes = _launch_sizes(host)
+    return Geometry(sizes[:3], sizes[6:9], sizes[9]) if sizes else None
+
+
+def _launch_sizes(host: str) -> tuple[int, ...]:
+    """Reads a launch's sizes from its host code. There are none unless all are constants.
 
     After a pointer, the call has the grid, the cluster, the block and the shared memory.
     """
     call = _LAUNCH.search(host)
     words = [argument.split()[-1] for argument in call[1].split(",")[1:11]] if call else []
-    if not (words and all(map(str.isdigit, words))):
-        return None
-    sizes = tuple(map(int, words))
-    return Geometry(sizes[:3], sizes[6:9], sizes[9])
+    return tuple(map(int, words)) if all(map(str.isdigit, words)) else ()
 
 
 def _occupancy(card: Card, kernel: MachineCode) -> dict[str, Any]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from pallas_bench import compat
 from pallas_bench.codegen import compiler
-from pallas_bench.emulator import devices, isa, uninitialised, unused_loads
+from pallas_bench.emulator import devices, isa, subnormals, uninitialised, unused_loads
 from pallas_bench.emulator.compat import record_sources, recorded_source
 from pallas_bench.emulator.counters import NAMES, Tally
 from pallas_bench.emulator.dependent_launch import Stream
-from pallas_bench.emulator.grid import Grid
+from pallas_bench.emulator.grid import Grid, TooMuchWork
 from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.emulator.source import Source
@@ -55,24 +55,6 @@ class Emulation:
         """The hazards that stopped a launch, and then those that only warn."""
         stopping = [error for error in self.failures if isinstance(error, Hazard)]
         return [*stopping, *self.waivers.found.values()]
-
-    def take_errors(self) -> list[BaseException]:
-        """Waits for the launches that have started, and removes the failures and refusals."""
-        compat.wait_for_callbacks()
-        errors = [*self.failures, *self.refusals]
-        self.failures, self.refusals = [], []
-        return errors
-
-    def warn(self, stacklevel: int = 1) -> None:
-        """Gives a `RuntimeWarning` for each hazard that was waived, or is a known pattern."""
-        for hazard in self.waivers.found.values():
-            try:
-                warnings.warn(str(hazard), RuntimeWarning, stacklevel=stacklevel + 1)
-            except RuntimeWarning as warning:
-                if not hazard.known:
-                    raise
-                # The user cannot mend it, so it must not fail a suite that runs with `-W error`.
-                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
 
     def launch(self, kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs a kernel on these inputs, and returns its outputs."""
@@ -145,14 +127,21 @@ def emulate(
 
     Raises:
       Hazard: A kernel has a race, a deadlock, a stray access, a missing fence or a bad launch,
-        or it uses uninitialised memory. It is raised even if the code inside caught JAX's error.
+        or it uses uninitialised memory. If the code inside catches it, leaving raises it again.
       Unsupported: A kernel uses an instruction that the emulator does not know.
       RuntimeError: A launch ran more than `max_instructions`.
     """
     emulation = configured(card, seed, warn=warn, max_instructions=max_instructions)
-    with emulating(emulation), devices.described_as(emulation.card):
+    with emulating(emulation), devices.described_as(emulation.card, to_mosaic=False):
         yield emulation
-    emulation.warn(stacklevel=3)
+    for hazard in emulation.waivers.found.values():
+        try:
+            warnings.warn(str(hazard), RuntimeWarning, stacklevel=3)
+        except RuntimeWarning as warning:
+            if not hazard.known:
+                raise
+            # The user cannot mend it, so it must not fail a suite that runs with `-W error`.
+            warnings.showwarning(warning, RuntimeWarning, __file__, 0)
 
 
 def configured(
@@ -176,24 +165,16 @@ def require_compiler() -> None:
 
 @contextlib.contextmanager
 def emulating(emulation: Emulation) -> Iterator[None]:
-    """Emulates the kernels inside, and on leaving raises the first error that stopped one."""
+    """Emulates the kernels inside, and on leaving raises an error of theirs that was caught."""
     try:
         with diverting(emulation):
             yield
     except Exception as error:
-        if not emulation.failures:
+        if error in emulation.failures or not emulation.failures:
             raise
-        # Any other error is kept as the context, since it may have a cause of its own.
-        if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "allback" in str(error):
-            raise _first(emulation.failures) from None
-        raise _first(emulation.failures)  # noqa: B904
+        raise _first(emulation.failures)  # noqa: B904  The later error is no cause of it.
     if emulation.failures:
         raise _first(emulation.failures)
-
-
-def _first(failures: Sequence[BaseException]) -> BaseException:
-    """Returns the first interrupt, or else the first error."""
-    return min(failures, key=lambda failure: isinstance(failure, Exception))
 
 
 @contextlib.contextmanager
@@ -205,18 +186,42 @@ def diverting(emulation: Emulation) -> Iterator[None]:
     try:
         with compiler.tracing_for(emulation.card), _diverting(True):
             yield
-    except Exception:
-        compat.wait_for_callbacks()
-        raise
-    else:
-        compat.wait_for_callbacks()
     finally:
         _open_emulations.pop()
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which kernels are lowered as usual, even inside `emulate`."""
+    return _diverting(False)
+
+
+def _first(failures: Sequence[BaseException]) -> BaseException:
+    """Returns the first interrupt, or else the first error."""
+    return min(failures, key=lambda failure: isinstance(failure, Exception))
+
+
+@contextlib.contextmanager
+def _raising_failures() -> Iterator[None]:
+    """Raises what stopped a launch inside, in place of XLA's error."""
+    failures = _open_emulations[-1].failures
+    earlier = len(failures)
+    try:
+        yield
+    except Exception:
+        if not failures[earlier:]:
+            raise
+    if failures[earlier:]:
+        compat.forget_failed_calls()
+        failure = _first(failures[earlier:])
+        is_report = isinstance(failure, Hazard | Unsupported | TooMuchWork)
+        # The emulator's own frames say nothing about a fault in a kernel.
+        raise failure.with_traceback(None) if is_report else failure
 
 
 @functools.cache
 def _install() -> None:
     """Makes JAX lower each kernel through `_compile` while an `emulating` block is open."""
+    compat.surround_calls(lambda: _raising_failures() if _diverting.value else None)
     compat.divert_kernels(lambda: _compile if _diverting.value else None)
     record_sources(lambda: _diverting.value)
 
@@ -230,7 +235,7 @@ def _compile(
     specs = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
     emulation = _open_emulations[-1]
     try:
-        with _diverting(False), compat.outside_any_mesh():
+        with suspended(), compat.outside_any_mesh():
             (code,) = compiler.compile_for(emulation.card, launch, *specs, sass=False).kernels
             outputs = jax.eval_shape(launch, *specs)
         texts = code.ptx, code.ptxas, code.host
@@ -249,7 +254,7 @@ def _compile(
 def _run(kernel: Kernel, compiled_under: Emulation, *inputs: np.ndarray) -> list[np.ndarray]:
     emulation = _open_emulations[-1] if _open_emulations else compiled_under
     try:
-        with _launching:
+        with _launching, subnormals.kept():
             emulation.launches += 1
             return emulation.launch(kernel, inputs)
     except BaseException as error:
