@@ -322,6 +322,7 @@ def surround_calls(
     def call(self: pxla.ExecuteReplicated, *args: Any) -> Any:
         if not (self.has_host_callbacks and (context := context_now())):
             return call_as_usual(self, *args)
+        self.has_unordered_effects = True  # Otherwise `jit` makes its later calls from C++.
         with context:
             # With its inputs ready, XLA runs the program on this thread, where Ctrl-C arrives.
             jax.block_until_ready([x for x in args if isinstance(x, jax.Array)])

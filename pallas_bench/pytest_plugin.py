@@ -173,14 +173,17 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """Puts what the emulator found in place of the outcome, whether or not the test caught it."""
-    report = yield
     if not ((test := item.stash.get(_TEST, None)) and (emulation := test.emulation)):
-        return report
+        return (yield)
+    if (errors := _take_errors(emulation)) and not call.excinfo:
+        with pytest.raises(BaseException) as call.excinfo:  # An `xfail` mark looks for it there.
+            raise errors[0]
+    report = yield
     report.user_properties.append((LAUNCHES, emulation.launches))
     if call.when == "teardown":
         test.emulation = None  # It holds the results of the last launch.
     how_it_ran = f"The card was {emulation.card.name}, and the seed was {emulation.seed}."
-    if not (errors := _take_errors(emulation)):
+    if not errors:
         if report.failed and len(test.seeds) > 1:
             report.sections.append(("pallas", how_it_ran))
     elif hasattr(report, "wasxfail"):
@@ -192,6 +195,14 @@ def pytest_runtest_makereport(
     else:
         report.outcome, report.longrepr = "failed", f"{_described(errors)}\n{how_it_ran}"
     return report
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Ends the emulation of a test that was interrupted, and so had no teardown."""
+    for item in getattr(session, "items", ()):
+        if test := item.stash.get(_TEST, None):
+            test.stack.close()
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -80,6 +80,8 @@ def test_an_inner_context_keeps_its_hazards_to_itself():
 
 
 def test_ctrl_c_is_a_keyboard_interrupt(monkeypatch):
+    with pb.emulate():
+        double(X)  # JAX has a faster path for later calls.
     monkeypatch.setattr(
         grid.Grid, "run", lambda *_: signal.default_int_handler(signal.SIGINT, None)
     )
@@ -151,6 +153,7 @@ def test_lowering_for_cuda_gives_the_real_kernel():
     assert "mosaic_gpu" in text and "callback" not in text
 
 
+@pytest.mark.slow
 def test_bench_interprets_a_refused_pallas_call_that_was_made_beforehand(monkeypatch):
     def refuse(*_):
         raise NotEmulated("no rule")

@@ -332,3 +332,10 @@ def test_it_works_under_xdist(shared, tmp_path):
     output = pytest_process(tmp_path, *options, path=[shared]).stdout
     assert "4 failed, 3 passed, 1 xfailed, 1 error" in output, output
     assert "8 of 9 emulated tests launched" in output and "Hazard: race in clash" in output
+
+
+@pytest.mark.slow
+def test_the_example_passes_beside_this_repositorys_own_options():
+    options = "-p", PLUGIN, "--pallas-emulate=h100", "-n0", "--emulate=1", "-k", "swiglu"
+    done = pytest_process(ROOT, *options, "examples/swiglu", "tests/test_layout.py")
+    assert "2 passed" in done.stdout and done.returncode == 0, done.stdout
