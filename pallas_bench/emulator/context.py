@@ -240,6 +240,7 @@ def _compile(
             outputs = jax.eval_shape(launch, *specs)
         texts = code.ptx, code.ptxas, code.host
         source = recorded_source() if code.host else Source(by_triton=True)
+        source.ptx = code.ptx
         kernel = Kernel(*texts, len(specs), outputs, aliases, code.geometry, source)
         _ = kernel.program, kernel.launch  # An unknown instruction is refused before anything runs.
     except Hazard as hazard:

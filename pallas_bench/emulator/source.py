@@ -44,6 +44,7 @@ class Source:
     origins: dict[int, Origin] = dataclasses.field(default_factory=dict)  # By a `.loc`'s column.
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
     by_triton: bool = False
+    ptx: str = ""  # What it was compiled to.
 
 
 class Site(str):

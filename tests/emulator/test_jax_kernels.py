@@ -59,8 +59,8 @@ def test_dense_matmul(cluster):
     )
 
 
-@pytest.mark.parametrize(("cluster", "hazard"), [(None, "fence"), ("N", "race")])
-def test_mixed_matmul_lacks_a_fence_after_reading_its_int8_stage(cluster, hazard):
+@pytest.mark.parametrize(("cluster", "hazards"), [(None, ["fence"]), ("N", ["fence", "race"])])
+def test_mixed_matmul_lacks_a_fence_after_reading_its_int8_stage(cluster, hazards):
     """In a cluster one warp frees the stage, so the barrier in `commit_smem` is missed too."""
     theirs = shipped("hopper_mixed_type_matmul")
     axes = theirs.MatmulDimension
@@ -72,7 +72,7 @@ def test_mixed_matmul_lacks_a_fence_after_reading_its_int8_stage(cluster, hazard
     def kernel():
         return lambda a, b: theirs.mixed_matmul_kernel(a, b, out_dtype="bfloat16", config=config)
 
-    check(kernel(), jnp.matmul, *operands, hazards=[hazard])
+    check(kernel(), jnp.matmul, *operands, hazards=hazards)
     with after_each("wgmma_wait", plgpu.commit_smem):
         check(kernel(), jnp.matmul, *operands)
 

@@ -261,7 +261,7 @@ def test_the_tcgen05_fence_is_excused_only_in_tritons_code():
     (hazard,) = run.hazards
     assert "Triton's own code" in str(hazard)
     with pytest.raises(pb.Hazard, match=r"no `tcgen05\.fence` lies between"):
-        Emulation(card).launch(dataclasses.replace(kernel, source=Source()), inputs)
+        Emulation(card).launch(dataclasses.replace(kernel, source=Source(ptx=kernel.ptx)), inputs)
 
 
 def test_every_known_pattern_is_documented():

@@ -44,6 +44,6 @@ def test_the_example_folder_has_the_pages_files_with_the_fence_added():
 
 
 def words(text):
-    """Which block or byte meets a hazard first depends on the seed."""
+    """Which block or row meets a hazard first depends on the seed."""
     text = re.sub(r"/\S*/", "", " ".join(text.split()))
-    return re.sub(r"(block|byte|warp) [\d,]+", r"\1", text)
+    return re.sub(r"(block |warp |smem\[)[\d,]+", r"\1", text)
