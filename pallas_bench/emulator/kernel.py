@@ -34,7 +34,9 @@ class Kernel:
 
     @functools.cached_property
     def program(self) -> Program:
-        return isa.decode(ptx.parse(inlining.inlined(self.ptx), self.source))
+        # PTX that has been edited is no longer JAX's or Triton's, so no known pattern excuses it.
+        source = self.source if self.source and self.source.ptx == self.ptx else None
+        return isa.decode(ptx.parse(inlining.inlined(self.ptx), source))
 
     @functools.cached_property
     def stretches(self) -> Stretches:
