@@ -39,6 +39,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxlib.mlir import ir
 
 MOSAIC_MODULES = "jax.experimental.mosaic.gpu."
+_GET_DEFAULT_DEVICE = "jax.extend.backend.get_default_device"
 # Read at import, before any of them is replaced.
 _REAL_ATTRIBUTES = {owner: dict(vars(owner)) for owner in (jax.Device, lib.xla_client.Client)}
 _real_default_backend = jax.default_backend
@@ -104,22 +105,29 @@ def described_devices(
 @contextlib.contextmanager
 def cuda_platform(version: int, is_told: Callable[[str], bool]) -> Iterator[None]:
     """Makes the CPU pass for CUDA's platform in each module whose name `is_told`."""
-    client, real_backend = lib.xla_client.Client, xla_bridge.get_backend
+    client = lib.xla_client.Client
+    real_backend, real_canonical = xla_bridge.get_backend, xla_bridge.canonicalize_platform
 
     def default_backend() -> str:
         return "gpu" if is_told(_calling_module()) else _real_default_backend()
 
-    @functools.wraps(real_backend)
+    @functools.wraps(real_backend)  # JAX's tests call its `cache_clear`.
     def get_backend(platform: Any = None) -> Any:
         return real_backend(None if platform in ("gpu", "cuda") else platform)
 
+    def canonicalize_platform(platform: str) -> str:
+        return "cuda" if platform == "gpu" else real_canonical(platform)
+
     with contextlib.ExitStack() as stack:
-        stack.callback(xla_bridge.local_devices.cache_clear)  # type: ignore[attr-defined]
+        stack.callback(xla_bridge.local_devices.cache_clear)
         stack.enter_context(_disguised(jax.Device, "platform", "gpu", is_told))
         stack.enter_context(_disguised(client, "platform", "gpu", is_told))
         stack.enter_context(_disguised(client, "platform_version", f"cuda {version}", is_told))
         stack.enter_context(mock.patch.object(jax, "default_backend", default_backend))
-        stack.enter_context(mock.patch.object(xla_bridge, "get_backend", get_backend))
+        for function in (get_backend, canonicalize_platform):
+            stack.enter_context(mock.patch.object(xla_bridge, function.__name__, function))
+        # Unlike the device that `default_device` gives, this one can hold arrays.
+        stack.enter_context(mock.patch(_GET_DEFAULT_DEVICE, pxla.get_default_device))
         if lib.cuda_versions:  # JAX's tests ask for this, and it needs CUDA's libraries.
             name = "cuda_runtime_get_version"
             stack.enter_context(mock.patch.object(lib.cuda_versions, name, lambda: version))
@@ -148,7 +156,7 @@ def _calling_module() -> str:
 def default_device(device: Callable[[], jax.Device], capability: tuple[int, int]) -> Iterator[None]:
     """Makes Mosaic lower for this device's generation. On a CPU, it would assume Hopper."""
     with (
-        mock.patch("jax.extend.backend.get_default_device", device),
+        mock.patch(_GET_DEFAULT_DEVICE, device),
         mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability),
     ):
         yield

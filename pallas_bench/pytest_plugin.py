@@ -234,7 +234,7 @@ def _settings(config: pytest.Config, item: pytest.Item | None = None) -> dict[st
         settings["max_instructions"] = option.pallas_max_instructions
     waivers = list(option.pallas_warn)
     for marker in reversed(list(item.iter_markers(NAME))) if item else ():
-        given = dict(zip(["card"], marker.args, strict=False)) | marker.kwargs
+        given = dict(zip(["card"], marker.args, strict=False), **marker.kwargs)
         if len(marker.args) > 1 or not set(given) <= {"card", "seeds", "warn", "max_instructions"}:
             raise TypeError(
                 "the marker takes a card, and the keywords seeds, warn and max_instructions"
@@ -280,7 +280,7 @@ def _emulating(emulation: "Emulation", node: pytest.Item | pytest.Module) -> Ite
     from pallas_bench.emulator import context, devices
 
     try:
-        with devices.posing_as(emulation.card), context.diverting(emulation):
+        with context.diverting(emulation), devices.posing_as(emulation.card):
             yield emulation
     finally:
         _warn(emulation, node)

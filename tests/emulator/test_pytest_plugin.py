@@ -159,6 +159,9 @@ def test_jax_poses_as_the_card_from_collection_on(run):
         assert device.shared_memory_per_block_optin == 163 * 1024
         assert jtu.test_device_matches(["cuda"]) and jtu.is_cuda_version_at_least(12, 0)
         np.testing.assert_array_equal(jax.numpy.add(AT_IMPORT, jax.device_put(X, device)), 3 * X)
+        default = jax.extend.backend.get_default_device()
+        assert default == device and float(default.compute_capability) == 8
+        assert "mosaic_gpu" in double.trace(X).lower(lowering_platforms=("gpu",)).as_text()
 
     def test_the_harness_is_not_fooled():
         assert inspect.unwrap(harness_device.probe)().card is None
