@@ -68,10 +68,10 @@ class Emulation:
     ) -> Grid:
         """Runs a launch, and runs it again with other fills if it read uninitialised memory."""
 
-        def run(fill: int) -> Grid:
+        def run(fill: int, only: Sequence[int] = ()) -> Grid:
             def new_grid(waivers: Waivers) -> Grid:
                 settings = self.card, self.seed, waivers, self.stream
-                return Grid(kernel, inputs, *settings, fill, max_instructions=self.max_instructions)
+                return Grid(kernel, inputs, *settings, fill, self.max_instructions, only)
 
             return unused_loads.run(new_grid, self.waivers, budget, prints=fill == first)
 
@@ -80,7 +80,8 @@ class Emulation:
 
         first, *others = uninitialised.FILLS
         grid = run(first)
-        if grid.uninitialised.reads and not grid.abandoned:
+        in_doubt = grid.uninitialised.reads and not grid.abandoned
+        if in_doubt and not uninitialised.readers_are_unaffected(grid, run):
             expected = outputs(grid)
             if any(outputs(run(fill)) != expected for fill in others):
                 hazard = grid.uninitialised.hazard(grid.program.module.name)

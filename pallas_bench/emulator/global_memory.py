@@ -1,7 +1,9 @@
 """A kernel's writable buffer in global memory, with the accesses that each element has seen."""
 
 import collections
-from collections.abc import Callable
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -12,6 +14,26 @@ from pallas_bench.emulator.ordering import GLOBAL_FENCED, ORDERED, Access, Agent
 from pallas_bench.emulator.uninitialised import Uninitialised
 
 _EPOCH_BITS = 32  # A stamp is an agent's serial number and an epoch; 0 is no access.
+
+
+@dataclasses.dataclass
+class Traffic:
+    """What the clusters of one launch pass to each other through its buffers, by their numbers."""
+
+    # For each cluster, the others whose writes it has read.
+    sources: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+    # For each cluster, a checksum of its writes that does not depend on their order.
+    checksums: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    woken: set[int] = dataclasses.field(default_factory=set)  # Their watched element was written.
+
+    def with_sources(self, clusters: Iterable[int]) -> set[int]:
+        """Returns these clusters and all those that they depend on, directly or not."""
+        found = set(pending := list(clusters))
+        while pending:
+            new = self.sources.get(pending.pop(), set()) - found
+            found |= new
+            pending += new
+        return found
 
 
 class GlobalBuffer(Memory):
@@ -27,12 +49,9 @@ class GlobalBuffer(Memory):
         itemsize: int,
         waivers: Waivers,
         uninitialised: Uninitialised | None,
-        woken: set[int],
+        traffic: Traffic,
     ) -> None:
-        """`uninitialised` is None if `data` is an input.
-
-        A cluster's number is added to `woken` when an element that it watches is written.
-        """
+        """`uninitialised` is None if `data` is an input."""
         super().__init__(name, data)
         self._itemsize, self._waivers, self._uninitialised = itemsize, waivers, uninitialised
         self._writes = np.zeros(data.size // itemsize, np.int64)
@@ -40,7 +59,7 @@ class GlobalBuffer(Memory):
         self._visits: dict[str, np.ndarray] = {}
         self._agents: dict[int, Agent] = {}  # Those that have used this buffer, by serial number.
         self._watchers: dict[int, set[int]] = {}  # Clusters, by element.
-        self._woken = woken
+        self._traffic, self._name_checksum = traffic, zlib.crc32(name.encode())
 
     @property
     def written(self) -> np.ndarray:
@@ -71,14 +90,19 @@ class GlobalBuffer(Memory):
         if not atomic:
             self._check_visits(where, access, "reads", "updates")
             self._add_visit(where, access, "reads")
+        elif "updates" in self._visits:
+            for _, agent, _ in self._accesses_in(self._visits["updates"][1].take(where)):
+                self._note_source(access, agent)
 
     def note_write(
         self, index: np.ndarray, values: np.ndarray, access: Access, atomic: bool
     ) -> None:
         where = granules(index, values.shape[1], self._itemsize)
+        checksum = zlib.crc32(values.tobytes(), zlib.crc32(index.tobytes(), self._name_checksum))
+        self._traffic.checksums[access.agent.cluster] += checksum
         if self._watchers:
             for element in self._watchers.keys() & where.tolist():
-                self._woken.update(self._watchers.pop(element))
+                self._traffic.woken.update(self._watchers.pop(element))
         self._check_visits(where, access, "writes", "reads")
         if np.count_nonzero(writes := self._writes.take(where)):
 
@@ -98,6 +122,18 @@ class GlobalBuffer(Memory):
         agent = access.agent
         self._agents[agent.serial] = agent
         return (agent.serial << _EPOCH_BITS) | access.epoch
+
+    def _accesses_in(self, stamps: np.ndarray) -> Iterator[tuple[int, Agent, int]]:
+        """Yields each distinct stamp, with its agent and its epoch."""
+        # Neighbours mostly hold one stamp, so a set of each run's first is quicker than sorting.
+        firsts = {stamps.item(0), *stamps[1:][stamps[1:] != stamps[:-1]].tolist()}
+        for stamp in sorted(firsts - {0}):
+            serial, epoch = divmod(stamp, 1 << _EPOCH_BITS)
+            yield stamp, self._agents[serial], epoch
+
+    def _note_source(self, read: Access, writer: Agent) -> None:
+        if writer.cluster != read.agent.cluster:
+            self._traffic.sources.setdefault(read.agent.cluster, set()).add(writer.cluster)
 
     def _add_visit(self, where: np.ndarray, access: Access, verb: str) -> None:
         if verb not in self._visits:
@@ -126,15 +162,14 @@ class GlobalBuffer(Memory):
         If `changed` is given, only the elements that it selects count.
         """
         row, found = GLOBAL_FENCED if access.asynchronous else ORDERED, []
-        # Neighbours mostly hold one stamp, so a set of each run's first is quicker than sorting.
-        flat = stamps.ravel()
-        for stamp in sorted({flat.item(0), *flat[1:][flat[1:] != flat[:-1]].tolist()} - {0}):
-            serial, epoch = divmod(stamp, 1 << _EPOCH_BITS)
-            if access.clock.covers(self._agents[serial], epoch, row):
+        for stamp, agent, epoch in self._accesses_in(stamps.ravel()):
+            if verb == "reads":
+                self._note_source(access, agent)
+            if access.clock.covers(agent, epoch, row):
                 continue
             touched = np.atleast_2d(stamps == stamp).any(axis=0)
             if (elements := where[touched & changed() if changed else touched]).size:
-                earlier = Earlier(self._agents[serial], epoch, earlier_verb)
+                earlier = Earlier(agent, epoch, earlier_verb)
                 found.append((int(elements[0]) * self._itemsize, earlier))
         if found:
             reports.conflicts(self, access, verb, found, self._waivers)

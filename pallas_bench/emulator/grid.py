@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_bench.emulator import addresses, counters, dependent_launch, packing
 from pallas_bench.emulator.cluster import Block, Cluster
-from pallas_bench.emulator.global_memory import GlobalBuffer
+from pallas_bench.emulator.global_memory import GlobalBuffer, Traffic
 from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.kernel import Kernel
 from pallas_bench.emulator.launch import Launch
@@ -48,10 +48,12 @@ class Grid:
         stream: dependent_launch.Stream,
         fill: int = POISON,
         max_instructions: float = math.inf,
+        only: Sequence[int] = (),
     ) -> None:
         """`fill` is the byte that outputs, shared memory and tensor memory start with.
 
         The launch raises `TooMuchWork` once its warps have run more than `max_instructions` in all.
+        If `only` lists some clusters, just those run, in that order.
         """
         self.uninitialised = Uninitialised(fill)
         self.kernel, self.card, self.seed, self.waivers = kernel, card, seed, waivers
@@ -80,7 +82,9 @@ class Grid:
         self._unstarted: Iterator[int] = iter(())
         # If the clusters start as on a card: those that wait for a free SM, and may be cancelled.
         self.queued: Iterator[int] | None = None
-        self._woken: set[int] = set()  # The spinning clusters whose address has been written.
+        self._only = only
+        self.started: list[int] = []  # The clusters' numbers, in order.
+        self.traffic = Traffic()
 
         self.regions: dict[int, Memory] = {}
         for index, variable in enumerate(variables):
@@ -203,7 +207,7 @@ class Grid:
         name = f"output {index} ({packing.describe(spec)})"
         uninitialised = None if aliased else self.uninitialised
         buffer = GlobalBuffer(
-            name, data, spec.dtype.itemsize, self.waivers, uninitialised, self._woken
+            name, data, spec.dtype.itemsize, self.waivers, uninitialised, self.traffic
         )
         self.regions[region] = buffer
         return buffer
@@ -240,19 +244,23 @@ class Grid:
         """
         max_resident = self.launch.resident_clusters(self.kernel.registers, self.card)
         resident: dict[int, Cluster] = {}
+        woken = self.traffic.woken
         self._unstarted = self._order(sampling=budget < math.inf)
-        if self.program.cancels_clusters and budget == math.inf:
+        if self._only:
+            self._unstarted = iter(self._only)
+        elif self.program.cancels_clusters and budget == math.inf:
             self._start_as_on_a_card(max_resident)
-        while resident or not self._is_enough(budget):
-            may_start = len(resident) < max_resident and not 0 < len(self._woken) <= FEW_WOKEN
+        while resident or self._only or not self._is_enough(budget):
+            may_start = len(resident) < max_resident and not 0 < len(woken) <= FEW_WOKEN
             number = next(self._unstarted, None) if may_start else None
             if number is not None:
                 resident[number] = Cluster(self, number)
+                self.started.append(number)
                 self.clusters_run += 1
                 turns = [number]
-            elif self._woken:
-                turns = sorted(number for number in self._woken if number in resident)
-                self._woken.clear()
+            elif woken:
+                turns = sorted(number for number in woken if number in resident)
+                woken.clear()
             elif not resident:
                 return
             elif not (turns := [n for n, cluster in resident.items() if cluster.can_move()]):

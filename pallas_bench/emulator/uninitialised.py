@@ -2,13 +2,19 @@
 
 Compilers and kernels often load such bytes and then discard them, as in a tile's padding. So a
 read is a hazard only if it matters: the launch runs again with other bytes in that memory, and
-its outputs must stay the same.
+its outputs must stay the same. If few clusters made such reads, running those again mostly
+settles it.
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.ordering import Access
+
+if TYPE_CHECKING:
+    from pallas_bench.emulator.grid import Grid
 
 # In every float type and signed integer type, these bytes make a NaN or -1, a large positive value,
 # a negative value and zero. No maximum, minimum, mask or flag gives the same result from all four.
@@ -22,8 +28,10 @@ class Uninitialised:
 
     fill: int = FILLS[0]
     reads: dict[str, str] = dataclasses.field(default_factory=dict)  # The first at each site.
+    clusters: set[int] = dataclasses.field(default_factory=set)  # Those that have read it.
 
     def note(self, access: Access, place: str) -> None:
+        self.clusters.add(access.agent.cluster)
         site = access.agent.sites[access.epoch - 1]
         self.reads.setdefault(site, f"{access.agent.name} reads {place}")
 
@@ -33,3 +41,25 @@ class Uninitialised:
         if others:
             detail += "; they are also read at " + ", ".join(at for at, _ in others[:MAX_SITES])
         return Hazard("uninitialised", detail, site, kernel)
+
+
+def readers_are_unaffected(grid: "Grid", run: Callable[[int, Sequence[int]], "Grid"]) -> bool:
+    """Returns whether the clusters that read the fill write the same values with every other fill.
+
+    If so, the launch's result cannot depend on it. If not, or if this would cost about as much as
+    running the whole launch, the answer is False and settles nothing. `run(fill, clusters)` runs
+    some clusters of the launch.
+    """
+    needed = grid.traffic.with_sources(grid.uninitialised.clusters)
+    if grid.program.cancels_clusters or 2 * len(needed) > len(grid.started):
+        return False
+    clusters = [number for number in grid.started if number in needed]
+    for fill in FILLS[1:]:
+        try:
+            again = run(fill, clusters)
+        except Hazard:
+            return False  # They may wait for a cluster that was left out.
+        before, after = grid.traffic.checksums, again.traffic.checksums
+        if again.abandoned or any(before[number] != after[number] for number in clusters):
+            return False
+    return True

@@ -176,3 +176,37 @@ def test_a_sample_gives_up_on_a_loop_that_never_waits(monkeypatch):
     monkeypatch.setattr(grid, "MAX_SAMPLE_WORK", 500)
     (sample := grid_of(kernel_of("LOOP: bra LOOP"))).run(budget=100)
     assert sample.abandoned
+
+
+# Block 5 takes a word from block 4, reads shared memory that nothing wrote, and passes a word on.
+UNINITIALISED = """setp.eq.u32 p, block, 4; @p st.release.gpu.global.b32 [data], 1;
+setp.eq.u32 p, block, 6; @p bra TAKE; setp.ne.u32 p, block, 5; @p ret;
+WAIT: ld.acquire.gpu.global.b32 a, [data]; setp.eq.u32 p, a, 0; @p bra WAIT;
+ld.shared.b32 b, [tile]; {fifth}; st.global.b32 [data+4], b; st.release.gpu.global.b32 [data+8], 1;
+ret; TAKE: ld.acquire.gpu.global.b32 a, [data+8]; setp.eq.u32 p, a, 0; @p bra TAKE;
+ld.global.b32 b, [data+4]; st.global.b32 [data+4], 0; {sixth}; st.global.b32 [data+12], b"""
+DROP, KEEP = "and.b32 b, b, 0", "mul.lo.u32 b, b, a"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_uninitialised_read_reruns_only_the_blocks_that_it_needs(seed, monkeypatch):
+    grids, run = [], grid.Grid.run
+    monkeypatch.setattr(grid.Grid, "run", lambda *given: (grids.append(given[0]), run(*given)))
+
+    def blocks_run(fifth, sixth):
+        grids.clear()
+        launch(kernel_of(UNINITIALISED.format(fifth=fifth, sixth=sixth), 12), seed)
+        return [one.clusters_run for one in grids]
+
+    assert blocks_run(DROP, KEEP) == [12, 2, 2, 2]
+    assert blocks_run(KEEP, DROP) == [12, 2, 12, 12, 12]
+    with pytest.raises(pb.Hazard, match=r"^uninitialised"):
+        blocks_run(KEEP, KEEP)
+
+
+@pytest.mark.parametrize("keeper", range(3))
+def test_every_block_that_reads_uninitialised_memory_runs_again(keeper):
+    code = f"""setp.ge.u32 p, block, 3; @p ret; ld.shared.b32 a, [tile];
+    setp.eq.u32 p, block, {keeper}; @p st.global.b32 [data], a"""
+    with pytest.raises(pb.Hazard, match=r"^uninitialised"):
+        launch(kernel_of(code, 12))
