@@ -66,7 +66,7 @@ def row(name: str, where: str) -> None:
         jax.block_until_ready(call(*(impl.prepare(*given) if impl.prepare else given)))
 
 
-def _running_on(where: str) -> contextlib.AbstractContextManager[None]:
+def _running_on(where: str) -> contextlib.AbstractContextManager[object]:
     if where != "card":
         return pallas_bench.emulate("h100", seed=int(where))
     if not device.probe().hopper:

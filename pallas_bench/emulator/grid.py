@@ -37,6 +37,7 @@ class Grid:
     """One launch: the buffers and counters that its clusters share."""
 
     launch: Launch
+    card: Card
 
     def __init__(
         self,

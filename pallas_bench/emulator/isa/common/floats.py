@@ -45,7 +45,8 @@ _ROUNDED_BY_NUMPY = ("add", "sub", "mul", "div", "rcp", "sqrt")
 _TERMS: dict[str, Callable[..., tuple[np.ndarray, np.ndarray]]] = {
     "add": lambda a, b: (a, b),
     "sub": lambda a, b: (a, -b),
-    **dict.fromkeys(("fma", "mad"), lambda a, b, c: (a * b, c)),
+    "fma": lambda a, b, c: (a * b, c),
+    "mad": lambda a, b, c: (a * b, c),
 }
 
 
