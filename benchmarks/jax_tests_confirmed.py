@@ -87,6 +87,7 @@ WRONG_IF_WAIVED = ["test_cluster_launch_control"]
 
 # These only lower a kernel or expect an error, so they would launch nothing even if they passed.
 NEVER_LAUNCH = [
+    "test_dump_layout_inference",
     "test_errors_when_closing_over_array",
     "test_export_succeeds",
     "test_lower_with_abstract_mesh",
