@@ -86,7 +86,8 @@ class GlobalBuffer(Memory):
         if written:
             self._check(where, access, "reads", "writes", writes)
         if self._uninitialised and written < writes.size:
-            self._uninitialised.note(access, self.place(where[writes.argmin()] * self._itemsize))
+            offset = where[writes.argmin()] * self._itemsize
+            self._uninitialised.note(access, lambda site: self.place(offset))
         if not atomic:
             self._check_visits(where, access, "reads", "updates")
             self._add_visit(where, access, "reads")

@@ -27,6 +27,7 @@ MAX_SAMPLE_WORK = 3.2e7  # About two minutes. A sample stops here, even within a
 # When more clusters than this have been woken, new ones start first. Otherwise each arrival at a
 # barrier of the whole grid would make every earlier cluster poll it again.
 FEW_WOKEN = 4
+MAX_LISTED = 4096  # The order of more clusters than this is drawn as they start.
 
 
 class TooMuchWork(RuntimeError):
@@ -192,7 +193,7 @@ class Grid:
 
     def _count_instructions(self) -> None:
         executions = np.array(self.single_steps)
-        for start in np.flatnonzero(self.straight_run_starts):
+        for start in np.flatnonzero(self.straight_run_starts).tolist():
             end = start + self.stretches[start].length
             executions[start:end] += self.straight_run_starts[start]
         for step, count in zip(self.program.steps, executions.tolist(), strict=True):
@@ -328,11 +329,16 @@ class Grid:
 
 
 def _shuffled(count: int, seed: int) -> Iterator[int]:
-    """Yields the numbers below `count` in a seeded order, without ever listing them all.
+    """Yields the numbers below `count` in a seeded order.
 
-    It is the Fisher-Yates shuffle, on a list of which only the entries that have moved are kept.
+    A large count is never listed whole. It gets the Fisher-Yates shuffle one step at a time, on a
+    list of which only the entries that have moved are kept.
     """
     generator = random.Random(seed)
+    if count <= MAX_LISTED:
+        generator.shuffle(order := list(range(count)))
+        yield from order
+        return
     moved: dict[int, int] = {}
     for last in reversed(range(count)):
         chosen = generator.randint(0, last)

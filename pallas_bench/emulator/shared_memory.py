@@ -144,9 +144,7 @@ class SharedMemory(Memory):
         epochs = self._write_epochs[where]
         if np.count_nonzero(epochs) < epochs.size:
             offset = self._offset_in(where, int(epochs.argmin()))
-            site = access.agent.sites[access.epoch - 1]
-            if site not in self._uninitialised.reads:
-                self._uninitialised.note(access, reports.place(self, offset, site))
+            self._uninitialised.note(access, lambda site: reports.place(self, offset, site))
 
     def _offset_in(self, where: Where, position: int) -> int:
         granule = where.start + position if isinstance(where, slice) else where[position]

@@ -30,10 +30,12 @@ class Uninitialised:
     reads: dict[str, str] = dataclasses.field(default_factory=dict)  # The first at each site.
     clusters: set[int] = dataclasses.field(default_factory=set)  # Those that have read it.
 
-    def note(self, access: Access, place: str) -> None:
+    def note(self, access: Access, place: Callable[[str], str]) -> None:
+        """Records a read. `place(site)` describes its address, and is called only if needed."""
         self.clusters.add(access.agent.cluster)
         site = access.agent.sites[access.epoch - 1]
-        self.reads.setdefault(site, f"{access.agent.name} reads {place}")
+        if site not in self.reads:
+            self.reads[site] = f"{access.agent.name} reads {place(site)}"
 
     def hazard(self, kernel: str) -> Hazard:
         (site, what), *others = self.reads.items()

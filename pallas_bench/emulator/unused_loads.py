@@ -350,8 +350,8 @@ class _TrackingWarp(_SteppingWarp):
 
         self._loaded = []
         wait = super()._execute(step)
-        results = self._loaded or [result] * len(step.writes)
-        for slot, value in zip(step.writes, results, strict=True):
+        results: Sequence[_Value | None] = [result] * len(step.writes)
+        for slot, value in zip(step.writes, self._loaded or results, strict=True):
             self._assign(slot, value, lanes, kept=_EVERY_LANE & (undecided | ~enabled))
         return wait
 

@@ -130,7 +130,9 @@ def test_lanes_at_one_address_take_turns(name, dtype, places):
     assert memory.data.tobytes() == wanted.tobytes()
 
 
-def test_each_seed_runs_every_block_once_in_an_order_of_its_own():
+@pytest.mark.parametrize("listed", [0, 20])
+def test_each_seed_runs_every_block_once_in_an_order_of_its_own(listed, monkeypatch):
+    monkeypatch.setattr(grid, "MAX_LISTED", listed)
     code = """@lane0 atom.global.add.u32 a, [data], 1; mad.wide.u32 at, block, 4, data;
     @lane0 st.global.b32 [at+4], a"""
     orders = {tuple(launch(kernel_of(code, 20), seed)[1:21]) for seed in range(4)}
