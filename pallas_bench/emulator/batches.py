@@ -4,33 +4,39 @@ NumPy takes about as long over 32 values as over a thousand, and an unrolled ker
 instruction for every register of a tile. So the steps between two branches or waits are put in an
 order that brings the like ones together, and n of those run as one step on 32 n lanes. Every step
 still follows the steps whose registers it depends on, and memory accesses keep their order.
+
+The arithmetic of addresses and loop counters is mostly the same in every warp. So a run of such
+steps remembers its results for the inputs that it has seen.
 """
 
 import collections
-import operator
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.program import Compute, Effect, Lanes, Program, Registers, Step
 
 if TYPE_CHECKING:
     from pallas_bench.emulator.warp import Warp
 
-# Joining and splitting the registers of fewer `Compute`s costs more than it saves.
+# To batch fewer `Compute`s, or to look up their results, costs more than it saves.
 MIN_COMPUTES = 4
+# A run with more inputs than this is taken to work on data, which never repeats.
+MAX_INPUTS = 12
+MAX_REMEMBERED = 256  # Sets of inputs, for each run.
+
+type _Run = Callable[[Registers], None]
 
 
 class Stretch(NamedTuple):
-    """Steps that a whole warp runs through without branching or waiting.
-
-    Each part is a step, and the function that runs it if it is an unguarded `Compute`.
-    """
+    """Steps that a whole warp runs through without branching or waiting."""
 
     length: int  # In instructions.
-    parts: list[tuple[Step, Callable[[Registers], None] | None]]
+    steps: list[Step]  # Fewer steps that do the same.
 
 
 class Stretches(dict[int, Stretch]):
@@ -39,26 +45,89 @@ class Stretches(dict[int, Stretch]):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self._program = program
+        written = (slot for step in program.steps for slot in step.writes)
+        self._variables = {*written, *program.special.values()}
 
     def __missing__(self, start: int) -> Stretch:
         steps, end = self._program.steps, start
         while end < len(steps) - 1 and steps[end].form is not None:
             end += 1
-        parts = [part for group in _grouped(steps[start:end]) for part in self._batched(group)]
-        self[start] = Stretch(end - start, [(part, _plain(part)) for part in parts])
+        batched = [step for group in _grouped(steps[start:end]) for step in self._batched(group)]
+        merged: list[Step] = []
+        for computes, run in itertools.groupby(batched, lambda x: isinstance(x.action, Compute)):
+            alike = list(run)
+            merged += [_merged(alike, self._variables)] if computes else alike
+        self[start] = Stretch(end - start, merged)
         return self[start]
 
     def _batched(self, group: list[Step]) -> list[Step]:
         action = group[0].action
-        if len(group) < (MIN_COMPUTES if isinstance(action, Compute) else 2):
-            return group
-        if isinstance(action, Compute) and action.cheap and not group[0].guard:
-            return group
-        return [_batch(group, self._program.registers)]
+        if isinstance(action, Compute):
+            worthwhile = len(group) >= MIN_COMPUTES and not action.cheap
+        else:
+            worthwhile = len(group) > 1 and action.batches != "alone"
+        return [_batch(group, self._program.registers)] if worthwhile else group
 
 
-def _plain(step: Step) -> Callable[[Registers], None] | None:
-    return step.action.run if isinstance(step.action, Compute) and not step.guard else None
+def _merged(steps: Sequence[Step], variables: set[int]) -> Step:
+    """Returns one step that runs these `Compute`s. `variables` are the slots that may change."""
+    runs = [(_with_guard(step), step.site) for step in steps]
+
+    def run(registers: Registers) -> None:
+        for compute, site in runs:
+            try:
+                compute(registers)
+            except Hazard as hazard:
+                hazard.site = site
+                raise
+
+    inputs: set[int] = set()
+    outputs: set[int] = set()
+    for step in steps:
+        inputs |= variables.intersection(_inputs(step)) - outputs
+        outputs.update(step.writes)
+    repeats = len(steps) >= MIN_COMPUTES and len(inputs) <= MAX_INPUTS
+    action = Compute(_remembering(run, list(inputs), list(outputs)) if repeats else run)
+    return Step(action, None, (), steps[0].site, (), None, None)
+
+
+def _with_guard(step: Step) -> _Run:
+    """Returns a function that runs a `Compute` on the lanes that its guard enables."""
+    assert isinstance(step.action, Compute)
+    compute, guard = step.action.run, step.guard
+    if not guard:
+        return compute
+
+    def run(registers: Registers) -> None:
+        if (enabled := guard(registers)).any():
+            before = [registers[slot] for slot in step.writes]
+            compute(registers)
+            for slot, old in zip(step.writes, before, strict=True):
+                registers[slot] = np.where(enabled, registers[slot], old)
+
+    return run
+
+
+def _remembering(compute: _Run, inputs: Sequence[int], outputs: Sequence[int]) -> _Run:
+    """Returns a `compute` that runs only for inputs that it has not seen lately."""
+    known: dict[tuple[bytes, ...], list[tuple[int, np.ndarray]]] = {}
+
+    def run(registers: Registers) -> None:
+        try:
+            key = tuple([registers[slot].tobytes() for slot in inputs])
+        except Hazard:  # A running `wgmma`'s accumulator has no bytes yet, but may be moved.
+            return compute(registers)
+        if (results := known.get(key)) is None:
+            compute(registers)
+            if len(known) == MAX_REMEMBERED:
+                known.clear()
+            known[key] = [(slot, registers[slot]) for slot in outputs]
+            return None
+        for slot, value in results:
+            registers[slot] = value
+        return None
+
+    return run
 
 
 def _inputs(step: Step) -> tuple[int, ...]:
@@ -106,7 +175,7 @@ def _grouped(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 
 def _accesses_memory(step: Step) -> bool:
-    return isinstance(step.action, Effect) and step.action.batches == "memory"
+    return isinstance(step.action, Effect) and step.action.batches != "registers"
 
 
 def _followers(steps: Sequence[Step]) -> list[set[int]]:
@@ -131,14 +200,19 @@ def _batch(group: Sequence[Step], initial: Registers) -> Step:
     """Returns one step that runs the group's first step on the registers of all of them."""
     first = group[0]
     join = _joiner([_inputs(step) for step in group], initial)
-    targets = list(zip(*(step.writes for step in group), strict=True))
+    writes = tuple(slot for step in group for slot in step.writes)
+    places = [
+        (slots[0], [(slot, slice(n * WARP, (n + 1) * WARP)) for n, slot in enumerate(slots)])
+        for slots in zip(*(step.writes for step in group), strict=True)
+    ]
 
     def split(wide: Registers, registers: Registers) -> None:
-        for slots in targets:
-            for slot, value in zip(slots, wide[slots[0]].reshape(-1, WARP), strict=True):
-                registers[slot] = value
+        for result, parts in places:
+            values = wide[result]
+            for slot, lanes in parts:
+                registers[slot] = values[lanes]
 
-    def run(warp: "Warp", lanes: Lanes) -> None:
+    def perform(warp: "Warp", lanes: Lanes) -> None:
         registers = warp.registers
         warp.registers = wide = join(registers)
         try:
@@ -147,7 +221,16 @@ def _batch(group: Sequence[Step], initial: Registers) -> Step:
             warp.registers = registers
         split(wide, registers)
 
-    return Step(Effect(run), None, (), first.site, (), None, None)
+    if isinstance(first.action, Effect):
+        return Step(Effect(perform), None, (), first.site, (), None, None)
+    compute = _with_guard(first)
+
+    def run(registers: Registers) -> None:
+        compute(wide := join(registers))
+        split(wide, registers)
+
+    reads = tuple(slot for step in group for slot in _inputs(step))
+    return Step(Compute(run), None, writes, first.site, reads, None, None)
 
 
 def _joiner(
@@ -160,16 +243,20 @@ def _joiner(
     plans = []
     for operands in by_type.values():
         # Steps share many registers, such as constants and an MMA's fragments. Each is copied once.
-        slots, rows = np.unique([*operands.values()], return_inverse=True)
-        read = operator.itemgetter(*slots.tolist(), int(slots[0]))  # A single slot gives no tuple.
-        plans.append((list(operands), read, rows.ravel()))
+        wanted = [slot for operand in operands.values() for slot in operand]
+        rows = {slot: row for row, slot in enumerate(dict.fromkeys(wanted))}
+        order = np.array([rows[slot] for slot in wanted]) if len(rows) < len(wanted) else None
+        plans.append((list(operands), list(rows), order))
 
     def join(registers: Registers) -> Registers:
         wide: dict[int, np.ndarray] = {}
-        for targets, read, rows in plans:
-            table = np.concatenate(read(registers)).reshape(-1, WARP)
-            joined = table.take(rows, axis=0).reshape(len(targets), -1)
-            wide.update(zip(targets, joined, strict=True))
+        for targets, slots, order in plans:
+            table = np.concatenate([registers[slot] for slot in slots])
+            if order is not None:
+                table = table.reshape(-1, WARP).take(order, axis=0)
+            table = table.reshape(len(targets), -1)
+            for row, target in enumerate(targets):
+                wide[target] = table[row]
         return wide
 
     return join

@@ -68,7 +68,7 @@ class Cluster:
 
     The seed modulo 3 says when copies land: only when every warp waits, at once, or at random. With
     an even seed the list keeps its order, so that the last warps starve. With an odd seed it keeps
-    being reshuffled.
+    being reshuffled, and even a wait that is already over ends a warp's turn.
     """
 
     grid: "Grid"
@@ -76,6 +76,7 @@ class Cluster:
     def __init__(self, grid: "Grid", number: int) -> None:
         launch = grid.launch
         self.grid, self.number = grid, number
+        self.reshuffles = grid.seed % 2 == 1
         self.agents: list[Agent] = []
         self.in_flight: list[Callable[[], None]] = []  # Calling one lands its copy.
         self.polled: dict[Warp, tuple[Memory, np.ndarray]] = {}  # Each warp's last atomic read.
@@ -111,7 +112,7 @@ class Cluster:
     def run(self) -> None:
         """Runs until the cluster ends, nothing can move, or the launch is over its work limit."""
         copy_probability = (0, 1, 0.1)[self.grid.seed % 3]
-        reshuffle_probability = (0, 0.5)[self.grid.seed % 2]
+        reshuffle_probability = 0.5 if self.reshuffles else 0
         while not self.grid.over_limit:
             warp = self._first_ready()
             if self.in_flight and (not warp or self._random.random() < copy_probability):

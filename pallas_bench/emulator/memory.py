@@ -1,6 +1,7 @@
 """Bytes that instructions load and store, with checks on bounds and alignment."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -44,7 +45,7 @@ class Memory:
         if self.guard:
             self.guard(access, "writes", self.place(offsets[0]))
         self.note_write(index, values, access, atomic)
-        self.items(size)[index] = values.view(f"V{size}")[:, 0]
+        self.items(size)[index] = values.view(_item_type(size))[:, 0]
 
     def update(
         self,
@@ -104,7 +105,7 @@ class Memory:
     def items(self, size: int) -> np.ndarray:
         """Returns a view of the memory as opaque items of `size` bytes."""
         if size not in self._items:
-            self._items[size] = self.data[: self.data.size // size * size].view(f"V{size}")
+            self._items[size] = self.data[: self.data.size // size * size].view(_item_type(size))
         return self._items[size]
 
     def note_read(self, index: np.ndarray, size: int, access: Access, atomic: bool) -> None:
@@ -133,6 +134,12 @@ def _turns(places: np.ndarray) -> list[np.ndarray]:
         turns[taken[place]].append(position)
         taken[place] += 1
     return [*map(np.array, turns.values())]
+
+
+@functools.cache
+def _item_type(size: int) -> np.dtype:
+    """Returns a type for items of `size` bytes. NumPy copies its numeric types fastest."""
+    return np.dtype(f"u{size}" if size <= 8 else "c16" if size == 16 else f"V{size}")
 
 
 def granules(index: np.ndarray, size: int, granule: int) -> np.ndarray:

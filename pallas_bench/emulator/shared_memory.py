@@ -1,6 +1,8 @@
 """A block's shared memory. Each granule remembers its last writer, and every reader since."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,28 @@ type Changed = Callable[[], np.ndarray | bool]
 type Found = list[tuple[int, Earlier]]  # Some accesses, each with a position that it touched.
 
 
+class _Footprint(NamedTuple):
+    """What an access of some items covers."""
+
+    index: np.ndarray  # Of the items.
+    granules: np.ndarray  # Those of each item in turn.
+    distinct: Where  # The same, as a slice if they leave no gap.
+    start: int
+    end: int
+    aligned: bool
+
+
+@functools.lru_cache(maxsize=2**11)  # Loops and blocks return to the same addresses.
+def _footprint(offset_bytes: bytes, size: int, granule: int) -> _Footprint:
+    offsets = np.frombuffer(offset_bytes, np.int64)
+    start, end = int(offsets.min()), int(offsets.max()) + size
+    covered = granules(offsets // size, size, granule)
+    span = slice(start // granule, -(-end // granule))
+    aligned = not (offsets % size).any()
+    dense = aligned and len(np.unique(covered)) == span.stop - span.start
+    return _Footprint(offsets // size, covered, span if dense else covered, start, end, aligned)
+
+
 class _AccessLog:
     """Each agent's latest access to each granule, for a kind that cannot race with itself."""
 
@@ -23,22 +47,27 @@ class _AccessLog:
         self.verb = verb
         self.rows: dict[Agent, int] = {}
         self.agents = np.zeros(0, np.intp)  # Each row's column in a clock.
-        self.epochs = np.zeros((0, size), np.int32)
+        self.epochs = self._room = np.zeros((0, size), np.int32)  # `_room` has spare rows.
 
     def add(self, where: Where, access: Access) -> None:
         if access.agent not in self.rows:
             self.rows[access.agent] = len(self.rows)
             self.agents = np.append(self.agents, access.agent.index)
-            self.epochs = np.concatenate(
-                [self.epochs, np.zeros((1, self.epochs.shape[1]), np.int32)]
-            )
+            if len(self.rows) > len(self._room):
+                self._room = np.zeros((4 * len(self.rows), self.epochs.shape[1]), np.int32)
+                self._room[: len(self.epochs)] = self.epochs
+            self.epochs = self._room[: len(self.rows)]
         self.epochs[self.rows[access.agent]][where] = access.epoch
+
+    def drop(self, where: Where) -> None:
+        if self.rows:
+            self.epochs[:, where] = 0
 
     def unknown_to(self, known: np.ndarray, where: Where) -> Found:
         """Returns every access to `where` that `known` lacks."""
         if not self.rows:
             return []
-        epochs = self.epochs[:, where]
+        epochs = self.epochs[:, where] if isinstance(where, slice) else self.epochs.take(where, 1)
         late = epochs > known[self.agents, None]
         if not np.count_nonzero(late):
             return []
@@ -70,27 +99,26 @@ class SharedMemory(Memory):
         count = -(-data.size // granule)
         self._writers, self._write_epochs = np.zeros(count, np.intp), np.zeros(count, np.int32)
         self._reads, self._atomics = _AccessLog("reads", count), _AccessLog("updates", count)
-        self._located: dict[tuple[bytes, int], np.ndarray] = {}
-        self._covered: dict[tuple[bytes, int], np.ndarray] = {}
 
-    def locate(self, offsets: np.ndarray, size: int, verb: str) -> np.ndarray:
-        key = offsets.tobytes(), size  # Loops return to the same addresses.
-        if key not in self._located:
-            self._located[key] = super().locate(offsets, size, verb)
-        return self._located[key]
+    def load(
+        self, offsets: np.ndarray, size: int, access: Access, atomic: bool = False
+    ) -> np.ndarray:
+        shape = self._footprint(offsets, size, "reads")
+        if access.checked:
+            self._read(shape.distinct, access, atomic)
+        return self.items(size).take(shape.index).view(np.uint8).reshape(-1, size)
 
-    def note_read(self, index: np.ndarray, size: int, access: Access, atomic: bool) -> None:
-        self._read(self._granules(index, size), access, atomic)
-
-    def note_write(
-        self, index: np.ndarray, values: np.ndarray, access: Access, atomic: bool
+    def store(
+        self, offsets: np.ndarray, values: np.ndarray, access: Access, atomic: bool = False
     ) -> None:
-        where = self._granules(index, values.shape[1])
+        items = self.items(size := values.shape[1])
+        index, where, *_ = self._footprint(offsets, size, "writes")
         if atomic:
             self._check(where, access, "updates", [self._reads])
             self._atomics.add(where, access)
         else:
             self._write(where, access, lambda: self.changed(index, values, self._granule))
+        items[index] = values.view(items.dtype)[:, 0]
 
     def read_range(self, start: int, size: int, access: Access) -> np.ndarray:
         """Reads the source of a bulk copy."""
@@ -124,11 +152,11 @@ class SharedMemory(Memory):
         if self.freed:
             raise Hazard("race", f"it uses {self.name}, but that block has exited")
 
-    def _granules(self, index: np.ndarray, size: int) -> np.ndarray:
-        key = index.tobytes(), size
-        if key not in self._covered:
-            self._covered[key] = granules(index, size, self._granule)
-        return self._covered[key]
+    def _footprint(self, offsets: np.ndarray, size: int, verb: str) -> _Footprint:
+        shape = _footprint(offsets.astype(np.int64, copy=False).tobytes(), size, self._granule)
+        if shape.start < self.start or shape.end > self.data.size or not shape.aligned:
+            self.locate(offsets, size, verb)  # Reports the fault.
+        return shape
 
     def _span(self, start: int, size: int, verb: str) -> slice:
         self.check_range(start, start + size, verb)
@@ -157,7 +185,8 @@ class SharedMemory(Memory):
         self._check(where, access, "writes", [self._reads, self._atomics], changed)
         self._writers[where], self._write_epochs[where] = access.agent.index, access.epoch
         # Whatever is ordered after this write is ordered after those accesses too, so drop them.
-        self._reads.epochs[:, where] = self._atomics.epochs[:, where] = 0
+        self._reads.drop(where)
+        self._atomics.drop(where)
 
     def _check(
         self,

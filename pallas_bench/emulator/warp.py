@@ -101,11 +101,8 @@ class Warp:
 
     def take_turn(self) -> None:
         """Runs until the next wait, or the end."""
-        assert self.wait
-        then, self.wait, self.spinning = self.wait.then, None, False
         try:
-            if then:
-                then()
+            self._end_wait()
             grid, steps = self.grid, self.program.steps
             while not self.wait and (self._active is not _NONE or self._parked or self._stalled):
                 if grid.instructions > grid.stop_after:  # A loop may never wait.
@@ -115,7 +112,9 @@ class Warp:
                     self.wait = self._choose_lanes()
                 elif self._active is ALL and steps[self._pc].form:
                     self._run_straight()
-                self.wait = self.wait or self._execute(steps[self._pc])
+                self.wait = wait = self.wait or self._execute(steps[self._pc])
+                if wait and wait is not READY and not self.cluster.reshuffles and wait.ready():
+                    self._end_wait()
         except Hazard as hazard:
             hazard.site = hazard.site or self.site
             raise
@@ -174,19 +173,23 @@ class Warp:
         self.spinning = True
         return Wait(lambda: self.grid.changes != changes, lambda: "a value that nothing changes")
 
+    def _end_wait(self) -> None:
+        assert self.wait
+        then, self.wait, self.spinning = self.wait.then, None, False
+        if then:
+            then()
+
     def _run_straight(self) -> None:
         """Runs up to the next step that may branch or wait, with like steps in batches."""
         stretch, registers = self.grid.stretches[self._pc], self.registers
-        try:
-            for step, compute in stretch.parts:
-                if compute:
-                    compute(registers)
-                else:
-                    self.site = step.site
-                    self.perform(step)
-        except Hazard:
-            self.site = step.site
-            raise
+        for step in stretch.steps:
+            self.site, action = step.site, step.action
+            if isinstance(action, Compute):
+                action.run(registers)
+            elif step.guard:
+                self.perform(step)
+            else:
+                action.run(self, ALL)
         self.grid.straight_run_starts[self._pc] += 1
         self._pc += stretch.length
         self.grid.instructions += stretch.length

@@ -51,8 +51,10 @@ def _copy(op: Decoder) -> Effect:
         data = np.zeros((len(sources), size), np.uint8)
         # Its global reads are taken to be over at once, as an ordinary load's are.
         reading = warp.access()
-        if read_extra:
-            wanted = np.where(read_extra(registers), 0, size) if ignores else read_extra(registers)
+        wanted = read_extra(registers) if read_extra else None
+        if wanted is not None and ignores:
+            wanted = np.where(wanted, 0, size)
+        if wanted is not None and (wanted != size).any():
             _read_parts(warp, sources, wanted if lanes is ALL else wanted * lanes, data, reading)
         else:
             _read_whole(warp, sources, lanes, data, reading)
@@ -122,7 +124,7 @@ def _commit_group(op: Decoder) -> Effect:
         copies = warp.parts[_Copies]
         copies.groups.append(copies.agent.epoch)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("cp.async.wait_group", "cp.async.wait_all")
@@ -144,7 +146,7 @@ def _wait(op: Decoder) -> Effect:
             known = warp.clock.local[ORDERED]
             known[copies.agent.index] = max(known[copies.agent.index], copies.groups[-1 - pending])
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("cp.async.mbarrier.arrive")
@@ -167,4 +169,4 @@ def _arrive_when_done(op: Decoder) -> Effect:
             arrive = functools.partial(barrier.arrive, threads, done, warp.site)
             warp.cluster.in_flight.append(arrive)
 
-    return Effect(run)
+    return Effect(run, batches="alone")

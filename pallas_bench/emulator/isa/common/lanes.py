@@ -38,7 +38,7 @@ def _among_members(op: Decoder, exchange: Exchange, *writers: Writer) -> Effect:
             write(warp.registers, result)
 
     if op.operands[-1].lower() in ("-1", "0xffffffff", "4294967295"):
-        return Effect(run_whole_warp, converged=True)
+        return Effect(run_whole_warp, converged=True, batches="alone")
     read_masks = op.reader(op.operands[-1], "b32")
 
     def run(warp: Warp, lanes: Lanes) -> None:

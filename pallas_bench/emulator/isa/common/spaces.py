@@ -3,6 +3,7 @@
 ISA: 6.4.1.1 "Generic Addressing", 5.1.7 "Shared State Space".
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,15 @@ from pallas_bench.emulator.warp import ALL, Warp
 SHARED = ("shared", "shared::cta", "shared::cluster")
 _OTHERS = ("global", "local", "const", "param", "param::entry")
 
+type _Group = np.ndarray | slice  # The numbers of some lanes.
+
 
 class Target(NamedTuple):
     """The part of a warp's access that goes to one memory."""
 
     memory: Memory
     offsets: np.ndarray
-    lanes: np.ndarray | slice  # The lanes that these offsets belong to.
+    lanes: _Group  # The lanes that these offsets belong to.
 
 
 def take_space(op: Decoder) -> str:
@@ -41,18 +44,14 @@ def note_width(op: Decoder, space: str, size: int) -> None:
 def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[Target]:
     """Splits the active lanes' addresses by the memory that they lie in."""
     if space in SHARED:
-        address = address + addresses.SHARED_WINDOW
-    chosen = slice(None) if lanes is ALL else np.flatnonzero(lanes)
-    active = address[chosen]
-    lowest = int(active.min()) >> addresses.RANK_BITS
-    if lowest == int(active.max()) >> addresses.RANK_BITS:
-        groups = [(lowest, chosen)]
-    else:
-        keys, numbers = active >> addresses.RANK_BITS, np.arange(len(address))[chosen]
-        groups = [(key, numbers[keys == key]) for key in np.unique(keys).tolist()]
+        parts = _split_shared(address.tobytes(), None if lanes is ALL else lanes.tobytes())
+        return [
+            Target(memory_at(warp, space, base)[0], offsets, group)
+            for base, offsets, group in parts
+        ]
     targets = []
-    for key, group in groups:
-        memory, base = memory_at(warp, space, key << addresses.RANK_BITS)
+    for start, group in _split(address, lanes):
+        memory, base = memory_at(warp, space, start)
         offsets = address[group] - base
         if memory is warp.local:  # Each lane has a stack of its own.
             size = warp.grid.local_bytes
@@ -61,6 +60,26 @@ def resolve(warp: Warp, space: str, address: np.ndarray, lanes: Lanes) -> list[T
             offsets += _numbers(group, len(offsets)) % WARP * size
         targets.append(Target(memory, offsets, group))
     return targets
+
+
+def _split(address: np.ndarray, lanes: Lanes) -> list[tuple[int, _Group]]:
+    """Groups the active lanes by their addresses' high bits, which it gives as an address."""
+    chosen = slice(None) if lanes is ALL else lanes.nonzero()[0]
+    keys = address[chosen] >> addresses.RANK_BITS
+    if len(distinct := set(keys.tolist())) == 1:
+        return [(distinct.pop() << addresses.RANK_BITS, chosen)]
+    numbers = _numbers(chosen, len(address))
+    return [(key << addresses.RANK_BITS, numbers[keys == key]) for key in sorted(distinct)]
+
+
+@functools.lru_cache(maxsize=2**12)  # Loops and blocks return to the same addresses.
+def _split_shared(
+    address_bytes: bytes, lane_bytes: bytes | None
+) -> list[tuple[int, np.ndarray, _Group]]:
+    """Returns, for each block that is addressed, its generic address, the offsets and the lanes."""
+    address = np.frombuffer(address_bytes, np.int64) + addresses.SHARED_WINDOW
+    lanes = ALL if lane_bytes is None else np.frombuffer(lane_bytes, bool)
+    return [(base, address[group] - base, group) for base, group in _split(address, lanes)]
 
 
 def count(warp: Warp, targets: list[Target], size: int) -> None:
@@ -74,7 +93,7 @@ def count(warp: Warp, targets: list[Target], size: int) -> None:
             warp.count("excess_sectors", counters.excess_sectors(offsets, numbers, size))
 
 
-def _numbers(lanes: np.ndarray | slice, count: int) -> np.ndarray:
+def _numbers(lanes: _Group, count: int) -> np.ndarray:
     return np.arange(count) if isinstance(lanes, slice) else lanes
 
 

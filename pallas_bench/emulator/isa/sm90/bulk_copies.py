@@ -5,11 +5,10 @@ so. It counts as reading its source until then. A store moves its data when it i
 as running until a wait covers it.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,8 +29,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Window:
+class _Window(NamedTuple):
     """The global side of a copy: a box of items, of which some may be outside the tensor."""
 
     memory: Memory
@@ -52,13 +50,16 @@ class _Window:
 
         ISA: 5.5.3.3 "Out of Boundary Access".
         """
+        if self.offsets.size and self.offsets.size * self.itemsize == self.size:
+            whole = self.memory.load(self.offsets.ravel(), self.itemsize, access)
+            return as_loaded(whole.ravel(), self.element)
         box = np.zeros((*self.box, self.itemsize), np.uint8)
         if self.offsets.size:
             items = self.memory.load(self.offsets.ravel(), self.itemsize, access)
             box[self.inside] = items.reshape(*self.offsets.shape, -1)
         return as_loaded(box.ravel(), self.element)
 
-    def count(self, warp: Warp) -> None:
+    def add_to_counters(self, warp: Warp) -> None:
         if self.memory in warp.grid.buffers:
             warp.count("global_bytes", self.offsets.size * self.itemsize)
 
@@ -75,7 +76,7 @@ class _Window:
             detail = f"its shared address is misaligned: it must be a multiple of {self.alignment}"
             raise Hazard("out of bounds", detail)
         order = _chunk_order(start % 1024, data.size, self.swizzle)
-        return data.view(f"V{CHUNK}").take(order).view(np.uint8)
+        return data.reshape(-1, CHUNK).take(order, axis=0).ravel()
 
 
 @functools.lru_cache(maxsize=256)
@@ -216,7 +217,7 @@ def _load(op: Decoder, locate: _Locate, target: str, signal: str, *mask: str) ->
         warp.grid.accesses += 1
         reading = cluster.parts[_Loads].reads.begin(warp.site, warp.clock, asynchronous=True)
         data = window.reorder(window.read(reading), start)
-        window.count(warp)
+        window.add_to_counters(warp)
         # In a pair, the barrier is in whichever of the two blocks its address says.
         peer = (signalled.rank & 1) << addresses.RANK_BITS
         signals = {
@@ -327,7 +328,7 @@ def _store(op: Decoder, locate: _Locate, source: str) -> Effect:
         if not window.offsets.size:
             return
         offsets, items = window.offsets.ravel(), window.clipped(data)
-        window.count(warp)
+        window.add_to_counters(warp)
         if operation:
             values = items.view(TYPES[str(kind or window.element)])
             window.memory.update(offsets, operation, [values], writing)
@@ -340,10 +341,10 @@ def _store(op: Decoder, locate: _Locate, source: str) -> Effect:
 
 def _for_each_lane(issue: Callable[[Warp, int], None]) -> Effect:
     def run(warp: Warp, lanes: Lanes) -> None:
-        for lane in np.flatnonzero(lanes).tolist():
+        for lane in lanes.nonzero()[0].tolist():
             issue(warp, lane)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("cp.async.bulk.commit_group")
@@ -357,7 +358,7 @@ def _commit_group(op: Decoder) -> Effect:
         stores = warp.parts[_Stores]
         stores.groups.append(stores.reads.epoch)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("cp.async.bulk.wait_group")
@@ -374,7 +375,7 @@ def _wait_group(op: Decoder) -> Effect:
             for agent in [stores.reads] if only_reads else [stores.reads, stores.writes]:
                 warp.clock.complete(agent, stores.groups[-1 - pending])
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("fence.proxy.async", "fence.proxy.async::generic")
@@ -395,7 +396,7 @@ def _proxy_fence(op: Decoder) -> Effect:
         for row in rows:
             warp.clock.fence_proxy(row)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("cp.async.bulk.prefetch")

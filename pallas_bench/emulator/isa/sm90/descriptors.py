@@ -14,14 +14,20 @@ K_BYTES = 32  # A `wgmma` contracts this much of a row.
 _SWIZZLES = (CHUNK, 128, 64, 32)
 
 
-def operand(
-    shared: Memory, descriptor: int, rows: int, kind: str, k_major: bool, access: Access
+def operands(
+    shared: Memory,
+    descriptors: tuple[int, ...],
+    rows: int,
+    kind: str,
+    k_major: bool,
+    access: Access,
 ) -> np.ndarray:
-    """Reads the operand that a matrix descriptor points to, as (rows, k) float32 values."""
+    """Reads what matrix descriptors point to, as (operands, rows, k) float32 values."""
     depth = K_BYTES // mma.OPERAND_TYPES[kind].itemsize
-    data = shared.load(chunk_offsets(descriptor, rows, k_major, depth), CHUNK, access)
-    values = mma.values(data.reshape(rows if k_major else depth, -1), kind)
-    return values if k_major else values.T
+    offsets = np.concatenate([chunk_offsets(each, rows, k_major, depth) for each in descriptors])
+    data = shared.load(offsets, CHUNK, access)
+    values = mma.values(data.reshape(len(descriptors), rows if k_major else depth, -1), kind)
+    return values if k_major else values.mT
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """mbarriers: barriers in shared memory that count arrivals and the bytes of copies."""
 
 import collections
-from collections.abc import Iterator
+import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 MAX_COUNT = 2**20 - 1  # Of arrivals, and of bytes either way.
+
+type _Request = tuple[int, int, int]  # An address, a value, and how many lanes have both.
 
 
 class MBarrier:
@@ -109,17 +111,19 @@ def shared_address(op: Decoder, operand: str) -> Reader:
     return lambda registers: address(registers) - addresses.SHARED_WINDOW
 
 
-def _requests(
-    warp: Warp, lanes: Lanes, address: Reader, value: Reader
-) -> Iterator[tuple[int, int, int]]:
-    """Yields each distinct address and value among the active lanes, and how many lanes have it."""
-    columns = [read(warp.registers) for read in (address, value)]
-    first, second = ((x if lanes is ALL else x[lanes]).tolist() for x in columns)
-    if first.count(first[0]) == second.count(second[0]) == len(first):
-        yield first[0], second[0], len(first)
-    else:
-        counts = collections.Counter(zip(first, second, strict=True))
-        yield from ((*pair, count) for pair, count in counts.items())
+def _requests(warp: Warp, lanes: Lanes, address: Reader, value: Reader) -> list[_Request]:
+    """Returns the distinct addresses and values among the active lanes."""
+    values = value(warp.registers)
+    return _distinct(address(warp.registers).tobytes(), values.tobytes(), lanes.tobytes())
+
+
+@functools.lru_cache(maxsize=2**12)  # Loops return to the same barriers.
+def _distinct(address_bytes: bytes, value_bytes: bytes, lane_bytes: bytes) -> list[_Request]:
+    lanes = np.frombuffer(lane_bytes, bool)
+    places = np.frombuffer(address_bytes, np.int64)[lanes].tolist()
+    values = np.frombuffer(value_bytes, f"u{len(value_bytes) // WARP}")[lanes].tolist()
+    counts = collections.Counter(zip(places, values, strict=True))
+    return [(*pair, count) for pair, count in counts.items()]
 
 
 @RULES.of("mbarrier.init")
@@ -141,7 +145,7 @@ def _init(op: Decoder) -> Effect:
                 table.agents[offset] = warp.cluster.new_agent("an asynchronous copy")
             table.valid[offset] = MBarrier(warp, name, expected, table.agents[offset])
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("mbarrier.inval")
@@ -158,7 +162,7 @@ def _invalidate(op: Decoder) -> Effect:
             block, offset = warp.cluster.block_at(at)
             del block.parts[_Table].valid[offset]
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("mbarrier.arrive")
@@ -187,7 +191,7 @@ def _arrive(op: Decoder) -> Effect:
             count = threads if with_bytes else amount * threads
             barrier.arrive(count, warp.release(relaxed), warp.site)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("mbarrier.expect_tx", "mbarrier.complete_tx")
@@ -204,7 +208,7 @@ def _count_bytes(op: Decoder) -> Effect:
         for at, amount, threads in _requests(warp, lanes, address, size):
             change(find(warp, at), amount * threads)
 
-    return Effect(run)
+    return Effect(run, batches="alone")
 
 
 @RULES.of("mbarrier.try_wait", "mbarrier.test_wait")

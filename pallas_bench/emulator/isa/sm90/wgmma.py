@@ -1,13 +1,14 @@
 """`wgmma`: a warpgroup's asynchronous matrix multiplication.
 
-Each of the four warps issues its quarter, and the whole product is computed when the last one has.
-Until a `wait_group` covers the instruction, its reads of shared memory count as running and its
-accumulator may not be read.
+Each of the four warps issues its quarter. The whole product is computed at a commit, once all four
+have issued it, and with the clocks that they had then. Until a `wait_group` covers the instruction,
+its reads of shared memory count as running and its accumulator may not be read.
 """
 
-import dataclasses
+import itertools
 import operator
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,8 +17,9 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.common import mma
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, elements
 from pallas_bench.emulator.isa.sm90 import descriptors
-from pallas_bench.emulator.ordering import Clock
+from pallas_bench.emulator.ordering import Access
 from pallas_bench.emulator.program import Effect, Lanes, Registers, Wait
+from pallas_bench.emulator.source import origin_of
 from pallas_bench.emulator.warp import ALL, Warp
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 WARPS = 4
-WORK = 8  # Emulating one costs as much as this many loads.
+WORK = 4  # Emulating one costs as much as this many loads.
 
 
 class _Accumulator:
@@ -56,8 +58,7 @@ class _InFlight:
     __array__ = __array_ufunc__ = view = astype = take = tobytes = __invert__ = _refuse
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Form:
+class _Form(NamedTuple):
     """The parts of a `wgmma` that its opcode and its immediate operands fix."""
 
     n: int
@@ -75,13 +76,35 @@ class _Quarter(NamedTuple):
     b: int
     add: bool
     accumulator: _Accumulator
-    clock: Clock
+    known: bytes  # The warp's clock for its own cluster.
+    site: str
+
+
+type _Whole = tuple[_Quarter, ...]
 
 
 class _Warpgroup:
     def __init__(self, block: "Block", index: int) -> None:
+        self.block = block
         self.agent = block.cluster.new_agent(f"a wgmma of warpgroup {index} of {block.name}")
-        self.issued: dict[int, dict[int, _Quarter]] = {}  # By number, then by warp.
+        self.issued: list[list[_Quarter]] = [[] for _ in range(WARPS)]  # And not yet computed.
+        block.exit_checks.append(self.multiply)  # One that was never committed outlives its block.
+
+    def multiply(self) -> None:
+        """Computes the `wgmma`s that all four warps have issued, a chain of like ones at a time."""
+        if not all(self.issued):
+            return
+        wholes = list(zip(*self.issued, strict=False))
+        for quarters in self.issued:
+            del quarters[: len(wholes)]
+        for _, chain in itertools.groupby(wholes, _chain_key):
+            _multiply(self, list(chain))
+
+
+def _chain_key(whole: _Whole) -> tuple[object, ...]:
+    """Returns what the `wgmma`s of a chain along k have in common."""
+    first = whole[0]
+    return first.form, type(first.a), first.site, origin_of(first.site), [q.known for q in whole]
 
 
 class _Warpgroups(list[_Warpgroup]):
@@ -146,41 +169,54 @@ def _mma(op: Decoder) -> Effect:
         accumulator.last, accumulator.site = queue.issued, warp.site
         a = [read(registers) for read in read_a] if in_registers else int(read_a[0](registers)[0])
         b, add = int(read_b(registers)[0]), read_add(registers)[0]
-        quarters = queue.warpgroup.issued.setdefault(queue.issued, {})
-        quarters[warp.index % WARPS] = _Quarter(form, a, b, add, accumulator, warp.clock.copy())
-        if len(quarters) == WARPS:
-            del queue.warpgroup.issued[queue.issued]
-            _multiply(warp, queue.warpgroup, [quarters[index] for index in range(WARPS)])
+        quarter = _Quarter(form, a, b, add, accumulator, warp.clock.local.tobytes(), warp.site)
+        queue.warpgroup.issued[warp.index % WARPS].append(quarter)
 
-    return Effect(run, converged=True)
+    return Effect(run, converged=True, batches="alone")
 
 
-def _multiply(warp: Warp, warpgroup: _Warpgroup, quarters: list[_Quarter]) -> None:
-    """Computes a `wgmma` that all four warps have issued."""
-    form, a, b, _, _, clock = quarters[0]
-    for other in quarters[1:]:
-        if other.form is not form or other.b != b or (isinstance(a, int) and other.a != a):
-            raise Hazard("race", "the warps of a warpgroup issue different `wgmma`s")
-        # Each warp's quarter may start when that warp issues it, so an earlier access is
-        # ordered before the `wgmma` only if all four warps are ordered after it.
-        np.minimum(clock.local, other.clock.local, out=clock.local)
-    access = warpgroup.agent.begin(warp.site, clock, asynchronous=True)
-    warp.grid.accesses += WORK
-    shared = warp.block.shared
-    if isinstance(a, int):
-        left = descriptors.operand(shared, a, 64, form.types[0], form.k_major[0], access)
-    else:
-        left = mma.values(
-            np.vstack([mma.operand_rows(np.array(q.a), 16) for q in quarters]), form.types[0]
-        )
-    right = descriptors.operand(shared, b, form.n, form.types[1], form.k_major[1], access)
-    product = left @ right.T
+def _multiply(warpgroup: _Warpgroup, chain: Sequence[_Whole]) -> None:
+    """Computes a chain of `wgmma`s. Their reads of shared memory count as one access."""
+    form, site, cluster = chain[0][0].form, chain[0][0].site, warpgroup.block.cluster
+    for first, *others in chain:
+        for other in others:
+            same_a = not isinstance(first.a, int) or other.a == first.a
+            if other.form is not first.form or other.b != first.b or not same_a:
+                raise Hazard("race", "the warps of a warpgroup issue different `wgmma`s", site)
+    # Each warp's quarter may start when that warp issues it, so an earlier access is ordered before
+    # the `wgmma` only if all four warps are ordered after it.
+    clock = cluster.new_clock()
+    known = np.frombuffer(b"".join(quarter.known for quarter in chain[0]), clock.local.dtype)
+    known.reshape(WARPS, *clock.local.shape).min(axis=0, out=clock.local)
+    for _ in chain:  # Waits count `wgmma`s by the agent's epochs.
+        access = warpgroup.agent.begin(site, clock, asynchronous=True)
+    cluster.grid.accesses += WORK * len(chain)
+    try:
+        left, right = _operands(warpgroup.block, chain, access)
+    except Hazard as hazard:
+        hazard.site = hazard.site or site
+        raise
+    products = left @ right.mT
     if form.sign < 0:
-        product = -product
-    for quarter, rows in zip(quarters, product.reshape(WARPS, 16, -1), strict=True):
-        if not quarter.add:
-            quarter.accumulator.matrix[...] = 0
-        mma.accumulate(quarter.accumulator.matrix, rows, form.saturate)
+        products = -products
+    for whole, product in zip(chain, products, strict=True):
+        for quarter, rows in zip(whole, product.reshape(WARPS, 16, -1), strict=True):
+            if not quarter.add:
+                quarter.accumulator.matrix[...] = 0
+            mma.accumulate(quarter.accumulator.matrix, rows, form.saturate)
+
+
+def _operands(block: "Block", chain: Sequence[_Whole], access: Access) -> tuple[np.ndarray, ...]:
+    """Reads a chain's A and B, each as (wgmmas, rows, k) float32 values."""
+    form, shared = chain[0][0].form, block.shared
+    a = tuple(first.a for first, *_ in chain if isinstance(first.a, int))
+    b = tuple(first.b for first, *_ in chain)
+    if a:
+        left = descriptors.operands(shared, a, 64, form.types[0], form.k_major[0], access)
+    else:
+        rows = [mma.operand_rows(np.array(q.a), 16) for whole in chain for q in whole]
+        left = mma.values(np.array(rows).reshape(len(chain), 64, -1), form.types[0])
+    return left, descriptors.operands(shared, b, form.n, form.types[1], form.k_major[1], access)
 
 
 @RULES.of("wgmma.fence.sync.aligned")
@@ -196,7 +232,7 @@ def _fence(op: Decoder) -> Effect:
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.parts[_Queue].fenced = True
 
-    return Effect(run, converged=True)
+    return Effect(run, converged=True, batches="alone")
 
 
 @RULES.of("wgmma.commit_group.sync.aligned")
@@ -209,8 +245,9 @@ def _commit_group(op: Decoder) -> Effect:
     def run(warp: Warp, lanes: Lanes) -> None:
         queue = warp.parts[_Queue]
         queue.groups.append(queue.issued)
+        queue.warpgroup.multiply()
 
-    return Effect(run, converged=True)
+    return Effect(run, converged=True, batches="alone")
 
 
 @RULES.of("wgmma.wait_group.sync.aligned")
