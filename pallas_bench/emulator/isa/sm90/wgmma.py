@@ -1,8 +1,8 @@
 """`wgmma`: a warpgroup's asynchronous matrix multiplication.
 
-Each of the four warps issues its quarter. The whole product is computed at a commit, once all four
-have issued it, and with the clocks that they had then. Until a `wait_group` covers the instruction,
-its reads of shared memory count as running and its accumulator may not be read.
+Each of the four warps issues its quarter. The whole product is computed at the first commit or wait
+after all four have, with the clocks that they had when they issued it. Until a `wait_group` covers
+the instruction, its reads of shared memory count as running and its accumulator may not be read.
 """
 
 import itertools
@@ -263,6 +263,7 @@ def _wait_group(op: Decoder) -> Effect:
     def run(warp: Warp, lanes: Lanes) -> Wait:
         queue = warp.parts[_Queue]
         agent = queue.warpgroup.agent
+        queue.warpgroup.multiply()  # Those that lack a commit are running all the same.
         last = queue.groups[-1 - pending] if len(queue.groups) > pending else 0
 
         def finish() -> None:
