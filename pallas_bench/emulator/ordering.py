@@ -6,7 +6,7 @@ is an epoch. A clock holds, for each agent, the last epoch that is known to be o
 clocks from warp to warp, so a race is found whichever of the two accesses the schedule happened to
 run first.
 
-ISA: 8.6 "Proxies", 8.7.1 "Conflict and Data-races", 8.9.5 "Causality Order".
+ISA: 8.6 "Proxies", 8.7.1 "Conflict and Data-races", 8.9.5 "Causality Order".
 """
 
 import dataclasses

@@ -3,8 +3,8 @@
 A `kind` is the name of a PTX type, such as "f32" or "bf16x2". A slot is an index into a warp's list
 of registers.
 
-ISA: 5.2.1 "Fundamental Types", 5.2.3 "Alternate Floating-Point Data Formats", 5.2.5.1 "Packed
-Floating Point Data Types", 9.4.1 "Operand Size Exceeding Instruction-Type Size".
+ISA: 5.2.1 "Fundamental Types", 5.2.3 "Alternate Floating-Point Data Formats", 5.2.5.1 "Packed
+Floating Point Data Types", 9.4.1 "Operand Size Exceeding Instruction-Type Size".
 """
 
 import ast
@@ -329,7 +329,7 @@ def elements(operand: str) -> list[str]:
 def _literal(text: str, kind: str) -> int | None:
     """Returns the bits of a constant, or None if the text is not one.
 
-    ISA: 4.5.1 "Integer Constants", 4.5.2 "Floating-Point Constants".
+    ISA: 4.5.1 "Integer Constants", 4.5.2 "Floating-Point Constants".
     """
     if re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,16}", text):
         return int(text[2:], 16)
@@ -346,7 +346,7 @@ def _constant(node: ast.expr) -> int:
 
     Python's parser serves, because these operators bind as they do in PTX.
 
-    ISA: 4.5.4 "Constant Expressions".
+    ISA: 4.5.4 "Constant Expressions".
     """
     match node:
         case ast.Constant(int(value)):

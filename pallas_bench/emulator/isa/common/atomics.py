@@ -36,7 +36,7 @@ def take_order(op: Decoder, *choices: str) -> str | None:
 def release(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
     """Leaves the warp's clock at these addresses, for a later acquire to find.
 
-    ISA: 8.8 "Release and Acquire Patterns".
+    ISA: 8.8 "Release and Acquire Patterns".
     """
     published = warp.release(relaxed=order not in ("release", "acq_rel")).publish()
     if published == NOTHING:
@@ -52,7 +52,7 @@ def release(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
     """Joins the clocks that releases have left at these addresses into the warp's.
 
-    ISA: 8.8 "Release and Acquire Patterns".
+    ISA: 8.8 "Release and Acquire Patterns".
     """
     clock = warp.clock if order in ("acquire", "acq_rel") else warp.observed
     for memory, offsets, _ in targets:
@@ -66,7 +66,7 @@ def acquire(warp: Warp, targets: Sequence[spaces.Target], order: str) -> None:
 def _atomic(op: Decoder) -> Effect:
     """Updates memory atomically. `atom` returns the old value, and `red` does not.
 
-    ISA: 9.7.13.5 "atom", 9.7.13.6 "red".
+    ISA: 9.7.13.5 "atom", 9.7.13.6 "red".
     """
     order = take_order(op, "relaxed", "acquire", "release", "acq_rel") or "relaxed"
     space = spaces.take_space(op)
@@ -108,7 +108,7 @@ def _fence(op: Decoder) -> Effect:
 
     A fence that is restricted to some operations or state spaces is taken to cover them all.
 
-    ISA: 9.7.13.4 "membar/fence".
+    ISA: 9.7.13.4 "membar/fence".
     """
     order = take_order(op, "sc", "acq_rel", "acquire", "release")
     op.skip("gl", "mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")

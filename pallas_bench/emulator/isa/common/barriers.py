@@ -48,7 +48,7 @@ class _Barriers(dict[int, _Round]):
 def _barrier(op: Decoder) -> Effect:
     """Arrives at a named barrier, and for `sync` and `red` waits for the other warps.
 
-    ISA: 9.7.13.1 "bar, barrier".
+    ISA: 9.7.13.1 "bar, barrier".
     """
     op.skip("cta", "aligned")
     action, operands = op.need("sync", "arrive", "red"), op.operands

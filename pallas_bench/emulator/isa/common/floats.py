@@ -70,9 +70,9 @@ def _finish(op: Decoder, fn: Callable[..., np.ndarray], kind: str, *sources: str
 def _arithmetic(op: Decoder) -> Compute | None:
     """Computes the exact result and rounds it once.
 
-    ISA: 9.7.3.3 "add", 9.7.3.4 "sub", 9.7.3.5 "mul", 9.7.3.6 "fma", 9.7.3.7 "mad",
-    9.7.3.8 "div", 9.7.3.13 "rcp", 9.7.3.15 "sqrt", 9.7.3.16 "rsqrt", 9.7.3.18 "sin",
-    9.7.3.19 "cos", 9.7.3.20 "lg2", 9.7.3.21 "ex2", 9.7.3.22 "tanh". The half-precision forms
+    ISA: 9.7.3.3 "add", 9.7.3.4 "sub", 9.7.3.5 "mul", 9.7.3.6 "fma", 9.7.3.7 "mad",
+    9.7.3.8 "div", 9.7.3.13 "rcp", 9.7.3.15 "sqrt", 9.7.3.16 "rsqrt", 9.7.3.18 "sin",
+    9.7.3.19 "cos", 9.7.3.20 "lg2", 9.7.3.21 "ex2", 9.7.3.22 "tanh". The half-precision forms
     are in 9.7.4, and the mixed-precision forms in 9.7.5.
     """
     if not (kind := op.take(*KINDS)):
@@ -99,7 +99,7 @@ def _arithmetic(op: Decoder) -> Compute | None:
 def _sign(op: Decoder) -> Compute | None:
     """Flips or clears the sign.
 
-    ISA: 9.7.3.9 "abs", 9.7.3.10 "neg". The half-precision forms are in 9.7.4.
+    ISA: 9.7.3.9 "abs", 9.7.3.10 "neg". The half-precision forms are in 9.7.4.
     """
     if not (kind := op.take(*KINDS)):
         return None
@@ -112,7 +112,7 @@ def _extreme(op: Decoder) -> Compute | None:
 
     A NaN operand is ignored, unless `.NaN` asks for it to propagate.
 
-    ISA: 9.7.3.11 "min", 9.7.3.12 "max". The half-precision forms are in 9.7.4.
+    ISA: 9.7.3.11 "min", 9.7.3.12 "max". The half-precision forms are in 9.7.4.
     """
     if not (kind := op.take(*KINDS)):
         return None
@@ -127,7 +127,7 @@ def _extreme(op: Decoder) -> Compute | None:
 def _copysign(op: Decoder) -> Compute:
     """Gives the second operand the sign of the first.
 
-    ISA: 9.7.3.2 "copysign".
+    ISA: 9.7.3.2 "copysign".
     """
     kind = op.need("f32", "f64")
     return op.lanewise(lambda sign, magnitude: np.copysign(magnitude, sign), kind, kind, kind)
@@ -137,7 +137,7 @@ def _copysign(op: Decoder) -> Compute:
 def _setp(op: Decoder) -> Compute | None:
     """Compares floats.
 
-    ISA: 9.7.6.2 "setp", 9.7.7.2 "setp".
+    ISA: 9.7.6.2 "setp", 9.7.7.2 "setp".
     """
     if not (kind := op.take(*KINDS)):
         return None
@@ -151,7 +151,7 @@ def _setp(op: Decoder) -> Compute | None:
 def _testp(op: Decoder) -> Compute:
     """Tests whether a float is finite, infinite or NaN.
 
-    ISA: 9.7.3.1 "testp".
+    ISA: 9.7.3.1 "testp".
     """
     tests: dict[str, Callable[..., np.ndarray]] = {
         "finite": np.isfinite,

@@ -43,9 +43,9 @@ _BINARY: dict[str, Callable[..., np.ndarray]] = {
 def _simple(op: Decoder) -> Compute | None:
     """Applies the NumPy function of the same meaning.
 
-    ISA: 9.7.1.1 "add", 9.7.1.2 "sub", 9.7.1.8 "div", 9.7.1.9 "rem", 9.7.1.10 "abs",
-    9.7.1.11 "neg", 9.7.1.12 "min", 9.7.1.13 "max", 9.7.8.1 "and", 9.7.8.2 "or",
-    9.7.8.3 "xor", 9.7.8.4 "not".
+    ISA: 9.7.1.1 "add", 9.7.1.2 "sub", 9.7.1.8 "div", 9.7.1.9 "rem", 9.7.1.10 "abs",
+    9.7.1.11 "neg", 9.7.1.12 "min", 9.7.1.13 "max", 9.7.8.1 "and", 9.7.8.2 "or",
+    9.7.8.3 "xor", 9.7.8.4 "not".
     """
     if not (kind := op.take(*INTEGERS, "pred", "s16x2", "u16x2")):
         return None
@@ -91,7 +91,7 @@ def _with_carry(op: Decoder, kind: str, term: Callable[..., np.ndarray], count: 
 def _add_with_carry(op: Decoder) -> Compute:
     """Adds or subtracts with the carry flag.
 
-    ISA: 9.7.2.1 "add.cc", 9.7.2.2 "addc", 9.7.2.3 "sub.cc", 9.7.2.4 "subc".
+    ISA: 9.7.2.1 "add.cc", 9.7.2.2 "addc", 9.7.2.3 "sub.cc", 9.7.2.4 "subc".
     """
     return _with_carry(op, op.need(*INTEGERS), lambda a: a, 2)
 
@@ -100,7 +100,7 @@ def _add_with_carry(op: Decoder) -> Compute:
 def _multiply(op: Decoder) -> Compute | None:
     """Computes the low half, the high half or the whole of a product, to which `mad` adds.
 
-    ISA: 9.7.1.3 "mul", 9.7.1.4 "mad", 9.7.2.5 "mad.cc", 9.7.2.6 "madc".
+    ISA: 9.7.1.3 "mul", 9.7.1.4 "mad", 9.7.2.5 "mad.cc", 9.7.2.6 "madc".
     """
     if not (kind := op.take(*INTEGERS)):
         return None
@@ -125,7 +125,7 @@ def _multiply(op: Decoder) -> Compute | None:
 def _setp(op: Decoder) -> Compute | None:
     """Compares integers.
 
-    ISA: 9.7.6.2 "setp".
+    ISA: 9.7.6.2 "setp".
     """
     if not (kind := op.take(*INTEGERS)):
         return None
@@ -136,7 +136,7 @@ def _setp(op: Decoder) -> Compute | None:
 def _shift(op: Decoder) -> Compute:
     """Shifts. An amount past the width shifts every bit out, in PTX and in NumPy alike.
 
-    ISA: 9.7.8.8 "shl", 9.7.8.9 "shr".
+    ISA: 9.7.8.8 "shl", 9.7.8.9 "shr".
     """
     kind = op.need(*INTEGERS)
     shift: np.ufunc = np.left_shift if op.mnemonic == "shl" else np.right_shift
@@ -149,7 +149,7 @@ def _shift(op: Decoder) -> Compute:
 def _funnel_shift(op: Decoder) -> Compute:
     """Shifts two registers as one 64-bit value, and keeps 32 bits of it.
 
-    ISA: 9.7.8.7 "shf".
+    ISA: 9.7.8.7 "shf".
     """
     left = op.need("l", "r") == "l"
     clamp = op.need("clamp", "wrap") == "clamp"
@@ -166,7 +166,7 @@ def _funnel_shift(op: Decoder) -> Compute:
 def _extract_field(op: Decoder) -> Compute:
     """Extracts a bit field.
 
-    ISA: 9.7.1.19 "bfe".
+    ISA: 9.7.1.19 "bfe".
     """
     kind = op.need("u32", "u64", "s32", "s64")
     bits = 8 * size_of(kind)
@@ -183,7 +183,7 @@ def _extract_field(op: Decoder) -> Compute:
 def _insert_field(op: Decoder) -> Compute:
     """Inserts a bit field.
 
-    ISA: 9.7.1.20 "bfi".
+    ISA: 9.7.1.20 "bfi".
     """
     kind = op.need("b32", "b64")
 
@@ -198,7 +198,7 @@ def _insert_field(op: Decoder) -> Compute:
 def _bit_scan(op: Decoder) -> Compute:
     """Counts, reverses or searches a value's bits.
 
-    ISA: 9.7.1.14 "popc", 9.7.1.15 "clz", 9.7.1.16 "bfind", 9.7.1.18 "brev".
+    ISA: 9.7.1.14 "popc", 9.7.1.15 "clz", 9.7.1.16 "bfind", 9.7.1.18 "brev".
     """
     kind = op.need(*(name for name in INTEGERS if name not in SIGNED))
     bits, from_top = 8 * size_of(kind), op.mnemonic == "bfind" and op.take("shiftamt")
@@ -218,7 +218,7 @@ def _bit_scan(op: Decoder) -> Compute:
 def _lop3(op: Decoder) -> Compute:
     """Applies a truth table, whose bit 4a + 2b + c is the result for input bits a, b and c.
 
-    ISA: 9.7.8.6 "lop3".
+    ISA: 9.7.8.6 "lop3".
     """
     kind, table = op.need("b32"), op.integer(op.operands[4])
     rows = [row for row in range(8) if (table >> row) & 1]
@@ -236,7 +236,7 @@ def _lop3(op: Decoder) -> Compute:
 def _permute(op: Decoder) -> Compute:
     """Picks four bytes from two registers. Only the default mode has a rule.
 
-    ISA: 9.7.9.7 "prmt".
+    ISA: 9.7.9.7 "prmt".
     """
 
     def permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def scatter(
 def _load(op: Decoder) -> Effect:
     """Loads a value or a vector. An ordered load ends the warp's turn, as a loop may spin on it.
 
-    ISA: 9.7.9.8 "ld", 9.7.9.9 "ld.global.nc".
+    ISA: 9.7.9.8 "ld", 9.7.9.9 "ld.global.nc".
     """
     order = atomics.take_order(op, "relaxed", "acquire", "volatile")
     space, kind, size = _shape(op)
@@ -73,7 +73,7 @@ def _load(op: Decoder) -> Effect:
 def _store(op: Decoder) -> Effect:
     """Stores a value or a vector.
 
-    ISA: 9.7.9.11 "st".
+    ISA: 9.7.9.11 "st".
     """
     order = atomics.take_order(op, "relaxed", "release", "volatile")
     space, kind, _ = _shape(op)

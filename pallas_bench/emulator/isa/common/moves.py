@@ -15,7 +15,7 @@ RULES = Rules()
 def _mov(op: Decoder) -> Compute:
     """Copies a value, packs a vector into one register, or unpacks one.
 
-    ISA: 9.7.9.3 "mov", 9.7.9.4 "mov".
+    ISA: 9.7.9.3 "mov", 9.7.9.4 "mov".
     """
     kind = bits_type(declared := op.need(*TYPES))
     targets, sources = map(elements, op.operands)
@@ -61,7 +61,7 @@ def _unpack(op: Decoder, kind: str, targets: list[str]) -> Compute:
 def _selp(op: Decoder) -> Compute:
     """Selects one of two values by a predicate.
 
-    ISA: 9.7.6.3 "selp".
+    ISA: 9.7.6.3 "selp".
     """
     kind = op.need(*TYPES)
 
@@ -75,7 +75,7 @@ def _selp(op: Decoder) -> Compute:
 def _cvta(op: Decoder) -> Compute:
     """Converts an address to or from its generic form. Here only shared addresses change.
 
-    ISA: 9.7.9.20 "cvta".
+    ISA: 9.7.9.20 "cvta".
     """
     to_space, kind = op.take("to"), op.need("u64")
     space = op.need("global", "param", "const", "local", "shared", "shared::cta", "shared::cluster")
@@ -87,7 +87,7 @@ def _cvta(op: Decoder) -> Compute:
 def _bra(op: Decoder) -> Effect:
     """Sends the active lanes to a label.
 
-    ISA: 9.7.12.3 "bra".
+    ISA: 9.7.12.3 "bra".
     """
     op.skip("uni")
     target = op.label(op.operands[0])
@@ -98,7 +98,7 @@ def _bra(op: Decoder) -> Effect:
 def _indexed_branch(op: Decoder) -> Effect:
     """Sends each lane to the label that its index picks from a table.
 
-    ISA: 9.7.12.4 "brx.idx".
+    ISA: 9.7.12.4 "brx.idx".
     """
     op.skip("uni")
     read, table = op.reader(op.operands[0], "u32"), op.operands[1]
@@ -120,7 +120,7 @@ def _indexed_branch(op: Decoder) -> Effect:
 def _exit(op: Decoder) -> Effect:
     """Ends the active lanes. Device functions have been inlined, so `ret` is `exit`.
 
-    ISA: 9.7.12.6 "ret", 9.7.12.7 "exit".
+    ISA: 9.7.12.6 "ret", 9.7.12.7 "exit".
     """
     op.skip("uni")
     return Effect(Warp.exit)
@@ -130,7 +130,7 @@ def _exit(op: Decoder) -> Effect:
 def _trap(op: Decoder) -> Effect:
     """Reports a hazard, since a card would abort the launch.
 
-    ISA: 9.7.19.4 "trap".
+    ISA: 9.7.19.4 "trap".
     """
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -143,7 +143,7 @@ def _trap(op: Decoder) -> Effect:
 def _cache_policy(op: Decoder) -> Compute:
     """Does nothing, since a policy only guides the cache.
 
-    ISA: 9.7.9.18 "createpolicy".
+    ISA: 9.7.9.18 "createpolicy".
     """
     while op.take_matching(r"L2::\w+|b64"):
         pass
@@ -154,7 +154,7 @@ def _cache_policy(op: Decoder) -> Compute:
 def _nanosleep(op: Decoder) -> Compute:
     """Does nothing, since a sleep may be as short as zero.
 
-    ISA: 9.7.19.2 "nanosleep".
+    ISA: 9.7.19.2 "nanosleep".
     """
     op.need("u32")
     return Compute(lambda registers: None, cheap=True)

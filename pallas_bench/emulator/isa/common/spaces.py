@@ -1,6 +1,6 @@
 """Finds the memory that each lane's address lies in.
 
-ISA: 6.4.1.1 "Generic Addressing", 5.1.7 "Shared State Space".
+ISA: 6.4.1.1 "Generic Addressing", 5.1.7 "Shared State Space".
 """
 
 import functools

@@ -39,7 +39,7 @@ def _try_cancel(op: Decoder) -> Effect:
     The ISA leaves the 16-byte answer opaque. Here it holds the x, y and z of the cancelled
     cluster's first block, and then 1 if a cluster was cancelled.
 
-    ISA: 9.7.13.17 "clusterlaunchcontrol.try_cancel".
+    ISA: 9.7.13.17 "clusterlaunchcontrol.try_cancel".
     """
     op.need("mbarrier::complete_tx::bytes")
     op.need("b128")
@@ -66,7 +66,7 @@ def _try_cancel(op: Decoder) -> Effect:
 def _query(op: Decoder) -> Compute | Effect:
     """Reads from an answer whether a cluster was cancelled, or the index of its first block.
 
-    ISA: 9.7.13.18 "clusterlaunchcontrol.query_cancel".
+    ISA: 9.7.13.18 "clusterlaunchcontrol.query_cancel".
     """
     op.need("b128")
     if op.take("is_canceled"):
