@@ -21,7 +21,7 @@ type Found = list[tuple[int, Earlier]]  # Some accesses, each with a position th
 class _Footprint(NamedTuple):
     """What an access of some items covers."""
 
-    index: np.ndarray  # Of the items.
+    items: np.ndarray  # Their positions in `Memory.items`.
     granules: np.ndarray  # Those of each item in turn.
     distinct: Where  # The same, as a slice if they leave no gap.
     start: int
@@ -106,7 +106,7 @@ class SharedMemory(Memory):
         shape = self._footprint(offsets, size, "reads")
         if access.checked:
             self._read(shape.distinct, access, atomic)
-        return self.items(size).take(shape.index).view(np.uint8).reshape(-1, size)
+        return self.items(size).take(shape.items).view(np.uint8).reshape(-1, size)
 
     def store(
         self, offsets: np.ndarray, values: np.ndarray, access: Access, atomic: bool = False

@@ -25,6 +25,7 @@ from pallas_bench.emulator.isa.common import (
     integers,
     lanes,
     loads,
+    mbarriers,
     mma,
     moves,
     subwords,
@@ -34,7 +35,6 @@ from pallas_bench.emulator.isa.decoder import UNKNOWN, Decoder, Refusal, Registe
 from pallas_bench.emulator.isa.sm90 import (
     bulk_copies,
     clusters,
-    mbarriers,
     registers,
     remote_stores,
     wgmma,

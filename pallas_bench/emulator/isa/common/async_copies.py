@@ -6,9 +6,8 @@ import functools
 import numpy as np
 
 from pallas_bench.emulator.hazards import Hazard
-from pallas_bench.emulator.isa.common import spaces
+from pallas_bench.emulator.isa.common import mbarriers, spaces
 from pallas_bench.emulator.isa.decoder import Decoder, Rules
-from pallas_bench.emulator.isa.sm90 import mbarriers
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.ordering import ORDERED, Access
 from pallas_bench.emulator.program import Effect, Lanes

@@ -116,8 +116,8 @@ def _load_matrices(op: Decoder) -> Effect:
         at = address(warp.registers)
         targets = spaces.resolve(warp, space, at, _addressing(lanes, len(at), count))
         matrices = _gather(warp, targets, len(at), 16).view(np.uint16).reshape(-1, 4, 8, 8)
-        matrices = (matrices.mT if transposed else matrices).swapaxes(0, 1).reshape(4, -1)
-        for write, matrix in zip(writers, matrices[:count], strict=True):
+        words = (matrices.mT if transposed else matrices).swapaxes(0, 1).reshape(4, -1)
+        for write, matrix in zip(writers, words[:count], strict=True):
             write(warp.registers, matrix)
 
     return Effect(run, converged=True, batches="memory")

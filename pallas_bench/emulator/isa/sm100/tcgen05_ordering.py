@@ -12,9 +12,8 @@ import numpy as np
 
 from pallas_bench.emulator import addresses
 from pallas_bench.emulator.hazards import Hazard
-from pallas_bench.emulator.isa.common import spaces
+from pallas_bench.emulator.isa.common import mbarriers, spaces
 from pallas_bench.emulator.isa.decoder import Decoder, Rules
-from pallas_bench.emulator.isa.sm90 import mbarriers
 from pallas_bench.emulator.isa.sm100.tensor_memory import take_cta_group
 from pallas_bench.emulator.ordering import ORDERED, SHARED_FENCED, Access, Agent, Clock
 from pallas_bench.emulator.program import Effect, Lanes

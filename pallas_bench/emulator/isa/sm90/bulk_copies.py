@@ -14,9 +14,8 @@ import numpy as np
 
 from pallas_bench.emulator import addresses, ptx
 from pallas_bench.emulator.hazards import Hazard
-from pallas_bench.emulator.isa.common import atomics, rounding, spaces
+from pallas_bench.emulator.isa.common import atomics, mbarriers, rounding, spaces
 from pallas_bench.emulator.isa.decoder import INTEGERS, TYPES, Decoder, Rules, elements
-from pallas_bench.emulator.isa.sm90 import mbarriers
 from pallas_bench.emulator.memory import Memory
 from pallas_bench.emulator.ordering import GLOBAL_FENCED, SHARED_FENCED, Access
 from pallas_bench.emulator.program import Compute, Effect, Lanes

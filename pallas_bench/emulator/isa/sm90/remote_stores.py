@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from pallas_bench.emulator.isa.common import atomics, spaces
+from pallas_bench.emulator.isa.common import atomics, mbarriers, spaces
 from pallas_bench.emulator.isa.decoder import INTEGERS, TYPES, Decoder, Rules, elements, size_of
-from pallas_bench.emulator.isa.sm90 import mbarriers
 from pallas_bench.emulator.program import Effect, Lanes
 from pallas_bench.emulator.warp import Warp
 
