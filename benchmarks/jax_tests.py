@@ -18,7 +18,6 @@ import pathlib
 import re
 import subprocess
 import sys
-import warnings
 
 import pytest
 from jax_tests_confirmed import CONFIRMED, NEVER_LAUNCH, WRONG_IF_WAIVED
@@ -27,7 +26,7 @@ from jax_tests_confirmed import CONFIRMED, NEVER_LAUNCH, WRONG_IF_WAIVED
 FAILURES = {"Hazard": "Hazard: ", "Refused": "Not emulated: ", "Too much work": "Cut short: "}
 WAIVABLE = ("race", "fence", "unwritten", "uninitialised")
 
-GOOD = ("Passed", "Passed, with a warning about JAX's code", "Confirmed hazard")
+GOOD = ("Passed", "Confirmed hazard")
 BAD = (
     "Unconfirmed hazard",
     "Refused",
@@ -48,7 +47,6 @@ class Record:
     status: str = "crashed"  # Or pytest's "passed", "failed" or "skipped".
     launches: int = 0
     report: str = ""
-    warnings: list[str] = dataclasses.field(default_factory=list)
     waived: "Record | None" = None  # After a hazard: the same case, with hazards as warnings.
 
     @property
@@ -62,7 +60,7 @@ class Record:
         if name in NEVER_LAUNCH or (self.status == "passed" and not self.launches):
             return "Launches nothing"
         if self.status == "passed":
-            return "Passed, with a warning about JAX's code" if self.warnings else "Passed"
+            return "Passed"
         if self.report.startswith(FAILURES["Hazard"]):
             # A hazard must not hide a failure of another kind.
             if self.waived and self.waived.outcome in BAD[1:] and name not in WRONG_IF_WAIVED:
@@ -146,10 +144,6 @@ class Survey:
             crash = getattr(report.longrepr, "reprcrash", None)
             self.record.status = report.outcome
             self.record.report = crash.message if crash else report.longreprtext
-
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        if "pallas_bench" in warning_message.filename:
-            self.record.warnings.append(str(warning_message.message))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -31,7 +31,7 @@ WRONG = Record(LISTED, status="failed", launches=1, report="AssertionError")
 def test_a_failure_counts_for_us_only_as_the_hazard_that_was_confirmed(
     method, launches, report, waived, outcome
 ):
-    assert Record(method, "", "failed", launches, report, [], waived).outcome == outcome
+    assert Record(method, "", "failed", launches, report, waived).outcome == outcome
 
 
 TESTS = """
