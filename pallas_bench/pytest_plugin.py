@@ -33,6 +33,7 @@ class _Test:
 
 
 _TEST = pytest.StashKey[_Test]()
+_RUNNING = pytest.StashKey[pytest.Item]()  # The emulated test that was set up last.
 _WARNED_OF = pytest.StashKey[set[str]]()  # The known patterns of JAX's and Triton's seen so far.
 
 
@@ -47,7 +48,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--pallas-seeds",
         metavar="SEEDS",
         help="Run each test that launches a kernel under these schedules, such as 3 or 0,3 or 0-5. "
-        "The default is 0, and any six in a row cover every kind.",
+        "The default is 0, and six consecutive seeds cover every kind of schedule.",
     )
     group.addoption(
         "--pallas-warn",
@@ -102,7 +103,7 @@ def pytest_make_collect_report(
     """Emulates the kernels that a test file launches while it is imported."""
     if collector.config.option.pallas_emulate is None or not isinstance(collector, pytest.Module):
         return (yield)
-    with _emulating(_configured(collector.config), collector) as emulation:
+    with _posing_and_diverting(_configured(collector.config), collector) as emulation:
         report = yield
     if errors := _take_errors(emulation):
         report.outcome, report.longrepr = "failed", _described(errors)
@@ -158,12 +159,36 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     except pytest.UsageError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     emulation.seed = test.seed
-    test.emulation = test.stack.enter_context(_emulating(emulation, item))
+    test.emulation = test.stack.enter_context(_posing_and_diverting(emulation, item))
+    item.config.stash[_RUNNING] = item
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: Any, request: pytest.FixtureRequest
+) -> Generator[None, Any, Any]:
+    """Sets up a module's or a session's fixture again for each seed, if it launches a kernel."""
+    item = request.config.stash.get(_RUNNING, None)
+    if not (item and (emulation := (test := item.stash[_TEST]).emulation)):
+        return (yield)
+    launches = emulation.launches
+    value = yield
+    if (
+        fixturedef.scope != "function"
+        and emulation.launches > launches
+        and test.seed != test.seeds[-1]
+    ):
+        item.addfinalizer(lambda: fixturedef.finish(request))
+    return value
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
     test = item.stash.get(_TEST, None)
+    if test and not test.emulation and item.config.option.pallas_emulate is not None:
+        # A skipped test had no setup, but it may be the one to tear down a wider fixture.
+        emulation = _configured(item.config)
+        test.emulation = test.stack.enter_context(_posing_and_diverting(emulation, item))
     with test.stack if test else contextlib.nullcontext():
         return (yield)
 
@@ -178,6 +203,8 @@ def pytest_runtest_makereport(
     if (errors := _take_errors(emulation)) and not call.excinfo:
         with pytest.raises(BaseException) as call.excinfo:  # An `xfail` mark looks for it there.
             raise errors[0]
+    if not errors and call.when == "setup" and call.excinfo and _is_report(call.excinfo.value):
+        errors = [call.excinfo.value]  # pytest repeats the error of a fixture that tests share.
     report = yield
     report.user_properties.append((LAUNCHES, emulation.launches))
     if call.when == "teardown":
@@ -257,7 +284,7 @@ def _seeds(given: Any) -> list[int]:
             seeds = list(given)
     if not seeds or not all(isinstance(seed, int) for seed in seeds):
         example = "3 or 0,3 or 0-5" if isinstance(given, str) else "[3] or range(6)"
-        raise ValueError(f"seeds must be such as {example}, not {given!r}")
+        raise ValueError(f"seeds must look like {example}, not {given!r}")
     return seeds
 
 
@@ -271,12 +298,14 @@ def _configured(config: pytest.Config, item: pytest.Item | None = None) -> "Emul
         emulation = context.configured(seed=settings.pop("seeds")[0], **settings)
         context.require_compiler()
     except (TypeError, ValueError, Unsupported) as error:
-        raise pytest.UsageError(f"{NAME if item else '--pallas-emulate'}: {error}") from None
+        raise pytest.UsageError(f"{NAME if item else 'the --pallas options'}: {error}") from None
     return emulation
 
 
 @contextlib.contextmanager
-def _emulating(emulation: "Emulation", node: pytest.Item | pytest.Module) -> Iterator["Emulation"]:
+def _posing_and_diverting(
+    emulation: "Emulation", node: pytest.Item | pytest.Module
+) -> Iterator["Emulation"]:
     from pallas_bench.emulator import context, devices
 
     try:
@@ -313,6 +342,13 @@ def _take_errors(emulation: "Emulation") -> list[BaseException]:
         if isinstance(error, KeyboardInterrupt):
             raise error
     return errors
+
+
+def _is_report(error: BaseException) -> bool:
+    from pallas_bench.emulator.grid import TooMuchWork
+    from pallas_bench.emulator.hazards import Hazard, NotEmulated
+
+    return isinstance(error, Hazard | NotEmulated | TooMuchWork)
 
 
 def _are_refusals(errors: list[BaseException]) -> bool:

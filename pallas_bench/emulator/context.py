@@ -115,8 +115,8 @@ def emulate(
 
     Args:
       card: Such as "h100", "a100" or "b200".
-      seed: Chooses the order of blocks and warps, and when copies land. Any six in a row cover
-        every kind of schedule.
+      seed: Chooses the order of blocks and warps, and when copies land. Six consecutive seeds
+        cover every kind of schedule.
       warn: Checks that only warn, from "race" (unordered accesses), "fence" (a missing proxy
         fence), "unwritten" (an output that is not written whole) and "uninitialised" (a result
         that depends on memory which nothing has written). To waive one line only, give

@@ -205,7 +205,7 @@ class Grid:
         if aliased:
             data = self.regions[region].data.copy()
         else:
-            data = np.full(packing.size(spec), self.uninitialised.fill, np.uint8)
+            data = self.uninitialised.memory(packing.size(spec))
         name = f"output {index} ({packing.describe(spec)})"
         uninitialised = None if aliased else self.uninitialised
         buffer = GlobalBuffer(

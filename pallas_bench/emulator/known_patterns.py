@@ -15,6 +15,7 @@ class Use(NamedTuple):
     agent: str  # Its name, such as "warp 0 of block 0" or "a TMA load".
     verb: str
     site: str
+    cluster: int
 
 
 class Conflict(NamedTuple):
@@ -40,10 +41,12 @@ def _refill_after_loads(conflict: Conflict) -> bool:
         return False
     if not (line := source.origin_of(later.site).in_jax):
         return False
+    stages = source.buffers_at(later.site, space, position)
+    if not set(stages) & set(source.buffers_at(earlier.site, space, position)):
+        return False  # The loads read another buffer, whose memory the stage now takes.
     if line.function != "emit_pipeline_warp_specialized":
         return True
     # With `manual_consumed_barriers`, the user frees the stage, and so the fence is theirs.
-    stages = source.buffers_at(later.site, space, position)
     return any(
         origin.primitive == "barrier_arrive" and origin.in_jax and stage in origin.buffers
         for origin in source.source_of(later.site).origins.values()

@@ -66,7 +66,7 @@ class Step:
     form: Hashable | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     module: ptx.Module
     steps: list[Step]

@@ -35,7 +35,7 @@ def conflicts(
     `found` has each earlier access, with one offset in `memory` that both touch. It must list them
     all, because one that only warns would otherwise hide the rest.
     """
-    later = Use(access.agent.name, verb, access.agent.sites[access.epoch - 1])
+    later = Use(access.agent.name, verb, access.agent.sites[access.epoch - 1], access.agent.cluster)
     races: dict[object, tuple[int, Use, Read | None]] = {}
     fences: dict[object, tuple[int, Use, Read | None]] = {}
     for offset, (agent, epoch, earlier_verb) in found:
@@ -45,7 +45,7 @@ def conflicts(
             byte = memory.name, offset
             read = read_by_warp(access.agent, access.epoch, verb, byte)
             read = read or read_by_warp(agent, epoch, earlier_verb, byte)
-            alike[key] = offset, Use(agent.name, earlier_verb, site), read
+            alike[key] = offset, Use(agent.name, earlier_verb, site, agent.cluster), read
     for offset, earlier, read in races.values():  # A race outranks a missing fence.
         _report("race", memory, offset, earlier, later, read, waivers)
     for offset, earlier, read in fences.values():
@@ -162,7 +162,7 @@ def _cure(conflict: Conflict) -> str:
     if earlier.agent.startswith("a `tcgen05.mma`") and later.agent.startswith("a `tcgen05.cp`"):
         return "wait on the MMA's barrier first, or give each stage its own columns"
     for agent, wait in _WAITS.items():
-        if earlier.agent.startswith(agent):
+        if earlier.agent.startswith(agent) and earlier.cluster == later.cluster:
             return wait
     if later.agent == "a TMA load" and space == "shared":
         return f"{_LOAD_WAIT}, and start a refill only once the buffer's readers have freed it"

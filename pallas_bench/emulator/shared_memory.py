@@ -91,7 +91,7 @@ class SharedMemory(Memory):
         uninitialised: Uninitialised,
     ) -> None:
         """`granule` is the kernel's narrowest access, and `agents` are those of the cluster."""
-        data = np.full(addresses.SHARED_START + size, uninitialised.fill, np.uint8)
+        data = uninitialised.memory(addresses.SHARED_START + size)
         super().__init__(name, data, addresses.SHARED_START)
         self.freed = False
         self._granule, self._agents, self._waivers = granule, agents, waivers

@@ -10,6 +10,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.ordering import Access
 
@@ -18,7 +20,10 @@ if TYPE_CHECKING:
 
 # In every float type and signed integer type, these bytes make a NaN or -1, a large positive value,
 # a negative value and zero. No maximum, minimum, mask or flag gives the same result from all four.
-FILLS = (0xFF, 0x7B, 0xFB, 0x00)
+_LARGE = 0x7B
+FILLS = (0xFF, _LARGE, 0xFB, 0x00)
+# Equal values would cancel in a difference, so the large positive fill varies from byte to byte.
+_VARIED = np.random.default_rng(0).integers(0x70, _LARGE, 4099, np.uint8, endpoint=True)
 MAX_SITES = 3
 
 
@@ -29,6 +34,12 @@ class Uninitialised:
     fill: int = FILLS[0]
     reads: dict[str, str] = dataclasses.field(default_factory=dict)  # The first at each site.
     clusters: set[int] = dataclasses.field(default_factory=set)  # Those that have read it.
+
+    def memory(self, size: int) -> np.ndarray:
+        """Returns `size` bytes that nothing has written."""
+        if self.fill == _LARGE:
+            return np.resize(_VARIED, size)
+        return np.full(size, self.fill, np.uint8)
 
     def note(self, access: Access, place: Callable[[str], str]) -> None:
         """Records a read. `place(site)` describes its address, and is called only if needed."""

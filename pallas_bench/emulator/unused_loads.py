@@ -12,8 +12,9 @@ displaced a used one.
 
 A value is used when it, or anything computed from it, reaches an instruction that does more than
 write registers: as data, as an address or as a guard. A value that this input happens to hide
-still counts: one that it multiplies by zero, or drops by a predicate that depends on the data. A
-predicate that depends only on the thread's place in the grid does drop a value.
+still counts: one that it multiplies by zero, drops by a predicate that depends on the data, or
+reads only on a path that the data did not take. A predicate that depends only on the thread's place
+in the grid does drop a value.
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pallas_bench.emulator import paths
 from pallas_bench.emulator.grid import Grid
 from pallas_bench.emulator.hazards import Hazard, Waivers
 from pallas_bench.emulator.isa.common import lanes as lane_rules
@@ -344,6 +346,7 @@ class _TrackingWarp(_SteppingWarp):
             self._use_operands(instruction, step, operands, lanes)
             if guard:
                 guard.use(undecided)
+            self._use_on_paths_not_taken(operands, enabled, undecided)
             result = None if instruction.opcode.startswith(_NOT_DATA) else _UNTRACKED
         else:
             result = _computed([*sources, _Source(guard, undecided)] if guard else sources)
@@ -354,6 +357,21 @@ class _TrackingWarp(_SteppingWarp):
         for slot, value in zip(step.writes, self._loaded or results, strict=True):
             self._assign(slot, value, lanes, kept=_EVERY_LANE & (undecided | ~enabled))
         return wait
+
+    def _use_on_paths_not_taken(
+        self, operands: Sequence[int], enabled: int, undecided: int
+    ) -> None:
+        """At a branch that the data decides, uses whatever its other paths would have read."""
+        jumps, after = paths.jumps(self._instruction), self._pc + 1
+        if jumps is None:
+            return
+        ways = [((after,), jumps, undecided & enabled), (jumps, (after,), undecided & ~enabled)]
+        if operands and (index := self.values.get(operands[0])):  # That of a `brx`.
+            ways.append((jumps, (), index.varies & enabled))
+        for starts, ends, lanes in ways:
+            if lanes:
+                for slot in paths.read_between(self.program, starts, ends) & self.values.keys():
+                    self.values[slot].use(lanes)
 
     def _sources(
         self, instruction: Instruction, step: Step, operands: Sequence[int], lanes: int

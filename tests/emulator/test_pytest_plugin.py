@@ -242,6 +242,35 @@ def test_each_seed_runs_until_one_fails(run, monkeypatch):
     assert "the seed was 3" in done.output and "1 failed, 2 passed" in done.output
 
 
+def test_a_fixture_of_a_module_is_emulated_under_each_seed_and_in_any_teardown(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "seen", seen := types.SimpleNamespace(runs=[]))
+    source = """
+    from seen import runs
+
+    @pytest.fixture(scope="module")
+    def doubled():
+        runs.append("setup")
+        yield double(X)
+        runs.append(int(double(X)[1]))
+
+    @pytest.fixture(scope="module")
+    def racy():
+        clash(X)
+
+    def test_first(doubled): pass
+    def test_second(doubled): pass
+    def test_racy(racy): pass
+    def test_racy_again(racy): pass
+
+    @pytest.mark.skip
+    def test_last(): pass
+    """
+    done = run(source, "--pallas-emulate=h100", "--pallas-seeds=0-2")
+    assert seen.runs == ["setup", 2] * 3
+    assert "2 passed, 1 skipped, 2 errors" in done.output
+    assert done.output.count("\nHazard: race") == 2 and len(done.output.splitlines()) < 40
+
+
 def test_a_test_that_is_cut_short_fails(run):
     source = """
     def test_it():
@@ -289,8 +318,8 @@ def test_ctrl_c_stops_the_run(run):
     ("option", "words"),
     [
         ("--pallas-emulate=t4", "no card 't4'"),
-        ("--pallas-seeds=5-1", "seeds must be such as"),
-        ("--pallas-seeds=all", "seeds must be such as"),
+        ("--pallas-seeds=5-1", "seeds must look like"),
+        ("--pallas-seeds=all", "seeds must look like"),
         ("--pallas-warn=deadlock", "warn takes any of"),
         ("--pallas-max-instructions=0", "must be a positive number"),
     ],

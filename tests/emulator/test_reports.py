@@ -264,6 +264,36 @@ def test_the_tcgen05_fence_is_excused_only_in_tritons_code():
         Emulation(card).launch(dataclasses.replace(kernel, source=Source(ptx=kernel.ptx)), inputs)
 
 
+@pytest.mark.compiles
+def test_a_pipeline_is_no_excuse_for_the_users_earlier_buffer_in_its_memory():
+    def body(x, out):
+        def own(staged):
+            staged[...] = x[0]
+            plgpu.commit_smem()
+            out[0] = 2 * staged[...]
+
+        def step(_, row):
+            out[1] = row[...]
+
+        pl.run_scoped(own, plgpu.SMEM(ROW.shape, ROW.dtype))
+        plgpu.emit_pipeline(step, grid=(1,), in_specs=ROWS)(x)
+
+    hazard = hazard_of(plgpu.kernel(body, out_type=X[:2]), X)
+    assert hazard.kind == "fence" and line_of(body, "2 * staged") in hazard.other_sites
+
+
+@pytest.mark.compiles
+def test_two_blocks_that_store_to_one_place_are_not_told_to_wait():
+    def body(x, out):
+        def step(_, row, result):
+            result[...] = row[...] + jax.lax.axis_index("block")
+
+        plgpu.emit_pipeline(step, grid=(8,), in_specs=ROWS, out_specs=ROWS)(x, out)
+
+    hazard = hazard_of(plgpu.kernel(body, out_type=X, grid=(2,), grid_names=("block",)), X)
+    assert "its own part of the output" in hazard.cure
+
+
 def test_every_known_pattern_is_documented():
     page = (ROOT / "docs/hazards.md").read_text(encoding="utf-8")
     for pattern in known_patterns.PATTERNS:

@@ -1,5 +1,6 @@
 """Memory that nothing wrote: as an operand, and as part of an output."""
 
+import handwritten
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,3 +122,9 @@ def test_a_sample_passes_blocks_whose_shares_are_uneven():
 
     sample(2048, 4096, every_other)
     sample(4100, 4096, last_takes_the_rest)
+
+
+def test_a_difference_of_two_unwritten_integers_does_not_cancel():
+    code = "ld.shared.v2.b32 {a, b}, [tile]; sub.u32 a, a, b; st.global.b32 [data], a"
+    with pytest.raises(pb.Hazard, match=r"^uninitialised"):
+        handwritten.launch(handwritten.kernel_of(code))

@@ -70,6 +70,7 @@ UNUSED = {
     "a masked guard": (
         f"setp.ne.u32 p, lane, 3; setp.eq.u32 q, a, 0; and.pred p, q, p; {keep('a', '@p')}"
     ),
+    "on neither path of the data": f"{FALSE_BY_DATA}; @!q bra END; {keep('c')}; END: mov.u32 b, 0",
     "shuffled away": f"shfl.sync.idx.b32 b, a, 4, 31, -1; {keep('b')}",
     "an unused product": MMA,
 }
@@ -86,6 +87,12 @@ USED = {
     "a selector": f"setp.eq.u32 p, a, 99; selp.b32 b, 0, 1, p; {keep('b')}",
     "dropped by the data": f"{FALSE_BY_DATA}; selp.b32 b, a, 0, q; {keep('b')}",
     "masked by the data": f"{FALSE_BY_DATA}; {keep('a', '@q')}",
+    "skipped by the data": f"{FALSE_BY_DATA}; @!q bra END; {keep('a')}; END: mov.u32 b, 0",
+    "not branched to by the data": f"{FALSE_BY_DATA}; @q bra USE; ret; USE: {keep('a')}",
+    "after an exit by the data": f"{FALSE_BY_DATA}; @!q ret; {keep('a')}",
+    "not indexed by the data": (
+        f"{FALSE_BY_DATA}; T: .branchtargets A, B; brx.idx c, T; A: ret; B: {keep('a')}"
+    ),
     "overwritten by the data": f"{FALSE_BY_DATA}; @!q mov.u32 a, 0; {keep('a')}",
     "overwritten in other lanes": f"setp.ne.u32 p, lane, 3; @p mov.u32 a, 0; {keep('a')}",
     "a carry": f"add.cc.u32 b, a, 1; addc.u32 c, 0, 0; {keep('c')}",

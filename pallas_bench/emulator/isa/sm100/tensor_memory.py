@@ -39,8 +39,7 @@ class TensorMemory(SharedMemory):
         grid = cluster.grid
         size = COLUMNS * _GROUPS
         super().__init__(name, size, 1, cluster.agents, grid.waivers, grid.uninitialised)
-        self._unset_word = grid.uninitialised.fill * 0x01010101
-        self.words = np.full((LANES, COLUMNS), self._unset_word, np.uint32)
+        self.words = self._unwritten_words(COLUMNS)
         self.may_allocate = True
         self._sites: dict[tuple[int, int], str] = {}  # Of each allocation, by column and count.
         self._owned = np.zeros(COLUMNS, bool)
@@ -75,7 +74,10 @@ class TensorMemory(SharedMemory):
         self._check(freed, access, "frees", [])
         self._write_epochs[freed] = 0  # The next allocation finds nothing of use here.
         self._owned[address : address + count] = False
-        self.words[:, address : address + count] = self._unset_word
+        self.words[:, address : address + count] = self._unwritten_words(count)
+
+    def _unwritten_words(self, columns: int) -> np.ndarray:
+        return self._uninitialised.memory(4 * LANES * columns).view(np.uint32).reshape(LANES, -1)
 
     def use(self, lanes: range, column: int, count: int, access: Access, verb: str) -> np.ndarray:
         """Notes that `access` "reads", "writes" or "adds to" these words, and returns a view."""
