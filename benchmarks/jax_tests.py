@@ -158,7 +158,7 @@ def run(tests: pathlib.Path, card: str, path: pathlib.Path, options: list[str]) 
     """Runs the methods that have no record in `path`."""
     here = pathlib.Path(__file__)
     search_path = os.pathsep.join([str(here.parent), *sys.path])
-    command = [sys.executable, "-m", "pytest", tests, f"--pallas-emulate={card}", "--tb=line"]
+    command = [sys.executable, "-m", "pytest", str(tests), f"--pallas-emulate={card}", "--tb=line"]
     command += ["-p", "pallas_bench.pytest_plugin", "-p", here.stem, f"--records={path}"]
     command += [
         f"--config-file={os.devnull}",
