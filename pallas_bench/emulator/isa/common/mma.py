@@ -84,6 +84,8 @@ def _mma(op: Decoder) -> Effect:
 
     ISA: 9.7.14.5.14 "mma".
     """
+    if op.take("block_scale"):
+        raise op.refusal("the block scales of ")
     op.need("m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32", "m16n8k64")
     op.need("row")
     op.need("col")
