@@ -34,7 +34,6 @@ CONFIRMED = [
             "test_copy_gmem_to_smem_dynamic_slice",
             "test_copy_gmem_to_smem_squeeze",
             # These do so in their cases with `manual_consumed_barriers`.
-            "test_delay_release",
             "test_pipeline_with_manual_allocation",
             "test_pipelined_copy",
             "test_pipelined_pipeline",
