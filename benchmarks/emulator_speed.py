@@ -35,18 +35,17 @@ def calls() -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", default="a100,h100")
-    parser.add_argument("--repeats", type=int, default=3, help="The least time of these is shown.")
     arguments = parser.parse_args()
     print("| Card | Call | CPU seconds |\n|---|---|--:|")
     for card in arguments.cards.split(","):
         for name, fn, operands in calls():
-            seconds, jitted = [], jax.jit(fn)
+            jitted = jax.jit(fn)
             with pb.emulate(card):
-                for _ in range(1 + arguments.repeats):
-                    start = time.process_time()
-                    jax.block_until_ready(jitted(*operands))
-                    seconds.append(time.process_time() - start)
-            print(f"| {card} | {name} | {min(seconds[1:]):.1f} |", flush=True)
+                jax.block_until_ready(jitted(*operands))
+                start = time.process_time()
+                jax.block_until_ready(jitted(*operands))
+                seconds = time.process_time() - start
+            print(f"| {card} | {name} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
