@@ -9,11 +9,11 @@ import jax
 
 from pallas_bench.codegen.machine_code import Geometry
 from pallas_bench.emulator import addresses, host, inlining, isa, ptx
-from pallas_bench.emulator.batches import Stretches
 from pallas_bench.emulator.hazards import NotEmulated
 from pallas_bench.emulator.launch import Launch
 from pallas_bench.emulator.program import Program
 from pallas_bench.emulator.source import Source
+from pallas_bench.emulator.stretches import Stretches
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -31,11 +31,12 @@ class Wait(NamedTuple):
 class Compute(NamedTuple):
     """An instruction that only writes registers. It computes every lane, active or not.
 
-    It must take registers of any number of lanes. A `cheap` one is not worth batching.
+    It must take registers of any number of lanes. One that only `copies` must not be batched,
+    since it may be copying a placeholder.
     """
 
     run: Callable[[Registers], None]
-    cheap: bool = False
+    copies: bool = False
 
 
 class Effect(NamedTuple):
@@ -64,6 +65,18 @@ class Step:
     address: Callable[[Registers], np.ndarray] | None  # Reads its last `[base+offset]` operand.
     # Steps of one form differ only in their slots. It is None if the step cannot be batched.
     form: Hashable | None
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The slots whose values it may need.
+
+        A guard keeps some lanes of its targets, and a `wgmma` adds to its targets.
+        """
+        overwrites = isinstance(self.action, Compute) or self.action.batches in (
+            "memory",
+            "registers",
+        )
+        return self.reads if overwrites and not self.guard else self.reads + self.writes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

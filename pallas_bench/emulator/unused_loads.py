@@ -193,6 +193,7 @@ def _form_of(opcode: str, registers: int) -> _Form | None:
 class _SteppingWarp(Warp):
     """A warp that runs one instruction at a time, and knows when an access is a plain load."""
 
+    batching = False
     _loading: tuple[Step, _Form] | None = None
 
     def access(self) -> Access:
@@ -210,9 +211,6 @@ class _SteppingWarp(Warp):
     ) -> Access:
         """Is called before each load reads memory, and returns the access to read it with."""
         return access
-
-    def _run_straight(self) -> None:
-        """Leaves every instruction to `_execute`."""
 
     def _execute(self, step: Step) -> Wait | None:
         form = _form_of(self._instruction.opcode, len(step.writes))

@@ -22,7 +22,7 @@ _NONE: Lanes = np.zeros(WARP, bool)
 READY = Wait(lambda: True, lambda: "its turn")
 
 
-class Parts:
+class Parts(dict[Any, Any]):
     """The state that families of instructions keep on a warp, a block or a cluster.
 
     `parts[Kind]` is `Kind(owner)`, made when it is first asked for. A new generation's instructions
@@ -31,12 +31,14 @@ class Parts:
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
-        self._made: dict[object, Any] = {}
 
-    def __getitem__[T](self, kind: Callable[[Any], T]) -> T:
-        if kind not in self._made:
-            self._made[kind] = kind(self._owner)
-        return self._made[kind]
+    def __missing__(self, kind: Callable[[Any], Any]) -> Any:
+        self[kind] = kind(self._owner)
+        return self[kind]
+
+    if TYPE_CHECKING:
+
+        def __getitem__[T](self, kind: Callable[[Any], T]) -> T: ...
 
 
 class _Stalled(NamedTuple):
@@ -58,6 +60,7 @@ class Warp:
     block: "Block"
     cluster: "Cluster"
     grid: "Grid"
+    batching = True  # If false, every instruction goes through `_execute`.
 
     def __init__(self, block: "Block", index: int) -> None:
         self.block, self.index, self.cluster = block, index, block.cluster
@@ -110,8 +113,9 @@ class Warp:
                     break
                 if self._parked or self._stalled:
                     self.wait = self._choose_lanes()
-                elif self._active is ALL and steps[self._pc].form:
+                elif self.batching and self._active is ALL and steps[self._pc].form:
                     self._run_straight()
+                    continue
                 self.wait = wait = self.wait or self._execute(steps[self._pc])
                 if wait and wait is not READY and not self.cluster.reshuffles and wait.ready():
                     self._end_wait()

@@ -78,7 +78,7 @@ def test_a_random_program_gives_what_it_gives_one_instruction_at_a_time(seed, mo
     batched = values_and_counters(kernel := random_kernel(seed))
     stretches = kernel.stretches.values()
     assert sum(len(x.steps) for x in stretches) < 0.7 * sum(x.length for x in stretches)
-    monkeypatch.setattr(Warp, "_run_straight", lambda warp: None)
+    monkeypatch.setattr(Warp, "batching", False)
     assert values_and_counters(kernel) == batched
 
 

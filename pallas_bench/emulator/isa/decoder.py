@@ -309,9 +309,7 @@ class Decoder:
         def on_views(r: Registers) -> None:
             r[d] = fn(r[a].view(a_type), r[b].view(b_type)).view(d_type)
 
-        if all(kind in UNSIGNED or kind == "pred" for kind in kinds):
-            return Compute(on_bits, cheap=isinstance(fn, np.ufunc))
-        return Compute(on_views)
+        return Compute(on_bits if all(k in UNSIGNED or k == "pred" for k in kinds) else on_views)
 
     def _register(self, name: str) -> tuple[int, str] | None:
         for scope in self.instruction.scope.outwards():

@@ -47,16 +47,17 @@ def _copy(op: Decoder) -> Effect:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         registers, sources = warp.registers, read_source(warp.registers)
-        data = np.zeros((len(sources), size), np.uint8)
         # Its global reads are taken to be over at once, as an ordinary load's are.
         reading = warp.access()
         wanted = read_extra(registers) if read_extra else None
         if wanted is not None and ignores:
             wanted = np.where(wanted, 0, size)
         if wanted is not None and (wanted != size).any():
-            _read_parts(warp, sources, wanted if lanes is ALL else wanted * lanes, data, reading)
+            data = _read_parts(
+                warp, sources, wanted if lanes is ALL else wanted * lanes, size, reading
+            )
         else:
-            _read_whole(warp, sources, lanes, data, reading)
+            data = _read_whole(warp, sources, lanes, size, reading)
         targets = read_target(registers)
         if len(targets) == WARP or _all_different(targets.tobytes()):
             _write(warp, targets, lanes, data)
@@ -71,24 +72,24 @@ def _copy(op: Decoder) -> Effect:
 
 
 def _read_whole(
-    warp: Warp, addresses: np.ndarray, lanes: Lanes, data: np.ndarray, access: Access
-) -> None:
-    """Fills these lanes' rows of `data` from global memory."""
+    warp: Warp, addresses: np.ndarray, lanes: Lanes, size: int, access: Access
+) -> np.ndarray:
+    """Returns `size` bytes of global memory for each of these lanes, and zeros for the others."""
     sources = spaces.resolve(warp, "global", addresses, lanes)
-    for memory, offsets, group in sources:
-        data[group] = memory.load(offsets, data.shape[1], access)
-    spaces.count(warp, sources, data.shape[1])
+    spaces.count(warp, sources, size)
+    return spaces.load(sources, len(addresses), size, access)
 
 
 def _read_parts(
-    warp: Warp, addresses: np.ndarray, wanted: np.ndarray, data: np.ndarray, access: Access
-) -> None:
-    """Fills the first `wanted` bytes of each lane's row of `data` from global memory."""
-    size = data.shape[1]
+    warp: Warp, addresses: np.ndarray, wanted: np.ndarray, size: int, access: Access
+) -> np.ndarray:
+    """Returns each lane's `wanted` bytes of global memory, followed by zeros up to `size`."""
     if wanted.max() > size:
         raise Hazard("out of bounds", f"a `cp.async` of {size} bytes is told to read more")
     if (whole := wanted == size).any():
-        _read_whole(warp, addresses, whole, data, access)
+        data = _read_whole(warp, addresses, whole, size, access)
+    else:
+        data = np.zeros((len(addresses), size), np.uint8)
     for lane in np.flatnonzero(wanted % size).tolist():
         memory, base = spaces.memory_at(warp, "global", int(addresses[lane]))
         if (start := int(addresses[lane]) - base) % size:
@@ -96,6 +97,7 @@ def _read_parts(
         part = np.arange(wanted[lane], dtype=np.int64)
         data[lane, part] = memory.load(start + part, 1, access)[:, 0]
         warp.count("global_bytes", len(part))
+    return data
 
 
 def _write(warp: Warp, addresses: np.ndarray, lanes: Lanes, data: np.ndarray) -> None:

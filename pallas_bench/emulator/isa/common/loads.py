@@ -27,9 +27,7 @@ def _gather(
     warp: Warp, targets: list[spaces.Target], lanes: int, size: int, atomic: bool = False
 ) -> np.ndarray:
     """Loads `size` bytes for each active lane, and returns a (lanes, size) array."""
-    access, data = warp.access(), np.zeros((lanes, size), np.uint8)
-    for memory, offsets, group in targets:
-        data[group] = memory.load(offsets, size, access, atomic)
+    data = spaces.load(targets, lanes, size, warp.access(), atomic)
     spaces.count(warp, targets, size)
     return data
 

@@ -32,7 +32,7 @@ def _mov(op: Decoder) -> Compute:
     def copy(registers: Registers) -> None:
         registers[target] = registers[source]
 
-    return Compute(copy, cheap=True)
+    return Compute(copy, copies=True)
 
 
 def _pack(op: Decoder, kind: str, sources: list[str]) -> Compute:
@@ -147,7 +147,7 @@ def _cache_policy(op: Decoder) -> Compute:
     """
     while op.take_matching(r"L2::\w+|b64"):
         pass
-    return Compute(lambda registers: None, cheap=True)
+    return Compute(lambda registers: None)
 
 
 @RULES.of("nanosleep")
@@ -157,4 +157,4 @@ def _nanosleep(op: Decoder) -> Compute:
     ISA: 9.7.19.2 "nanosleep".
     """
     op.need("u32")
-    return Compute(lambda registers: None, cheap=True)
+    return Compute(lambda registers: None)

@@ -13,6 +13,7 @@ from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.decoder import Decoder
 from pallas_bench.emulator.launch import WARP
 from pallas_bench.emulator.memory import Memory
+from pallas_bench.emulator.ordering import Access
 from pallas_bench.emulator.program import Lanes
 from pallas_bench.emulator.shared_memory import SharedMemory
 from pallas_bench.emulator.warp import ALL, Warp
@@ -66,10 +67,12 @@ def _split(address: np.ndarray, lanes: Lanes) -> list[tuple[int, _Group]]:
     """Groups the active lanes by their addresses' high bits, which it gives as an address."""
     chosen = slice(None) if lanes is ALL else lanes.nonzero()[0]
     keys = address[chosen] >> addresses.RANK_BITS
-    if len(distinct := set(keys.tolist())) == 1:
-        return [(distinct.pop() << addresses.RANK_BITS, chosen)]
+    if keys.tobytes() == keys[:1].tobytes() * len(keys):
+        return [(int(keys[0]) << addresses.RANK_BITS, chosen)]
     numbers = _numbers(chosen, len(address))
-    return [(key << addresses.RANK_BITS, numbers[keys == key]) for key in sorted(distinct)]
+    return [
+        (key << addresses.RANK_BITS, numbers[keys == key]) for key in sorted(set(keys.tolist()))
+    ]
 
 
 @functools.lru_cache(maxsize=2**12)  # Loops and blocks return to the same addresses.
@@ -80,6 +83,18 @@ def _split_shared(
     address = np.frombuffer(address_bytes, np.int64) + addresses.SHARED_WINDOW
     lanes = ALL if lane_bytes is None else np.frombuffer(lane_bytes, bool)
     return [(base, address[group] - base, group) for base, group in _split(address, lanes)]
+
+
+def load(
+    targets: list[Target], lanes: int, size: int, access: Access, atomic: bool = False
+) -> np.ndarray:
+    """Loads `size` bytes for each active lane, as a (lanes, size) array. Other rows are zero."""
+    if len(targets[0].offsets) == lanes:
+        return targets[0].memory.load(targets[0].offsets, size, access, atomic)
+    data = np.zeros((lanes, size), np.uint8)
+    for memory, offsets, group in targets:
+        data[group] = memory.load(offsets, size, access, atomic)
+    return data
 
 
 def count(warp: Warp, targets: list[Target], size: int) -> None:
