@@ -23,7 +23,9 @@ import random_calls
 from pallas_kernels import hardware
 
 FAMILIES = flags.DEFINE_list(
-    "families", "matmul,rows,conv,matmul,rows,attention,fusions", "Seeds take turns over these."
+    "families",
+    "matmul,rows,conv,matmul,rows,attention,fusions,ragged",
+    "Seeds take turns over these.",
 )
 CARDS = flags.DEFINE_list("cards", "h100", "Each round of the families takes the next of these.")
 COUNT = flags.DEFINE_integer("count", 1000, "How many calls.", lower_bound=1)

@@ -243,6 +243,13 @@ OPS = {
         P("x", "y"),
         per_device=False,
     ),
+    "ragged_dot_offset": Op(
+        lambda x, w, sizes: pk.ragged_dot(x, w, sizes, "default", group_offset=1),
+        lambda x, w, sizes: _ragged_dot(x, jnp.pad(w, [(1, 1), (0, 0), (0, 0)]), sizes),
+        [((48, 64), P("x")), ((2, 64, 128), P(None, None, "y")), (GROUP_SIZES, P())],
+        P("x", "y"),
+        per_device=False,
+    ),
     "ragged_dot_experts": Op(
         pk.ragged_dot,
         _ragged_dot,
@@ -397,7 +404,7 @@ def _compiles_for_cards(op, types):
 
 def _shard_map(op):
     specs, result = op.specs, op.result
-    if op.ours is pk.ragged_dot:  # Its group sizes count every device's rows.
+    if op.operands[-1][0] is GROUP_SIZES:  # They count every device's rows.
         specs, result = (P(), P(None, None, "y"), P()), P(None, "y")
     elif not op.per_device:  # Only the rows stay split.
         specs = tuple(P("x") if "x" in spec else P() for spec in specs)

@@ -15,6 +15,7 @@ import numpy as np
 import pallas_kernels as pk
 import random_attention
 import random_convs
+import random_quantized
 import random_rows
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels import hardware, op
@@ -277,12 +278,43 @@ def rows(rng, seed):
     random_rows.check(name, fn, args, run=lambda fn, *args: fn(*args), gradients=gradients)
 
 
+def ragged(rng, seed):
+    """`ragged_dot` on some or all of its groups, and in a third of the calls its gradients."""
+    m, n, k = size(rng, 300), size(rng, 200), size(rng, 200)
+    groups, before, after = (
+        rng.choice([1, 2, 5, 30, 31]),
+        rng.choice([0, 1, 40]),
+        rng.choice([0, 3]),
+    )
+    sizes, dtype = random_quantized.draw_sizes(rng, m, before + groups + after), rng.choice(FLOATS)
+    offset, precision = before if before or after else None, rng.choice([None, "default"])
+    gradients = groups < 30 and rng.random() < 1 / 3
+    yield f"ragged_dot {dtype} {m}x{n}x{k} {groups=} {offset=} {gradients=} sizes={list(sizes)}"
+    x, w, grad = (
+        normal(seed + i, x, dtype) for i, x in enumerate([(m, k), (groups, k, n), (m, n)])
+    )
+
+    def ours(x, w):
+        return pk.ragged_dot(x, w, sizes, precision, group_offset=offset)
+
+    every_w = np.pad(wide(w), [(before, after), (0, 0), (0, 0)])
+    got, wanted = [ours(x, w)], [random_quantized.grouped(x, every_w, sizes)]
+    if gradients:
+        dx, dw = random_quantized.grouped(x, every_w, sizes, grad)
+        got, wanted = [*got, *jax.vjp(ours, x, w)[1](grad)], [*wanted, dx, dw[before:][:groups]]
+    for result, want in zip(got, wanted, strict=True):
+        assert_close(
+            result, want, 2**-10 * (dtype == "float32") + 2e-5 + float(jnp.finfo(dtype).eps)
+        )
+
+
 FAMILIES = {
     "matmul": matmul,
     "conv": conv,
     "attention": attention,
     "rows": rows,
     "fusions": fusions,
+    "ragged": ragged,
 }
 # A card of each generation but Hopper.
 OTHER_CARDS = ("a100", "a10", "l4", "b200", "rtx5090")

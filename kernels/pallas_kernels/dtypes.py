@@ -59,6 +59,9 @@ def using_precision(precision: lax.PrecisionLike) -> AbstractContextManager[obje
     """Makes a `precision=` argument JAX's default inside a context, unless it is None."""
     if precision is None:
         return jax.default_matmul_precision(jax.default_matmul_precision.value)
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        is_default = precision is lax.DotAlgorithmPreset.DEFAULT
+        return jax.default_matmul_precision("default" if is_default else precision.name)
     each = precision if isinstance(precision, list | tuple) else [precision]
     try:
         highest = max(map(lax.Precision, each), key=lambda one: one.value)

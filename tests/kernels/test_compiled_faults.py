@@ -123,8 +123,8 @@ def test_a_size_past_int32_is_refused(axis):
 
 
 def _random_call(family, seed):
-    """Marks the fusions that run many kernels, or repeat another seed's function, as slow."""
-    slow = family == "fusions" and seed in (1, 3, 5)
+    """Marks the calls that run many kernels, or repeat another seed's function, as slow."""
+    slow = (family == "fusions" and seed in (1, 3, 5)) or (family == "ragged" and seed > 1)
     return pytest.param(family, seed, marks=[pytest.mark.slow] if slow else [])
 
 

@@ -34,7 +34,7 @@ def group_sizes(problem: GroupedProblem) -> np.ndarray:
     """Returns uneven sizes, as a router leaves them. They are the same in every run."""
     rng = np.random.default_rng(0)
     shares = rng.dirichlet([CONCENTRATION] * problem.groups)
-    return rng.multinomial(problem.matmul.m, shares).astype(np.int32)
+    return rng.multinomial(problem.rows, shares).astype(np.int32)
 
 
 def grouped_case(name: str, problem: GroupedProblem) -> Case:
@@ -69,7 +69,8 @@ def _group_by_group(
         own = jax.tree.map(lambda y: y[group], w).dequantize(x.dtype)
         return own.T if problem.matmul.transpose_b else own
 
-    return jnp.concatenate([x[span] @ matrix(i) for i, span in enumerate(spans) if sizes[i]])
+    out = jnp.concatenate([x[span] @ matrix(i) for i, span in enumerate(spans) if sizes[i]])
+    return jnp.pad(out, [(0, len(x) - len(out)), (0, 0)])
 
 
 def _padded(x: jax.Array, sizes: jax.Array, capacity: int) -> jax.Array:
@@ -98,7 +99,8 @@ def _batched(
         out = jax.vmap(lambda a, b: b.matmul(a, matmul.out_dtype))(rows, w)
     ends, index = jnp.cumsum(sizes), jnp.arange(len(x))
     group = jnp.searchsorted(ends, index, side="right", method="compare_all")
-    return out[group, index - (ends - sizes)[group]]
+    out = out[group, index - (ends - sizes)[group]]
+    return jnp.where(index[:, None] < ends[-1], out, 0) if problem.all_groups else out
 
 
 def _ragged_numbers(problem: GroupedProblem) -> lax.RaggedDotDimensionNumbers:

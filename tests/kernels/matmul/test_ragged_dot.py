@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import random
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_kernels import hardware
 from pallas_kernels.matmul.grouped import api
@@ -25,7 +27,7 @@ from random_quantized import (
     problem_of,
     tiered,
 )
-from support import assert_close, interpret, normal, wide
+from support import assert_close, interpret, normal, spec, wide
 
 X, W, GRAD = normal(0, (200, 72)), normal(1, (5, 72, 136)), normal(2, (200, 136))
 MOST = 2**31 - 1
@@ -73,12 +75,80 @@ def test_one_program_takes_any_sizes_and_keeps_a_nan_in_its_group(card):
     assert emulation.launches == 3 * (len(SIZES) + 4)
 
 
+def check_offsets(emulation=None):
+    """Five matrices among eight groups. NaN in other groups' rows must reach nothing."""
+
+    @jax.jit
+    def fn(x, sizes, offset, grad):
+        out, pull_back = jax.vjp(lambda x, w: pk.ragged_dot(x, w, sizes, None, None, offset), x, W)
+        return out, *pull_back(grad)
+
+    usual = [67, 3, 0, 70, 9, 0, 21, 11]
+    for offset, sizes in [(0, usual), (1, usual), (3, usual), (2, [150, 0, 90, *[MOST] * 5])]:
+        own = np.zeros((200, 1), bool)
+        own[sum(sizes[:offset]) : sum(sizes[: offset + 5])] = True
+        x, grad = (jnp.where(own, y, jnp.nan) for y in (X, GRAD))
+        got = fn(x, jnp.array(sizes), jnp.array([offset]), grad)
+        every_w = np.zeros((8, *W.shape[1:]))
+        every_w[offset : offset + 5] = wide(W)
+        dx, dw = grouped(X, every_w, sizes, GRAD)
+        wanted = grouped(X, every_w, sizes), dx, dw[offset : offset + 5]
+        for result, want in zip(got, wanted, strict=True):
+            assert_close(result, want)
+        if emulation:
+            emulation.seed += 1
+    for offset, sizes in [(-1, usual), (4, usual), (1, [*usual[:7], -1])]:
+        for result in fn(X, jnp.array(sizes), jnp.array([offset]), GRAD):
+            assert jnp.isnan(result).all()
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("card", tiered(["h100", "a100", "b200"], [0], [1, 2]))
+def test_a_group_offset_computes_only_the_groups_that_have_a_matrix(card):
+    with emulated(card, sms=2) as emulation:
+        check_offsets(emulation)
+    assert emulation.launches == 3 * 7
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_a_group_offset_spills_nothing_on_a_hopper():
+    def step(x, w, sizes, offset):
+        out, pull_back = jax.vjp(lambda x, w: pk.ragged_dot(x, w, sizes, group_offset=offset), x, w)
+        return out, pull_back(out)
+
+    operands = spec((32768, 4096)), spec((8, 4096, 2048)), spec((64,), "int32"), spec((), "int32")
+    kernels = pb.compile(step, *operands).kernels
+    assert [(kernel.spill_bytes, kernel.serialized) for kernel in kernels] == [(0, False)] * 3
+
+
+def test_the_arguments_are_jaxs_in_jaxs_order():
+    theirs = [*inspect.signature(jax.lax.ragged_dot).parameters][:7]
+    assert [*inspect.signature(pk.ragged_dot).parameters][:7] == theirs
+
+
+def test_a_precision_replaces_the_default_one():
+    x, w = X.astype("float32"), W.astype("float32")
+
+    def traced(precision):
+        return jax.jit(lambda: pk.ragged_dot(x, w, SIZES[0], precision)).trace()
+
+    with pk.target("h100"), jax.default_matmul_precision("highest"):
+        for precision in ("default", jax.lax.DotAlgorithmPreset.TF32_TF32_F32):
+            assert "pallas_ragged_dot" in str(traced(precision).jaxpr)
+    with pk.target("h100"), pytest.raises(ValueError, match="multiplies float32 as tf32"):
+        traced(jax.lax.Precision.HIGHEST)
+    with pk.target("xla"):
+        assert "HIGHEST" in str(traced("highest").jaxpr)
+
+
 def test_xla_gives_the_same():
     with pk.target("xla"):
         fn = jax.jit(with_gradients)
         for sizes in SIZES:
             check_with_gradients(fn, sizes)
         check_negative_sizes(fn)
+        check_offsets()
         w, values = Weights("int4", 32, True).draw(0, (5, 64, 8))
         assert_close(pk.ragged_dot(X[:, :64], w, SIZES[0]), grouped(X[:, :64], values, SIZES[0]))
 
@@ -172,6 +242,9 @@ def test_an_empty_axis_gives_zeros(shape):
         ({"group_sizes": jnp.array([-1, 0, 0, 0, 0])}, "must not be negative, but group 0 has -1"),
         ({"group_sizes": [200]}, r"group_sizes must have shape \(5,\).* not \(1,\)"),
         ({"group_sizes": np.ones(5)}, "group_sizes must be integers"),
+        ({"group_offset": 1}, "from 0 to 0, for 5 matrices and 5 sizes, not 1"),
+        ({"group_offset": 0, "group_sizes": [200]}, "a size for each of the 5 matrices"),
+        ({"group_offset": [0, 1]}, r"must be one integer, not int64\[2\]"),
         ({"rhs": W[0]}, r"rhs as \(groups, k, n\), not \(200, 72\) and \(72, 136\)"),
         ({"rhs": W.astype("float16")}, "ragged_dot cannot multiply bfloat16 by float16"),
         ({"lhs": X.astype("int8"), "rhs": W.astype("int8")}, "cannot multiply int8 by int8"),

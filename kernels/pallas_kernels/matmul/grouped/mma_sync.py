@@ -5,7 +5,7 @@ which describes the schedule.
 
 The sizes of the groups are known only on the card, so the forward kernel has enough blocks for any
 sizes. Each block reads the sizes and finds its group and rows. It multiplies those rows by the
-group's weights, or fills them with zeros if they lie after the last group, or exits at once if no
+group's weights, or fills them with zeros if they lie outside the groups, or exits at once if no
 tile is left for it.
 
 The weights' gradient is a batch of matmuls, one for each group, whose k runs over the group's rows.
@@ -54,12 +54,12 @@ def execute(plan: Plan, x: jax.Array, y: jax.Array, scales: Scales, sizes: jax.A
         blocks = tiles.blocks
     else:
         kernel, name = _forward, "pallas_ragged_dot"
-        # The rows after the last group count as one more group.
-        tiles_m = most_row_tiles(problem.m, plan.problem.groups + 1, tiles.tile_m)
+        # The rows after the last group count as one more group, as do any before the first.
+        tiles_m = most_row_tiles(problem.m, len(sizes) + 1, tiles.tile_m)
         blocks = tiles_m * tiles.tile_counts[1]
     arrays, epilogue = tiles.kernel_inputs(x[None], y, scales)
     out = launch.launch(
-        functools.partial(kernel, tiles),
+        functools.partial(kernel, tiles, plan.problem.groups),
         Inputs(mma_sync.named_operands(tiles, arrays), epilogue, sizes),
         name=name,
         out_type=jax.ShapeDtypeStruct((problem.batch, problem.m, problem.n), tiles.out_dtype),
@@ -90,15 +90,19 @@ def modelled_tiles(plan: Plan) -> mma_sync_plan.Plan:
         return plan.tiles
     typical, busy, tile_m = plan.tiles.problem, plan.problem.busy_groups, plan.tiles.tile_m
     # On average, each group's last tile is half empty.
-    tiles_m = math.ceil(max(busy, plan.problem.matmul.m / tile_m + busy / 2))
+    tiles_m = math.ceil(max(busy, plan.problem.rows / tile_m + busy / 2))
     problem = dataclasses.replace(typical, m=min(tile_m, typical.m), batch=tiles_m)
     return dataclasses.replace(plan.tiles, problem=problem)
 
 
-def _forward(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Ref) -> None:
+def _forward(
+    plan: mma_sync_plan.Plan, groups: int, inputs: Inputs[Ref], out: Ref, buffer: Ref
+) -> None:
     block, tiles_n = lax.axis_index(GRID), plan.tile_counts[1]
     row_tile = divide(block, tiles_n)[0]
-    group, first_row_tile, invalid = locate(inputs.sizes, plan.problem.m, row_tile, plan.tile_m)
+    group, first_row_tile, invalid = locate(
+        inputs.sizes, groups, plan.problem.m, row_tile, plan.tile_m
+    )
 
     @pl.when(group.start < group.stop)
     def _() -> None:
@@ -107,15 +111,17 @@ def _forward(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Re
         work = Work(group.number, jnp.int32(0), row, column_tile * plan.tile_n, m_end=group.stop)
         value = empty_value(invalid)
         lax.cond(
-            group.number < inputs.sizes.shape[0],
+            group.number < groups,
             lambda: _compute(plan, work, inputs, out, buffer),
             lambda: _fill(plan, work, value, out),
         )
 
 
-def _weight_gradient(plan: mma_sync_plan.Plan, inputs: Inputs[Ref], out: Ref, buffer: Ref) -> None:
+def _weight_gradient(
+    plan: mma_sync_plan.Plan, groups: int, inputs: Inputs[Ref], out: Ref, buffer: Ref
+) -> None:
     tile = plan.scheduler.work_tile(jnp.int32(0))
-    group, _, invalid = locate(inputs.sizes, plan.problem.k, tile.batch, None)
+    group, _, invalid = locate(inputs.sizes, groups, plan.problem.k, tile.batch, None)
     row, column = tile.m * plan.tile_m, tile.n * plan.tile_n
     # Where the last stage reaches into the next group's rows, `cp.async` reads zeros instead.
     work = Work(tile.batch, tile.part, row, column, k_range=(group.start, group.stop))
@@ -140,7 +146,8 @@ def _fill(plan: mma_sync_plan.Plan, work: Work[jax.Array], value: jax.Array, out
         def store(step: Register, _: None) -> None:
             position = (step * plan.threads + registers.thread()) * width
             row, column = position // plan.tile_n, work.n + position % plan.tile_n
-            inside = (row < plan.tile_m) & (row < plan.problem.m - work.m) & (column < n)
+            stop = plan.problem.m if work.m_end is None else work.m_end
+            inside = (row < plan.tile_m) & (row < stop - work.m) & (column < n)
             offset = ((work.m + row).wide() * n + column.wide()) * ITEMSIZE[plan.out_dtype]
             address = out.matrix(work.batch) + offset
             instructions.store_floats(address, plan.out_dtype, [value] * width, inside)

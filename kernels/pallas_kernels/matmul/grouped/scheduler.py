@@ -5,6 +5,9 @@ the same search in thread code, with one size in each lane, so no barrier is nee
 
 Groups stop at the last row, whatever the sizes say. If any size is negative, every group counts as
 empty, and the kernels store NaN where they would otherwise store zeros.
+
+The first group starts at row 0, unless the table of sizes has one more entry than there are groups.
+That entry is then the first group's first row.
 """
 
 from __future__ import annotations
@@ -55,6 +58,14 @@ def most_row_tiles(rows: int, groups: int, tile_m: int) -> int:
     return min(rows, (rows + groups * (tile_m - 1)) // tile_m)
 
 
+def first_row(sizes: Ref, groups: int, rows: int) -> jax.Array:
+    """Returns the row at which the first group starts."""
+    zero = jnp.int32(0)
+    return (
+        lax.min(lax.max(sizes[groups], zero), jnp.int32(rows)) if sizes.shape[0] > groups else zero
+    )
+
+
 def empty_value(invalid: jax.Array) -> jax.Array:
     """Returns what a kernel stores where no group writes. `invalid` says if a size is negative."""
     return lax.select(invalid, jnp.float32(jnp.nan), jnp.float32(0))
@@ -64,19 +75,21 @@ def empty_value(invalid: jax.Array) -> jax.Array:
 
 
 def locate(
-    sizes: Ref, rows: int, index: jax.Array, tile_m: int | None
+    sizes: Ref, groups: int, rows: int, index: jax.Array, tile_m: int | None
 ) -> tuple[Group, jax.Array, jax.Array]:
     """Finds the group that has the `index`th tile along m, or without `tile_m`, that group.
 
-    The rows after the last group count as one more group. An index past that finds an empty group.
+    The rows after the last group count as one more group, and those before the first as another.
+    An index past those finds an empty group.
 
     Returns:
       The group, the index of its first tile along m, and whether any size is negative.
     """
-    groups = sizes.shape[0]
+    entries = sizes.shape[0]
 
     def search(table: Table, index: Register) -> list[Register]:
-        signs = _signs_of_all(table, groups)
+        signs, zero = _signs_of_all(table, entries), registers.constant(0)
+        offset = _at_most(table[registers.constant(groups)], rows) if entries > groups else zero
 
         def scan_32_groups(step: Register, before: _Scan) -> _Scan:
             number = step * WARP + registers.thread() % WARP
@@ -84,6 +97,9 @@ def locate(
             size = select(signs > -1, _at_most(size, rows), 0)
             size = select(number < groups, size, rows)
             start, stop = _prefix_sums(size, before.rows, limit=rows)
+            if entries > groups:
+                leading = (number - entries).within(1)
+                start, stop = select(leading, zero, start), select(leading, offset, stop)
             tiles = (stop - start + (tile_m - 1)) // tile_m if tile_m else registers.constant(1)
             first_tile, end_tile = _prefix_sums(tiles, before.tiles, limit=MAX_INT32)
             has_index = (index - first_tile).within(tiles)
@@ -94,8 +110,8 @@ def locate(
                 found=[select(has_index, *x) for x in zip(candidate, before.found, strict=True)],
             )
 
-        zero, steps = registers.constant(0), math.ceil((groups + 1) / WARP)
-        scan = registers.loop(steps, scan_32_groups, _Scan(zero, zero, [zero] * 4))
+        steps = math.ceil((entries + 1) / WARP)
+        scan = registers.loop(steps, scan_32_groups, _Scan(offset, zero, [zero] * 4))
         # At most one lane has found the group, and the others still hold zeros.
         return [*(_reduce_warp("max", value) for value in scan.found), signs]
 
@@ -142,6 +158,7 @@ class _Walk[Carry](NamedTuple):
 
 def for_each_item[Carry](
     sizes: Ref,
+    groups: int,
     rows: int,
     items_in: Callable[[Register], Register],
     cluster: jax.Array,
@@ -154,12 +171,9 @@ def for_each_item[Carry](
     `items_in` is thread code that takes a group's size, and returns its number of items.
 
     Returns:
-      The number of rows that the groups cover, and whether any size is negative.
+      The row at which the last group stops, and whether any size is negative.
     """
-    groups = sizes.shape[0]
-    (signs,) = per_thread(
-        lambda table: [_signs_of_all(table, groups)], sizes, results=[Scalar()], tables=[sizes]
-    )
+    signs = _signs(sizes)
 
     def scan(
         table: Table, step: Register, signs: Register, rows_before: Register, before: Register
@@ -195,7 +209,8 @@ def for_each_item[Carry](
         return _Walk(covered_rows, items, turns, carry)
 
     zero, steps = jnp.int32(0), jnp.int32(math.ceil(groups / WARP))
-    end = lax.fori_loop(zero, steps, visit_32_groups, _Walk(zero, zero, zero, carry))
+    start = _Walk(first_row(sizes, groups, rows), zero, zero, carry)
+    end = lax.fori_loop(zero, steps, visit_32_groups, start)
     return end.rows, signs < 0
 
 
@@ -204,21 +219,18 @@ def for_each_item[Carry](
 
 def any_negative(arch: Arch, sizes: Ref) -> jax.Array:
     """Returns whether any size is negative."""
-    groups, zero = sizes.shape[0], jnp.int32(0)
+    entries, zero = sizes.shape[0], jnp.int32(0)
     if not arch.inline_ptx:  # JAX's interpreter cannot run thread code.
-        return lax.fori_loop(0, groups, lambda number, bits: bits | sizes[number], zero) < 0
-    (signs,) = per_thread(
-        lambda table: [_signs_of_all(table, groups)], sizes, results=[Scalar()], tables=[sizes]
-    )
-    return signs < 0
+        return lax.fori_loop(0, entries, lambda number, bits: bits | sizes[number], zero) < 0
+    return _signs(sizes) < 0
 
 
-def next_with_rows(sizes: Ref, number: jax.Array) -> jax.Array:
+def next_with_rows(sizes: Ref, groups: int, number: jax.Array) -> jax.Array:
     """Returns the first group from `number` on that is not empty.
 
     The search covers only 32 groups. If they are all empty, it returns the last of them.
     """
-    last_group = sizes.shape[0] - 1
+    last_group = groups - 1
 
     def search(table: Table, first: Register) -> list[Register]:
         candidate = _at_most(first + registers.thread() % WARP, last_group)
@@ -231,13 +243,21 @@ def next_with_rows(sizes: Ref, number: jax.Array) -> jax.Array:
 # Operations across a warp's lanes.
 
 
-def _signs_of_all(sizes: Table, groups: int) -> Register:
+def _signs(sizes: Ref) -> jax.Array:
+    """Returns a number that is negative if any size is."""
+    entries = sizes.shape[0]
+    return per_thread(
+        lambda table: [_signs_of_all(table, entries)], sizes, results=[Scalar()], tables=[sizes]
+    )[0]
+
+
+def _signs_of_all(sizes: Table, entries: int) -> Register:
     """Returns, in every lane, a number that is negative if any size is."""
 
     def include(step: Register, bits: Register) -> Register:
-        return bits | sizes[_at_most(step * WARP + registers.thread() % WARP, groups - 1)]
+        return bits | sizes[_at_most(step * WARP + registers.thread() % WARP, entries - 1)]
 
-    bits = registers.loop(math.ceil(groups / WARP), include, registers.constant(0))
+    bits = registers.loop(math.ceil(entries / WARP), include, registers.constant(0))
     return _reduce_warp("max", bits)  # Compared as unsigned, a negative number is the greatest.
 
 

@@ -79,7 +79,7 @@ class Wgmma(OnMatmul[GroupedProblem, MatmulConfig, wgmma.Tiles]):
 
     def reorder(self, plans: list[wgmma.Plan]) -> list[wgmma.Plan]:
         problem, slowest = plans[0].problem, self.TIE * self.rank(plans[0])[0]
-        thin = problem.matmul.m <= self.THIN_ROWS * problem.busy_groups
+        thin = problem.rows <= self.THIN_ROWS * problem.busy_groups
 
         def merits(plan: wgmma.Plan) -> tuple[bool, int]:
             tokens = 0 if thin else WGMMA.tokens_per_conversion(plan.tiles)

@@ -37,6 +37,7 @@ from pallas_kernels.matmul.grouped.problem import GroupedProblem
 from pallas_kernels.matmul.grouped.scheduler import (
     Item,
     empty_value,
+    first_row,
     for_each_item,
     most_row_tiles,
 )
@@ -98,7 +99,12 @@ class RowKernel(GroupedKernel):
 
     def store_results(self, inputs: Inputs[Ref], results: Sequence[Ref], finish: Visit) -> None:
         covered_rows, invalid = self._walk(inputs, finish)
-        self._fill(results[0], covered_rows, empty_value(invalid))
+        grouped, value = self.plan.grouped, empty_value(invalid)
+        self._fill(results[0], covered_rows, jnp.int32(grouped.matmul.m), value)
+        if grouped.all_groups:
+            assert inputs.group_sizes is not None
+            stop = first_row(inputs.group_sizes, grouped.groups, grouped.matmul.m)
+            self._fill(results[0], jnp.int32(0), stop, value)
 
     def _walk(self, inputs: Inputs[Ref], visit: Visit) -> tuple[jax.Array, jax.Array]:
         """Visits the block's tiles, and returns what `for_each_item` does."""
@@ -113,20 +119,22 @@ class RowKernel(GroupedKernel):
             row, n = group.corner(item.in_group, plan.tile_m, tiles_n, plan.panel)
             visit(Work(item.turn, group.number, part, row, self.in_cluster(n), group.stop))
 
-        cluster, rows = lax.axis_index(GRID), plan.problem.m
-        return for_each_item(sizes, rows, tiles_in, cluster, plan.clusters, visit_tile, None)
+        cluster, groups, rows = lax.axis_index(GRID), plan.grouped.groups, plan.problem.m
+        return for_each_item(
+            sizes, groups, rows, tiles_in, cluster, plan.clusters, visit_tile, None
+        )
 
-    def _fill(self, out: Ref, start: jax.Array, value: jax.Array) -> None:
-        """Stores `value` in the rows from `start` on, which the epilogue's warps take in turn."""
-        plan, m, n = self.plan, self.plan.problem.m, self.plan.problem.n
+    def _fill(self, out: Ref, start: jax.Array, stop: jax.Array, value: jax.Array) -> None:
+        """Stores `value` in the rows from `start` up to `stop`. The epilogue's warps take turns."""
+        plan, n = self.plan, self.plan.problem.n
         width = math.gcd(4, n)  # The neighbours that a thread stores at a time.
         warps = plan.clusters * plan.blocks * plan.epilogue_warpgroups * WARPS_PER_WARPGROUP
 
-        def in_thread(out: GlobalArray, first_row: Register, value: Register) -> None:
-            first_row += registers.thread() // WARP % WARPS_PER_WARPGROUP
+        def in_thread(out: GlobalArray, own_row: Register, stop: Register, value: Register) -> None:
+            own_row += registers.thread() // WARP % WARPS_PER_WARPGROUP
 
             def fill_row(turn: Register, _: None) -> None:
-                row = out + (first_row + turn * warps).wide() * (n * out.itemsize)
+                row = out + (own_row + turn * warps).wide() * (n * out.itemsize)
 
                 def store(step: Register, _: None) -> None:
                     column = (step * WARP + registers.thread() % WARP) * width
@@ -135,12 +143,12 @@ class RowKernel(GroupedKernel):
 
                 registers.loop(math.ceil(n / (WARP * width)), store, None)
 
-            registers.loop((m - first_row + (warps - 1)) // warps, fill_row, None)
+            registers.loop((stop - own_row + (warps - 1)) // warps, fill_row, None)
 
         block = self.in_cluster(lax.axis_index(GRID))
         warpgroup = block * plan.epilogue_warpgroups + lax.axis_index(WARPGROUP) - 1
-        first_row = start + warpgroup * WARPS_PER_WARPGROUP
-        registers.per_thread(in_thread, out, first_row, value, writes=[out])
+        own_row = start + warpgroup * WARPS_PER_WARPGROUP
+        registers.per_thread(in_thread, out, own_row, stop, value, writes=[out])
 
 
 # The gradient of each group's weights. The matmul's k runs over the group's rows.
@@ -169,8 +177,8 @@ class GradientKernel(GroupedKernel):
             # The slot and its parity repeat every 2 × stages steps.
             return divide(steps_before + steps, 2 * plan.stages)[1]
 
-        cluster, rows = lax.axis_index(GRID), plan.grouped.matmul.m
-        for_each_item(sizes, rows, tiles_in, cluster, plan.clusters, visit_tile, zero)
+        cluster, groups, rows = lax.axis_index(GRID), plan.grouped.groups, plan.grouped.matmul.m
+        for_each_item(sizes, groups, rows, tiles_in, cluster, plan.clusters, visit_tile, zero)
 
 
 # The plans. Where a count depends on the groups' sizes, they assume that each row picks its group

@@ -48,6 +48,7 @@ from pallas_kernels.matmul.grouped.scheduler import (
     Group,
     any_negative,
     empty_value,
+    first_row,
     most_row_tiles,
     next_with_rows,
 )
@@ -144,7 +145,7 @@ class GroupedKernel(MatmulKernel[GroupTile], abc.ABC):
         def visit_group(before: Walk) -> Walk:
             number, start = before.groups, before.rows
             if plan.skips_empty_groups:
-                number = next_with_rows(sizes, number)
+                number = next_with_rows(sizes, plan.grouped.groups, number)
             size = lax.min(sizes[number], plan.grouped.matmul.m - start)
             group = Group(number, start, lax.select(invalid, start, start + size))
             items, steps = before.items + self.items_in(group), self.steps_in(group)
@@ -161,9 +162,14 @@ class GroupedKernel(MatmulKernel[GroupTile], abc.ABC):
             return Walk(number + 1, group.stop, items, own_tiles, own_steps)
 
         zero = jnp.int32(0)
-        start = Walk(zero, zero, zero, zero, zero)
+        start = Walk(zero, self.first_row(block), zero, zero, zero)
         end = lax.while_loop(lambda walk: walk.groups < plan.grouped.groups, visit_group, start)
         return end, invalid
+
+    def first_row(self, block: Block) -> jax.Array:
+        grouped, sizes = self.plan.grouped, block.inputs.group_sizes
+        assert sizes is not None
+        return first_row(sizes, grouped.groups, grouped.matmul.m)
 
     @abc.abstractmethod
     def items_in(self, group: Group) -> Index:
@@ -248,17 +254,23 @@ class RowKernel(GroupedKernel):
         return ClippedWriter(**vars(moved), m_stop=work.group.stop)
 
     def after_last_group(self, block: Block, covered_rows: jax.Array, invalid: jax.Array) -> None:
+        self._fill(block, covered_rows, jnp.int32(self.plan.problem.m), invalid)
+        if self.plan.grouped.all_groups:
+            self._fill(block, jnp.int32(0), self.first_row(block), invalid)
+
+    def _fill(self, block: Block, start: jax.Array, stop: jax.Array, invalid: jax.Array) -> None:
+        """Takes this consumer's share of some rows that no group covers."""
         plan, zero = self.plan, jnp.int32(0)
 
-        @pl.when(covered_rows < plan.problem.m)
-        def _fill_other_rows() -> None:
+        @pl.when(start < stop)
+        def _() -> None:
             block_index = lax.axis_index(GRID) * plan.cluster_size
             block_index += lax.axis_index(CLUSTER) if plan.cluster_size > 1 else 0
-            rest = Group(zero, covered_rows, jnp.int32(plan.problem.m))
-            writer = self.writer(block, GroupTile(zero, 0, covered_rows, zero, rest, zero, invalid))
+            rest = Group(zero, start, stop)
+            writer = self.writer(block, GroupTile(zero, 0, start, zero, rest, zero, invalid))
             writer.fill(
                 empty_value(invalid),
-                start=covered_rows,
+                start=start,
                 consumer=block_index * CONSUMERS + block.warpgroup,
                 consumers=plan.clusters * plan.cluster_size * CONSUMERS,
             )
@@ -290,7 +302,7 @@ class ClippedWriter(TileWriter):
         plgpu.commit_smem_to_gmem_group()
 
     def fill(self, value: jax.Array, start: jax.Array, consumer: jax.Array, consumers: int) -> None:
-        """Stores `value` in the rows from `start` on. All consumers share the subtiles."""
+        """Stores `value` in the rows from `start` to `m_stop`. All consumers share the subtiles."""
         plan, slot = self.plan, self.staging.at[0]
         height, width = plan.subtile
         values = jnp.full((WGMMA_M, plan.subtile_columns), value.astype(plan.out_dtype))
@@ -434,12 +446,12 @@ class RowTiles(Tiles):
     @property
     def overhang(self) -> float:
         per_group = self.tile_m / (4 if self.consumers_split_m else 2)
-        return per_group * self.grouped.busy_groups / self.problem.m
+        return per_group * self.grouped.busy_groups / self.grouped.rows
 
     @property
     def cluster_tiles(self) -> tuple[int, int]:
         """The expected number of tiles along m, and the exact number along n."""
-        tiles_m = self.problem.m * (1 + self.overhang) / self.tile_m
+        tiles_m = self.grouped.rows * (1 + self.overhang) / self.tile_m
         return math.ceil(max(self.grouped.busy_groups, tiles_m)), super().cluster_tiles[1]
 
     @property
