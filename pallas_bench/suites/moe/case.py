@@ -145,7 +145,12 @@ def _ours(problem: GroupedProblem) -> Impl:
         plan = RAGGED_DOT.plan(problem, hardware.current_card(), config)
         return RAGGED_DOT.run(plan, x, y, None, sizes)
 
-    forward = functools.partial(pk.ragged_dot, preferred_element_type=matmul.out_dtype)
+    def forward(x: jax.Array, w: Any, sizes: jax.Array, config: pk.MatmulConfig) -> jax.Array:
+        offset = None
+        if problem.all_groups:  # The case's groups are the first of them.
+            sizes, offset = jnp.pad(sizes, (0, problem.all_groups - problem.groups)), 0
+        return pk.ragged_dot(x, w, sizes, None, matmul.out_dtype, offset, config=config)
+
     return Impl(
         "pallas",
         gradient if problem.weight_gradient or matmul.transpose_b else forward,

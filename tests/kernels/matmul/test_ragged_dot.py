@@ -12,6 +12,8 @@ import pytest
 
 import pallas_bench as pb
 import pallas_kernels as pk
+from pallas_bench.case import impl_named
+from pallas_bench.suites.moe.case import group_sizes, grouped_case
 from pallas_kernels import hardware
 from pallas_kernels.matmul.grouped import api
 from pallas_kernels.matmul.grouped.search import RAGGED_DOT
@@ -120,6 +122,16 @@ def test_a_group_offset_spills_nothing_on_a_hopper():
     operands = spec((32768, 4096)), spec((8, 4096, 2048)), spec((64,), "int32"), spec((), "int32")
     kernels = pb.compile(step, *operands).kernels
     assert [(kernel.spill_bytes, kernel.serialized) for kernel in kernels] == [(0, False)] * 3
+
+
+def test_the_tuner_times_a_call_with_an_offset_under_that_calls_key():
+    fn = functools.partial(pk.ragged_dot, group_offset=2)
+    problem = problem_of(fn, X, W, np.ones(20, "int32"))
+    assert problem.key.endswith("groups=5/20") and problem.rows == 50
+    case = grouped_case("tuned", problem)
+    (xla, ours), sizes = (impl_named(case, x) for x in ("xla", "pallas")), group_sizes(problem)
+    assert problem_of(functools.partial(ours.fn, config=None), X, W, sizes) == problem
+    assert_close(xla.fn(X, W, sizes), grouped(X, W, sizes))
 
 
 def test_the_arguments_are_jaxs_in_jaxs_order():
