@@ -30,28 +30,68 @@ LLAMA = {
     "bos_token_id": 257,
 }
 
+# Each is a change to `LLAMA`, in transformers 4's spelling. Together they have every option.
+PLAIN = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "rope_scaling": None}
+SLIDING_FIRST = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "qwen2": PLAIN
+    | {"model_type": "qwen2", "head_dim": 16, "rope_scaling": YARN}
+    | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": PLAIN
+    | {"model_type": "qwen3", "tie_word_embeddings": True}
+    | {"use_sliding_window": False, "sliding_window": 7, "max_window_layers": 0},
+    "qwen3_with_biases": PLAIN
+    | SLIDING_FIRST
+    | {"model_type": "qwen3", "attention_bias": True, "use_sliding_window": True}
+    | {"rope_scaling": YARN | {"beta_fast": 4.0, "attention_factor": 1.25, "truncate": False}},
+    "mistral": PLAIN | {"model_type": "mistral", "sliding_window": 7},
+    "ministral": PLAIN
+    | SLIDING_FIRST
+    | {"model_type": "mistral", "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    "llama_with_biases": PLAIN
+    | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
+}
+TOKENS = np.arange(40, dtype=np.int32)[None] * 7 % 260
 
-def llama_tensors():
-    layer = {
-        "input_layernorm": (48,),
-        "post_attention_layernorm": (48,),
-        "self_attn.q_proj": (64, 48),
-        "self_attn.k_proj": (32, 48),
-        "self_attn.v_proj": (32, 48),
-        "self_attn.o_proj": (48, 64),
-        "mlp.gate_proj": (80, 48),
-        "mlp.up_proj": (80, 48),
-        "mlp.down_proj": (48, 80),
+
+def llama_tensors(**changes):
+    config = LLAMA | changes
+    width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    matrices = {
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
     }
+    layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,)} | matrices
+    if config["model_type"] == "qwen3":
+        layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
     shapes = {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (260, 48), "model.norm": (48,), "lm_head": (260, 48)}
+    shapes |= {"model.embed_tokens": (260, width), "model.norm": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = (260, width)
+    biased = list(matrices)[:3] if config["model_type"] == "qwen2" else []
+    biased += list(matrices)[:4] if config.get("attention_bias") else []
+    biased += list(matrices)[4:] if config.get("mlp_bias") else []
 
     def draw(name, shape):
         # The legacy generator's stream is frozen, and stored logits depend on it.
         values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         return np.float32(0.2 * values + (len(shape) == 1))
 
-    return {f"{name}.weight": draw(name, shape) for name, shape in shapes.items()}
+    tensors = {f"{name}.weight": draw(name, shape) for name, shape in shapes.items()}
+    for name in (f"model.layers.{i}.{name}" for i in range(2) for name in biased):
+        tensors[f"{name}.bias"] = draw(f"{name}.bias", shapes[name][:1]) - 1
+    return tensors
+
+
+def write_variant(folder, name):
+    return write_llama(folder, llama_tensors(**VARIANTS[name]), **VARIANTS[name])
 
 
 def write_llama(folder, tensors=None, **changes):

@@ -103,23 +103,39 @@ class Ops:
         cache: Pair | None,
         start: jax.Array | int,
         rotation: Pair | None,
+        window: int | None = None,
     ) -> tuple[jax.Array, Pair]:
         """Returns causal attention's output, and all the keys and values so far.
 
         `qkv` has the heads of q, k and v side by side. With a cache, the new keys and values go in
-        at `start`. `rotation` has RoPE's cosines and sines.
+        at `start`. `rotation` has RoPE's cosines and sines. A query sees the last `window` keys.
         """
+        keys = (qkv if cache is None else cache[0]).shape[1]
+        local = {"local_window_size": (window - 1, 0)} if window and window < keys else {}
         if cache is not None:
             library = pk if self.pallas else reference
             q, k, v = library.append_kv_cache(qkv, *cache, start, rotation)
             length = jnp.asarray(start + qkv.shape[1], jnp.int32)
-            return self.attention(q, k, v, True, kv_length=length), (k, v)
+            if window and local and not self.pallas:
+                return self._attention_to_window(q, k, v, length, window), (k, v)
+            return self.attention(q, k, v, True, kv_length=length, **local), (k, v)
         q, k, v = reference.split_heads(qkv, heads)
         if rotation:
             q, k = reference.rope(q, *rotation), reference.rope(k, *rotation)
-        elif self.pallas:
+        elif self.pallas and not local:
             return pk.packed_attention(qkv, heads, is_causal=True), (k, v)
-        return self.attention(q, k, v, True), (k, v)
+        return self.attention(q, k, v, True, **local), (k, v)
+
+    def _attention_to_window(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array, window: int
+    ) -> jax.Array:
+        """Cuts the window out of the cache first, since XLA reads every key that a mask hides."""
+        queries = q.shape[1]
+        span = min(window + queries - 1, k.shape[1])
+        first = jnp.maximum(length - span, 0)
+        k, v = (jax.lax.dynamic_slice_in_dim(x, first, span, axis=1) for x in (k, v))
+        distance = (length - queries + jnp.arange(queries))[:, None] - (first + jnp.arange(span))
+        return self.attention(q, k, v, mask=((distance >= 0) & (distance < window))[None, None])
 
 
 XLA, CUDNN, PALLAS = Ops(), Ops(implementation="cudnn"), Ops(pallas=True)

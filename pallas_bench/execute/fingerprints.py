@@ -135,7 +135,7 @@ def _model_files(flag: str, value: object) -> Iterator[pathlib.Path]:
     """Yields the local files of the weights or the data that a flag names."""
     names: Iterable[str] = ()
     if flag == "weights" and isinstance(value, tuple):
-        names = [location for _, location in value]
+        names = [location.removeprefix("random:") for _, location in value]
     elif flag in ("data", "onnx_models"):
         names = value if isinstance(value, tuple) else [str(value)]
     for path in (pathlib.Path(os.path.expanduser(name)) for name in names):

@@ -136,7 +136,7 @@ SUITES = {
         flags=flags.DECODING,
     ),
     "llama": Suite(
-        about="Llama: decoding and prefill",
+        about="Llama, Mistral, Qwen2 and Qwen3: decoding and prefill",
         cases_module="language.llama",
         flags=flags.DECODING,
     ),

@@ -1,6 +1,7 @@
 """The flags that suites take, and their checks."""
 
 import math
+import os
 from collections.abc import Sequence
 
 from pallas_bench.errors import UsageError
@@ -65,7 +66,12 @@ SIZES_FILE = {
     "sizes_file": Flag("string", None, "For sweep: a file with one shape a line, as mmperf's."),
 }
 MODEL = {
-    "weights": Flag("string", None, "A hub name, a folder, random[:SIZE], or gpt2=A,llama=B."),
+    "weights": Flag(
+        "string",
+        None,
+        "A hub name or a folder; random, random:SIZE or random:config.json for seeded weights "
+        "with no download; or one for each suite, as gpt2=A,llama=B.",
+    ),
     "prompt": Flag("string", None, 'The text to continue ("Hello."), or to draw.', _prompt),
 }
 DECODING = MODEL | {
@@ -115,4 +121,8 @@ def parse_weights(
 
 def _weights_source(text: str) -> str:
     """Lowercases `random` and `random:SIZE`. A path or a hub name keeps its case."""
-    return text.lower() if text.lower().partition(":")[0] == "random" else text
+    kind, colon, shape = text.partition(":")
+    if kind.lower() != "random":
+        return text
+    is_path = "/" in shape or shape.lower().endswith(".json") or os.path.exists(shape)
+    return f"random{colon}{shape}" if is_path else text.lower()

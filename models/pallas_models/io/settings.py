@@ -27,11 +27,29 @@ class Settings:
     def __init__(self, values: Mapping[str, Any], where: str) -> None:
         self._unread, self.where = dict(values), where
 
-    def size(self, name: str, default: Any = REQUIRED, maximum: int = MAX_SIZE) -> int:
+    def __bool__(self) -> bool:
+        """Says whether any value is still unread."""
+        return bool(self._unread)
+
+    def set_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Gives values to keys that are left out. A key that is null stays null."""
+        self._unread = dict(defaults) | self._unread
+
+    def skip(self, *names: str) -> None:
+        """Accepts any value for these keys."""
+        for name in names:
+            self._unread.pop(name, None)
+
+    def size(
+        self, name: str, default: Any = REQUIRED, maximum: int = MAX_SIZE, minimum: int = 1
+    ) -> int:
         value = _whole(self._take(name, default))
-        if type(value) is not int or not 0 < value <= maximum:
-            raise self.error(name, value, f"must be a whole number from 1 to {maximum:,}")
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.error(name, value, f"must be a whole number from {minimum} to {maximum:,}")
         return value
+
+    def optional_size(self, name: str) -> int | None:
+        return None if self._unread.get(name) is None else self.size(name)
 
     def number(self, name: str, default: Any = REQUIRED) -> float:
         value = self._take(name, default)
@@ -39,13 +57,21 @@ class Settings:
             raise self.error(name, value, "must be a positive number")
         return float(value)
 
-    def one_of(self, name: str, *choices: Any) -> Any:
-        """Reads a value that must be among `choices`. The first choice is the default."""
-        value = self._take(name, choices[0])
+    def one_of(self, name: str, *choices: Any, default: Any = None) -> Any:
+        """Reads a value that must be among `choices`. Without `default`, the first is that."""
+        value = self._take(name, choices[0] if default is None else default)
         if (value := value.strip().lower() if isinstance(value, str) else value) not in choices:
             known = " or ".join(map(json.dumps, choices))
             raise self.error(name, value, f"is not implemented; only {known} is")
         return value
+
+    def list_of(self, name: str, length: int, *choices: Any) -> list[Any] | None:
+        """Reads a list of `length` values among `choices`, and returns None if it is missing."""
+        if (values := self._take(name, None)) is None:
+            return None
+        if not isinstance(values, list) or len(values) != length:
+            raise self.error(name, values, f"must be a list of {length}")
+        return [Settings({name: value}, self.where).one_of(name, *choices) for value in values]
 
     def token(self, name: str, vocabulary: int) -> int | None:
         """Reads a token's id, and returns None if it is missing or outside the vocabulary."""
@@ -65,12 +91,15 @@ class Settings:
                 raise self.error(name, value, hint)
 
     def error(self, name: str, value: object, problem: str) -> InputError:
-        return InputError(f"{self.where}: {name}={json.dumps(value)[:80]} {problem}")
+        return self.complaint(f"{name}={json.dumps(value)[:80]} {problem}")
+
+    def complaint(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
 
     def _take(self, name: str, default: Any) -> Any:
         value = self._unread.pop(name, None)
         if value is None and default is REQUIRED:
-            raise InputError(f"{self.where}: {name} is missing")
+            raise self.complaint(f"{name} is missing")
         return default if value is None else value
 
 

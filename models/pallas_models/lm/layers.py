@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +37,20 @@ class Sizes:
     epsilon: float
     tied: bool
     first_token: int | None  # The token that an empty prompt becomes.
+    # For each layer, how many keys a query sees, its own among them. Without one, it sees all.
+    windows: tuple[int | None, ...] = ()
 
     @property
     def block_weights(self) -> int:
         """The number of values in one block's matrices."""
         raise NotImplementedError
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if layer < len(self.windows) else None
+
+    def with_layers_like(self, other: Self) -> Self:
+        """Returns a config of these sizes whose layers have the optional parts of `other`'s."""
+        return self
 
 
 class Linear(nnx.Module):
@@ -129,10 +138,11 @@ def attend(
     cached: KeysAndValues | None,
     start: jax.Array | int,
     rotation: Pair | None = None,
+    window: int | None = None,
 ) -> tuple[jax.Array, KeysAndValues]:
     """Returns causal attention with its heads merged, and all the keys and values so far."""
     heads = qkv.reshape(*qkv.shape[:2], -1, sizes.head_size)
-    attended, cached = ops.self_attention(heads, sizes.heads, cached, start, rotation)
+    attended, cached = ops.self_attention(heads, sizes.heads, cached, start, rotation, window)
     return attended.reshape(*qkv.shape[:2], -1), cached
 
 

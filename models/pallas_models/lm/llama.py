@@ -1,7 +1,11 @@
-"""Llama 1 to 3, with the tensor names of Hugging Face's checkpoints."""
+"""Llama 1 to 3, Mistral, Qwen2 and Qwen3, with the tensor names of Hugging Face's checkpoints.
+
+The four are one model. Mistral adds a sliding window, Qwen2 adds biases to q, k and v, and Qwen3
+normalises each head of q and k.
+"""
 
 import dataclasses
-import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,42 +14,55 @@ from flax import nnx
 
 import pallas_kernels as pk
 from pallas_models.io.settings import MAX_LAYERS, Settings
-from pallas_models.lm import layers
+from pallas_models.lm import layers, rope
 from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops
 
 type Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each (positions, head / 2).
 
-
-@dataclasses.dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's scaling of RoPE, which divides the low frequencies by `factor`.
-
-    A frequency is low if it makes fewer than `low` turns over the original `context`, and it stays
-    as it is above `high` turns. Between the two, the scale is interpolated.
-    """
-
-    factor: float
-    low: float
-    high: float
-    context: int
+# For each model type, what transformers takes where a config leaves a key out. `ministral` is
+# Mistral with a choice of window for each layer.
+MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
+DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {},
+    "mistral": MISTRAL,
+    "ministral": MISTRAL,
+    "qwen2": QWEN,
+    "qwen3": QWEN | {"head_dim": 128},
+}
+TINY_WINDOW = 3  # Even a stand-in's few tokens slide out of it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(layers.Sizes):
-    theta: float
-    rope_scaling: RopeScaling | None
+    rope: rope.Rope
+    qkv_bias: bool
+    merge_bias: bool
+    mlp_bias: bool
+    head_norms: bool
 
     @property
     def block_weights(self) -> int:
         return self.width * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.hidden)
 
+    def with_layers_like(self, other: Self) -> Self:
+        return dataclasses.replace(
+            self,
+            qkv_bias=other.qkv_bias,
+            merge_bias=other.merge_bias,
+            mlp_bias=other.mlp_bias,
+            head_norms=other.head_norms,
+            windows=(TINY_WINDOW,) if other.windows else (),
+        )
+
 
 def read_config(settings: Settings) -> Config:
-    settings.one_of("model_type", "llama")
-    settings.one_of("hidden_act", "silu")
-    for name in ("attention_bias", "mlp_bias", "rope_interleaved"):
+    kind = settings.one_of("model_type", *DEFAULTS)
+    settings.set_defaults(DEFAULTS[kind])
+    settings.one_of("hidden_act", "silu", "swish")
+    for name in ("rope_interleaved", "use_mrope"):
         settings.one_of(name, False)
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
@@ -53,58 +70,51 @@ def read_config(settings: Settings) -> Config:
         raise settings.error("num_key_value_heads", kv_heads, f"must divide the {heads} heads")
     if (head_size := settings.size("head_dim", width // heads)) % 2:
         raise settings.error("head_dim", head_size, "must be even")
+    count = settings.size("num_hidden_layers", maximum=MAX_LAYERS)
     vocabulary = settings.size("vocab_size")
-    theta, rope_scaling = _read_rope(settings)
+    context = settings.size("max_position_embeddings", 2048)
+    # Qwen2 has its biases whatever this key says, and Mistral never has any.
+    choices = (False,) if kind in ("mistral", "ministral") else (False, True)
+    attention_bias = settings.one_of("attention_bias", *choices)
     config = Config(
-        layers=settings.size("num_hidden_layers", maximum=MAX_LAYERS),
+        layers=count,
         width=width,
         hidden=settings.size("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         vocabulary=vocabulary,
-        context=settings.size("max_position_embeddings", 2048),
+        context=context,
         epsilon=settings.number("rms_norm_eps", 1e-6),
         tied=settings.one_of("tie_word_embeddings", False, True),
         first_token=settings.token("bos_token_id", vocabulary),
-        theta=theta,
-        rope_scaling=rope_scaling,
+        windows=() if kind == "llama" else _read_windows(settings, kind, count),
+        rope=rope.read(settings, context),
+        qkv_bias=attention_bias or kind == "qwen2",
+        merge_bias=attention_bias and kind != "qwen2",
+        mlp_bias=settings.one_of("mlp_bias", *((False, True) if kind == "llama" else (False,))),
+        head_norms=kind == "qwen3",
     )
     settings.refuse_the_rest()
     return config
 
 
-def _read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
-    """Reads RoPE's settings, from where transformers 4 or transformers 5 stores them."""
-    theta, rope_scaling = settings.number("rope_theta", 10_000), None
-    settings.one_of("partial_rotary_factor", 1)
-    for rope in map(settings.section, ("rope_scaling", "rope_parameters")):
-        theta = rope.number("rope_theta", theta)
-        rope.one_of("partial_rotary_factor", 1)
-        if "llama3" in [rope.one_of(key, "default", "llama3") for key in ("rope_type", "type")]:
-            rope_scaling = RopeScaling(
-                factor=rope.number("factor"),
-                low=rope.number("low_freq_factor"),
-                high=rope.number("high_freq_factor"),
-                context=rope.size("original_max_position_embeddings"),
-            )
-            if rope_scaling.high <= rope_scaling.low:
-                raise rope.error(
-                    "high_freq_factor", rope_scaling.high, "must exceed low_freq_factor"
-                )
-        rope.refuse_the_rest()
-    return theta, rope_scaling
-
-
-def frequencies(config: Config) -> np.ndarray:
-    """Returns RoPE's angle per position, in radians, for each pair of a head's features."""
-    plain = config.theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    if not (rope_scaling := config.rope_scaling):
-        return plain
-    turns = plain * rope_scaling.context / (2 * math.pi)
-    return plain * np.interp(
-        turns, [rope_scaling.low, rope_scaling.high], [1 / rope_scaling.factor, 1]
-    )
+def _read_windows(settings: Settings, kind: str, count: int) -> tuple[int | None, ...]:
+    """Returns the window of each of `count` layers, or nothing if no layer has one."""
+    first_sliding = 0
+    if kind in ("qwen2", "qwen3"):
+        first_sliding = settings.size("max_window_layers", 28, minimum=0)
+        if not settings.one_of("use_sliding_window", False, True):
+            settings.skip("sliding_window")
+    window = settings.optional_size("sliding_window")
+    if types := settings.list_of("layer_types", count, "full_attention", "sliding_attention"):
+        slides = [name == "sliding_attention" for name in types]
+        if any(slides) and not window:
+            raise settings.complaint("layer_types has sliding_attention, but no window is in use")
+    else:
+        slides = [layer >= first_sliding for layer in range(count)]
+    windows = tuple(window if sliding else None for sliding in slides)
+    return windows if any(windows) else ()
 
 
 class RMSNorm(nnx.Module):
@@ -119,24 +129,50 @@ class RMSNorm(nnx.Module):
         return pk.RMSNorm(self.scale[...], epsilon=self.epsilon)
 
 
-class Block(nnx.Module):
-    def __init__(self, config: Config, get_tensor: GetTensor, name: str) -> None:
-        def linear(part: str, inputs: int, **outputs: int) -> Linear:
-            """Joins the projections of one input, so that a token pays for only one launch."""
-            matrices = [
-                get_tensor(f"{name}.{part}.{which}_proj.weight", (size, inputs), inputs**-0.5)
-                for which, size in outputs.items()
-            ]
-            return Linear(jnp.concatenate(matrices), transposed=True)
+class HeadNorms(nnx.Module):
+    """Qwen3's RMS norm of each head of q and k. It is left to XLA, which makes it one kernel."""
 
+    def __init__(self, config: Config, get_tensor: GetTensor, name: str) -> None:
+        def scale(which: str) -> nnx.Param[jax.Array]:
+            tensor = f"{name}.{which}_norm.weight"
+            return nnx.Param(layers.norm_scale(get_tensor, tensor, config.head_size, last=False))
+
+        self.config, self.q_scale, self.k_scale = config, scale("q"), scale("k")
+
+    def __call__(self, qkv: jax.Array) -> jax.Array:
+        config = self.config
+        x = qkv.reshape(*qkv.shape[:2], -1, config.head_size).astype(jnp.float32)
+        head = jnp.arange(x.shape[2])[:, None]
+        scale = jnp.where(head < config.heads, self.q_scale[...], self.k_scale[...])
+        normed = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + config.epsilon) * scale
+        is_v = head >= config.heads + config.kv_heads
+        return jnp.where(is_v, x, normed).astype(qkv.dtype).reshape(qkv.shape)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, get_tensor: GetTensor, layer: int) -> None:
+        def linear(part: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
+            """Joins the projections of one input, so that a token pays for only one launch."""
+            sizes = {f"{name}.{part}.{which}_proj": size for which, size in outputs.items()}
+            weights = [
+                get_tensor(f"{x}.weight", (n, inputs), inputs**-0.5) for x, n in sizes.items()
+            ]
+            biases = [get_tensor(f"{x}.bias", (n,), 0.1) for x, n in sizes.items() if has_bias]
+            bias = jnp.concatenate(biases) if has_bias else None
+            return Linear(jnp.concatenate(weights), bias, transposed=True)
+
+        name, width, hidden = f"layers.{layer}", config.width, config.hidden
         queries, keys = (count * config.head_size for count in (config.heads, config.kv_heads))
-        self.config = config
+        self.config, self.window = config, config.window(layer)
         self.attention_norm = RMSNorm(config, get_tensor, f"{name}.input_layernorm")
-        self.qkv = linear("self_attn", config.width, q=queries, k=keys, v=keys)
-        self.merge = linear("self_attn", queries, o=config.width)
+        self.qkv = linear("self_attn", width, config.qkv_bias, q=queries, k=keys, v=keys)
+        self.head_norms = nnx.data(
+            HeadNorms(config, get_tensor, f"{name}.self_attn") if config.head_norms else None
+        )
+        self.merge = linear("self_attn", queries, config.merge_bias, o=width)
         self.mlp_norm = RMSNorm(config, get_tensor, f"{name}.post_attention_layernorm")
-        self.gate_and_up = linear("mlp", config.width, gate=config.hidden, up=config.hidden)
-        self.down = linear("mlp", config.hidden, down=config.width)
+        self.gate_and_up = linear("mlp", width, config.mlp_bias, gate=hidden, up=hidden)
+        self.down = linear("mlp", hidden, config.mlp_bias, down=width)
 
     def __call__(
         self,
@@ -147,8 +183,10 @@ class Block(nnx.Module):
         start: jax.Array | int,
     ) -> tuple[jax.Array, KeysAndValues]:
         qkv, x = self.qkv.after_norm(x, self.attention_norm.arguments, ops)
-        attended, cached = layers.attend(qkv, self.config, ops, cached, start, rotation)
-        x, norm = self.merge(attended, ops, residual=x), self.mlp_norm.arguments
+        if self.head_norms is not None:
+            qkv = self.head_norms(qkv)
+        merged, cached = layers.attend(qkv, self.config, ops, cached, start, rotation, self.window)
+        x, norm = self.merge(merged, ops, residual=x), self.mlp_norm.arguments
         return layers.add_mlp(x, norm, self.gate_and_up, self.down, ops, "silu", gated=True), cached
 
 
@@ -156,15 +194,16 @@ class Llama(layers.LanguageModel):
     def __init__(self, config: Config, get_tensor: GetTensor) -> None:
         self.config = config
         self.vocabulary = layers.Vocabulary(config, get_tensor, "embed_tokens.weight")
-        self.blocks = nnx.List(
-            [Block(config, get_tensor, f"layers.{i}") for i in range(config.layers)]
-        )
+        self.blocks = nnx.List([Block(config, get_tensor, i) for i in range(config.layers)])
         self.norm = RMSNorm(config, get_tensor, "norm", last=True)
 
     def embed(self, tokens: jax.Array, start: jax.Array | int) -> tuple[jax.Array, Rotation]:
         positions = start + jnp.arange(tokens.shape[1])
-        angles = positions[:, None] * frequencies(self.config).astype(np.float32)
-        return self.vocabulary.embed(tokens), (jnp.cos(angles), jnp.sin(angles))
+        frequencies = self.config.rope.frequencies(self.config.head_size)
+        angles = positions[:, None] * frequencies.astype(np.float32)
+        amplitude = self.config.rope.amplitude
+        rotation = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
+        return self.vocabulary.embed(tokens), rotation
 
 
 def _size(

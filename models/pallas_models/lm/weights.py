@@ -62,25 +62,32 @@ class Outline:
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """A model's config, and where its values come from: `folder`, or else a random seed."""
+    """A model's config, and where its values come from: `folder`, or else a random seed.
+
+    Attributes:
+      name: What `--weights` calls it.
+      label: What its cases are named after, unless it has one of the family's sizes.
+    """
 
     family: Family
     name: str
+    label: str
     config: layers.Sizes
     folder: pathlib.Path | None = None
 
     @property
     def size(self) -> str:
-        """The name of the family's size that has this config, or else the model's own name."""
+        """The name of the family's size that has this config, or else the model's own label."""
         sizes = (
             name for name in self.family.sizes if random(self.family, name).config == self.config
         )
-        own = pathlib.Path(self.name).resolve().name
-        return next(sizes, "".join(filter(str.isprintable, own)))
+        return next(sizes, "".join(filter(str.isprintable, self.label)))
 
     @property
     def tiny(self) -> "Weights":
-        return random(self.family, "tiny")
+        """A tiny random model with this one's kind of layers, which stands in for it in checks."""
+        tiny = random(self.family, "tiny")
+        return dataclasses.replace(tiny, config=tiny.config.with_layers_like(self.config))
 
     def load(self, dtype: str, seed: int = 0) -> Arrays:
         if self.folder is None:
@@ -151,18 +158,32 @@ def find(family: Family, source: str | None, download: bool = True) -> Weights:
         if size in family.sizes and not (download and size in family.hub_names):
             return random(family, size)
         source = family.hub_names.get(size, source)
-    path = hub.folder(source, ["config.json"]) / "config.json"
-    config = family.read_config(Settings(checkpoints.read_json(path), str(path)))
+    config = _read_config(family, hub.folder(source, ["config.json"]) / "config.json")
     folder = hub.folder(source, ["tokenizer.json", "model.safetensors*"])
-    weights = Weights(family, source, config, hub.folder(source, checkpoints.shard_names(folder)))
+    folder = hub.folder(source, checkpoints.shard_names(folder))
+    weights = Weights(family, source, pathlib.Path(source).resolve().name, config, folder)
     weights.check()
     return weights
 
 
-def random(family: Family, size: str) -> Weights:
-    if size not in family.sizes:
-        raise InputError(f"{family.name} has no size {size}; it has {', '.join(family.sizes)}")
-    return Weights(family, f"random:{size}", family.read_config(Settings(family.sizes[size], size)))
+def random(family: Family, shape: str) -> Weights:
+    """Returns random weights. `shape` is one of the family's sizes, a config file or its folder."""
+    if (size := shape.lower()) in family.sizes:
+        config = family.read_config(Settings(family.sizes[size], size))
+        return Weights(family, f"random:{size}", size, config)
+    path = pathlib.Path(os.path.abspath(os.path.expanduser(shape)))
+    if not os.path.exists(path):
+        raise InputError(
+            f"random:{shape} names no config file, and no size of {family.name}; "
+            f"its sizes are {', '.join(family.sizes)}"
+        )
+    path = path / "config.json" if os.path.isdir(path) else path
+    label = path.parent.name if path.name == "config.json" else path.stem
+    return Weights(family, f"random:{shape}", label, _read_config(family, path))
+
+
+def _read_config(family: Family, path: pathlib.Path) -> layers.Sizes:
+    return family.read_config(Settings(checkpoints.read_json(path), str(path)))
 
 
 def arrays_of(model: nnx.Module) -> Arrays:

@@ -96,9 +96,9 @@ def _case(
         return tuple(np.asarray(output[0])[:, 0].tolist())
 
     def traffic(block_bytes: float, head_bytes: int) -> int:
-        """Counts the bytes read. Each token reads every matrix, and the cache so far."""
-        positions = count * len(prompt) + count * (count - 1) // 2
-        cache = 2 * config.layers * config.kv_heads * config.head_size * positions
+        """Counts the bytes read. Each token reads every matrix, and the cache that it sees."""
+        keys = models.keys_seen(config, len(prompt) - 1, len(prompt) - 1 + count)
+        cache = 2 * config.kv_heads * config.head_size * keys
         blocks, head = config.layers * config.block_weights, config.vocabulary * config.width
         return count * int(blocks * block_bytes + head * head_bytes) + cache * itemsize
 

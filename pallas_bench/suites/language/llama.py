@@ -1,4 +1,4 @@
-"""Llama: decoding and prefill."""
+"""Llama, Mistral, Qwen2 and Qwen3: decoding and prefill."""
 
 from collections.abc import Iterator
 

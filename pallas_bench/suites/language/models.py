@@ -65,9 +65,16 @@ def tolerance(weights: Weights, dtype: str) -> float:
 
 def forward_flops(config: layers.Sizes, length: int, predictions: int) -> int:
     """Counts the FLOPs of one sequence. Attention counts only the pairs that the mask keeps."""
-    attention = 2 * config.heads * config.head_size * length * (length + 1)
-    blocks = config.layers * (2 * config.block_weights * length + attention)
+    attention = 4 * config.heads * config.head_size * keys_seen(config, 0, length)
+    blocks = 2 * config.layers * config.block_weights * length + attention
     return blocks + 2 * config.vocabulary * config.width * predictions
+
+
+def keys_seen(config: layers.Sizes, start: int, stop: int) -> int:
+    """Counts the keys that the queries at positions `start` to `stop` see, over all layers."""
+    so_far = np.arange(start, stop) + 1
+    windows = (config.window(layer) or stop for layer in range(config.layers))
+    return sum(int(np.minimum(so_far, window).sum()) for window in windows)
 
 
 def centred(logits: jax.Array) -> jax.Array:

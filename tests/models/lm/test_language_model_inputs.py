@@ -13,7 +13,7 @@ from pallas_bench.case import impl_named
 from pallas_bench.cli import flags
 from pallas_bench.errors import Unsupported, UsageError
 from pallas_models.lm import llama, weights
-from small_checkpoints import LLAMA3_SCALING, llama_tensors, write_llama
+from small_checkpoints import LLAMA3_SCALING, YARN, llama_tensors, write_llama
 from support import bench
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -51,12 +51,20 @@ def test_a_prompt_past_the_context_is_refused_with_the_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"attention_bias": True}, "attention_bias=true is not implemented"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias=true is not impl"),
+        ({"attention_bias": True}, "have no tensor layers.0.self_attn.q_proj.bias"),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu" is not implemented'),
-        ({"model_type": "mistral"}, 'model_type="mistral"'),
+        ({"model_type": "qwen3_moe"}, 'model_type="qwen3_moe"'),
+        ({"model_type": "qwen2", "use_mrope": True}, "use_mrope=true is not implemented"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "must be a list of 2"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "no window is in use"),
+        ({"model_type": "mistral", "layer_types": ["chunked"] * 2}, 'layer_types="chunked"'),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window=0 must be a whole"),
+        ({"rope_parameters": {"rope_theta": 500}}, "rope_scaling and rope_parameters disagree"),
         ({"sliding_window": 64}, "sliding_window=64 is not implemented"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, 'in rope_scaling: type="yarn"'),
+        ({"rope_scaling": {"type": "longrope"}}, 'in rope_scaling: type="longrope"'),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "in rope_scaling: mscale=0.7"),
         ({"rope_scaling": LLAMA3_SCALING | {"beta": 1}}, "in rope_scaling: beta=1"),
         ({"hidden_size": "48"}, "must be a whole number"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -117,6 +125,7 @@ def test_a_shard_outside_the_folder_is_not_opened(tmp_path):
         ("gpt2=a/b,LLAMA=random:llama-7b", ("a/b", "random:llama-7b")),
         ("llama=dir,random", ("random", "dir")),
         ("gpt2=x", ("x", None)),
+        ("gpt2=Random:Tiny,llama=Random:My/Config.json", ("random:tiny", "random:My/Config.json")),
     ],
 )
 def test_weights_for_each_suite(given, sources):
