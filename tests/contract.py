@@ -21,6 +21,7 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.codegen import compiler
 from pallas_kernels.hardware import H100, on_xla
+from random_quantized import Checkpoint
 from support import assert_close, normal, wide
 
 DEVICES = 4
@@ -65,6 +66,17 @@ def _int4():
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         packed = thread.submit(pk.quantize, weights, dtype="int4", group_size=64).result()
     return jax.tree.map(np.asarray, packed)
+
+
+def _stored(checkpoint, shape, ours, plain, x, result, per_device=True):
+    """An op of `x` and a checkpoint's weights, whose tensors are operands too, and so traced."""
+    (qweight, scales, *others), matrix = checkpoint.tensors(0, shape)
+
+    def on_tensors(x, qweight, *others):
+        return ours(x, checkpoint.read(qweight, scales, *others))
+
+    operands = [x, *((tensor, P()) for tensor in (qweight, *others))]
+    return Op(on_tensors, lambda x, *_: plain(x, matrix.astype("f")), operands, result, per_device)
 
 
 def _fp8(x):
@@ -138,6 +150,8 @@ def _both(name, module, **keywords):
 
 
 ROWS = ((4, 8, 64), P("x", "y"))
+WIDE_ROWS = ((32, 128), P("x"))
+ACT_ORDER = Checkpoint("gptq", 64, act_order=True)
 VECTOR = ((64,), P())
 HEADS = P("x", None, "y")
 LABELS = np.where(np.arange(32) % 5, np.arange(32), -100).reshape(4, 8).astype("int32")
@@ -165,10 +179,41 @@ OPS = {
         [ROWS, (INT8, P())],
         P("x", "y"),
     ),
+    "tensor_scales": Op(
+        lambda a, b, *scales: pk.matmul(a, b, True, scales=scales),
+        lambda a, b, s, t: (a * 1.0 @ (b * 1.0).T) * s * t,
+        [(INT8, P("x")), (INT8, P("y")), (SCALES[0, :1], P()), (SCALES[1, :1], P())],
+        P("x", "y"),
+    ),
     "int4": Op(
         lambda x: pk.matmul(x, _int4()),
         lambda x: x @ _int4().dequantize(),
         [((32, 128), P("x"))],
+        P("x"),
+    ),
+    "from_gptq": _stored(ACT_ORDER, (128, 64), pk.matmul, jnp.matmul, WIDE_ROWS, P("x")),
+    "from_gptq_mlp": _stored(
+        ACT_ORDER,
+        (128, 128),
+        lambda x, w: pk.mlp(x, w, w, norm=pk.RMSNorm()),
+        lambda x, w: jax.nn.gelu(_rms_norm(x, 1) @ w) @ w,
+        WIDE_ROWS,
+        P("x"),
+    ),
+    "from_gptq_experts": _stored(
+        ACT_ORDER,
+        (4, 128, 64),
+        lambda x, w: pk.ragged_dot(x, w, GROUP_SIZES),
+        lambda x, w: _ragged_dot(x, w, GROUP_SIZES),
+        ((48, 128), P()),
+        P(),
+    ),
+    "from_awq": _stored(
+        Checkpoint("awq", 64),
+        (128, 64),
+        lambda x, w: pk.dot_general(x, w, (((1,), (0,)), ((), ()))),
+        jnp.matmul,
+        WIDE_ROWS,
         P("x"),
     ),
     "row_scales": Op(

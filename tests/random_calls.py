@@ -314,6 +314,7 @@ FAMILIES = {
     "attention": attention,
     "rows": rows,
     "fusions": fusions,
+    "checkpoints": random_quantized.checkpoint_call,
     "ragged": ragged,
 }
 # A card of each generation but Hopper.

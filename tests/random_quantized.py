@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import random
 
@@ -14,7 +15,8 @@ import pallas_kernels as pk
 from pallas_bench.emulator.context import Emulation, emulating
 from pallas_kernels.hardware import CARDS
 from pallas_kernels.op import recording_problems
-from support import normal, wide
+from random_rows import with_gradients
+from support import assert_close, normal, rounding_of, wide
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 SLOW, WEEKLY = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.weekly]
@@ -92,6 +94,150 @@ class Weights:
         given = {"group_size": self.group_size, "zeros": zeros if self.zeros else None}
         packed = pk.quantize(values, scales, dtype=self.dtype, **given)
         return packed, (wide(values) - offsets) * factors
+
+
+def _words(fields, bits, order=None):
+    """Packs the last axis into int32 words. `order` lists a word's fields from the low bits up."""
+    count = 32 // bits
+    by_word = np.asarray(fields, "uint32").reshape(*fields.shape[:-1], -1, count)
+    words = sum(by_word[..., field] << bits * i for i, field in enumerate(order or range(count)))
+    return words.view("int32")
+
+
+def gptq_tensors(values, scales, zeros, bits=4, checkpoint_format="gptq"):
+    """`qweight`, `scales` and `qzeros`, from unsigned (k, n) values and (groups, n) zero points."""
+    stored = (zeros - (checkpoint_format == "gptq")) % 2**bits
+    return _words(values.swapaxes(-1, -2), bits).swapaxes(-1, -2), scales, _words(stored, bits)
+
+
+def awq_tensors(values, scales, zeros):
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    return _words(values, 4, order), scales, _words(zeros, 4, order)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """How a layer was stored. The format is "gptq", "gptq_v2" or "awq"."""
+
+    format: str = "gptq"
+    group_size: int = 32
+    bits: int = 4
+    symmetric: bool = False
+    act_order: bool = False
+
+    def __str__(self):
+        flags = [name for name in ("symmetric", "act_order") if getattr(self, name)]
+        return "-".join([self.format, f"{self.bits}bit", f"g{self.group_size}", *flags])
+
+    def tensors(self, seed, shape):
+        """The stored tensors, and the matrix that they stand for."""
+        rng, (*batch, k, n) = np.random.default_rng(seed), shape
+        size = k if self.group_size == -1 else self.group_size
+        groups, levels = (*batch, math.ceil(k / size), n), 2**self.bits
+        values = rng.integers(0, levels, shape)
+        scales = np.asarray(exact_scales(seed, groups, "float16")) / np.float16(levels // 8)
+        least = int(self.format == "gptq")  # A zero point of 0 brings a warning there.
+        zeros = rng.integers(least, levels, groups)
+        zeros = np.full(groups, levels // 2) if self.symmetric else zeros
+        g_idx = np.broadcast_to(np.arange(k, dtype="int32") // size, (*batch, k))
+        g_idx = rng.permuted(g_idx, axis=-1) if self.act_order else g_idx
+        offsets, factors = (np.take_along_axis(x, g_idx[..., None], -2) for x in (zeros, scales))
+        matrix = (values - offsets) * wide(factors)
+        if self.format == "awq":
+            return awq_tensors(values, scales, zeros), matrix
+        return (*gptq_tensors(values, scales, zeros, self.bits, self.format), g_idx), matrix
+
+    def read(self, *tensors):
+        if self.format == "awq":
+            return pk.from_awq(*tensors)
+        return pk.from_gptq(*tensors, checkpoint_format=self.format, group_size=self.group_size)
+
+    def draw(self, seed, shape):
+        tensors, matrix = self.tensors(seed, shape)
+        return self.read(*tensors), matrix
+
+
+def _by_groups(x, w, sizes):
+    group = np.searchsorted(np.cumsum(sizes), np.arange(len(x)), side="right")
+    return jnp.einsum("mk,gkn,mg->mn", x, w, np.eye(len(w) + 1)[group, :-1])
+
+
+def _normed(x):
+    return x / jnp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6)
+
+
+def _swiglu(x):
+    gate, up = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+CONSUMERS = (
+    "matmul",
+    "norm_matmul",
+    "ragged_dot",
+    "mlp",
+    "dot_general",
+    "gated_matmul",
+    "gated_mlp",
+    "swiglu_matmul",
+    "stacked_matmul",
+)
+
+
+def check_consumer(name, stored, seed, m, n, k, dtype, gradients=False, mapped=False):
+    """Checks one of the `CONSUMERS` on a checkpoint's weights. An MLP's `n` must suit a k."""
+    stack = (3,) if name in ("ragged_dot", "stacked_matmul") else ()
+    w, matrix = stored.draw(seed, (*stack, k, 2 * n if name.startswith("gated") else n))
+    down, down_matrix = stored.draw(seed + 1, (n, k)) if name.endswith("mlp") else (None, None)
+    sizes, norm = draw_sizes(random.Random(seed), m, 3), pk.RMSNorm()
+    ours, plain = {
+        "matmul": (lambda x: pk.matmul(x, w), lambda x: x @ matrix),
+        "stacked_matmul": (lambda x: pk.matmul(x, w), lambda x: x @ matrix),
+        "dot_general": (
+            lambda x: pk.dot_general(x.T, w, (((0,), (0,)), ((), ()))),
+            lambda x: x @ matrix,
+        ),
+        "ragged_dot": (
+            lambda x: pk.ragged_dot(x, w, sizes),
+            lambda x: _by_groups(x, matrix, sizes),
+        ),
+        "norm_matmul": (lambda x: pk.norm_matmul(x, norm, w), lambda x: _normed(x) @ matrix),
+        "gated_matmul": (lambda x: pk.gated_matmul(x, w), lambda x: _swiglu(x @ matrix)),
+        "swiglu_matmul": (lambda x: pk.swiglu_matmul(x, w), lambda x: _swiglu(x) @ matrix),
+        "mlp": (lambda x: pk.mlp(x, w, down), lambda x: jax.nn.gelu(x @ matrix) @ down_matrix),
+        "gated_mlp": (
+            lambda x: pk.mlp(x, w, down, activation="silu", residual=x, norm=norm, gated=True),
+            lambda x: _swiglu(_normed(x) @ matrix) @ down_matrix + x,
+        ),
+    }[name]
+
+    def results(fn, x):
+        fn = jax.vmap(fn) if mapped else fn
+        return with_gradients(fn)(x) if gradients else [fn(x)]
+
+    x = normal(seed, (*[2] * mapped, m, 2 * k if name == "swiglu_matmul" else k), dtype) / 2
+    with jax.enable_x64():
+        want = [*map(np.asarray, jax.jit(functools.partial(results, plain))(wide(x)))]
+    errors = rounding_of(functools.partial(results, plain), wide(x))
+    tolerance = float(jnp.finfo(dtype).eps) * (4 if gradients else 2)
+    for index, got in enumerate(jax.jit(functools.partial(results, ours))(x)):
+        assert_close(got, want[index], tolerance, 1, errors(index))
+
+
+def checkpoint_call(rng, seed):
+    """A family of `random_calls`: an op that takes the weights of a GPTQ or AWQ checkpoint."""
+    name, format = CONSUMERS[seed % len(CONSUMERS)], rng.choice(["gptq", "gptq_v2", "awq"])
+    bits = 4 if format == "awq" else rng.choice([4, 4, 8])
+    size = rng.choice([32, 64, 128, -1])
+    symmetric, act_order = bits == 8 or rng.random() < 0.3, format != "awq" and rng.random() < 0.7
+    stored = Checkpoint(format, size, bits, symmetric, act_order)
+    step = max(size, 32) if format == "awq" else 32  # Only GPTQ has partial groups.
+    k = step * rng.randint(1, 384 // step)
+    n = step * rng.randint(1, 128 // step) if name.endswith("mlp") else 8 * rng.randint(1, 24)
+    m, dtype = rng.choice([1, draw_size(rng)]), rng.choice(["bfloat16", "float16"])
+    gradients, mapped = rng.random() < 0.25, rng.random() < 0.15
+    yield f"{name} {stored} {m}x{n}x{k} {dtype} {gradients=} {mapped=}"
+    check_consumer(name, stored, seed, m, n, k, dtype, gradients, mapped)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,7 @@ LAYERS = {
         "reference",
         "formats",
         "problem quantize",
-        "plan prologue",
+        "checkpoints plan prologue",
         "mma_sync_plan wgmma_plan tcgen05_plan",
         "mma_sync wgmma tcgen05 costs",
         "mma_sync_search wgmma_search tcgen05_search",

@@ -11,9 +11,10 @@ from pallas_kernels.attention.kv_cache import append_kv_cache
 from pallas_kernels.attention.problem import AttentionConfig
 from pallas_kernels.conv.api import conv2d
 from pallas_kernels.conv.problem import ConvConfig
-from pallas_kernels.flax import dot_general, flax_attention
+from pallas_kernels.flax import dot_general, flax_attention, promote_dtype
 from pallas_kernels.hardware import target
 from pallas_kernels.matmul.api import matmul
+from pallas_kernels.matmul.checkpoints import from_awq, from_gptq
 from pallas_kernels.matmul.formats import QuantizedWeights
 from pallas_kernels.matmul.fusions import gated_matmul, mlp, norm_matmul, swiglu_matmul
 from pallas_kernels.matmul.grouped.api import ragged_dot
@@ -50,6 +51,8 @@ __all__ = [
     "dot_general",
     "elementwise",
     "flax_attention",
+    "from_awq",
+    "from_gptq",
     "gated_matmul",
     "layer_norm",
     "matmul",
@@ -58,6 +61,7 @@ __all__ = [
     "norm_matmul",
     "norm_with_skip",
     "packed_attention",
+    "promote_dtype",
     "quantize",
     "ragged_dot",
     "reference",

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_kernels.attention.api import attention
 from pallas_kernels.dtypes import using_precision
 from pallas_kernels.matmul.api import matmul
+from pallas_kernels.matmul.formats import QuantizedWeights
 from pallas_kernels.op import on_one_device, public
 from pallas_kernels.sharding import Rule, numbered
 
@@ -20,7 +21,7 @@ type Pair = tuple[Sequence[int], Sequence[int]]
 
 def dot_general(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | QuantizedWeights,
     dimension_numbers: tuple[Pair, Pair],
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -31,33 +32,89 @@ def dot_general(
 
     Types are as for `matmul`. float32 is multiplied as tf32, so the precision "highest" is refused
     for it, whether it is given here or by `jax.default_matmul_precision`.
+
+    `rhs` may be (..., k, n) quantised weights, if k alone is contracted and n is no batch axis. A
+    layer that holds such weights also needs `promote_dtype`.
     """
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = jnp.asarray(lhs), rhs if isinstance(rhs, QuantizedWeights) else jnp.asarray(rhs)
     numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
     with using_precision(precision):
         out = _contract(lhs, rhs, numbers, preferred_element_type)
     return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
+def promote_dtype(*args: Any, dtype: DTypeLike | None = None, inexact: bool = True) -> list[Any]:
+    """Casts a Flax layer's arrays as Flax does, but leaves quantised weights as they are.
+
+    Pass it as the layer's `promote_dtype=`. Flax's own function would make the weights an array.
+
+    Args:
+      args: Arrays, quantised weights or None. NNX passes them as one tuple, and Linen one by one.
+      dtype: The layer's type. By default, the one that the arrays promote to. With quantised
+        weights it is the first array's, so that a float32 bias does not widen the activations.
+      inexact: Whether the type must be a float.
+    """
+    given = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+    kept = [x is None or isinstance(x, QuantizedWeights) for x in given]
+    arrays = [jnp.asarray(x) for x, is_kept in zip(given, kept, strict=True) if not is_kept]
+    if dtype is None and arrays:
+        quantized = any(isinstance(x, QuantizedWeights) for x in given)
+        dtype = arrays[0].dtype if quantized else jnp.result_type(*arrays)
+        if inexact and not jnp.issubdtype(dtype, jnp.inexact):
+            dtype = jnp.promote_types(dtype, jnp.float32)
+    if inexact and dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise ValueError(f"the layer's dtype must be a float, not {jnp.dtype(dtype)}")
+    return [x if is_kept else jnp.asarray(x, dtype) for x, is_kept in zip(given, kept, strict=True)]
+
+
 def _free(ndim: int, *named: Sequence[int]) -> list[int]:
     return [axis for axis in range(ndim) if not any(axis in axes for axes in named)]
 
 
-def _as_matmul(lhs: jax.Array, rhs: jax.Array, numbers: Any, out_dtype: Any) -> jax.Array:
+def _grouped(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
+    """Merges each group of axes into one."""
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
+def _as_matmul(
+    lhs: jax.Array, rhs: jax.Array | QuantizedWeights, numbers: Any, out_dtype: Any
+) -> jax.Array:
     # JAX judges the shapes, so its errors are ours.
     types: Any = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
     shape = jax.eval_shape(lambda x, y: lax.dot_general(x, y, numbers), *types).shape
     (left_k, right_k), (left_batch, right_batch) = numbers
-
-    def grouped(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
-
     rows, columns = _free(lhs.ndim, left_k, left_batch), _free(rhs.ndim, right_k, right_batch)
+    left = _grouped(lhs, left_batch, rows, left_k)
+    if isinstance(rhs, QuantizedWeights):
+        return _by_quantized(left, rhs, right_k, right_batch, out_dtype).reshape(shape)
     k_last = bool(columns and right_k) and columns[-1] < min(right_k)  # Then it needs no copy.
-    right = grouped(rhs, right_batch, *((columns, right_k) if k_last else (right_k, columns)))
-    left = grouped(lhs, left_batch, rows, left_k)
+    right = _grouped(rhs, right_batch, *((columns, right_k) if k_last else (right_k, columns)))
     return on_one_device(matmul)(left, right, k_last, out_dtype).reshape(shape)
+
+
+def _by_quantized(
+    left: jax.Array,
+    weights: QuantizedWeights,
+    contracted: tuple[int, ...],
+    batch: tuple[int, ...],
+    out_dtype: DTypeLike | None,
+) -> jax.Array:
+    """Returns (batch, rows, matrices, n), where `matrices` merges the other leading axes."""
+    k_axis = weights.ndim - 2
+    if contracted != (k_axis,) or k_axis + 1 in batch:
+        raise ValueError(
+            f"dot_general: quantised weights are (..., k, n), here {weights.shape}, so axis "
+            f"{k_axis} alone must be contracted, and the last cannot be a batch axis. These "
+            f"contract {contracted}, with the batch {batch}; quantize the weights as a matrix"
+        )
+
+    def with_two_leading_axes(x: jax.Array) -> jax.Array:
+        own = ([axis] for axis in range(k_axis, x.ndim))
+        return _grouped(x, batch, _free(k_axis, batch), *own)
+
+    right = jax.tree.map(with_two_leading_axes, weights)
+    return on_one_device(matmul)(left[:, None], right, out_dtype=out_dtype).swapaxes(1, 2)
 
 
 def _rule(lhs: Any, rhs: Any, numbers: Any, **_: Any) -> Rule:
@@ -68,7 +125,9 @@ def _rule(lhs: Any, rhs: Any, numbers: Any, **_: Any) -> Rule:
         result += (own := numbered(len(free), name))
         names = dict(zip((*k_axes, *batch_axes, *free), (*contracted, *batch, *own), strict=True))
         operands[name] = tuple(names[axis] for axis in range(x.ndim))
-    return Rule(operands, tuple(result), _summed)
+    # A slice of quantised weights along k or n is not a matrix.
+    whole = operands["rhs"][-2:] if isinstance(rhs, QuantizedWeights) else ()
+    return Rule(operands, tuple(result), _summed, frozenset(filter(None, whole)))
 
 
 def _summed(over: tuple[str, ...], out_dtype: Any, **given: Any) -> jax.Array:

@@ -27,6 +27,7 @@ SLOW = {
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),
     ("xla", "mlp", "explicit"),
+    ("h100", "from_gptq", "explicit"),
     ("h100", "norm_matmul", "explicit"),
     ("h100", "append_kv_cache", "shard_map"),
     ("cards", "layer_norm", "auto"),
@@ -70,6 +71,6 @@ def test_an_op_agrees_with_its_reference(failure_of, target, op, setting):
 
 def test_every_public_op_is_held_to_the_contract_and_keeps_its_docstring():
     functions = {name for name in pk.__all__ if inspect.isfunction(getattr(pk, name))}
-    assert functions - set(OPS) == {"target", "tuning_cache"}
+    assert functions - set(OPS) == {"promote_dtype", "target", "tuning_cache"}
     for op in (getattr(pk, name) for name in functions):
         assert op.__doc__ and pickle.loads(pickle.dumps(op)) is op

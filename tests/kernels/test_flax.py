@@ -11,6 +11,7 @@ from jax import lax
 
 import pallas_bench as pb
 import pallas_kernels as pk
+from random_quantized import Checkpoint
 from support import assert_close, normal, wide
 
 HALF = {"dtype": jnp.bfloat16}
@@ -108,6 +109,64 @@ def test_a_layer_keeps_its_output_and_gradients(name):
 def test_a_layer_keeps_them_as_compiled_kernels(name):
     with pb.emulate():
         _check_layer(name)
+
+
+ACT_ORDER = Checkpoint(act_order=True)
+QUANTIZED = {"dot_general": pk.dot_general, "promote_dtype": pk.promote_dtype}
+
+
+@pytest.mark.parametrize(
+    ("left", "stack", "contracted", "batch"),
+    [
+        ((3, 64, 5), (), ((1,), (0,)), ((), ())),
+        ((5, 3, 64), (2, 3), ((2,), (2,)), ((1,), (1,))),
+    ],
+)
+def test_dot_general_has_laxs_meaning_for_quantised_weights(left, stack, contracted, batch):
+    a, (w, matrix), numbers = (
+        normal(0, left),
+        ACT_ORDER.draw(1, (*stack, 64, 8)),
+        (contracted, batch),
+    )
+    got = pk.dot_general(a, w, numbers, None, "float32")
+    assert_close(got, wide(lax.dot_general(a.astype("f"), matrix.astype("f"), numbers)))
+
+
+@pytest.mark.parametrize("layer", [nnx.Linear, nnx.LinearGeneral, linen.Dense])
+@pytest.mark.parametrize("dtype", [None, jnp.float16])
+def test_a_layer_takes_quantised_weights(layer, dtype):
+    x, (w, matrix) = normal(0, (2, 5, 64)), ACT_ORDER.draw(1, (64, 8))
+    options = QUANTIZED | {"dtype": dtype, "bias_init": nnx.initializers.ones}
+    if layer is linen.Dense:
+        module = layer(8, kernel_init=lambda *_: w, **options)
+        got = jax.jit(module.apply)(module.init(jax.random.key(0), x), x)
+    else:
+        module = layer(64, 8, rngs=nnx.Rngs(0), **options)
+        module.kernel = nnx.Param(w)
+        got = nnx.jit(lambda module, x: module(x))(module, x)
+    assert got.dtype == (dtype or x.dtype)
+    assert_close(got, wide(x) @ matrix + 1, 0.01)
+
+
+def test_flaxs_own_promotion_of_quantised_weights_names_ours():
+    layer = nnx.Linear(64, 8, rngs=nnx.Rngs(0), **HALF, **LINEAR)
+    layer.kernel = nnx.Param(ACT_ORDER.draw(1, (64, 8))[0])
+    with pytest.raises(TypeError, match=r"needs promote_dtype=pk\.promote_dtype"):
+        layer(normal(0, (5, 64)))
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.float16])
+@pytest.mark.parametrize("types", [("bfloat16", "float32"), ("int8", "int32")])
+def test_plain_arrays_are_promoted_as_flax_does(types, dtype):
+    arrays = *(np.ones(2, name) for name in types), None
+    want = nnx.nn.dtypes.promote_dtype(arrays, dtype=dtype)
+    for got in pk.promote_dtype(arrays, dtype=dtype), pk.promote_dtype(*arrays, dtype=dtype):
+        assert [x.dtype for x in got[:2]] == [x.dtype for x in want[:2]] and got[2] is None
+
+
+def test_quantised_weights_are_contracted_only_along_k():
+    with pytest.raises(ValueError, match="axis 0 alone must be contracted"):
+        pk.dot_general(normal(0, (5, 8)), ACT_ORDER.draw(1, (64, 8))[0], (((1,), (1,)), ((), ())))
 
 
 def test_attention_takes_several_batch_axes():

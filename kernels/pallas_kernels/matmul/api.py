@@ -46,7 +46,7 @@ def matmul(
 
     Args:
       a: (..., m, k) in bfloat16, float16, float32, FP8 or int8. float32 is rounded to tf32.
-      b: (..., k, n) in a's type. With 16-bit `a`, also int8 or the result of `quantize`.
+      b: (..., k, n) in a's type. With 16-bit `a`, also int8 or `QuantizedWeights`.
         The two FP8 types may be mixed.
       transpose_b: `b` is (..., n, k). With 8-bit `a`, that saves a copy.
       out_dtype: One of the three float types; by default a's, or for 8-bit `a` bfloat16.
@@ -54,8 +54,9 @@ def matmul(
       bias: (n,), added in float32.
       activation: "gelu" (the tanh form, as `jax.nn.gelu`), "silu" or "relu".
       residual: Floats in the result's shape, added last, in float32.
-      scales: With 8-bit `a`, those of `a` and of `b`. Each is a scalar, or (..., m) or (..., n), or
-        its operand's shape with k divided by 128, for 1x128 blocks, or both axes, for 128x128.
+      scales: With 8-bit `a`, those of `a` and of `b`. Each is () or (1,) for the tensor, or
+        (..., m) or (..., n), or its operand's shape with k divided by 128, for 1x128 blocks, or
+        both axes, for 128x128.
         With `transpose_b`, (1, n) is refused, since it could be for columns or for blocks.
 
     Raises:
@@ -82,6 +83,7 @@ class Prepared(NamedTuple):
     call: Call[Problem]
     operands: Operands
     out_shape: tuple[int, ...]  # As the caller expects it. The kernels return (batch, m, n).
+    row_order: jax.Array | None  # Of act-order weights, as (batch, k). `operands.a` is in it.
 
     @property
     def is_empty(self) -> bool:
@@ -89,12 +91,17 @@ class Prepared(NamedTuple):
 
     def with_a(self, a: jax.Array) -> "Prepared":
         """Replaces a with another array of the shape and the type that it was given in."""
-        operands = self.operands._replace(a=a.reshape(self.operands.a.shape))
-        return self._replace(operands=varying_alike(operands))
+        a = _in_row_order(a.reshape(self.operands.a.shape), self.row_order)
+        return self._replace(operands=varying_alike(self.operands._replace(a=a)))
+
+
+def _in_row_order(a: jax.Array, order: jax.Array | None) -> jax.Array:
+    """Gathers the columns of a (batch, m, k) operand, to meet weights whose rows were sorted."""
+    return a if order is None else jnp.take_along_axis(a, order[:, None], axis=-1)
 
 
 def multiply(prepared: Prepared) -> jax.Array:
-    call, operands, shape = prepared
+    call, operands, shape, _ = prepared
     problem = call.problem
     if prepared.is_empty:  # There is nothing to sum, but the epilogue still applies.
         zeros = jnp.zeros((problem.batch, problem.m, problem.n), jnp.float32)
@@ -152,7 +159,8 @@ def prepare(
 
     bias = None if bias is None else jnp.asarray(bias)
     residual = None if residual is None else jnp.asarray(residual)
-    left, right, scales, bias, residual = varying_alike((left, right, scales, bias, residual))
+    arrays = left, right, scales, bias, residual, formats.row_order(b)
+    left, right, scales, bias, residual, order = varying_alike(arrays)
     config = MATMUL.checked(config)
     # As in `jnp.matmul`, an operand that is a vector adds no axis to the result.
     columns = [n // 2 if gated else n] if len(b_shape) > 1 else []
@@ -174,11 +182,12 @@ def prepare(
     )
 
     epilogue_input = None if residual is None else residual.reshape(problem.batch, m, n)
-    left = _one_batch_axis(jnp.atleast_2d(left), 2, batch)
+    order = None if order is None else _one_batch_axis(order, 1, batch)
+    left = _in_row_order(_one_batch_axis(jnp.atleast_2d(left), 2, batch), order)
     right = _one_batch_axis(right[:, None] if right.ndim == 1 else right, format.rank, batch)
     scales = jax.tree.map(lambda x: _one_batch_axis(x, format.scales_rank, batch), scales)
     operands = Operands(left, right, scales, bias_row, epilogue_input)
-    return Prepared(Call(problem, hardware.current_card(), config), operands, out_shape)
+    return Prepared(Call(problem, hardware.current_card(), config), operands, out_shape, order)
 
 
 def checked_types(

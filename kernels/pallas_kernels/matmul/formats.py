@@ -21,7 +21,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self, final
+from types import EllipsisType
+from typing import Any, NamedTuple, NoReturn, Protocol, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -1073,9 +1074,10 @@ def of(weights: ArrayLike | QuantizedWeights) -> Format:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedWeights:
-    """A (..., k, n) matrix as `(values - zeros) * scales`. Make one with `quantize`.
+    """A (..., k, n) matrix as `(values - zeros) * scales`.
 
-    It is a pytree. The layout of its leaves is private.
+    Make one with `quantize`, `from_gptq` or `from_awq`. It is a pytree. The layout of its leaves is
+    private.
     """
 
     # `Packed` describes both arrays. They are padded with zeros to whole panels.
@@ -1084,10 +1086,34 @@ class QuantizedWeights:
     _k: int = dataclasses.field(metadata={"static": True})
     _n: int = dataclasses.field(metadata={"static": True})
     _format: Packed = dataclasses.field(metadata={"static": True})
+    _row_order: jax.Array | None = None
+
+    def __getitem__(self, index: EllipsisType) -> Self:
+        """Flax's layers read a parameter as `kernel[...]`."""
+        if index is not ...:
+            raise TypeError("quantised weights cannot be sliced; for a stack, use jax.tree.map")
+        return self
+
+    def __jax_array__(self) -> NoReturn:
+        """`jnp.asarray` calls this. Dequantising here would hide that no kernel reads them."""
+        raise TypeError(
+            "quantised weights are not an array. Pass them as a matmul's right operand, or call "
+            "dequantize(). A Flax layer needs promote_dtype=pk.promote_dtype and "
+            "dot_general=pk.dot_general"
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self._words.shape[:-3], self._k, self._n)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def row_order(self) -> jax.Array | None:
+        """With act-order, the (..., k) rows of the matrix that the rows of `values` stand for."""
+        return self._row_order
 
     @property
     def group_size(self) -> int | None:
@@ -1107,11 +1133,14 @@ class QuantizedWeights:
 
     @property
     def values(self) -> jax.Array:
-        """The (..., k, n) values, unpacked into a new array. int4 comes as int8, from -8 to 7."""
+        """The (..., k, n) values, unpacked into a new array. int4 comes as int8, from -8 to 7.
+
+        With act-order the rows are sorted by group, as `row_order` says.
+        """
         return self._format.unpack(self._words, self._k, self._n)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """Returns `(values - zeros) * scales`, computed in float32 and rounded to `dtype`."""
+        """Returns the matrix that the weights stand for, computed in float32, as `dtype`."""
         values = self.values.astype(jnp.float32)
         if self.group_size:
             groups = self._k // self.group_size, self.group_size
@@ -1119,7 +1148,15 @@ class QuantizedWeights:
         if (zeros := self.zeros) is not None:
             values -= zeros[..., None, :].astype(jnp.float32)
         values *= self.scales[..., None, :].astype(jnp.float32)
-        return values.reshape(*values.shape[: len(self.shape) - 2], self._k, self._n).astype(dtype)
+        matrix = values.reshape(*values.shape[: self.ndim - 2], self._k, self._n).astype(dtype)
+        if self.row_order is None:
+            return matrix
+        return jnp.take_along_axis(matrix, jnp.argsort(self.row_order)[..., None], axis=-2)
+
+
+def row_order(weights: ArrayLike | QuantizedWeights) -> jax.Array | None:
+    """Returns the order in which the columns of a must meet these weights, unless it is theirs."""
+    return weights.row_order if isinstance(weights, QuantizedWeights) else None
 
 
 # Loads and conversions that several formats share.

@@ -249,7 +249,10 @@ def _after_norm_with_skip(
 
 
 def _takes_prologue(layer: Prepared, op: RowOp) -> bool:
-    return not hardware.on_xla() and prologue.fits(op, layer.call.problem)
+    """Act-order weights need a gather between the op and the matmul, so they take no prologue."""
+    if hardware.on_xla() or layer.row_order is not None:
+        return False
+    return prologue.fits(op, layer.call.problem)
 
 
 def _with_prologue(
@@ -413,7 +416,8 @@ def _naming(layer: str) -> Iterator[None]:
 
 def _chain_layers(first: Prepared, second: Prepared) -> jax.Array:
     """Runs `first`, and then `second` with that result as its a."""
-    if hardware.on_xla() or first.call.problem.gated or first.is_empty or second.is_empty:
+    needs_hidden = first.call.problem.gated or second.row_order is not None
+    if hardware.on_xla() or needs_hidden or first.is_empty or second.is_empty:
         return multiply(second.with_a(multiply(first)))
 
     def as_one_matrix(x: jax.Array | None) -> jax.Array | None:

@@ -35,12 +35,14 @@ def quantize(
 
     Floats are rounded to the nearest value, with scales that span each column or group. One that
     holds a NaN or an infinity gives NaN products. Values that are quantised already are kept.
+    For the packed tensors of a checkpoint, use `from_gptq` or `from_awq`.
 
     Args:
       w: Floats, or values of `dtype`. For int4, any integers from -8 to 7, or with `zeros` from
-        0 to 15, as GPTQ and AWQ have them. Others are refused, or if traced, give NaN products.
-      scales: For quantised values: () for the tensor, (..., n) for columns, (..., groups, n) for
-        groups along k, or (..., k / 128, n / 128) for blocks. By default, ones.
+        0 to 15. Others are refused, or if traced, give NaN products.
+      scales: For quantised values: () or (1,) for the tensor, (..., n) for columns,
+        (..., groups, n) for groups along k, or (..., k / 128, n / 128) for blocks. By default,
+        ones.
       dtype: "int8" (the default), "int4" or "float8_e4m3fn".
       group_size: How many values along k share a scale. For floats it is 32, 64 or 128, and by
         default 128 for int4 and the whole column for the others. For quantised values it is any
@@ -158,7 +160,7 @@ def _checked_zeros(given: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     """Returns zero points as float32. Traced floats are refused, since they cannot be checked."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     zeros = jnp.asarray(given) if traced else np.asarray(given)
-    if zeros.shape not in ((), shape):
+    if zeros.shape not in ((), (1,), shape):
         raise ValueError(f"zeros must have the scales' shape, {shape}, not {zeros.shape}")
     wide = zeros.astype(jnp.float32)
     if traced and not jnp.issubdtype(zeros.dtype, jnp.integer):
@@ -215,7 +217,8 @@ def infer_group_size(
     `group_size`. A shape that could mean two things is refused.
     """
     *batch, k, n = weights
-    if not given and scales in ((), tuple(batch), (*batch, n), (*batch, 1, n)):
+    for_the_tensor = (), (1,), tuple(batch), (*batch, 1), (*batch, 1, 1)
+    if not given and scales in (*for_the_tensor, (*batch, n), (*batch, 1, n)):
         if batch and n > 1 and scales == tuple(batch) and batch[-1] == n:
             raise ValueError(
                 f"scales of shape {scales} could be one for each matrix or one for each column; "

@@ -42,6 +42,24 @@ def test_a_vector_of_scales_is_not_taken_for_the_batchs_when_it_fits_the_columns
         pk.quantize(np.ones((8, 64, 8), "int8"), np.ones(8))
 
 
+@pytest.mark.parametrize(
+    ("batch", "shape"), [((), (1,)), ((), (1, 1)), ((2, 3), (1,)), ((3,), (3, 1))]
+)
+def test_a_scale_for_a_whole_tensor_may_have_axes_of_one(batch, shape):
+    values, scales = normal(0, (*batch, 256, 8), "int8"), exact_scales(1, shape)
+    want = wide(values) * wide(scales).reshape(-1, 1, 1).squeeze(() if batch else 0)
+    np.testing.assert_array_equal(pk.quantize(values, scales).dequantize(), want)
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_so_may_the_scales_of_two_8_bit_operands(transpose_b):
+    a, b = normal(0, (2, 4, 256), "int8"), normal(1, (256, 8), "int8")
+    scales = np.float32([0.5]), np.float32([0.125])
+    with pk.target("xla"):
+        got = pk.matmul(a, b.T if transpose_b else b, transpose_b, "float32", scales=scales)
+    assert_close(got, wide(a) @ wide(b) / 16)
+
+
 @pytest.mark.parametrize("n", [8, 16])
 def test_a_row_of_scales_for_a_transposed_b_is_refused_whether_or_not_it_fits_k(n):
     a, b, scales = normal(0, (4, 1024), "int8"), normal(1, (n, 1024), "int8"), exact_scales(2, n)

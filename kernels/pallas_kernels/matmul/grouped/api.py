@@ -88,6 +88,8 @@ def ragged_dot(
         check_precision("ragged_dot", x.dtype)
         if 0 in (m, *shape):
             return _resharded(varying_alike(jnp.zeros((m, n), out_dtype), like=x), out_sharding)
+        if (order := formats.row_order(rhs)) is not None:
+            x = _in_row_order(x, order, sizes)
         matmul = Problem(m, n, k, x.dtype.name, out_dtype, format.name)
         if hardware.on_xla():
             out = _by_xla(*format.dequantized(matmul, x, w, scales), sizes).astype(out_dtype)
@@ -97,6 +99,15 @@ def ragged_dot(
                 Call(problem, hardware.current_card(), config), x, w, scales, sizes
             )
     return _resharded(out, out_sharding)
+
+
+def _in_row_order(x: jax.Array, order: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Gathers the columns of each row in the order that its group's act-order weights have."""
+    sizes, groups = sizes.clip(0, len(x)), len(order)
+    first_row = sizes[groups:].sum(dtype=jnp.int32)  # Only a call with an offset has this entry.
+    starts = first_row + sizes[: groups - 1].cumsum(dtype=jnp.int32)
+    group = (jnp.arange(len(x), dtype=jnp.int32)[:, None] >= starts).sum(axis=1, dtype=jnp.int32)
+    return jnp.take_along_axis(x, order[group], axis=1)
 
 
 def _resharded(out: jax.Array, sharding: jax.NamedSharding | jax.P | None) -> jax.Array:
