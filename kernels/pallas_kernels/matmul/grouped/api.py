@@ -125,12 +125,12 @@ def _by_xla(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     x, w = x * one_or_nan.astype(x.dtype), w * one_or_nan.astype(w.dtype)
     if len(sizes) == len(w):
         return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32) * one_or_nan
-    # JAX declares `group_offset` but does not implement it, so the rows are rotated there and back.
+    # JAX does not implement `group_offset`. So the earlier rows join the first group, as zeros.
     first_row = sizes[-1]
     counted = jnp.arange(len(x), dtype=jnp.int32)[:, None] >= first_row
-    x = jnp.roll(jnp.where(counted, x, 0), -first_row, axis=0)
-    out = lax.ragged_dot(x, w, sizes[:-1], preferred_element_type=jnp.float32)
-    return jnp.where(counted, jnp.roll(out, first_row, axis=0), 0) * one_or_nan
+    x, sizes = jnp.where(counted, x, 0), sizes[:-1].at[0].add(first_row)
+    out = lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32)
+    return jnp.where(counted, out, 0) * one_or_nan
 
 
 def _checked_sizes(given: GroupSizes, groups: int, rows: int, has_offset: bool) -> jax.Array:
