@@ -135,7 +135,7 @@ class Checkpoint:
         size = k if self.group_size == -1 else self.group_size
         groups, levels = (*batch, math.ceil(k / size), n), 2**self.bits
         values = rng.integers(0, levels, shape)
-        scales = np.asarray(exact_scales(seed, groups, "float16")) / np.float16(levels // 8)
+        scales = (2.0 ** rng.integers(-4, 1, groups) / levels).astype("float16")
         least = int(self.format == "gptq")  # A zero point of 0 brings a warning there.
         zeros = rng.integers(least, levels, groups)
         zeros = np.full(groups, levels // 2) if self.symmetric else zeros
