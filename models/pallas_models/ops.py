@@ -39,6 +39,10 @@ class Ops:
             packed = pk.quantize(w, dtype="int4", group_size=size, zeros=True)
         else:
             packed = pk.quantize(w)
+        return self.adopt(packed)
+
+    def adopt(self, packed: pk.QuantizedWeights) -> pk.QuantizedWeights | XlaWeights:
+        """Returns the same quantised values in the form that this `Ops` multiplies."""
         return packed if self.pallas else XlaWeights.of(packed, self.weight_type)
 
     def matmul(self, x: jax.Array, w: Any, transpose_b: bool = False, **options: Any) -> jax.Array:

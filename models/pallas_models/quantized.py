@@ -19,17 +19,18 @@ class XlaWeights:
     values: jax.Array
     scales: jax.Array  # (..., n), or (..., groups, n)
     zeros: jax.Array | None = None
+    row_order: jax.Array | None = None  # With act-order, the feature of x at each place along k.
 
     @classmethod
     def of(cls, packed: pk.QuantizedWeights, dtype: str) -> "XlaWeights":
-        return cls(packed.values.astype(dtype).mT, packed.scales, packed.zeros)
+        return cls(packed.values.astype(dtype).mT, packed.scales, packed.zeros, packed.row_order)
 
     @property
     def grouped(self) -> bool:
         return self.scales.ndim == self.values.ndim
 
     def dequantize(self, dtype: jax.typing.DTypeLike) -> jax.Array:
-        """Returns the weights as (..., n, k) floats."""
+        """Returns the weights as (..., n, k) floats, with k in the order of `values`."""
         scales = self.scales.mT if self.grouped else self.scales[..., None]
         values = self.values.astype(dtype).reshape(*scales.shape, -1)
         if self.zeros is not None:
@@ -40,6 +41,8 @@ class XlaWeights:
         self, x: jax.Array, out_dtype: jax.typing.DTypeLike | None = None, **epilogue: Any
     ) -> jax.Array:
         """Multiplies `x` by one matrix, with the options of `pk.matmul`."""
+        if self.row_order is not None:
+            x = x[..., self.row_order]
         if not self.grouped:
             return reference.matmul(x, self.values, True, out_dtype, scales=self.scales, **epilogue)
         (groups, n), rows = self.scales.shape, math.prod(x.shape[:-1])

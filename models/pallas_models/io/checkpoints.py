@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.typing import DTypeLike
 
 from pallas_models.io import files
 from pallas_models.io.errors import InputError
@@ -50,8 +51,8 @@ class Checkpoint:
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 self.shapes[key], self._files[key] = tuple(file.get_slice(key).get_shape()), file
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """Raises `InputError` unless the checkpoint has a float tensor of this name and shape."""
+    def check(self, name: str, shape: tuple[int, ...], integer: bool = False) -> DTypeLike:
+        """Returns a tensor's type, or raises `InputError` if it is not of this shape and kind."""
         if name not in self.shapes:
             raise InputError(f"the weights in {self.folder} have no tensor {name}")
         if self.shapes[name] != tuple(shape):
@@ -59,11 +60,13 @@ class Checkpoint:
                 f"{name} in {self.folder} has shape {self.shapes[name]}; "
                 f"its config says {tuple(shape)}"
             )
-        if (dtype := self._files[name].get_slice(name).get_dtype()) not in FLOAT_TYPES:
-            raise InputError(f"{name} in {self.folder} is {dtype}; only float weights are read")
+        types, kind = ({"I32": jnp.int32}, "int32") if integer else (FLOAT_TYPES, "float")
+        if (dtype := self._files[name].get_slice(name).get_dtype()) not in types:
+            raise InputError(f"{name} in {self.folder} is {dtype}; only {kind} values are read")
+        return types[dtype]
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        self.check(name, shape)
+    def read(self, name: str, shape: tuple[int, ...], integer: bool = False) -> np.ndarray:
+        self.check(name, shape, integer)
         return self._files[name].get_tensor(name)
 
 

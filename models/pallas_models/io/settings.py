@@ -18,6 +18,7 @@ INERT = re.compile(
     r"|gradient_checkpointing|pretraining_tp|id2label|label2id|n_ctx|max_sequence_length"
     r"|max_length|do_sample|temperature|top_[kp]|output_(past|attentions|hidden_states)"
     r"|return_dict|reorder_and_upcast_attn|n_special|predict_special_tokens|unsloth_fixed"
+    r"|model_max_length|num_beams|repetition_penalty|attn_implementation|name_or_path"
 )
 
 
@@ -83,10 +84,10 @@ class Settings:
             raise self.error(name, value, "must be an object")
         return Settings(value, f"{self.where}, in {name}")
 
-    def refuse_the_rest(self) -> None:
+    def refuse_the_rest(self, also_inert: re.Pattern[str] = INERT) -> None:
         """Raises `InputError` for any unread option that might change the model's output."""
         for name, value in self._unread.items():
-            if value is not None and not INERT.fullmatch(name):
+            if value is not None and not (INERT.fullmatch(name) or also_inert.fullmatch(name)):
                 hint = "is not implemented; remove it if it leaves the logits as they are"
                 raise self.error(name, value, hint)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from pallas_models.lm.packing import Packing
 from pallas_models.ops import Norm, Ops, Pair
 
 VOCABULARY_MULTIPLE = 128
@@ -39,6 +40,7 @@ class Sizes:
     first_token: int | None  # The token that an empty prompt becomes.
     # For each layer, how many keys a query sees, its own among them. Without one, it sees all.
     windows: tuple[int | None, ...] = ()
+    packing: Packing | None = None  # For a checkpoint whose blocks are int4.
 
     @property
     def block_weights(self) -> int:
@@ -56,12 +58,18 @@ class Sizes:
 class Linear(nnx.Module):
     """A linear layer whose matrix is as in its checkpoint: (in, out), or (out, in) if `transposed`.
 
-    `quantize` replaces the matrix with quantised weights.
+    `quantize` replaces the matrix with quantised weights. `projections` has the checkpoint's name
+    and the number of outputs of each layer that was joined into this one.
     """
 
     def __init__(
-        self, weight: jax.Array, bias: jax.Array | None = None, transposed: bool = False
+        self,
+        weight: jax.Array,
+        bias: jax.Array | None = None,
+        transposed: bool = False,
+        projections: tuple[tuple[str, int], ...] = (),
     ) -> None:
+        self.projections = projections
         self.weight: nnx.Param[Any] = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
         self.transposed = transposed
@@ -81,8 +89,10 @@ class Linear(nnx.Module):
 
     def quantize(self, ops: Ops) -> None:
         weight = self.weight[...]
-        self.weight = nnx.Param(ops.quantize(weight.T if self.transposed else weight))
-        self.transposed = False
+        self.set_quantized(ops.quantize(weight.T if self.transposed else weight))
+
+    def set_quantized(self, weight: Any) -> None:
+        self.weight, self.transposed = nnx.Param(weight), False
 
 
 class Vocabulary(nnx.Module):
@@ -194,6 +204,10 @@ def quantize(model: LanguageModel, ops: Ops) -> None:
     model.vocabulary.head = model.vocabulary.output_layer()  # No longer tied.
     # An error in the head goes straight into the logits, so it keeps 8 bits.
     model.vocabulary.head.quantize(dataclasses.replace(ops, weight_type="int8"))
-    for _, node in list(nnx.iter_graph(model.blocks)):
-        if isinstance(node, Linear):
-            node.quantize(ops)
+    for layer in linear_layers(model):
+        layer.quantize(ops)
+
+
+def linear_layers(model: LanguageModel) -> list[Linear]:
+    """Returns the linear layers of the model's blocks."""
+    return [node for _, node in nnx.iter_graph(model.blocks) if isinstance(node, Linear)]

@@ -14,7 +14,7 @@ from flax import nnx
 
 import pallas_kernels as pk
 from pallas_models.io.settings import MAX_LAYERS, Settings
-from pallas_models.lm import layers, rope
+from pallas_models.lm import layers, packing, rope
 from pallas_models.lm.layers import GetTensor, KeysAndValues, Linear
 from pallas_models.lm.weights import Family
 from pallas_models.ops import Ops
@@ -55,6 +55,7 @@ class Config(layers.Sizes):
             mlp_bias=other.mlp_bias,
             head_norms=other.head_norms,
             windows=(TINY_WINDOW,) if other.windows else (),
+            packing=other.packing and other.packing.within(self.width),
         )
 
 
@@ -71,7 +72,7 @@ def read_config(settings: Settings) -> Config:
     if (head_size := settings.size("head_dim", width // heads)) % 2:
         raise settings.error("head_dim", head_size, "must be even")
     count = settings.size("num_hidden_layers", maximum=MAX_LAYERS)
-    vocabulary = settings.size("vocab_size")
+    hidden, vocabulary = settings.size("intermediate_size"), settings.size("vocab_size")
     context = settings.size("max_position_embeddings", 2048)
     # Qwen2 has its biases whatever this key says, and Mistral never has any.
     choices = (False,) if kind in ("mistral", "ministral") else (False, True)
@@ -79,7 +80,7 @@ def read_config(settings: Settings) -> Config:
     config = Config(
         layers=count,
         width=width,
-        hidden=settings.size("intermediate_size"),
+        hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -89,6 +90,7 @@ def read_config(settings: Settings) -> Config:
         tied=settings.one_of("tie_word_embeddings", False, True),
         first_token=settings.token("bos_token_id", vocabulary),
         windows=() if kind == "llama" else _read_windows(settings, kind, count),
+        packing=packing.read(settings, inputs=(width, hidden, heads * head_size)),
         rope=rope.read(settings, context),
         qkv_bias=attention_bias or kind == "qwen2",
         merge_bias=attention_bias and kind != "qwen2",
@@ -159,7 +161,7 @@ class Block(nnx.Module):
             ]
             biases = [get_tensor(f"{x}.bias", (n,), 0.1) for x, n in sizes.items() if has_bias]
             bias = jnp.concatenate(biases) if has_bias else None
-            return Linear(jnp.concatenate(weights), bias, transposed=True)
+            return Linear(jnp.concatenate(weights), bias, True, projections=tuple(sizes.items()))
 
         name, width, hidden = f"layers.{layer}", config.width, config.hidden
         queries, keys = (count * config.head_size for count in (config.heads, config.kv_heads))

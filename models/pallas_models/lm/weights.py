@@ -14,15 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import pallas_kernels as pk
 from pallas_models.io import checkpoints, hub
 from pallas_models.io.errors import InputError
 from pallas_models.io.settings import Settings
 from pallas_models.lm import layers
+from pallas_models.lm.packing import Tensors
 from pallas_models.ops import Ops
 
 type Arrays = list[jax.Array]
 
 HEAD = "lm_head.weight"
+PACKED = "_proj.weight"  # How the name of each matrix that GPTQ and AWQ quantise ends.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -90,32 +93,51 @@ class Weights:
         return dataclasses.replace(tiny, config=tiny.config.with_layers_like(self.config))
 
     def load(self, dtype: str, seed: int = 0) -> Arrays:
-        if self.folder is None:
-            return arrays_of(self.family.model(self.config, functools.partial(_draw, dtype, seed)))
-        file = checkpoints.Checkpoint(self.folder)
+        """Returns the model's arrays as floats. A checkpoint's int4 matrices are dequantised."""
+        file, packing = self._open(), self.config.packing
 
         def get_tensor(
             name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
         ) -> jax.Array:
+            if packing and name.endswith(PACKED):
+                projection = name.removesuffix(".weight")
+                tensors = self._packed_tensors(file, projection, shape[1], shape[0], seed)
+                return _dequantized(packing.join({projection: tensors}), dtype)
+            if file is None:
+                return _draw(dtype, seed, name, shape, std, mean)
             return jnp.asarray(file.read(self._stored(file, name), shape), dtype)
 
         return arrays_of(self.family.model(self.config, get_tensor))
 
     def check(self) -> None:
         """Checks that the checkpoint has exactly the tensors that the config implies."""
-        assert self.folder
-        file = checkpoints.Checkpoint(self.folder)
-        taken = []
+        file, packing, taken = self._open(), self.config.packing, []
+        assert file
+        if not packing and any(name.endswith(".qweight") for name in file.shapes):
+            raise InputError(
+                f"the weights in {self.folder} are quantised, but its config.json has no "
+                "quantization_config to say how"
+            )
 
         def get_tensor(
             name: str, shape: tuple[int, ...], std: float, mean: float = 0.0
         ) -> jax.Array:
-            file.check(stored := self._stored(file, name), shape)
-            taken.append(stored)
+            if packing and name.endswith(PACKED):
+                parts = packing.shapes(shape[1], shape[0])
+                taken.extend(self._stored(file, name.replace(".weight", f".{x}")) for x in parts)
+            else:
+                file.check(stored := self._stored(file, name), shape)
+                taken.append(stored)
             return jnp.zeros(shape)
 
         jax.eval_shape(lambda: arrays_of(self.family.model(self.config, get_tensor)))
         unused, table = set(file.shapes) - set(taken), taken[0]
+        if packing:
+            # Building the int4 model checks the packed tensors.
+            self.outline("float32", Ops(weight_type="int4"))
+            # AutoGPTQ gives a bias of zeros to each layer that has none.
+            biases = [name for name in unused if name.endswith("_proj.bias")]
+            unused -= {name for name in biases if not file.read(name, file.shapes[name]).any()}
         if self.config.tied and HEAD in unused:  # Some files repeat a tied embedding.
             unused.remove(HEAD)
             shape = file.shapes[table]
@@ -130,12 +152,59 @@ class Weights:
             )
 
     def outline(self, dtype: str, quantized_for: Ops | None = None) -> Outline:
-        return _outline(self.family, self.config, dtype, quantized_for)
+        return _outline(self, dtype, quantized_for)
 
-    def quantize(self, arrays: Arrays, ops: Ops) -> Arrays:
+    def comes_as(self, weight_type: str | None) -> bool:
+        """Says whether the checkpoint has this type already, so that nothing is rounded."""
+        return weight_type == "int4" and self.config.packing is not None
+
+    def quantize(self, arrays: Arrays, ops: Ops, seed: int = 0) -> Arrays:
+        """Quantises what `load` returned for this seed. A checkpoint's own int4 values are kept."""
         model = self.outline(arrays[0].dtype.name).merge(arrays)
-        layers.quantize(model, ops)
+        self.quantize_model(model, ops, seed)
         return arrays_of(model)
+
+    def quantize_model(self, model: layers.LanguageModel, ops: Ops, seed: int = 0) -> None:
+        if not self.comes_as(ops.weight_type):
+            layers.quantize(model, ops)
+            return
+        file, packing = self._open(), self.config.packing
+        assert packing
+        for layer in layers.linear_layers(model):
+            floats = layer.arrays[0]
+            k, lazily = floats.shape[1], isinstance(floats, jax.core.Tracer)
+            projections = {
+                name: self._packed_tensors(file, name, k, n, seed, lazily)
+                for name, n in layer.projections
+            }
+            layer.set_quantized(ops.adopt(packing.join(projections)))
+
+    def _packed_tensors(
+        self,
+        file: checkpoints.Checkpoint | None,
+        projection: str,
+        k: int,
+        n: int,
+        seed: int,
+        lazily: bool = False,
+    ) -> Tensors:
+        """Reads or draws an int4 matrix. With `lazily`, tracing reads no large tensor."""
+        packing, tensors = self.config.packing, dict[str, Any]()
+        assert packing
+        if file is None:
+            return packing.draw(seed, projection, k, n)
+        for part, shape in packing.shapes(k, n).items():
+            name, integer = self._stored(file, f"{projection}.{part}"), part != "scales"
+            if part == "g_idx" and name not in file.shapes and not packing.act_order:
+                continue
+            spec = jax.ShapeDtypeStruct(shape, file.check(name, shape, integer))
+            read = functools.partial(file.read, name, shape, integer)
+            is_large = part in ("qweight", "scales")
+            tensors[part] = jax.pure_callback(read, spec) if lazily and is_large else read()
+        return tensors
+
+    def _open(self) -> checkpoints.Checkpoint | None:
+        return None if self.folder is None else checkpoints.Checkpoint(self.folder)
 
     def _stored(self, file: checkpoints.Checkpoint, name: str) -> str:
         return prefixed if (prefixed := self.family.prefix + name) in file.shapes else name
@@ -202,19 +271,23 @@ def _normal(seed: int, std: float, mean: float, shape: tuple[int, ...], dtype: s
     return (draws * std + mean).astype(dtype)
 
 
+@jax.jit(static_argnums=1)
+def _dequantized(packed: pk.QuantizedWeights, dtype: str) -> jax.Array:
+    """Returns the (n, k) matrix that a float checkpoint would hold."""
+    return packed.dequantize(dtype).T
+
+
 @functools.cache
-def _outline(
-    family: Family, config: layers.Sizes, dtype: str, quantized_for: Ops | None
-) -> Outline:
+def _outline(weights: Weights, dtype: str, quantized_for: Ops | None) -> Outline:
     graphs = []
 
     def zeros(name: str, shape: tuple[int, ...], std: float, mean: float = 0.0) -> jax.Array:
         return jnp.zeros(shape, dtype)
 
     def build() -> nnx.State:
-        model = family.model(config, zeros)
+        model = weights.family.model(weights.config, zeros)
         if quantized_for:
-            layers.quantize(model, quantized_for)
+            weights.quantize_model(model, quantized_for)
         graph, state = nnx.split(model)
         graphs.append(graph)
         return state

@@ -22,6 +22,9 @@ from pallas_models.ops import PALLAS, XLA, Ops
 
 PROMPT = "Hello."
 TINY_PROMPT, TINY_COUNT = 4, 3
+AS_STORED = (
+    "the int4 values as stored, and a float head; the other rows start from them dequantised"
+)
 
 
 @jax.tree_util.register_dataclass
@@ -75,20 +78,22 @@ def _case(
             widths = config.width, config.hidden, config.heads * config.head_size
             if weight_type == "int4" and (odd := [x for x in widths if x % GROUP_SIZES[0]]):
                 raise Unsupported(f"int4 needs widths in multiples of 32, not {odd[0]}")
-            return weights.quantize(arrays, ops), prompt
+            return weights.quantize(arrays, ops, options.seed), prompt
 
         def finish(output: tuple[jax.Array, jax.Array], *_: object) -> Generated:
             return Generated(models.centred(output[1][:, 0]), tokens_of(output), weight_type)
 
+        head_bytes = itemsize if weights.comes_as(weight_type) else 1
         return Impl(
             name,
             functools.partial(generate, count=count),
             prepare=quantize if weight_type else None,
             finish=finish,
             describe=lambda output, *_: {"text": codec.decode(tokens_of(output))},
+            note=AS_STORED if weights.comes_as(weight_type) else None,
             parts={"first_token": functools.partial(generate, count=1)},
             interpret=INTERPRETS_REGISTER_OPERANDS if ops.pallas else True,
-            bytes=traffic(BITS[weight_type] / 8, 1) if weight_type else None,
+            bytes=traffic(BITS[weight_type] / 8, head_bytes) if weight_type else None,
             **fields,
         )
 

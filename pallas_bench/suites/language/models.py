@@ -92,7 +92,7 @@ def plain_logits(
 ) -> jax.Array:
     """Computes the last `last` positions' reference logits: float32, no cache, no Pallas."""
     plain = weights.outline("float32").merge([array.astype(jnp.float32) for array in arrays])
-    if weight_type:
+    if weight_type and not weights.comes_as(weight_type):
         layers.quantize(plain, Ops(weight_type=weight_type))
     return centred(plain.vocabulary.logits(plain(jnp.asarray(tokens), XLA)[0][:, -last:], XLA))
 

@@ -62,7 +62,7 @@ def test_a_prompt_past_the_context_is_refused_with_the_numbers(tmp_path):
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window=0 must be a whole"),
         ({"rope_parameters": {"rope_theta": 500}}, "rope_scaling and rope_parameters disagree"),
         ({"sliding_window": 64}, "sliding_window=64 is not implemented"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config="),
+        ({"quantization_config": {"bits": 4}}, "in quantization_config: quant_method is missing"),
         ({"rope_scaling": {"type": "longrope"}}, 'in rope_scaling: type="longrope"'),
         ({"rope_scaling": YARN | {"mscale": 0.7}}, "in rope_scaling: mscale=0.7"),
         ({"rope_scaling": LLAMA3_SCALING | {"beta": 1}}, "in rope_scaling: beta=1"),
