@@ -44,7 +44,7 @@ LAYERS = {
         "__init__ epilogue operands",
         "reference",
         "formats",
-        "problem quantize",
+        "problem quantize scale_shapes",
         "checkpoints plan prologue",
         "mma_sync_plan wgmma_plan tcgen05_plan",
         "mma_sync wgmma tcgen05 costs",

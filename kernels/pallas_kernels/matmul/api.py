@@ -18,8 +18,9 @@ from pallas_kernels.dtypes import FLOATS, check_precision
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.matmul import epilogue, formats, reference
 from pallas_kernels.matmul.autodiff import Operands, batched_matmul
-from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, Scales, in_operand_order
+from pallas_kernels.matmul.formats import BLOCK, QuantizedWeights, Scales
 from pallas_kernels.matmul.problem import MatmulConfig, Problem
+from pallas_kernels.matmul.scale_shapes import checked_scales, in_operand_order
 from pallas_kernels.matmul.search import MATMUL
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule, numbered
@@ -150,7 +151,7 @@ def prepare(
     check_precision("matmul", left.dtype)
     batch, m, n, k = _dimensions(left.shape, b_shape, transpose_b)
     if both_eight_bit:  # The shapes of the scales decide which variant of the format this is.
-        scales, blocks = formats.checked_scales(given_scales, left.shape, b_shape, transpose_b)
+        scales, blocks = checked_scales(given_scales, left.shape, b_shape, transpose_b)
         *_, b_scales_along_n, b_scales_along_k = scales[1].shape
         by_column = b_scales_along_n == n > 1 and b_scales_along_k > 1
         format = formats.EightBit(right.dtype.name, blocks, by_column)

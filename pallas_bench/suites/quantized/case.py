@@ -22,6 +22,7 @@ from pallas_bench.suites.peers import tokamax
 from pallas_kernels.matmul import formats, reference
 from pallas_kernels.matmul.formats import FORMATS
 from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.scale_shapes import InOperandOrder
 from pallas_kernels.matmul.search import MATMUL
 from pallas_models.quantized import XlaWeights
 
@@ -171,7 +172,7 @@ def _eight_bit_impls(problem: Problem) -> list[Impl]:
         return (sums * a_scales * b_scales.mT).astype(problem.out_dtype)
 
     def ours(a: jax.Array, b: jax.Array, *scales: jax.Array, config: pk.MatmulConfig) -> jax.Array:
-        pair: Any = scales[0], formats.InOperandOrder(scales[1])  # Its shape may be (1, n).
+        pair: Any = scales[0], InOperandOrder(scales[1])  # Its shape may be (1, n).
         return pk.matmul(a, b, True, config=config, scales=pair)
 
     rounding = matmul_tolerance(problem) + float(jnp.finfo(jnp.bfloat16).eps)
