@@ -123,17 +123,14 @@ QUANTIZED = {"dot_general": pk.dot_general, "promote_dtype": pk.promote_dtype}
     ],
 )
 def test_dot_general_has_laxs_meaning_for_quantised_weights(left, stack, contracted, batch):
-    a, (w, matrix), numbers = (
-        normal(0, left),
-        ACT_ORDER.draw(1, (*stack, 64, 8)),
-        (contracted, batch),
-    )
+    a, numbers = normal(0, left, "float16"), (contracted, batch)
+    w, matrix = ACT_ORDER.draw(1, (*stack, 64, 8))
     got = pk.dot_general(a, w, numbers, None, "float32")
     assert_close(got, wide(lax.dot_general(a.astype("f"), matrix.astype("f"), numbers)))
 
 
 @pytest.mark.parametrize("layer", [nnx.Linear, nnx.LinearGeneral, linen.Dense])
-@pytest.mark.parametrize("dtype", [None, jnp.float16])
+@pytest.mark.parametrize("dtype", [None, pytest.param(jnp.float16, marks=pytest.mark.slow)])
 def test_a_layer_takes_quantised_weights(layer, dtype):
     x, (w, matrix) = normal(0, (2, 5, 64)), ACT_ORDER.draw(1, (64, 8))
     options = QUANTIZED | {"dtype": dtype, "bias_init": nnx.initializers.ones}

@@ -110,6 +110,11 @@ def _packed(
     """Packs signed values. Zero points that are all 0 are dropped, so no kernel loads them."""
     if isinstance(zeros, np.ndarray) and not zeros.any():
         zeros = None
+    if scales.shape[-2] > 1 and group_size % LEAST_GROUP:
+        raise ValueError(
+            f"these tensors have groups of {group_size}, but the kernels need a multiple of "
+            f"{LEAST_GROUP}"
+        )
     size = group_size if scales.shape[-2] > 1 else None
     return quantize(values, scales, dtype=dtype, group_size=size, zeros=zeros)
 
@@ -169,7 +174,7 @@ def _warn_of_doubtful_zeros(stored: np.ndarray, bits: int, checkpoint_format: st
     elif checkpoint_format == "gptq" and bits == 4 and (below_another == 15).any():
         warnings.warn(
             "from_gptq: some zero points are stored as 15, which is read as 0. Some writers also "
-            "change the zero points next to such a one; see 'Zero points' in docs/quantized.md",
+            "change the zero points after it in its word; see 'Zero points' in docs/quantized.md",
             stacklevel=4,
         )
 
@@ -208,7 +213,7 @@ def _gptq_group_size(given: int | None, g_idx: Tensor | None, k: int, groups: in
         size = int((g_idx.reshape(-1, k)[0] == 0).sum())
         if size and size % LEAST_GROUP == 0 and math.ceil(k / size) == groups:
             return size
-    if groups * LEAST_GROUP > k and k % groups == 0:  # `quantize` refuses this size by name.
+    if groups * LEAST_GROUP > k and k % groups == 0:  # Such small groups are refused later.
         return k // groups
     return infer_group_size((groups, n), (k, n), None) or k
 
@@ -236,8 +241,16 @@ def _row_order(g_idx: Tensor, size: int, shape: tuple[int, ...]) -> tuple[jax.Ar
 # Telling the layouts apart.
 
 
+def _gathered(x: Any) -> Tensor:
+    """Packing interleaves an array's axes, which JAX refuses if its type says that it is split."""
+    if not isinstance(x, jax.Array):
+        return np.asarray(x)
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
+
+
 def _on_the_host(x: Any) -> Tensor:
-    return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+    return _gathered(x) if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
 def _checked_tensors(
@@ -249,10 +262,9 @@ def _checked_tensors(
             f"{function} needs qzeros. Marlin's layout has none, and is not supported. For "
             "symmetric values that are unpacked, use quantize"
         )
-    qweight, scales = (x if isinstance(x, jax.Array) else np.asarray(x) for x in (qweight, scales))
-    qzeros = _on_the_host(qzeros)
+    qweight, scales, qzeros = _gathered(qweight), _gathered(scales), _on_the_host(qzeros)
     if qweight.dtype == np.int16 and jnp.issubdtype(qzeros.dtype, jnp.floating):
-        raise ValueError(f"{function}: these tensors have AWQ's GEMVFast layout, not supported")
+        raise ValueError(f"{function}: this is AWQ's GEMVFast layout, which is not supported")
     if not jnp.issubdtype(scales.dtype, jnp.floating):
         raise TypeError(
             f"{function}: scales must be floats, not {scales.dtype}; the order of the arguments is "

@@ -14,7 +14,7 @@ from random_quantized import (
     grouped,
     tiered,
 )
-from support import assert_close, normal
+from support import assert_close, normal, wide
 
 ACT_ORDER = Checkpoint(act_order=True)
 ONES = np.ones((1, 8), "float16")
@@ -64,7 +64,7 @@ def test_symmetric_weights_in_order_need_no_zero_points_and_no_gather():
     assert weights.zeros is None and weights.row_order is None
 
 
-@pytest.mark.parametrize("size", [96, 128])
+@pytest.mark.parametrize("size", tiered([96, 128], quick=[1], slow=[0]))
 def test_g_idx_tells_group_sizes_apart_that_the_shapes_cannot(size):
     tensors, matrix = Checkpoint(group_size=size, act_order=True).tensors(0, (192, 8))
     np.testing.assert_array_equal(pk.from_gptq(*tensors).dequantize(), matrix)
@@ -99,7 +99,7 @@ def test_8_bits_with_zero_points_are_refused_or_if_traced_are_nan():
         (pk.from_gptq, (256, 16), (256, 16), (256, 2), "GEMV layout"),
         (pk.from_gptq, (16, 512), (2, 256), (2, 32), "Marlin's layout"),
         (pk.from_awq, (16, 512), (2, 256), None, "Marlin's layout has none"),
-        (pk.from_gptq, (32, 256), (16, 256), (16, 32), "multiple of 32, not 16"),
+        (pk.from_gptq, (32, 256), (16, 256), (16, 32), "groups of 16, but"),
         (pk.from_gptq, (32, 256), (2, 256), (4, 32), "do not fit"),
         (pk.from_awq, (256, 32), (3, 256), (3, 32), "do not divide k=256"),
         (pk.from_awq, (2, 256, 32), (3, 2, 256), (3, 2, 32), "same leading axes"),
@@ -136,11 +136,27 @@ def test_act_order_is_right_in_each_op_and_its_gradient(name):
         check_consumer(name, ACT_ORDER, 0, 9, 64, 96, "bfloat16", gradients=True, mapped=True)
 
 
+@pytest.mark.slow
 def test_act_order_follows_a_group_offset():
     x, (w, matrices) = normal(0, (12, 64)), ACT_ORDER.draw(0, (2, 64, 8))
     with pk.target("xla"):
         got = pk.ragged_dot(x, w, np.int32([3, 4, 2, 3]), group_offset=np.int32([1]))
     assert_close(got, grouped(x, np.stack([0 * matrices[0], *matrices]), [3, 4, 2]))
+
+
+@pytest.mark.slow
+def test_stacked_layers_keep_their_own_orders_under_scan_and_give_the_scales_a_gradient():
+    (qweight, scales, *others), matrices = ACT_ORDER.tensors(0, (2, 64, 8))
+    x, g_idx = normal(0, (4, 64)), others[-1]
+
+    def total(scales):
+        layers = pk.from_gptq(qweight, scales, *others)
+        return jax.lax.map(lambda w: pk.matmul(x, w, out_dtype="float32"), layers).sum()
+
+    with pk.target("xla"):
+        got = jax.jit(jax.grad(total))(scales.astype("float32"))
+    by_group = np.einsum("mk,lkn,lkg->lgn", wide(x), matrices, np.eye(2)[g_idx])
+    assert_close(got, by_group / wide(scales), 0.01)
 
 
 @pytest.mark.compiles
