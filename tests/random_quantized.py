@@ -226,7 +226,7 @@ def check_consumer(name, stored, seed, m, n, k, dtype, gradients=False, mapped=F
 
 def checkpoint_call(rng, seed):
     """A family of `random_calls`: an op that takes the weights of a GPTQ or AWQ checkpoint."""
-    name, format = CONSUMERS[seed % len(CONSUMERS)], rng.choice(["gptq", "gptq_v2", "awq"])
+    name, format = rng.choice(CONSUMERS), rng.choice(["gptq", "gptq_v2", "awq"])
     bits = 4 if format == "awq" else rng.choice([4, 4, 8])
     size = rng.choice([32, 64, 128, -1])
     symmetric, act_order = bits == 8 or rng.random() < 0.3, format != "awq" and rng.random() < 0.7
