@@ -24,7 +24,7 @@ from pallas_kernels import hardware
 
 FAMILIES = flags.DEFINE_list(
     "families",
-    "matmul,rows,conv,matmul,rows,attention,fusions,ragged,checkpoints",
+    "matmul,rows,conv,matmul,rows,attention,attention_options,fusions,ragged,checkpoints",
     "Seeds take turns over these.",
 )
 CARDS = flags.DEFINE_list("cards", "h100", "Each round of the families takes the next of these.")

@@ -98,6 +98,13 @@ def _attention(fn):
     return lambda q, k, v, n: fn(q, k, v, is_causal=True, key_value_seq_lengths=n)
 
 
+def _model_attention(fn):
+    """A soft cap, sinks, a traced window, and values with a head size of their own."""
+    return lambda q, k, v, sinks, left: fn(
+        q, k, v, True, logits_soft_cap=0.5, sinks=sinks, local_window_size=(left, 0)
+    )
+
+
 def _rms_norm(x, scale):
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale
 
@@ -330,6 +337,18 @@ OPS = {
         _attention(pk.attention),
         _attention(jax.nn.dot_product_attention),
         [((2, 24, 4, 64), HEADS), *[((2, 24, 2, 64), HEADS)] * 2, (np.int32([24, 9]), P("x"))],
+        HEADS,
+    ),
+    "attention_options": Op(
+        _model_attention(pk.attention),
+        _model_attention(pk.reference.attention),
+        [
+            ((2, 24, 4, 48), HEADS),
+            ((2, 24, 2, 48), HEADS),
+            ((2, 24, 2, 32), HEADS),
+            (np.float32([0.5, -1, 2, 1]), P("y")),
+            (np.int32(9), P()),
+        ],
         HEADS,
     ),
     "packed_attention": Op(

@@ -312,6 +312,7 @@ FAMILIES = {
     "matmul": matmul,
     "conv": conv,
     "attention": attention,
+    "attention_options": random_attention.call_with_options,
     "rows": rows,
     "fusions": fusions,
     "checkpoints": random_quantized.checkpoint_call,

@@ -63,8 +63,9 @@ LAYERS = {
     "pallas_kernels.conv": ["__init__ problem", "mma_sync wgmma", "search", "api", "winograd"],
     "pallas_kernels.attention": [
         "__init__ problem registers scheduler",
-        "masks reference softmax wgmma_tiles",
-        "bias",
+        "masks reference softmax",
+        "bias soft_cap",
+        "wgmma_tiles",
         "wgmma_bias",
         "decoding gradients kv_cache mma_sync_plan wgmma_plan wgmma_backward_plan",
         "mma_sync wgmma_forward wgmma_dq wgmma_dkdv",

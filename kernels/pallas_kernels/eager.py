@@ -46,16 +46,19 @@ class _Places(NamedTuple):
     has_function: bool
 
 
-def cached(op: Callable[..., Any], array_names: Collection[str]) -> Callable[..., Any]:
+def cached(
+    op: Callable[..., Any], array_names: Collection[str], maybe_traced: Collection[str] = ()
+) -> Callable[..., Any]:
     """Returns a function that gives `op`'s results, and may only be called outside any trace.
 
-    A call that no cached program can stand for goes straight to `op`.
+    A call that no cached program can stand for goes straight to `op`. Of the arguments named in
+    `maybe_traced`, only the JAX arrays are operands.
     """
     signature = inspect.signature(op)
 
     @functools.lru_cache(maxsize=256)
     def places_of(tree: Any, types: tuple[type, ...]) -> _Places | None:
-        return _places(signature, array_names, tree, types)
+        return _places(signature, array_names, maybe_traced, tree, types)
 
     def program(key: _Key, *operands: Any) -> Any:
         places = places_of(key.tree, key.types)
@@ -80,7 +83,11 @@ def cached(op: Callable[..., Any], array_names: Collection[str]) -> Callable[...
 
 
 def _places(
-    signature: inspect.Signature, array_names: Collection[str], tree: Any, types: Sequence[type]
+    signature: inspect.Signature,
+    array_names: Collection[str],
+    maybe_traced: Collection[str],
+    tree: Any,
+    types: Sequence[type],
 ) -> _Places | None:
     """Sorts the leaves into operands and options. Returns None if one of them can be neither."""
     args, kwargs = tree.unflatten(range(len(types)))
@@ -97,6 +104,8 @@ def _places(
         if not all(_is_array(types[index]) or types[index] in numbers for index in own):
             return None
         operands += own
+    for name in filter(arguments.__contains__, maybe_traced):
+        operands += [index for index in jax.tree.leaves(arguments[name]) if _is_array(types[index])]
     options = [index for index in range(len(types)) if index not in operands]
     others = [types[index] for index in options if not _is_plain(types[index])]
     if not all(map(_is_function, others)):

@@ -161,6 +161,7 @@ def public[Function: Callable[..., Any]](
     *,
     tuples: Collection[str] = (),
     sequences: Collection[str] = (),
+    maybe_traced: Collection[str] = (),
     forward_mode: bool = False,
     on_a_mesh: Callable[..., Any] | None = None,
     needs_values: Callable[..., Any] | None = None,
@@ -175,6 +176,8 @@ def public[Function: Callable[..., Any]](
       arrays: The names of the arguments that are arrays.
       tuples: The names of those that are one array or a tuple of them. A list is one array.
       sequences: The names of those that are always several arrays, in a tuple or a list.
+      maybe_traced: The names of those that count as `tuples` if they hold a JAX array, and
+        otherwise stay Python values.
       forward_mode: Whether the derivative is a JVP rule. Such a rule must itself work under strict
         promotion.
       on_a_mesh: Replaces the function under a mesh. It is for an op that must first rearrange its
@@ -196,7 +199,7 @@ def public[Function: Callable[..., Any]](
                 with _jax.lenient_promotion():
                     return on_a_mesh(**fixed)
             fixed |= {name: tuple(x) for name in sequences if isinstance(x := fixed[name], list)}
-            several = (*tuples, *sequences)
+            several = (*tuples, *sequences, *(x for x in maybe_traced if _has_array(fixed[x])))
             given = {x: _arrays(fixed.pop(x), x in several) for x in (*arrays, *several)}
             leaves, tree = jax.tree.flatten(collections.OrderedDict(given))
             call = _Closure(op, rule, tree, tuple(fixed.items()), strict and not forward_mode)
@@ -207,7 +210,7 @@ def public[Function: Callable[..., Any]](
                 return _jitted_over_mesh(call, mesh, *leaves)
             return jax.jit(functools.partial(_over_mesh, call, mesh))(*leaves)
 
-        cached = eager.cached(on_any_mesh, (*arrays, *tuples, *sequences))
+        cached = eager.cached(on_any_mesh, (*arrays, *tuples, *sequences), maybe_traced)
 
         @functools.wraps(op)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -258,6 +261,10 @@ def _arrays(value: Any, several: bool = False) -> Any:
     if several and isinstance(value, tuple):
         return tuple(map(_arrays, value))
     return value if value is None or dataclasses.is_dataclass(value) else as_array(value)
+
+
+def _has_array(value: Any) -> bool:
+    return any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
 
 
 def _hashable(value: Any) -> bool:

@@ -23,6 +23,7 @@ SLOW = {
     ("h100", "matmul", "shard_map"),
     ("a100", "matmul", "shard_map"),
     ("xla", "attention", "strict"),
+    ("h100", "attention_options", "explicit"),
     ("h100", "elementwise", "shard_map"),
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),

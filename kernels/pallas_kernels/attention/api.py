@@ -1,9 +1,7 @@
 """`attention`, with `jax.nn.dot_product_attention`'s arguments and meanings."""
 
-import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,11 +12,19 @@ from jax.typing import ArrayLike
 from pallas_kernels import hardware
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.autodiff import attend
-from pallas_kernels.attention.problem import AttentionConfig, Masks, Problem
+from pallas_kernels.attention.problem import (
+    MOST_POSITIONS,
+    WIDEST_WINDOW,
+    AttentionConfig,
+    Masks,
+    Operands,
+    Problem,
+)
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.attention.softmax import LogSumExp
-from pallas_kernels.attention.wgmma_plan import fastest_head_size
+from pallas_kernels.attention.wgmma_plan import fastest_head_sizes
 from pallas_kernels.dtypes import check_precision
+from pallas_kernels.indexing import round_up
 from pallas_kernels.launch import varying_alike
 from pallas_kernels.op import Call, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule
@@ -27,8 +33,11 @@ from pallas_kernels.tuning import fields_of
 DTYPES = ("bfloat16", "float16")
 LARGEST_HEAD = 256
 HEAD_MULTIPLE = 8  # The kernels copy 16 bytes at a time, so other head sizes are padded.
-MOST_POSITIONS = 2**20  # Schedules are worked out tile by tile, while tracing.
+# Beyond these, a cap changes no result in float32, but its factors could overflow.
+SMALLEST_CAP, LARGEST_CAP = 1e-20, 1e20
 _LENGTHS = ("query_seq_lengths", "key_value_seq_lengths", "kv_length")
+
+type Window = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 
 def _sharding(
@@ -51,12 +60,18 @@ def _sharding(
         **dict.fromkeys(_LENGTHS, ("batch",)),
         "bias": trailing_axes(bias, score_axes),
         "mask": trailing_axes(mask, score_axes),
+        "sinks": ("heads",),
         "segment_ids": trailing_axes(segment_ids, ("batch", None)),
     }
     return Rule(operands, qkv_axes)
 
 
-@public(_sharding, ["q", "k", "v", "bias", "mask", *_LENGTHS], tuples=["segment_ids"])
+@public(
+    _sharding,
+    ["q", "k", "v", "bias", "mask", "sinks", *_LENGTHS],
+    tuples=["segment_ids"],
+    maybe_traced=["local_window_size"],
+)
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -66,7 +81,9 @@ def attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     scale: float | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    local_window_size: Window | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
@@ -77,18 +94,22 @@ def attention(
     """`softmax(scale * q @ k.T + bias) @ v` for each head, as `jax.nn.dot_product_attention`.
 
     It works under `jit`, `vmap` and `grad`. A query sees the keys that every given mask allows, and
-    one that sees none gives zeros.
+    one that sees none gives zeros. The scores are scaled, then capped, then biased and then masked.
 
     Args:
       q: (B, T, N, H) in bfloat16 or float16, with H up to 256. B may be left out of all three.
       k: (B, S, K, H), where N is a multiple of K.
-      v: As `k`.
+      v: As `k`, but it may have a head size of its own, which the result then has too.
       is_causal: Query i sees keys 0 to i.
-      bias: Added to the scaled scores. It broadcasts to (B, N, T, S).
+      bias: Added to the scaled and capped scores. It broadcasts to (B, N, T, S).
       mask: Booleans that broadcast to (B, N, T, S), True where a query sees a key.
       scale: A positive number; 1 / sqrt(H) by default.
-      local_window_size: (left, right), or one number for both. Query i sees keys i - left to
-        i + right.
+      logits_soft_cap: A positive number c. A scaled score x becomes `c * tanh(x / c)`. The bias is
+        added after that, as in Gemma, so an additive mask still hides its keys.
+      sinks: (N,) floats, with a gradient. Each is one more logit in every softmax of its head, for
+        a key whose value is 0. It is not scaled, capped or masked.
+      local_window_size: (left, right), or one integer for both. Query i sees keys i - left to
+        i + right. They may be traced, and a side as long as the sequence sets no limit.
       query_seq_lengths: (B,) integers. Later queries are padding, and give zeros.
       key_value_seq_lengths: (B,) integers. Later keys are padding.
       segment_ids: (B, T) integers, or a tuple of those and the keys' (B, S). A query sees the keys
@@ -96,7 +117,8 @@ def attention(
       kv_length: For decoding over a cache: an integer or (B,) integers. Only this many keys count,
         and the rest may hold anything. `is_causal` and the window then take the queries to be the
         last T of those positions, so a padded batch needs `key_value_seq_lengths` instead.
-      return_residual: Also return the scores' log-sum-exp, as (B, T, N). It has no gradient.
+      return_residual: Also return the logits' log-sum-exp, as (B, T, N). It has no gradient.
+        It includes any sink, so it equals the sink for a query that sees no key.
       config: Fields to fix. By default a tuned config if there is one, else the heuristic's.
 
     Raises:
@@ -114,51 +136,64 @@ def attention(
         )
     cache_lengths = _checked_lengths("kv_length", kv_length, batch, keys)
     key_lengths = _checked_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
+    window, traced_window = _checked_window(local_window_size)
     masks = Masks(
         key_lengths=key_lengths if cache_lengths is None else cache_lengths,
         query_lengths=_checked_lengths("query_seq_lengths", query_seq_lengths, batch, queries),
         segments=_checked_segments(segment_ids, batch, queries, keys),
         dense=_checked_mask(mask, (batch, heads, queries, keys)),
+        window=traced_window,
     )
     bias = _checked_bias(bias, (batch, heads, queries, keys))
+    sinks = _checked_sinks(sinks, heads)
     scale = _checked_scale(scale, head_size)
     return_residual = _checked_flag("return_residual", return_residual)
-    padding = -head_size % HEAD_MULTIPLE
+    value_size = v.shape[3]
     problem = Problem(
         batch,
         queries,
         keys,
         heads,
         kv_heads,
-        head_size + padding,
+        head_size,
         dtype=q.dtype.name,
         causal=_checked_flag("is_causal", is_causal),
-        window=_checked_window(local_window_size),
+        window=window,
+        traced_window=traced_window is not None,
         cached=cache_lengths is not None,
         padded_keys=key_lengths is not None,
         padded_queries=masks.query_lengths is not None,
         segmented=masks.segments is not None,
         masked=masks.dense is not None,
         biased=bias is not None,
-    )
+        soft_cap=_checked_cap(logits_soft_cap),
+        sinks=sinks is not None,
+    ).with_head_sizes(round_up(head_size, HEAD_MULTIPLE), round_up(value_size, HEAD_MULTIPLE))
     if not (q.size and k.size):
-        out, lse = jnp.zeros_like(q), jnp.full_like(q[..., 0], reference.NO_KEYS, jnp.float32)
+        out = jnp.zeros_like(q, shape=(batch, queries, heads, value_size))
+        lse = jnp.zeros_like(q[..., 0], jnp.float32) + _lse_without_keys(sinks)
     elif hardware.on_xla():
-        out, lse = reference.attend(problem, scale, q, k, v, bias, masks)
+        out, lse = reference.attend(problem, scale, Operands(q, k, v, bias, masks, sinks))
     else:
-        if not fields_of(config):  # A caller's config is meant for the head size as it is.
-            size = fastest_head_size(problem, hardware.current_card())
-            problem, padding = dataclasses.replace(problem, head_size=size), size - head_size
-        if padding:  # Zeros add nothing to a score.
-            q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) for x in (q, k, v))
+        if not fields_of(config):  # A caller's config is meant for the head sizes as they are.
+            problem = problem.with_head_sizes(*fastest_head_sizes(problem, hardware.current_card()))
+        q, k = _padded(q, problem.head_size), _padded(k, problem.head_size)
+        arrays = varying_alike(((q, k, _padded(v, problem.value_size)), bias, masks, sinks))
         call = Call(problem, hardware.current_card(), config)
-        out, saved = attend(call, scale, return_residual, *varying_alike(((q, k, v), bias, masks)))
-        out = out[..., :head_size]
+        out, saved = attend(call, scale, return_residual, *arrays)
+        out = out[..., :value_size]
         if saved is not None:
-            lse = _natural_lse(saved, queries)
+            lse = _natural_lse(saved, queries, sinks)
+    out = out.reshape(*shape[:-1], value_size)
     if not return_residual:
-        return out.reshape(shape)
-    return out.reshape(shape), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])
+        return out
+    return out, jax.lax.stop_gradient(lse).astype(q.dtype).reshape(shape[:-1])
+
+
+def _padded(x: jax.Array, head_size: int) -> jax.Array:
+    """Pads each head with zeros, which add nothing to a score."""
+    padding = head_size - x.shape[3]
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
 
 
 def _packed_sharding(**_: object) -> Rule:
@@ -166,9 +201,16 @@ def _packed_sharding(**_: object) -> Rule:
     return Rule({"qkv": ("batch",)}, ("batch",))
 
 
-@public(_packed_sharding, ["qkv"])
+@public(_packed_sharding, ["qkv", "sinks"], maybe_traced=["local_window_size"])
 def packed_attention(
-    qkv: ArrayLike, heads: int, is_causal: bool = False, *, scale: float | None = None
+    qkv: ArrayLike,
+    heads: int,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    local_window_size: Window | None = None,
 ) -> jax.Array:
     """Computes `attention` on q, k and v that lie side by side, as one projection gives them.
 
@@ -180,6 +222,9 @@ def packed_attention(
       heads: N.
       is_causal: Query i sees keys 0 to i.
       scale: A positive number; 1 / sqrt(H) by default.
+      logits_soft_cap: As in `attention`.
+      sinks: As in `attention`.
+      local_window_size: As in `attention`.
 
     Returns:
       An array of shape (B, T, N, H).
@@ -197,25 +242,51 @@ def packed_attention(
     batch, length, kv_heads, head_size = k.shape
     sizes = batch, length, length, int(heads), kv_heads, head_size
     causal = _checked_flag("is_causal", is_causal)
-    problem = Problem(*sizes, dtype=qkv.dtype.name, causal=causal, packed=True)
+    window, traced_window = _checked_window(local_window_size)
+    problem = Problem(
+        *sizes,
+        dtype=qkv.dtype.name,
+        causal=causal,
+        window=window,
+        traced_window=traced_window is not None,
+        soft_cap=_checked_cap(logits_soft_cap),
+        sinks=sinks is not None,
+        packed=True,
+    )
     # Decoding reorders q, and an odd head size is padded, so both copy anyway.
     if problem.decoding or head_size % HEAD_MULTIPLE or not qkv.size or hardware.on_xla():
-        return on_one_device(attention)(q, k, v, causal, scale=scale)
+        return on_one_device(attention)(
+            q,
+            k,
+            v,
+            causal,
+            scale=scale,
+            logits_soft_cap=logits_soft_cap,
+            sinks=sinks,
+            local_window_size=local_window_size,
+        )
     check_precision("attention", q.dtype)
     call = Call(problem, hardware.current_card())
-    return attend(call, _checked_scale(scale, head_size), False, (qkv,), None, Masks())[0]
+    masks = Masks(window=traced_window)
+    arrays = varying_alike(((qkv,), None, masks, _checked_sinks(sinks, problem.heads)))
+    return attend(call, _checked_scale(scale, head_size), False, *arrays)[0]
 
 
-def _natural_lse(lse: LogSumExp, queries: int) -> jax.Array:
-    """Turns the kernels' (B, N, padded T) log-sum-exp into a (B, T, N) one in base e.
+def _lse_without_keys(sinks: jax.Array | None) -> jax.Array | float:
+    """Returns the log-sum-exp of a row that sees no key: its sink, or the value that JAX gives."""
+    if sinks is None:
+        return reference.NO_KEYS
+    return jnp.maximum(sinks.astype(jnp.float32), reference.NO_KEYS)[:, None]
 
-    A row that sees no key gets the value that JAX gives it.
-    """
+
+def _natural_lse(lse: LogSumExp, queries: int, sinks: jax.Array | None) -> jax.Array:
+    """Turns the kernels' (B, N, padded T) log-sum-exp into a (B, T, N) one in base e."""
+    no_keys = _lse_without_keys(sinks)
     log2, shift = jax.tree.map(lambda x: x[..., :queries].mT, lse)
-    if shift is None:  # The kernels leave such a row near float32's lowest or highest value.
-        return jnp.where(abs(log2) > 1e37, reference.NO_KEYS, log2 * math.log(2))
+    if shift is None:  # The kernels leave an empty row near float32's lowest or highest value.
+        return jnp.where(abs(log2) > 1e37, no_keys, log2 * math.log(2))
     # Measured from its maximum, any other row's sum lies between 1 and the number of keys.
-    return jnp.where(abs(log2) > 64, reference.NO_KEYS, shift + log2 * math.log(2))
+    return jnp.where(abs(log2) > 64, no_keys, shift + log2 * math.log(2))
 
 
 # These functions check the arguments, and put them in the one form that the kernels take.
@@ -229,14 +300,16 @@ def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
             f"not in {q.dtype}, {k.dtype} and {v.dtype}"
         )
     shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-    if q.ndim not in (3, 4) or k.ndim != q.ndim or k.shape != v.shape:
+    if q.ndim not in (3, 4) or k.ndim != q.ndim or k.shape[:-1] != v.shape[:-1]:
         raise ValueError(
-            f"attention takes q as ([B,] T, N, H), k and v as ([B,] S, K, H): {shapes}"
+            "attention takes q as ([B,] T, N, H), k as ([B,] S, K, H), and v as k but for its "
+            f"head size: {shapes}"
         )
     if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"q, k and v must agree in batch and head size: {shapes}")
-    if not 0 < q.shape[-1] <= LARGEST_HEAD:
-        raise ValueError(f"attention takes head sizes of 1 to {LARGEST_HEAD}, not {q.shape[-1]}")
+        raise ValueError(f"q and k must agree in batch and head size: {shapes}")
+    for size in (q.shape[-1], v.shape[-1]):
+        if not 0 < size <= LARGEST_HEAD:
+            raise ValueError(f"attention takes head sizes of 1 to {LARGEST_HEAD}, not {size}")
     if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
         raise ValueError(f"q's {q.shape[-2]} heads must be a multiple of k's {k.shape[-2]}")
     if max(q.shape[-3], k.shape[-3]) > MOST_POSITIONS:
@@ -251,28 +324,67 @@ def _checked_flag(name: str, value: ArrayLike | None) -> bool:
 
 
 def _checked_scale(given: float | None, head_size: int) -> float:
+    return head_size**-0.5 if given is None else _positive_number("scale", given)
+
+
+def _checked_cap(given: float | None) -> float | None:
     if given is None:
-        return head_size**-0.5
+        return None
+    if isinstance(given, bool):
+        raise TypeError("logits_soft_cap must be a number or None, not bool")
+    return min(max(_positive_number("logits_soft_cap", given), SMALLEST_CAP), LARGEST_CAP)
+
+
+def _positive_number(name: str, given: float) -> float:
     if isinstance(given, jax.core.Tracer) or not (
         isinstance(given, numbers.Real) or getattr(given, "shape", None) == ()
     ):
-        raise TypeError(f"scale must be a number known while tracing, not {type(given).__name__}")
+        raise TypeError(f"{name} must be a number known while tracing, not {type(given).__name__}")
     if not 0 < (value := float(given)) < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {value}")
+        raise ValueError(f"{name} must be positive and finite, or None, not {value}")
     return value
 
 
-def _checked_window(given: int | Sequence[int] | None) -> tuple[int, int] | None:
+def _checked_sinks(given: ArrayLike | None, heads: int) -> jax.Array | None:
+    """Returns the sinks as (1, heads), in a type that the kernels read."""
     if given is None:
         return None
-    sides = tuple(given) if isinstance(given, tuple | list) else (given, given)
-    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) for side in sides):
-        raise TypeError(
-            f"local_window_size must be one or two integers known while tracing, not {given!r}"
-        )
-    if min(sides) < 0:
+    if not jnp.issubdtype((values := jnp.asarray(given)).dtype, jnp.floating):
+        raise TypeError(f"sinks must hold floats, not {values.dtype}")
+    if values.shape != (heads,):
+        raise ValueError(f"sinks must have shape ({heads},), for q's heads, not {values.shape}")
+    return (values if values.dtype.name in DTYPES else values.astype(jnp.float32))[None]
+
+
+def _checked_window(
+    given: Any,
+) -> tuple[tuple[int, int] | None, tuple[jax.Array, jax.Array] | None]:
+    """Returns `Problem.window` and `Masks.window`. A window that has a JAX array is traced."""
+    if given is None:
+        return None, None
+    is_pair = isinstance(given, tuple | list) or getattr(given, "shape", None) == (2,)
+    sides = tuple(given) if is_pair else (given, given)
+
+    def is_integer(side: object) -> bool:
+        if isinstance(side, jax.Array | np.ndarray):
+            return side.shape == () and jnp.issubdtype(side.dtype, jnp.integer)
+        return isinstance(side, numbers.Integral)
+
+    def as_int32(side: Any) -> jax.Array:
+        if not isinstance(side, jax.Array):
+            return jnp.full(1, min(int(side), MOST_POSITIONS), jnp.int32)
+        if (limits := jnp.iinfo(side.dtype)).max > jnp.iinfo(jnp.int32).max:
+            side = side.clip(max(limits.min, -MOST_POSITIONS), MOST_POSITIONS)
+        return side.astype(jnp.int32).reshape(1)
+
+    if len(sides) != 2 or not all(map(is_integer, sides)):
+        raise TypeError(f"local_window_size must be one or two integers, not {given!r}")
+    known = [int(side) for side in sides if not isinstance(side, jax.Array)]
+    if min(known, default=0) < 0:
         raise ValueError(f"local_window_size must not be negative, and is {given}")
-    return min(int(sides[0]), MOST_POSITIONS), min(int(sides[1]), MOST_POSITIONS)
+    if len(known) == 2:
+        return (min(known[0], MOST_POSITIONS), min(known[1], MOST_POSITIONS)), None
+    return WIDEST_WINDOW, (as_int32(sides[0]), as_int32(sides[1]))
 
 
 def _checked_lengths(name: str, given: ArrayLike | None, batch: int, most: int) -> jax.Array | None:

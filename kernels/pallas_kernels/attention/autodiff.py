@@ -11,6 +11,7 @@ from jax import custom_derivatives
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from pallas_kernels.attention.bias import bytes_per_score
+from pallas_kernels.attention.gradients import Gradients
 from pallas_kernels.attention.problem import Masks, Operands, Problem
 from pallas_kernels.attention.search import ATTENTION
 from pallas_kernels.attention.softmax import LogSumExp
@@ -27,17 +28,20 @@ def attend(
     qkv: tuple[jax.Array, ...],
     bias: jax.Array | None,
     masks: Masks,
+    sinks: jax.Array | None = None,
 ) -> Results:
     """Returns the output and, if `with_lse`, the log-sum-exp, which has no gradient.
 
     `qkv` holds q, k and v, or the one array in which they are packed.
     """
-    return _run_forward(call, scale, with_lse, _operands(qkv, bias, masks), gradients=False)
+    return _run_forward(call, scale, with_lse, _operands(qkv, bias, masks, sinks), gradients=False)
 
 
-def _operands(qkv: tuple[jax.Array, ...], bias: jax.Array | None, masks: Masks) -> Operands:
+def _operands(
+    qkv: tuple[jax.Array, ...], bias: jax.Array | None, masks: Masks, sinks: jax.Array | None
+) -> Operands:
     q, k, v = qkv * 3 if len(qkv) == 1 else qkv
-    return Operands(q, k, v, bias, masks)
+    return Operands(q, k, v, bias, masks, sinks)
 
 
 def _run_forward(
@@ -75,8 +79,10 @@ def _forward(
     qkv: tuple[CustomVJPPrimal, ...],
     bias: CustomVJPPrimal | None,
     masks: Masks,
+    sinks: CustomVJPPrimal | None,
 ) -> tuple[Results, _Saved]:
-    operands = _operands(*custom_derivatives.custom_vjp_primal_tree_values((qkv, bias, masks)))
+    arrays = custom_derivatives.custom_vjp_primal_tree_values((qkv, bias, masks, sinks))
+    operands = _operands(*arrays)
     out, lse = _run_forward(call, scale, with_lse=True, operands=operands, gradients=True)
     # A bias's gradient is as large as the scores, so a constant bias gets none. Nor does one
     # that is the same for every key, which the softmax ignores.
@@ -90,23 +96,23 @@ def _backward(
     with_lse: bool,
     saved: _Saved,
     cotangents: tuple[jax.Array | SymbolicZero, object],
-) -> tuple[tuple[jax.Array, ...] | None, jax.Array | None, None]:
-    """Returns the gradients of `qkv` and of the bias. The masks have none."""
+) -> tuple[tuple[jax.Array, ...] | None, jax.Array | None, None, jax.Array | None]:
+    """Returns the gradients of `qkv`, of the bias and of the sinks. The masks have none."""
     out_grad, _ = cotangents
     if isinstance(out_grad, SymbolicZero):
-        return None, None, None
+        return None, None, None, None
     wants_bias_grad = saved.wants_bias_grad
 
     def run(
         problem: Problem, operands: Operands, out: jax.Array, lse: LogSumExp, out_grad: jax.Array
-    ) -> tuple[list[jax.Array], jax.Array | None]:
+    ) -> Gradients:
         plan = ATTENTION.plan(problem, call.card, call.config)
         differentiate = ATTENTION.kernel_of(plan).backward
         assert differentiate
         return differentiate(plan, scale, wants_bias_grad, operands, out, lse, out_grad)
 
     problem = _with_bias_and_gradients(call.problem, saved.operands, gradients=True)
-    grads, bias_grad = _with_vmap_rule(
+    grads = _with_vmap_rule(
         run,
         problem,
         saved.operands,
@@ -115,7 +121,10 @@ def _backward(
         out_grad,
         wants_bias_grad=wants_bias_grad,
     )
-    return tuple(grads), bias_grad, None
+    sinks, sinks_grad = saved.operands.sinks, None
+    if sinks is not None and grads.sinks is not None:
+        sinks_grad = grads.sinks.sum(axis=0, keepdims=True).astype(sinks.dtype)
+    return tuple(grads.qkv), grads.bias, None, sinks_grad
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -46,7 +46,8 @@ def is_matrix(bias: jax.Array) -> bool:
 
 def bytes_per_score(problem: Problem, bias: jax.Array) -> int:
     """Returns `Problem.bias_bytes`. When decoding, a vector for each head can become a matrix."""
-    heads_become_rows = problem.rows_per_query > 1 and bias.shape[1] > 1 and bias.shape[3] > 1
+    folds_rows = problem.decoding and problem.queries * problem.group > 1
+    heads_become_rows = folds_rows and bias.shape[1] > 1 and bias.shape[3] > 1
     return bias.dtype.itemsize if is_matrix(bias) or heads_become_rows else 0
 
 

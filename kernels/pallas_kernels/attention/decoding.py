@@ -41,7 +41,7 @@ def run_forward(
     out, lse = jax.tree.map(lambda x: x[:, :, : queries * problem.group], results)
     if splits > 1:
         out, lse = _merge_splits(splits, out, lse)
-    out = out.reshape(*folded_axes, -1).swapaxes(1, 2).reshape(operands.q.shape)
+    out = out.reshape(*folded_axes, -1).swapaxes(1, 2).reshape(batch, queries, problem.heads, -1)
 
     def unfold_heads(per_row: jax.Array) -> jax.Array:
         per_query = per_row.reshape(folded_axes).mT.reshape(batch, -1, queries)

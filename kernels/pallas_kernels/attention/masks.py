@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
-from pallas_kernels.attention.problem import Masks, Problem
+from pallas_kernels.attention.problem import MOST_POSITIONS, Masks, Problem
 from pallas_kernels.attention.registers import STRIP_COLUMNS
 from pallas_kernels.indexing import divide
 
@@ -168,11 +168,11 @@ class Mask:
 
     @classmethod
     def of(cls, tiling: Tiling, tables: MaskTables[Ref], batch: jax.Array, head: jax.Array) -> Mask:
-        key_length, query_length = (
-            None if lengths is None else lengths[_broadcast_index(lengths, batch)]
-            for lengths in (tables.key_lengths, tables.query_lengths)
+        limits = jax.tree.map(
+            lambda gmem: gmem[_broadcast_index(gmem, batch)],
+            (tables.key_lengths, tables.query_lengths, tables.window),
         )
-        return cls(Band.of(tiling, key_length, query_length), tables, batch, head)
+        return cls(Band.of(tiling, *limits), tables, batch, head)
 
     def with_band(self, **changes: Any) -> Mask:
         return dataclasses.replace(self, band=dataclasses.replace(self.band, **changes))
@@ -289,6 +289,7 @@ class Band:
       rows: How many rows count. The kernels deal with the later ones when they store them.
       columns: How many columns count.
       offset: The column at the first row's own position.
+      reach: As `Tiling.reach`, but with the values of a traced window.
       has_partial_tile: Whether `apply` must hide the columns from `columns` on.
     """
 
@@ -296,11 +297,16 @@ class Band:
     rows: jax.Array
     columns: jax.Array
     offset: jax.Array
+    reach: tuple[jax.Array | int | None, jax.Array | int | None]
     has_partial_tile: bool
 
     @classmethod
     def of(
-        cls, tiling: Tiling, key_length: jax.Array | None, query_length: jax.Array | None
+        cls,
+        tiling: Tiling,
+        key_length: jax.Array | None,
+        query_length: jax.Array | None,
+        window: tuple[jax.Array, jax.Array] | None,
     ) -> Band:
         problem = tiling.problem
         keys, queries = (
@@ -310,16 +316,20 @@ class Band:
         offset = keys - problem.queries if problem.cached else jnp.int32(0)
         rows, columns = tiling.as_rows_and_columns(queries * tiling.rows_per_query, keys)
         offset = 0 - offset if tiling.transposed else offset
-        return cls(tiling, rows, columns, offset, tiling.has_partial_tile)
+        if window is None:
+            return cls(tiling, rows, columns, offset, tiling.reach, tiling.has_partial_tile)
+        left, right = traced_reach(problem, window)
+        reach = (right, left) if tiling.transposed else (left, right)
+        return cls(tiling, rows, columns, offset, reach, tiling.has_partial_tile)
 
     def start(self, row: jax.Array) -> jax.Array:
         """Returns the first column that a row sees."""
-        before, _ = self.tiling.reach
+        before, _ = self.reach
         return jnp.int32(0) if before is None else jnp.maximum(self._position(row) - before, 0)
 
     def stop(self, row: jax.Array) -> jax.Array:
         """Returns the column after the last that a row sees."""
-        _, after = self.tiling.reach
+        _, after = self.reach
         if after is None:
             return self.columns
         return jnp.maximum(jnp.minimum(self._position(row) + after + 1, self.columns), 0)
@@ -345,7 +355,7 @@ class Band:
         masked_at_start = unmasked_begin - begin
 
         def tile_at(step: jax.Array | int) -> jax.Array:
-            if self.tiling.reach[0] is None:  # No tile at the start is masked.
+            if self.reach[0] is None:  # No tile at the start is masked.
                 return end - 1 - step
             later_tile = jnp.where(
                 step < masked_at_end + masked_at_start,
@@ -363,7 +373,7 @@ class Band:
             count = column - first_column
             return jnp.where(count >= WORD_BITS, -1, (1 << clip(count, 0, WORD_BITS - 1)) - 1)
 
-        before, after = self.tiling.reach
+        before, after = self.reach
         bits = jnp.int32(-1)
         if after is not None or self.has_partial_tile:
             bits &= bits_before(self.stop(row))
@@ -373,7 +383,7 @@ class Band:
 
     def apply(self, scores: jax.Array, first_row: jax.Array, first_column: jax.Array) -> jax.Array:
         """Sets the scores outside the band to -inf."""
-        before, after = self.tiling.reach
+        before, after = self.reach
         strip = len(scores), STRIP_COLUMNS
         row = first_row + registers.iota(strip, 0)
         column = first_column + registers.iota(strip, 1)  # In the tile's first strip.
@@ -384,6 +394,15 @@ class Band:
             to_start = self._position(row) - before - column
             scores = _keep_where(lambda start: to_start <= start, scores)
         return scores
+
+
+def traced_reach(
+    problem: Problem, window: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `Problem.reach` for a traced window, clipped so that no position can overflow."""
+    left, right = window
+    most_right = 0 if problem.causal else MOST_POSITIONS
+    return clip(left, -MOST_POSITIONS, MOST_POSITIONS), clip(right, -MOST_POSITIONS, most_right)
 
 
 def _keep_where(is_visible: Callable[[int], jax.Array], scores: jax.Array) -> jax.Array:
@@ -413,7 +432,8 @@ class MaskTables[Array](NamedTuple):
     """What a kernel reads of the masks: arrays outside it, and refs inside.
 
     Attributes:
-      key_lengths: (B,), and so is `query_lengths`. Here and below, B and N may be 1.
+      key_lengths: (B,), as are `query_lengths` and each side of a traced `window`. Here and
+        below, B and N may be 1.
       segment_ids: The ids of the rows and those of the columns, padded to whole tiles.
       dense_bits: A dense mask as bits, (B, N, words in a row, padded rows). If all rows or all
         columns are alike, that axis has size 1.
@@ -423,6 +443,7 @@ class MaskTables[Array](NamedTuple):
 
     key_lengths: Array | None
     query_lengths: Array | None
+    window: tuple[Array, Array] | None
     segment_ids: Sequence[Array] | None = None
     dense_bits: Array | None = None
     tile_lists: Array | None = None
@@ -437,8 +458,9 @@ class _Visibility(NamedTuple):
 
 def make_tables(tiling: Tiling, masks: Masks) -> MaskTables[jax.Array]:
     """Puts a call's masks in the form that a kernel with this tiling reads."""
+    limits = masks.key_lengths, masks.query_lengths, masks.window
     if not tiling.problem.needs_tile_lists:
-        return MaskTables(masks.key_lengths, masks.query_lengths)
+        return MaskTables(*limits)
     segment_ids = dense_bits = None
     visibilities = [_band_visibility(tiling, masks)]
     if masks.segments is not None:
@@ -452,7 +474,7 @@ def make_tables(tiling: Tiling, masks: Masks) -> MaskTables[jax.Array]:
         dense_bits = _pack_bits(tiling, masks.dense)
         visibilities.append(_dense_visibility(tiling, dense_bits))
     tile_lists = _list_tiles(visibilities)
-    return MaskTables(masks.key_lengths, masks.query_lengths, segment_ids, dense_bits, tile_lists)
+    return MaskTables(*limits, segment_ids, dense_bits, tile_lists)
 
 
 def _list_tiles(visibilities: Sequence[_Visibility]) -> jax.Array:
@@ -473,13 +495,12 @@ def _list_tiles(visibilities: Sequence[_Visibility]) -> jax.Array:
 
 
 def _band_visibility(tiling: Tiling, masks: Masks) -> _Visibility:
-    key_lengths, query_lengths = (
-        None if lengths is None else lengths.reshape(-1, 1, 1, 1)
-        for lengths in (masks.key_lengths, masks.query_lengths)
+    limits = jax.tree.map(
+        lambda x: x.reshape(-1, 1, 1, 1), (masks.key_lengths, masks.query_lengths, masks.window)
     )
     shape = 1, 1, tiling.row_tiles, tiling.column_tiles
     row_tile, column_tile = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (2, 3))
-    bounds = Band.of(tiling, key_lengths, query_lengths).bounds(row_tile * tiling.tile_rows)
+    bounds = Band.of(tiling, *limits).bounds(row_tile * tiling.tile_rows)
     return _Visibility(
         partly=(bounds.begin <= column_tile) & (column_tile < bounds.end),
         wholly=(bounds.unmasked_begin <= column_tile) & (column_tile < bounds.unmasked_end),

@@ -45,13 +45,12 @@ from pallas_kernels import launch
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import bias as biases
-from pallas_kernels.attention import decoding, gradients, masks, registers
+from pallas_kernels.attention import decoding, gradients, masks, registers, soft_cap
 from pallas_kernels.attention.bias import Bias
-from pallas_kernels.attention.gradients import KeyMeanCorrection
+from pallas_kernels.attention.gradients import Gradients, KeyMeanCorrection, RowSums
 from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop, Tiling
 from pallas_kernels.attention.mma_sync_plan import (
     BUFFER_COLUMNS,
-    LARGEST_HEAD_FOR_DKDV,
     QUERY_STAGES,
     THREADS,
     Plan,
@@ -59,7 +58,7 @@ from pallas_kernels.attention.mma_sync_plan import (
 from pallas_kernels.attention.problem import Operands, Problem
 from pallas_kernels.attention.registers import STRIP_COLUMNS, WARPGROUP_ROWS, broadcast_per_row
 from pallas_kernels.attention.scheduler import TileScheduler
-from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
+from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax, load_row_sinks, load_sink
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import WARP
 from pallas_kernels.indexing import divide
@@ -108,16 +107,16 @@ def _launch_forward(
         scale=scale,
         operands=operands,
         heads=batch * heads,
-        inputs={},
+        inputs={"sinks_gmem": operands.sinks},
         outputs={
-            "out_gmem": jax.ShapeDtypeStruct((batch, *middle_axes, problem.head_size), out_dtype),
+            "out_gmem": jax.ShapeDtypeStruct((batch, *middle_axes, problem.value_size), out_dtype),
             "lse_gmem": lse if with_lse else None,
             "lse_shift_gmem": lse if with_lse and problem.biased else None,
         },
         scratch={
-            "q_smem": _buffer(problem, plan.tile_q),
-            "k_stages": _buffer(problem, plan.tile_kv, plan.stages),
-            "v_stages": _buffer(problem, plan.tile_kv, plan.stages),
+            "q_smem": _buffer(problem, problem.head_size, plan.tile_q),
+            "k_stages": _buffer(problem, problem.head_size, plan.tile_kv, plan.stages),
+            "v_stages": _buffer(problem, problem.value_size, plan.tile_kv, plan.stages),
         },
     )
     saved = LogSumExp(results["lse_gmem"], results["lse_shift_gmem"]) if with_lse else None
@@ -128,6 +127,7 @@ def _forward_kernel(
     plan: Plan,
     block: _Block,
     *,
+    sinks_gmem: Ref | None,
     out_gmem: Ref,
     lse_gmem: Ref | None,
     lse_shift_gmem: Ref | None,
@@ -149,7 +149,7 @@ def _forward_kernel(
     ) -> tuple[Softmax, jax.Array]:
         softmax, out = state
         (k_smem,) = wait_for(0)
-        scores, scale = block.scores(q_smem, k_smem, mask, masked, tile)
+        scores, scale = block.bias_and_mask(block.scores(q_smem, k_smem), mask, masked, tile)
         softmax, probs, rescale = softmax.update(scores, scale)
         # Round P now, before the next copies need registers for their addresses.
         probs = lax.optimization_barrier(probs.astype(problem.dtype))
@@ -162,10 +162,19 @@ def _forward_kernel(
         loop = loop.split(split, plan.splits)
     k_gmem, v_gmem = block.keys_and_values(batch, kv_head)
     groups = [[_Stream(k_gmem, k_stages)], [_Stream(v_gmem, v_stages)]]
-    start = Softmax.empty(plan.tile_q), registers.zeros(plan.tile_q, problem.mma_head_size)
+    start = Softmax.empty(plan.tile_q), registers.zeros(plan.tile_q, problem.mma_value_size)
     softmax, out = block.pipelined_loop(mask, loop, groups, step, start)
 
-    inverse_sum, lse = softmax.finish(mask.real_queries(block.first_row), problem.biased)
+    sinks = load_row_sinks(
+        sinks_gmem,
+        batch,
+        head,
+        split,
+        first_row=block.first_row,
+        rows=plan.tile_q,
+        rows_per_query=problem.rows_per_query,
+    )
+    inverse_sum, lse = softmax.finish(mask.real_queries(block.first_row), problem.biased, sinks)
     out_batch = batch * plan.splits + split
     out *= broadcast_per_row(inverse_sum, out)
     block.tiles.store(own_head(out_gmem, out_batch), out, block.first_row)
@@ -268,19 +277,25 @@ class _Block:
         self.tiles.wait_for_copies(pending=0)
         return carry
 
-    def scores(
-        self, rows: Ref, columns: Ref, mask: Mask, masked: bool, tile: jax.Array
+    def scores(self, rows: Ref, columns: Ref) -> jax.Array:
+        """Returns a tile of S, after any soft cap."""
+        problem = self.tiling.problem
+        scores = self.tiles.matmul_transposed(rows, columns, problem.mma_head_size)
+        return soft_cap.apply(problem, scores, self.scale)
+
+    def bias_and_mask(
+        self, scores: jax.Array, mask: Mask, masked: bool, tile: jax.Array
     ) -> tuple[jax.Array, float | None]:
-        """Returns a tile's scores, and the factor that turns them into logits in base 2.
+        """Returns the biased and masked scores, and the factor that makes them logits in base 2.
 
         With a bias, the scores have been scaled already, and the factor is None.
         """
-        scores = self.tiles.matmul_transposed(rows, columns, self.tiling.problem.mma_head_size)
+        scale = soft_cap.logit_scale(self.tiling.problem, self.scale)
         if self.bias is not None:
-            scores = scores * self.scale + self._load_bias(self.bias, mask, tile, scores.shape)
+            scores = scores * scale + self._load_bias(self.bias, mask, tile, scores.shape)
         if masked:
             scores = mask.apply(scores, self.first_row, tile)
-        return scores, self.scale * LOG2_E if self.bias is None else None
+        return scores, scale * LOG2_E if self.bias is None else None
 
     def _load_bias(
         self, bias: Bias[Ref], mask: Mask, tile: jax.Array, shape: tuple[int, ...]
@@ -353,9 +368,9 @@ def _launch(
     return dict(zip(outputs, results, strict=True))
 
 
-def _buffer(problem: Problem, rows: int, *stages: int) -> pl.MemoryRef:
+def _buffer(problem: Problem, head_size: int, rows: int, *stages: int) -> pl.MemoryRef:
     """Declares shared memory for rows of one head, as panels of 64 columns side by side."""
-    panels = math.ceil(problem.head_size / BUFFER_COLUMNS)
+    panels = math.ceil(head_size / BUFFER_COLUMNS)
     return plgpu.SMEM((*stages, panels, rows, BUFFER_COLUMNS), problem.dtype)
 
 
@@ -493,8 +508,7 @@ def differentiate(
     out: jax.Array,
     lse: LogSumExp,
     out_grad: jax.Array,
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Returns the gradients of q, k and v, or that of the packed array, and that of the bias."""
+) -> Gradients:
     problem = plan.problem
 
     def kernels(
@@ -510,7 +524,7 @@ def differentiate(
         }
         q_grad, score_grads = _launch_dq(plan, scale, operands, inputs, wants_bias_grad)
         launch_dkdv = functools.partial(_launch_dkdv, plan, scale, operands, inputs)
-        if problem.head_size <= LARGEST_HEAD_FOR_DKDV:
+        if plan.dkdv_together:
             k_grad, v_grad = launch_dkdv(with_k=True, with_v=True)
         else:
             k_grad, _ = launch_dkdv(with_k=True, with_v=False)
@@ -521,11 +535,14 @@ def differentiate(
     run: Callable[..., tuple[list[jax.Array], jax.Array]] = kernels
     if problem.packed:  # The items of a `vmap` could not share the ref that they write.
         run = jax.custom_batching.sequential_vmap(kernels)
-    results = run(operands, lse, gradients.delta(out, out_grad), out_grad)
-    grads, score_grads = varying_alike(results, like=out)
-    if operands.bias is None or not wants_bias_grad:
-        return grads, None
-    return grads, biases.gradient(problem, operands.bias, score_grads)
+    delta = gradients.delta(out, out_grad)
+    grads, score_grads = varying_alike(run(operands, lse, delta, out_grad), like=out)
+    bias = operands.bias if wants_bias_grad else None
+    return Gradients(
+        grads,
+        bias=None if bias is None else biases.gradient(problem, bias, score_grads),
+        sinks=gradients.sum_sink_gradients(problem, operands.sinks, lse, delta),
+    )
 
 
 def _launch_dq(
@@ -547,15 +564,15 @@ def _launch_dq(
         scale=scale,
         operands=operands,
         heads=problem.batch * problem.heads,
-        inputs=inputs,
+        inputs={**inputs, "sinks_gmem": operands.sinks},
         outputs={
             "q_grad_gmem": None if problem.packed else q_grad,
             "score_grads_gmem": scores if with_score_grads else None,
         },
         scratch={
-            "q_smem": _buffer(problem, tiling.tile_rows),
-            "out_grad_smem": _buffer(problem, tiling.tile_rows),
-            "two_stages": _buffer(problem, tiling.tile_columns, 2),
+            "q_smem": _buffer(problem, problem.head_size, tiling.tile_rows),
+            "out_grad_smem": _buffer(problem, problem.value_size, tiling.tile_rows),
+            "two_stages": _buffer(problem, problem.larger_head_size, tiling.tile_columns, 2),
         },
     )
     return results["q_grad_gmem"], results["score_grads_gmem"]
@@ -569,6 +586,7 @@ def _dq_kernel(
     delta_gmem: Ref,
     out_grad_gmem: Ref,
     packed_grad_gmem: Ref | None,
+    sinks_gmem: Ref | None,
     q_grad_gmem: Ref | None,
     score_grads_gmem: Ref | None,
     q_smem: Ref,
@@ -594,36 +612,43 @@ def _dq_kernel(
         mosaic.store_with_conflicts(gmem.at[batch, head, rows, columns], score_grads)
 
     def step(
-        masked: bool, tile: jax.Array, wait_for: WaitForGroup, state: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+        masked: bool, tile: jax.Array, wait_for: WaitForGroup, state: tuple[jax.Array, RowSums]
+    ) -> tuple[jax.Array, RowSums]:
         q_grad, row_sums = state
         (v_smem,) = wait_for(0)
-        prob_grads = block.tiles.matmul_transposed(out_grad_smem, v_smem, problem.mma_head_size)
+        prob_grads = block.tiles.matmul_transposed(out_grad_smem, v_smem, problem.mma_value_size)
         (k_smem,) = wait_for(1)
-        probs = _probabilities(*block.scores(q_smem, k_smem, mask, masked, tile), lse)
+        scores = block.scores(q_smem, k_smem)
+        probs = _probabilities(*block.bias_and_mask(scores, mask, masked, tile), lse)
         score_grads = gradients.score_gradients(probs, prob_grads, delta)
         if score_grads_gmem is not None:
             store_score_grads(score_grads_gmem, tile, score_grads)
+        score_grads, row_sums = row_sums.through_cap(score_grads, probs, scores)
         score_grads = score_grads.astype(problem.dtype)
         q_grad = block.tiles.matmul_add(q_grad, score_grads, k_smem)
-        return q_grad, gradients.add_to_row_sums(row_sums, score_grads)
+        return q_grad, row_sums.add_rounded(score_grads)
 
     k_gmem, v_gmem = block.keys_and_values(batch, divide(head, problem.group)[0])
     groups = [[_Stream(v_gmem, two_stages.at[0:1])], [_Stream(k_gmem, two_stages.at[1:2])]]
     loop = mask.tile_loop(first_row)
-    start = registers.zeros(WARPGROUP_ROWS, problem.mma_head_size), gradients.zero_row_sums()
+    start = registers.zeros(WARPGROUP_ROWS, problem.mma_head_size), RowSums.zeros(problem)
     q_grad, row_sums = block.pipelined_loop(mask, loop, groups, step, start)
 
     # Take the keys' mean out of dQ, as `gradients.py` explains. This loop loads only keys.
     correction_loop = gradients.correction_loop(tiling, loop)
-    correction = KeyMeanCorrection.of(row_sums, tiling, correction_loop)
+    sink_grads = None
+    if sinks_gmem is not None:
+        per_row = jax.tree.map(lambda tile: tile[:, :STRIP_COLUMNS].max(axis=1), (lse, delta))
+        sink_grads = gradients.sink_gradients(load_sink(sinks_gmem, batch, head), *per_row)
+    correction = KeyMeanCorrection.of(row_sums.error(sink_grads), tiling, correction_loop)
 
     def correction_step(
         masked: bool, tile: jax.Array, wait_for: WaitForGroup, q_grad: jax.Array
     ) -> jax.Array:
         (k_smem,) = wait_for(0)
         if masked or problem.biased:
-            probs = _probabilities(*block.scores(q_smem, k_smem, mask, masked, tile), lse)
+            scores = block.scores(q_smem, k_smem)
+            probs = _probabilities(*block.bias_and_mask(scores, mask, masked, tile), lse)
             extra_grads = correction.weighted_gradients(probs)
         else:
             extra_grads = correction.uniform_gradients(tiling.tile_columns)
@@ -645,7 +670,7 @@ def _dq_kernel(
 
 
 def _probabilities(scores: jax.Array, factor: float | None, lse: LogSumExp) -> jax.Array:
-    """Recomputes P from what `_Block.scores` returns."""
+    """Recomputes P from what `_Block.bias_and_mask` returns."""
     return gradients.probabilities(scores if factor is None else scores * factor, lse)
 
 
@@ -660,7 +685,10 @@ def _launch_dkdv(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns dK and dV. One that is packed or not asked for is None."""
     problem, tiling = plan.problem, plan.key_gradient_tiling
-    grad = None if problem.packed else jax.ShapeDtypeStruct(operands.k.shape, problem.dtype)
+    k_grad, v_grad = (
+        jax.ShapeDtypeStruct(x.shape, problem.dtype) if wanted and not problem.packed else None
+        for x, wanted in ((operands.k, with_k), (operands.v, with_v))
+    )
     results = _launch(
         f"pallas_attention_mma_d{'k' if with_k else ''}{'v' if with_v else ''}",
         functools.partial(_dkdv_kernel, with_k=with_k, with_v=with_v),
@@ -670,12 +698,14 @@ def _launch_dkdv(
         operands=operands,
         heads=problem.batch * problem.kv_heads,
         inputs=inputs,
-        outputs={"k_grad_gmem": grad if with_k else None, "v_grad_gmem": grad if with_v else None},
+        outputs={"k_grad_gmem": k_grad, "v_grad_gmem": v_grad},
         scratch={
-            "k_smem": _buffer(problem, tiling.tile_rows),
-            "v_smem": _buffer(problem, tiling.tile_rows),
-            "q_stages": _buffer(problem, tiling.tile_columns, QUERY_STAGES),
-            "out_grad_stages": _buffer(problem, tiling.tile_columns, QUERY_STAGES),
+            "k_smem": _buffer(problem, problem.head_size, tiling.tile_rows),
+            "v_smem": _buffer(problem, problem.value_size, tiling.tile_rows),
+            "q_stages": _buffer(problem, problem.head_size, tiling.tile_columns, QUERY_STAGES),
+            "out_grad_stages": _buffer(
+                problem, problem.value_size, tiling.tile_columns, QUERY_STAGES
+            ),
         },
     )
     return results["k_grad_gmem"], results["v_grad_gmem"]
@@ -710,7 +740,7 @@ def _dkdv_kernel(
     It computes S and dP transposed, so that P.T and dS.T come out as left operands in registers.
     """
     tiling, problem, first_key = block.tiling, block.tiling.problem, block.first_row
-    shape, depth = (tiling.tile_rows, tiling.tile_columns), problem.mma_head_size
+    shape, value_size = (tiling.tile_rows, tiling.tile_columns), problem.mma_value_size
     batch, kv_head = divide(block.flat_head, problem.kv_heads)
     first_head = kv_head * problem.group
     first_mask = block.mask(batch, first_head)  # It has the lengths, which all heads share.
@@ -729,15 +759,18 @@ def _dkdv_kernel(
 
             k_grad, v_grad = grads
             q_smem, out_grad_smem = wait_for(0)
-            scores, factor = block.scores(k_smem, q_smem, mask, masked, tile)
+            scores = block.scores(k_smem, q_smem)
+            logits, factor = block.bias_and_mask(scores, mask, masked, tile)
             lse = LogSumExp(*jax.tree.map(load_per_query, (lse_gmem, lse_shift_gmem)))
-            probs = _probabilities(scores, factor, lse)
+            probs = _probabilities(logits, factor, lse)
             if v_grad is not None:
                 v_grad = block.tiles.matmul_add(v_grad, probs, out_grad_smem)
             if k_grad is not None:
-                prob_grads = block.tiles.matmul_transposed(v_smem, out_grad_smem, depth)
+                prob_grads = block.tiles.matmul_transposed(v_smem, out_grad_smem, value_size)
                 delta = load_per_query(delta_gmem)
                 score_grads = gradients.score_gradients(probs, prob_grads, delta)
+                if problem.soft_cap:
+                    score_grads *= soft_cap.slope(scores)
                 k_grad = block.tiles.matmul_add(k_grad, score_grads, q_smem)
             return _KvGradients(k_grad, v_grad)
 
@@ -748,8 +781,8 @@ def _dkdv_kernel(
         return block.pipelined_loop(mask, mask.tile_loop(first_key), [group], step, grads)
 
     grads = _KvGradients(
-        k=registers.zeros(WARPGROUP_ROWS, depth) if with_k else None,
-        v=registers.zeros(WARPGROUP_ROWS, depth) if with_v else None,
+        k=registers.zeros(WARPGROUP_ROWS, problem.mma_head_size) if with_k else None,
+        v=registers.zeros(WARPGROUP_ROWS, value_size) if with_v else None,
     )
     if problem.group == 1:
         grads = add_one_head(first_head, grads)

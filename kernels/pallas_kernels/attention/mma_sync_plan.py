@@ -14,7 +14,7 @@ from pallas_kernels.search import config_of
 
 THREADS = 128
 BUFFER_COLUMNS = 64  # A head lies in shared memory as panels of this many columns.
-LARGEST_HEAD_FOR_DKDV = 128  # With a larger head, dK and dV do not fit in registers together.
+MOST_DKDV_COLUMNS = 256  # With more columns, dK and dV do not fit in registers together.
 TILE_Q = (128, 64)
 TILE_KV = (128, 64, 32)
 # A step of the kernel for dK and dV reads Q and dO from its start to its end, so the next step's
@@ -60,13 +60,15 @@ class Plan:
     @property
     def smem_bytes(self) -> int:
         """The shared memory of a block of the forward kernel."""
-        return self._buffer_bytes(self.tile_q + 2 * self.stages * self.tile_kv)
+        problem, keys = self.problem, self.stages * self.tile_kv
+        q_and_k = self._buffer_bytes(self.tile_q + keys, problem.head_size)
+        return q_and_k + self._buffer_bytes(keys, problem.value_size)
 
     @property
     def tile_registers(self) -> int:
         """The registers of a thread that hold O and S, and what a bias or a mask adds to S."""
         problem = self.problem
-        columns: float = problem.mma_head_size + self.tile_kv
+        columns: float = problem.mma_value_size + self.tile_kv
         if problem.biased:
             columns += self.tile_kv
         if problem.needs_tile_lists:
@@ -86,26 +88,33 @@ class Plan:
 
     @property
     def query_gradient_tiling(self) -> Tiling:
-        columns = self._backward_columns(gradients=1, stages=1)
+        columns = self._backward_columns(self.problem.mma_head_size, stages=1)
         return Tiling(self.problem, WARPGROUP_ROWS, columns)
 
     @property
+    def dkdv_together(self) -> bool:
+        """Whether one launch sums both dK and dV."""
+        return self.problem.mma_head_size + self.problem.mma_value_size <= MOST_DKDV_COLUMNS
+
+    @property
     def key_gradient_tiling(self) -> Tiling:
-        gradients = 2 if self.problem.head_size <= LARGEST_HEAD_FOR_DKDV else 1
-        columns = self._backward_columns(gradients, QUERY_STAGES)
+        sizes = self.problem.mma_head_size, self.problem.mma_value_size
+        gradient_columns = sum(sizes) if self.dkdv_together else max(sizes)
+        columns = self._backward_columns(gradient_columns, QUERY_STAGES)
         return Tiling(self.problem, WARPGROUP_ROWS, columns, transposed=True)
 
-    def _backward_columns(self, gradients: int, stages: int) -> int:
-        """Returns the widest tile that fits a backward kernel which sums this many gradients.
+    def _backward_columns(self, gradient_columns: int, stages: int) -> int:
+        """Returns the widest tile that fits a backward kernel beside its gradients' columns.
 
         In shared memory, such a kernel keeps its own rows of two arrays, and streams two others.
         """
-        gradient_registers = gradients * self.problem.mma_head_size // 2
+        gradient_registers = gradient_columns // 2
         score_tiles = 4 if self.problem.biased else 3  # Each takes half a register per column.
 
         def fits(columns: int) -> bool:
             registers = gradient_registers + score_tiles * columns // 2
-            smem_bytes = self._buffer_bytes(2 * WARPGROUP_ROWS + 2 * stages * columns)
+            rows = 2 * WARPGROUP_ROWS + 2 * stages * columns
+            smem_bytes = self._buffer_bytes(rows, self.problem.larger_head_size)
             return (
                 registers <= BACKWARD_TILE_REGISTERS[columns]
                 and smem_bytes <= self.card.arch.dynamic_smem_bytes
@@ -113,8 +122,8 @@ class Plan:
 
         return max(filter(fits, BACKWARD_TILE_REGISTERS))
 
-    def _buffer_bytes(self, rows: int) -> int:
-        columns = round_up(self.problem.head_size, BUFFER_COLUMNS)
+    def _buffer_bytes(self, rows: int, head_size: int) -> int:
+        columns = round_up(head_size, BUFFER_COLUMNS)
         return rows * columns * ITEMSIZE[self.problem.dtype]
 
     def config_errors(self) -> Iterator[str]:
@@ -129,7 +138,7 @@ class Plan:
         if self.splits > 1 and not problem.decoding:
             yield f"splits is for decoding, not for {problem.queries} queries"
         if self.tile_registers > MOST_TILE_REGISTERS:
-            need = f"{self.tile_q} by {self.tile_kv} with heads of {problem.head_size}"
+            need = f"{self.tile_q} by {self.tile_kv} with heads of {problem.value_size}"
             yield f"{need} takes {self.tile_registers} registers, of {MOST_TILE_REGISTERS}"
         if self.smem_bytes > (most := self.card.arch.dynamic_smem_bytes):
             need = f"{self.stages} stages of {self.tile_kv} keys take {self.smem_bytes:,} bytes"

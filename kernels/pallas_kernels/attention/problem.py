@@ -1,12 +1,12 @@
 """What an attention call computes, its arrays, and the config that decides only its speed.
 
 In shapes, B is the batch, T the queries, S the keys, N the heads of q, K the heads of k and v, and
-H the head size.
+H the head size. The values may have a head size of their own.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 
@@ -18,6 +18,8 @@ MOST_DECODING_QUERIES = 16
 TILE_SIZES = (64, 128, 192)
 MOST_STAGES = 8
 MOST_SPLITS = 64
+MOST_POSITIONS = 2**20  # Schedules are worked out tile by tile, while tracing.
+WIDEST_WINDOW = MOST_POSITIONS, MOST_POSITIONS
 # The fields that a problem's key names if they are true, in that order.
 _KEY_FLAGS = (
     "causal",
@@ -27,6 +29,7 @@ _KEY_FLAGS = (
     "segmented",
     "masked",
     "biased",
+    "sinks",
     "gradients",
 )
 
@@ -38,6 +41,7 @@ class Masks(NamedTuple):
     query_lengths: jax.Array | None = None  # (B,).
     segments: tuple[jax.Array, jax.Array] | None = None  # The ids, as (B, T) and (B, S).
     dense: jax.Array | None = None  # Booleans, as (B, N, T, S).
+    window: tuple[jax.Array, jax.Array] | None = None  # A traced window's two sides, each (B,).
 
 
 class Operands(NamedTuple):
@@ -48,6 +52,7 @@ class Operands(NamedTuple):
     v: jax.Array
     bias: jax.Array | None
     masks: Masks
+    sinks: jax.Array | None = None  # (B, N), where B may be 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,10 @@ class Problem:
     """Everything about a call that its config may depend on.
 
     Attributes:
+      own_value_size: The head size of v and of the output, if it is not that of q and k.
       window: How many keys before and after its own position a query sees.
+      traced_window: The kernels read the window from the `Masks`. `window` is then the widest one,
+        since the schedule must suit any.
       cached: The call has `kv_length`. Only that many keys count, and the queries come last.
       padded_keys: The call has `key_value_seq_lengths`.
       padded_queries: The call has `query_seq_lengths`.
@@ -63,6 +71,8 @@ class Problem:
       masked: The call has a dense mask.
       bias_bytes: What a tile of any bias takes for each score: the size of its type, or 0 if it is
         a vector. It is no part of the key, and a config for the default fits every bias.
+      soft_cap: The call's `logits_soft_cap`. The key says only whether there is one.
+      sinks: The call has `sinks`.
       packed: The heads of q, k and v lie in that order in one array, as a projection makes them.
       gradients: The backward pass follows.
     """
@@ -75,8 +85,10 @@ class Problem:
     head_size: int
     _: dataclasses.KW_ONLY
     dtype: str = "bfloat16"
+    own_value_size: int | None = None
     causal: bool = False
     window: tuple[int, int] | None = None
+    traced_window: bool = False
     cached: bool = False
     padded_keys: bool = False
     padded_queries: bool = False
@@ -84,6 +96,8 @@ class Problem:
     masked: bool = False
     biased: bool = False
     bias_bytes: int = 4
+    soft_cap: float | None = None
+    sinks: bool = False
     packed: bool = False
     gradients: bool = False
 
@@ -92,9 +106,28 @@ class Problem:
         """The problem's name in tuning caches. Stored files depend on this spelling."""
         sizes = (self.batch, self.queries, self.keys, self.heads, self.kv_heads, self.head_size)
         flags = [name for name in _KEY_FLAGS if getattr(self, name)]
-        if self.window:
+        if self.traced_window:
+            flags.append("traced_window")
+        elif self.window:
             flags.append("window{}+{}".format(*self.window))
+        if self.soft_cap:
+            flags.append("capped")
+        if self.own_value_size:
+            flags.append(f"values{self.own_value_size}")
         return ",".join(["x".join(map(str, sizes)), self.dtype, *flags])
+
+    def with_head_sizes(self, head_size: int, value_size: int) -> Self:
+        own = None if value_size == head_size else value_size
+        return dataclasses.replace(self, head_size=head_size, own_value_size=own)
+
+    @property
+    def value_size(self) -> int:
+        """The head size of v and of the output."""
+        return self.own_value_size or self.head_size
+
+    @property
+    def larger_head_size(self) -> int:
+        return max(self.head_size, self.value_size)
 
     @property
     def group(self) -> int:
@@ -127,6 +160,11 @@ class Problem:
         return round_up(self.head_size, 16)
 
     @property
+    def mma_value_size(self) -> int:
+        """The values' head size, rounded up likewise."""
+        return round_up(self.value_size, 16)
+
+    @property
     def has_bias_matrix(self) -> bool:
         return self.biased and self.bias_bytes > 0
 
@@ -155,11 +193,19 @@ class Problem:
     @property
     def kv_bytes_per_head(self) -> int:
         """One query head's share of the bytes of a sequence's keys and values."""
-        return math.ceil(2 * self.tile_bytes(self.keys) / self.group)
+        return math.ceil(self.pair_bytes(self.keys) / self.group)
 
     def tile_bytes(self, rows: int) -> int:
-        """Returns the size of this many rows of one head."""
+        """Returns the size of this many rows of one head of q or k."""
         return rows * self.head_size * ITEMSIZE[self.dtype]
+
+    def value_bytes(self, rows: int) -> int:
+        """Returns the size of this many rows of one head of v or of the output."""
+        return rows * self.value_size * ITEMSIZE[self.dtype]
+
+    def pair_bytes(self, rows: int) -> int:
+        """Returns the size of this many rows of both k and v, or of both q and the output."""
+        return self.tile_bytes(rows) + self.value_bytes(rows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

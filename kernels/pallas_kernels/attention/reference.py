@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.attention.problem import Masks, Problem
+from pallas_kernels.attention.problem import Masks, Operands, Problem
 from pallas_kernels.dtypes import at_least_float32
 
 NO_KEYS = -0.7 * float(np.finfo(np.float32).max)  # JAX's log-sum-exp of a row that is all masked.
@@ -20,9 +20,25 @@ def attention(
     is_causal: bool = False,
     *,
     kv_length: jax.Array | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    local_window_size: Any = None,
     **options: Any,
 ) -> Any:
-    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` joins any mask."""
+    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` joins any mask.
+
+    That function has no soft cap, sinks or value head size, and no window over a cache. A call with
+    one of those is written out instead, with the meanings of `pallas_kernels.attention`.
+    """
+    window = local_window_size
+    if window is not None:
+        is_pair = isinstance(window, tuple | list) or jnp.ndim(window) == 1
+        window = tuple(window) if is_pair else (window, window)
+    window_over_cache = window is not None and kv_length is not None
+    if logits_soft_cap or sinks is not None or k.shape != v.shape or window_over_cache:
+        return _written_out(
+            q, k, v, is_causal, kv_length, logits_soft_cap, sinks, window, **options
+        )
     if kv_length is not None:
         # In a causal call, the queries are the last positions that count.
         later_queries = jnp.arange(q.shape[1], dtype=jnp.int32)[::-1, None]
@@ -35,8 +51,54 @@ def attention(
     if q.dtype == jnp.float16 and jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
         operands = [*map(at_least_float32, operands)]
     causal = is_causal and kv_length is None
-    results = jax.nn.dot_product_attention(*operands, is_causal=causal, **options)
+    results = jax.nn.dot_product_attention(
+        *operands, is_causal=causal, local_window_size=window, **options
+    )
     return jax.tree.map(lambda x: x.astype(q.dtype), results)
+
+
+def _written_out(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    is_causal: bool,
+    kv_length: jax.Array | None,
+    soft_cap: float | None,
+    sinks: jax.Array | None,
+    window: tuple[Any, Any] | None,
+    *,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    scale: float | None = None,
+    query_seq_lengths: jax.Array | None = None,
+    key_value_seq_lengths: jax.Array | None = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Puts the arguments of `attention` in the form that `attend` takes, and calls that."""
+    if implementation not in (None, "xla"):
+        raise ValueError(f"only XLA can run this call, and not {implementation=}")
+    if kv_length is not None and key_value_seq_lengths is not None:
+        raise ValueError("give kv_length or key_value_seq_lengths, not both")
+
+    def with_axes(count: int, x: Any) -> Any:
+        return None if x is None else jnp.array(x, copy=False, ndmin=count)
+
+    masks = Masks(
+        key_lengths=with_axes(1, key_value_seq_lengths if kv_length is None else kv_length),
+        query_lengths=with_axes(1, query_seq_lengths),
+        dense=with_axes(4, mask),
+        window=window and (with_axes(1, window[0]), with_axes(1, window[1])),
+    )
+    rows = q.shape[:-1]
+    q, k, v = (with_axes(4, x) for x in (q, k, v))
+    (batch, queries, heads, head_size), (_, keys, kv_heads, _) = q.shape, k.shape
+    sizes = batch, queries, keys, heads, kv_heads, head_size
+    problem = Problem(*sizes, causal=is_causal, cached=kv_length is not None, soft_cap=soft_cap)
+    operands = Operands(q, k, v, with_axes(4, bias), masks, with_axes(2, sinks))
+    out, lse = attend(problem, head_size**-0.5 if scale is None else scale, operands)
+    out = out.reshape(*rows, v.shape[3])
+    return (out, lax.stop_gradient(lse).astype(q.dtype).reshape(rows)) if return_residual else out
 
 
 def split_heads(qkv: jax.Array, heads: int) -> list[jax.Array]:
@@ -78,33 +140,32 @@ def append_kv_cache(
     return q, write_all(k_cache, k, start), write_all(v_cache, v, start)
 
 
-def attend(
-    problem: Problem,
-    scale: float,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    bias: jax.Array | None,
-    masks: Masks,
-) -> tuple[jax.Array, jax.Array]:
+def attend(problem: Problem, scale: float, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the log-sum-exp, with the kernels' meaning in every edge case.
 
     Unlike in JAX, a query that sees no key gives zeros, and a cache's unused part may hold NaN.
     """
+    q, k, v, bias, masks, sinks = operands
+    wide = q.dtype if q.dtype == jnp.float64 else jnp.float32
     seen = _visible(problem, masks)
     k, v = zero_unused_cache(problem, masks, k, v)
     if bias is not None:
-        bias = bias.astype(jnp.float32)
+        bias = bias.astype(wide)
         seen &= bias > -jnp.inf
     # We write attention out, as the gradient of JAX's own cannot be lowered under strict promotion.
     k, v = (jnp.repeat(x, problem.group, axis=2) for x in (k, v))
-    scores = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=jnp.float32) * scale
+    scores = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=wide) * scale
+    if problem.soft_cap:
+        scores = problem.soft_cap * jnp.tanh(scores / problem.soft_cap)
     # A bias may lie below any finite value, so hidden scores are -inf unless all of a row's are.
     hidden = jnp.where(seen.any(axis=3, keepdims=True), -jnp.inf, NO_KEYS).astype(scores.dtype)
     scores = jnp.where(seen, scores if bias is None else scores + bias, hidden)
-    probs = jax.nn.softmax(scores).astype(q.dtype)
+    if sinks is not None:  # A sink is the logit of one more key, whose value is 0.
+        column = jnp.broadcast_to(sinks.astype(wide)[..., None, None], (*scores.shape[:3], 1))
+        scores = jnp.concatenate([scores, column], axis=3)
+    probs = jax.nn.softmax(scores)[..., : problem.keys].astype(q.dtype)
     lse = jax.nn.logsumexp(scores, axis=3).mT
-    out = jnp.einsum("bnts,bsnh->btnh", probs, v, preferred_element_type=jnp.float32)
+    out = jnp.einsum("bnts,bsnh->btnh", probs, v, preferred_element_type=wide)
     return jnp.where(seen.any(axis=3).mT[..., None], out, 0).astype(q.dtype), lse
 
 
@@ -122,6 +183,9 @@ def _visible(problem: Problem, masks: Masks) -> jax.Array:
     if masks.segments is not None:
         seen &= masks.segments[0][:, None, :, None] == masks.segments[1][:, None, None, :]
     left, right = problem.reach
+    if masks.window is not None:
+        before, after = (side[:, None, None, None] for side in masks.window)
+        seen &= (query - key <= before) & (key - query <= after)
     if left is not None:
         seen &= key >= query - left
     if right is not None:

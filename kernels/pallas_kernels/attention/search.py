@@ -40,29 +40,34 @@ TILE_CYCLES = 1500
 
 
 def _query_bytes(problem: Problem) -> int:
-    """Returns the size of q, which is also that of the output and of their gradients."""
+    """Returns the size of q, which is also that of its gradient."""
     return problem.batch * problem.heads * problem.tile_bytes(problem.queries)
+
+
+def _out_bytes(problem: Problem) -> int:
+    """Returns the size of the output, which is also that of its gradient."""
+    return problem.batch * problem.heads * problem.value_bytes(problem.queries)
 
 
 def _operand_bytes(problem: Problem) -> int:
     """Returns the bytes of q, the output, and the keys and values that some query sees."""
     before, _ = problem.reach
     unseen = 0 if before is None else max(0, problem.first_query_position - before)
-    keys = problem.batch * problem.kv_heads * problem.tile_bytes(problem.keys - unseen)
-    return 2 * _query_bytes(problem) + 2 * keys
+    keys = problem.batch * problem.kv_heads * problem.pair_bytes(problem.keys - unseen)
+    return _query_bytes(problem) + _out_bytes(problem) + keys
 
 
 def _merge(problem: Problem, splits: int) -> list[Work]:
     """Returns the launches in which XLA merges the splits' float32 outputs."""
     if splits == 1:
         return []
-    merge = Work(l2_bytes=(2 * splits + 1) * _query_bytes(problem))
+    merge = Work(l2_bytes=(2 * splits + 1) * _out_bytes(problem))
     return [merge] if splits <= decoding.MOST_SPLITS_IN_ONE_MERGE else [merge, Work()]
 
 
 def _delta(problem: Problem) -> Work:
     """Returns the launch in which XLA reads the output and its gradient for `delta`."""
-    return Work(hbm_bytes=2 * _query_bytes(problem))
+    return Work(hbm_bytes=2 * _out_bytes(problem))
 
 
 def _slot_use(problem: Problem, tiling: Tiling, sm_steps: float, card: Card, rows: int) -> float:
@@ -83,6 +88,7 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     # The cycles that a warpgroup takes to issue a softmax's instructions, and those that a bias
     # and a dense mask add. With either, the warpgroups together can run short of issue slots.
     ISSUE_CYCLES_PER_KEY, BIAS_CYCLES_PER_KEY, MASK_CYCLES_PER_KEY = 4.5, 2, 1.5
+    CAP_CYCLES_PER_KEY = 6  # A soft cap's two special functions and its arithmetic.
     STEP_CYCLES = 250  # For barriers and to drain the tensor cores. Other warpgroups can hide it.
     ISSUE_CYCLES = 80  # The part of a step's fixed cost that nothing hides.
     CLUSTER_CYCLES = 25  # A step's wait for the other block of its cluster.
@@ -90,8 +96,8 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     MOST_BYTES_PER_CYCLE = 25  # What one SM can draw from HBM.
 
     def problem_errors(self, problem: Problem, card: Card) -> Iterator[str]:
-        if problem.head_size not in wgmma_plan.HEAD_SIZES:
-            yield f"the sm90 kernel does not take heads of {problem.head_size}"
+        for size in sorted({problem.head_size, problem.value_size} - set(wgmma_plan.HEAD_SIZES)):
+            yield f"the sm90 kernel does not take heads of {size}"
 
     def candidates(
         self, problem: Problem, card: Card, given: AttentionConfig
@@ -121,11 +127,12 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
     def costs(self, plan: wgmma_plan.Plan) -> Costs:
         problem, card, scheduler = plan.problem, plan.card, plan.scheduler
         steps, tiles = self._busiest_block(plan)
-        matmuls = tensor_cycles(card, 4 * WGMMA_M * plan.tile_kv * problem.head_size)
+        both_sizes = problem.head_size + problem.value_size
+        matmuls = tensor_cycles(card, 2 * WGMMA_M * plan.tile_kv * both_sizes)
         extra = self._extra_cycles_per_key(problem)
         softmax = (self.SOFTMAX_CYCLES_PER_KEY + extra) * plan.tile_kv
         stall = plan.consumers * self.ISSUE_CYCLES + self.CLUSTER_CYCLES * plan.multicast
-        step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        step_bytes = problem.pair_bytes(plan.tile_kv)
         if problem.has_bias_matrix:
             step_bytes += plan.tiling.tile_rows * plan.tile_kv * problem.bias_bytes
             stall += self.STEP_CYCLES * (plan.bias_stages == 1)
@@ -160,7 +167,11 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
 
     @classmethod
     def _extra_cycles_per_key(cls, problem: Problem) -> float:
-        return problem.biased * cls.BIAS_CYCLES_PER_KEY + problem.masked * cls.MASK_CYCLES_PER_KEY
+        return (
+            problem.biased * cls.BIAS_CYCLES_PER_KEY
+            + problem.masked * cls.MASK_CYCLES_PER_KEY
+            + bool(problem.soft_cap) * cls.CAP_CYCLES_PER_KEY
+        )
 
     def _busiest_block(self, plan: wgmma_plan.Plan) -> tuple[float, float]:
         """Returns the steps and the work tiles of the block that ends last."""
@@ -178,7 +189,7 @@ class Wgmma(Kernel[Problem, AttentionConfig, wgmma_plan.Plan]):
 
         def kernel(tiling: Tiling, steps: float, matmuls: int, softmaxes: int, stall: int) -> Work:
             scores = tiling.tile_rows * tiling.tile_columns
-            matmul = tensor_cycles(card, 2 * scores * problem.head_size)
+            matmul = tensor_cycles(card, scores * (problem.head_size + problem.value_size))
             softmax = softmaxes * scores / WGMMA_M * per_key
             return Work(
                 cycles={"tensor cores": steps * matmuls * matmul},
@@ -268,14 +279,16 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         sm_steps = max(per_sm * mean_steps, max(steps))
         serial_steps = max(sm_steps / resident, max(steps))  # These run one after another.
 
-        flops = 4 * plan.tile_q * plan.tile_kv * problem.mma_head_size
+        flops = 2 * plan.tile_q * plan.tile_kv * (problem.mma_head_size + problem.mma_value_size)
         matmuls = tensor_cycles(card, flops, mma_sync=True)
         # The keys and values are written once, and then each of four warps reads them all.
-        smem = problem.tile_bytes(plan.tile_q + 10 * plan.tile_kv) / SMEM_BYTES_PER_CYCLE
-        softmax = plan.tile_q * (plan.tile_kv + problem.mma_head_size / 8) / self.SCORES_PER_CYCLE
+        smem_bytes = problem.tile_bytes(plan.tile_q) + problem.pair_bytes(5 * plan.tile_kv)
+        smem = smem_bytes / SMEM_BYTES_PER_CYCLE
+        columns = plan.tile_kv * self._special_functions(problem) + problem.mma_value_size / 8
+        softmax = plan.tile_q * columns / self.SCORES_PER_CYCLE
         # Only other blocks on the SM can hide a block's softmax and its waits.
         alone = max(matmuls, smem) + softmax + self.STEP_CYCLES
-        step_bytes = 2 * problem.tile_bytes(plan.tile_kv)
+        step_bytes = problem.pair_bytes(plan.tile_kv)
         loads = 2 * serial_steps / (2 * plan.stages - 1)  # Keys and values load in turn.
         forward = Work(
             cycles={
@@ -296,6 +309,10 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
         slot_use = _slot_use(problem, plan.tiling, sm_steps, card, plan.tile_q)
         return Costs(launches=launches, slot_use=slot_use)
 
+    def _special_functions(self, problem: Problem) -> int:
+        """Counts those of one score: the softmax's `exp2`, and two more for a soft cap."""
+        return 3 if problem.soft_cap else 1
+
     def _backward(self, plan: mma_sync_plan.Plan) -> list[Work]:
         problem, card = plan.problem, plan.card
 
@@ -303,21 +320,21 @@ class MmaSync(Kernel[Problem, AttentionConfig, mma_sync_plan.Plan]):
             """The blocks are many and short, so we take them to fill the card evenly."""
             steps = problem.batch * problem.heads * sum(tiling.steps_by_rank) / card.sms
             scores = tiling.tile_rows * tiling.tile_columns
-            flops = matmuls * 2 * scores * problem.mma_head_size
+            flops = matmuls * scores * (problem.mma_head_size + problem.mma_value_size)
+            softmax = scores * self._special_functions(problem) / self.SCORES_PER_CYCLE
             # In each matmul, each of four warps reads the whole of one streamed tile.
-            smem_bytes = problem.tile_bytes((2 + 4 * matmuls) * tiling.tile_columns)
+            smem_bytes = problem.pair_bytes((1 + 2 * matmuls) * tiling.tile_columns)
             return Work(
                 cycles={
                     "tensor cores": steps * tensor_cycles(card, flops, mma_sync=True),
                     "shared memory": steps * smem_bytes / SMEM_BYTES_PER_CYCLE,
                 },
-                softmax_cycles=steps * (scores / self.SCORES_PER_CYCLE + self.STEP_CYCLES),
+                softmax_cycles=steps * (softmax + self.STEP_CYCLES),
                 hbm_bytes=_operand_bytes(problem),
             )
 
         # With a large head, the gradients of k and of v have a kernel each.
-        together = problem.head_size <= mma_sync_plan.LARGEST_HEAD_FOR_DKDV
-        key_matmuls = (4,) if together else (3, 2)
+        key_matmuls = (4,) if plan.dkdv_together else (3, 2)
         return [
             _delta(problem),
             kernel(plan.query_gradient_tiling, 3),

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._jax.mosaic import Ref
 from pallas_kernels.attention import registers
 from pallas_kernels.attention.registers import broadcast_per_row
+from pallas_kernels.indexing import divide
 
 LOG2_E = math.log2(math.e)
 # These stand in for -inf and 0, so that a row with no keys gives zeros and not NaN.
@@ -61,20 +63,66 @@ class Softmax(NamedTuple):
         row_max, sums, probs, rescale = lax.optimization_barrier((row_max, sums, probs, rescale))
         return Softmax(row_max, sums), probs, rescale
 
-    def finish(self, real_rows: jax.Array | None, biased: bool) -> tuple[jax.Array, LogSumExp]:
-        """Returns the inverse of each row's sum, and each row's log-sum-exp.
+    def finish(
+        self, real_rows: jax.Array | None, biased: bool, sinks: jax.Array | None
+    ) -> tuple[jax.Array, LogSumExp]:
+        """Returns the factor that normalises each row's output, and each row's log-sum-exp.
 
-        The rows from `real_rows` on are padding. Their inverse is 0, and their log-sum-exp is huge,
+        `sinks` is one more logit for each row, or one for all. It joins only now, so that a large
+        sink cannot push the keys' probabilities out of the range of float16.
+
+        The rows from `real_rows` on are padding. Their factor is 0, and their log-sum-exp is huge,
         so that their probabilities are 0 in the backward pass.
         """
-        row_sum = jnp.maximum(self.partial_sums.sum(axis=1), SMALLEST_ROW_SUM)
-        inverse = 1 / row_sum
-        log2 = jnp.log2(row_sum) if biased else self.row_max + jnp.log2(row_sum)
+        row_max, row_sum = self.row_max, self.partial_sums.sum(axis=1)
+        rescale: jax.Array | int = 1
+        if sinks is not None:
+            # With a bias the maximum is in base e, and without one it is in base 2.
+            sinks, to_base_2 = (sinks, LOG2_E) if biased else (sinks * LOG2_E, 1.0)
+            row_max = jnp.maximum(row_max, sinks)
+            rescale = jnp.exp2((self.row_max - row_max) * to_base_2)
+            row_sum = row_sum * rescale + jnp.exp2((sinks - row_max) * to_base_2)
+        row_sum = jnp.maximum(row_sum, SMALLEST_ROW_SUM)
+        inverse = rescale / row_sum
+        log2 = jnp.log2(row_sum) if biased else row_max + jnp.log2(row_sum)
         if real_rows is not None:
             is_real = registers.iota(self.partial_sums.shape, 0).max(axis=1) < real_rows
             inverse = jnp.where(is_real, inverse, 0)
             log2 = jnp.where(is_real, log2, -LOWEST_ROW_MAX)
-        return inverse, LogSumExp(log2, self.row_max if biased else None)
+        return inverse, LogSumExp(log2, row_max if biased else None)
+
+
+def load_sink(gmem: Ref, batch: jax.Array, head: jax.Array) -> jax.Array:
+    """Loads one query head's sink as a float32."""
+    return gmem[batch if gmem.shape[0] > 1 else 0, head].astype(jnp.float32)
+
+
+def load_row_sinks(
+    gmem: Ref | None,
+    batch: jax.Array,
+    head: jax.Array,
+    split: jax.Array,
+    *,
+    first_row: jax.Array,
+    rows: int,
+    rows_per_query: int,
+) -> jax.Array | None:
+    """Loads the `sinks` of `Softmax.finish`, for some rows of one head of a forward kernel.
+
+    When decoding, `rows_per_query` query heads take turns in those rows. A sink must count only
+    once, so it is -inf in every split of the keys but the first.
+    """
+    if gmem is None:
+        return None
+    first_head = head * rows_per_query
+    sinks = load_sink(gmem, batch, first_head)
+    if rows_per_query > 1:
+        row = first_row + registers.iota((rows, registers.STRIP_COLUMNS), 0).max(axis=1)
+        _, head_in_group = divide(row, rows_per_query)
+        for index in range(1, rows_per_query):
+            sink = load_sink(gmem, batch, first_head + index)
+            sinks = jnp.where(head_in_group == index, sink, sinks)
+    return sinks + jnp.where(split == 0, jnp.float32(0), jnp.float32(-jnp.inf))
 
 
 class LogSumExp(NamedTuple):

@@ -41,6 +41,7 @@ from pallas_kernels.attention import (
     wgmma_dq,
     wgmma_fused,
 )
+from pallas_kernels.attention.gradients import Gradients
 from pallas_kernels.attention.problem import Operands, Problem
 from pallas_kernels.attention.softmax import LogSumExp
 from pallas_kernels.attention.wgmma_backward_plan import (
@@ -49,9 +50,6 @@ from pallas_kernels.attention.wgmma_backward_plan import (
 )
 from pallas_kernels.attention.wgmma_plan import Plan
 from pallas_kernels.launch import varying_alike
-
-# The gradients of q, k and v, or that of the packed array, and that of the bias.
-type Gradients = tuple[list[jax.Array], jax.Array | None]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -98,7 +96,11 @@ def _in_two_kernels(
         key_plan(problem, card, fused=False), scale, operands, lse, delta, out_grad, packed_grad
     )
     grads = [q_grad, k_grad, v_grad] if packed_grad is None else [jax.freeze(packed_grad)]
-    return grads, None if bias is None else biases.gradient(problem, bias, score_grads)
+    return Gradients(
+        grads,
+        bias=None if bias is None else biases.gradient(problem, bias, score_grads),
+        sinks=gradients.sum_sink_gradients(problem, operands.sinks, lse, delta),
+    )
 
 
 def _score_grad_dtype(problem: Problem, bias: jax.Array) -> str:
@@ -124,5 +126,5 @@ def _in_one_kernel(
     q_grad = (q_sums[:, :, : problem.queries].swapaxes(1, 2) * scale).astype(problem.dtype)
     if packed_grad is not None:
         without_q_grad = varying_alike(jax.freeze(packed_grad), like=q_grad)
-        return [lax.dynamic_update_slice_in_dim(without_q_grad, q_grad, 0, axis=2)], None
-    return [q_grad, k_grad, v_grad], None
+        return Gradients([lax.dynamic_update_slice_in_dim(without_q_grad, q_grad, 0, axis=2)])
+    return Gradients([q_grad, k_grad, v_grad])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from pallas_kernels.attention import wgmma_bias, wgmma_tiles
@@ -30,11 +31,13 @@ BIAS_REGISTERS = 32  # A bias and its row maxima leave this many fewer.
 FUSED_LAG = 2
 
 
-def _step_widths(problem: Problem, gradients: int) -> list[int]:
-    """Returns the columns of S and dP that fit beside this many gradients, the most first."""
-    free = MOST_TILE_REGISTERS - gradients * problem.head_size // 2
+def _step_widths(problem: Problem, gradient_columns: int) -> list[int]:
+    """Returns the columns of S and dP that fit beside those of the gradients, the most first."""
+    free = MOST_TILE_REGISTERS - gradient_columns // 2
     if problem.biased:
         free -= BIAS_REGISTERS
+    if problem.soft_cap:  # The tanh lives as long as P does, and ptxas spills with a wider step.
+        free = min(free, WGMMA_M)
     return [width for width in STEP_WIDTHS if width <= free]
 
 
@@ -82,12 +85,14 @@ class DqPlan:
     @property
     def smem_bytes(self) -> int:
         problem, stages, queries = self.problem, self.stages, self.tiling.tile_rows
-        rows = (2 * stages.queries + self.has_store_buffer) * queries
-        rows += (stages.keys + stages.values) * self.tile_kv
+        kept = problem.pair_bytes(stages.queries * queries)
+        streamed = problem.tile_bytes(stages.keys * self.tile_kv)
+        streamed += problem.value_bytes(stages.values * self.tile_kv)
+        store = problem.tile_bytes(self.has_store_buffer * queries)
         bias_bytes = wgmma_bias.smem_bytes(problem, stages.bias * self.consumers, self.tile_kv)
         if self.score_grad_dtype:
             bias_bytes += queries * self.tile_kv * ITEMSIZE[self.score_grad_dtype]
-        return problem.tile_bytes(rows) + bias_bytes + BARRIER_BYTES
+        return kept + streamed + store + bias_bytes + BARRIER_BYTES
 
 
 @functools.lru_cache(maxsize=64)
@@ -96,7 +101,7 @@ def dq_plan(problem: Problem, card: Card, score_grad_dtype: str | None = None) -
     ample = DqStages(2, 4, 4, 3), DqStages(1, 3, 3, 2), DqStages(1, 2, 2, 2)
     scarce = DqStages(1, 2, 2, 1), DqStages(1, 2, 1, 1)
     # Beside a store of dS, ptxas often spills with a wider step.
-    widths = [WGMMA_M] if score_grad_dtype else _step_widths(problem, gradients=1)
+    widths = [WGMMA_M] if score_grad_dtype else _step_widths(problem, problem.head_size)
     choices = [
         *itertools.product([CONSUMERS], widths, ample, [True]),
         *itertools.product([CONSUMERS, 1], [WGMMA_M], [ample[-1], *scarce], [True, False]),
@@ -137,9 +142,13 @@ class KeyPlan:
     store_columns: int
 
     @property
+    def _widths_beside_both(self) -> list[int]:
+        return _step_widths(self.problem, self.problem.head_size + self.problem.value_size)
+
+    @property
     def one_gradient_each(self) -> bool:
         """Whether the consumers share 64 keys, as dK and dV do not fit in the registers of one."""
-        return not _step_widths(self.problem, gradients=2)
+        return not self._widths_beside_both
 
     @property
     def tile_kv(self) -> int:
@@ -147,7 +156,7 @@ class KeyPlan:
 
     @property
     def tile_q(self) -> int:
-        return max(_step_widths(self.problem, gradients=2), default=WGMMA_M)
+        return max(self._widths_beside_both, default=WGMMA_M)
 
     @functools.cached_property
     def tiling(self) -> Tiling:
@@ -163,7 +172,7 @@ class KeyPlan:
             card=self.card,
             heads=problem.batch * problem.kv_heads,
             steps_by_rank=tuple(problem.group * steps for steps in self.tiling.steps_by_rank),
-            head_bytes=2 * problem.group * problem.tile_bytes(problem.queries),
+            head_bytes=problem.group * problem.pair_bytes(problem.queries),
             lag=FUSED_LAG if self.fused else 0,
             shares_rows=problem.has_bias_matrix,
         )
@@ -177,9 +186,9 @@ class KeyPlan:
     def smem_bytes(self) -> int:
         """The shared memory of the kernel for dK and dV."""
         problem, stages = self.problem, self.stages
-        kept = stages.keys * 2 * problem.tile_bytes(self.tile_kv)
+        kept = stages.keys * problem.pair_bytes(self.tile_kv)
         vector = round_up(stages.queries * self.tile_q * 4, BUFFER_ALIGNMENT)
-        streamed = stages.queries * 2 * problem.tile_bytes(self.tile_q)
+        streamed = stages.queries * problem.pair_bytes(self.tile_q)
         streamed += self.vectors_per_query * vector
         bias = wgmma_bias.smem_bytes(problem, stages.bias * self.tile_kv // WGMMA_M, self.tile_q)
         stores = 2 * self.tile_kv * self.store_columns * ITEMSIZE[problem.dtype]
@@ -193,7 +202,7 @@ def key_plan(problem: Problem, card: Card, fused: bool) -> KeyPlan:
     if fused:  # Its own buffers take the rest of shared memory.
         return plan(stages=KeyStages(1, 2, 0), store_columns=problem.head_size)
     stages = KeyStages(2, 3, 3), KeyStages(1, 3, 2), KeyStages(1, 2, 2), KeyStages(1, 2, 1)
-    widths = wgmma_tiles.staging_widths(problem.head_size)
+    widths = wgmma_tiles.staging_widths(math.gcd(problem.head_size, problem.value_size))
     whole = (plan(stages=choice, store_columns=widths[0]) for choice in stages[:2])
     in_parts = (plan(stages=x, store_columns=width) for x in stages[1:] for width in widths)
     plans = itertools.chain(whole, in_parts)

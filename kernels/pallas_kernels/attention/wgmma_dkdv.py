@@ -5,7 +5,7 @@ and V in shared memory, and streams Q, dO, `lse` and `delta` past them, for ever
 shares those keys. It computes S and dP transposed, so that P.T and dS.T come out in registers as
 the left operands of the next two matmuls.
 
-With a large head, dK and dV do not fit in one consumer's registers. A work tile is then 64 keys.
+With large heads, dK and dV do not fit in one consumer's registers. A work tile is then 64 keys.
 One consumer sums their dV and the other their dK, and both compute S, which makes five matmuls.
 """
 
@@ -24,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import gradients, masks, registers, wgmma_bias, wgmma_tiles
+from pallas_kernels.attention import gradients, masks, registers, soft_cap, wgmma_bias, wgmma_tiles
 from pallas_kernels.attention.bias import Bias
 from pallas_kernels.attention.masks import Mask, MaskTables
 from pallas_kernels.attention.problem import Operands, Problem
@@ -36,13 +36,10 @@ from pallas_kernels.attention.wgmma_backward_plan import (
     KeyPlan,
 )
 from pallas_kernels.attention.wgmma_bias import BiasPipeline
-from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
+from pallas_kernels.attention.wgmma_tiles import ApplyMask, Consumer, SmemTile
 from pallas_kernels.hopper import warp_specialized
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, Pipeline
 from pallas_kernels.indexing import divide
-
-# Takes a step's S.T and the step, and sets the hidden scores to -inf.
-type ApplyMask = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def launch(
@@ -89,10 +86,16 @@ def launch_key_blocks(
     """Calls `wgmma_tiles.launch` with the refs of a `KeyBlock`, and those that a kernel adds."""
     problem, stages, arch = plan.problem, plan.stages, plan.card.arch
     smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, arch, problem.queries)
-    keys = smem_tiles(count=stages.keys, rows=plan.tile_kv)
-    queries = smem_tiles(count=stages.queries, rows=plan.tile_q)
+    sizes = problem.head_size, problem.value_size
+    keys, values = (smem_tiles(count=stages.keys, rows=plan.tile_kv, columns=n) for n in sizes)
+    queries, out_grads = (
+        smem_tiles(count=stages.queries, rows=plan.tile_q, columns=n) for n in sizes
+    )
     per_query = [mosaic.as_ref(plgpu.SMEM((stages.queries, plan.tile_q), jnp.float32))]
-    grad = None if problem.packed else jax.ShapeDtypeStruct(operands.k.shape, problem.dtype)
+    k_grad, v_grad = (
+        None if problem.packed else jax.ShapeDtypeStruct(x.shape, problem.dtype)
+        for x in (operands.k, operands.v)
+    )
     bias = wgmma_bias.prepare(operands.bias, plan.tiling)
     bias_parts = plan.tile_kv // WGMMA_M
     return wgmma_tiles.launch(
@@ -110,11 +113,11 @@ def launch_key_blocks(
             "out_grad_gmem": out_grad,
             **inputs,
         },
-        outputs={"k_grad_gmem": grad, "v_grad_gmem": grad, **outputs},
+        outputs={"k_grad_gmem": k_grad, "v_grad_gmem": v_grad, **outputs},
         scratch={
-            "kv_pipeline": Pipeline.of([keys, keys], CONSUMERS),
+            "kv_pipeline": Pipeline.of([keys, values], CONSUMERS),
             "q_pipeline": Pipeline.of(
-                [queries, queries, *[per_query] * plan.vectors_per_query], CONSUMERS
+                [queries, out_grads, *[per_query] * plan.vectors_per_query], CONSUMERS
             ),
             "bias_pipeline": BiasPipeline.of(
                 bias, plan.tiling, arch, stages.bias, CONSUMERS, bias_parts
@@ -220,13 +223,19 @@ class KeyBlock:
             self.consumer.issue_matmul_transposed(scores_acc, k_smem, q_smem)
             self.consumer.issue_matmul_transposed(prob_grads_acc, v_smem, out_grad_smem)
 
-            scores = warp_specialized.result(scores_acc, still_running=len(q_smem))
-            probs = self._probabilities(scores, lse_smem, item, step, apply_mask)
-            probs = lax.optimization_barrier(probs)  # This keeps P ahead of the wait for dP.
-
-            prob_grads = warp_specialized.result(prob_grads_acc)
+            scores = warp_specialized.result(scores_acc, still_running=len(v_smem))
+            scores, probs, prob_grads = wgmma_tiles.probabilities_under_matmul(
+                self.problem,
+                self.scale,
+                scores,
+                apply_mask,
+                functools.partial(self._probabilities, item, lse_smem),
+                prob_grads_acc,
+            )
             delta = _load_per_column(delta_smem, scores)
             score_grads = gradients.score_gradients(probs, prob_grads, delta)
+            if self.problem.soft_cap:
+                score_grads *= soft_cap.slope(scores)
             return (
                 warp_specialized.rounded(probs, self.problem.dtype),
                 warp_specialized.rounded(score_grads, self.problem.dtype),
@@ -236,18 +245,18 @@ class KeyBlock:
 
     def _probabilities(
         self,
-        scores: jax.Array,
-        lse_smem: Sequence[SmemTile],
         item: jax.Array,
-        step: jax.Array,
+        lse_smem: Sequence[SmemTile],
+        scores: jax.Array,
         apply_mask: ApplyMask | None,
     ) -> jax.Array:
-        """Turns S.T into P.T."""
+        """Turns S.T, after any soft cap, into P.T."""
+        scale = soft_cap.logit_scale(self.problem, self.scale)
         if self.bias_pipeline:
-            scores = self.bias_pipeline.logits(item, self.key_owner, scores, self.scale)
+            scores = self.bias_pipeline.logits(item, self.key_owner, scores, scale)
         if apply_mask:
-            scores = apply_mask(scores, step)
-        logits = scores if self.bias_pipeline else scores * (self.scale * LOG2_E)
+            scores = apply_mask(scores)
+        logits = scores if self.bias_pipeline else scores * (scale * LOG2_E)
         lse = LogSumExp(*(_load_per_column(vector, scores) for (vector,) in lse_smem))
         probs = gradients.probabilities(logits, lse)
         if self.bias_pipeline:
@@ -336,7 +345,7 @@ class _DkDvBlock(KeyBlock):
         first_key = work.first_key + self.key_owner.index * WGMMA_M
         kv_smem = self.kv_pipeline.read(tile.tiles_done)
 
-        def apply_mask(scores: jax.Array, step: jax.Array) -> jax.Array:
+        def apply_mask(step: jax.Array, scores: jax.Array) -> jax.Array:
             _, head, query_tile = self._query_tile(work, step)
             return dataclasses.replace(work.mask, head=head).apply(scores, first_key, query_tile)
 
@@ -344,7 +353,12 @@ class _DkDvBlock(KeyBlock):
             sums = dict(zip(names, accumulators, strict=True))
 
             def one_step(masked: bool, step: jax.Array) -> None:
-                arguments = tile, step, kv_smem, apply_mask if masked else None
+                arguments = (
+                    tile,
+                    step,
+                    kv_smem,
+                    functools.partial(apply_mask, step) if masked else None,
+                )
                 q_smem, out_grad_smem, *_ = self.q_pipeline.read(tile.steps_done + step)
                 if "k" in sums:
                     probs, score_grads = self._probs_and_score_gradients(*arguments)
@@ -367,11 +381,16 @@ class _DkDvBlock(KeyBlock):
             totals = {name: warp_specialized.result(acc) for name, acc in sums.items()}
             return [total * self.scale if name == "k" else total for name, total in totals.items()]
 
-        grads = warp_specialized.with_accumulators(main_loop, *[problem.head_size] * len(names))
+        sizes = {"k": problem.head_size, "v": problem.value_size}
+        grads = warp_specialized.with_accumulators(main_loop, *(sizes[name] for name in names))
         grads = [work.mask.zero_padded_keys(grad, first_key) for grad in grads]
         targets = dict(zip("kv", self._gradient_slices(work, first_key), strict=True))
         staging = [self.consumer.own_tile(tiles) for tiles in self.grad_smem]
-        wgmma_tiles.store(grads, via=staging, to=[targets[name] for name in names])
+        if problem.own_value_size:  # One `store` takes only values of one width.
+            for name, grad, buffer in zip(names, grads, staging, strict=True):
+                wgmma_tiles.store([grad], via=[buffer], to=[targets[name]])
+        else:
+            wgmma_tiles.store(grads, via=staging, to=[targets[name] for name in names])
 
     def _only_probs(
         self,
@@ -388,8 +407,8 @@ class _DkDvBlock(KeyBlock):
             q_smem, _, _, *lse_smem = self.q_pipeline.read(item)
             self.q_pipeline.wait(item)
             self.consumer.issue_matmul_transposed(scores_acc, k_smem, q_smem)
-            scores = warp_specialized.result(scores_acc)
-            probs = self._probabilities(scores, lse_smem, item, step, apply_mask)
+            scores = soft_cap.apply(self.problem, warp_specialized.result(scores_acc), self.scale)
+            probs = self._probabilities(item, lse_smem, scores, apply_mask)
             return warp_specialized.rounded(probs, self.problem.dtype)
 
         return warp_specialized.with_accumulators(compute, self.plan.tile_q)

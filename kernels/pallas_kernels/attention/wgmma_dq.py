@@ -17,24 +17,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import gradients, masks, registers, wgmma_bias, wgmma_tiles
+from pallas_kernels.attention import gradients, masks, registers, soft_cap, wgmma_bias, wgmma_tiles
 from pallas_kernels.attention.bias import Bias
-from pallas_kernels.attention.gradients import KeyMeanCorrection
+from pallas_kernels.attention.gradients import KeyMeanCorrection, RowSums
 from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop, Tiling
 from pallas_kernels.attention.problem import Operands
 from pallas_kernels.attention.registers import broadcast_per_row
 from pallas_kernels.attention.scheduler import WorkTile
-from pallas_kernels.attention.softmax import LOG2_E, LogSumExp
+from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, load_sink
 from pallas_kernels.attention.wgmma_backward_plan import (
     DqPlan,
 )
 from pallas_kernels.attention.wgmma_bias import BiasPipeline
-from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
+from pallas_kernels.attention.wgmma_tiles import ApplyMask, Consumer, SmemTile
 from pallas_kernels.hopper import smem, warp_specialized
 from pallas_kernels.hopper.warp_specialized import WGMMA_M, Pipeline
 from pallas_kernels.indexing import divide, round_up
@@ -53,7 +52,10 @@ def launch(
     problem, tiling, stages, consumers = plan.problem, plan.tiling, plan.stages, plan.consumers
     smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, plan.card.arch, problem.queries)
     q_stages = smem_tiles(count=stages.queries, rows=tiling.tile_rows)
-    key_stages = functools.partial(smem_tiles, rows=plan.tile_kv)
+    k_stages = smem_tiles(count=stages.keys, rows=plan.tile_kv)
+    value_tiles = functools.partial(smem_tiles, columns=problem.value_size)
+    out_grad_stages = value_tiles(count=stages.queries, rows=tiling.tile_rows)
+    v_stages = value_tiles(count=stages.values, rows=plan.tile_kv)
     q_grad = jax.ShapeDtypeStruct(operands.q.shape, problem.dtype)
     bias = wgmma_bias.prepare(operands.bias, tiling)
     score_grads = score_grads_smem = None
@@ -71,6 +73,7 @@ def launch(
             "k_gmem": operands.k,
             "v_gmem": operands.v,
             "bias_gmem": bias,
+            "sinks_gmem": operands.sinks,
             "mask_tables": masks.make_tables(tiling, operands.masks),
             "out_gmem": out,
             "lse_gmem": lse.log2,
@@ -84,9 +87,9 @@ def launch(
             "score_grads_gmem": score_grads,
         },
         scratch={
-            "q_pipeline": Pipeline.of([q_stages, q_stages], consumers),
-            "k_pipeline": Pipeline.of([key_stages(count=stages.keys)], consumers),
-            "v_pipeline": Pipeline.of([key_stages(count=stages.values)], consumers),
+            "q_pipeline": Pipeline.of([q_stages, out_grad_stages], consumers),
+            "k_pipeline": Pipeline.of([k_stages], consumers),
+            "v_pipeline": Pipeline.of([v_stages], consumers),
             "bias_pipeline": BiasPipeline.of(bias, tiling, plan.card.arch, stages.bias, consumers),
             "q_grad_smem": (
                 smem_tiles(count=consumers, rows=WGMMA_M) if plan.has_store_buffer else None
@@ -135,6 +138,7 @@ class _DqBlock:
     k_gmem: Ref
     v_gmem: Ref
     bias_gmem: Bias[Ref] | None
+    sinks_gmem: Ref | None
     mask_tables: MaskTables[Ref]
     out_gmem: Ref
     lse_gmem: Ref
@@ -273,26 +277,27 @@ class _DqLoops:
     lse: LogSumExp
     delta: jax.Array
 
-    def main_loop(self, q_grad_acc: Ref) -> tuple[jax.Array, jax.Array]:
+    def main_loop(self, q_grad_acc: Ref) -> tuple[jax.Array, RowSums]:
         """Returns the sum of `dS @ K` over all steps, and the sums of the rounded dS's rows."""
         k_pipeline, done = self.block.k_pipeline, self.tile.steps_done
         tile_kv = self.block.tiling.tile_columns
 
-        def one_step(masked: bool, step: jax.Array, row_sums: jax.Array) -> jax.Array:
-            compute = functools.partial(self._score_gradients, masked, step)
-            score_grads = warp_specialized.with_accumulators(compute, tile_kv, tile_kv)
+        def one_step(masked: bool, step: jax.Array, row_sums: RowSums) -> RowSums:
+            compute = functools.partial(self._score_gradients, masked, step, row_sums)
+            score_grads, row_sums = warp_specialized.with_accumulators(compute, tile_kv, tile_kv)
             wgmma_tiles.issue_matmul_add(q_grad_acc, score_grads, *k_pipeline.read(done.k + step))
-            row_sums = gradients.add_to_row_sums(row_sums, score_grads)
+            row_sums = row_sums.add_rounded(score_grads)
             plgpu.wgmma_wait(0)
             k_pipeline.release(done.k + step)
             return row_sums
 
-        row_sums = self.work.loop.run(self.block.tiling, one_step, gradients.zero_row_sums())
+        tiling = self.block.tiling
+        row_sums = self.work.loop.run(tiling, one_step, RowSums.zeros(tiling.problem))
         return warp_specialized.result(q_grad_acc), row_sums
 
     def _score_gradients(
-        self, masked: bool, step: jax.Array, scores_acc: Ref, prob_grads_acc: Ref
-    ) -> jax.Array:
+        self, masked: bool, step: jax.Array, row_sums: RowSums, scores_acc: Ref, prob_grads_acc: Ref
+    ) -> tuple[jax.Array, RowSums]:
         """Issues the matmuls for S and dP, computes P while the second runs, and returns dS."""
         block, consumer, done = self.block, self.block.consumer, self.tile.steps_done
         k_item, v_item = done.k + step, done.v + self.work.out_parts + step
@@ -309,26 +314,35 @@ class _DqLoops:
         consumer.issue_matmul_transposed(prob_grads_acc, out_grad_smem, v_smem)
 
         key_tile = self.work.loop.tile_at(step)
-        scores = warp_specialized.result(scores_acc, still_running=len(q_smem))
-        # The barrier keeps this work ahead of the wait for dP.
-        probs = lax.optimization_barrier(self._probabilities(scores, masked, k_item, key_tile))
-
-        prob_grads = warp_specialized.result(prob_grads_acc)
+        scores, probs, prob_grads = wgmma_tiles.probabilities_under_matmul(
+            block.tiling.problem,
+            block.scale,
+            warp_specialized.result(scores_acc, still_running=len(v_smem)),
+            self._mask_of(key_tile) if masked else None,
+            functools.partial(self._probabilities, k_item),
+            prob_grads_acc,
+        )
         block.v_pipeline.release(v_item)
         delta = broadcast_per_row(self.delta, prob_grads)
         score_grads = gradients.score_gradients(probs, prob_grads, delta)
         self._store_score_gradients(score_grads, key_tile)
-        return warp_specialized.rounded(score_grads, block.tiling.problem.dtype)
+        score_grads, row_sums = row_sums.through_cap(score_grads, probs, scores)
+        return warp_specialized.rounded(score_grads, block.tiling.problem.dtype), row_sums
+
+    def _mask_of(self, key_tile: jax.Array) -> ApplyMask:
+        return lambda scores: self.work.mask.apply(scores, self.first_row, key_tile)
 
     def _probabilities(
-        self, scores: jax.Array, masked: bool, item: jax.Array, key_tile: jax.Array
+        self, item: jax.Array, scores: jax.Array, apply_mask: ApplyMask | None
     ) -> jax.Array:
+        """Turns S, after any soft cap, into P."""
         block, bias_pipeline = self.block, self.block.bias_pipeline
+        scale = soft_cap.logit_scale(block.tiling.problem, block.scale)
         if bias_pipeline:
-            scores = bias_pipeline.logits(item, block.consumer, scores, block.scale)
-        if masked:
-            scores = self.work.mask.apply(scores, self.first_row, key_tile)
-        logits = scores if bias_pipeline else scores * (block.scale * LOG2_E)
+            scores = bias_pipeline.logits(item, block.consumer, scores, scale)
+        if apply_mask:
+            scores = apply_mask(scores)
+        logits = scores if bias_pipeline else scores * (scale * LOG2_E)
         lse = jax.tree.map(lambda vector: broadcast_per_row(vector, scores), self.lse)
         probs = gradients.probabilities(logits, lse)
         if bias_pipeline:
@@ -354,11 +368,15 @@ class _DqLoops:
             zeros = registers.zeros(WGMMA_M, tiling.tile_columns)
             self._store_score_gradients(zeros, work.mask.skipped_tile(work.first_row, step))
 
-    def correct(self, q_grad: jax.Array, row_sums: jax.Array, q_grad_acc: Ref) -> jax.Array:
+    def correct(self, q_grad: jax.Array, row_sums: RowSums, q_grad_acc: Ref) -> jax.Array:
         """Takes the keys' mean out of dQ, as `gradients.py` explains, and applies the scale."""
         block, loop = self.block, self.work.correction_loop
         problem, tile_kv = block.tiling.problem, block.tiling.tile_columns
-        correction = KeyMeanCorrection.of(row_sums, block.tiling, loop)
+        sink_grads = None
+        if block.sinks_gmem is not None:
+            sink = load_sink(block.sinks_gmem, self.work.batch, self.work.head)
+            sink_grads = gradients.sink_gradients(sink, self.lse, self.delta)
+        correction = KeyMeanCorrection.of(row_sums.error(sink_grads), block.tiling, loop)
 
         def one_step(masked: bool, step: jax.Array, _: None) -> None:
             item = self.tile.steps_done.k + self.work.loop.steps + step
@@ -367,8 +385,11 @@ class _DqLoops:
             def probabilities(scores_acc: Ref) -> jax.Array:
                 q_smem = block.consumer.rows_of(self.q_smem, item)
                 block.consumer.issue_matmul_transposed(scores_acc, q_smem, k_smem)
-                scores = warp_specialized.result(scores_acc)
-                return self._probabilities(scores, masked, item, loop.tile_at(step))
+                scores = soft_cap.apply(problem, warp_specialized.result(scores_acc), block.scale)
+                key_tile = loop.tile_at(step)
+                return self._probabilities(
+                    item, scores, self._mask_of(key_tile) if masked else None
+                )
 
             block.k_pipeline.wait(item)
             if masked or problem.biased:

@@ -49,6 +49,9 @@ masking code. A causal call therefore starts at the diagonal, and goes back to t
 Bias. Each step's part of a bias passes through one more pipeline, which `wgmma_bias.py` describes.
 It is added to the scaled S before the mask and the softmax.
 
+Soft cap and sinks. A cap replaces S by a tanh before any bias is added, as `soft_cap.py` describes.
+A sink joins its rows' sums after the last step.
+
 Store. Each consumer rounds its O into a buffer of its own in shared memory, and TMA writes it out,
 dropping any rows past the end of the array. The consumer waits for that copy only when it needs the
 buffer again, or exits. If the buffer is narrower than the head, the columns leave in parts.
@@ -79,12 +82,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import decoding, masks, registers, wgmma_bias, wgmma_tiles
+from pallas_kernels.attention import decoding, masks, registers, soft_cap, wgmma_bias, wgmma_tiles
 from pallas_kernels.attention.bias import Bias
 from pallas_kernels.attention.masks import Mask, MaskTables, TileLoop
 from pallas_kernels.attention.problem import Operands
 from pallas_kernels.attention.scheduler import WorkTile
-from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax
+from pallas_kernels.attention.softmax import LOG2_E, LogSumExp, Softmax, load_row_sinks
 from pallas_kernels.attention.wgmma_bias import BiasPipeline
 from pallas_kernels.attention.wgmma_plan import Plan
 from pallas_kernels.attention.wgmma_tiles import Consumer, SmemTile
@@ -118,12 +121,13 @@ def _launch(
     batch, heads = problem.batch * plan.splits, problem.folded_heads
     rows, _ = plan.tiling.shape  # This is the shape of one head's whole S.
     middle_axes = (heads, rows) if problem.decoding else (rows, heads)
-    out = jax.ShapeDtypeStruct((batch, *middle_axes, problem.head_size), plan.out_dtype)
+    out = jax.ShapeDtypeStruct((batch, *middle_axes, problem.value_size), plan.out_dtype)
     lse = jax.ShapeDtypeStruct((batch, heads, round_up(rows, WGMMA_M)), jnp.float32)
 
     smem_tiles = functools.partial(wgmma_tiles.smem_tiles, problem, plan.card.arch, rows)
     q_stages = smem_tiles(count=plan.query_stages, rows=plan.tile_q)
-    kv_stages = smem_tiles(count=plan.stages, rows=plan.tile_kv)
+    k_stages = smem_tiles(count=plan.stages, rows=plan.tile_kv)
+    v_stages = smem_tiles(count=plan.stages, rows=plan.tile_kv, columns=problem.value_size)
     bias = wgmma_bias.prepare(operands.bias, plan.tiling)
     results = wgmma_tiles.launch(
         "pallas_attention_decode" if problem.decoding else "pallas_attention",
@@ -135,6 +139,7 @@ def _launch(
             "k_gmem": operands.k,
             "v_gmem": operands.v,
             "bias_gmem": bias,
+            "sinks_gmem": operands.sinks,
             "mask_tables": masks.make_tables(plan.tiling, operands.masks),
         },
         outputs={
@@ -144,8 +149,8 @@ def _launch(
         },
         scratch={
             "q_pipeline": Pipeline.of([q_stages], consumers),
-            "k_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
-            "v_pipeline": Pipeline.of([kv_stages], consumers, plan.multicast),
+            "k_pipeline": Pipeline.of([k_stages], consumers, plan.multicast),
+            "v_pipeline": Pipeline.of([v_stages], consumers, plan.multicast),
             "bias_pipeline": BiasPipeline.of(
                 bias, plan.tiling, plan.card.arch, plan.bias_stages, consumers
             ),
@@ -195,6 +200,7 @@ class _Block:
     k_gmem: Ref
     v_gmem: Ref
     bias_gmem: Bias[Ref] | None
+    sinks_gmem: Ref | None
     mask_tables: MaskTables[Ref]  # Any sequence lengths, segment ids and lists of key tiles.
     out_gmem: Ref
     lse_gmem: Ref | None
@@ -254,9 +260,18 @@ class _Block:
         (q_smem,) = self.q_pipeline.read(tile.tiles_done)
         out, softmax = _MainLoop(self, tile, work, first_row, q_smem).run()
 
+        sinks = load_row_sinks(
+            self.sinks_gmem,
+            work.batch,
+            work.head,
+            work.split,
+            first_row=first_row,
+            rows=WGMMA_M,
+            rows_per_query=self.plan.problem.rows_per_query,
+        )
         # Padding queries get an inverse of 0, and so an output of 0.
         real_queries = work.mask.real_queries(first_row)
-        inverse_sum, lse = softmax.finish(real_queries, self.plan.problem.biased)
+        inverse_sum, lse = softmax.finish(real_queries, self.plan.problem.biased, sinks)
         out_batch = work.batch * self.plan.splits + work.split
         target = self._rows_of_head(self.out_gmem, out_batch, work.head, pl.ds(first_row, WGMMA_M))
         out *= registers.broadcast_per_row(inverse_sum, out)
@@ -267,9 +282,13 @@ class _Block:
                 wgmma_tiles.store_per_row(gmem.at[out_batch, work.head], first_row, vector)
         return work.loop.steps
 
+    @property
+    def logit_scale(self) -> float:
+        return soft_cap.logit_scale(self.plan.problem, self.scale)
+
     def counter_if_large(self, loop_counter: jax.Array) -> jax.Array | None:
         """Returns the counter if the head is so large that no register can keep an address."""
-        return loop_counter if self.plan.problem.head_size > 128 else None
+        return loop_counter if self.plan.problem.larger_head_size > 128 else None
 
     def _locate(self, tile: WorkTile) -> _Work:
         """Turns the scheduler's indices into a `_Work`. Every warpgroup does this for itself."""
@@ -344,7 +363,7 @@ class _MainLoop:
         self.block.q_pipeline.release(self.tile.tiles_done)
 
         last_matmul = functools.partial(self._last_matmul, state)
-        out = warp_specialized.with_accumulators(last_matmul, plan.problem.head_size)
+        out = warp_specialized.with_accumulators(last_matmul, plan.problem.value_size)
         return out, state.softmax
 
     def _first_step(self, scores_acc: Ref) -> _State:
@@ -358,7 +377,7 @@ class _MainLoop:
         scores, lookahead = self._bias_and_mask(0, scores, plan.masks_first_step, lookahead)
         softmax, probs, _ = self._softmax(0, Softmax.empty(WGMMA_M), scores)
         probs = warp_specialized.rounded(probs, plan.problem.dtype)
-        return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.head_size), lookahead)
+        return _State(softmax, probs, registers.zeros(WGMMA_M, plan.problem.value_size), lookahead)
 
     def _steps(self, start: jax.Array, stop: jax.Array, state: _State, masked: bool) -> _State:
         """Runs `_step` in a loop, with new accumulators for S and O in each step."""
@@ -366,7 +385,7 @@ class _MainLoop:
 
         def body(step: jax.Array, state: _State) -> _State:
             one_step = functools.partial(self._step, step, state, masked)
-            widths = plan.tile_kv, plan.problem.head_size
+            widths = plan.tile_kv, plan.problem.value_size
             return warp_specialized.with_accumulators(one_step, *widths)
 
         return lax.fori_loop(start, stop, body, state)
@@ -383,8 +402,8 @@ class _MainLoop:
             self._issue_scores(step, scores_acc)
             wgmma_tiles.issue_matmul_add(out_acc, state.probs, *block.v_pipeline.read(item - 1))
 
-        # Wait only for S. `P @ V` is one `wgmma` group for each buffer, and V has as many as Q.
-        pv_groups = len(self.q_smem)
+        # Wait only for S. `P @ V` is one `wgmma` group for each of V's buffers.
+        pv_groups = len(block.v_pipeline.buffers[0])
         scores = warp_specialized.result(scores_acc, still_running=pv_groups)
         scores, lookahead = self._bias_and_mask(step, scores, masked, state.lookahead)
         # This also waits for V[step], which is why no `P @ V` waits for its V.
@@ -412,14 +431,15 @@ class _MainLoop:
     def _bias_and_mask(
         self, step: jax.Array | int, scores: jax.Array, masked: bool, lookahead: _Lookahead | None
     ) -> tuple[jax.Array, _Lookahead | None]:
-        """Releases K[step], adds any bias to S, and sets the hidden scores to -inf.
+        """Releases K[step], applies any cap and bias to S, and sets the hidden scores to -inf.
 
         With a bias, the result has been scaled. It comes with the next step's `lookahead`.
         """
         block, mask, item = self.block, self.work.mask, self.tile.steps_done + step
         block.k_pipeline.release(item)
+        scores = soft_cap.apply(block.plan.problem, scores, block.scale)
         if block.bias_pipeline:
-            scores = block.bias_pipeline.logits(item, block.consumer, scores, block.scale)
+            scores = block.bias_pipeline.logits(item, block.consumer, scores, block.logit_scale)
         if lookahead:
             scores = mask.apply(scores, self.first_row, lookahead.key_tile, lookahead.words)
             return scores, self._look_ahead(step + 1, lookahead.following_tile)
@@ -439,7 +459,7 @@ class _MainLoop:
         Returns the new softmax state, P, and the factor that brings O to the new row maxima.
         """
         block, item = self.block, self.tile.steps_done + step
-        scale = None if block.bias_pipeline else block.scale * LOG2_E
+        scale = None if block.bias_pipeline else block.logit_scale * LOG2_E
         softmax, probs, rescale = softmax.update(scores, scale)
         if block.bias_pipeline:
             block.bias_pipeline.release(item)

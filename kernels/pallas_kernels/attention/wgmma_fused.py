@@ -1,4 +1,4 @@
-"""Hopper's kernel for all three gradients. It takes no bias, and no mask but `is_causal`.
+"""Hopper's kernel for all three gradients. It takes no option but `is_causal` and the scale.
 
 It is the kernel of `wgmma_dkdv.py` with one more matmul in each step, which gives its keys' part of
 dQ. TMA adds that part to a float32 array in global memory, and counters there make the blocks do so
@@ -125,7 +125,7 @@ class _FusedBlock(KeyBlock):
         # Keys past the end must not reach dQ. Their own gradients are never stored.
         has_partial_key_tile = problem.keys % TILE_KV > 0
 
-        def apply_mask(scores: jax.Array, step: jax.Array) -> jax.Array:
+        def apply_mask(step: jax.Array, scores: jax.Array) -> jax.Array:
             scores = work.mask.apply(scores, first_key, self._query_tile(work, step).tile)
             if not has_partial_key_tile:
                 return scores
@@ -137,7 +137,7 @@ class _FusedBlock(KeyBlock):
         def main_loop(k_grad_acc: Ref, v_grad_acc: Ref) -> list[jax.Array]:
             def one_step(masked: bool, step: jax.Array) -> None:
                 probs, score_grads = self._probs_and_score_gradients(
-                    tile, step, kv_smem, apply_mask if masked else None
+                    tile, step, kv_smem, functools.partial(apply_mask, step) if masked else None
                 )
                 q_smem, out_grad_smem, _, _ = self.q_pipeline.read(tile.steps_done + step)
                 self._share_score_gradients(tile, step, score_grads)

@@ -25,12 +25,16 @@ MOST_TILE_REGISTERS = {1: 176, 2: 176, 3: 128}
 LEAST_LENGTH_TO_PAD = 4096
 
 
-def fastest_head_size(problem: Problem, card: Card) -> int:
-    """Returns the problem's head size, or the next one that `wgmma` takes if padding to it pays."""
+def fastest_head_sizes(problem: Problem, card: Card) -> tuple[int, int]:
+    """Returns the head sizes of k and v, or the next ones that `wgmma` takes if padding pays."""
+
+    def padded(head_size: int) -> int:
+        return min(size for size in HEAD_SIZES if size >= head_size)
+
     is_long = min(problem.queries, problem.keys) >= LEAST_LENGTH_TO_PAD and not problem.window
     if card.arch.family == "sm90" and is_long:
-        return min(size for size in HEAD_SIZES if size >= problem.head_size)
-    return problem.head_size
+        return padded(problem.head_size), padded(problem.value_size)
+    return problem.head_size, problem.value_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,8 +129,8 @@ class Plan:
     @property
     def _out_widths(self) -> list[int]:
         """A store in parts waits for each, so it is only for calls that are short of room."""
-        widths = wgmma_tiles.staging_widths(self.problem.head_size)
-        return widths if self.problem.head_size > 128 or self.problem.biased else widths[:1]
+        widths = wgmma_tiles.staging_widths(self.problem.value_size)
+        return widths if self.problem.larger_head_size > 128 or self.problem.biased else widths[:1]
 
     def _fits(self, bias_stages: int, out_columns: int, query_stages: int) -> bool:
         needed = self._smem_bytes(bias_stages, out_columns, query_stages)
@@ -135,7 +139,7 @@ class Plan:
     def _smem_bytes(self, bias_stages: int, out_columns: int, query_stages: int) -> int:
         problem = self.problem
         q_bytes = query_stages * problem.tile_bytes(self.tile_q)
-        kv_bytes = 2 * self.stages * problem.tile_bytes(self.tile_kv)
+        kv_bytes = self.stages * problem.pair_bytes(self.tile_kv)
         bias_bytes = wgmma_bias.smem_bytes(problem, bias_stages * self.consumers, self.tile_kv)
         out_bytes = self.tile_q * out_columns * ITEMSIZE[self.out_dtype]
         return q_bytes + kv_bytes + bias_bytes + out_bytes + wgmma_tiles.BARRIER_BYTES
@@ -143,7 +147,7 @@ class Plan:
     @property
     def tile_registers(self) -> int:
         """The registers of a thread that hold S and O in float32, and P in 16 bits."""
-        scores, probs, out = self.tile_kv // 2, self.tile_kv // 4, self.problem.head_size // 2
+        scores, probs, out = self.tile_kv // 2, self.tile_kv // 4, self.problem.value_size // 2
         # Only three consumers are so short of registers that a dense mask's bits count.
         mask_words = self.tile_kv // 16 if self.problem.masked and self.consumers == 3 else 0
         return scores + probs + out + mask_words
@@ -162,13 +166,15 @@ class Plan:
             yield "fused_backward needs lengths that are multiples of 8, and no kv_length"
         if self.fused_backward and (problem.has_extra_masks or problem.biased):
             yield "fused_backward takes no bias, mask, window, sequence lengths or segment_ids"
+        if self.fused_backward and (problem.soft_cap or problem.sinks or problem.own_value_size):
+            yield "fused_backward takes no logits_soft_cap or sinks, and v must have k's head size"
         if self.fused_backward and problem.head_size not in FUSED_HEAD_SIZES:
             yield f"fused_backward takes heads of 64 and 128, not of {problem.head_size}"
         if self.pingpong and self.consumers == 1:
             yield f"pingpong needs two warpgroups, and tile_q={self.tile_q} is one"
         registers = self.tile_registers
         if registers > (most := MOST_TILE_REGISTERS[self.consumers]):
-            need = f"tile_kv={self.tile_kv} with heads of {problem.head_size} takes {registers}"
+            need = f"tile_kv={self.tile_kv} with heads of {problem.value_size} takes {registers}"
             yield f"{need} registers a thread, and tile_q={self.tile_q} leaves {most}"
         if self.smem_bytes > (most := self.card.arch.dynamic_smem_bytes):
             need = f"{self.stages} stages of {self.tile_kv} keys take {self.smem_bytes:,} bytes"

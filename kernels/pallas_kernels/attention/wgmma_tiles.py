@@ -8,12 +8,13 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._jax import mosaic
 from pallas_kernels._jax.mosaic import Ref
-from pallas_kernels.attention import registers
+from pallas_kernels.attention import registers, soft_cap
 from pallas_kernels.attention.problem import Problem
 from pallas_kernels.attention.scheduler import TileCounter, TileScheduler, WorkTile
 from pallas_kernels.dtypes import ITEMSIZE
@@ -24,6 +25,8 @@ from pallas_kernels.hopper.warp_specialized import WGMMA_M, Roles
 # Some rows of one head in shared memory, as buffers side by side. There is usually one buffer.
 # `smem_tiles` says when there are more.
 type SmemTile = Sequence[Ref]
+# Sets the hidden scores of one step to -inf.
+type ApplyMask = Callable[[jax.Array], jax.Array]
 
 BUFFER_ALIGNMENT = 1024  # Pallas starts each buffer in shared memory at a multiple of this.
 BARRIER_BYTES = 512
@@ -113,7 +116,7 @@ def smem_tiles(
     TMA can cut an array into `wgmma`'s 8-row tiles only if its length is a multiple of 8. If the
     keys or the `q_rows` rows of q are not, a tile is copied one swizzle line of columns at a time,
     and each such line has a buffer of its own. A line is the most of 128, 64 and 32 bytes that
-    divides a row. With `columns`, a tile has only that many of the head's.
+    divides a row. A tile has `columns` columns, by default those of a head of q.
     """
     columns, dtype = columns or problem.head_size, dtype or problem.dtype
     swizzle = smem.widest_swizzle(columns * ITEMSIZE[dtype])
@@ -182,6 +185,29 @@ def issue_matmul_add(acc: Ref, a: jax.Array, b: SmemTile) -> None:
     """Issues `acc += a @ b` with `a` in registers, as one `wgmma` group for each buffer."""
     for acc_columns, buffer in zip(smem.split_like(acc, b), b, strict=True):
         plgpu.wgmma(acc_columns, a, buffer)
+
+
+def probabilities_under_matmul(
+    problem: Problem,
+    scale: float,
+    scores: jax.Array,
+    apply_mask: ApplyMask | None,
+    probabilities: Callable[[jax.Array, ApplyMask | None], jax.Array],
+    prob_grads_acc: Ref,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Works on S while dP's matmul runs. Returns S after any soft cap, P and dP.
+
+    The barriers keep that work ahead of the wait for dP. With a cap it is only the tanh, which dS
+    needs too. The registers could hold neither P nor a masked copy beside it, so the mask goes into
+    the tanh itself.
+    """
+    if problem.soft_cap is None:
+        probs = lax.optimization_barrier(probabilities(scores, apply_mask))
+        return scores, probs, warp_specialized.result(prob_grads_acc)
+    tanh = soft_cap.apply(problem, scores, scale)
+    tanh = lax.optimization_barrier(apply_mask(tanh) if apply_mask else tanh)
+    prob_grads = warp_specialized.result(prob_grads_acc)
+    return tanh, probabilities(tanh, None), prob_grads
 
 
 def load(tile: SmemTile) -> jax.Array:
