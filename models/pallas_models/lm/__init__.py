@@ -1,1 +1,1 @@
-"""The language models, GPT-2 and Llama, with their weights, decoding and training."""
+"""The language models, GPT-2 and the Llama family, with their weights, decoding and training."""

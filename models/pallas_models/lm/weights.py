@@ -111,7 +111,8 @@ class Weights:
 
     def check(self) -> None:
         """Checks that the checkpoint has exactly the tensors that the config implies."""
-        file, packing, taken = self._open(), self.config.packing, []
+        file, packing = self._open(), self.config.packing
+        taken: list[str] = []
         assert file
         if not packing and any(name.endswith(".qweight") for name in file.shapes):
             raise InputError(
