@@ -85,8 +85,10 @@ def _forward(
     operands = _operands(*arrays)
     out, lse = _run_forward(call, scale, with_lse=True, operands=operands, gradients=True)
     # A bias's gradient is as large as the scores, so a constant bias gets none. Nor does one
-    # that is the same for every key, which the softmax ignores.
-    wants_bias_grad = bias is not None and bool(bias.perturbed) and bias.value.shape[3] > 1
+    # that is the same for every key, which the softmax ignores unless it has a sink.
+    wants_bias_grad = (
+        bias is not None and bool(bias.perturbed) and (bias.value.shape[3] > 1 or sinks is not None)
+    )
     return (out, lse if with_lse else None), _Saved(operands, out, lse, wants_bias_grad)
 
 

@@ -177,11 +177,15 @@ class Mask:
     def with_band(self, **changes: Any) -> Mask:
         return dataclasses.replace(self, band=dataclasses.replace(self.band, **changes))
 
-    def tile_loop(self, first_row: jax.Array) -> TileLoop:
-        """Returns the tiles of columns that the tile of rows from `first_row` on must visit."""
+    def tile_loop(self, first_row: jax.Array, last_tile_first: bool = False) -> TileLoop:
+        """Returns the tiles of columns that the tile of rows from `first_row` on must visit.
+
+        A tile in which the columns end comes first. Under a window narrower than a tile, that holds
+        only with `last_tile_first`.
+        """
         lists = self.tables.tile_lists
         if lists is None:
-            return self.band.tile_loop(first_row)
+            return self.band.tile_loop(first_row, last_tile_first)
         row_tile = divide(first_row, self.band.tiling.tile_rows)[0]
         list_head = divide(self.head, self.band.tiling.heads_per_list)[0]
         own = *_broadcast_index(lists, self.batch, list_head), row_tile
@@ -348,9 +352,13 @@ class Band:
         unmasked_end = clip(divide(self.stop(first_row), size)[0], unmasked_begin, end)
         return TileBounds(begin, unmasked_begin, unmasked_end, end)
 
-    def tile_loop(self, first_row: jax.Array) -> TileLoop:
+    def tile_loop(self, first_row: jax.Array, last_tile_first: bool) -> TileLoop:
         """Visits the masked tiles at the end, those at the start, and then the rest, backwards."""
         begin, unmasked_begin, unmasked_end, end = self.bounds(first_row)
+        if last_tile_first:  # If the start's tiles reach the end, count them all as the end's.
+            unmasked_begin, unmasked_end = (
+                jnp.where(unmasked_begin == end, begin, x) for x in (unmasked_begin, unmasked_end)
+            )
         masked_at_end = end - unmasked_end
         masked_at_start = unmasked_begin - begin
 

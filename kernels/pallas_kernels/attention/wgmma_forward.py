@@ -298,7 +298,7 @@ class _Block:
         batch, head = wgmma_bias.batch_and_head(batch_and_head, *sizes, self.bias_gmem)
         mask = Mask.of(plan.tiling, self.mask_tables, batch, head)
         first_row = plan.tiling.first_row(tile.rank)  # Rank 0 is the head's last queries.
-        loop = mask.tile_loop(first_row)
+        loop = mask.tile_loop(first_row, last_tile_first=plan.window_can_start_in_stale_tile)
         if plan.multicast:  # Both blocks of the cluster visit the same keys.
             first_row += lax.axis_index(CLUSTER) * plan.tile_q
         if plan.splits > 1:

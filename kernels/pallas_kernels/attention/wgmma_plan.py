@@ -89,6 +89,14 @@ class Plan:
         diagonal_in_one_tile = not problem.cached and self.tile_kv % self.tiling.tile_rows == 0
         return problem.causal and problem.queries > 1 and not diagonal_in_one_tile
 
+    @property
+    def window_can_start_in_stale_tile(self) -> bool:
+        """Whether one query's window can start in a cache's last tile, and another's before it."""
+        problem = self.problem
+        if not (problem.cached and problem.window and problem.queries > 1):
+            return False
+        return problem.traced_window or problem.window[0] < self.tile_kv
+
     @functools.cached_property
     def scheduler(self) -> TileScheduler:
         problem, steps = self.problem, self.tiling.steps_by_rank

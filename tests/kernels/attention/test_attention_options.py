@@ -62,6 +62,24 @@ def test_every_option_when_decoding_with_split_keys(card):
         check(problem, pk.AttentionConfig(splits=3, tile_kv=64), gradients=False, **given)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("fields", [{"window": (3, 0)}, slow(TRACED)], ids=["static", "traced"])
+def test_a_narrow_window_keeps_out_the_nan_past_a_cache(fields):
+    """The first query's window starts in the first tile, and the last one's in the second."""
+    problem = Problem(1, 8, 128, 1, 1, 16, causal=True, cached=True, **fields)
+    given = {"local_window_size": (jnp.int32(3), 0)} if problem.traced_window else {}
+    with pb.emulate("h100"):
+        check(problem, pk.AttentionConfig(tile_kv=64), gradients=False, kv_length=70, **given)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("card", [weekly("h100"), slow("a100")])
+def test_beside_a_sink_a_bias_that_all_keys_share_has_a_gradient(card):
+    bias = jnp.linspace(-2, 2, 24).reshape(1, 1, 24, 1)
+    with pb.emulate(card):
+        check(Problem(1, 24, 24, 2, 1, 16, biased=True, sinks=True), bias=bias, sinks=SINKS)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_xla_target_means_what_the_kernels_mean(seed):
     problem, _ = draw_masked(seed, longest=40, model_options=0.7)
