@@ -149,7 +149,8 @@ def check(problem, config=None, seed=0, gradients=True, **given):
     arrays = operands(problem, lengths, seed)
     if seed % 3 == 1:  # An offset in all keys must not add to the error of any result.
         arrays[1] += 16
-        if problem.sinks:  # If the offset moved the scores, a sink would take all weight or none.
+        # If the offset moved the scores, a sink or a cap would leave some rows only underflow.
+        if problem.sinks or problem.soft_cap:
             arrays[0] -= arrays[0].mean(axis=3, keepdims=True)
     got = call(problem, gradients, config=config, **options)(*arrays, lengths, **given)
     assert len(got) == (4 + problem.biased + problem.sinks if gradients else 1)
