@@ -181,7 +181,7 @@ def compile_problem(problem, gradients=False, **options):
     if problem.traced_window:
         given["local_window_size"] = (spec((), "int32"),) * 2
     fn = call(problem, gradients, **static_options(problem), **options)
-    return compile_clean(lambda arrays, given: fn(*arrays, **given), (*arrays, lengths), given)
+    return compile_clean(lambda *xs: fn(*xs[:-1], **xs[-1]), *arrays, lengths, given)
 
 
 def static_options(problem):
