@@ -32,6 +32,10 @@ class Settings:
         """Says whether any value is still unread."""
         return bool(self._unread)
 
+    def __contains__(self, name: str) -> bool:
+        """Returns whether a key is still unread, and is not null."""
+        return self._unread.get(name) is not None
+
     def set_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Gives values to keys that are left out. A key that is null stays null."""
         self._unread = dict(defaults) | self._unread
@@ -73,6 +77,10 @@ class Settings:
         if not isinstance(values, list) or len(values) != length:
             raise self.error(name, values, f"must be a list of {length}")
         return [Settings({name: value}, self.where).one_of(name, *choices) for value in values]
+
+    def text_of(self, name: str) -> str:
+        """Reads any value as JSON text, which is empty if the value is missing."""
+        return "" if (value := self._take(name, None)) is None else json.dumps(value)
 
     def token(self, name: str, vocabulary: int) -> int | None:
         """Reads a token's id, and returns None if it is missing or outside the vocabulary."""

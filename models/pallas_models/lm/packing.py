@@ -20,10 +20,11 @@ type Tensors = Mapping[str, Any]  # One projection's, by the last part of their 
 PER_WORD = 8  # The 4-bit values in an int32.
 LEAST_GROUP = 32
 VALUES_STD = 4.6  # The standard deviation of whole numbers that are uniform from 0 to 15.
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 # These say how the values were chosen, or which of transformers' kernels multiplies them.
 INERT = re.compile(
     r"damp_.*|true_sequential|act_group_aware|dataset|tokenizer|batch_size|model_seqlen|meta"
-    r"|block_name_to_quantize|module_name_preceding_first_block|modules_in_block_to_quantize"
+    r"|block_name_to_quantize|module_name_preceding_first_block"
     r"|cache_block_outputs|model_name_or_path|model_file_base_name|backend|.*exllama.*"
     r"|use_cuda_fp16|max_input_length|do_fuse|fuse_max_seq_len|modules_to_fuse"
 )
@@ -130,8 +131,10 @@ def read(settings: Settings, inputs: Sequence[int]) -> Packing | None:
         section.skip("sym")
         format, symmetric, act_order = "awq", False, section.one_of("desc_act", False)
     else:
-        newer_spelling = section.one_of("format", "gptq", "gptq_v2")
-        format = section.one_of("checkpoint_format", "gptq", "gptq_v2", default=newer_spelling)
+        spellings = [name for name in ("format", "checkpoint_format") if name in section]
+        format, *others = [section.one_of(x, "gptq", "gptq_v2") for x in spellings] or ["gptq"]
+        if others and others != [format]:
+            raise section.complaint("format and checkpoint_format disagree; keep one of them")
         symmetric = section.one_of("sym", True, False)
         act_order = section.one_of("desc_act", False, True)
         # With static groups, only the order of quantising changes, and the rows stay in order.
@@ -141,5 +144,11 @@ def read(settings: Settings, inputs: Sequence[int]) -> Packing | None:
     section.one_of("pack_dtype", "int32")
     section.one_of("dynamic", {})
     section.one_of("modules_to_not_convert", [], ["lm_head"])
+    chosen = section.text_of("modules_in_block_to_quantize")
+    if chosen and (missing := [name for name in PROJECTIONS if f"{name}_proj" not in chosen]):
+        raise section.complaint(
+            f"modules_in_block_to_quantize leaves out {missing[0]}_proj, but blocks that are only "
+            "partly quantised are not implemented"
+        )
     section.refuse_the_rest(also_inert=INERT)
     return Packing(format, group_size, symmetric, act_order)

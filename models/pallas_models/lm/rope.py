@@ -18,6 +18,8 @@ class Rope:
     over the original `context`, keep those that make more than `high`, and interpolate between.
 
     Attributes:
+      low: Llama 3's `low_freq_factor`, or YaRN's `beta_slow`.
+      high: Llama 3's `high_freq_factor`, or YaRN's `beta_fast`.
       amplitude: What YaRN multiplies the cosines and the sines by.
       truncate: Whether YaRN rounds the ends of its interpolation to whole pairs of features.
     """

@@ -148,6 +148,8 @@ def test_tracing_the_int4_model_reads_no_large_tensor(tmp_path, monkeypatch):
         ({"quant_method": "awq", "version": "gemv"}, 'version="gemv" is not implemented'),
         ({"lm_head": True}, "lm_head=true is not implemented"),
         ({"dynamic": {"-:.*down.*": {}}}, "dynamic="),
+        ({"format": "gptq_v2", "checkpoint_format": "gptq"}, "checkpoint_format disagree"),
+        ({"modules_in_block_to_quantize": [["self_attn.q_proj"]]}, "leaves out k_proj"),
         ({"rotation": "hadamard"}, 'rotation="hadamard" is not implemented'),
     ],
 )

@@ -61,8 +61,8 @@ def ragged_dot(
       preferred_element_type: The result's, one of the three float types; lhs's by default.
       group_offset: An integer, or an array that holds one, which may be traced. `rhs` then has
         the matrices of only some groups, and its first belongs to this group of `group_sizes`. The
-        rows of the other groups give zeros. An offset that leaves a matrix without a group is
-        refused, or gives NaN if it is traced.
+        rows of the other groups give zeros. It must be from 0 to `len(group_sizes) - len(rhs)`. Any
+        other offset is refused, or gives NaN if it is traced.
       out_sharding: The result's sharding, under a mesh with explicit axes.
       config: Fields to fix. By default a tuned config if there is one, else the cost model's.
 
