@@ -26,7 +26,7 @@ from pallas_kernels.attention.wgmma_plan import fastest_head_sizes
 from pallas_kernels.dtypes import check_precision
 from pallas_kernels.indexing import round_up
 from pallas_kernels.launch import varying_alike
-from pallas_kernels.op import Call, on_one_device, public
+from pallas_kernels.op import Call, may_be_negative, on_one_device, public
 from pallas_kernels.sharding import Axes, Rule
 from pallas_kernels.tuning import fields_of
 
@@ -66,11 +66,17 @@ def _sharding(
     return Rule(operands, qkv_axes)
 
 
+def _window_may_be_negative(local_window_size: object, **_: object) -> bool:
+    sides = jax.tree.leaves(local_window_size)
+    return any(may_be_negative(side) for side in sides if isinstance(side, jax.Array))
+
+
 @public(
     _sharding,
     ["q", "k", "v", "bias", "mask", "sinks", *_LENGTHS],
     tuples=["segment_ids"],
     maybe_traced=["local_window_size"],
+    needs_values=_window_may_be_negative,
 )
 def attention(
     q: ArrayLike,
@@ -201,7 +207,12 @@ def _packed_sharding(**_: object) -> Rule:
     return Rule({"qkv": ("batch",)}, ("batch",))
 
 
-@public(_packed_sharding, ["qkv", "sinks"], maybe_traced=["local_window_size"])
+@public(
+    _packed_sharding,
+    ["qkv", "sinks"],
+    maybe_traced=["local_window_size"],
+    needs_values=_window_may_be_negative,
+)
 def packed_attention(
     qkv: ArrayLike,
     heads: int,
@@ -302,8 +313,8 @@ def check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
     if q.ndim not in (3, 4) or k.ndim != q.ndim or k.shape[:-1] != v.shape[:-1]:
         raise ValueError(
-            "attention takes q as ([B,] T, N, H), k as ([B,] S, K, H), and v as k but for its "
-            f"head size: {shapes}"
+            "attention takes q as ([B,] T, N, H), k as ([B,] S, K, H), and v in k's shape "
+            f"except for the last axis: {shapes}"
         )
     if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q and k must agree in batch and head size: {shapes}")
@@ -380,7 +391,8 @@ def _checked_window(
     if len(sides) != 2 or not all(map(is_integer, sides)):
         raise TypeError(f"local_window_size must be one or two integers, not {given!r}")
     known = [int(side) for side in sides if not isinstance(side, jax.Array)]
-    if min(known, default=0) < 0:
+    values = (x for x in jax.tree.leaves(given) if not isinstance(x, jax.core.Tracer))
+    if any((np.asarray(x) < 0).any() for x in values):
         raise ValueError(f"local_window_size must not be negative, and is {given}")
     if len(known) == 2:
         return (min(known[0], MOST_POSITIONS), min(known[1], MOST_POSITIONS)), None

@@ -281,10 +281,16 @@ def test_the_fused_backward_refuses_what_it_cannot_do(fields):
         (lambda x: {"local_window_size": x.sum()}, TypeError, "one or two integers"),
         (lambda x: {"local_window_size": jnp.arange(3)}, TypeError, "one or two integers"),
         (lambda x: {"local_window_size": (x.argmax(), -1)}, ValueError, "not be negative"),
-        (lambda x: {"v": x[:, :9]}, ValueError, "v as k but for its head size"),
+        (lambda x: {"v": x[:, :9]}, ValueError, "v in k's shape except"),
         (lambda x: {"v": x.repeat(9, axis=3)}, ValueError, "1 to 256, not 288"),
     ],
 )
 def test_bad_values_are_named(options, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda x: pk.attention(x, x, **{"v": x} | options(x)), spec((2, 64, 4, 32)))
+
+
+def test_a_negative_window_in_an_array_is_refused_outside_jit():
+    x = jnp.ones((1, 8, 1, 16), "bfloat16")
+    with pk.target("xla"), pytest.raises(ValueError, match="not be negative"):
+        pk.attention(x, x, x, local_window_size=(jnp.array(-1), 0))
