@@ -6,17 +6,21 @@ from pallas_bench.emulator.program import Program
 from pallas_bench.emulator.ptx import Instruction
 
 
+def targets(branch: Instruction) -> tuple[int, ...]:
+    """Returns the indices of the instructions that a `bra` or a `brx` can go to."""
+    labels, scopes = branch.operands, branch.scope.outwards
+    if branch.opcode.startswith("brx"):
+        table = branch.operands[1]
+        labels = next(x.jump_tables[table] for x in scopes() if table in x.jump_tables)
+    return tuple(next(x.labels[label] for x in scopes() if label in x.labels) for label in labels)
+
+
 def jumps(instruction: Instruction) -> tuple[int, ...] | None:
     """Returns a branch's targets. An exit has none, and any other instruction gives None."""
-    name, scopes = instruction.opcode.partition(".")[0], instruction.scope.outwards
-    if name == "bra":
-        labels = instruction.operands
-    elif name == "brx":
-        table = instruction.operands[1]
-        labels = next(x.jump_tables[table] for x in scopes() if table in x.jump_tables)
-    else:
-        return () if name in ("ret", "exit") else None
-    return tuple(next(x.labels[label] for x in scopes() if label in x.labels) for label in labels)
+    name = instruction.opcode.partition(".")[0]
+    if name in ("bra", "brx"):
+        return targets(instruction)
+    return () if name in ("ret", "exit") else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,8 +33,8 @@ def read_between(program: Program, starts: tuple[int, ...], ends: tuple[int, ...
         seen.add(index)
         slots.update(program.steps[index].reads)
         instruction = program.module.instructions[index]
-        targets = jumps(instruction)
-        waiting += targets or ()
-        if targets is None or instruction.guard:
+        elsewhere = jumps(instruction)
+        waiting += elsewhere or ()
+        if elsewhere is None or instruction.guard:
             waiting.append(index + 1)
     return slots

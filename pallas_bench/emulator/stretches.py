@@ -139,12 +139,12 @@ def _grouped(steps: Sequence[Step]) -> Iterator[list[Step]]:
     """
     followers = _followers(steps)
     blockers = collections.Counter(later for some in followers for later in some)
-    accesses = collections.deque(i for i, step in enumerate(steps) if _accesses_memory(step))
+    accesses = collections.deque(i for i, step in enumerate(steps) if _keeps_its_order(step))
     computes: dict[Hashable, list[int]] = {}
     others: dict[Hashable, list[int]] = {}
 
     def offer(index: int) -> None:
-        if not _accesses_memory(step := steps[index]):
+        if not _keeps_its_order(step := steps[index]):
             ready = computes if isinstance(step.action, Compute) else others
             ready.setdefault(step.form, []).append(index)
 
@@ -171,7 +171,7 @@ def _grouped(steps: Sequence[Step]) -> Iterator[list[Step]]:
                 offer(later)
 
 
-def _accesses_memory(step: Step) -> bool:
+def _keeps_its_order(step: Step) -> bool:
     return isinstance(step.action, Effect) and step.action.batches != "registers"
 
 

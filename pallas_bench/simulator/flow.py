@@ -8,7 +8,7 @@ import heapq
 import re
 from collections.abc import Collection, Iterable
 
-from pallas_bench.emulator import ptx
+from pallas_bench.emulator import paths, ptx
 from pallas_bench.simulator.result import NotSimulated
 
 type Register = tuple[ptx.Scope, str]
@@ -143,17 +143,10 @@ class Flow:
 
     def _targets(self, index: int) -> list[int]:
         instruction, end = self.instructions[index], len(self.instructions)
-        mnemonic, scopes = instruction.opcode.partition(".")[0], instruction.scope.outwards
-        if mnemonic == "brx":
-            table = instruction.operands[1]
-            names = next(x.jump_tables[table] for x in scopes() if table in x.jump_tables)
-        elif mnemonic == "bra":
-            names = instruction.operands
-        elif mnemonic in _ENDS:
-            names = []
-        else:
+        mnemonic = instruction.opcode.partition(".")[0]
+        if mnemonic not in ("bra", "brx", *_ENDS):
             return [index + 1]
-        targets = [next(x.labels[name] for x in scopes() if name in x.labels) for name in names]
+        targets = [] if mnemonic in _ENDS else list(paths.targets(instruction))
         return (targets or [end]) + [index + 1] * bool(instruction.guard)
 
     def _settle_waits_and_traps(self) -> None:

@@ -186,10 +186,6 @@ class Decoder:
         while self.take(*hints):
             pass
 
-    def label(self, name: str) -> int:
-        """Returns the index of the instruction that a label marks."""
-        return next(s.labels[name] for s in self.instruction.scope.outwards() if name in s.labels)
-
     def integer(self, operand: str) -> int:
         """Returns the value of an operand that must be an integer literal."""
         if (value := _literal(operand, "b64")) is None:

@@ -1,4 +1,4 @@
-"""Instructions that only guide a cache or a profiler, and so change no result."""
+"""Instructions that only guide a cache, a profiler or the scheduler, and so change no result."""
 
 from pallas_bench.emulator.isa.decoder import Decoder, Rules
 from pallas_bench.emulator.program import Compute
@@ -24,4 +24,25 @@ def _performance_event(op: Decoder) -> Compute:
     ISA: 9.7.19.3 "pmevent".
     """
     op.skip("mask")
+    return Compute(lambda registers: None)
+
+
+@RULES.of("createpolicy.fractional")
+def _cache_policy(op: Decoder) -> Compute:
+    """Does nothing, since a policy only guides the cache.
+
+    ISA: 9.7.9.18 "createpolicy".
+    """
+    while op.take_matching(r"L2::\w+|b64"):
+        pass
+    return Compute(lambda registers: None)
+
+
+@RULES.of("nanosleep")
+def _nanosleep(op: Decoder) -> Compute:
+    """Does nothing, since a sleep may be as short as zero.
+
+    ISA: 9.7.19.2 "nanosleep".
+    """
+    op.need("u32")
     return Compute(lambda registers: None)

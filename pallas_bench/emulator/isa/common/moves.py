@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pallas_bench.emulator import addresses
+from pallas_bench.emulator import addresses, paths
 from pallas_bench.emulator.hazards import Hazard
 from pallas_bench.emulator.isa.decoder import TYPES, Decoder, Rules, bits_type, elements, size_of
 from pallas_bench.emulator.program import Compute, Effect, Lanes, Registers
@@ -90,7 +90,7 @@ def _bra(op: Decoder) -> Effect:
     ISA: 9.7.12.3 "bra".
     """
     op.skip("uni")
-    target = op.label(op.operands[0])
+    (target,) = paths.targets(op.instruction)
     return Effect(lambda warp, lanes: warp.branch(target, lanes))
 
 
@@ -101,9 +101,7 @@ def _indexed_branch(op: Decoder) -> Effect:
     ISA: 9.7.12.4 "brx.idx".
     """
     op.skip("uni")
-    read, table = op.reader(op.operands[0], "u32"), op.operands[1]
-    scope = next(x for x in op.instruction.scope.outwards() if table in x.jump_tables)
-    targets = [op.label(name) for name in scope.jump_tables[table]]
+    read, targets = op.reader(op.operands[0], "u32"), paths.targets(op.instruction)
 
     def run(warp: Warp, lanes: Lanes) -> None:
         indices = read(warp.registers)
@@ -137,24 +135,3 @@ def _trap(op: Decoder) -> Effect:
         raise Hazard("launch", f"{warp.agent.name} executes `trap`, which aborts the launch")
 
     return Effect(run)
-
-
-@RULES.of("createpolicy.fractional")
-def _cache_policy(op: Decoder) -> Compute:
-    """Does nothing, since a policy only guides the cache.
-
-    ISA: 9.7.9.18 "createpolicy".
-    """
-    while op.take_matching(r"L2::\w+|b64"):
-        pass
-    return Compute(lambda registers: None)
-
-
-@RULES.of("nanosleep")
-def _nanosleep(op: Decoder) -> Compute:
-    """Does nothing, since a sleep may be as short as zero.
-
-    ISA: 9.7.19.2 "nanosleep".
-    """
-    op.need("u32")
-    return Compute(lambda registers: None)
