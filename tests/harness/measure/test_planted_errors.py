@@ -1,7 +1,7 @@
 """Errors planted in the small rows and columns of real kernels' outputs.
 
 The harness's check and the tests' `assert_close` must both pass each kernel as it is, and fail
-the planted errors. docs/measuring.md quotes the counts.
+the planted errors.
 """
 
 import functools
