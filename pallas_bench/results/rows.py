@@ -28,7 +28,14 @@ class Key(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class Outcome:
-    """Which row this is, and how it ended."""
+    """Which row this is, and how it ended.
+
+    Attributes:
+      message: Why the row has its status.
+      coverage: How much a sampled or `--mode=verify` check covered: its `runs`, `values_judged` of
+        `values`, and in the emulator `clusters_run` of `clusters`. For a whole model with no card,
+        `kernels` counts the kernels that were checked one by one.
+    """
 
     suite: str
     case: str
@@ -41,12 +48,19 @@ class Outcome:
     checked_on: Literal["card", "emulator", "interpreter"] | None = None
     coverage: dict[str, int] | None = None
     must_check: bool = False  # A user's own kernel. The run fails unless its values are judged.
-    peer: bool = False  # Someone else's kernel. It is shown beside ours, but no gate judges it.
+    peer: bool = False  # Someone else's kernel, which is shown beside ours.
 
 
 @dataclasses.dataclass(kw_only=True)
 class Work:
-    """What one call computes."""
+    """What one call computes.
+
+    Attributes:
+      shape: The case's sizes, as text.
+      title: The case's name in charts.
+      inputs_hash: A hash of the inputs' shapes and types.
+      precision: The tensor-core type whose peak bounds the rate.
+    """
 
     shape: str | None = None
     title: str | None = None
@@ -58,7 +72,14 @@ class Work:
 
 @dataclasses.dataclass(kw_only=True)
 class Choice:
-    """The kernel's config. Until a worker completes it, it holds only the fields that are fixed."""
+    """The kernel's config. Until a worker completes it, it holds only the fields that are fixed.
+
+    Attributes:
+      config_source: "given" by the user, or from the tuning "cache", the shipped "table" or the
+        kernel's "heuristic".
+      config_label: The config's short form in tables.
+      config_type: The name of the config's class.
+    """
 
     config: dict[str, Any] | None = None
     config_source: str | None = None
@@ -68,7 +89,17 @@ class Choice:
 
 @dataclasses.dataclass(kw_only=True)
 class Measurement:
-    """What was found by calling the implementation."""
+    """What was found by calling the implementation.
+
+    Attributes:
+      clock: The clock that timed the row. docs/measuring.md describes the clocks and the cache.
+      cache: Whether the inputs were timed in a "cold" or a "warm" cache.
+      launches: The kernel launches that the device's clock saw in one call.
+      wall_ms: The median wall time of a call, when calls are issued back to back.
+      compile_s: The seconds that compiling took.
+      bandwidth_share: `gbps` as a share of the datasheet's bandwidth.
+      profile: With `--profile`, the trace's `folder`, and on a card the costliest `kernels`.
+    """
 
     rel_error: float | None = None
     clock: Clock | None = None
@@ -89,7 +120,18 @@ class Measurement:
 
 @dataclasses.dataclass(kw_only=True)
 class Analysis:
-    """What the compiler, the emulator and the predictions say. None of it is a measured time."""
+    """What the compiler, the emulator and the predictions say. None of it is a measured time.
+
+    Attributes:
+      counters: The `instructions`, `global_bytes`, `excess_sectors`, `bank_conflicts` and
+        `barriers` of the full size. A stand-in has none.
+      counted_on: The shape that `counters` were taken on.
+      least_bytes: The least traffic that the case needs, to compare with `global_bytes`.
+      costliest: The five source lines with the highest counts. Each has its `site`, its `source`,
+        its `share` and those counts.
+      floor_ms: The roofline, which is the time at the card's sustained rates. A kernel may beat it.
+      trial: The row's part in `--mode=tune`. With no card, "predicted_best" replaces "winner".
+    """
 
     code: dict[str, Any] | None = None
     counters: dict[str, int] | None = None
@@ -103,7 +145,15 @@ class Analysis:
 
 @dataclasses.dataclass(kw_only=True)
 class Place:
-    """Where the row ran."""
+    """Where the row ran.
+
+    Attributes:
+      host: The machine's name.
+      device: The device's name, as people read it.
+      gpu_id: The card's UUID.
+      gpu_state: The card's `sm_mhz` and `memory_mhz` while it was timed, the reasons why it was
+        `throttled`, and the number of `other_processes` on it.
+    """
 
     host: str | None = None
     device: str | None = None
@@ -113,7 +163,17 @@ class Place:
 
 @dataclasses.dataclass(kw_only=True)
 class Remarks:
-    """What a reader should know besides the figures."""
+    """What a reader should know besides the figures.
+
+    Attributes:
+      note: The `note` of the `Impl`.
+      warnings: What the run found that a reader should know before quoting the row.
+      pending: The actions that an interrupted run left undone.
+      traceback: Where a failed row raised its error.
+      repeat: A command that runs a failed row again.
+      curves: A job's values at each step, such as its loss.
+      image: A PNG that the row made, in base64.
+    """
 
     note: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -127,24 +187,26 @@ class Remarks:
 
 @dataclasses.dataclass(kw_only=True)
 class Row(Remarks, Place, Analysis, Measurement, Choice, Work, Outcome):
-    """One line of a run's results. docs/results.md describes each field.
+    """One line of a run's results. docs/results.md describes the fields that scripts mostly read.
 
-    A field that does not apply is None. `message`, `warnings`, `title` and `device` are text for
-    people to read, so code that needs one of their facts reads it from a field of its own.
+    The other fields are explained below, or in the base classes above.
+
+    A field that does not apply is None, False or empty. `message`, `warnings`, `title` and `device`
+    are text for people to read, so code that needs one of their facts reads it from another field.
     """
 
     # New fields go at the end, so that the columns of results.csv keep their places.
     absence: Literal["stopped", "left_out"] | None = None  # The run ended, or lacked this suite.
     variant_of: str | None = None  # The `Impl`'s own name, if `impl` also spells out `overrides`.
-    overrides: dict[str, Any] | None = None
+    overrides: dict[str, Any] | None = None  # The config fields in a name like `pallas[stages=2]`.
     platform: str | None = None  # JAX's name for the kind of device that timed it, such as "cpu".
-    cpu_title: str | None = None  # As in `Case`.
+    cpu_title: str | None = None  # Replaces `title` beside a CPU's times.
     sampled: bool = False  # `counters` are scaled up from a sample of the launch's blocks.
     why_unchecked: str | None = None  # Why a kernel that compiled was not checked at this size.
     # Those of `warnings` which say that passing the check proves nothing.
     doubts: list[str] = dataclasses.field(default_factory=list)
-    checked_size: Literal["full", "sample", "stand_in"] | None = None  # If no card checked it.
-    counted_by: Literal["simulator", "emulator"] | None = None
+    checked_size: Literal["full", "sample", "stand_in"] | None = None  # What ran, with no card.
+    counted_by: Literal["simulator", "emulator"] | None = None  # Which of them took `counters`.
     # Those of "flops" and "precision" that the case did not give, and were read from its JAX code.
     inferred: list[str] = dataclasses.field(default_factory=list)
     program_hash: str | None = None  # Equal for rows that compile to the same machine code.
