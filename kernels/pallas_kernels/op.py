@@ -2,6 +2,21 @@
 
 An `Op` holds the op's kernels. It chooses the kernel and the config for a problem on a card.
 `public` turns the op's function, which knows one device, into the one that users call.
+
+A new op is a folder with these files:
+
+1. `problem.py` has two frozen dataclasses. The problem has a `key`, which names it in tuning
+   caches. The config's fields default to None, and its `__post_init__` calls `search.validate`.
+2. The kernel's file has a frozen plan with `problem`, `card`, the config's fields, and a `config`
+   property that calls `search.config_of`. Its `execute(plan, *operands)` calls `launch.launch`.
+   Put `execute` under `jax.jit`, with the plan static.
+3. `search.py` subclasses `search.Kernel` and makes the `Op`. One kernel of the family "sm80" is
+   enough. If there are others, that one comes last.
+4. `api.py` has the function, under `@public`. It checks the arguments, and returns a reference in
+   plain JAX if `hardware.on_xla()`. Otherwise it returns
+   `OP.run(OP.plan(problem, hardware.current_card(), config), *operands)`. Under a mesh it runs
+   again on each device's part, so each part must pass its checks. For gradients, pass the arrays
+   through `launch.varying_alike`, and then into a `jax.custom_vjp` with a static `Call`.
 """
 
 import collections

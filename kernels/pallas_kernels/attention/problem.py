@@ -210,20 +210,28 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    """A schedule for attention. A heuristic fills in every field that is left as None.
+    """The schedule of `attention`. The cost model fills in fields left as None.
+
+    The tiles and stages are those of the forward pass. The backward kernels choose their own.
 
     Attributes:
-      tile_q: The number of queries that one block takes at a time.
-      tile_kv: The number of keys in one step of the main loop.
-      stages: The number of key tiles, and of value tiles, that shared memory holds at once.
-      pingpong: The warpgroups take turns on the tensor cores, so that one's softmax hides
-        behind another's matmuls.
-      multicast: Two neighbouring blocks load each key and value tile once and share it.
-      splits: When decoding, the number of parts that the keys are cut into. XLA merges the results.
-      fused_backward: One kernel computes all three gradients, in five matmuls. Otherwise two
-        kernels take seven. The fields above apply only to the forward pass.
-      kernel: "sm90" is Hopper's `wgmma` kernel, and "sm80" the `mma.sync` one that any card runs.
-        Only the first has `pingpong`, `multicast` and `fused_backward`.
+      kernel: "sm90" uses `wgmma`, and is the default on Hopper for the head sizes that it takes.
+        "sm80" uses `mma.sync`, and runs on every card.
+      tile_q: The number of queries that a block takes at a time: 64 or 128, or for "sm90" also 192.
+      tile_kv: The number of keys in one step of the main loop: 64 or 128, for "sm90" also 192, and
+        for "sm80" also 32. Large heads and a large `tile_q` leave registers for fewer keys.
+      stages: The number of key tiles, and of value tiles, that shared memory holds at once. It may
+        be up to 8, and "sm90" needs at least 2.
+      splits: The number of parts that the keys are cut into, each for its own block, up to 64. XLA
+        merges the results. Only a call with at most 16 queries can be split.
+      pingpong: For "sm90". If True, the warpgroups take turns on the tensor cores, so that one
+        computes its softmax while another multiplies. It needs a `tile_q` of at least 128.
+      multicast: For "sm90". If True, two neighbouring blocks load each key and value tile once and
+        share it. It needs more than 16 queries, and no `kv_length`.
+      fused_backward: For "sm90". If True, one kernel computes all three gradients in five matmuls.
+        If False, two kernels take seven. True needs one head size of 64 or 128, and sequence
+        lengths that are multiples of 8. It allows `is_causal`, but no other mask, and no bias, soft
+        cap, sinks or `kv_length`.
     """
 
     tile_q: int | None = None

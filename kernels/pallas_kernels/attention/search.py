@@ -1,7 +1,8 @@
 """Attention's candidates and costs for each generation, and the `Op` that chooses among them.
 
 The costs are amounts of work, which `search.predict` turns into a time. The counts of cycles here
-are estimates. They assume that every sequence has its full length, and that no mask skips a tile.
+are estimates. They count the tiles that a causal mask or a window leaves. They assume that every
+sequence has its full length, and that dense masks and segment ids skip no tile.
 """
 
 import dataclasses

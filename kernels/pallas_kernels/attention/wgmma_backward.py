@@ -22,6 +22,10 @@ pipelines, which are rings of stages in shared memory with a "full" and an "empt
 The consumer warpgroups each own 64 of the rows that the block keeps. They `wait` for a stage,
 multiply, and `release` it. `wgmma_forward.py` explains the pipelines' counts and the accumulators,
 and `wgmma_backward_plan.py` chooses the tiles and the stages.
+
+The fused kernel waits for its turn to add to dQ, and needs more passes of XLA's around it. Unless
+its tiles are long, that costs about as much as the two matmuls that it saves, so the cost model
+chooses between the schedules.
 """
 
 from __future__ import annotations

@@ -125,23 +125,35 @@ SM80_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "warps_m", "wa
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvConfig:
-    """A convolution's schedule. The cost model fills in every field that is left as None.
+    """The schedule of `conv2d`. The cost model fills in fields left as None.
+
+    A field that names a kernel below belongs to that kernel alone, and the other raises
+    `ConfigError` for it. Under `grad`, the backward passes choose their own configs, and so does a
+    forward pass that has an activation.
 
     Attributes:
-      tiling: What a tile's rows are. "images": one pixel of consecutive images, which needs no
-        copy and a large batch. "pixels": consecutive pixels of a copy with a border of zeros.
-        "lines": as "images", but with neighbouring pixels side by side, which share their loads.
-      stages: Operand tiles that shared memory holds at once.
-      tile_m: Images or pixels that one block computes at a time.
-      tile_n: Output channels that one block computes at a time; with "lines", of all its pixels.
-      pingpong: The two compute warpgroups take alternate tiles, and not half of each.
-      split_k: Parts that the sum is cut into. A second launch adds them.
-      multicast: Two neighbouring blocks load their tile of the weights once and share it.
-      kernel: "sm90" is `wgmma`, and alone has `tiling`, `pingpong` and `multicast`. "sm80" is
-        `mma.sync`, which every card has, and alone has the fields below.
-      tile_k: Summed values in one stage.
-      warps_m: The warps that share a tile's rows.
-      warps_n: The warps that share its columns. A block has 4 or 8 warps.
+      kernel: "sm90" uses `wgmma`, and is the default on Hopper. "sm80" uses `mma.sync`, and runs on
+        every card.
+      tiling: For "sm90". It says what the rows of a tile are. With "images", they are the same
+        pixel of consecutive images, which suits large batches. With "pixels", they are consecutive
+        pixels, which suits small batches, but for a 3×3 kernel XLA must first pad the images.
+        "lines" is like "images", but a tile holds several neighbouring pixels that share their
+        loads. It needs 16-bit operands, a 3×3 kernel, no bias, and 32, 64, 96 or 128 output
+        channels.
+      tile_m: The images or pixels that a block computes at a time, up to 256.
+      tile_n: The output channels that a block computes at a time. With "lines", it is the number of
+        channels times the number of neighbouring pixels.
+      stages: The number of steps of the main loop whose operands shared memory holds at once.
+      split_k: The number of parts that the sum is cut into, each for its own block. A second launch
+        adds the parts.
+      pingpong: For "sm90". If True, the two warpgroups that multiply take alternate tiles. If
+        False, each takes half of every tile.
+      multicast: For "sm90". If True, two neighbouring blocks load their tile of the weights once
+        and share it.
+      tile_k: For "sm80". The number of terms of the sum that one step of the main loop takes.
+      warps_m: For "sm80". The number of warps that divide a tile's rows among them.
+      warps_n: For "sm80". The number of warps that divide a tile's columns among them. The product
+        of `warps_m` and `warps_n` must be 4 or 8.
     """
 
     tiling: Literal["images", "pixels", "lines"] | None = None

@@ -3,6 +3,15 @@
 It needs (m + 2)² products for each tile of m×m outputs, where a direct convolution needs 9m². XLA
 transforms the overlapping patches of the images and the kernel, in float32. Their products are one
 batched matmul in the operands' type, whose result XLA transforms back.
+
+The transforms amplify rounding. This table has the root-mean-square error over that of the answer,
+for the worst of the three passes. `errors` in tests/kernels/conv/test_conv_winograd.py measured it
+on a CPU, with normal values of shape 4×15×15×64 and 64 output channels.
+
+    Type       Direct    F(2×2)    F(4×4)
+    tf32       2.9e-4    4.9e-4    1.4e-3
+    float16    2.1e-4    6.7e-4    1.7e-3
+    bfloat16   1.7e-3    5.4e-3    1.4e-2
 """
 
 import functools
@@ -24,7 +33,7 @@ POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 
 
 def tile_for(dtype: jax.typing.DTypeLike) -> int:
-    """Returns the default tile. bfloat16 has too few bits for 4, as docs/conv.md measures."""
+    """Returns the default tile. bfloat16 has too few bits for 4, as the table above shows."""
     return 2 if jnp.dtype(dtype) == jnp.bfloat16 else 4
 
 

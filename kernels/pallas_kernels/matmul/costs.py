@@ -1,7 +1,7 @@
 """What the searches of the three generations' matmul kernels share.
 
 The costs are amounts of work, which `search.predict` turns into a time. The counts of cycles and
-instructions are estimates. docs/tuning.md and docs/generations.md explain each term.
+instructions are estimates. Each stands beside the search that uses it.
 """
 
 import math

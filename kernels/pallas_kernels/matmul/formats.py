@@ -9,7 +9,7 @@
 
 A format says how its values are stored, how each generation's kernel loads them, and how they are
 converted. The kernels issue the multiplications. `Format`, `PlainArray`, `Native`, `Converted` and
-`Packed` are abstract, so a format that lacks a part cannot be made. docs/quantized.md explains how
+`Packed` are abstract, so a format that lacks a part cannot be made. docs/architecture.md says how
 to add one.
 """
 
@@ -563,7 +563,11 @@ class Packed(Converted):
     and a thread's values arrive where the tensor cores want them, with no shuffle.
 
     This class has the layout and the scales. A subclass has one type of value: it defines the
-    abstract members here, and `converter` and `convert_register`.
+    abstract members here, and `converter` and `convert_register`. Both conversions must be exact.
+    The value of a given `index` starts at bit `index * 16 // per_word` of its word.
+
+    Weights in another layout need a subclass of `Converted`, or of `Native` if the tensor cores
+    take them as they are. List such a class in `_CLASSES`, and make `of` return it.
 
     Args:
       group_size: The values along k that share a scale. The scales are then (k / group_size, n),

@@ -144,33 +144,45 @@ FAMILIES = ("sm80", "sm90", "sm100")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MatmulConfig:
-    """A matmul schedule. The cost model fills in every field that is left as None.
+    """The schedule of a matmul or of `ragged_dot`. The cost model fills in fields left as None.
 
-    Each kernel has only some of the fields, and refuses the others. docs/generations.md lists them.
+    A field that names a kernel below belongs to that kernel alone, and the others raise
+    `ConfigError` for it. A tile that needs many registers is allowed but may spill, which
+    `--mode=inspect` shows. Under `grad`, the backward matmuls choose their own configs, and so does
+    a forward matmul that has an activation or a gate.
 
     Attributes:
-      stages: Operand tiles that shared memory holds at once.
-      tile_m: Output rows that one block computes at a time.
-      tile_n: Output columns that one block computes at a time.
-      tile_k: Contracted elements in one stage.
-      pingpong: The two compute warpgroups take alternate tiles, so that one's epilogue hides
-        behind the other's math. Otherwise each takes half of every tile.
-      swap: Compute the transposed matmul, which lets `tile_m` go down to 8. int8 weights
-        need it, since only `wgmma`'s left operand may come from registers.
-      split_k: Parts that k is cut into. Up to 16 are added in a fixed order.
-      cluster_k: The blocks of a cluster take the parts of a split k, and add them up. Otherwise a
-        second launch adds them.
-      multicast: The operand whose tile two neighbouring blocks load once and share. Under
-        `tcgen05`, "a" makes the two multiply as a pair (2-CTA).
-      panel: Tile rows that the grid covers before it moves along n, to stay within L2.
-      kernel: "sm80" is `mma.sync`, which every card has; "sm90" is `wgmma`; "sm100" is `tcgen05`.
-        By default the card's own.
-      warps_m: Under `mma.sync`, the warps that share a tile's rows.
-      warps_n: Those that share its columns.
-      warps_k: Those that share each stage along k. The product of the three is 4 or 8.
-      persistent: Under `mma.sync`, a block takes tile after tile, and loads the next tile's first
-        stages during its epilogue. Otherwise each tile has a block of its own.
-      tma: Under `mma.sync`, load by TMA and not by `cp.async`. By default, wherever it can.
+      kernel: "sm80" uses `mma.sync` and runs on every card. "sm90" uses `wgmma` and runs on Hopper.
+        "sm100" uses `tcgen05` and runs on a B200 or B300. The default is the card's own kernel, or
+        "sm80" if that cannot run the call.
+      tile_m: The rows of the result that a block computes at a time. 64, 128 and 256 are usual.
+      tile_n: The columns of the result that a block computes at a time. "sm80" takes a power of two
+        up to 256, and "sm100" takes 128 or 256.
+      tile_k: The values along k that one step of the main loop multiplies.
+      stages: The number of steps whose operands shared memory holds at once. More stages hide more
+        of the loads' latency.
+      split_k: The number of parts that k is cut into, each for its own block. This fills the card
+        when the result has few tiles. `ragged_dot` cannot split k.
+      panel: The number of tiles along m that the grid covers before it moves along n. It decides
+        how well the operands stay in L2.
+      multicast: For "sm90" and "sm100". With "a" or "b", two neighbouring blocks load that
+        operand's tile once and share it, and with "none" they do not. "sm100" has no "b", and its
+        "a" makes the two blocks multiply as a pair (2-CTA).
+      pingpong: For "sm90". If True, the two warpgroups that multiply take alternate tiles, so that
+        one stores its results while the other multiplies. If False, each takes half of every tile.
+      swap: For "sm90". If True, the kernel computes the transposed product, which lets `tile_m` go
+        down to 8. Quantised weights with 16-bit activations need True.
+      cluster_k: For "sm90". If True, a cluster of blocks adds up the parts of a split k, which
+        saves a second launch. It needs a `split_k` of at most 8, and no multicast.
+      warps_m: For "sm80". The number of warps that divide a tile's rows among them.
+      warps_n: For "sm80". The number of warps that divide a tile's columns among them.
+      warps_k: For "sm80". The number of warps that divide each step along k, which suits small
+        results. The product of `warps_m`, `warps_n` and `warps_k` must be 4 or 8.
+      persistent: For "sm80". If True, a block takes tile after tile, and starts to load the next
+        while it stores the last. This suits many tiles with a short k. It cannot be combined with
+        `tma`, and `ragged_dot` does not have it.
+      tma: For "sm80", on cards that have TMA. If True, the kernel loads by TMA and not by
+        `cp.async`. The default is True wherever that is possible.
     """
 
     stages: int | None = None

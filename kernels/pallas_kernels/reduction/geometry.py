@@ -33,15 +33,22 @@ _DRIVER_SMEM_BYTES = 1024  # The driver keeps this much of an SM's shared memory
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowConfig:
-    """A schedule for a memory-bound kernel. A heuristic fills in the fields left as None.
+    """The schedule of a sum, maximum, softmax, norm, cross entropy or elementwise function.
+
+    Fixed rules fill in fields left as None. The kernel of a gradient chooses its own config.
 
     Attributes:
-      threads: Threads that share a row: a power of two up to 32, or 128.
-      segment: Columns that a block holds in registers at once.
-      resident: Keep a longer row in shared memory, and so read it once, not twice.
-      blocks_per_sm: Blocks to launch for each SM, where sums run down the columns.
-      cluster: Blocks that hold a resident row between them, or that add up a norm gradient's
-        column sums on chip: 1, or on Hopper 2, 4 or 8.
+      threads: The number of threads that share a row. A power of two up to 32 must divide the row's
+        width, and lets a block take several rows at once. 128 takes any width from 128.
+      segment: The number of a row's columns that a block holds in registers at once.
+      resident: It says what happens to a row that is longer than a segment, in a softmax or a norm.
+        If True, the row stays in shared memory and is read once. If False, each segment gets its
+        own block and the row is read twice, which can still be faster for a few long rows.
+      blocks_per_sm: The number of blocks to launch for each SM, if the op reduces down the columns.
+        Each block loops over rows and keeps a partial result for each column.
+      cluster: The number of blocks that hold a resident row between them. In a norm's gradient, it
+        is the number that add up their column sums in shared memory. It is 1, or on a card with
+        clusters (Hopper, B200 and B300) also 2, 4 or 8.
     """
 
     threads: int | None = None

@@ -1,7 +1,11 @@
 """What each memory-bound op computes, as a `RowOp` that the one kernel can run.
 
 Nothing here knows about threads, loads or shared memory. Each function is plain JAX on float32
-values, and the kernel traces it wherever those values lie.
+values, and the kernel traces it wherever those values lie. It may use only the
+primitives in `primitives.NATIVE`.
+
+A `RowOp` is a key of `jit`'s cache, so make each one once, as a constant or in a cached function.
+Give it a name of its own, because the name is a key of the tuning cache.
 """
 
 import dataclasses

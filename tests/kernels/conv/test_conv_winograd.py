@@ -1,4 +1,4 @@
-"""Winograd's convolution against `lax.conv_general_dilated`, and the errors in docs/conv.md."""
+"""Winograd's convolution against `lax.conv_general_dilated`, and the errors in its docstring."""
 
 import functools
 
