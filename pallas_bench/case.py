@@ -36,37 +36,37 @@ class Given:
 
 @dataclasses.dataclass(frozen=True)
 class Impl:
-    """One way to compute a case. "xla" is the baseline.
+    """One way to compute a `Case`. It becomes a row of the results.
 
     Attributes:
-      fn: Takes the case's inputs, or what `prepare` made of them.
+      name: The row's name. The `Impl` named "xla" is the baseline.
+      fn: The function to check and time. It takes the case's inputs.
       kind: "xla" and "pallas" functions are jitted, and a "host" function is called as it is.
-        Where no card can run a "pallas" function, it is compiled for `--card` and emulated. The
-        default is "pallas" if the name starts with that word, and otherwise "xla".
-      prepare: Turns the inputs into a tuple of arguments. It is not timed.
-      finish: `finish(output, *inputs)` returns what gets checked. It is not timed.
-      carry: This many leading arguments are donated, and `fn` returns a tuple that starts
-        with their next values.
-      configs: The configs for `--mode=tune` to try, with the default first. They are instances of
-        one dataclass, which may be yours, ours or JAX's. `fn` is passed one as `config=`.
-      tunable: In place of `configs`, the search space and cost model that a kernel of
-        `pallas_kernels` offers. Its type is private.
-      config: Fields of the config to fix.
-      platform: The only platform to run on: "cpu", "gpu", or "cuda" for NVIDIA's GPUs alone.
-      interpret: Set it to False to skip the check on machines with no card. The run then passes
-        with the kernel unchecked, and `--mode=verify` still checks it at full size. Set it to a
-        string to say why JAX's interpreter cannot run the kernel. The emulator still runs it.
-      missing: What must be installed before it can run, if anything. Its rows are skipped.
-      note: Shown under every table that has this row.
-      tolerance: Replaces the case's tolerance, for an implementation that rounds more.
-      bytes: Replaces the case's `bytes`, for an implementation whose weights are smaller.
-      describe: `describe(output, *inputs)` returns a dict for the row's `extra`, and is not timed.
-        Two keys go to TensorBoard instead: "image", a uint8 array of (height, width, 3), and
-        "curves", a dict of lists with a value for each step.
-      parts: Functions of the same arguments as `fn`, such as its first stage. They are timed in
-        the same rounds, as `extra["<name>_ms"]`.
-      compiler_options: XLA's flags for this row alone, as `jax.jit` takes them. If XLA then fails
-        to compile it, the row is unsupported.
+        Without a GPU, a "pallas" function is emulated. The default is "pallas" if the name starts
+        with that word, and otherwise "xla".
+      prepare: `prepare(*inputs)` returns the tuple of arguments for `fn`. It is not timed.
+      finish: `finish(output, *inputs)` returns the value to check. It is not timed.
+      carry: The number of leading arguments that are donated state. `fn` must return a tuple that
+        starts with their next values.
+      configs: Instances of one dataclass for `--mode=tune` to try, with the default first. `fn`
+        receives one as `config=`.
+      tunable: The built-in kernels use this in place of `configs`. Its type is private.
+      config: Fixed values for some fields of the config.
+      platform: The only platform to time it on: "cpu", "gpu", or "cuda" for NVIDIA's GPUs alone.
+      interpret: Set it to False to skip the check on machines with no GPU, so that the run passes
+        with the kernel unchecked. `--mode=verify` still checks the full size. A string instead
+        says why JAX's interpreter cannot run the kernel, and leaves the emulator's check on.
+      missing: A message that says what must be installed first. If it is set, the row is skipped.
+      note: A footnote for the tables that show this row.
+      tolerance: Replaces the case's `tolerance` for this row.
+      bytes: Replaces the case's `bytes` for this row.
+      describe: `describe(output, *inputs)` returns a dict of up to 16 MiB for the row's `extra`.
+        Two keys go to TensorBoard instead. "image" is a uint8 array of shape (height, width, 3),
+        and "curves" is a dict of lists with a value for each step.
+      parts: Further functions to time, by name. They take the same arguments as `fn`, and each
+        time is stored as `extra["<name>_ms"]`.
+      compiler_options: XLA's flags for this row, as `jax.jit` takes them. The row must be of kind
+        "xla", and cannot be the baseline or have `parts`.
     """
 
     name: str
@@ -116,38 +116,43 @@ class Peer(Impl):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A computation to check and time. Every worker makes it again, so that should be quick.
+    """A computation at one size, with the implementations to check and time.
 
     Attributes:
-      inputs: For each argument an array, a `jax.ShapeDtypeStruct` that gets random values, or a
-        pytree of those.
-      reference: The right answer in JAX ops; it is given inputs in float64, or in float32 if
-        they are large. By default, the baseline's `fn`.
-      expected: In place of `reference`, for an answer that JAX cannot trace or that depends on
-        choices in the result. `expected(result, *inputs)` is called as it is.
-      flops: Useful operations in one call.
-      counts: What one call processes, such as {"tokens": 10}. Each count is reported as a rate.
-      once: Set it for a long job. It is called only once, and that call is checked and timed.
-      bytes: The least memory traffic in one call.
-      tolerance: The largest error allowed, relative to the reference's root mean square; or
-        a tuple with one for each part of the output. By default it follows from `precision` and
+      name: The name that results and `--benchmark_filter` use.
+      inputs: For each argument, an array, a `jax.ShapeDtypeStruct` or a pytree of those. A shape
+        of floats, int8 or int4 is filled with normally distributed values.
+      impls: The `Impl`s to compare.
+      reference: A JAX function that gives the right answer. It runs in float64, or in float32 if
+        the case is large. The default is the baseline's function.
+      expected: Replaces `reference` if JAX cannot trace the answer, or if the answer depends on
+        the result. `expected(result, *inputs)` is called without `jit`.
+      flops: The useful operations in one call. By default, the baseline's matmuls and convolutions
+        are counted.
+      counts: What one call processes. For example, `{"tokens": 10}` adds `tokens_per_s` to each
+        row's `extra`. The key "steps" adds `step_ms` instead.
+      once: Set it for a long job. The function is called once, and that call is checked and timed.
+      bytes: The least memory traffic that one call needs. It gives the rate in GB/s.
+      tolerance: The largest error allowed, relative to the reference's root mean square. A tuple
+        gives one tolerance for each part of the output. The default depends on `precision` and on
         the baseline's output types.
       scale: A lower bound on that root mean square, for outputs that may be tiny by chance.
-      make_inputs: Makes the inputs from a seed, where normally distributed values won't do.
-      precision: The tensor-core type whose peak bounds the rate, if any.
-      clock: "device" is kernel time where the device reports it. "wall" waits once after many
-        calls, and "wall_sync" after each.
-      stand_in: A smaller case, which the emulator checks under the full-size case's configs. It
-        must have the same Pallas `Impl`s. A case that is small itself needs no stand-in.
+      make_inputs: `make_inputs(seed)` returns the inputs, if normal values are unsuitable.
+      precision: The type that the tensor cores multiply in. It sets the peak rate, and can widen
+        the default tolerance.
+      clock: "device" measures kernel time, if the device reports it. "wall" waits once after many
+        calls, and "wall_sync" waits after each call.
+      stand_in: A smaller case for the emulator to check, under the full size's configs. It must
+        have the same Pallas `Impl`s. A case of up to 2²⁸ FLOPs and 4 MiB needs none.
       on_cpu: A smaller case that a CPU times in place of this one. It may be the stand-in.
-      data_parallel: The name of a case whose work this one does on every visible device at once.
-        `flops` and `counts` are one device's. It has rows only where there are several devices.
-      slowest_call: A device that would need more seconds than this for one call skips the case.
-      shape: The size, for people to read. By default, the inputs' shapes.
+      data_parallel: The name of another case, whose work this one does on every visible device at
+        once. Give `flops` and `counts` for one device. The case runs only with several devices.
+      slowest_call: Without a GPU, a row is skipped if one call is estimated to take more than
+        this many seconds.
+      shape: The size as tables show it. The default lists the inputs' shapes.
       title: A short name for charts.
-      cpu_title: The title beside a CPU's times. Set it if `title` names a kernel's config, which
-        has no effect on a CPU.
-      extra: Copied into each row.
+      cpu_title: Replaces `title` beside a CPU's times. Set it if `title` names a kernel's config.
+      extra: Values to copy into each row's `extra`.
     """
 
     name: str

@@ -69,9 +69,17 @@ def compile(fn: Callable[..., Any], /, *args: Any, card: str = "h100") -> Compil
     """Compiles `fn(*args)` for a card, and runs nothing. It needs Linux and the `inspect` extra.
 
     Args:
+      fn: Any function that `jax.jit` accepts.
       *args: Arrays, numbers or `jax.ShapeDtypeStruct`s, or pytrees of them. Only their shapes,
         types and shardings are read. Bind any other argument with `functools.partial`.
-      card: Such as "h100", "a100" or "b200".
+      card: The card's name, such as "h100", "a100" or "b200".
+
+    Returns:
+      An object with the program's optimised `hlo` and a list of its distinct Pallas `kernels`.
+      Each kernel has its `name`, its `ptx`, its `sass` (empty without nvdisasm) and the assembler's
+      log, `ptxas`. Its `registers` and `spill_bytes` are for one thread, and `serialized` says
+      whether ptxas had to wait after each `wgmma`. Its `launch` has `grid` and `cluster` in blocks,
+      `block` in threads, and `smem_bytes`. `launch` is None if the sizes are decided at run time.
 
     Raises:
       Unsupported: A kernel uses a feature that the card lacks.

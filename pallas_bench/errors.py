@@ -27,4 +27,7 @@ class Unavailable(UsageError):
 
 
 class Unsupported(Exception):
-    """Raised by an implementation that cannot take its inputs. Its row says so, and why."""
+    """A function cannot take its inputs, or a kernel needs a feature that is not available.
+
+    Raise it from an `Impl` to mark the row "unsupported", with your message as the reason.
+    """

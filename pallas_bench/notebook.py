@@ -52,10 +52,22 @@ class Results(list[Row]):
 
 
 def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: Any) -> Results:
-    """Runs cases, or a file of them, as `python -m pallas_bench.main` would.
+    """Runs cases in worker processes and saves the results, as `pallas-bench` does.
 
-    Keywords are that command's flags: `run(cases, mode="inspect")`, `run(suite="matmul")`,
-    `run(cases, config={"stages": [2, 4]})`. Bad input raises `ValueError`.
+    If this process has used the GPU, it holds most of the memory that the workers need. To avoid
+    that, set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before you import JAX.
+
+    Args:
+      cases: A `Case`, several of them, or the path of a file of cases.
+      **flags: The command's flags, such as `mode="inspect"`, `suite="matmul"` or
+        `config={"stages": [2, 4]}`.
+
+    Returns:
+      A list of rows, which prints as the command's tables. A row's attributes are its keys in
+      results.json. The list's `status` is the exit status, and its `folder` is the run folder.
+
+    Raises:
+      ValueError: A flag or a file of cases is invalid.
     """
     arguments = [text for name, value in flags.items() for text in _as_flags(name, value)]
     origins = []
@@ -85,21 +97,23 @@ def bench(
 ) -> Results:
     """Checks `fn(*arrays)` against `baseline(*arrays)` and times both, in this process.
 
-    Without a card, a Pallas kernel is compiled and emulated, and its time is only predicted.
-    Nothing is saved.
+    Without a GPU, a Pallas kernel is emulated and its time is predicted. Nothing is saved.
 
     Args:
-      baseline: The same computation in JAX ops. Without it or a `reference`, nothing is checked,
-        and the status of a Pallas kernel is 2.
-      configs: Instances of a dataclass, each of which `fn` is given as `config=` in a row of its
-        own. The rows are ranked by time, or without a card by predicted time.
-      **settings: These fields of `Case`: reference, flops, bytes, tolerance, scale, precision,
-        clock and title. These flags: mode, card, cache, seed, max_time, benchmark_repetitions and
-        min_speedup.
+      fn: The function to check and time.
+      *arrays: Its arguments, in any form that a `Case` accepts as `inputs`.
+      baseline: The same computation in plain JAX. Without it or a `reference`, no values are
+        checked, and a Pallas kernel gives the status 2.
+      configs: Instances of one dataclass. `fn` receives each as `config=`, in a row of its own,
+        and the best config is reported.
+      **settings: The `Case` fields `reference`, `flops`, `bytes`, `tolerance`, `scale`,
+        `precision`, `clock` and `title`, and the flags `mode`, `card`, `cache`, `seed`, `max_time`,
+        `benchmark_repetitions` and `min_speedup`. `bytes` defaults to the size of the inputs and
+        outputs. The mode cannot be "tune".
 
     Returns:
-      The rows, `fn`'s first. A wrong result or a hazard is a row's `status`; other errors raise,
-      unless they belong to one of `configs`.
+      A list of rows like that of `run`, with `fn`'s rows first. A wrong result or a hazard sets the
+      list's `status` to 2. Other errors are raised, unless they come from one of `configs`.
     """
     if unknown := [name for name in settings if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
         known = ", ".join(("baseline", "configs", *CASE_KEYS, *BENCH_FLAGS))

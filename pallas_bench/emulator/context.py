@@ -109,27 +109,29 @@ def emulate(
     warn: Collection[str] = (),
     max_instructions: float = MAX_INSTRUCTIONS,
 ) -> Iterator[Emulation]:
-    """Runs every Pallas kernel inside as the PTX that is compiled for `card`, on the CPU.
+    """Returns a context in which every Pallas kernel is compiled for `card` and run on the CPU.
 
-    It also sets `pallas_kernels.target`. It needs Linux and the `inspect` extra.
+    It also sets `pallas_kernels.target`, and a kernel's own `interpret=` is ignored. Use it from
+    one thread at a time. It needs Linux and the `inspect` extra.
 
     Args:
-      card: Such as "h100", "a100" or "b200".
-      seed: Chooses the order of blocks and warps, and when copies land. Six consecutive seeds
+      card: The card's name, such as "h100", "a100" or "b200".
+      seed: Chooses the order in which blocks and warps run and copies land. Six consecutive seeds
         cover every kind of schedule.
-      warn: Checks that only warn, from "race" (unordered accesses), "fence" (a missing proxy
-        fence), "unwritten" (an output that is not written whole) and "uninitialised" (a result
-        that depends on memory which nothing has written). To waive one line only, give
-        "race at kernels.py:27", or "kernels.py:27" for every check.
+      warn: The checks that should only warn, out of "race", "fence", "unwritten" and
+        "uninitialised". To waive one line, give "race at kernels.py:27" or "kernels.py:27".
       max_instructions: The most warp instructions that one launch may run.
 
     Yields:
-      An object whose `launches`, `counters` and `hazards` describe the kernels that have run.
+      An object with the number of `launches`, the list of `hazards` and a dict of `counters`. The
+      counters are `instructions` (PTX instructions, once for each warp), `global_bytes` (requested
+      from global memory, ignoring caches), `excess_sectors` (32-byte sectors wasted by uncoalesced
+      accesses), `bank_conflicts` (extra passes over shared memory) and `barriers` (waits by warps).
 
     Raises:
-      Hazard: A kernel has a race, a deadlock, a stray access, a missing fence or a bad launch,
-        or it uses uninitialised memory. If the code inside catches it, leaving raises it again.
-      Unsupported: A kernel uses an instruction that the emulator does not know.
+      Hazard: A kernel has a hazard. If the code inside catches it, leaving the context raises it
+        again.
+      Unsupported: A kernel uses a feature that the card or the emulator lacks.
       RuntimeError: A launch ran more than `max_instructions`.
     """
     emulation = configured(card, seed, warn=warn, max_instructions=max_instructions)

@@ -27,15 +27,16 @@ _CURES = {
 
 
 class Hazard(RuntimeError):
-    """A fault in a compiled kernel that could give wrong values, a hang or a crash on a card.
+    """A fault in a compiled kernel that could give wrong values, a hang or a crash on a GPU.
 
     Attributes:
       kind: "race", "deadlock", "out of bounds", "fence", "uninitialised" or "launch".
       kernel: The kernel's name.
-      site: The user's Python file and line that the faulty instruction came from, as "file:line".
+      site: The line of your code that the faulty instruction came from, as "file:line".
       other_sites: The other lines that take part, such as the earlier access of a race.
       cure: The change that usually removes the hazard, if there is one.
-      known: If the fault is in JAX's or Triton's code and works on cards, whose it is and what.
+      known: Describes the fault if it is a known pattern in JAX's or Triton's own code, which only
+        warns. Otherwise it is empty.
     """
 
     def __init__(
