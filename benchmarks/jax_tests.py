@@ -4,7 +4,15 @@ python benchmarks/jax_tests.py path/to/mosaic_gpu_test.py --out=runs/jax_tests
 python benchmarks/jax_tests.py path/to/mosaic_gpu_test.py --out=runs/jax_tests --rerun
 
 A run goes on from the records in `--out`, and starts pytest again if a test kills it. This file is
-also the pytest plugin that picks and records the cases. docs/emulator_coverage.md gives the method.
+also the pytest plugin that picks and records the cases. docs/emulator.md has the results.
+
+A method's cases are ordered by a hash of their ids and the card, and the first that does not skip
+is run under seed 0. Tests that skip or launch no kernel are not counted. A hazard is confirmed only
+if it matches an entry in jax_tests_confirmed.py. Its test then runs again with hazards as warnings,
+and must pass unless that file excuses it.
+
+Use JAX 0.11.2, because 0.12.1 lacks a function that many of the tests call. A run takes about 13
+minutes on one core.
 """
 
 import argparse

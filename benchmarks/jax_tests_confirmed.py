@@ -1,7 +1,8 @@
 """What reading JAX's tests has established, for `jax_tests.py` to count by.
 
 A hazard counts as confirmed only if its method is listed under a cause, and its report matches that
-cause's pattern. Add a method only after checking its kernel against the ISA's text.
+cause's pattern. A model wrote the list, from the tests' kernels, their PTX and the ISA's text.
+Add a method only after checking its kernel against that text.
 """
 
 from typing import NamedTuple

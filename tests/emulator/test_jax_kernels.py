@@ -1,7 +1,7 @@
 """The Hopper kernels that JAX ships, which are known to give right values on cards.
 
 Three of them break a rule of the PTX ISA. For each, a test adds the missing instruction and shows
-that the report goes, so that it is about just that. docs/emulator_coverage.md has the details.
+that the report goes, so that it is about just that.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The forms of `mma` that docs/emulator_coverage.md lists are refused by name."""
+"""The forms of `mma` that docs/emulator.md lists are refused by name."""
 
 import pytest
 

@@ -1,6 +1,7 @@
 """The pytest plugin, on small suites that are written as a user's would be."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -371,3 +372,8 @@ def test_the_example_passes_beside_this_repositorys_own_options():
     options = "-p", PLUGIN, "--pallas-emulate=h100", "-n0", "--emulate=1", "-k", "swiglu"
     done = pytest_process(ROOT, *options, "examples/swiglu", "tests/test_layout.py")
     assert "2 passed" in done.stdout and done.returncode == 0, done.stdout
+
+
+def test_the_manuals_example_passes(run):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytest.md").read_text(), re.S)
+    assert run(example).named("passed") == {"test_softmax_is_one_launch"}

@@ -7,7 +7,27 @@ returns the closure that runs the instruction. Each file collects its rules in `
 Throughout the emulator, "ISA" means NVIDIA's "Parallel Thread Execution ISA", version 9.1. Each
 rule gives the number and the title of its section there. The title of an instruction's section is
 cut down to the instruction's name. Numbers change between versions, so in another version search
-for the title. Where the ISA is silent, docs/emulator.md lists what the rules assume.
+for the title.
+
+A launch's limits come from the CUDA programming guide, and a TMA descriptor's from the CUDA driver
+API. Where the ISA's text is silent, the rules make the assumptions below, each followed by its
+evidence. docs/emulator.md lists those that have no evidence.
+
+- The layouts of MMA fragments, of tensor memory and of block scales, TMA's swizzles, and im2col's
+  order of windows: JAX's, tokamax's and Triton's kernels give right values with them.
+- The `16x64b` shape, an A of 64 rows in tensor memory, a transposed tf32 operand and sparsity
+  metadata: they follow CUTLASS's layouts.
+- A 4-bit or 6-bit value in a byte of tensor memory ends at bit 5: the ISA says so of `mma.sync`.
+- One warp's `wgmma.wait_group` covers its warpgroup: JAX's clustered matmul and CUTLASS's
+  sm90_pipeline.hpp rely on that.
+- TMA clips each axis separately, a clipped load counts its whole box, and a copy of 0 bytes does
+  nothing: JAX's GPU tests of out-of-bounds reads expect that.
+- A TMA box must start on a 16-byte boundary: see Triton's issues 7385 and 9112.
+- A tensor core drops a tf32 operand's low 13 bits: Triton's issue 10629 and JAX's issue 23182
+  measure such errors.
+- A TMA load of tf32 rounds to nearest even: a test in Triton's pull request 11751 expects that.
+- `elect.sync` picks the lowest lane, `try_wait` blocks until it succeeds, and blocks go to the SMs
+  in turn: the ISA allows all three.
 """
 
 import re
