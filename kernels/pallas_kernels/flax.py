@@ -28,12 +28,10 @@ def dot_general(
     *,
     out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> jax.Array:
-    """`lax.dot_general` on `matmul`'s kernel, for a Flax layer's `dot_general=`.
+    """Computes `lax.dot_general` with `matmul`'s kernel, for a Flax layer's `dot_general=`.
 
-    Types are as for `matmul`. float32 is multiplied as tf32, so the precision "highest" is refused
-    for it, whether it is given here or by `jax.default_matmul_precision`.
-
-    `rhs` may be (..., k, n) quantised weights, if k alone is contracted and n is no batch axis. A
+    The arguments and the result are as in `lax.dot_general`, and the types are as in `matmul`.
+    `rhs` may be (..., k, n) quantised weights, if only k is contracted and n is not a batch axis. A
     layer that holds such weights also needs `promote_dtype`.
     """
     lhs, rhs = jnp.asarray(lhs), rhs if isinstance(rhs, QuantizedWeights) else jnp.asarray(rhs)
@@ -46,13 +44,16 @@ def dot_general(
 def promote_dtype(*args: Any, dtype: DTypeLike | None = None, inexact: bool = True) -> list[Any]:
     """Casts a Flax layer's arrays as Flax does, but leaves quantised weights as they are.
 
-    Pass it as the layer's `promote_dtype=`. Flax's own function would make the weights an array.
+    Pass it as the layer's `promote_dtype=`.
 
     Args:
       args: Arrays, quantised weights or None. NNX passes them as one tuple, and Linen one by one.
-      dtype: The layer's type. By default, the one that the arrays promote to. With quantised
-        weights it is the first array's, so that a float32 bias does not widen the activations.
+      dtype: The layer's type. The default is the type that the arrays promote to. With quantised
+        weights it is the first array's type, so that a float32 bias does not widen the activations.
       inexact: Whether the type must be a float.
+
+    Returns:
+      The arguments as a list, with each array cast.
     """
     given = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
     kept = [x is None or isinstance(x, QuantizedWeights) for x in given]
@@ -156,15 +157,22 @@ def flax_attention(
     attn_weights_value_einsum: Any = None,
     **options: Any,
 ) -> jax.Array:
-    """`attention` for a Flax layer's `attention_fn=`. The layer's `dtype` must be a 16-bit float.
+    """Computes `attention`, for a Flax layer's `attention_fn=`.
 
-    It refuses what needs the attention weights in memory: dropout, `sow_weights` and einsums of
-    your own. A query that sees no key gives zeros, where Flax averages every value.
+    The arguments that are not listed here are as in Flax's `dot_product_attention`.
 
     Args:
       query: (..., T, N, H), with any number of batch axes.
-      mask: Of any type, and nonzero where a query sees a key.
-      options: Others of `attention`'s, such as `local_window_size`. Bind them with `partial`.
+      mask: An array of any type, which is nonzero where a query sees a key.
+      dtype: The layer's type, which must be bfloat16 or float16.
+      options: Other arguments of `attention`. Bind them with `functools.partial`.
+
+    Returns:
+      An array of shape (..., T, N, H).
+
+    Raises:
+      NotImplementedError: The layer asks for dropout, `sow_weights` or its own einsums. These need
+        the attention weights, which the kernels never store.
     """
     refused = {
         "dropout": dropout_rate > 0 and not deterministic,

@@ -264,12 +264,14 @@ _chosen = jax.make_user_context(None)
 
 @contextlib.contextmanager
 def target(name: str | Card) -> Iterator[None]:
-    """Traces kernels for the named card ("h100", "a100", ...) or for "interpreter".
+    """Chooses what the kernels are traced for, inside a `with` block.
 
-    Under "xla" there are no kernels: every op runs its reference, on any device.
+    Outside the block, the target is the default device's card, or JAX's interpreter on a CPU. The
+    target is part of `jit`'s cache key.
 
-    Outside this context, kernels are traced for the default device if it is an NVIDIA card, and
-    for the interpreter if it is a CPU. The target is part of `jit`'s cache key.
+    Args:
+      name: A card such as "h100" or "a100", or "interpreter". With "xla", no kernel is used and
+        every op runs in XLA's own operations, on any device.
     """
     known = CARDS | {INTERPRETER.name: INTERPRETER, XLA.name: XLA}
     if not (card := name if isinstance(name, Card) else known.get(name.lower())):

@@ -1,7 +1,7 @@
 """The ops as plain JAX programs, to check a kernel against and to time it against.
 
-Each is written as XLA runs it fastest. None checks its arguments, so any float type works. For a
-kernel's own checks and its meaning in every edge case, call the op under `target("xla")` instead.
+These functions check no arguments, and take any float type. To get an op's own checks and its
+behaviour in every edge case, call the op under `target("xla")` instead.
 """
 
 from pallas_kernels.attention.reference import append_kv_cache, attention, rope, split_heads

@@ -27,7 +27,7 @@ class Config(Protocol):
 
 
 class ConfigError(ValueError):
-    """A config that cannot work for this problem. The message gives the numbers."""
+    """An op raises this if no config with the given fields can run its problem on the card."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,11 +150,14 @@ class Entry:
 
 @contextlib.contextmanager
 def tuning_cache(path: str | os.PathLike[str] | None) -> Iterator[None]:
-    """Takes tuned configs from this file, or from no file if it is None or "off".
+    """Chooses the file that tuned configs are read from, inside a `with` block.
 
-    Outside this context the file is `$PALLAS_KERNELS_TUNING_CACHE`, or else
+    Outside the block, the file is `$PALLAS_KERNELS_TUNING_CACHE`, or else
     `~/.cache/pallas_kernels/tuning.json`. It is read when a kernel is traced. A call outside `jit`
     sees any later change to it.
+
+    Args:
+      path: The file, or None or "off" to use no cache.
     """
     with _chosen(OFF if path is None else os.fspath(path)):
         yield

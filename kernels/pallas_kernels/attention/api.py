@@ -97,38 +97,40 @@ def attention(
     return_residual: bool = False,
     config: AttentionConfig | None = None,
 ) -> Any:
-    """`softmax(scale * q @ k.T + bias) @ v` for each head, as `jax.nn.dot_product_attention`.
+    """Computes `softmax(scale * q @ k.T + bias) @ v` for each head, by flash attention.
 
-    It works under `jit`, `vmap` and `grad`. A query sees the keys that every given mask allows, and
-    one that sees none gives zeros. The scores are scaled, then capped, then biased and then masked.
+    The scores are scaled, then capped, then biased and then masked. A query sees the keys that
+    every given mask allows, and a query that sees no key gives zeros.
 
     Args:
-      q: (B, T, N, H) in bfloat16 or float16, with H up to 256. B may be left out of all three.
-      k: (B, S, K, H), where N is a multiple of K.
-      v: As `k`, but it may have a head size of its own, which the result then has too.
-      is_causal: Query i sees keys 0 to i.
-      bias: Added to the scaled and capped scores. It broadcasts to (B, N, T, S).
+      q: (B, T, N, H) in bfloat16 or float16: B sequences of T queries, with N heads of size H. H
+        may be up to 256, and T up to 2**20. B may be left out of `q`, `k` and `v` together.
+      k: (B, S, K, H): up to 2**20 keys in each sequence, with K heads. K must divide N.
+      v: As `k`, but it may have another head size, up to 256.
+      is_causal: Whether query i sees only keys 0 to i.
+      bias: Floats that broadcast to (B, N, T, S). The bias has a gradient.
       mask: Booleans that broadcast to (B, N, T, S), True where a query sees a key.
-      scale: A positive number; 1 / sqrt(H) by default.
-      logits_soft_cap: A positive number c. A scaled score x becomes `c * tanh(x / c)`. The bias is
-        added after that, as in Gemma, so an additive mask still hides its keys.
+      scale: A positive number, which cannot be traced. The default is 1 / sqrt(H).
+      logits_soft_cap: A positive number c, which cannot be traced. A scaled score x becomes
+        `c * tanh(x / c)`.
       sinks: (N,) floats, with a gradient. Each is one more logit in every softmax of its head, for
         a key whose value is 0. It is not scaled, capped or masked.
-      local_window_size: (left, right), or one integer for both. Query i sees keys i - left to
-        i + right. They may be traced, and a side as long as the sequence sets no limit.
+      local_window_size: (left, right), or one integer for both. Query i sees keys i - left to i +
+        right. The integers may be traced. For no limit, pass the sequence's length and not -1.
       query_seq_lengths: (B,) integers. Later queries are padding, and give zeros.
       key_value_seq_lengths: (B,) integers. Later keys are padding.
-      segment_ids: (B, T) integers, or a tuple of those and the keys' (B, S). A query sees the keys
-        that have its id.
-      kv_length: For decoding over a cache: an integer or (B,) integers. Only this many keys count,
-        and the rest may hold anything. `is_causal` and the window then take the queries to be the
-        last T of those positions, so a padded batch needs `key_value_seq_lengths` instead.
-      return_residual: Also return the logits' log-sum-exp, as (B, T, N). It has no gradient.
-        It includes any sink, so it equals the sink for a query that sees no key.
-      config: Fields to fix. By default a tuned config if there is one, else the heuristic's.
+      segment_ids: (B, T) integers, or a tuple of those and the keys' (B, S) integers. A query sees
+        the keys that have its id.
+      kv_length: The number of keys in a decoding cache, as an integer or (B,) integers. Later
+        positions may hold anything, even NaN. `is_causal` and the window then take the queries to
+        be the last T of those keys, so a padded batch needs `key_value_seq_lengths` instead.
+      return_residual: Whether to return the logits' log-sum-exp too. It includes any sink, and has
+        no gradient.
+      config: The config fields to fix. The library chooses the others.
 
-    Raises:
-      ConfigError: No config with the given fields can work for these operands.
+    Returns:
+      An array of shape (B, T, N, head size of `v`). With `return_residual`, a pair of that array
+      and the (B, T, N) log-sum-exp. Both have the type of `q`.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
     check_operands(q, k, v)
@@ -225,17 +227,12 @@ def packed_attention(
 ) -> jax.Array:
     """Computes `attention` on q, k and v that lie side by side, as one projection gives them.
 
-    The kernels read the three in place, and write their gradients into one array of that shape.
-    It works under `jit`, `vmap` and `grad`.
+    The kernels read the three in place, and write their gradients into one array. XLA copies them
+    if T is at most 16 or H is not a multiple of 8. The options are as in `attention`.
 
     Args:
       qkv: (B, T, N + 2K, H): the N heads of q, then the K heads of k, then those of v.
-      heads: N.
-      is_causal: Query i sees keys 0 to i.
-      scale: A positive number; 1 / sqrt(H) by default.
-      logits_soft_cap: As in `attention`.
-      sinks: As in `attention`.
-      local_window_size: As in `attention`.
+      heads: N, the number of query heads.
 
     Returns:
       An array of shape (B, T, N, H).

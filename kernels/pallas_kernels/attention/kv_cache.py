@@ -60,20 +60,19 @@ def append_kv_cache(
     """Applies RoPE to new tokens' q and k, and writes their k and v into a cache, in one launch.
 
     The caches are written in place if they are donated to the enclosing `jit`, or carried by a
-    loop. It works under `jit`, `vmap` and `grad`. XLA computes the gradient, and any call whose H
-    is not a multiple of 16.
+    loop. XLA computes the gradient, and any call whose H is not a multiple of 16.
 
     Args:
       qkv: (B, T, N + 2K, H) floats: the N heads of q, then the K heads of k, then those of v.
       k_cache: (B, S, K, H), in the type of `qkv`.
       v_cache: As `k_cache`.
       start: The first new position, as an integer or (B,) integers. It is clamped to between 0 and
-        S - T, so a full cache has its last positions overwritten.
+        S - T.
       rotation: RoPE's cosines and sines at the new positions, each (T, H / 2) or (B, T, H / 2).
-        Each feature of a head's first half is paired with the one half a head later.
+        Feature i of a head is paired with feature i + H / 2. With None, nothing is rotated.
 
     Returns:
-      q as (B, T, N, H), and the two caches.
+      q as (B, T, N, H), and the two updated caches.
     """
     qkv, k_cache, v_cache = map(jnp.asarray, (qkv, k_cache, v_cache))
     _check_arrays(qkv, k_cache, v_cache)

@@ -25,10 +25,10 @@ def attention(
     local_window_size: Any = None,
     **options: Any,
 ) -> Any:
-    """Calls `jax.nn.dot_product_attention` with `options`. A `kv_length` joins any mask.
+    """Calls `jax.nn.dot_product_attention` with `options`, or uses einsums for what that lacks.
 
-    That function has no soft cap, sinks or value head size, and no window over a cache. A call with
-    one of those is written out instead, with the meanings of `pallas_kernels.attention`.
+    Einsums compute a call with a soft cap, sinks, another head size for `v`, or a window over a
+    cache. The arguments are as in `pallas_kernels.attention`, without `segment_ids`.
     """
     window = local_window_size
     if window is not None:
@@ -102,7 +102,7 @@ def _written_out(
 
 
 def split_heads(qkv: jax.Array, heads: int) -> list[jax.Array]:
-    """Cuts (B, T, N + 2K, H) into q, k and v, where `heads` is N."""
+    """Splits a (B, T, N + 2K, H) array into q, k and v, where `heads` is N."""
     return jnp.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
 
 

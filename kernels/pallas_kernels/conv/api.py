@@ -35,24 +35,22 @@ def conv2d(
     activation: str | epilogue.Activation | None = None,
     residual: ArrayLike | None = None,
 ) -> jax.Array:
-    """A convolution with stride 1 and SAME padding on tensor cores, summed in float32.
+    """Computes `activation(convolution + bias) + residual`, with stride 1 and SAME padding.
 
-    As in `lax.conv_general_dilated`, the kernel is not flipped. It works under `jit`, `vmap`
-    and `grad`.
+    As in `lax.conv_general_dilated`, the kernel is not flipped.
 
     Args:
-      x: (batch, height, width, in_channels) in bfloat16, float16 or float32. float32 is
-        rounded to tf32.
-      kernel: (1, 1, in_channels, out_channels) or (3, 3, in_channels, out_channels), in x's type.
-      config: Fields to fix for this pass; the gradients choose their own. By default a tuned
-        config if there is one, else the cost model's.
-      bias: (out_channels,). The result is `activation(convolution + bias) + residual`.
-      activation: As for `matmul`.
+      x: (batch, height, width, in_channels) in bfloat16, float16 or float32. float32 is rounded to
+        tf32.
+      kernel: (1, 1, in_channels, out_channels) or (3, 3, in_channels, out_channels), in the type of
+        `x`.
+      config: The config fields to fix for the forward pass.
+      bias: (out_channels,) floats.
+      activation: As in `matmul`.
       residual: Floats in the result's shape.
 
-    Raises:
-      ConfigError: No config with the given fields can work for these operands.
-      ValueError: The operands are float32, and `jax.default_matmul_precision` asks more than tf32.
+    Returns:
+      An array of shape (batch, height, width, out_channels), in the type of `x`.
     """
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
     problem = problem_of(x, kernel)

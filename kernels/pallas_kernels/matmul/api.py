@@ -41,28 +41,27 @@ def matmul(
     residual: ArrayLike | None = None,
     scales: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> jax.Array:
-    """`activation(a @ b + bias) + residual` on tensor cores, summed in float32.
+    """Computes `activation(a @ b + bias) + residual` on tensor cores.
 
-    Shapes broadcast as in `jnp.matmul`. It works under `jit`, `vmap` and `grad`.
+    Shapes broadcast as in `jnp.matmul`. Everything after the sum is computed in float32.
 
     Args:
       a: (..., m, k) in bfloat16, float16, float32, FP8 or int8. float32 is rounded to tf32.
-      b: (..., k, n) in a's type. With 16-bit `a`, also int8 or `QuantizedWeights`.
-        The two FP8 types may be mixed.
-      transpose_b: `b` is (..., n, k). With 8-bit `a`, that saves a copy.
-      out_dtype: One of the three float types; by default a's, or for 8-bit `a` bfloat16.
-      config: Fields to fix. By default a tuned config if there is one, else the cost model's.
-      bias: (n,), added in float32.
-      activation: "gelu" (the tanh form, as `jax.nn.gelu`), "silu" or "relu".
-      residual: Floats in the result's shape, added last, in float32.
-      scales: With 8-bit `a`, those of `a` and of `b`. Each is () or (1,) for the tensor, or
-        (..., m) or (..., n), or its operand's shape with k divided by 128, for 1x128 blocks, or
-        both axes, for 128x128.
-        With `transpose_b`, (1, n) is refused, since it could be for columns or for blocks.
+      b: (..., k, n) in the type of `a`. The two FP8 types may be mixed. If `a` has 16 bits, `b` may
+        also be int8 or `QuantizedWeights`.
+      transpose_b: Whether `b` is (..., n, k). `QuantizedWeights` cannot be transposed.
+      out_dtype: bfloat16, float16 or float32. The default is the type of `a`, or bfloat16 if `a`
+        has 8 bits.
+      config: The config fields to fix. The library chooses the others.
+      bias: (n,) floats.
+      activation: "gelu" (the tanh form), "silu", "relu" or None.
+      residual: Floats in the result's shape.
+      scales: For two 8-bit operands, the scales of `a` and those of `b`. Each is a scalar, or has
+        one value for each row of `a` or column of the result. For 1x128 blocks it has its operand's
+        shape with k divided by 128, and for 128x128 blocks both axes are divided.
 
-    Raises:
-      ConfigError: No config with the given fields can work for these operands.
-      ValueError: The operands are float32, and `jax.default_matmul_precision` asks more than tf32.
+    Returns:
+      An array of shape (..., m, n).
     """
     prepared = prepare(
         a,

@@ -42,21 +42,22 @@ def from_gptq(
     checkpoint_format: str = "gptq",
     group_size: int | None = None,
 ) -> QuantizedWeights:
-    """Returns the (..., k, n) weights of a GPTQ layer, from its tensors as they are stored.
+    """Reads the tensors of a GPTQ layer, as the checkpoint stores them.
 
-    It takes 4 bits, and 8 bits if they are symmetric. The shapes say which. Leading axes are for
-    stacked layers or experts. A mistake that only a traced array's values show gives NaN products.
+    It takes 4-bit weights, and 8-bit weights if they are symmetric. Leading axes are for stacked
+    layers or experts. If the tensors are traced, invalid values give NaN products and no error.
 
     Args:
       qweight: (..., k * bits / 32, n) in int32.
       scales: (..., groups, n) floats.
       qzeros: (..., groups, n * bits / 32) in int32.
-      g_idx: (..., k) or (k,), the group of each row. An act-order checkpoint needs it. The rows
-        are then sorted by group, and each op puts its activations in the same order.
-      checkpoint_format: As in the checkpoint's config. "gptq" stores each zero point less 1, and
-        "gptq_v2" stores it as it is.
-      group_size: As in the config, where -1 is a whole column. It is needed only if the last group
-        may be partial, and `g_idx` is missing or traced.
+      g_idx: (..., k) or (k,), the group of each row. An act-order checkpoint needs it.
+      checkpoint_format: "gptq" or "gptq_v2", as in the checkpoint's config.
+      group_size: As in the checkpoint's config, where -1 is a whole column. It is needed only if
+        the last group may be partial, and `g_idx` is missing or traced.
+
+    Returns:
+      The (..., k, n) weights.
     """
     if checkpoint_format not in ("gptq", "gptq_v2"):
         raise ValueError(
@@ -85,15 +86,18 @@ def from_gptq(
 
 
 def from_awq(qweight: ArrayLike, scales: ArrayLike, qzeros: ArrayLike) -> QuantizedWeights:
-    """Returns the (..., k, n) weights of an AWQ layer, from its tensors as they are stored.
+    """Reads the tensors of an AWQ layer, as the checkpoint stores them.
 
-    It takes 4 bits in the layout that the checkpoint's config calls version "gemm". Leading axes
-    are for stacked layers or experts.
+    It takes 4-bit weights in the layout that the checkpoint's config calls version "gemm". Leading
+    axes are for stacked layers or experts.
 
     Args:
       qweight: (..., k, n / 8) in int32.
       scales: (..., groups, n) floats.
       qzeros: (..., groups, n / 8) in int32.
+
+    Returns:
+      The (..., k, n) weights.
     """
     qweight, scales, qzeros = _checked_tensors("from_awq", qweight, scales, qzeros)
     k, groups = qweight.shape[-2], scales.shape[-2]

@@ -1078,10 +1078,10 @@ def of(weights: ArrayLike | QuantizedWeights) -> Format:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedWeights:
-    """A (..., k, n) matrix as `(values - zeros) * scales`.
+    """A (..., k, n) matrix that is stored as `(values - zeros) * scales`.
 
-    Make one with `quantize`, `from_gptq` or `from_awq`. It is a pytree. The layout of its leaves is
-    private.
+    Make one with `quantize`, `from_gptq` or `from_awq`. It is a pytree. The layout of its leaves
+    may change in any release, so save the arrays that you made it from.
     """
 
     # `Packed` describes both arrays. They are padded with zeros to whole panels.
@@ -1108,15 +1108,17 @@ class QuantizedWeights:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the matrix, (..., k, n)."""
         return (*self._words.shape[:-3], self._k, self._n)
 
     @property
     def ndim(self) -> int:
+        """The number of axes in `shape`."""
         return len(self.shape)
 
     @property
     def row_order(self) -> jax.Array | None:
-        """With act-order, the (..., k) rows of the matrix that the rows of `values` stand for."""
+        """With act-order, row i of `values` is row `row_order[i]` of the matrix. Otherwise None."""
         return self._row_order
 
     @property

@@ -74,18 +74,21 @@ def gated_matmul(
     out_dtype: DTypeLike | None = None,
     config: MatmulConfig | None = None,
 ) -> jax.Array:
-    """Computes `activation(x @ w[:, :n]) * (x @ w[:, n:])`, with the gate in the matmul's epilogue.
+    """Computes `activation(x @ w[:, :n]) * (x @ w[:, n:])`, with the gate fused into the matmul.
 
-    It works under `jit`, `vmap` and `grad`. Types and the other arguments are as for `matmul`.
+    The types, `out_dtype` and `config` are as in `matmul`.
 
     Args:
       x: (..., k) floats.
-      w: (k, 2n), plain or from `quantize`. A plain array may also be (k, 2, n), whose last axis can
-        stay sharded over devices.
-      activation: "silu" for SwiGLU, "gelu" (the tanh form) for GEGLU, "relu", or None.
-      bias: (2n,) or (2, n), as the columns of `w` are. It is added before the gate.
-      norm: An `RMSNorm` or a `LayerNorm` to apply to `x` first, as in `norm_matmul`.
-      transpose_b: `w` is (2n, k) or (2, n, k).
+      w: (k, 2n), plain or quantised. A plain array may also be (k, 2, n), whose last axis can stay
+        sharded over devices.
+      activation: "silu" for SwiGLU, "gelu" (the tanh form) for GEGLU, "relu" or None.
+      bias: (2n,) or (2, n), to match `w`. It is added before the gate.
+      norm: An `RMSNorm` or a `LayerNorm` to apply to `x` first.
+      transpose_b: Whether `w` is (2n, k) or (2, n, k).
+
+    Returns:
+      An array of shape (..., n).
     """
     x = as_rows("gated_matmul", "x", x)
     w, bias = _joined_halves("gated_matmul", "w", w, bias, transpose_b)
@@ -159,15 +162,18 @@ def norm_matmul(
     config: MatmulConfig | None = None,
     return_skip: bool = False,
 ) -> Any:
-    """Computes `matmul(norm(x), w)`. For a single row, as in decoding, that is one launch.
+    """Computes `matmul(norm(x), w)`. For a single row, the norm is fused into the matmul.
 
-    It works under `jit`, `vmap` and `grad`. Types and the other arguments are as for `matmul`.
+    The types and the other arguments are as in `matmul`.
 
     Args:
       x: (..., k) floats. The norm's result is rounded to this type.
       norm: An `RMSNorm` or a `LayerNorm`.
-      w: (k, n), plain or from `quantize`.
-      return_skip: Also return `x`, for a skip connection, as `norm_with_skip` does.
+      w: (k, n), plain or quantised.
+      return_skip: Whether to return `x` too, as `norm_with_skip` does.
+
+    Returns:
+      An array of shape (..., n). With `return_skip`, a pair of that array and `x`.
     """
     x = as_rows("norm_matmul", "x", x)
     check_is_norm("norm_matmul", norm)
@@ -198,14 +204,17 @@ def swiglu_matmul(
     out_dtype: DTypeLike | None = None,
     config: MatmulConfig | None = None,
 ) -> jax.Array:
-    """Computes `matmul(silu(x[..., :k]) * x[..., k:], w)`. For a single row, that is one launch.
+    """Computes `matmul(silu(x[..., :k]) * x[..., k:], w)`. For a single row, the gate is fused.
 
-    If a matmul makes `x`, prefer `gated_matmul`, which fuses the gate for any number of rows.
-    It works under `jit`, `vmap` and `grad`. Types and the other arguments are as for `matmul`.
+    If a matmul makes `x`, prefer `gated_matmul`, which fuses the gate for any number of rows. The
+    types and the other arguments are as in `matmul`.
 
     Args:
       x: (..., 2k) floats. The gate's result is rounded to this type.
-      w: (k, n), plain or from `quantize`.
+      w: (k, n), plain or quantised.
+
+    Returns:
+      An array of shape (..., n).
     """
     x = as_rows("swiglu_matmul", "x", x)
     if x.shape[-1] % 2:
@@ -306,17 +315,22 @@ def mlp(
 ) -> jax.Array:
     """Computes `activation(x @ up + up_bias) @ down + down_bias + residual` in two matmuls.
 
-    In the gradient, the activation's derivative and the sums for the biases are parts of matmuls.
-    It works under `jit`, `vmap` and `grad`. Types are as for `matmul`, and the result has x's.
-
     Args:
       x: (..., k) floats.
-      up: (k, hidden), plain or from `quantize`.
-      down: (hidden, n), plain or from `quantize`.
-      residual: (..., n) floats. If it is `x` itself, a norm's backward kernel adds its gradient.
-      norm: An `RMSNorm` or a `LayerNorm` to apply to `x` first, as in `norm_matmul`.
-      gated: The first layer is a `gated_matmul`, so `up` and `up_bias` have twice the columns.
-      transpose_b: `up` is (hidden, k) and `down` is (n, hidden).
+      up: (k, hidden), plain or quantised.
+      down: (hidden, n), plain or quantised.
+      up_bias: (hidden,) floats.
+      down_bias: (n,) floats.
+      activation: As in `matmul`. The default is "gelu" even with `gated`, so pass "silu" for
+        SwiGLU.
+      residual: (..., n) floats. If it is `x` itself, the norm's backward kernel adds its gradient.
+      norm: An `RMSNorm` or a `LayerNorm` to apply to `x` first.
+      gated: Whether the first layer is a `gated_matmul`. `up` and `up_bias` then have twice the
+        columns.
+      transpose_b: Whether `up` is (hidden, k) and `down` is (n, hidden).
+
+    Returns:
+      An array of shape (..., n), in the type of `x`.
     """
     if not isinstance(gated, bool):
         raise TypeError(f"mlp: gated must be True or False, not {gated!r}")

@@ -31,26 +31,27 @@ def quantize(
     group_size: int | None = None,
     zeros: ArrayLike | bool | None = None,
 ) -> QuantizedWeights:
-    """Packs (..., k, n) weights for `matmul` and `ragged_dot`, as `(values - zeros) * scales`.
+    """Packs weights for `matmul`, `ragged_dot` and the fusions, as `(values - zeros) * scales`.
 
-    Floats are rounded to the nearest value, with scales that span each column or group. One that
-    holds a NaN or an infinity gives NaN products. Values that are quantised already are kept.
-    For the packed tensors of a checkpoint, use `from_gptq` or `from_awq`.
+    Float weights are rounded to the nearest value, and values that are already quantised are kept.
+    A column or group that holds a NaN or an infinity gives NaN products.
 
     Args:
-      w: Floats, or values of `dtype`. For int4, any integers from -8 to 7, or with `zeros` from
-        0 to 15. Others are refused, or if traced, give NaN products.
-      scales: For quantised values: () or (1,) for the tensor, (..., n) for columns,
-        (..., groups, n) for groups along k, or (..., k / 128, n / 128) for blocks. By default,
-        ones.
-      dtype: "int8" (the default), "int4" or "float8_e4m3fn".
-      group_size: How many values along k share a scale. For floats it is 32, 64 or 128, and by
-        default 128 for int4 and the whole column for the others. For quantised values it is any
-        multiple of 32, and the last group may be partial. It must be given if the shape of `scales`
-        fits several sizes, or only a partial last group.
-      zeros: For int4. With quantised values, whole numbers in the scales' shape, which must have
-        an integer type if they are traced. With floats, True chooses zero points, which suits
-        groups that are not centred on 0.
+      w: (..., k, n) floats, or quantised values. int4 values are integers from -8 to 7, or with
+        `zeros` from 0 to 15. Others raise `ValueError`, or give NaN products if they are traced.
+      scales: The scales of quantised values: a scalar for the tensor, (..., n) for columns,
+        (..., groups, n) for groups along k, or (..., k / 128, n / 128) for blocks. None means 1.
+      dtype: "int8" (the default), "int4" or "float8_e4m3fn". It may be left out if `w` has the
+        type int4, or if `w` is FP8 and `scales` is given.
+      group_size: How many consecutive values along k share a scale. For floats it is 32, 64 or 128,
+        and must divide k. The default is 128 for int4, and otherwise a whole column. For quantised
+        values it is any multiple of 32, and is needed only if the last group may be partial.
+      zeros: The zero points of int4 values: whole numbers from -16 to 16, as a scalar or in the
+        shape of `scales`. For floats, True chooses zero points, which suits groups that are not
+        centred on 0.
+
+    Returns:
+      The packed weights.
     """
     w, zeros = jnp.asarray(w), None if zeros is False else zeros
     if w.ndim < 2:

@@ -40,7 +40,7 @@ def epilogue(
     residual: jax.Array | None = None,
     scales: jax.Array | None = None,
 ) -> jax.Array:
-    """Applies `matmul`'s options to sums that XLA has computed."""
+    """Computes `activation(sums * scales + bias) + residual`."""
     factors = () if scales is None else (scales,)
     steps = Epilogue(scales=factors, bias=bias, activation=activation, input=residual)
     return steps.reference(sums)

@@ -50,7 +50,16 @@ def _softmax_sharding(x: jax.Array, axis: Axes, **_: object) -> Rule:
 
 @public(_softmax_sharding, ["x"])
 def softmax(x: ArrayLike, axis: Axes = -1, *, config: RowConfig | None = None) -> jax.Array:
-    """Computes `jax.nn.softmax` in float32. For axes other than the last, XLA transposes `x`."""
+    """Computes `jax.nn.softmax` in float32. As in JAX, a row of nothing but `-inf` gives NaN.
+
+    Args:
+      x: An array of floats.
+      axis: The axis or axes to normalise, or None for all of them.
+      config: The config fields to fix for the forward pass.
+
+    Returns:
+      An array with the shape and the type of `x`.
+    """
     x = as_rows("softmax", "x", x) if axis == -1 else _as_floats("softmax", "x", x)
     axes, run = _checked_axes("softmax", axis, x.ndim), Runner.current(config)
     if not x.size:
@@ -99,13 +108,17 @@ def cross_entropy(
     ignore_index: int | None = None,
     config: RowConfig | None = None,
 ) -> jax.Array:
-    """Returns each row's loss, `-log(softmax(logits)[label])`, in float32. It reads logits once.
+    """Computes each row's loss, `-log(softmax(logits)[label])`, in one pass over the logits.
 
     Args:
-      logits: An array of shape (..., classes).
-      labels: Integers of shape (...). A label outside 0 to classes - 1 makes its row's loss NaN. It
-        makes the row's gradient NaN too, unless the loss's own gradient is 0 there.
+      logits: (..., classes) floats.
+      labels: Integers of shape (...). A label out of range makes its row's loss NaN. It makes the
+        row's gradient NaN too, unless the loss's own gradient is 0 there.
       ignore_index: Rows with this label have a loss and a gradient of 0.
+      config: The config fields to fix for the forward pass.
+
+    Returns:
+      The float32 losses, in the shape of `labels`.
     """
     logits = as_rows("cross_entropy", "logits", logits)
     labels = _as_labels(labels, logits.shape)
@@ -195,7 +208,7 @@ _cross_entropy_on_xla.defvjp(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RMSNorm:
-    """The arguments of `rms_norm`, for an op that applies that norm itself. It is a pytree."""
+    """A pytree of the arguments of `rms_norm`, to pass as the `norm` of a fusion."""
 
     scale: ArrayLike | None = None
     epsilon: float = dataclasses.field(default=EPSILON, kw_only=True, metadata={"static": True})
@@ -207,7 +220,7 @@ class RMSNorm:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerNorm:
-    """The arguments of `layer_norm`, for an op that applies that norm itself. It is a pytree."""
+    """A pytree of the arguments of `layer_norm`, to pass as the `norm` of a fusion."""
 
     scale: ArrayLike | None = None
     bias: ArrayLike | None = None
@@ -242,7 +255,15 @@ def layer_norm(
 ) -> jax.Array:
     """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
 
-    It computes in float32, and returns the type of `x`.
+    Args:
+      x: (..., width) floats.
+      scale: (width,) floats. The default is 1.
+      bias: (width,) floats. The default is 0.
+      epsilon: A number, which cannot be traced.
+      config: The config fields to fix for the forward pass.
+
+    Returns:
+      An array with the shape and the type of `x`.
     """
     return apply_norm("layer_norm", x, LayerNorm(scale, bias, epsilon=epsilon), config)
 
@@ -257,7 +278,7 @@ def rms_norm(
 ) -> jax.Array:
     """Computes `x / sqrt(mean(x ** 2) + epsilon) * scale` over the last axis.
 
-    It computes in float32, and returns the type of `x`.
+    The arguments and the result are as in `layer_norm`.
     """
     return apply_norm("rms_norm", x, RMSNorm(scale, epsilon=epsilon), config)
 
@@ -345,10 +366,17 @@ _norm.defvjp(_norm_forward, lambda op, run, *rest: norm_backward(run.without_con
 
 @public(_norm_sharding, ["x", "norm"])
 def norm_with_skip(x: ArrayLike, norm: Norm) -> tuple[jax.Array, jax.Array]:
-    """Returns `norm(x)`, and x again for the skip connection around a block.
+    """Computes `norm(x)`, and returns `x` again for the skip connection around a block.
 
-    Use the second result in place of x. The norm's backward kernel then adds the two gradients of
-    x, which saves a pass over them. `norm` is an `RMSNorm` or a `LayerNorm`.
+    Use the second result in place of `x`. The norm's backward kernel then adds the two gradients of
+    `x`, which saves a pass over them.
+
+    Args:
+      x: (..., width) floats.
+      norm: An `RMSNorm` or a `LayerNorm`.
+
+    Returns:
+      The pair `(norm(x), x)`.
     """
     return apply_norm_with_skip("norm_with_skip", x, norm)
 
@@ -401,7 +429,14 @@ def sum(
 ) -> jax.Array:
     """Computes `jnp.sum`. It adds in float32, and in the same order every time.
 
-    `axis` is None for everything, one axis, or several that are next to each other.
+    Args:
+      x: An array of floats.
+      axis: One axis, several axes that are next to each other, or None for all of them.
+      keepdims: Whether the reduced axes stay, with size 1.
+      config: The config fields to fix. The library chooses the others.
+
+    Returns:
+      The sums, in the type of `x`.
     """
     return _reduce("sum", x, axis, keepdims, config)
 
@@ -410,7 +445,7 @@ def sum(
 def max(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, config: RowConfig | None = None
 ) -> jax.Array:
-    """Computes `jnp.max`, which is NaN if any value is. `axis` is as for `sum`."""
+    """Computes `jnp.max`, which is NaN if any value is. The arguments are as in `sum`."""
     return _reduce("max", x, axis, keepdims, config)
 
 
@@ -494,14 +529,22 @@ def elementwise(
     in_place: bool = False,
     config: RowConfig | None = None,
 ) -> jax.Array:
-    """Computes `fn(*arrays)` in one pass, in float32, and returns it in the first array's type.
+    """Computes `fn(*arrays)` in one pass, in float32.
 
     Args:
-      fn: Elementwise JAX operations, such as `jax.nn`'s activations. It may close over numbers,
-        which are read when it is first traced, as under `jit`.
-      arrays: Arrays of one shape.
-      in_place: Write over the first array's buffer. To save the copy that would otherwise keep
-        the original intact, donate that array to the enclosing `jit`.
+      fn: A function of elementwise JAX operations, such as arithmetic, `jnp.where` and `jax.nn`'s
+        activations. It may close over numbers but not arrays. As under `jit`, the numbers are read
+        when it is first traced.
+      arrays: Float arrays of one shape. They are not broadcast.
+      in_place: Whether to write over the first array. Donate that array to the enclosing `jit`, or
+        XLA copies it first.
+      config: The config fields to fix. The library chooses the others.
+
+    Returns:
+      An array with the shape and the type of the first array.
+
+    Raises:
+      NotImplementedError: `fn` uses a primitive that the kernel lacks, such as `lgamma`.
     """
     xs = [_as_floats("elementwise", "each array", x) for x in arrays]
     if not callable(fn) or not xs:

@@ -49,26 +49,25 @@ def ragged_dot(
 ) -> jax.Array:
     """Multiplies each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
 
-    It sums in float32, and works under `jit`, `vmap` and `grad`.
+    A negative size or an offset out of range raises `ValueError`. If that value is traced, the
+    result and its gradients are NaN instead.
 
     Args:
       lhs: (m, k) in bfloat16, float16 or float32. float32 is rounded to tf32.
-      rhs: (groups, k, n) in lhs's type. With 16-bit `lhs`, also the result of `quantize`.
+      rhs: (groups, k, n) in the type of `lhs`. If `lhs` has 16 bits, `rhs` may also be int8 or
+        `QuantizedWeights`.
       group_sizes: (groups,) integers, which may be traced. Rows after the last group give zeros,
-        and groups stop at the last row. A negative size is refused. If it is traced, the whole
-        result and its gradients are NaN.
-      precision: Takes the place of `jax.default_matmul_precision`.
-      preferred_element_type: The result's, one of the three float types; lhs's by default.
-      group_offset: An integer, or an array that holds one, which may be traced. `rhs` then has
-        the matrices of only some groups, and its first belongs to this group of `group_sizes`. The
-        rows of the other groups give zeros. It must be from 0 to `len(group_sizes) - len(rhs)`. Any
-        other offset is refused, or gives NaN if it is traced.
-      out_sharding: The result's sharding, under a mesh with explicit axes.
-      config: Fields to fix. By default a tuned config if there is one, else the cost model's.
+        and a group that runs past the last row stops there.
+      precision: Overrides `jax.default_matmul_precision`.
+      preferred_element_type: The result's float type. The default is the type of `lhs`.
+      group_offset: For an `rhs` that holds only some of the groups, the index in `group_sizes` of
+        its first group. The rows of the other groups give zeros. The offset may be traced, and must
+        be from 0 to `len(group_sizes) - len(rhs)`.
+      out_sharding: The result's sharding, under a mesh with Explicit axes.
+      config: The config fields to fix for the forward pass.
 
-    Raises:
-      ConfigError: No config with the given fields can work, or the card has no such kernel.
-      ValueError: The operands are float32, and the precision asks for more than tf32.
+    Returns:
+      An array of shape (m, n).
     """
     x, shape = jnp.asarray(lhs), formats.of(rhs).shape(rhs)
     if x.ndim != 2 or len(shape) != 3 or x.shape[1] != shape[1]:
