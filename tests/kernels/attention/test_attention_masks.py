@@ -167,7 +167,7 @@ FULL_SIZE_KINDS = {
     "decoding": {"queries": 1, "causal": True, "cached": True},
 }
 HEAD_SIZES = (32, 64, 80, 96, 128, 256)
-# In bytes, as docs/attention.md says. Narrower tiles would cost more than these do.
+# These spills are in bytes. Narrower tiles would cost more than these do.
 SMALL_SPILLS = {
     ("rtx5090", 128, "packed"): 16,
     ("rtx5090", 256, "dense"): 16,
