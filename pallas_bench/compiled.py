@@ -13,12 +13,19 @@ from pallas_kernels import hardware
 
 
 class Launch(NamedTuple):
-    """The sizes that a kernel is launched with."""
+    """The sizes that a kernel is launched with.
 
-    grid: tuple[int, ...]  # In blocks.
-    cluster: tuple[int, ...]  # In blocks.
-    block: tuple[int, ...]  # In threads.
-    smem_bytes: int  # The dynamic shared memory of each block.
+    Attributes:
+      grid: The grid's size in blocks.
+      cluster: A cluster's size in blocks.
+      block: A block's size in threads.
+      smem_bytes: The dynamic shared memory of each block.
+    """
+
+    grid: tuple[int, ...]
+    cluster: tuple[int, ...]
+    block: tuple[int, ...]
+    smem_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +33,13 @@ class Kernel:
     """One compiled Pallas kernel.
 
     Attributes:
-      launch: None if the sizes are decided at run time.
-      registers: Those of each thread at launch, before `setmaxnreg` moves them.
+      name: The kernel's name.
+      launch: Its `Launch`, or None if the sizes are decided at run time.
+      registers: The registers of each thread at launch, before `setmaxnreg` moves them.
       spill_bytes: The bytes of registers that each thread stores to local memory.
       serialized: Whether ptxas had to wait after each `wgmma`.
-      sass: It is empty if nvdisasm was not found.
+      ptx: The PTX.
+      sass: The machine code. It is empty if nvdisasm was not found.
       ptxas: The assembler's log.
     """
 
@@ -46,7 +55,13 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """A function's distinct Pallas kernels, and the optimised HLO of the whole program."""
+    """A function that `compile` has compiled.
+
+    Attributes:
+      card: The card's name.
+      kernels: A `Kernel` for each distinct Pallas kernel.
+      hlo: The optimised HLO of the whole program.
+    """
 
     card: str
     kernels: list[Kernel]
@@ -73,13 +88,6 @@ def compile(fn: Callable[..., Any], /, *args: Any, card: str = "h100") -> Compil
       *args: Arrays, numbers or `jax.ShapeDtypeStruct`s, or pytrees of them. Only their shapes,
         types and shardings are read. Bind any other argument with `functools.partial`.
       card: The card's name, such as "h100", "a100" or "b200".
-
-    Returns:
-      An object with the program's optimised `hlo` and a list of its distinct Pallas `kernels`.
-      Each kernel has its `name`, its `ptx`, its `sass` (empty without nvdisasm) and the assembler's
-      log, `ptxas`. Its `registers` and `spill_bytes` are for one thread, and `serialized` says
-      whether ptxas had to wait after each `wgmma`. Its `launch` has `grid` and `cluster` in blocks,
-      `block` in threads, and `smem_bytes`. `launch` is None if the sizes are decided at run time.
 
     Raises:
       Unsupported: A kernel uses a feature that the card lacks.

@@ -33,12 +33,19 @@ BENCH_FLAGS = ("mode", "card", "cache", "seed", "max_time", "benchmark_repetitio
 
 
 class Results(list[Row]):
-    """A run's rows, which display as its tables. A row's attributes are results.json's keys."""
+    """A list of a run's rows, which prints as the command's tables.
+
+    A row's attributes are its keys in results.json, such as `time_ms` and `speedup`.
+
+    Attributes:
+      status: The status that the command would exit with.
+      folder: The run folder, or None if nothing was saved.
+    """
 
     def __init__(self, outcome: runner.Outcome) -> None:
         super().__init__(outcome.run.rows)
         self._outcome = outcome
-        self.status = int(outcome.status)  # What the command would exit with.
+        self.status = int(outcome.status)
         self.folder = outcome.folder
 
     def __repr__(self) -> str:
@@ -61,10 +68,6 @@ def run(cases: Case | Iterable[Case] | str | os.PathLike[str] = (), /, **flags: 
       cases: A `Case`, several of them, or the path of a file of cases.
       **flags: The command's flags, such as `mode="inspect"`, `suite="matmul"` or
         `config={"stages": [2, 4]}`.
-
-    Returns:
-      A list of rows, which prints as the command's tables. A row's attributes are its keys in
-      results.json. The list's `status` is the exit status, and its `folder` is the run folder.
 
     Raises:
       ValueError: A flag or a file of cases is invalid.
@@ -112,8 +115,8 @@ def bench(
         outputs. The mode cannot be "tune".
 
     Returns:
-      A list of rows like that of `run`, with `fn`'s rows first. A wrong result or a hazard sets the
-      list's `status` to 2. Other errors are raised, unless they come from one of `configs`.
+      The `Results`, with `fn`'s rows first. A wrong result or a hazard sets their `status` to 2.
+      Other errors are raised, unless they come from one of `configs`.
     """
     if unknown := [name for name in settings if name not in (*CASE_KEYS, *BENCH_FLAGS)]:
         known = ", ".join(("baseline", "configs", *CASE_KEYS, *BENCH_FLAGS))

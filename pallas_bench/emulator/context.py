@@ -29,16 +29,19 @@ MAX_INSTRUCTIONS = 2e7  # Of one launch. Emulating that many takes a few minutes
 
 @dataclasses.dataclass
 class Emulation:
-    """The settings and the totals of the launches inside one `emulating` block.
+    """The settings and the totals of the launches inside one `emulate` block.
 
-    The settings are read at each launch, so changing the seed compiles nothing again.
+    Attributes:
+      seed: The schedule. It is read at each launch, so changing it compiles nothing again.
+      max_instructions: The most warp instructions that one launch may run.
+      launches: The number of launches so far.
     """
 
     card: hardware.Card
     seed: int = 0
     waivers: Waivers = dataclasses.field(default_factory=Waivers)
     max_instructions: float = math.inf
-    launches: int = 0  # How many have run.
+    launches: int = 0
     tally: Tally = dataclasses.field(default_factory=Tally)
     stream: Stream = dataclasses.field(default_factory=Stream)
     # What stopped a launch. XLA passes on only the text of an error in a callback.
@@ -47,7 +50,13 @@ class Emulation:
 
     @property
     def counters(self) -> dict[str, int]:
-        """The counters, summed over the launches that ran to their end."""
+        """The counters, summed over the launches that ran to their end.
+
+        `instructions` counts PTX instructions, once for each warp. `global_bytes` is what was
+        requested from global memory, ignoring caches. `excess_sectors` counts the 32-byte sectors
+        that uncoalesced accesses wasted. `bank_conflicts` counts extra passes over shared memory,
+        and `barriers` counts the waits of warps.
+        """
         return dict.fromkeys(NAMES, 0) | self.tally.totals
 
     @property
@@ -123,10 +132,7 @@ def emulate(
       max_instructions: The most warp instructions that one launch may run.
 
     Yields:
-      An object with the number of `launches`, the list of `hazards` and a dict of `counters`. The
-      counters are `instructions` (PTX instructions, once for each warp), `global_bytes` (requested
-      from global memory, ignoring caches), `excess_sectors` (32-byte sectors wasted by uncoalesced
-      accesses), `bank_conflicts` (extra passes over shared memory) and `barriers` (waits by warps).
+      An `Emulation`, whose `launches`, `counters` and `hazards` describe the kernels that have run.
 
     Raises:
       Hazard: A kernel has a hazard. If the code inside catches it, leaving the context raises it
