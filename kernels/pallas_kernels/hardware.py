@@ -198,6 +198,8 @@ _BOOST = 3.09 / 2.407
 _GEFORCE = functools.partial(Card, int8_rate=4, sustained_share=1, clock_headroom=_BOOST)
 _WORKSTATION = functools.partial(_LIKE_A100, clock_headroom=_BOOST)
 _SM103 = arch_of((10, 3))
+# The makers' figures. Those of the GB200, B300, GB300 and A6000 come from the device descriptions
+# in XLA's CUDA plugin, and their TFLOP/s from the table in torchtitan's tools/utils.py.
 CARDS = {
     card.name: card
     for card in (
