@@ -1,13 +1,13 @@
-"""Rewrites the table of counts in docs/performance.md: `python benchmarks/update_counts.py`.
+"""Rewrites the table of launches in docs/performance.md: `python benchmarks/update_counts.py`.
 
-It compiles each piece of work for an H100, and needs no card. The tokamax column needs that extra.
+It compiles one layer of each model for an H100, and needs no card.
 """
 
 import dataclasses
 import functools
 import pathlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +15,9 @@ import jax.numpy as jnp
 from absl import flags
 from flax import nnx
 
-from pallas_bench import suites
-from pallas_bench.case import Impl
 from pallas_bench.cli import command_line
 from pallas_bench.codegen import compiler, launches
-from pallas_bench.errors import Exit, Unsupported, UsageError
-from pallas_bench.options import Options
-from pallas_bench.suites.peers import tokamax
+from pallas_bench.errors import Exit, UsageError
 from pallas_kernels.files import write_atomically
 from pallas_kernels.hardware import H100
 from pallas_models.lm import gpt2, llama, weights
@@ -29,12 +25,10 @@ from pallas_models.lm.layers import KeysAndValues, Sizes
 from pallas_models.ops import PALLAS, XLA, Ops
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
-COLUMNS = {"pallas": "Ours", "xla": "XLA", "jax_pallas": "JAX's", "tokamax": "tokamax"}
-TABLE = re.compile(r"^\| Compiled for H100 \|.*\n(\|.*\n)*", re.MULTILINE)
+HEADER = "| Launches on an H100 | Ours | XLA |\n|---|---|---|\n"
+TABLE = re.compile(rf"^{re.escape(HEADER)}(\|.*\n)*", re.MULTILINE)
 DTYPE = "bfloat16"
 spec = functools.partial(jax.ShapeDtypeStruct, dtype=DTYPE)
-
-type Work = Callable[[], compiler.Program]
 
 
 def _block(family: weights.Family, size: str) -> tuple[Sizes, nnx.GraphDef[Any], nnx.State]:
@@ -78,73 +72,22 @@ def decoding_layer(family: weights.Family, size: str, keys: int, ops: Ops) -> co
     )
 
 
-def _rows_of(suite: str, name: str, **given: Any) -> dict[str, Work]:
-    case = suites.load(suites.Origin(suite), Options(suite_flags=tuple(given.items())))[name]
-
-    def work(impl: Impl) -> compiler.Program:
-        args = jax.eval_shape(impl.prepare, *case.inputs) if impl.prepare else case.inputs
-        fixed = {"config": impl.tunable.complete(H100, impl.config)} if impl.tunable else {}
-        return compiler.compile_for(H100, functools.partial(impl.fn, **fixed), *args)
-
-    return {impl.name: functools.partial(work, impl) for impl in case.impls if impl.name in COLUMNS}
-
-
-def _both(work: Callable[..., compiler.Program], *args: Any) -> dict[str, Work]:
-    return {
-        "pallas": functools.partial(work, *args, PALLAS),
-        "xla": functools.partial(work, *args, XLA),
-    }
+_gpt2_token = functools.partial(decoding_layer, gpt2.FAMILY, "gpt2")
+_llama_token = functools.partial(decoding_layer, llama.FAMILY, "llama-7b")
+LAYERS: dict[str, Callable[[Ops], compiler.Program]] = {
+    "GPT-2 layer, with gradients": training_block,
+    "GPT-2 layer, decoding, 128 keys": functools.partial(_gpt2_token, 128),
+    "Llama 7B layer, decoding, 128 keys": functools.partial(_llama_token, 128),
+    "Llama 7B layer, decoding, 4,096 keys": functools.partial(_llama_token, 4096),
+}
 
 
-def lines() -> Iterator[tuple[str, Mapping[str, Work]]]:
-    yield "Matmul, bf16, 4096³", _rows_of("matmul", "bf16_matmul_m=4096,n=4096,k=4096")
-    yield (
-        "Matmul, packed int8, 64×5760×6144",
-        _rows_of("matmul", "bf16_i8_packed_matmul_m=64,n=5760,k=6144"),
-    )
-    yield (
-        "Matmul, bf16, 12×4096×4096",
-        _rows_of("sweep", "bf16_12x4096x4096", shapes=((1, 12, 4096, 4096),)),
-    )
-    for title, name in {
-        "Causal attention, 4,096 tokens": "forward_bf16_4x4096x4096x16x16x128_causal",
-        "Causal attention, 3,001 tokens": "forward_bf16_4x3001x3001x16x16x128_causal",
-        "Attention in f16, heads of 64": "forward_f16_4x4096x4096x16x16x64",
-        "GPT-2's attention, with gradients": "backward_bf16_16x1024x1024x12x12x64_causal",
-    }.items():
-        yield title, _rows_of("attention", name)
-    yield "Layer norm of 1 GiB, 4,096 wide", _rows_of("reduction", "layer_norm_bf16_131072x4096")
-    yield "Layer norm of 1 GiB, 262,144 wide", _rows_of("reduction", "layer_norm_bf16_2048x262144")
-    yield "Softmax of 1 GiB, 262,144 wide", _rows_of("reduction", "softmax_bf16_2048x262144")
-    yield "A GPT-2 block with gradients, 16×1024", _both(training_block)
-    yield "A GPT-2 layer, one token, cache of 128", _both(decoding_layer, gpt2.FAMILY, "gpt2", 128)
-    for keys in (128, 4096):
-        title = f"A Llama 7B layer, one token, cache of {keys:,}"
-        yield title, _both(decoding_layer, llama.FAMILY, "llama-7b", keys)
-
-
-def cell(work: Work | None) -> str:
-    if not work:
-        return ""
-    try:
-        program = work()
-    except Unsupported:
-        return "refused"
-    counts = launches.count(program.hlo)
-    parts = [str(counts.launches), f"{counts.xla_bytes / 1e6:,.0f} MB"]
-    if len(program.kernels) == 1 and (each := program.kernels[0].instructions_per_mflop):
-        parts.append(f"{each:.0f}")
-    spills = any(kernel.spill_bytes for kernel in program.kernels)
-    return " / ".join(parts) + (", spills" if spills else "")
-
-
-def table(rows: Sequence[tuple[str, Mapping[str, Work]]]) -> str:
-    cells = [[title, *(cell(works.get(name)) for name in COLUMNS)] for title, works in rows]
-    head, *body = (
-        "".join(f"| {x} " if x else "| " for x in line) + "|\n"
-        for line in (["Compiled for H100", *COLUMNS.values()], *cells)
-    )
-    return "".join([head, "|---" * (1 + len(COLUMNS)) + "|\n", *body])
+def table() -> str:
+    text = HEADER
+    for title, compile_with in LAYERS.items():
+        ours, xla = (launches.count(compile_with(ops).hlo).launches for ops in (PALLAS, XLA))
+        text += f"| {title} | {ours} | {xla} |\n"
+    return text
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -152,12 +95,12 @@ def main(arguments: Sequence[str]) -> int:
     flags.DEFINE_string("page", str(PAGE), "The file to rewrite.", flag_values=values)
     if stray := command_line.parse(values, arguments, __doc__):
         raise UsageError(f"unexpected argument {stray[0]!r}")
-    if not (compiler.available() and tokamax.installed()):
-        raise UsageError('the table needs two extras: pip install ".[inspect,tokamax]"')
+    if not compiler.available():
+        raise UsageError('the table needs an extra: pip install ".[inspect]"')
     page = pathlib.Path(values.page)
     if not TABLE.search(text := page.read_text(encoding="utf-8")):
-        raise UsageError(f"{page} has no table that starts with 'Compiled for H100'")
-    written = table(list(lines()))
+        raise UsageError(f"{page} has no table of launches")
+    written = table()
     write_atomically(page, TABLE.sub(lambda _: written, text))
     print(f"Updated {page}")
     return Exit.OK

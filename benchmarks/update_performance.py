@@ -4,8 +4,8 @@ Usage: python benchmarks/update_performance.py [--predict] [--jobs=N] [RUN...]
 
 `--predict` predicts the headline kernels and the groups of against_published.py, which needs no
 card. A RUN with `--mode=inspect` fills the predictions and rooflines of whichever headlines it has.
-Both read the published times, from packages that the page names. A benchmark RUN on a card fills
-the measured cells.
+Both read the published times, from packages that the page names. A benchmark RUN on a card adds
+a column of measurements.
 """
 
 import dataclasses
@@ -27,29 +27,29 @@ from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import extras, forecasts, table
 from pallas_bench.results import numbers, store, verdicts
 from pallas_bench.results.outlook import Estimate
+from pallas_bench.results.rows import Row
 from pallas_bench.suites.headlines import HEADLINES, KERNEL_HEADLINES, Headline
 from pallas_kernels.files import write_atomically
 
 ROOT = pathlib.Path(__file__).parents[1]
 UNITS: dict[str, forecasts.Unit] = {"tflops": "TFLOP/s", "gbps": "GB/s"}
-OURS, PUBLISHED, LIMIT, MEASURED = "Ours, predicted", "Best published", "Bound by", "Ours, measured"
-OVER_PUBLISHED, OVER_XLA = "Predicted speedup over that", "Predicted speedup over XLA"
-WRITTEN_BY_PREDICTIONS = (OURS, PUBLISHED, OVER_PUBLISHED, OVER_XLA, LIMIT)
-README_COLUMNS = ("Case", OURS, PUBLISHED, OVER_PUBLISHED, OVER_XLA, MEASURED)
-README_TITLES = (
-    "bf16×int8 packed, 7040×12160×6144",
-    "bf16×int8 packed, 64×12160×6144",
-    "bf16, 8192³",
-    "tf32, 1024³",
-    "Causal attention, forward",
-    "Softmax, 1 GiB, 4,096 wide",
-)
+OURS, OVER_XLA, PUBLISHED = "Ours, predicted", "Predicted speedup over XLA", "Best published"
+MEASURED = "Ours, measured"
+SAMPLE_COLUMNS = ("Problems", "Rival", "Predicted speedup", "At worst")
+# The page's lines that the README repeats, each with a name that needs no explanation.
+README_NAMES = {
+    "bf16, 8192³": "bf16 matmul, 8192³",
+    "bf16×int8 packed, 7040×12160×6144": "int8 weights, 7,040 rows",
+    "bf16×int8 packed, 64×12160×6144": "int8 weights, 64 rows",
+    "Causal attention, forward": "Causal attention",
+    "Softmax, 1 GiB, 4,096 wide": "Softmax",
+}
 README_NOTE = (
-    "Each prediction has its range in brackets, and is too close to call if that includes 1x. The "
-    "published figures are other people's measurements of their own kernels, and those with a † "
-    "may be for another shape. [Performance](docs/performance.md) has the whole table."
+    "The published rates are other people's measurements, some of them on other shapes.\n"
+    "[Performance](docs/performance.md) has more kernels, and the range of each prediction."
 )
 README_TABLE = re.compile(r"(?<=<!-- headlines -->\n).*?(?=<!-- /headlines -->)", re.DOTALL)
+TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
 
 
 def predict(logdir: str) -> Iterator[store.Run]:
@@ -84,112 +84,108 @@ def with_predictions(page: str, runs: Sequence[store.Run]) -> str:
             cells = {"Roofline": numbers.duration(rows[headline.key].floor_ms)}
         page = _filled(page, headline.title, cells)
     if any(headline in KERNEL_HEADLINES for headline in compiled):
-        page = _with_provenance(page, "Predicted", [_when(runs[0])])
+        line = f"**Predicted** on {table.escape(_when(runs[0]))}."
+        page = re.sub(r"^\*\*Predicted\*\* .*$", lambda _: line, page, flags=re.MULTILINE)
     return page
 
 
 def _headline_cells(headline: Headline, forecast: forecasts.Forecast | None) -> dict[str, str]:
-    unit, figures = UNITS[headline.rate], headline_times.figures(headline.title)
-    cells = dict.fromkeys(WRITTEN_BY_PREDICTIONS, "")
-    cells[PUBLISHED] = "; ".join(_published_rate(figure, unit) for figure in figures)
-    if headline_times.repeats_the_line_above(headline.title):
-        cells[PUBLISHED] = "As above"
+    unit = UNITS[headline.rate]
+    published = _published_rates(headline_times.figures(headline.title))
+    cells = {OURS: "", OVER_XLA: "", PUBLISHED: published}
     if not forecast:
         return cells
     if not (rate := dataclasses.replace(forecast, unit=unit).figure):
         return cells | {OURS: forecast.shortfall}
-    if figures:
-        speedup = Estimate(*(ours / figures[0].rate for ours in rate))
-        same_shape = figures[0].same_shape
-        cells[OVER_PUBLISHED] = (
-            _judged(speedup) if same_shape else f"{forecasts.ratio_with_range(speedup)} †"
-        )
-    return cells | {
-        OURS: forecasts.with_range(rate, unit),
-        OVER_XLA: _judged(forecast.speedup) if forecast.speedup else "",
-        LIMIT: table.escape(forecast.prediction["limit"]),
-    }
+    return cells | {OURS: forecasts.with_range(rate, unit), OVER_XLA: _speedup(forecast.speedup)}
 
 
-def _published_rate(figure: headline_times.Figure, unit: str) -> str:
-    mark = "" if figure.same_shape else " †"
-    return f"{figure.source}: {figure.rate:.0f} {unit}{mark}"
+def _published_rates(figures: Sequence[headline_times.Figure]) -> str:
+    return ", ".join(f"{x.rate:.0f}{'' if x.same_shape else '†'} ({x.source})" for x in figures)
 
 
-def _judged(speedup: Estimate) -> str:
-    """Writes a speedup with its range, and says whether the whole range is on one side of 1."""
-    verdict = "**Ahead**" if speedup.low > 1 else "**Behind**" if speedup.high < 1 else "Too close"
-    return f"{verdict}: {forecasts.ratio_with_range(speedup)}"
+def _speedup(speedup: Estimate | None) -> str:
+    """Writes a speedup with its range, in bold if the whole range is on one side of 1."""
+    text = forecasts.ratio_with_range(speedup)
+    return f"**{text}**" if speedup and (speedup.low > 1 or speedup.high < 1) else text
 
 
 def with_groups(page: str, comparisons: Mapping[str, Comparison]) -> str:
     for name, group in comparisons.items():
-        page = _filled(page, GROUPS[name].title, _group_cells(group))
+        cells = dict(zip(SAMPLE_COLUMNS, _sample_cells(group), strict=True))
+        page = _filled(page, GROUPS[name].title, cells)
     return page
 
 
-def _group_cells(group: Comparison) -> dict[str, str]:
-    cells = dict.fromkeys(WRITTEN_BY_PREDICTIONS, "")
-    if not group.simulated:
-        return cells | {OURS: "not simulated"}
+def _sample_cells(group: Comparison) -> list[str]:
+    simulated, drawn = len(group.simulated), len(group.pairs)
+    problems = str(drawn) if simulated == drawn else f"{simulated} of {drawn}"
+    if not simulated:
+        return [problems, "", "not simulated", ""]
     ours, theirs = group.our_seconds, group.published_seconds
     speedup = Estimate(theirs / ours.value, theirs / ours.high, theirs / ours.low)
-    microseconds = Estimate(*(1e6 * seconds for seconds in ours))
-    mark = "" if all(pair.ours.is_default for pair in group.simulated) else " ‡"
-    published = f"{' or '.join(group.sources)}: {_microseconds(theirs)}"
-    if group.fastest_seconds:
-        published += f" ({_microseconds(group.fastest_seconds)} in its fastest runs)"
-    published += f", in a sample of {len(group.simulated)}"
-    if refused := len(group.pairs) - len(group.simulated):
-        published += f", without {refused} that cannot be simulated"
-    limit = table.escape(group.usual_limit)
-    if spilling := sum(pair.ours.spill_bytes > 0 for pair in group.pairs):
-        limit += f"; spills in {spilling}"
-    return cells | {
-        OURS: forecasts.with_range(microseconds, "µs") + mark,
-        PUBLISHED: published,
-        OVER_PUBLISHED: f"{_judged(speedup)}, at worst {numbers.ratio(1 / group.worst.ratio)}",
-        LIMIT: limit,
-    }
-
-
-def _microseconds(seconds: float) -> str:
-    return f"{numbers.figure(1e6 * seconds).replace(',', '')} µs"
+    mark = "" if all(pair.ours.is_default for pair in group.simulated) else "‡"
+    worst = numbers.ratio(1 / group.worst.ratio)
+    return [problems, " or ".join(group.projects), _speedup(speedup) + mark, worst]
 
 
 def with_measurements(page: str, runs: Sequence[store.Run]) -> str:
     """Replaces every measured cell, so that none outlives the line that names its run."""
     rows = {row.key: row for run in runs for row in run.rows if verdicts.timed(row)}
-    if not any(headline.key in rows for headline in HEADLINES):
+    cells = {one.title: _measured(one, rows[one.key]) for one in HEADLINES if one.key in rows}
+    if not cells:
         raise UsageError("no row of the page was timed")
-    for headline in HEADLINES:
-        cell = ""
-        if row := rows.get(headline.key):
-            rate = numbers.figure((vars(row) | row.extra)[headline.rate])
-            unit = UNITS.get(headline.rate) or extras.heading(headline.rate)
-            cell = f"{numbers.duration(row.time_ms)}, {rate} {unit}"
-            cell += f", {numbers.ratio(row.speedup)} XLA" if row.speedup else ""
-            cell += " (flagged)" if row.warnings else ""
-        page = _filled(page, headline.title, {MEASURED: cell})
-    return _with_provenance(page, "Measured", [f"on {run.device}, {_when(run)}" for run in runs])
+    page = TABLE.sub(lambda found: _with_measured_column(found[0], cells), page)
+    sources = dict.fromkeys(f"on {run.device} on {_when(run)}" for run in runs)
+    line = f"**Measured** {table.escape('; '.join(sources))}.\n"
+    provenance = r"^(\*\*Predicted\*\* .*\n)(\*\*Measured\*\* .*\n)?"
+    return re.sub(provenance, lambda found: found[1] + line, page, flags=re.MULTILINE)
+
+
+def _measured(headline: Headline, row: Row) -> str:
+    rate = numbers.figure((vars(row) | row.extra)[headline.rate])
+    unit = UNITS.get(headline.rate) or extras.heading(headline.rate)
+    cell = f"{numbers.duration(row.time_ms)}, {rate} {unit}"
+    cell += f", {numbers.ratio(row.speedup)} XLA" if row.speedup else ""
+    return cell + (" (flagged)" if row.warnings else "")
+
+
+def _with_measured_column(text: str, cells: Mapping[str, str]) -> str:
+    """Returns a table with these cells, by title. If it has none of them, it has no such column."""
+    header, _, *body = map(_split, text.splitlines())
+    lines = [dict(zip(header, line, strict=True)) for line in body]
+    return _table([line | {MEASURED: cells.get(line[header[0]], "")} for line in lines])
 
 
 def with_headlines(readme: str, page: str) -> str:
-    """Copies a few of the page's lines into the README, without the columns that are empty."""
+    """Copies a few of the page's lines into the README, with words in place of its ranges."""
     if not README_TABLE.search(readme):
         raise UsageError("the README needs the lines <!-- headlines --> and <!-- /headlines -->")
-    lines = [_find(page, title)[1] for title in README_TITLES]
-    columns = [name for name in README_COLUMNS if any(line[name] for line in lines)]
-    body = [_joined([line[name] for name in columns]) for line in lines]
-    written = "\n".join([_joined(columns), "|---" * len(columns) + "|", *body, "", README_NOTE, ""])
-    return README_TABLE.sub(lambda _: written, readme)
+    lines = [_readme_line(name, _find(page, title)[1]) for title, name in README_NAMES.items()]
+    return README_TABLE.sub(lambda _: f"{_table(lines)}\n{README_NOTE}\n", readme)
+
+
+def _readme_line(name: str, cells: Mapping[str, str]) -> dict[str, str]:
+    ours, speedup = (cells[column].partition(" (")[0] for column in (OURS, OVER_XLA))
+    if speedup:
+        speedup = speedup.removeprefix("**") if speedup.startswith("**") else "Too close to call"
+    published = cells[PUBLISHED].replace("†", "")
+    if unit := next((unit for unit in UNITS.values() if ours.endswith(unit)), None):
+        published = published.replace(" (", f" {unit} (")
+    return {
+        "Kernel": name,
+        OURS: ours,
+        OVER_XLA: speedup,
+        PUBLISHED: re.split(r"(?<=\)), ", published)[0],
+        MEASURED: cells.get(MEASURED, ""),
+    }
 
 
 def _find(page: str, title: str) -> tuple[str, dict[str, str]]:
     """Returns the page's line with this title, and its cells by the names of their columns."""
     found = [
         (line, dict(zip(_split(block[0]), _split(line), strict=True)))
-        for block in map(str.splitlines, re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE))
+        for block in map(str.splitlines, TABLE.findall(page))
         for line in block
         if line.startswith(f"| {title} |")
     ]
@@ -212,9 +208,12 @@ def _joined(cells: Sequence[str]) -> str:
     return "".join(f"| {cell} " if cell else "| " for cell in cells) + "|"
 
 
-def _with_provenance(page: str, word: str, sources: Sequence[str]) -> str:
-    line = f"**{word}:** {table.escape('; '.join(dict.fromkeys(sources)))}."
-    return re.sub(rf"^\*\*{word}:\*\* .*$", lambda _: line, page, flags=re.MULTILINE)
+def _table(lines: Sequence[Mapping[str, str]]) -> str:
+    """Writes lines of cells as a table, with a column of measurements only if it has any."""
+    is_measured = any(line[MEASURED] for line in lines)
+    columns = [name for name in lines[0] if name != MEASURED or is_measured]
+    body = (_joined([line[name] for name in columns]) for line in lines)
+    return "\n".join([_joined(columns), "|---" * len(columns) + "|", *body, ""])
 
 
 def _when(run: store.Run) -> str:

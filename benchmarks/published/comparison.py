@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import multiprocessing
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,17 +67,10 @@ class Comparison:
         return max(self.simulated, key=lambda pair: pair.ratio)
 
     @property
-    def sources(self) -> list[str]:
+    def projects(self) -> list[str]:
         """Whose times were the best, with the most frequent first."""
-        return _by_frequency(published.source for published, _ in self.simulated)
-
-    @property
-    def usual_limit(self) -> str:
-        return _by_frequency(ours.limit for _, ours in self.simulated)[0]
-
-
-def _by_frequency(names: Iterable[str]) -> list[str]:
-    return [name for name, _ in collections.Counter(names).most_common()]
+        counts = collections.Counter(published.project for published, _ in self.simulated)
+        return [name for name, _ in counts.most_common()]
 
 
 @contextlib.contextmanager

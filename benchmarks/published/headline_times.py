@@ -1,4 +1,4 @@
-"""The published figures that stand beside the headline kernels, all of which are for an H100."""
+"""The published figures that stand beside the headline kernels. An H100 ran all but one."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -27,7 +27,7 @@ def _int8_titles(m: int) -> list[str]:
 # Figures from the projects' own pages, which no package holds, and the headlines that each is for.
 REPORTED: dict[Figure, Sequence[str]] = {
     Figure("JAX", 685, same_shape=False): _int8_titles(7040),
-    Figure("DeepGEMM, in FP8", 2670, same_shape=False): _int8_titles(64),
+    Figure("DeepGEMM, FP8", 2670, same_shape=False): _int8_titles(64),
     Figure("XLA", 117): ["tf32, 1024³"],
     Figure("fast.cu", 808): ["bf16, 8192³"],
     Figure("fast.cu", 3240, same_shape=False): ["Full sum, 1 GiB"],
@@ -35,9 +35,7 @@ REPORTED: dict[Figure, Sequence[str]] = {
         "Softmax, 1 GiB, 4,096 wide",
         "Softmax, 1 GiB, 262,144 wide",
     ],
-    Figure("DeepGEMM, on an H800", 1550, same_shape=False): [
-        "FP8 with block scales, 4096×7168×16384"
-    ],
+    Figure("DeepGEMM, H800", 1550, same_shape=False): ["FP8 with block scales, 4096×7168×16384"],
     Figure("tokamax", 731, same_shape=False): ["Grouped bf16, 8192×7168×2048/16"],
 }
 
@@ -69,10 +67,5 @@ def figures(title: str) -> list[Figure]:
     if title in IN_THE_DATA:
         times, problem = IN_THE_DATA[title]
         (published,) = (one for one in times().best if one.problem == problem)
-        found.append(Figure(published.source, problem.flops / published.best_seconds / 1e12))
+        found.append(Figure(published.project, problem.flops / published.best_seconds / 1e12))
     return sorted(found, key=lambda figure: -figure.rate)
-
-
-def repeats_the_line_above(title: str) -> bool:
-    """Whether a headline shares its figure with the one before it on the page."""
-    return any(title in titles[1:] for titles in REPORTED.values())

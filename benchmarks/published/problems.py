@@ -177,6 +177,11 @@ class Published(NamedTuple):
     def best_seconds(self) -> float:
         return self.fastest_seconds or self.seconds
 
+    @property
+    def project(self) -> str:
+        """The source without the name of its kernel, such as "tokamax" for "tokamax (Mosaic)"."""
+        return self.source.partition(" (")[0]
+
 
 def _array(shape: Shape, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))

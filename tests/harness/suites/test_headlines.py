@@ -3,7 +3,6 @@
 import functools
 import pathlib
 import re
-import shlex
 import sys
 
 import pytest
@@ -30,11 +29,14 @@ from published.problems import Matmul, Published
 PAGE = (ROOT / "docs/performance.md").read_text("utf-8")
 
 
-def test_the_documented_commands_time_every_headline_first():
+def test_a_budget_times_every_headline_first():
     card = Device(platform="gpu", kind="H100", memory_bytes=2**36, cache_bytes=1, card=H100)
     planned = []
-    for command in re.findall(r"pallas_bench\.main (.*--device=gpu.*)", PAGE):
-        options = flags.parse(shlex.split(command, comments=True)).options
+    for command in (
+        "--suite=all --device=gpu --weights=random --budget=600",
+        "--suite=llama --device=gpu --weights=random:llama-7b --benchmark_filter=decode",
+    ):
+        options = flags.parse(command.split()).options
         # No headline is in the suite that would download a model.
         origins = [origin for origin in selection.origins(options) if origin.suite != "onnx"]
         planner = planning.Planner(card, options, pathlib.Path())
@@ -91,15 +93,28 @@ def test_a_card_fills_only_its_own_cells(update):
         timed("bf16, 4096³", tflops=1.0, interpreted=True),
     ]
     page, readme = update(rows, card={"name": "h100"}, commit="abcdef0123")
-    changed = [
-        new for old, new in zip(PAGE.split("\n"), page.split("\n"), strict=True) if old != new
-    ]
-    provenance, matmul, training = changed
-    assert provenance.startswith("**Measured:** on A&#124;card") and "abcdef0," in provenance
+    (provenance,) = re.findall(r"^\*\*Measured\*\* .*", page, re.MULTILINE)
+    assert "on A&#124;card" in provenance and "abcdef0," in provenance
     measured = "2.00 ms, 123 TFLOP/s, 0.50x XLA"
-    assert cells(matmul, "bf16, 8192³") == [*cells(PAGE, "bf16, 8192³")[:-1], measured]
-    assert training.endswith("| 2.00 ms, 4,567 tokens/s (flagged) |")
-    assert cells(readme, "bf16, 8192³")[-1] == measured
+    assert cells(page, "bf16, 8192³") == [*cells(PAGE, "bf16, 8192³"), measured]
+    assert cells(page, "bf16, 4096³") == [*cells(PAGE, "bf16, 4096³"), ""]
+    assert cells(page, "GPT-2 training")[-1] == "2.00 ms, 4,567 tokens/s (flagged)"
+    assert cells(page, "Gated bf16") == cells(PAGE, "Gated bf16")
+    assert cells(readme, "bf16 matmul, 8192³")[-1] == measured
+
+
+def test_a_column_of_measurements_lasts_only_while_a_run_fills_it(update):
+    update([timed("bf16, 8192³", tflops=123.0)], card={"name": "h100"})
+    training = timed("GPT-2 training", extra={"tokens_per_s": 4567})
+    page, readme = update([training], card={"name": "h100"})
+    assert page.count("Ours, measured") == page.count("**Measured**") == 1
+    assert cells(page, "bf16, 8192³") == cells(PAGE, "bf16, 8192³")
+    assert "Ours, measured" not in readme
+
+
+def test_the_readme_repeats_the_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert update_performance.with_headlines(readme, PAGE) == readme
 
 
 def test_a_cpu_run_is_refused_and_changes_nothing(update, tmp_path):
@@ -113,54 +128,47 @@ def test_an_inspection_fills_the_predicted_cells_and_the_readme(update):
         compiled("bf16, 8192³", 1),
         compiled("bf16, 8192³", 5, "xla"),
         compiled("bf16, 4096³", 10),
-        compiled("bf16×int8 packed, 7040×12160×6144", 0.1),
-        compiled("bf16×int8, 7040×5760×6144", 1),
+        compiled("bf16, 4096³", 1, "xla"),
+        compiled("bf16×int8 packed, 7040×12160×6144", 1),
+        compiled("bf16×int8 packed, 7040×12160×6144", 2, "xla"),
         compiled("tf32, 1024³", 1, refused="it uses atom.cas"),
         compiled("GPT-2 training", 1),
     ]
     page, readme = update(rows, mode="inspect", commit="abcdef0123")
-    assert re.search(r"^\*\*Predicted:\*\* .* at commit abcdef0,", page, re.MULTILINE)
-    written = [
+    assert re.search(r"^\*\*Predicted\*\* .* at commit abcdef0,", page, re.MULTILINE)
+    assert cells(page, "bf16, 8192³") == [
         "1000 TFLOP/s (500-2000)",
-        "fast.cu: 808 TFLOP/s; cuBLAS: 400 TFLOP/s",
-        "Too close: 1.24x (0.62-2.48)",
-        "**Ahead**: 5.00x (1.25-20.00)",
+        "**5.00x (1.25-20.00)**",
+        "808 (fast.cu), 400 (cuBLAS)",
+        "1.03x cuBLAS",
     ]
-    assert cells(page, "bf16, 8192³") == [*written, "L2", "1.03x cuBLAS", ""]
-    assert cells(readme, "bf16, 8192³") == written
-    assert cells(page, "bf16, 4096³")[2] == "**Behind**: 0.25x (0.12-0.50)"
-    # A figure for another shape gives no verdict, however far from it the prediction is.
-    other_shape = cells(page, "bf16×int8 packed, 7040×12160×6144")[1:3]
-    assert other_shape == ["JAX: 685 TFLOP/s †", "14.60x (7.30-29.20) †"]
-    assert cells(page, "bf16×int8, 7040×5760×6144")[1:3] == ["As above", "1.46x (0.73-2.92) †"]
-    assert cells(page, "tf32, 1024³")[:5] == ["roofline only", "XLA: 117 TFLOP/s", "", "", ""]
-    assert cells(page, "GPT-2 training")[1:] == ["4.00 ms", ""]
+    assert cells(readme, "bf16 matmul, 8192³") == ["1000 TFLOP/s", "5.00x", "808 TFLOP/s (fast.cu)"]
+    assert cells(page, "bf16, 4096³")[1].startswith("**0.10x")
+    too_close = cells(page, "bf16×int8 packed, 7040×12160×6144")[1:3]
+    assert too_close == ["2.00x (0.50-8.00)", "685† (JAX)"]
+    assert cells(readme, "int8 weights, 7,040 rows")[1] == "Too close to call"
+    assert cells(page, "tf32, 1024³")[:3] == ["roofline only", "", "117 (XLA)"]
+    assert cells(page, "GPT-2 training")[0] == "4.00 ms"
+    assert "Ours, measured" not in page + readme
 
 
 def test_a_groups_line_leaves_out_what_was_not_simulated():
-    def pair(ours_us, published_us, source="cuDNN", is_default=True, refused=None, fastest=None):
+    def pair(ours_us, published_us, source, is_default=True, refused=None):
         times = (factor * ours_us / 1e6 for factor in (1, 0.8, 1.25))
-        ours = Predicted("config", is_default, *times, "HBM", 1, 0 if is_default else 8, refused)
-        theirs = Published("h100", Matmul(1, 1, 1), published_us / 1e6, source, False, fastest)
+        ours = Predicted("config", is_default, *times, "HBM", 1, 0, refused)
+        theirs = Published("h100", Matmul(1, 1, 1), published_us / 1e6, source, False)
         return Pair(theirs, ours)
 
     refused = pair(1, 1000, "XLA", refused="it uses atom.cas")
     comparisons = {
         "bf16-h100": Comparison(
-            [pair(10, 80, fastest=45e-6), pair(40, 20, is_default=False), refused]
+            [pair(10, 80, "tokamax (Mosaic)"), pair(40, 20, "tokamax (Triton)", False), refused]
         ),
         "ragged-b200": Comparison([refused]),
     }
     page = update_performance.with_groups(PAGE, comparisons)
-    assert cells(page, "bf16")[:5] == [
-        "20.0 µs (16.0-25.0) ‡",
-        "cuDNN: 40.0 µs (30.0 µs in its fastest runs), in a sample of 2, "
-        "without 1 that cannot be simulated",
-        "**Ahead**: 2.00x (1.60-2.50), at worst 0.50x",
-        "",
-        "HBM; spills in 1",
-    ]
-    assert cells(page, "Grouped bf16, on a B200")[:3] == ["not simulated", "", ""]
+    assert cells(page, "bf16") == ["2 of 3", "tokamax", "**2.00x (1.60-2.50)**‡", "0.50x"]
+    assert cells(page, "Grouped bf16, on a B200") == ["0 of 1", "", "not simulated", ""]
 
 
 def test_the_page_has_one_line_for_each_headline_and_group():
@@ -168,6 +176,4 @@ def test_the_page_has_one_line_for_each_headline_and_group():
     lines = re.findall(r"^\| ([^|]*) \|", PAGE, re.MULTILINE)
     assert [title for title in titles if lines.count(title) != 1] == []
     assert set(headline_times.IN_THE_DATA) <= set(titles)
-    for sharing in headline_times.REPORTED.values():  # The later ones say "As above".
-        first = lines.index(sharing[0])
-        assert lines[first : first + len(sharing)] == sharing
+    assert {title for some in headline_times.REPORTED.values() for title in some} <= set(titles)

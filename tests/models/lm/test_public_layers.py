@@ -24,7 +24,7 @@ def page():
 
 
 def documented_launches(title):
-    return int(re.search(rf"\| {title} \| (\d+) /", (ROOT / "docs/performance.md").read_text())[1])
+    return int(re.search(rf"\| {title} \| (\d+) ", (ROOT / "docs/performance.md").read_text())[1])
 
 
 def first_block(found, arrays):
@@ -82,7 +82,7 @@ def test_a_decoded_llama_layer_takes_the_documented_launches(page):
     cache, rotation = [spec((1, 128, 32, 128))] * 2, (spec((1, 64), "float32"),) * 2
     program = compiler.compile_for(H100, step, cache, w, spec((1, 1, 4096)), rotation, donate=1)
     counts = count(program.hlo)
-    assert counts.launches == documented_launches("A Llama 7B layer, one token, cache of 128")
+    assert counts.launches == documented_launches("Llama 7B layer, decoding, 128 keys")
     assert counts.xla_bytes == 0
 
 
@@ -95,5 +95,5 @@ def test_a_gpt2_block_with_gradients_takes_the_documented_launches(page):
 
     x, w = spec((16, 1024, 768)), shapes_of(gpt2_weights, weights.random(gpt2.FAMILY, "gpt2"))
     counts = count(compiler.compile_for(H100, passes, x, w, x).hlo)
-    assert counts.launches == documented_launches("A GPT-2 block with gradients, 16×1024")
+    assert counts.launches == documented_launches("GPT-2 layer, with gradients")
     assert counts.xla_bytes < 0.01e9
