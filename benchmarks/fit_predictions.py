@@ -4,6 +4,8 @@ Usage: python benchmarks/fit_predictions.py [--only=xla|simulator|defaults] FOLD
 
 The times come from the installed tokamax and aiconfigurator-core; docs/predictions.md has the
 command that installs them. FOLDER keeps the compiled kernels, so that a second run is quicker.
+Delete FOLDER/points/traces after a change to how kernels are traced. The simulator's fit makes one
+step from the stored constants, so run it twice after a large change.
 """
 
 import pathlib
@@ -23,7 +25,7 @@ def _fit_simulator(folder: pathlib.Path) -> str:
     return simulator_fit.fit(folder / "points")
 
 
-# In this order, since each fit uses the ones before it. Each returns its tables in Markdown.
+# In this order, since each fit uses the ones before it. Each returns its errors in Markdown.
 FITS: dict[str, Callable[[pathlib.Path], str]] = {
     "xla": lambda folder: library_fit.fit(),
     "simulator": _fit_simulator,

@@ -3,11 +3,12 @@
 Each generation has a few constants, which `pallas_kernels.search.Constants` describes. Two sets of
 times weigh equally in their fit. cuBLAS's and cuDNN's were measured, and the fit takes our best
 plan for a shape to be as fast. The simulator's are predictions, but they are for our own plans.
+The kernels' cycle counts are not fitted. They are rounded from the simulator's times.
 """
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +48,6 @@ OUTLIER = 0.1  # The fit gives less weight to a time that is off by more than th
 GOOD_CHOICE = 1.05  # A choice is good if it is within this factor of the best plan.
 
 LARGE, OTHER = "Every side at least 2,048", "All other matmuls"
-FORWARD = "Attention, forward"
 REGIMES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
     LARGE: lambda m, n, k: np.min([m, n, k], axis=0) >= 2048,
     "m up to 64, weights of 8 to 100 MB": lambda m, n, k: (
@@ -64,7 +64,6 @@ class Shape(NamedTuple):
     op: Op[Any, Any, Any]
     problem: Problem | Attention
     seconds: float
-    regime: str
     held_out: bool
 
 
@@ -76,21 +75,8 @@ class Target(NamedTuple):
     seconds: float
 
 
-class Verdict(NamedTuple):
-    """How the model does on a problem that was left out of its fit.
-
-    Attributes:
-      ratios: For each simulated plan, the model's time over the simulator's.
-      losses: For each, the simulator's time over its best, in the order that the model ranks them.
-    """
-
-    trial: Trial
-    ratios: list[float]
-    losses: list[float]
-
-
 def fit(folder: Path | None = None) -> str:
-    """Fits and stores the constants, and returns Markdown tables of their errors and values.
+    """Fits and stores the constants, and returns a paragraph about their errors.
 
     Args:
       folder: Keeps the compiled kernels for the next fit.
@@ -102,25 +88,20 @@ def fit(folder: Path | None = None) -> str:
         measured[search.generation(shape.card)].append(_target(shape))
     # The published times alone choose the plans to simulate, so the stored constants play no part.
     _use({name: fit_constants(targets) for name, targets in measured.items()})
-    verdicts = []
+    good_choices = []
     for card in (CARDS[name] for name in SIMULATED_CARDS):
         with tempfile.TemporaryDirectory() as scratch:
             trials = list(simulated_plans.trials(card, folder or Path(scratch)))
         name = search.generation(card)
         for trial in trials:
             _use({name: fit_constants(measured[name], [x for x in trials if x is not trial])})
-            verdicts.append(_verdict(trial))
+            good_choices.append(_good_choices(trial))
         _use({name: fit_constants(measured[name], trials)})
 
     stored = {name: values._asdict() for name, values in search.CONSTANTS.items()}
     search.CONSTANTS_FILE.write_text(json.dumps(stored, indent=1) + "\n")
-    tables = [
-        _library_table([shape for shape in shapes if shape.held_out]),
-        _simulator_table(verdicts),
-        _constants_table(),
-        _rates_table(),
-    ]
-    return "\n\n".join(tables)
+    _print_sustained_rates()
+    return _errors([_ratio(shape) for shape in shapes if shape.held_out], good_choices)
 
 
 def _matmul_shapes(card: Card) -> list[Shape]:
@@ -134,14 +115,14 @@ def _matmul_shapes(card: Card) -> list[Shape]:
     regimes = {regime: holds(*sizes.T) for regime, holds in REGIMES.items()}
     regimes[OTHER] = ~np.any(list(regimes.values()), axis=0)
     shapes = []
-    for regime, in_regime in regimes.items():
+    for in_regime in regimes.values():
         for held_out in (False, True):
             pool = np.flatnonzero(in_regime & (is_held_out == held_out))
             for index in rng.choice(pool, SHAPES_PER_REGIME, replace=False):
                 m, n, k = map(int, sizes[index])
                 problem = Problem(m, n, k, "bfloat16", "bfloat16", transpose_b=True)
                 seconds = float(np.median(times.seconds[size_index == index]))
-                shapes.append(Shape(card, MATMUL, problem, seconds, regime, held_out))
+                shapes.append(Shape(card, MATMUL, problem, seconds, held_out))
     return shapes
 
 
@@ -157,7 +138,7 @@ def _attention_shapes() -> Iterator[Shape]:
             if head_size in (64, 128):
                 problem = Attention(1, queries, keys, heads, heads, head_size, causal=causal)
                 held_out = name != "h100" or queries.bit_length() % 2 == 0
-                yield Shape(CARDS[name], ATTENTION, problem, seconds, FORWARD, held_out)
+                yield Shape(CARDS[name], ATTENTION, problem, seconds, held_out)
 
 
 def _target(shape: Shape) -> Target:
@@ -210,84 +191,34 @@ def _use(constants: Mapping[str, Constants]) -> None:
     search.search.cache_clear()
 
 
-def _verdict(trial: Trial) -> Verdict:
+def _good_choices(trial: Trial) -> list[bool]:
+    """Says which simulated plans are nearly the fastest, in the order that the model ranks them."""
     ranked = [x for x in trial.op.plans(trial.problem, trial.card, {}) if x in trial.seconds]
-    return Verdict(
-        trial,
-        ratios=[trial.op.kernel_of(x).prediction(x).seconds / trial.seconds[x] for x in ranked],
-        losses=[trial.seconds[x] / min(trial.seconds.values()) for x in ranked],
+    return [trial.seconds[x] <= GOOD_CHOICE * min(trial.seconds.values()) for x in ranked]
+
+
+def _ratio(shape: Shape) -> float:
+    """Returns the published time over the model's time for our default plan."""
+    default = shape.op.plans(shape.problem, shape.card, {})[0]
+    return shape.seconds / shape.op.kernel_of(default).prediction(default).seconds
+
+
+def _errors(ratios: Sequence[float], good_choices: Sequence[Sequence[bool]]) -> str:
+    low, high = np.percentile(ratios, [5, 95])
+    choices = [plans for plans in good_choices if len(plans) > 1]
+    first, random = sum(x[0] for x in choices), sum(sum(x) / len(x) for x in choices)
+    return (
+        f"Nine in ten held-out published times are {low:.2f} to {high:.2f} times the model's.\n"
+        f"Among about three simulated configs, it picks one within {GOOD_CHOICE - 1:.0%} of the "
+        f"best on {first} of {len(choices)} held-out problems.\n"
+        f"A random pick would do so on {random:.0f}."
     )
 
 
-def _summary(ratios: Sequence[float]) -> str:
-    """Gives the median of some ratios of times, and their mean distance from 1."""
-    if not ratios:
-        return "no times"
-    return f"{np.median(ratios):.2f} ({np.mean(np.abs(np.subtract(ratios, 1))):.0%})"
-
-
-def _library_table(shapes: Sequence[Shape]) -> str:
-    def ratio(shape: Shape) -> float:
-        default = shape.op.plans(shape.problem, shape.card, {})[0]
-        return shape.op.kernel_of(default).prediction(default).seconds / shape.seconds
-
-    ratios = {shape: ratio(shape) for shape in shapes}
-    low, high = np.percentile([1 / x for x in ratios.values()], [5, 95])
-
-    def cell(regime: str, name: str) -> str:
-        own = (x for x in shapes if x.card.name.removesuffix("-40gb") == name)
-        return _summary([ratios[x] for x in own if x.regime == regime])
-
-    title = "The cost model's time over cuBLAS's or cuDNN's, held out: median (mean error)"
-    regimes = *REGIMES, OTHER, FORWARD
-    rows = ([regime, *(cell(regime, name) for name in FITTED_CARDS)] for regime in regimes)
-    spread = f"Nine in ten of those published times are {low:.2f} to {high:.2f} times the model's."
-    return _table([title, *map(str.upper, FITTED_CARDS)], rows) + "\n\n" + spread
-
-
-def _simulator_table(verdicts: Sequence[Verdict]) -> str:
-    def column(own: Sequence[Verdict]) -> dict[str, str]:
-        cells = {
-            kind: _summary([ratio for x in own if x.trial.kind == kind for ratio in x.ratios])
-            for kind in dict.fromkeys(x.trial.kind for x in own)
-        }
-        cells["All"] = _summary([ratio for x in own for ratio in x.ratios])
-        choices = [np.array(x.losses) <= GOOD_CHOICE for x in own if len(x.losses) > 1]
-        first, random = sum(x[0] for x in choices), sum(x.mean() for x in choices)
-        cells["Its first choice is within 5% of the best"] = f"{first} of {len(choices)}"
-        cells["A random choice among the same plans is"] = f"{random:.1f} of {len(choices)}"
-        refused = sum(len(x.trial.refusals) for x in own)
-        cells["Plans simulated, and refused"] = f"{sum(len(x.ratios) for x in own)}, {refused}"
-        return cells
-
-    columns = [column([x for x in verdicts if x.trial.card.name == n]) for n in SIMULATED_CARDS]
-    title = "The cost model's time over the simulator's, held out: median (mean error)"
-    return _table(
-        [title, *map(str.upper, SIMULATED_CARDS)],
-        ([label, *(cells[label] for cells in columns)] for label in columns[0]),
-    )
-
-
-def _constants_table() -> str:
-    return _table(
-        ["The cost model's constants", *(f"`{name}`" for name in Constants._fields)],
-        ([name, *(f"{x:.2f}" for x in values)] for name, values in search.CONSTANTS.items()),
-    )
-
-
-def _rates_table() -> str:
-    """Sets each card's sustained rate beside what cuBLAS reaches on all of its large shapes."""
-    rows = []
+def _print_sustained_rates() -> None:
+    """Prints the rates from which each card's `sustained_share` in hardware.py is copied."""
     for name in cublas_times.SYSTEMS:
-        times, sustained = cublas_times.read(name), CARDS[name].sustained_tflops
+        times = cublas_times.read(name)
         large = times.where(REGIMES[LARGE](times.m, times.n, times.k))
-        tflops = 2e-12 * large.m * large.n * large.k / large.seconds
-        rates = (f"{x:,.0f}" for x in (sustained, *np.percentile(tflops, [50, 90])))
-        rows.append([name.upper(), *rates, f"{np.mean(tflops > sustained):.0%}"])
-    header = ["bf16 TFLOP/s on large shapes", "Sustained rate", "cuBLAS's median"]
-    return _table([*header, "Its 90th percentile", "Shapes that beat the roofline"], rows)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+        tflops = np.percentile(2e-12 * large.m * large.n * large.k / large.seconds, 90)
+        print(f"{name}: cuBLAS reaches {tflops:,.0f} TFLOP/s on one large shape in ten")

@@ -36,6 +36,7 @@ WARM_SOURCE = "sglang 0.5.6.post2"
 UPPER_BOUNDS = {"burst_share": 1.1, "power_share": 1.1, "hbm_share": 1, "load_bytes": 128}
 # A program says how far off its fusions are only if they take this share of its time.
 LEAST_FUSION_SHARE = 1 / 3
+HEADER = "| Work | H100 times | Mean error | On the worst card |\n|---|--:|--:|--:|"
 
 
 class Errors(NamedTuple):
@@ -45,7 +46,10 @@ class Errors(NamedTuple):
     card: str
     measured: np.ndarray
     predicted: np.ndarray
-    roofline: np.ndarray
+
+    @property
+    def relative(self) -> np.ndarray:
+        return abs(self.predicted / self.measured - 1)
 
     @property
     def range(self) -> list[float]:
@@ -53,8 +57,7 @@ class Errors(NamedTuple):
         return np.percentile(self.measured / self.predicted, [5, 95]).round(3).tolist()
 
     def where(self, work: str, mask: np.ndarray) -> "Errors":
-        columns = self.measured, self.predicted, self.roofline
-        return Errors(work, self.card, *(column[mask] for column in columns))
+        return Errors(work, self.card, self.measured[mask], self.predicted[mask])
 
 
 def fit() -> str:
@@ -62,7 +65,7 @@ def fit() -> str:
     fits: xla.Fits = {"matmul": {}, "fusion": {}, "attention": {}}
     errors = []
     for name in cublas_times.SYSTEMS:
-        errors += _fit_matmul(CARDS[name], fits)
+        errors.append(_fit_matmul(CARDS[name], fits))
     errors.append(_check_fp8(CARDS["h100"], fits))
     for name in xla_times.CARD_NAMES:
         errors += _fit_fusion(CARDS[name], xla_times.programs(name), fits)
@@ -73,7 +76,7 @@ def fit() -> str:
     return _table(errors)
 
 
-def _fit_matmul(card: Card, fits: xla.Fits) -> list[Errors]:
+def _fit_matmul(card: Card, fits: xla.Fits) -> Errors:
     times = cublas_times.read(card.name)
     times = times.where(times.source != WARM_SOURCE)
     rng = np.random.default_rng(SEED)
@@ -86,13 +89,11 @@ def _fit_matmul(card: Card, fits: xla.Fits) -> list[Errors]:
 
     held = times.where(is_held)
     timing = _matmuls(held, card, constants)
-    moved = 2 * (held.m * held.k + held.n * held.k + held.m * held.n)
-    roofline = _roofline(2.0 * held.m * held.n * held.k, moved, card)
-    errors = Errors("cuBLAS bf16", card.name, held.seconds, timing.seconds, roofline)
+    errors = Errors("cuBLAS bf16", card.name, held.seconds, timing.seconds)
     regimes = xla.regime(timing)
-    parts = {x: errors.where(f"cuBLAS bf16, {x}", regimes == x) for x in sorted(set(regimes))}
-    _store(fits, "matmul", card, constants, {str(x): part.range for x, part in parts.items()})
-    return [errors, *parts.values()] if card.name == "h100" else [errors]
+    ranges = {str(x): errors.where(x, regimes == x).range for x in sorted(set(regimes))}
+    _store(fits, "matmul", card, constants, ranges)
+    return errors
 
 
 def _check_fp8(card: Card, fits: xla.Fits) -> Errors:
@@ -103,8 +104,7 @@ def _check_fp8(card: Card, fits: xla.Fits) -> Errors:
     moved = times.m * times.k + times.n * times.k + 2 * times.m * times.n
     product = Matmul(times.m, times.n, times.k, precision="fp8")  # type: ignore[arg-type]
     predicted = library.matmul(product, Traffic(moved), card, constants).seconds
-    roofline = _roofline(2.0 * times.m * times.n * times.k / card.rate("fp8"), moved, card)
-    return Errors("cuBLAS FP8, n and k from 16,384", card.name, times.seconds, predicted, roofline)
+    return Errors("cuBLAS FP8, large shapes", card.name, times.seconds, predicted)
 
 
 def _matmuls(times: cublas_times.Times, card: Card, constants: MatmulConstants) -> Timing:
@@ -121,15 +121,12 @@ def _fit_fusion(card: Card, programs: list[xla_times.Measured], fits: xla.Fits) 
     """Fits the fusions within whole programs, whose matmuls keep their fit to cuBLAS."""
     # Each program's matmuls as a time, its low end and its high end; and the fusions.
     matmuls, fusions = np.zeros((len(programs), 3)), []
-    flops, moved = np.zeros(len(programs)), np.zeros(len(programs))
     for index, program in enumerate(programs):
         kernels = [launch for launch in program.launches if launch.kind != "copy"]
         for launch, route in zip(kernels, traffic.of(kernels, card, warm=True), strict=True):
-            moved[index] += launch.calls * launch.bytes
             if launch.product:
                 estimate = xla.estimate(launch, route, card, fits)
                 matmuls[index] += launch.calls * np.array(estimate[:3])
-                flops[index] += launch.calls * launch.product.flops
             else:
                 fusions.append((index, launch.calls, launch.operations, *route))
     owner, calls, operations, from_hbm, from_l2 = np.array(fusions).T
@@ -142,7 +139,7 @@ def _fit_fusion(card: Card, programs: list[xla_times.Measured], fits: xla.Fits) 
     measured = np.array([program.seconds for program in programs])
     families = np.array([program.family for program in programs])
     constants, predicted = _cross_validate(FusionConstants(), predict, measured, families)
-    errors = Errors("", card.name, measured, predicted, _roofline(flops, moved, card))
+    errors = Errors("", card.name, measured, predicted)
 
     # The fusions' range must cover whatever error the matmuls' range leaves unexplained.
     fusion_seconds = predicted - matmul_seconds
@@ -164,12 +161,9 @@ def _fit_attention(card: Card, fits: xla.Fits) -> Errors:
         )
         return np.array([timing.seconds for timing in timings])
 
-    measured, flops, moved, head_sizes = np.array(
-        [(x.seconds, x.product.flops, x.bytes, x.product.head_size) for x in points]
-    ).T
+    measured, head_sizes = np.array([(x.seconds, x.product.head_size) for x in points]).T
     constants, predicted = _cross_validate(AttentionConstants(), predict, measured, head_sizes)
-    roofline = _roofline(flops, moved, card)
-    errors = Errors("cuDNN's attention, forward", card.name, measured, predicted, roofline)
+    errors = Errors("cuDNN's attention, forward", card.name, measured, predicted)
     _store(fits, "attention", card, constants, {"all": errors.range})
     return errors
 
@@ -209,19 +203,12 @@ def _store(fits: xla.Fits, model: str, card: Card, constants: Any, ranges: dict[
     fits[model][card.name] = {"constants": constants._asdict(), "ranges": ranges}
 
 
-def _roofline(flops: np.ndarray, moved: np.ndarray, card: Card) -> np.ndarray:
-    return np.maximum(flops / (card.sustained_tflops * 1e12), moved / (card.sustained_gbps * 1e9))
-
-
 def _table(errors: Sequence[Errors]) -> str:
-    lines = [
-        "| Work | Card | Points | Mean error | 95th percentile | The roofline's mean | Its 95th |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for row in errors:
-        cells = [row.work, row.card.upper(), f"{len(row.measured):,}"]
-        for seconds in (row.predicted, row.roofline):
-            error = abs(seconds / row.measured - 1)
-            cells += [f"{error.mean():.1%}", f"{np.percentile(error, 95):.0%}"]
+    """Gives each kind of work a line, with its errors on an H100 and on its worst card."""
+    lines = [HEADER]
+    for h100 in (row for row in errors if row.card == "h100"):
+        worst = max((x for x in errors if x.work == h100.work), key=lambda x: x.relative.mean())
+        cells = [h100.work, f"{len(h100.measured):,}", f"{h100.relative.mean():.1%}"]
+        cells.append(f"{worst.relative.mean():.1%} ({worst.card.upper()})")
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -39,41 +39,39 @@ class Trial(NamedTuple):
     """One problem on one card, with the simulator's seconds for each plan that it took."""
 
     card: Card
-    kind: str
     op: Op[Any, Any, Any]
     problem: Any
     seconds: dict[Plan, float]
-    refusals: list[str]
 
 
 def trials(card: Card, folder: Path) -> Iterator[Trial]:
     """Simulates a few plans of each kind of problem. `folder` keeps the compiled programs."""
-    for kind, op, problem in _problems(random.Random(card.name)):
-        trial = Trial(card, kind, op, problem, {}, [])
+    for op, problem in _problems(random.Random(card.name)):
+        trial = Trial(card, op, problem, {})
         for plan in _plans(op, problem, card):
             prediction = simulate(problem, card, plan.config, folder)
             if refusal := prediction.get("refused"):
-                trial.refusals.append(refusal)
+                print(f"{card.name}: left out a plan for {problem.key}, since {refusal}")
             else:
                 trial.seconds[plan] = prediction["time_ms"] / 1e3
         yield trial
 
 
-def _problems(rng: random.Random) -> Iterator[tuple[str, Op[Any, Any, Any], Any]]:
+def _problems(rng: random.Random) -> Iterator[tuple[Op[Any, Any, Any], Any]]:
     def matmul(ms: range, sides: range, weights: str) -> Matmul:
         m, n, k = rng.choice(ms), rng.choice(sides), rng.choice(sides)
         return Matmul(m, n, k, "bfloat16", "bfloat16", weights)
 
     large, short = range(2048, 8193, 512), range(256, 1025, 256)
     for weights in ("dense", "int8"):
-        yield "Large matmuls", MATMUL, matmul(large, large, weights)
-        yield "Thin matmuls", MATMUL, matmul(range(16, 65, 16), range(4096, 7169, 512), weights)
-    yield "Short matmuls", MATMUL, matmul(short, short, "dense")
+        yield MATMUL, matmul(large, large, weights)
+        yield MATMUL, matmul(range(16, 65, 16), range(4096, 7169, 512), weights)
+    yield MATMUL, matmul(short, short, "dense")
     length, head_size = rng.choice([2048, 4096, 8192]), rng.choice([64, 128])
-    yield "Attention", ATTENTION, Attention(4, length, length, 16, 16, head_size, causal=True)
-    yield "Attention", ATTENTION, Attention(rng.choice([2, 4, 8]), 1, length, 32, 8, 128)
+    yield ATTENTION, Attention(4, length, length, 16, 16, head_size, causal=True)
+    yield ATTENTION, Attention(rng.choice([2, 4, 8]), 1, length, 32, 8, 128)
     rows, width = rng.choice([2048, 8192]), rng.choice([2048, 4096, 16384])
-    yield "Softmax", REDUCTION, Rows(SOFTMAX, rows, width, "bfloat16")
+    yield REDUCTION, Rows(SOFTMAX, rows, width, "bfloat16")
 
 
 def _plans(op: Op[Any, Any, Any], problem: Any, card: Card) -> list[Plan]:

@@ -4,6 +4,11 @@ A simulation is too slow to sit inside an optimiser. So each point is simulated 
 constant, with that constant changed a little, and the optimiser works on those slopes. The errors
 that are reported come from real simulations, with the constants of a fit that never saw the
 point's kernel.
+
+Only Triton's `ragged_dot`, whose grids are mostly empty blocks, shows what starting a block costs.
+The fit without it must guess `warp_launch`, so that kernel's error changes much from one fit to the
+next. Some of the A100's times are slower than the model can explain, and they push its `launch_us`
+and `throttle_exponent` to their limits.
 """
 
 import concurrent.futures
@@ -50,6 +55,10 @@ FREE = {
 }
 TYPICAL_ERROR = 0.05  # Larger errors count by their size, and not by its square.
 PRIOR_POINTS = 2  # A constant that is four steps from its prior costs as much as this many errors.
+HEADER = (
+    "| Card | Kernels | Times | Mean error | 95th percentile "
+    "| Roofline's mean error | Roofline's 95th percentile |\n|---|---|--:|--:|--:|--:|--:|"
+)
 
 type Values = Mapping[str, Any]  # Constants, by name.
 
@@ -72,7 +81,7 @@ class Errors(NamedTuple):
 
 
 def fit(folder: Path) -> str:
-    """Moves the stored constants one round closer to the best. Returns Markdown tables.
+    """Moves the stored constants one round closer to the best. Returns the errors in Markdown.
 
     Args:
       folder: Has the points of `tokamax_times.collect`. Their traces are kept there too.
@@ -90,7 +99,7 @@ def fit(folder: Path) -> str:
         errors.append(held_out)
     constants.TABLE.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
     constants.stored_table.cache_clear()
-    return f"{_error_table(errors)}\n\n{_constants_table(table)}"
+    return _error_table(errors)
 
 
 def _fit_card(points: Sequence[Point], stored: Values, folder: Path) -> tuple[Values, Errors]:
@@ -183,24 +192,14 @@ def _scaled_roofline(
 
 
 def _error_table(errors: Sequence[Errors]) -> str:
-    lines = [
-        "| Card | tokamax's kernel | Points | Mean error | 95th percentile "
-        "| The roofline's mean error | Its 95th percentile |",
-        "|---|---|--:|--:|--:|--:|--:|",
-    ]
+    """Gives each card a line for all of its points, and one for its worst predicted kernel."""
+    lines = []
     for card, kernels, measured, *predictions in errors:
-        groups = {"**All**": kernels == kernels} | {x: kernels == x for x in sorted(set(kernels))}
-        for name, mask in groups.items():
+        simulator, roofline = (np.abs(x / measured - 1) for x in predictions)
+        _, worst = max((simulator[kernels == x].mean(), x) for x in set(kernels))
+        for name, mask in {"**All**": kernels == kernels, worst: kernels == worst}.items():
             cells = [card.upper(), name, str(mask.sum())]
-            for error in (np.abs(x / measured - 1)[mask] for x in predictions):
+            for error in (simulator[mask], roofline[mask]):
                 cells += [f"{error.mean():.1%}", f"{np.percentile(error, 95):.0%}"]
             lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def _constants_table(table: Mapping[str, Mapping[str, Values]]) -> str:
-    lines = [f"| Fitted constant | {' | '.join(table)} |", "|---|" + "--:|" * len(table)]
-    for name in FREE:
-        values = (f"{generation['constants'][name]:g}" for generation in table.values())
-        lines.append(f"| `{name}` | {' | '.join(values)} |")
-    return "\n".join(lines)
+    return "\n".join([HEADER, *lines])

@@ -19,7 +19,9 @@ UNCHECKED_WIDENING = 1.15  # Of the widest spread that any card has.
 class Constants:
     """What the simulator knows about a generation. Times are in cycles, unless they say otherwise.
 
-    docs/predictions.md says which are published, and which `benchmarks/fit_predictions.py` fits.
+    `benchmarks/published/simulator_fit.py` fits those that it lists in `FREE`.
+    The rest are latencies published for the H100 (FlashGPU-Sim, TileSight) or round estimates, and
+    the other generations mostly borrow them. Ada and the RTX 5090 use Ampere's table.
 
     Attributes:
       smem_latency: From a load of shared memory, or a shuffle, to its result.
