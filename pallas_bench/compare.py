@@ -9,6 +9,7 @@ from pallas_bench.execute import selection
 from pallas_bench.execute.baselines import Baseline
 from pallas_bench.options import Flag, Options, flags_of, parse_threshold
 from pallas_bench.report import gates, kernels, summary
+from pallas_bench.report.headline import Note
 from pallas_bench.results import store, verdicts
 
 __all__: list[str] = []
@@ -44,13 +45,15 @@ def main(arguments: Sequence[str]) -> int:
     if unchecked := kernels.unchecked(new.rows):
         gaps = [(kernel.row.key, f"not checked: {kernel.why_unchecked}") for kernel in unchecked]
         finding = dataclasses.replace(
-            finding, unjudged=[*gaps, *finding.unjudged], status=Exit.ROW_FAILED
+            finding,
+            unjudged=[*gaps, *finding.unjudged],
+            failures=[*(Note(*gap) for gap in gaps), *finding.failures],
+            status=Exit.ROW_FAILED,
         )
     summary.print_lines(finding.console_lines())
     if values.markdown:
         try:
-            page = "".join(f"{part}\n\n" for part in gates.markdown([finding]) if part)
-            command_line.write_file(values.markdown, "--markdown", page, "a")
+            command_line.write_file(values.markdown, "--markdown", gates.markdown(finding), "a")
         except UsageError as error:
             return command_line.complain(error, finding.status)
     return finding.status

@@ -13,7 +13,7 @@ from pallas_bench.execute import selection
 from pallas_bench.execute.selection import Variant
 from pallas_bench.execute.session import Session, local_session, open_session
 from pallas_bench.options import Options, Request
-from pallas_bench.report import gates, google_benchmark, kernels, summary, tables, upload
+from pallas_bench.report import gates, google_benchmark, headline, kernels, summary, tables, upload
 from pallas_bench.report.progress import Progress
 from pallas_bench.report.publish import Unwritten, publish
 from pallas_bench.report.table import Table
@@ -38,7 +38,7 @@ class Outcome:
         return [*tables.brief(self.run), *(t for finding in self.findings for t in finding.tables)]
 
     def console_lines(self) -> Iterator[rich.text.Text | str]:
-        lines = [*summary.console_lines(self.run, [one.conclusion for one in self.findings])]
+        lines = [*summary.console_lines(self.run)]
         lines += [line for finding in self.findings for line in finding.console_lines()]
         return map(summary.for_terminal, lines)
 
@@ -51,6 +51,7 @@ def execute(variants: Sequence[Variant], request: Request) -> Outcome:
     findings: list[gates.Finding] = []
     with Progress() as progress, open_session(variants, options, progress) as session:
         recorder = session.recorder
+        recorder.context.pop("judgement", None)  # A resumed run is judged again.
         try:
             if options.mode == "tune":
                 search.tune(session, variants)
@@ -58,13 +59,14 @@ def execute(variants: Sequence[Variant], request: Request) -> Outcome:
                 findings = _shortfall(session)
             else:
                 findings = _measure_and_judge(session, variants, options)
+            recorder.context["judgement"] = gates.judgement(findings)
         finally:  # A comparison that is refused leaves the run itself whole.
             recorder.save()
             failure = recorder.failure
             unwritten = [Unwritten(store.RESULTS, cause_of(failure))] if failure else []
             unwritten += publish(run := recorder.run, recorder.folder, findings)
         interrupted = session.stop.interrupted.is_set()
-        status = Exit.INTERRUPTED if interrupted else _status(run, options, findings)
+        status = Exit.INTERRUPTED if interrupted else _status(run, findings)
     return Outcome(run, recorder.folder, findings, status, unwritten)
 
 
@@ -74,7 +76,8 @@ def execute_here(variants: Sequence[Variant], request: Request) -> Outcome:
     _check_ready(variants, request)
     with local_session(variants, options, Progress(quiet=True)) as session:
         findings = _measure_and_judge(session, variants, options)
-    return Outcome(run := session.recorder.run, None, findings, _status(run, options, findings))
+    session.recorder.context["judgement"] = gates.judgement(findings)
+    return Outcome(run := session.recorder.run, None, findings, _status(run, findings))
 
 
 def deliver(outcome: Outcome, request: Request) -> None:
@@ -160,11 +163,7 @@ def _shortfall(session: Session) -> list[gates.Finding]:
     return [gates.shortfall_finding(found)] if (found := completeness.shortfall(run)) else []
 
 
-def _status(run: Run, options: Options, findings: Sequence[gates.Finding]) -> Exit:
-    # A tuning candidate that fails does not fail the run, unless its result was wrong.
-    failed = any(row.failed and (not row.trial or row.status == "wrong") for row in run.rows)
-    failed |= bool(kernels.unchecked(run.rows))
-    if options.mode == "inspect":
-        failed |= any(row.code_fault and not row.peer for row in run.rows)
+def _status(run: Run, findings: Sequence[gates.Finding]) -> Exit:
+    failed = headline.failed_rows(run)
     statuses = [Exit.ROW_FAILED if failed else Exit.OK, *(one.status for one in findings)]
     return min(filter(None, statuses), default=Exit.OK)

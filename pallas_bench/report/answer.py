@@ -14,13 +14,15 @@ from pallas_bench.results import Row, Run, numbers, outlook, verdicts
 MAX_PROBLEMS, MAX_PROBLEM_TEXT = 5, 400
 
 
-def lines(run: Run) -> list[str]:
+def lines(run: Run, failures: bool = True) -> list[str]:
+    """Returns the answer. A report that has listed the failing rows leaves out `failures`."""
     ours = kernels.ours(run.rows)
     if run.context.get("mode") == "tune":
-        said = [*_tuned(run), *_failures(run, []), *_cautions(run, [])]
+        said = [*_tuned(run), *(_failures(run, []) if failures else ()), *_cautions(run, [])]
     else:
-        rightness = _kernels_right(run, ours) if ours else _rows_right(run)
-        said = [*rightness, *_failures(run, ours), *_speed(run, ours), *_cautions(run, ours)]
+        said = [*(_kernels_right(run, ours) if ours else _rows_right(run))]
+        said += _failures(run, ours) if failures else ()
+        said += [*_speed(run, ours), *_cautions(run, ours)]
     return list(map(extras.printable, said))
 
 
@@ -40,7 +42,10 @@ def _kernels_right(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     right = [kernel for kernel in ours if kernel.right]
     ways = collections.Counter(_how(run, kernel) for kernel in right)
     how = "; ".join(f"{n} {way}" if len(ways) > 1 else way for way, n in ways.most_common())
-    yield _right(len(right), len(ours), "Pallas kernel") + (f": {how}." if how else ".")
+    if right or any(kernel.failure for kernel in ours):
+        yield _right(len(right), len(ours), "Pallas kernel") + (f": {how}." if how else ".")
+    else:
+        yield "No Pallas kernel was checked."
     required = {kernel.row.key for kernel in kernels.unchecked(run.rows)}
     unchecked = (
         k.why_unchecked for k in ours if not (k.right or k.failure or k.row.key in required)
@@ -208,18 +213,18 @@ def _failures(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     found += [
         f"Not checked: {_named(k.row)}: {k.why_unchecked}" for k in kernels.unchecked(run.rows)
     ]
-    yield from _first_few(found)
+    yield from first_few(found)
 
 
-def _first_few(problems: Sequence[str]) -> Iterator[str]:
-    yield from map(_short, problems[:MAX_PROBLEMS])
-    if len(problems) > MAX_PROBLEMS:
-        yield f"And {len(problems) - MAX_PROBLEMS:,} more."
+def first_few(problems: Sequence[object], most: int = MAX_PROBLEMS) -> Iterator[str]:
+    yield from (_short(str(problem)) for problem in problems[:most])
+    if len(problems) > most:
+        yield f"And {len(problems) - most:,} more."
 
 
 def _cautions(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
     slow = [f"Slow code: {_named(k.row)}: {k.row.code_fault}" for k in ours if k.row.code_fault]
-    yield from _first_few(slow)
+    yield from first_few(slow)
     warned = [row for row in run.rows if row.warnings and not row.same_as]
     if forecasts.ours(run.rows):  # The answer is then not about the CPU's times.
         warned = [row for row in warned if row.doubts or not row.timed_on_cpu]

@@ -1,143 +1,143 @@
-"""The main charts in TensorBoard. Their groups start with a digit, so that they sort first.
+"""TensorBoard's charts of rates and speedups: for each suite, and then for each case.
 
-A chart holds only one kind of figure, and its group says which: measured, predicted or counted.
+A chart holds measurements or predictions, never both. Counts have no chart, because they seldom
+change, and TensorBoard's smoothing would show 0.28 spills.
 """
 
+import collections
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pallas_bench.report import forecasts, kernels
-from pallas_bench.report.forecasts import Forecast
-from pallas_bench.report.kernels import Kernel
+from pallas_bench.case import BASELINE
+from pallas_bench.report import extras, forecasts, kernels, tables
 from pallas_bench.results import Row, Run, file_name, verdicts
-from pallas_bench.results.outlook import Estimate
 from pallas_bench.results.rows import grouped
 
-SUMMARY = "0 Summary"
-CODE_CHARTS = {"registers": "registers", "spill_bytes": "spilled bytes", "launches": "launches"}
-COUNTER_CHARTS = {
-    "instructions": "instructions",
-    "global_bytes": "global bytes",
-    "excess_sectors": "uncoalesced sectors",
-    "bank_conflicts": "bank conflicts",
-}
+# TensorBoard sorts groups by name, and opens the first two.
+LATEST, SUMMARY = "0 Latest run", "0 Summary"
+INTERPRETER = "interpreter (not a GPU time)"
+PREDICTED = "A prediction, not a measurement. The suite's plots and the Text page give its range."
+UNCHARTED = ("calls_per_s", "devices")  # One repeats the time, and the other never changes.
+# A slash would split a tag, so these have a division sign.
+UNITS = {"tflops": "TFLOP∕s", "gbps": "GB∕s"}
 
 
 class Point(NamedTuple):
-    run: str  # TensorBoard's word for a line. It is a folder.
+    line: str  # The folder of its events, which TensorBoard calls a run.
     tag: str
-    value: float | None
+    value: float
+    description: str | None = None
+
+
+class Figures(NamedTuple):
+    """A row's figures, measured or predicted, by the last part of their tags."""
+
+    row: Row
+    line: str
+    values: dict[str, float | None]
 
 
 def points(run: Run) -> Iterator[Point]:
     for suite, rows in run.by_suite().items():
         rows = [row for row in rows if not row.trial]
-        compiled = f"compiled for {run.compiled_for(rows)}"
-        yield from _measured(file_name(run.device), suite, rows)
-        yield from _summary(file_name(compiled), suite, kernels.ours(rows))
-        yield from _predicted(file_name(compiled), suite, rows)
-        yield from _counted(file_name(compiled), suite, rows)
+        measured, predicted = _measured(run, rows), _predicted(run, rows)
+        yield from _cases(suite, measured)
+        yield from _cases(f"1 {suite}, PREDICTED, not measured", predicted, PREDICTED)
         yield from _prediction_errors(run, suite, rows)
+        if any(row.failed or row.unfinished for row in rows):
+            continue  # A mean over the other cases would look like a change in speed.
+        title = _title(run, suite)
+        timed = [one for one in measured if verdicts.timed(one.row) and not one.row.same_as]
+        if not any(one.row.timed_on_cpu for one in timed):
+            yield from _means(f"{title}: ", "Speedup over XLA", timed)
+        elif not kernels.ours(rows):  # A CPU's times say nothing about a suite of GPU kernels.
+            yield from _means(f"{title}: ", "Speedup over XLA", timed, " on a CPU")
+        means = _means(f"{title}: PREDICTED ", "speedup over XLA", predicted)
+        yield from (point._replace(description=PREDICTED) for point in means)
 
 
-def _title(row: Row) -> str:
-    """Returns a row's label with no real slash, since a slash separates the parts of a tag."""
-    return row.label.replace("/", "∕")
+def _title(run: Run, suite: str) -> str:
+    """Names a suite's charts. A filter leaves other cases to average, so it gets its own."""
+    pattern = run.flags.get("benchmark_filter")
+    return f"{SUMMARY}/" + (f"{suite} ({pattern})" if pattern else suite).replace("/", "∕")
 
 
-def _card_title(row: Row) -> str:
-    """Returns the title of a row's case as it is on a card, even if a CPU timed the row."""
-    return (row.title or row.case).replace("/", "∕")
+def measured_line(run: Run, row: Row) -> str:
+    return f"{INTERPRETER if row.interpreted else file_name(run.device)}/{file_name(row.impl)}"
 
 
-def _measured(device: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
-    timed = [row for row in rows if verdicts.timed(row) and not row.same_as]
-    on_cpu = " on a CPU" if any(row.timed_on_cpu for row in timed) else ""
-    # In a suite of kernels, a CPU's times come last and are left out of the summary.
-    secondary = bool(on_cpu and kernels.ours(rows))
-    group = f"{4 if secondary else 1} {suite}, measured{on_cpu}"
-    for impl, own in grouped(timed, lambda row: row.impl).items():
-        line = f"{device}/{file_name(impl)}"
-        if not secondary:
-            mean = kernels.geometric_mean(row.speedup for row in own)
-            yield Point(line, f"{SUMMARY}/{suite}: Speedup over XLA{on_cpu}", mean)
-            shares = (row.floor_ms / row.time_ms for row in own if row.floor_ms and row.time_ms)
-            yield Point(
-                line, f"{SUMMARY}/{suite}: fraction of roofline", kernels.geometric_mean(shares)
-            )
-        for row in own:
-            if row.tflops and (row.precision or not row.gbps):
-                yield Point(line, f"{group}: TFLOP∕s/{_title(row)}", row.tflops)
-            else:
-                yield Point(line, f"{group}: ms/{_title(row)}", row.time_ms)
+def _measured(run: Run, rows: Sequence[Row]) -> list[Figures]:
+    found = []
+    for row in (row for row in rows if row.time_ms):
+        values = {"speedup": row.speedup, "tflops": row.tflops, "time_ms": row.time_ms}
+        if not row.precision:
+            values["gbps"] = row.gbps
+        values |= {name: row.extra[name] for name in extras.names([row]) if name not in UNCHARTED}
+        found.append(Figures(row, measured_line(run, row), values))
+    return found
 
 
-def _summary(card: str, suite: str, ours: Sequence[Kernel]) -> Iterator[Point]:
-    for impl in dict.fromkeys(kernel.row.impl for kernel in ours):
-        own = [kernel for kernel in ours if kernel.row.impl == impl]
-        line, codes = f"{card}/{file_name(impl)}", [k.row.code for k in own if k.row.code]
-        figures: dict[str, float | None] = {
-            "kernels right": sum(kernel.right for kernel in own),
-            "wrong kernels": sum(bool(kernel.failure) for kernel in own),
-            "spilled bytes": sum(code["spill_bytes"] for code in codes) if codes else None,
-        }
-        yield from (Point(line, f"{SUMMARY}/{suite}: {name}", x) for name, x in figures.items())
+def _predicted(run: Run, rows: Sequence[Row]) -> list[Figures]:
+    """Returns the predictions for the cases in which no card timed a kernel."""
+    on_card = {row.case for row in rows if row.kind == "pallas" and verdicts.timed(row)}
+    card = file_name(f"compiled for {run.compiled_for(rows)}")
+    found = []
+    for one in forecasts.among(rows):
+        if one.row.case in on_card or not (one.figure and one.time_ms):
+            continue
+        values = {"speedup": one.speedup.value if one.speedup else None}
+        if one.unit == "µs":
+            values["time_ms"] = one.time_ms.value
+        else:
+            values["tflops" if one.unit == "TFLOP/s" else "gbps"] = one.figure.value
+        line = f"{card}/{file_name(one.row.impl)}" + (" (cost model)" if one.by_cost_model else "")
+        found.append(Figures(one.row, line, values))
+    for row in rows:
+        if row.case not in on_card and (ms := forecasts.cost_model_ms(row)):
+            line = f"{card}/{file_name(row.impl)} (cost model)"
+            found.append(Figures(row, line, {"time_ms": ms}))
+    return found
 
 
-def _predicted(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
-    group, found = f"2 {suite}, PREDICTED, not measured", forecasts.among(rows)
-    by_impl: dict[str, list[Forecast]] = {}
+def _cases(group: str, found: Sequence[Figures], note: str | None = None) -> Iterator[Point]:
+    for row, line, values in found:
+        description = note or (tables.INTERPRETED if row.interpreted else None)
+        for name, value in values.items():
+            if value is not None and (row.impl, name) != (BASELINE, "speedup"):  # That is always 1.
+                yield Point(line, f"{group}/{row.case}/{name}", value, description)
+
+
+def _means(start: str, speedup: str, found: Sequence[Figures], end: str = "") -> Iterator[Point]:
+    """Yields a suite's geometric means. A mean of one case would repeat that case's chart."""
+    lines: dict[str, dict[str, Figures]] = collections.defaultdict(dict)
     for one in found:
-        line, title = f"{card}/{file_name(one.row.impl)}", _card_title(one.row)
-        line += " (cost model)" if one.by_cost_model else ""
-        yield from _with_range(line, f"{group}: ms/{title}", one.time_ms)
-        yield from _with_range(line, f"{group}: speedup over XLA/{title}", one.speedup)
-        if one.unit != "µs":
-            yield from _with_range(
-                line, f"{group}: {one.unit.replace('/', '∕')}/{title}", one.figure
-            )
-        if one.row.ours:
-            by_impl.setdefault(line, []).append(one)
-    for line, own in by_impl.items():
-        mean = forecasts.mean_speedup(own)
-        yield from _with_range(line, f"{SUMMARY}/{suite}: PREDICTED speedup over XLA", mean)
-        share = kernels.geometric_mean(one.roofline_share for one in own)
-        yield Point(line, f"{SUMMARY}/{suite}: predicted, of roofline", share)
-    floors: dict[str, float | None] = {}
-    for row in (kernel.row for kernel in kernels.among(rows)):
-        tag = f"{group}: ms/{_card_title(row)}"
-        floors[tag] = floors.get(tag) or row.floor_ms
-        line = f"{card}/{file_name(row.impl)} (cost model)"
-        yield Point(line, tag, forecasts.cost_model_ms(row))
-    yield from (Point(f"{card}/roofline", tag, ms) for tag, ms in floors.items())
+        lines[one.line][one.row.case] = one
+    if len({one.row.case for one in found}) < 2:
+        return
+    for line, cases in lines.items():
+        ratios = (x.values.get("speedup") for x in cases.values() if x.row.impl != BASELINE)
+        if mean := kernels.geometric_mean(ratios):
+            yield Point(line, f"{start}{speedup}{end}", mean)
+    for name, unit in UNITS.items():
+        rated = [one for one in found if _rate_name(one) == name]
+        # Lines can be compared only if they average the same cases: those of our main kernel.
+        ours = collections.Counter(one.line for one in rated if one.row.ours)
+        main = (ours or collections.Counter(one.line for one in rated)).most_common(1)
+        shared = [one.row.case for one in rated if one.line == main[0][0]]
+        for line, cases in lines.items():
+            rates = [cases[case].values.get(name) if case in cases else None for case in shared]
+            if len(rates) > 1 and all(rates) and (mean := kernels.geometric_mean(rates)):
+                yield Point(line, f"{start}{unit}{end}", mean)
 
 
-def _with_range(line: str, tag: str, estimate: Estimate | None) -> Iterator[Point]:
-    """Yields a predicted figure, and each end of its range as a line of the same chart."""
-    if estimate:
-        yield Point(line, tag, estimate.value)
-        yield Point(f"{line} (low)", tag, estimate.low)
-        yield Point(f"{line} (high)", tag, estimate.high)
+def _rate_name(one: Figures) -> str | None:
+    """Returns the one rate that stands for a row in its suite's means."""
+    return next((name for name in ("gbps", "tflops") if one.values.get(name)), None)
 
 
 def _prediction_errors(run: Run, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
-    for impl, own in grouped(rows, lambda row: row.impl).items():
+    for own in grouped(rows, lambda row: row.impl).values():
         if errors := [abs(miss.error) for _, miss in forecasts.misses(run, own)]:
-            line = f"{file_name(run.device)}/{file_name(impl)}"
-            tag = f"{SUMMARY}/{suite}: mean error of predictions"
-            yield Point(line, tag, statistics.mean(errors))
-
-
-def _counted(card: str, suite: str, rows: Sequence[Row]) -> Iterator[Point]:
-    for row in (kernel.row for kernel in kernels.among(rows)):
-        figures = {name: (row.code or {}).get(key) for key, name in CODE_CHARTS.items()}
-        # An earlier release may have stored a stand-in's counters on the full-size row.
-        if row.counters and (row.sampled or row.counted_on == row.shape):
-            figures |= {name: row.counters.get(key) for key, name in COUNTER_CHARTS.items()}
-        for name, value in figures.items():
-            tag = f"3 {suite}, counted: {name}/{_card_title(row)}"
-            yield Point(f"{card}/{file_name(row.impl)}", tag, value)
-    for row in (row for row in rows if row.kind != "pallas" and row.code):
-        tag = f"3 {suite}, counted: launches/{_card_title(row)}"
-        yield Point(f"{card}/{file_name(row.impl)}", tag, (row.code or {}).get("launches"))
+            tag = f"{suite}, predictions against measurements/mean error"
+            yield Point(measured_line(run, own[0]), tag, statistics.mean(errors))

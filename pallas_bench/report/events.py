@@ -1,13 +1,16 @@
 """TensorBoard event files, written without TensorFlow."""
 
+import contextlib
 import datetime
 import io
+import json
 import math
 import pathlib
 import struct
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto import event_pb2
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import summary_v2 as hparams
@@ -15,51 +18,85 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pallas_bench.report import charts, extras, summary, table, tables
+from pallas_bench.report import cards, charts, summary, table
 from pallas_bench.results import Row, Run, file_name
 from pallas_kernels.files import lock, write_atomically
 
-INTERPRETER = "interpreter (not a GPU time)"
 # One run name a line. A run's step is its line number.
 INDEX = "steps.txt"
+# The line that has every run's verdict and text, whatever its device.
+ANSWERS = "answers"
 
 
 def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes], again: bool = False) -> int:
-    """Adds a run to the charts, and returns its step.
+    """Adds a run to TensorBoard, and returns its step.
 
-    A run that they have is left alone, unless it is to be written `again`, as after resuming.
+    A run that is there, whole and in today's form, is left alone unless `again` is set.
     """
     root = logdir / "tensorboard"
     step, known = _claim_step(root, run)
-    if known and not again and not _unwritten(root, step).exists():
+    if known and not again and _entry_file(root, step).exists():
         return step
-    _unwritten(root, step).touch()
-    device = file_name(run.device)
-    folders = {root / device: [(step, one) for one in _overview(run, images)]}
+    _entry_file(root, step).unlink(missing_ok=True)
+    entry = cards.entry(step, run)
+    folders = {
+        root / ANSWERS: [(step, one) for one in _answer(run, [entry, *_earlier(root, step)])],
+        root / file_name(run.device): [(step, _plot(*named)) for named in images.items()],
+    }
     for row in (row for row in run.rows if row.time_ms):
-        where = root / (INTERPRETER if row.interpreted else device)
+        line = root / charts.measured_line(run, row)
         if row.trial in ("candidate", "finalist"):
             name = file_name(f"{step}-{row.suite}-{row.case}-{row.impl}")
-            folders[where / "trials" / name] = [(step, one) for one in _trial(row, name)]
-        elif not row.trial:
-            scalars = folders.setdefault(where / file_name(row.impl), [])
-            scalars += ((step, one) for one in _scalars(row))
+            folders[line.parent / "trials" / name] = [(step, one) for one in _trial(row, name)]
         if row.curves:  # Its steps are the job's own, so each run needs a line of its own.
-            folders.setdefault(where / file_name(row.impl) / f"run {step}", []).extend(_curves(row))
-    for line, tag, value in charts.points(run):
-        if value is not None:
-            folders.setdefault(root / line, []).append((step, scalar_pb(tag, value)))
-    for folder, summaries in folders.items():
-        # TensorBoard reads files in the order of their names, and a step that comes out of order
-        # hides the later ones. The word sorts after the digits of files that are named by time.
-        _save(folder / f"events.out.tfevents.step{step:09}", _wall_time(run), summaries)
-    _unwritten(root, step).unlink(missing_ok=True)
+            folders.setdefault(line / f"run {step}", []).extend(_curves(row))
+    for point in charts.points(run):
+        scalar = scalar_pb(point.tag, point.value, point.description)
+        folders.setdefault(root / point.line, []).append((step, scalar))
+    files = {folder / _file_name(step): found for folder, found in folders.items() if found}
+    for file, summaries in files.items():
+        _save(file, _wall_time(run), summaries)
+    if known:
+        _remove_other_forms(root, step, _wall_time(run), files)
+    write_atomically(_entry_file(root, step), json.dumps(entry))
     return step
 
 
-def _unwritten(root: pathlib.Path, step: int) -> pathlib.Path:
-    """Returns a marker file that exists while a step's events are incomplete, for a retry."""
-    return root / f".unwritten-step{step}"
+def _file_name(step: int) -> str:
+    # TensorBoard reads files in the order of their names, and a step that comes out of order hides
+    # the later ones. The word sorts after the digits of files that are named by time.
+    return f"events.out.tfevents.step{step:09}"
+
+
+def _entry_file(root: pathlib.Path, step: int) -> pathlib.Path:
+    """Returns the file of a step's line in the list of recent runs. It is written last."""
+    return root / ANSWERS / f"step{step:09}.json"
+
+
+def _earlier(root: pathlib.Path, step: int) -> Iterator[cards.Entry]:
+    for earlier in range(step - 1, max(step - cards.RECENT_RUNS, 0), -1):
+        with contextlib.suppress(FileNotFoundError):  # An earlier release wrote that step.
+            yield cards.Entry(*json.loads(_entry_file(root, earlier).read_bytes()))
+
+
+def _remove_other_forms(
+    root: pathlib.Path, step: int, when: float, kept: Collection[pathlib.Path]
+) -> None:
+    """Removes the events that a step had before it was written again."""
+    for file in [file for file in root.rglob("events.out.tfevents.*") if file not in kept]:
+        if file.name == _file_name(step) or _is_named_by_time_and_of(file, step, when):
+            file.unlink()
+
+
+def _is_named_by_time_and_of(file: pathlib.Path, step: int, when: float) -> bool:
+    """Whether the first release wrote this file for this step. It put no step in the name."""
+    if not file.name.split(".")[3].isdigit():
+        return False
+    events = LegacyEventFileLoader(str(file)).Load()
+    first = next((event for event in events if event.HasField("summary")), None)
+    if not first or first.wall_time != when:
+        return False
+    return first.step == step or file.parent.name == f"run {step}"
 
 
 def _save(file: pathlib.Path, when: float, summaries: Iterable[tuple[int, Summary]]) -> None:
@@ -87,7 +124,6 @@ def _claim_step(root: pathlib.Path, run: Run) -> tuple[int, bool]:
         *names, torn = index.read().split(b"\n")
         if name.encode() in names:
             return names.index(name.encode()) + 1, True
-        _unwritten(root, len(names) + 1).touch()
         index.truncate(index.tell() - len(torn))  # A full disk may have left half a line.
         index.write(f"{name}\n".encode())
     return len(names) + 1, False
@@ -100,27 +136,25 @@ def _wall_time(run: Run) -> float:
         return time.time()
 
 
-def _overview(run: Run, images: Mapping[str, bytes]) -> Iterator[Summary]:
-    # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a number.
-    yield text_pb("table", table.code_block(summary.as_plain_text(run)))
+def _answer(run: Run, recent: list[cards.Entry]) -> Iterator[Summary]:
+    for title, png in cards.draw(run, recent).items():
+        yield _image(f"{charts.LATEST}/{title}", png)
+    yield text_pb("answer", summary.answer_markdown(run))
     yield text_pb("context", summary.context_markdown(run))
-    yield text_pb("commit", table.escape(str(run.context.get("commit") or "unknown")))
-    for name, png in images.items():
-        width, height = struct.unpack(">II", png[16:24])
-        image = Summary.Image(width=width, height=height, encoded_image_string=png)
-        value = Summary.Value(tag=name.removesuffix(".png"), image=image)
-        yield Summary(value=[value])
+    # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a number.
+    yield text_pb("table", table.code_block(summary.tables_as_plain_text(run)))
 
 
-def _scalars(row: Row) -> Iterator[Summary]:
-    metrics = {"tflops": row.tflops, "speedup": row.speedup, "time_ms": row.time_ms}
-    if not row.precision:
-        metrics["gbps"] = row.gbps
-    metrics |= {name: row.extra[name] for name in extras.names([row]) if name != "calls_per_s"}
-    description = tables.INTERPRETED if row.interpreted else None
-    for name, value in metrics.items():
-        if value is not None:
-            yield scalar_pb(f"{row.suite}/{row.case}/{name}", value, description)
+def _plot(name: str, png: bytes) -> Summary:
+    """Groups the plots by their suite, with which each file's name starts."""
+    stem = name.removesuffix(".png")
+    return _image(f"{stem.partition('.')[0]}, plots/{stem}", png)
+
+
+def _image(tag: str, png: bytes) -> Summary:
+    width, height = struct.unpack(">II", png[16:24])
+    image = Summary.Image(width=width, height=height, encoded_image_string=png)
+    return Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
 def _trial(row: Row, name: str) -> Iterator[Summary]:

@@ -2,22 +2,33 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import rich.text
 
 from pallas_bench.errors import Exit
-from pallas_bench.report import summary, table
+from pallas_bench.report import answer, summary, table
+from pallas_bench.report.headline import Note
 from pallas_bench.report.table import Line, Table
 from pallas_bench.results import Key, Row, Run, compiled, numbers
 from pallas_bench.results.completeness import Shortfall
+from pallas_bench.results.judgement import Judgement, Remark
 from pallas_bench.results.speedup_gate import SpeedupGate
-from pallas_bench.results.verdicts import BETTER, JUDGED, WORSE, Comparison, Verdict, why_untimed
+from pallas_bench.results.verdicts import (
+    BETTER,
+    FAILING,
+    JUDGED,
+    WORSE,
+    Comparison,
+    Verdict,
+    why_untimed,
+)
 
 STYLES: dict[str, str] = dict.fromkeys((*WORSE, "missing", "failed"), "red")
 STYLES |= dict.fromkeys(BETTER, "green")
 # These differ between any two runs, or say only how a run was judged.
-INCIDENTAL = ("date", "run", "finished", "gate", "code_hash", "working_directory")
+INCIDENTAL = ("date", "run", "finished", "gate", "gate_assumed", "code_hash", "working_directory")
 INCIDENTAL_FLAGS = ("flags.logdir", "flags.baseline", "flags.threshold", "flags.force")
 MAX_UNCHECKED = 20
 INCOMPARABLE = (
@@ -34,6 +45,9 @@ class Finding:
     unjudged: Sequence[tuple[Key, str]]  # With the reason.
     tally: str
     status: Exit
+    failures: Sequence[Note] = ()
+    changes: Sequence[Note] = ()  # Since the baseline.
+    baseline: Run | None = None
 
     @property
     def conclusion(self) -> str:
@@ -56,13 +70,37 @@ class Finding:
         yield from ("", rich.text.Text(self.conclusion, "bold"))
 
 
-def markdown(findings: Sequence[Finding]) -> tuple[str, str]:
-    """Returns the conclusions, and the tables. Those of the unjudged rows come first."""
+def markdown(finding: Finding) -> str:
+    """Returns one gate's conclusion, the rows that fail it, and its tables."""
+    failures = summary.bullets(answer.first_few(finding.failures))
+    parts = [f"**{table.escape(finding.conclusion)}**", failures, tables_markdown([finding])]
+    return "".join(f"{part}\n\n" for part in parts if part)
+
+
+def tables_markdown(findings: Sequence[Finding]) -> str:
+    """Returns the gates' tables. Those of the unjudged rows come first."""
     tables = [one.unjudged_table for one in findings] + [t for one in findings for t in one.details]
-    return (
-        "\n\n".join(f"**{table.escape(one.conclusion)}**" for one in findings),
-        "\n\n".join(table.as_markdown(one) for one in tables if one.groups),
+    return "\n\n".join(table.as_markdown(one) for one in tables if one.groups)
+
+
+def judgement(findings: Sequence[Finding]) -> Judgement:
+    """Returns what the gates found, in the form that is stored."""
+
+    def stored(note: Note) -> Remark:
+        suite, case, impl = note.key
+        return Remark(suite=suite, case=case, impl=impl, text=note.text)
+
+    found = Judgement(
+        status=int(min(filter(None, (one.status for one in findings)), default=Exit.OK)),
+        conclusions=[one.conclusion for one in findings],
+        failures=[stored(note) for one in findings for note in one.failures],
+        changes=[stored(note) for one in findings for note in one.changes],
     )
+    for baseline in filter(None, (one.baseline for one in findings)):
+        found["baseline"] = baseline.name
+        if commit := baseline.context.get("commit"):
+            found["baseline_commit"] = str(commit)
+    return found
 
 
 def _by_case(lines: Iterable[tuple[Key, Line]]) -> list[tuple[str, list[Line]]]:
@@ -109,7 +147,35 @@ def comparison_finding(comparison: Comparison, old: Run, new: Run) -> Finding:
 
     gaps = [(verdict.key, verdict.gap) for verdict in comparison.gated if verdict.gap]
     details = [_differences(old, new), times, predictions, moved]
-    return Finding(details, gaps, _tally(comparison, old, new), comparison.status)
+    moving = [one for one in comparison.gated if one.word not in ("same", "unjudged")]
+    moving.sort(key=lambda one: (one.word not in FAILING, -abs(math.log(_ratio(one)))))
+    failing = [one for one in moving if one.word in FAILING]
+    if comparison.status and not failing:  # It failed because nothing could be judged.
+        failing = [one for one in comparison.gated if one.gap]
+    failures, changes = list(map(_note, failing)), list(map(_note, moving))
+    tally = _tally(comparison, old, new)
+    return Finding(details, gaps, tally, comparison.status, failures, changes, old)
+
+
+def _ratio(verdict: Verdict) -> float:
+    """Returns the new time over the old one, measured or predicted, or else 1."""
+    before, after = verdict.predicted_ms or (verdict.old_ms, verdict.new_ms)
+    return after / before if before and after else 1
+
+
+def _note(verdict: Verdict) -> Note:
+    """Says in a phrase how a row differs from the baseline's."""
+    before, after = verdict.predicted_ms or (verdict.old_ms, verdict.new_ms)
+    facts = []
+    if before and after and verdict.word not in ("more", "less"):
+        times = f"{numbers.duration(before)} to {numbers.duration(after)}"
+        facts.append(f"{times} ({after / before - 1:+.0%})")
+    for name, old, new in verdict.changes or ():
+        if name not in verdict.only_shown:
+            facts.append(f"{name} {old:,} to {new:,}")
+    if verdict.word == "failed":
+        return Note(verdict.key, verdict.gap)  # It starts with the row's status.
+    return Note(verdict.key, f"{verdict.word}: {', '.join(facts) or verdict.gap}")
 
 
 def _tally(comparison: Comparison, old: Run, new: Run) -> str:
@@ -183,7 +249,8 @@ def _differences(old: Run, new: Run) -> Table:
 
 def shortfall_finding(shortfall: Shortfall) -> Finding:
     unchecked = [(row.key, why_untimed(row)) for row in shortfall.rows[:MAX_UNCHECKED]]
-    return Finding([], unchecked, shortfall.reason, Exit.ROW_FAILED)
+    failures = [Note(key, f"not checked: {why}") for key, why in unchecked]
+    return Finding([], unchecked, shortfall.reason, Exit.ROW_FAILED, failures)
 
 
 def speedup_finding(gate: SpeedupGate) -> Finding:
@@ -191,4 +258,10 @@ def speedup_finding(gate: SpeedupGate) -> Finding:
     below = Table(f"Below --min_speedup={gate.least:g}", ["impl", ">speedup"], _by_case(slow))
     judged, unjudged = len(gate.judged), [(row.key, why) for row, why in gate.unjudged]
     tally = f"judged {judged} of {judged + len(unjudged)} rows: {len(slow)} below {gate.least:g}x"
-    return Finding([below], unjudged, tally, gate.status)
+    failures = [
+        Note(row.key, f"below --min_speedup={gate.least:g}: {numbers.ratio(row.speedup)} over XLA")
+        for row in gate.too_slow
+    ]
+    if gate.status and not failures:
+        failures = [Note(key, f"no speedup to judge: {why}") for key, why in unjudged]
+    return Finding([below], unjudged, tally, gate.status, failures)

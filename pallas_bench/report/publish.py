@@ -34,7 +34,8 @@ def publish(
 
     with writing("summary.md") as path:
         context = f"### Context\n\n{summary.context_markdown(run)}"
-        write_atomically(path, f"{summary.markdown(run, *gates.markdown(findings))}\n{context}")
+        page = summary.markdown(run, gates.tables_markdown(findings))
+        write_atomically(path, f"{page}\n{context}")
     with writing("results.csv") as path:
         write_atomically(path, summary.as_csv(run))
     with writing("medians.json") as path:

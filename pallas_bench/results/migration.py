@@ -18,7 +18,7 @@ def upgrade_context(context: Mapping[str, Any]) -> dict[str, Any]:
         upgraded["target"] = flags.get("card", "h100")
     if "gate" not in context and flags.get("baseline"):
         # It may have failed its gate, so it must not become a baseline unless it is accepted.
-        upgraded["gate"] = "failed"
+        upgraded |= {"gate": "failed", "gate_assumed": True}
     return upgraded
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from pallas_bench.errors import UsageError
 from pallas_bench.results import migration
 from pallas_bench.results import rows as rows_module
+from pallas_bench.results.judgement import Judgement
 from pallas_bench.results.plain import has_type, strict_json
 from pallas_bench.results.rows import Key, Row
 from pallas_kernels import files
@@ -30,6 +31,7 @@ CONTEXT_TYPES: dict[str, Any] = {"device": str | None, "versions": dict, "finger
 CONTEXT_TYPES |= dict.fromkeys(("benchmark_filter", "target", "gate", "working_directory"), str)
 CONTEXT_TYPES |= dict.fromkeys(("predictor_hash", "cache"), str)
 CONTEXT_TYPES |= dict.fromkeys(("arguments", "suite", "cases", "impls"), list[str])
+CONTEXT_TYPES["judgement"] = Judgement
 
 
 @dataclasses.dataclass

@@ -22,6 +22,7 @@ type Word = (
 
 BETTER: tuple[Word, ...] = ("faster", "predicted faster", "less")
 WORSE: tuple[Word, ...] = ("slower", "predicted slower", "more")
+FAILING: tuple[Word, ...] = (*WORSE, "failed", "missing", "incomparable")
 JUDGED: tuple[Word, ...] = ("same", "inconclusive", *BETTER, *WORSE)
 # A CPU's own speed can slow all the rows of a case by this share between two runs. The smaller
 # allowance applies when a slower row can be measured again to confirm it.
@@ -103,7 +104,7 @@ class Comparison:
         # Where there are kernels, the gate is about them, and XLA's rows alone do not pass it.
         subjects = [verdict for verdict in self.gated if verdict.kernel] or self.gated
         blind = not any(verdict.is_evidence for verdict in subjects)
-        return Exit.GATE_FAILED if blind or words & {*WORSE, "missing", "incomparable"} else Exit.OK
+        return Exit.GATE_FAILED if blind or words & set(FAILING) else Exit.OK
 
     @property
     def standing(self) -> Standing:
@@ -177,6 +178,12 @@ def compare(
     for key in [key for key, row in after.items() if row.same_as]:  # Judged where it was measured.
         del after[key]
         before.pop(key, None)
+    # A kernel whose stand-in failed has failed, however its full size compiles or is timed.
+    for small in [row for row in after.values() if row.failed and row.kind == "pallas"]:
+        if small.stands_in_for and (full := after.get(small.full_size_key)):
+            after[full.key] = full.ended(small.status, f"on {small.shape}, {small.message}")
+            del after[small.key]
+            before.pop(small.key, None)
     kernels = compiled.of_run(old), compiled.of_run(new)
     gated = _gating(new, kernels)
     both = [key for key, row in after.items() if timed(row) and timed(before.get(key))]

@@ -140,7 +140,7 @@ def test_a_killed_run_resumes_and_history_is_rebuilt(tmp_path, capsys):
     history, old = tmp_path / "history", ROOT / "tests/formats/results_1.json"
     for _ in range(2):
         assert report.main([str(run.folder), str(old), f"--logdir={history}"]) == 0
-    assert re.findall(r"step (\d): commit \w+", capsys.readouterr().out) == ["1", "2"] * 2
+    assert re.findall(r"step (\d): \w+, commit \w+", capsys.readouterr().out) == ["1", "2"] * 2
     for root in (history, logdir):
         (mine,) = root.glob("tensorboard/*/mine")
         events = EventAccumulator(str(mine), size_guidance={"tensors": 0}).Reload()

@@ -67,7 +67,9 @@ def test_two_runs_of_a_matmul_case(tmp_path):
     assert not (cpu / "pallas").exists()
     rehearsed = events(tmp_path / "tensorboard/interpreter (not a GPU time)/pallas")
     assert f"matmul/{small}/speedup" in rehearsed.Tags()["tensors"]
-    assert {"table", "context", "matmul"} <= set(events(cpu).Tags()["tensors"])
+    assert "matmul, plots/matmul" in events(cpu).Tags()["tensors"]
+    answers = events(tmp_path / "tensorboard/answers").Tags()["tensors"]
+    assert {"0 Latest run/1 Verdict", "answer", "context", "table"} <= set(answers)
 
 
 @pytest.mark.compiles

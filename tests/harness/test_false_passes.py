@@ -86,7 +86,7 @@ def test_counters_without_a_judged_value_are_no_pass(tiny_samples, mode):
 
     status, kernel, said = run(case(wrong_total, (64,), with_total(lambda x: 2 * x)), mode)
     assert (status, kernel.right, kernel.failure) == (2, False, None)
-    assert "0 of 1 Pallas kernel is right" in said and "give it a small stand_in" in said
+    assert "No Pallas kernel was checked" in said and "give it a small stand_in" in said
 
 
 @compiles

@@ -225,8 +225,8 @@ def test_an_earlier_releases_cost_model_is_not_taken_for_the_simulator():
     run = store.load(ROOT / "tests/formats/results_1.json")
     text = summary.markdown(run)
     assert "cost model" in text and "13.4 µs" in text and "predicted" not in text.lower()
-    lines = {line for line, tag, value in charts.points(run) if value and "PREDICTED" in tag}
-    assert lines and all(line.endswith(("(cost model)", "/roofline")) for line in lines)
+    lines = {point.line for point in charts.points(run) if "PREDICTED" in point.tag}
+    assert lines and all(line.endswith("(cost model)") for line in lines)
 
 
 def test_the_legend_explains_only_the_parts_of_a_config_that_are_shown():
@@ -250,21 +250,18 @@ def test_a_t4_gets_its_times_and_one_line_about_the_kernels():
 def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
     run = made_up(None)
     tags = {}
-    for line, tag, value in charts.points(run):
-        if value is not None:
-            tags.setdefault(tag, set()).add(line.partition("/")[0])
+    for point in charts.points(run):
+        tags.setdefault(point.tag, set()).add(point.line.partition("/")[0])
     assert all(len(sources) == 1 for sources in tags.values())
     for tag, (source,) in tags.items():
-        assert source.startswith("CPU") == ("on a CPU" in tag)
-        assert len(tag.partition("/")[2]) <= 40
+        assert source.startswith("CPU") != ("PREDICTED" in tag)
     (tmp_path / "run").mkdir()
     assert publish.publish(run, tmp_path / "run") == []
     assert {"matmul.png", "matmul.measured.png"} <= {p.name for p in (tmp_path / "run").iterdir()}
     folder = tmp_path / "tensorboard/compiled for H100/pallas"
     written = EventAccumulator(str(folder)).Reload().Tags()["tensors"]
-    assert "3 matmul, counted: registers/bf16 4096x4096x4096" in written
-    assert "2 matmul, PREDICTED, not measured: TFLOP∕s/bf16 4096x4096x4096" in written
-    assert not any(tag.endswith(("/tflops", "/speedup", "/time_ms")) for tag in written)
+    assert f"1 matmul, PREDICTED, not measured/{BF16}/tflops" in written
+    assert all("PREDICTED" in tag for tag in written)
     with open(tmp_path / "run/results.csv") as file:
         (ours,) = (x for x in csv.DictReader(file) if (x["case"], x["impl"]) == (BF16, "pallas"))
     assert not ours["time_ms"] and float(ours["predicted_ms"]) == pytest.approx(0.1895, 1e-3)

@@ -42,7 +42,7 @@ def run(xla_ms=1.0, device="CPU", ptxas="13.0", counted_on="a sample of 8", **co
 def gate(old, new):
     comparison = verdicts.compare(old, new, None, lambda _: True)
     finding = gates.comparison_finding(comparison, old, new)
-    return finding.status, "\n\n".join(gates.markdown([finding]))
+    return finding.status, gates.markdown(finding)
 
 
 @pytest.mark.parametrize(("name", "value"), (CODE | COUNTERS).items())

@@ -45,7 +45,7 @@ def word(old, new, **options):
 
 def report(old, new):
     finding = gates.comparison_finding(compare(old, new), old, new)
-    return finding.status, "\n\n".join(gates.markdown([finding]))
+    return finding.status, gates.markdown(finding)
 
 
 def test_a_kernel_that_does_less_but_is_predicted_slower_fails_in_that_direction_only():

@@ -179,9 +179,7 @@ def test_min_speedup(rows, status):
 
 def test_min_speedup_names_the_rows_that_it_could_not_judge():
     rows = [row(speedup=1.2), untimed("unsupported", "d"), row("e")]
-    text = "".join(
-        gates.markdown([gates.speedup_finding(speedup_gate.judge(store.Run({}, rows), 1.1))])
-    )
+    text = gates.markdown(gates.speedup_finding(speedup_gate.judge(store.Run({}, rows), 1.1)))
     assert text.startswith("**FAILED, judged 1 of 3 rows")
     assert "| d | pallas | unsupported: why |" in text and "no timed xla row" in text
 
