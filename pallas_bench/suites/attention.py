@@ -182,7 +182,7 @@ def _case(name: str, problem: Problem) -> Case:
             note=note,
         ),
     ]
-    if problem.dtype == "float16" and problem.keys % 128 == 0 and not backward:
+    if problem.dtype == "float16" and problem.keys % 128 == 0 and not (backward or others):
         note = "JAX's Hopper kernel at one fixed config; scaling q for it is untimed"
         fn = wrapped(_jax_pallas)
         impls.append(

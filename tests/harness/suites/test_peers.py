@@ -7,6 +7,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_bench.case import impl_named
+from pallas_bench.cli import flags
 from pallas_bench.codegen import compiler, launches
 from pallas_bench.measure import accuracy, inputs
 from pallas_bench.options import Options
@@ -82,3 +83,9 @@ def test_our_kernel_takes_jaxs_tiles_only_where_jax_has_a_kernel(card, count):
     found = [impl for case in cases for impl in case.impls if impl.name == "pallas_as_jax"]
     assert len(found) == count
     assert all(impl.tunable.complete(CARDS[card], impl.config) for impl in found)
+
+
+def test_jaxs_attention_kernel_is_left_out_over_a_cache_whose_length_it_cannot_take():
+    options = flags.parse(["--suite=attention", "--shapes=1x1x128x2x2x64", "--dtypes=f16"]).options
+    (decode,) = load(Origin("attention"), options).values()
+    assert "jax_pallas" not in [impl.name for impl in decode.impls]
