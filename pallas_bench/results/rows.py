@@ -124,7 +124,8 @@ class Analysis:
 
     Attributes:
       counters: The `instructions`, `global_bytes`, `excess_sectors`, `bank_conflicts` and
-        `barriers` of the full size. A stand-in has none.
+        `barriers` of the full size, so a stand-in has none. They come from the simulator, or from
+        the emulator if the simulator refuses the kernel.
       counted_on: The shape that `counters` were taken on.
       least_bytes: The least traffic that the case needs, to compare with `global_bytes`.
       costliest: The five source lines with the highest counts. Each has its `site`, its `source`,
