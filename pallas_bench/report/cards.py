@@ -6,6 +6,7 @@ They are pictures because TensorBoard's first page shows no text.
 import functools
 import io
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,9 +17,9 @@ from pallas_bench.report import answer, extras, headline
 from pallas_bench.report.headline import Headline, Note
 from pallas_bench.results import Run
 
-# TensorBoard shows a picture at about half of this size, until it is widened.
-WIDTH, HEIGHT, MARGIN = 720, 560, 16
-TEXT_SIZE, LINE_HEIGHT, BANNER_HEIGHT = 25, 32, 76
+# TensorBoard shows a picture 215 pixels high. Twice that is sharp on a dense screen too.
+WIDTH, HEIGHT, MARGIN = 620, 430, 8
+TEXT_SIZE, LINE_HEIGHT, BANNER_HEIGHT = 25, 30, 56
 LINES = (HEIGHT - BANNER_HEIGHT - MARGIN) // LINE_HEIGHT
 RECENT_RUNS = LINES // 2
 INK, GREY, RED, GREEN, AMBER = "#202124", "#5f6368", "#c5221f", "#137333", "#a05a00"
@@ -44,9 +45,7 @@ def entry(step: int, run: Run) -> Entry:
     found = headline.of(run)
     reason = ", ".join(run.by_suite())
     if found.failures:
-        first, more = found.failures[0], len(found.failures) - 1
-        kind = first.text.partition(":")[0].partition(",")[0]
-        reason = f"{kind}{f' and {more:,} more' if more else ''}: {first.row}"
+        reason = f"{headline.count_rows(found)}: {_brief(found.failures[0])}"
     commit = headline.commit(run).removeprefix("commit ")
     return Entry(step, found.word, f"{headline.date(run)[5:]}  {commit}", reason)
 
@@ -66,23 +65,24 @@ def _verdict(run: Run, found: Headline) -> list[Line]:
     lines = _wrap(Line(f"{headline.commit(run)}, {headline.date(run)} UTC", bold=True), 1)
     lines += _wrap(Line(f"{', '.join(run.by_suite())} on {run.device}", GREY), 1)
     if found.failures:
-        lines.append(Line(f"{headline.count_failures(found)}:"))
+        lines.append(Line(f"{headline.count_rows(found)} failed:"))
         return lines + _listed(found.failures, LINES - len(lines), RED)
-    for text in (*found.conclusions, *answer.lines(run)):
-        if len(lines) + len(paragraph := _wrap(Line(text), 6)) > LINES:
+    # A gate that passed needs no line here, since the next picture says what it found.
+    conclusions = found.conclusions if found.word != "PASSED" else ()
+    for text in (*conclusions, *answer.lines(run)):
+        if len(lines) + len(paragraph := _wrap(Line(text), 5)) > LINES:
             break
         lines += paragraph
     return lines
 
 
 def _changes(found: Headline) -> list[Line]:
-    if not found.baseline:
-        said = ["No baseline is recorded for this run.", *found.conclusions]
-        return [line for text in said for line in _wrap(Line(text), 4)]
-    lines = _wrap(Line(f"Since the baseline, {found.baseline}:", GREY), 2)
-    if not found.changes:
-        return [*lines, Line("No row moved by more than the threshold.")]
-    return lines + _listed(found.changes, LINES - len(lines), INK)
+    since = f"Since the baseline, {found.baseline}:" if found.baseline else "No baseline is known."
+    lines = _wrap(Line(since, GREY), 2)
+    if found.changes:
+        return lines + _listed(found.changes, LINES - len(lines), INK)
+    said = ["No row moved past the threshold."] if found.baseline else []
+    return lines + [line for text in (*said, *found.conclusions) for line in _wrap(Line(text), 4)]
 
 
 def _recent(recent: Sequence[Entry]) -> list[Line]:
@@ -99,7 +99,7 @@ def _listed(notes: Sequence[Note], room: int, colour: str) -> list[Line]:
     lines: list[Line] = []
     for shown, note in enumerate(notes):
         name = _wrap(Line(note.row, colour, bold=True), 3)
-        text = _wrap(Line(note.text), max(2, room // len(notes) - len(name)))
+        text = _wrap(Line(_brief(note)), max(2, room // len(notes) - len(name)))
         others = len(notes) - shown - 1
         if len(lines) + len(name) + len(text) + bool(others) > room:
             return [*lines, Line(f"And {others + 1:,} more, on the Text page.", GREY)]
@@ -107,9 +107,14 @@ def _listed(notes: Sequence[Note], room: int, colour: str) -> list[Line]:
     return lines
 
 
+def _brief(note: Note) -> str:
+    """Leaves out the stand-in's shape and the source file's folders, so that the cause fits."""
+    return re.sub(r"(?<=: )on \S+, |(?:/[^/\s]+)+/(?=\w+\.py:)", "", note.text)
+
+
 def _wrap(line: Line, most: int) -> list[Line]:
     """Breaks a line to the picture's width, and ends it with an ellipsis after `most` lines."""
-    font, rest = _font(line.bold), extras.printable(" ".join(line.text[:2000].split(" ")))
+    font, rest = _font(line.bold), extras.printable(line.text)
     parts: list[str] = []
     while rest and len(parts) < most:
         end, width = 0, font.getlength("…")
@@ -137,7 +142,7 @@ def _picture(title: str, colour: str, lines: Sequence[Line]) -> bytes:
     image = Image.new("RGB", (WIDTH, HEIGHT), "white")
     pen = ImageDraw.Draw(image)
     pen.rectangle((0, 0, WIDTH, BANNER_HEIGHT), colour)
-    pen.text((MARGIN, BANNER_HEIGHT // 2), title, "white", _font(True, 46), anchor="lm")
+    pen.text((MARGIN, BANNER_HEIGHT // 2), title, "white", _font(True, 40), anchor="lm")
     for number, line in enumerate(lines):
         top = BANNER_HEIGHT + MARGIN // 2 + number * LINE_HEIGHT
         pen.text((MARGIN, top), line.text, line.colour, _font(line.bold))

@@ -50,17 +50,17 @@ def points(run: Run) -> Iterator[Point]:
         title = _title(run, suite)
         timed = [one for one in measured if verdicts.timed(one.row) and not one.row.same_as]
         if not any(one.row.timed_on_cpu for one in timed):
-            yield from _means(f"{title}: ", "Speedup over XLA", timed)
+            yield from _means(f"{SUMMARY}/{title}", timed)
         elif not kernels.ours(rows):  # A CPU's times say nothing about a suite of GPU kernels.
-            yield from _means(f"{title}: ", "Speedup over XLA", timed, " on a CPU")
-        means = _means(f"{title}: PREDICTED ", "speedup over XLA", predicted)
+            yield from _means(f"{SUMMARY}, on a CPU/{title}", timed)
+        means = _means(f"{SUMMARY}, PREDICTED, not measured/{title}", predicted)
         yield from (point._replace(description=PREDICTED) for point in means)
 
 
 def _title(run: Run, suite: str) -> str:
     """Names a suite's charts. A filter leaves other cases to average, so it gets its own."""
     pattern = run.flags.get("benchmark_filter")
-    return f"{SUMMARY}/" + (f"{suite} ({pattern})" if pattern else suite).replace("/", "∕")
+    return (f"{suite} ({pattern})" if pattern else suite).replace("/", "∕")
 
 
 def measured_line(run: Run, row: Row) -> str:
@@ -108,7 +108,7 @@ def _cases(group: str, found: Sequence[Figures], note: str | None = None) -> Ite
                 yield Point(line, f"{group}/{row.case}/{name}", value, description)
 
 
-def _means(start: str, speedup: str, found: Sequence[Figures], end: str = "") -> Iterator[Point]:
+def _means(title: str, found: Sequence[Figures]) -> Iterator[Point]:
     """Yields a suite's geometric means. A mean of one case would repeat that case's chart."""
     lines: dict[str, dict[str, Figures]] = collections.defaultdict(dict)
     for one in found:
@@ -118,7 +118,7 @@ def _means(start: str, speedup: str, found: Sequence[Figures], end: str = "") ->
     for line, cases in lines.items():
         ratios = (x.values.get("speedup") for x in cases.values() if x.row.impl != BASELINE)
         if mean := kernels.geometric_mean(ratios):
-            yield Point(line, f"{start}{speedup}{end}", mean)
+            yield Point(line, f"{title}: Speedup over XLA", mean)
     for name, unit in UNITS.items():
         rated = [one for one in found if _rate_name(one) == name]
         # Lines can be compared only if they average the same cases: those of our main kernel.
@@ -128,7 +128,7 @@ def _means(start: str, speedup: str, found: Sequence[Figures], end: str = "") ->
         for line, cases in lines.items():
             rates = [cases[case].values.get(name) if case in cases else None for case in shared]
             if len(rates) > 1 and all(rates) and (mean := kernels.geometric_mean(rates)):
-                yield Point(line, f"{start}{unit}{end}", mean)
+                yield Point(line, f"{title}: {unit}", mean)
 
 
 def _rate_name(one: Figures) -> str | None:

@@ -189,7 +189,8 @@ def _tally(comparison: Comparison, old: Run, new: Run) -> str:
         tally += f", {partly} not in full"
     tally += ": " + ", ".join(f"{n} {word}" for word, n in words.most_common()) if words else ""
     if shown := len(comparison.verdicts) - len(gated):
-        tally += f". {shown} CPU times are shown, but not gated"
+        whose = "CPU times" if new.context.get("platform") == "cpu" else "times of peers"
+        tally += f". {shown} {whose} are shown, but not gated"
     if by_code and (compilers := compiled.compiler_changes(old, new)):
         tally += f". The compiler changed, which changes machine code too: {', '.join(compilers)}"
     return f"{tally}. {INCOMPARABLE}" if words["incomparable"] else tally

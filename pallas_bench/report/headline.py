@@ -97,6 +97,7 @@ def date(run: Run) -> str:
     return str(run.context.get("date") or "no date")[:16].replace("T", " ")
 
 
-def count_failures(headline: Headline) -> str:
+def count_rows(headline: Headline) -> str:
+    """Says how many rows failed."""
     number = len({note.key for note in headline.failures})
-    return f"{number:,} row{'' if number == 1 else 's'} failed"
+    return f"{number:,} row{'' if number == 1 else 's'}"

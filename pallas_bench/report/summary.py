@@ -49,7 +49,8 @@ def _conclusions(found: headline.Headline) -> list[str]:
     """Returns the gates' conclusions. If the run failed, the first line says so."""
     said = sorted(found.conclusions, key=lambda line: not line.startswith("FAILED"))
     if found.word == "FAILED" and not (said and said[0].startswith("FAILED")):
-        return [f"FAILED: {headline.count_failures(found)}" if found.failures else "FAILED", *said]
+        rows = f": {headline.count_rows(found)} failed" if found.failures else ""
+        return [f"FAILED{rows}", *said]
     return said
 
 

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 
 
 class Remark(TypedDict):
-    """One row, with a phrase such as "slower, 1.20 ms to 1.50 ms (+25%)"."""
+    """One row, with a phrase such as "slower: 1.20 ms to 1.50 ms (+25%)"."""
 
     suite: str
     case: str

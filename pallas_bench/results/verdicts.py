@@ -210,15 +210,17 @@ def compare(
 def _gating(new: Run, kernels: Sequence[dict[Key, Compiled]]) -> Callable[[Row], bool]:
     """Returns a test of whether a row's verdict can fail the gate.
 
-    Where kernels are judged by their code, a CPU's times for the rows beside them are only shown.
+    A peer's times are only shown. So are a CPU's times for the rows beside kernels that are judged
+    by their code.
     """
-    whole = ({key for key, one in run.items() if "launches" in one.code} for run in kernels)
-    by_code = new.context.get("platform") == "cpu" and set.intersection(*whole)
+    before, after = ({k for k, one in run.items() if "launches" in one.code} for run in kernels)
+    after |= {row.key for row in new.rows if row.failed}
+    by_code = new.context.get("platform") == "cpu" and before & after
     with_kernel = {(row.suite, row.case) for row in new.rows if row.kind == "pallas"}
 
     def gated(row: Row) -> bool:
         beside = row.impl == BASELINE or (row.suite, row.stands_in_for or row.case) in with_kernel
-        return row.kind == "pallas" or not (by_code and beside)
+        return not row.peer and (row.kind == "pallas" or not (by_code and beside))
 
     return gated
 

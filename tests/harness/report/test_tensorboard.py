@@ -120,11 +120,11 @@ def test_four_nights(tmp_path, on_card):
         assert "small" not in second and "(+50%)" in answers[1]
 
     line, cases = ("d", "s") if on_card else ("compiled for H100", "1 s, PREDICTED, not measured")
-    suite = "0 Summary/s: " + ("" if on_card else "PREDICTED ")
+    suite = "0 Summary/s: " if on_card else "0 Summary, PREDICTED, not measured/s: "
     rates = tags[f"{cases}/large/tflops"]
     assert set(rates) == set(tags[f"{suite}TFLOP∕s"]) == {f"{line}/pallas", f"{line}/xla"}
     assert values(rates[f"{line}/pallas"])[2] == pytest.approx(1 / 6)
-    (speedups,) = tags[f"{suite}{'S' if on_card else 's'}peedup over XLA"].values()
+    (speedups,) = tags[f"{suite}Speedup over XLA"].values()
     # The night on which a case failed has no mean.
     assert values(speedups) == pytest.approx({1: 2, 2: 2 / 1.5**0.5, 4: 2})
     assert any("PREDICTED" in tag for tag in tags) != on_card
@@ -141,6 +141,21 @@ def test_a_kernel_whose_stand_in_has_a_hazard_is_never_the_same(on_card):
     comparison = verdicts.compare(night(1, on_card), racy, None, lambda _: True)
     words = {one.key.case: one.word for one in comparison.verdicts if one.key.impl == "pallas"}
     assert words == {"small": "same", "large": "failed"}
+
+
+def test_a_slower_peer_does_not_fail_the_gate():
+    old, new = night(1, on_card=True), night(2, on_card=True, slowdown=1.5)
+    old.rows[4].peer = new.rows[4].peer = True
+    (finding,) = judged(old, new)
+    assert finding.conclusion.startswith("Passed") and not finding.changes
+
+
+def test_a_cpus_times_do_not_join_the_gate_when_every_kernel_fails():
+    old, new = night(1, on_card=False), night(2, on_card=False, racy=True)
+    for run, ms in ((old, 1.0), (new, 2.0)):
+        run.rows = [row("large", "xla", ms, on_card=True), *run.rows[4:]]
+    (finding,) = judged(old, new)
+    assert [note.key.impl for note in finding.changes] == ["pallas"]
 
 
 def test_a_summary_never_starts_with_passed_if_the_run_failed():
@@ -206,7 +221,7 @@ def test_report_rebuilds_the_history_of_earlier_releases(tmp_path, capsys):
     for point, one in zip(tags["answer"]["answers"], said, strict=True):
         assert all(str(note) in text(point) for note in one.failures)
     entries = [json.loads(file.read_text()) for file in sorted(root.glob("answers/*.json"))]
-    reasons = ["s", "slower: pallas on large", "error: pallas on large", "s"]
+    reasons = ["s", "1 row: slower: 4.01 ms to 6.01 ms (+50%)", f"1 row: error: {HAZARD}", "s"]
     assert [cards.Entry(*entry).reason for entry in entries] == reasons
 
 
