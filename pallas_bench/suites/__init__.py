@@ -24,6 +24,8 @@ from pallas_models.io.errors import DownloadError, InputError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from pallas_bench.results.figure import Heading
+
 # A function that draws on a matplotlib figure.
 type Drawing = Callable[["Figure"], None]
 
@@ -38,7 +40,7 @@ class Suite:
     Attributes:
       about: The suite's line in `--help`.
       cases_module: Defines `cases(options)`, which returns or yields the suite's `Case`s.
-      plots_module: Defines `plots(title, rows, card)`. Without it, the suite gets a bar chart.
+      plots_module: Defines `plots(heading, rows, card)`, for plots beyond those of every suite.
       files_module: Defines `files(rows)`, for files of the suite's own in the run folder.
       flags: The flags that the suite takes, beyond those in `Options`.
       source_flag: The flag that names the suite's weights or data. If the user gives it and they
@@ -65,13 +67,13 @@ class Suite:
         return list(_import(self.cases_module).cases(options))
 
     def plots(
-        self, title: str, rows: Sequence[Row], card: Mapping[str, Any] | None
+        self, heading: "Heading", rows: Sequence[Row], card: Mapping[str, Any] | None
     ) -> dict[str, Drawing]:
         """Returns the suite's own plots of its timed rows, by the suffix of each file's name.
 
-        The suffix "" replaces the default bar chart. `card` is the run's stored description of it.
+        `heading` names the suite and the device. `card` is the run's stored description of it.
         """
-        return _import(self.plots_module).plots(title, rows, card) if self.plots_module else {}
+        return _import(self.plots_module).plots(heading, rows, card) if self.plots_module else {}
 
     def files(self, rows: Sequence[Row]) -> dict[str, str]:
         """Returns the text of each of the suite's own files, by name."""
@@ -115,7 +117,6 @@ SUITES = {
     "reduction": Suite(
         about="sums, softmax, norms and cross entropy, forward and backward, across widths",
         cases_module="reduction.suite",
-        plots_module="reduction.plots",
         flags=flags.SHAPES | flags.TYPES,
         case_flags=("shapes",),
     ),
