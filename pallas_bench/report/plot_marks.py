@@ -50,7 +50,7 @@ def failures(rows: Sequence[Row]) -> list[Row]:
     found = {
         row.full_size_key: by_key.get(row.full_size_key, row).ended(row.status, row.message or "")
         for row in rows
-        if row.failed and row.trial in (None, "winner")
+        if row.failed
     }
     return list(found.values())
 
@@ -103,9 +103,9 @@ def _measured_unit(case: Sequence[Row]) -> tuple[str, Callable[[Row], float | No
     return TIME, lambda row: row.time_ms
 
 
-def _with_failures(marks: Sequence[Mark], rows: Sequence[Row]) -> list[Mark]:
+def _with_failures(marks: list[Mark], rows: Sequence[Row]) -> list[Mark]:
     """Adds a mark for each failed row, and puts all in the run's order with XLA first in a case."""
-    marks, by_name = list(marks), {mark.row.full_size_key.case: mark for mark in marks}
+    by_name = {mark.row.full_size_key.case: mark for mark in marks}
     for row in failures(rows):
         remark = f"FAILED ({row.status})"
         if beside := by_name.get(row.full_size_key.case):

@@ -91,14 +91,14 @@ def _bar_text(mark: Mark, with_speedup: bool) -> str:
     return f"{value} {mark.remark}".strip()
 
 
-def _tick(value: float, _: int) -> str:
+def _tick(value: float, _: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:
             return f"{value / size:g}{suffix}"
     return f"{value:g}"
 
 
-def _time_tick(ms: float, _: int) -> str:
+def _time_tick(ms: float, _: float) -> str:
     size, unit = (1e3, " s") if ms >= 1e3 else (1, " ms") if ms >= 1 else (1e-3, " µs")
     return f"{ms / size:g}{unit}" if ms else "0"
 

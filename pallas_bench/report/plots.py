@@ -58,7 +58,8 @@ def plots(run: Run) -> dict[str, Callable[[], bytes]]:
 
 def drawings(run: Run) -> dict[str, Drawing]:
     """Returns each chart's drawing, by the name of its file without `.png`."""
-    found, sweeps = {}, [sweep for sweep in config_sweep.sweeps(run) if sweep.winner]
+    found: dict[str, Drawing] = {}
+    sweeps = [sweep for sweep in config_sweep.sweeps(run) if sweep.winner]
     for suite, rows in run.by_suite().items():
         own = [sweep for sweep in sweeps if sweep.rows[0].suite == suite]
         both = itertools.chain(_of_rows(run, suite, rows), _of_sweeps(run, suite, own))

@@ -43,6 +43,9 @@ STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "text.hinting": "no_hinting",  # Hinting would change the widths that `text_width` gives.
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
+    "savefig.bbox": "standard",
     "font.family": "DejaVu Sans",
     "font.size": FONT,
     "axes.spines.top": False,
@@ -96,7 +99,7 @@ def render(draw: Callable[[Figure], None]) -> bytes:
     """Returns the PNG of what `draw` puts on a new figure."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((WIDTH / 72, HEIGHT / 72), DPI, layout="none")
+        figure = Figure((WIDTH / 72, HEIGHT / 72), DPI)
         draw(figure)
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=DPI)
