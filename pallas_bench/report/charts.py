@@ -42,8 +42,8 @@ def points(run: Run) -> Iterator[Point]:
     for suite, rows in run.by_suite().items():
         rows = [row for row in rows if not row.trial]
         measured, predicted = _measured(run, rows), _predicted(run, rows)
-        yield from _cases(suite, measured)
-        yield from _cases(f"1 {suite}, PREDICTED, not measured", predicted, PREDICTED)
+        yield from _measured_cases(measured)
+        yield from _predicted_cases(predicted)
         yield from _prediction_errors(run, suite, rows)
         if any(row.failed or row.unfinished for row in rows):
             continue  # A mean over the other cases would look like a change in speed.
@@ -100,12 +100,26 @@ def _predicted(run: Run, rows: Sequence[Row]) -> list[Figures]:
     return found
 
 
-def _cases(group: str, found: Sequence[Figures], note: str | None = None) -> Iterator[Point]:
+def _measured_cases(found: Sequence[Figures]) -> Iterator[Point]:
+    """Scripts read these tags, so they have a case's name and not its shorter title."""
     for row, line, values in found:
-        description = note or (tables.INTERPRETED if row.interpreted else None)
+        description = tables.INTERPRETED if row.interpreted else None
         for name, value in values.items():
             if value is not None and (row.impl, name) != (BASELINE, "speedup"):  # That is always 1.
-                yield Point(line, f"{group}/{row.case}/{name}", value, description)
+                yield Point(line, f"{row.suite}/{row.case}/{name}", value, description)
+
+
+def _predicted_cases(found: Sequence[Figures]) -> Iterator[Point]:
+    """A tag ends with the case's title, since a narrow chart shows only that part of it."""
+    titles = {one.row.case: one.row.title or one.row.case for one in found}
+    uses = collections.Counter(titles.values())
+    groups = UNITS | {"speedup": "speedup over XLA", "time_ms": "ms"}
+    for row, line, values in found:
+        title = (titles[row.case] if uses[titles[row.case]] == 1 else row.case).replace("/", "∕")
+        for name, value in values.items():
+            if value is not None:
+                tag = f"2 {row.suite}, PREDICTED, not measured: {groups[name]}/{title}"
+                yield Point(line, tag, value, PREDICTED)
 
 
 def _means(title: str, found: Sequence[Figures]) -> Iterator[Point]:

@@ -140,8 +140,8 @@ def _answer(run: Run, recent: list[cards.Entry]) -> Iterator[Summary]:
     for title, png in cards.draw(run, recent).items():
         yield _image(f"{charts.LATEST}/{title}", png)
     yield text_pb("answer", summary.answer_markdown(run))
-    yield text_pb("context", summary.context_markdown(run))
-    # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a number.
+    # As aligned text: TensorBoard breaks a Markdown table's cells in the middle of a word.
+    yield text_pb("context", table.code_block(summary.context_as_plain_text(run)))
     yield text_pb("table", table.code_block(summary.tables_as_plain_text(run)))
 
 

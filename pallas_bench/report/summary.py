@@ -130,6 +130,11 @@ def flat_context(context: dict[str, Any]) -> dict[str, str]:
     return flat
 
 
+def context_as_plain_text(run: Run) -> str:
+    flat = flat_context(run.context)
+    return "\n".join(f"{key:32} {textwrap.shorten(value, 300)}" for key, value in flat.items())
+
+
 def context_markdown(run: Run) -> str:
     lines = (
         f"| {table.escape(key)} | {table.escape(textwrap.shorten(value, 300))} |"

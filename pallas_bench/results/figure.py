@@ -1,8 +1,8 @@
 """What all plots share: their size, colours, heading and legend.
 
-TensorBoard shows an image about 380 pixels wide. So a plot is one panel of a fixed size, and no
-text in it is under 10 pixels high at that width. All lengths here are in points. The parts are
-placed by arithmetic, since matplotlib's own layout would draw each plot twice.
+TensorBoard shows an image 310 pixels wide and 215 high, so a plot is one panel of that many points.
+All lengths here are in points. The parts are placed by arithmetic, since matplotlib's own layout
+would draw each plot twice.
 """
 
 import dataclasses
@@ -22,10 +22,10 @@ from matplotlib.textpath import text_to_path
 
 from pallas_bench.results.rows import Row
 
-WIDTH, HEIGHT, MARGIN = 288, 216, 5
-DPI = 190  # The image is 760 pixels wide, which is sharp in a card that has been widened.
-FONT, LINE = 7.5, 9.5  # The size of all text but the title, and the height of a line of it.
-TITLE_FONT = 9.5
+WIDTH, HEIGHT, MARGIN = 310, 215, 5
+DPI = 144  # Two pixels a point. TensorBoard drops pixels, so any other ratio loses thin strokes.
+FONT, LINE = 8.5, 10.0  # The size of all text but the title, and the height of a line of it.
+TITLE_FONT = 10.0
 BOLD_WIDTH = 1.16  # How much wider bold text is.
 MAX_NOTE_LINES, MAX_LEGEND_LINES = 3, 3
 RED, GREY = "#B00020", "#444444"
@@ -207,7 +207,8 @@ def elide(text: str, room: float) -> str:
 
 def wrap(text: str, room: float, most: int) -> list[str]:
     """Breaks the text into at most this many lines, at spaces where it has any."""
-    text, lines = _printable(text).strip(), []
+    text = _printable(text).strip()
+    lines: list[str] = []
     while len(lines) < most - 1 and (end := _fitting(text, room)) < len(text):
         end = space if (space := text.rfind(" ", 0, end + 1)) > 0 else end
         lines.append(text[:end])

@@ -13,7 +13,7 @@ from pallas_bench.report import plot_labels, plots
 from pallas_bench.results import Row, Run, figure
 from pallas_kernels.hardware import H100
 
-CARD_WIDTH = 380  # In pixels, as TensorBoard shows an image.
+CARD_WIDTH = 310  # In pixels, as TensorBoard shows an image.
 
 
 def case(name, measured, impls=("xla", "pallas"), suite="matmul", speedup=1.25, **fields):
@@ -62,7 +62,7 @@ class Drawn:
         assert len(blank.axes) <= 1
         boxes = {text: text.get_window_extent(renderer).padded(-2) for text in texts}
         for text, box in boxes.items():
-            assert text.get_size() * CARD_WIDTH / figure.WIDTH >= 9.5
+            assert text.get_size() * CARD_WIDTH / figure.WIDTH >= 8.5
             assert all(blank.bbox.contains(*corner) for corner in box.corners()), text
         for (one, box), (other, other_box) in itertools.combinations(boxes.items(), 2):
             assert not box.overlaps(other_box), (one, other)
@@ -80,7 +80,7 @@ def test_a_suite_has_an_overview_and_then_our_bars_beside_xlas(kind):
     assert bars.title == f"matmul: {kind} TFLOP/s" and "All are bf16." in bars.text
     assert "256x4096x4096" in bars.text and "500 505" in bars.text
     assert bars.colours == [figure.COLOURS[impl].lower() for impl in ("xla", "pallas")] * 3
-    assert Image.open(io.BytesIO(plots.plots(run)["matmul.png"]())).size == (760, 570)
+    assert Image.open(io.BytesIO(plots.plots(run)["matmul.png"]())).size == (620, 430)
 
 
 def test_a_cpus_times_are_kept_apart_from_predictions():

@@ -260,7 +260,7 @@ def test_no_chart_mixes_a_measurement_with_anything_else(tmp_path):
     assert {"matmul.png", "matmul.measured.png"} <= {p.name for p in (tmp_path / "run").iterdir()}
     folder = tmp_path / "tensorboard/compiled for H100/pallas"
     written = EventAccumulator(str(folder)).Reload().Tags()["tensors"]
-    assert f"1 matmul, PREDICTED, not measured/{BF16}/tflops" in written
+    assert "2 matmul, PREDICTED, not measured: TFLOP∕s/bf16 4096x4096x4096" in written
     assert all("PREDICTED" in tag for tag in written)
     with open(tmp_path / "run/results.csv") as file:
         (ours,) = (x for x in csv.DictReader(file) if (x["case"], x["impl"]) == (BF16, "pallas"))

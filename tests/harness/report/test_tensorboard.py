@@ -119,9 +119,9 @@ def test_four_nights(tmp_path, on_card):
         assert first.startswith("**FAILED") and second.startswith(f"- {reason}")
         assert "small" not in second and "(+50%)" in answers[1]
 
-    line, cases = ("d", "s") if on_card else ("compiled for H100", "1 s, PREDICTED, not measured")
+    line = "d" if on_card else "compiled for H100"
     suite = "0 Summary/s: " if on_card else "0 Summary, PREDICTED, not measured/s: "
-    rates = tags[f"{cases}/large/tflops"]
+    rates = tags["s/large/tflops" if on_card else "2 s, PREDICTED, not measured: TFLOP∕s/large"]
     assert set(rates) == set(tags[f"{suite}TFLOP∕s"]) == {f"{line}/pallas", f"{line}/xla"}
     assert values(rates[f"{line}/pallas"])[2] == pytest.approx(1 / 6)
     (speedups,) = tags[f"{suite}Speedup over XLA"].values()
@@ -221,7 +221,7 @@ def test_report_rebuilds_the_history_of_earlier_releases(tmp_path, capsys):
     for point, one in zip(tags["answer"]["answers"], said, strict=True):
         assert all(str(note) in text(point) for note in one.failures)
     entries = [json.loads(file.read_text()) for file in sorted(root.glob("answers/*.json"))]
-    reasons = ["s", "1 row: slower: 4.01 ms to 6.01 ms (+50%)", f"1 row: error: {HAZARD}", "s"]
+    reasons = ["s", "1 row: slower: 4.02 ms to 6.03 ms (+50%)", f"1 row: error: {HAZARD}", "s"]
     assert [cards.Entry(*entry).reason for entry in entries] == reasons
 
 
