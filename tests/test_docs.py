@@ -15,6 +15,7 @@ import pallas_bench as pb
 import pallas_kernels as pk
 from pallas_bench.cli import command_line, flags
 from pallas_bench.errors import Exit, UsageError
+from pallas_bench.worker.binding import COST_MODEL_RANGE
 from pallas_kernels.hardware import CARDS
 from support import ROOT, environment, interprets_register_operands
 
@@ -245,3 +246,8 @@ def test_the_readme_repeats_the_simulators_error_as_the_fit_wrote_it():
     readme = " ".join(read("README.md").split())
     assert f"On {points} published H100 times" in readme
     assert f"its mean error is {mean} and its 95th percentile is {percentile}." in readme
+
+
+def test_the_cost_models_range_is_the_one_that_the_fit_wrote():
+    low, high = COST_MODEL_RANGE
+    assert f"published times are {low} to {high} times the model's" in read("docs/predictions.md")

@@ -31,7 +31,7 @@ from pallas_kernels.tuning import fields_of
 STAND_IN_SMS = 2
 # Nine in ten held-out published times lie between these factors of the cost model's prediction.
 # benchmarks/published/cost_fit.py reports them.
-COST_MODEL_RANGE = 0.77, 1.45
+COST_MODEL_RANGE = 0.71, 1.33
 
 
 class NoKernel(Exception):
