@@ -153,8 +153,9 @@ def tuning_cache(path: str | os.PathLike[str] | None) -> Iterator[None]:
     """Chooses the file that tuned configs are read from, inside a `with` block.
 
     Outside the block, the file is `$PALLAS_KERNELS_TUNING_CACHE`, or else
-    `~/.cache/pallas_kernels/tuning.json`. It is read when a kernel is traced. A call outside `jit`
-    sees any later change to it.
+    `~/.cache/pallas_kernels/tuning.json`. `$XDG_CACHE_HOME`, if it is set, replaces `~/.cache`. The
+    file is read when a kernel is traced, so a function that `jit` has already traced keeps its
+    configs. A call outside `jit` sees any later change to the file.
 
     Args:
       path: The file, or None or "off" to use no cache.

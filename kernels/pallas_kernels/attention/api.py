@@ -117,13 +117,16 @@ def attention(
         a key whose value is 0. It is not scaled, capped or masked.
       local_window_size: (left, right), or one integer for both. Query i sees keys i - left to i +
         right. The integers may be traced. For no limit, pass the sequence's length and not -1.
-      query_seq_lengths: (B,) integers. Later queries are padding, and give zeros.
-      key_value_seq_lengths: (B,) integers. Later keys are padding.
+      query_seq_lengths: (B,) integers. Queries past a sequence's length are padding, and give
+        zeros.
+      key_value_seq_lengths: (B,) integers. Keys past a sequence's length are padding. It cannot be
+        combined with `kv_length`.
       segment_ids: (B, T) integers, or a tuple of those and the keys' (B, S) integers. A query sees
         the keys that have its id.
       kv_length: The number of keys in a decoding cache, as an integer or (B,) integers. Later
-        positions may hold anything, even NaN. `is_causal` and the window then take the queries to
-        be the last T of those keys, so a padded batch needs `key_value_seq_lengths` instead.
+        positions may hold anything, even NaN. For `is_causal` and the window, query i is then at
+        position `kv_length - T + i`. A padded batch therefore needs `key_value_seq_lengths`
+        instead.
       return_residual: Whether to return the logits' log-sum-exp too. It includes any sink, and has
         no gradient.
       config: The config fields to fix. The library chooses the others.

@@ -27,7 +27,7 @@ def attention(
 ) -> Any:
     """Calls `jax.nn.dot_product_attention` with `options`, or uses einsums for what that lacks.
 
-    Einsums compute a call with a soft cap, sinks, another head size for `v`, or a window over a
+    It uses einsums if the call has a soft cap, sinks, another head size for `v`, or a window over a
     cache. The arguments are as in `pallas_kernels.attention`, without `segment_ids`.
     """
     window = local_window_size

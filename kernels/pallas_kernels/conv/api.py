@@ -37,7 +37,7 @@ def conv2d(
 ) -> jax.Array:
     """Computes `activation(convolution + bias) + residual`, with stride 1 and SAME padding.
 
-    As in `lax.conv_general_dilated`, the kernel is not flipped.
+    As in `lax.conv_general_dilated`, the weights in `kernel` are not flipped.
 
     Args:
       x: (batch, height, width, in_channels) in bfloat16, float16 or float32. float32 is rounded to

@@ -127,8 +127,8 @@ SM80_FIELDS = ("stages", "tile_m", "tile_n", "tile_k", "split_k", "warps_m", "wa
 class ConvConfig:
     """The schedule of `conv2d`. The cost model fills in fields left as None.
 
-    A field that names a kernel below belongs to that kernel alone, and the other raises
-    `ConfigError` for it. Under `grad`, the backward passes choose their own configs, and so does a
+    A field marked "For" a kernel applies only to that kernel. Setting it for the other kernel
+    raises `ConfigError`. Under `grad`, the backward passes choose their own configs, and so does a
     forward pass that has an activation.
 
     Attributes:

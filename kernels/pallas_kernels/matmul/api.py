@@ -54,11 +54,12 @@ def matmul(
         has 8 bits.
       config: The config fields to fix. The library chooses the others.
       bias: (n,) floats.
-      activation: "gelu" (the tanh form), "silu", "relu" or None.
+      activation: "gelu" (the tanh form), "silu", "relu" or None. The `jax.nn` function of the same
+        name also works, but no other function does.
       residual: Floats in the result's shape.
-      scales: For two 8-bit operands, the scales of `a` and those of `b`. Each is a scalar, or has
-        one value for each row of `a` or column of the result. For 1x128 blocks it has its operand's
-        shape with k divided by 128, and for 128x128 blocks both axes are divided.
+      scales: For two 8-bit operands, a pair: the scales of `a` and those of `b`. docs/quantized.md
+        gives their shapes for an (n, k) `b`. If `b` is (k, n), its block scales have k as their
+        first axis too.
 
     Returns:
       An array of shape (..., m, n).

@@ -323,7 +323,8 @@ def mlp(
       down_bias: (n,) floats.
       activation: As in `matmul`. The default is "gelu" even with `gated`, so pass "silu" for
         SwiGLU.
-      residual: (..., n) floats. If it is `x` itself, the norm's backward kernel adds its gradient.
+      residual: (..., n) floats. With a `norm`, passing `x` itself saves a pass in the gradient, as
+        `norm_with_skip` does.
       norm: An `RMSNorm` or a `LayerNorm` to apply to `x` first.
       gated: Whether the first layer is a `gated_matmul`. `up` and `up_bias` then have twice the
         columns.

@@ -146,10 +146,10 @@ FAMILIES = ("sm80", "sm90", "sm100")
 class MatmulConfig:
     """The schedule of a matmul or of `ragged_dot`. The cost model fills in fields left as None.
 
-    A field that names a kernel below belongs to that kernel alone, and the others raise
-    `ConfigError` for it. A tile that needs many registers is allowed but may spill, which
-    `--mode=inspect` shows. Under `grad`, the backward matmuls choose their own configs, and so does
-    a forward matmul that has an activation or a gate.
+    A field marked "For" a kernel applies only to that kernel. Setting it for another kernel raises
+    `ConfigError`. A tile that needs many registers is allowed but may spill, which `--mode=inspect`
+    shows. Under `grad`, the backward matmuls choose their own configs, and so does a forward matmul
+    that has an activation or a gate.
 
     Attributes:
       kernel: "sm80" uses `mma.sync` and runs on every card. "sm90" uses `wgmma` and runs on Hopper.

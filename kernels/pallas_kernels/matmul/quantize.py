@@ -41,14 +41,16 @@ def quantize(
         `zeros` from 0 to 15. Others raise `ValueError`, or give NaN products if they are traced.
       scales: The scales of quantised values: a scalar for the tensor, (..., n) for columns,
         (..., groups, n) for groups along k, or (..., k / 128, n / 128) for blocks. None means 1.
-      dtype: "int8" (the default), "int4" or "float8_e4m3fn". It may be left out if `w` has the
-        type int4, or if `w` is FP8 and `scales` is given.
-      group_size: How many consecutive values along k share a scale. For floats it is 32, 64 or 128,
-        and must divide k. The default is 128 for int4, and otherwise a whole column. For quantised
-        values it is any multiple of 32, and is needed only if the last group may be partial.
+      dtype: "int8" (the default), "int4" or "float8_e4m3fn". If it is left out, an int4 `w` stays
+        int4, and an FP8 `w` with `scales` stays FP8. An FP8 `w` without `scales` counts as floats,
+        and is rounded to int8.
+      group_size: How many consecutive values along k share a scale. If `w` is floats, the size is
+        32, 64 or 128, and must divide k. The default is 128 for int4, and otherwise a whole column.
+        If `w` is already quantised, the size is any multiple of 32, and is needed only if the last
+        group may be partial.
       zeros: The zero points of int4 values: whole numbers from -16 to 16, as a scalar or in the
-        shape of `scales`. For floats, True chooses zero points, which suits groups that are not
-        centred on 0.
+        shape of `scales`. If `w` is floats, pass True to have zero points chosen. That suits groups
+        that are not centred on 0.
 
     Returns:
       The packed weights.

@@ -38,16 +38,17 @@ class RowConfig:
     Fixed rules fill in fields left as None. The kernel of a gradient chooses its own config.
 
     Attributes:
-      threads: The number of threads that share a row. A power of two up to 32 must divide the row's
-        width, and lets a block take several rows at once. 128 takes any width from 128.
+      threads: The number of threads that share a row. It may be 128, if the row is at least that
+        wide. It may also be a power of two up to 32 that divides the row's width, and a block then
+        takes several rows at once.
       segment: The number of a row's columns that a block holds in registers at once.
-      resident: It says what happens to a row that is longer than a segment, in a softmax or a norm.
-        If True, the row stays in shared memory and is read once. If False, each segment gets its
-        own block and the row is read twice, which can still be faster for a few long rows.
+      resident: How a softmax or a norm treats a row that is longer than a segment. If True, the row
+        stays in shared memory and is read once. If False, each segment gets its own block and the
+        row is read twice, which can still be faster for a few long rows.
       blocks_per_sm: The number of blocks to launch for each SM, if the op reduces down the columns.
         Each block loops over rows and keeps a partial result for each column.
-      cluster: The number of blocks that hold a resident row between them. In a norm's gradient, it
-        is the number that add up their column sums in shared memory. It is 1, or on a card with
+      cluster: The number of blocks that share a resident row. In a norm's gradient, it is the
+        number of blocks that add up their column sums in shared memory. It is 1, or on a card with
         clusters (Hopper, B200 and B300) also 2, 4 or 8.
     """
 
