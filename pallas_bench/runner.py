@@ -59,7 +59,11 @@ def execute(variants: Sequence[Variant], request: Request) -> Outcome:
                 findings = _shortfall(session)
             else:
                 findings = _measure_and_judge(session, variants, options)
-            recorder.context["judgement"] = gates.judgement(findings)
+            interrupted = session.stop.interrupted.is_set()
+            recorder.context["judgement"] = gates.judgement(findings, interrupted)
+        except UsageError as error:
+            recorder.context["judgement"] = gates.refusal(error)
+            raise
         finally:  # A comparison that is refused leaves the run itself whole.
             recorder.save()
             failure = recorder.failure

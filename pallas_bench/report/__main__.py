@@ -11,6 +11,7 @@ from pallas_bench.execute.baselines import Baseline
 from pallas_bench.options import Flag
 from pallas_bench.report import events, gates, headline, plots, summary, upload
 from pallas_bench.results import Run, completeness, speedup_gate, store, verdicts
+from pallas_bench.results.verdicts import Standing
 
 USAGE = """
 Adds saved runs to a logdir's TensorBoard, oldest first. A run that an earlier release wrote there
@@ -63,7 +64,11 @@ def _judge_again(run: Run, earlier: Sequence[pathlib.Path]) -> None:
     findings, flags = [], run.flags
     if baseline := flags.get("baseline"):
         own = pathlib.Path(flags.get("logdir", "runs"), store.LATEST)
-        if pathlib.Path(baseline) not in (own, own / store.RESULTS):
+        # If the run did not store whether it passed, nothing could confirm the baseline.
+        if (
+            pathlib.Path(baseline) not in (own, own / store.RESULTS)
+            or "gate_assumed" in run.context
+        ):
             return
         force = bool(flags.get("force"))
         try:
@@ -78,10 +83,10 @@ def _judge_again(run: Run, earlier: Sequence[pathlib.Path]) -> None:
         findings.append(gates.speedup_finding(speedup_gate.judge(run, least)))
     if not (findings or run.unfinished) and (shortfall := completeness.shortfall(run)):
         findings.append(gates.shortfall_finding(shortfall))
-    # The gates of that day measured slower rows again, so what they stored has the last word.
-    stored, failed = verdicts.standing(run), any(one.status for one in findings)
-    open_question = stored in (None, "accepted") or run.context.get("gate_assumed")
-    if open_question or failed == (stored == "failed"):
+    # The true baseline may be gone, and slower rows were measured again. So these findings count
+    # only if they agree with what the run stored.
+    failed_then = verdicts.standing(run) in (Standing.FAILED, Standing.ACCEPTED)
+    if not baseline or failed_then == any(one.status for one in findings):
         run.context["judgement"] = gates.judgement(findings)
 
 

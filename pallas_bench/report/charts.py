@@ -47,7 +47,7 @@ def points(run: Run) -> Iterator[Point]:
         yield from _prediction_errors(run, suite, rows)
         if any(row.failed or row.unfinished for row in rows):
             continue  # A mean over the other cases would look like a change in speed.
-        title = _title(run, suite)
+        title = _title(run, suite, rows)
         timed = [one for one in measured if verdicts.timed(one.row) and not one.row.same_as]
         if not any(one.row.timed_on_cpu for one in timed):
             yield from _means(f"{SUMMARY}/{title}", timed)
@@ -57,10 +57,11 @@ def points(run: Run) -> Iterator[Point]:
         yield from (point._replace(description=PREDICTED) for point in means)
 
 
-def _title(run: Run, suite: str) -> str:
-    """Names a suite's charts. A filter leaves other cases to average, so it gets its own."""
-    pattern = run.flags.get("benchmark_filter")
-    return (f"{suite} ({pattern})" if pattern else suite).replace("/", "∕")
+def _title(run: Run, suite: str, rows: Sequence[Row]) -> str:
+    """Names a suite's charts. A mean over fewer cases than usual gets a chart of its own."""
+    refused = sum(row.ours and row.status == "unsupported" for row in rows)
+    gaps = filter(None, [run.flags.get("benchmark_filter"), refused and f"{refused} unsupported"])
+    return " ".join([suite, *(f"({gap})" for gap in gaps)]).replace("/", "∕")
 
 
 def measured_line(run: Run, row: Row) -> str:

@@ -1,6 +1,5 @@
 """TensorBoard event files, written without TensorFlow."""
 
-import contextlib
 import datetime
 import io
 import json
@@ -31,16 +30,17 @@ ANSWERS = "answers"
 def write(logdir: pathlib.Path, run: Run, images: Mapping[str, bytes], again: bool = False) -> int:
     """Adds a run to TensorBoard, and returns its step.
 
-    A run that is there, whole and in today's form, is left alone unless `again` is set.
+    Unless `again` is set, a run is left alone if it is there in today's form with the same verdict.
     """
     root = logdir / "tensorboard"
     step, known = _claim_step(root, run)
-    if known and not again and _entry_file(root, step).exists():
+    entry, written = cards.entry(step, run), _read_entry(root, step)
+    if written and not again and entry.word in (written.word, "UNKNOWN"):
         return step
     _entry_file(root, step).unlink(missing_ok=True)
-    entry = cards.entry(step, run)
+    earlier = (_read_entry(root, step - back) for back in range(1, min(step, cards.RECENT_RUNS)))
     folders = {
-        root / ANSWERS: [(step, one) for one in _answer(run, [entry, *_earlier(root, step)])],
+        root / ANSWERS: [(step, one) for one in _answer(run, [entry, *filter(None, earlier)])],
         root / file_name(run.device): [(step, _plot(*named)) for named in images.items()],
     }
     for row in (row for row in run.rows if row.time_ms):
@@ -73,10 +73,12 @@ def _entry_file(root: pathlib.Path, step: int) -> pathlib.Path:
     return root / ANSWERS / f"step{step:09}.json"
 
 
-def _earlier(root: pathlib.Path, step: int) -> Iterator[cards.Entry]:
-    for earlier in range(step - 1, max(step - cards.RECENT_RUNS, 0), -1):
-        with contextlib.suppress(FileNotFoundError):  # An earlier release wrote that step.
-            yield cards.Entry(*json.loads(_entry_file(root, earlier).read_bytes()))
+def _read_entry(root: pathlib.Path, step: int) -> cards.Entry | None:
+    """Returns None if the step is incomplete or damaged, or if an earlier release wrote it."""
+    try:
+        return cards.Entry(*json.loads(_entry_file(root, step).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
 
 
 def _remove_other_forms(
@@ -84,11 +86,11 @@ def _remove_other_forms(
 ) -> None:
     """Removes the events that a step had before it was written again."""
     for file in [file for file in root.rglob("events.out.tfevents.*") if file not in kept]:
-        if file.name == _file_name(step) or _is_named_by_time_and_of(file, step, when):
+        if file.name == _file_name(step) or _first_release_wrote(file, step, when):
             file.unlink()
 
 
-def _is_named_by_time_and_of(file: pathlib.Path, step: int, when: float) -> bool:
+def _first_release_wrote(file: pathlib.Path, step: int, when: float) -> bool:
     """Whether the first release wrote this file for this step. It put no step in the name."""
     if not file.name.split(".")[3].isdigit():
         return False

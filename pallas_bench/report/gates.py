@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import rich.text
 
-from pallas_bench.errors import Exit
+from pallas_bench.errors import Exit, UsageError
 from pallas_bench.report import answer, summary, table
 from pallas_bench.report.headline import Note
 from pallas_bench.report.table import Line, Table
@@ -83,7 +83,7 @@ def tables_markdown(findings: Sequence[Finding]) -> str:
     return "\n\n".join(table.as_markdown(one) for one in tables if one.groups)
 
 
-def judgement(findings: Sequence[Finding]) -> Judgement:
+def judgement(findings: Sequence[Finding], interrupted: bool = False) -> Judgement:
     """Returns what the gates found, in the form that is stored."""
 
     def stored(note: Note) -> Remark:
@@ -96,11 +96,20 @@ def judgement(findings: Sequence[Finding]) -> Judgement:
         failures=[stored(note) for one in findings for note in one.failures],
         changes=[stored(note) for one in findings for note in one.changes],
     )
+    if interrupted:  # The rows that it did not reach are missing, but have not failed.
+        found["status"], found["failures"] = int(Exit.INTERRUPTED), []
+        found["conclusions"].insert(0, "Interrupted")
     for baseline in filter(None, (one.baseline for one in findings)):
         found["baseline"] = baseline.name
         if commit := baseline.context.get("commit"):
             found["baseline_commit"] = str(commit)
     return found
+
+
+def refusal(error: UsageError) -> Judgement:
+    """Returns the judgement of a run that stopped with an error, as when it cannot be compared."""
+    said = [f"FAILED: {error}"]
+    return Judgement(status=int(Exit.USAGE), conclusions=said, failures=[], changes=[])
 
 
 def _by_case(lines: Iterable[tuple[Key, Line]]) -> list[tuple[str, list[Line]]]:
@@ -189,7 +198,7 @@ def _tally(comparison: Comparison, old: Run, new: Run) -> str:
         tally += f", {partly} not in full"
     tally += ": " + ", ".join(f"{n} {word}" for word, n in words.most_common()) if words else ""
     if shown := len(comparison.verdicts) - len(gated):
-        whose = "CPU times" if new.context.get("platform") == "cpu" else "times of peers"
+        whose = "CPU times" if new.context.get("platform") == "cpu" else "peers' times"
         tally += f". {shown} {whose} are shown, but not gated"
     if by_code and (compilers := compiled.compiler_changes(old, new)):
         tally += f". The compiler changed, which changes machine code too: {', '.join(compilers)}"

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from pallas_bench.errors import Exit
 from pallas_bench.report import kernels
 from pallas_bench.results import Key, Row, Run, verdicts
 from pallas_bench.results.judgement import Judgement, Remark
@@ -45,15 +46,17 @@ def of(run: Run) -> Headline:
     rows, standing = failed_rows(run), verdicts.standing(run)
     word: Word = "UNFINISHED" if run.unfinished else "PASSED"
     if judgement:
-        if rows or judgement["status"]:
+        if rows or judgement["status"] not in (Exit.OK, Exit.INTERRUPTED):
             word = "FAILED"
+        elif judgement["status"] == Exit.INTERRUPTED:
+            word = "UNFINISHED"
         named = {note.key for note in rows}
         gates = [note for note in _notes(judgement["failures"]) if note.key not in named]
         commit = judgement.get("baseline_commit")
         baseline = f"commit {commit[:7]}" if commit else judgement.get("baseline")
         changes = _notes(judgement["changes"])
         return Headline(word, rows, gates, changes, judgement["conclusions"], baseline)
-    # An earlier release stored at most whether the gates passed, and a refused gate finds nothing.
+    # A killed run has no judgement. An earlier release stored at most whether its gates passed.
     if rows or (standing == Standing.FAILED and not run.context.get("gate_assumed")):
         word = "FAILED"
     elif word == "PASSED" and standing not in (None, Standing.PASSED, Standing.IMPROVED):

@@ -47,8 +47,10 @@ def console_lines(run: Run, whole: bool = False) -> Iterator[rich.text.Text | st
 
 def _conclusions(found: headline.Headline) -> list[str]:
     """Returns the gates' conclusions. If the run failed, the first line says so."""
+    if found.word != "FAILED":
+        return list(found.conclusions)
     said = sorted(found.conclusions, key=lambda line: not line.startswith("FAILED"))
-    if found.word == "FAILED" and not (said and said[0].startswith("FAILED")):
+    if not (said and said[0].startswith("FAILED")):
         rows = f": {headline.count_rows(found)} failed" if found.failures else ""
         return [f"FAILED{rows}", *said]
     return said

@@ -16,7 +16,7 @@ class Remark(TypedDict):
 
 
 class Judgement(TypedDict):
-    status: int  # The exit status that the gates ask for.
+    status: int  # The exit status that the gates ask for, or that of an interruption.
     conclusions: list[str]  # One line for each gate.
     failures: list[Remark]  # The rows that a gate failed on.
     changes: list[Remark]  # The rows that moved since the baseline, the worst first.

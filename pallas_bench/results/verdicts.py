@@ -213,9 +213,9 @@ def _gating(new: Run, kernels: Sequence[dict[Key, Compiled]]) -> Callable[[Row],
     A peer's times are only shown. So are a CPU's times for the rows beside kernels that are judged
     by their code.
     """
-    before, after = ({k for k, one in run.items() if "launches" in one.code} for run in kernels)
-    after |= {row.key for row in new.rows if row.failed}
-    by_code = new.context.get("platform") == "cpu" and before & after
+    was, now = ({key for key, one in run.items() if "launches" in one.code} for run in kernels)
+    failed = {row.key for row in new.rows if row.failed}  # They would have been judged by code.
+    by_code = new.context.get("platform") == "cpu" and bool(was & (now | failed))
     with_kernel = {(row.suite, row.case) for row in new.rows if row.kind == "pallas"}
 
     def gated(row: Row) -> bool:

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.util.tensor_util import make_ndarray
 
+from pallas_bench.errors import UsageError
 from pallas_bench.report import __main__ as report
 from pallas_bench.report import cards, charts, events, gates, headline, plots, publish, summary
 from pallas_bench.results import Row, Run, store, verdicts
@@ -185,6 +186,32 @@ def test_a_run_without_a_judgement_is_not_called_passed_on_trust(context, word):
     assert headline.of(run).word == word
 
 
+def test_an_interrupted_run_is_unfinished_whatever_its_gate_says():
+    for run in (night(2, on_card=True), night(2, on_card=True, slowdown=1.5)):
+        findings = judged(night(1, on_card=True), run)
+        run.context["judgement"] = gates.judgement(findings, interrupted=True)
+        assert headline.of(run).word == "UNFINISHED"
+        assert summary.markdown(run).startswith("**Interrupted**")
+
+
+def test_a_refused_comparison_gives_its_reason():
+    run = night(2, on_card=True)
+    run.context["judgement"] = gates.refusal(UsageError("the clocks differ"))
+    assert headline.of(run).word == "FAILED"
+    assert summary.markdown(run).startswith("**FAILED: the clocks differ**")
+
+
+def test_a_step_is_written_again_if_its_verdict_changed_or_its_entry_is_damaged(tmp_path):
+    run = night(1, on_card=True)
+    events.write(tmp_path, Run(run.context | {"finished": False}, run.rows), {})
+    events.write(tmp_path, run, {})
+    (entry,) = tmp_path.glob("tensorboard/answers/*.json")
+    assert "PASSED" in entry.read_text()
+    entry.write_text("")
+    assert events.write(tmp_path, night(2, on_card=True), {}) == 2
+    assert events.write(tmp_path, run, {}) == 1 and "PASSED" in entry.read_text()
+
+
 def test_a_suites_lines_average_the_same_cases():
     run = night(1, on_card=True)
     run.rows.append(dataclasses.replace(run.rows[0], case="only XLA's", tflops=1000.0))
@@ -192,7 +219,8 @@ def test_a_suites_lines_average_the_same_cases():
     means = {p.line: p.value for p in charts.points(run) if p.tag == "0 Summary/s: TFLOP∕s"}
     assert means == pytest.approx({"d/pallas": 0.5, "d/xla": 0.25})
     run.flags["benchmark_filter"] = "l"
-    assert "0 Summary/s (l): TFLOP∕s" in {point.tag for point in charts.points(run)}
+    run.rows.append(Row(suite="s", case="huge", impl="pallas", kind="pallas", status="unsupported"))
+    assert "0 Summary/s (l) (1 unsupported): TFLOP∕s" in {point.tag for point in charts.points(run)}
 
 
 def test_report_rebuilds_the_history_of_earlier_releases(tmp_path, capsys):
