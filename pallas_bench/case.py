@@ -120,13 +120,14 @@ class Case:
 
     Attributes:
       name: The name that results and `--benchmark_filter` use.
-      inputs: For each argument, an array, a `jax.ShapeDtypeStruct` or a pytree of those. A shape
-        of floats, int8 or int4 is filled with normally distributed values.
+      inputs: For each argument, an array, a `jax.ShapeDtypeStruct` or a pytree of those. A
+        `ShapeDtypeStruct` of floats, int8 or int4 is filled with normally distributed values. Other
+        types need `make_inputs`.
       impls: The `Impl`s to compare.
       reference: A JAX function that gives the right answer. It runs in float64, or in float32 if
         the case is large. The default is the baseline's function.
       expected: Replaces `reference` if JAX cannot trace the answer, or if the answer depends on
-        the result. `expected(result, *inputs)` is called without `jit`.
+        the result. `expected(result, *inputs)` returns the right answer, and is not jitted.
       flops: The useful operations in one call. By default, the baseline's matmuls and convolutions
         are counted.
       counts: What one call processes. For example, `{"tokens": 10}` adds `tokens_per_s` to each
@@ -145,8 +146,9 @@ class Case:
       stand_in: A smaller case for the emulator to check, under the full size's configs. It must
         have the same Pallas `Impl`s. A case of up to 2²⁸ FLOPs and 4 MiB needs none.
       on_cpu: A smaller case that a CPU times in place of this one. It may be the stand-in.
-      data_parallel: The name of another case, whose work this one does on every visible device at
-        once. Give `flops` and `counts` for one device. The case runs only with several devices.
+      data_parallel: The name of a case for one device. This case must do that work on every visible
+        device at once, and runs only if there are several. Give `flops` and `counts` for one
+        device.
       slowest_call: Without a GPU, a row is skipped if one call is estimated to take more than
         this many seconds.
       shape: The size as tables show it. The default lists the inputs' shapes.
