@@ -180,6 +180,7 @@ def public[Function: Callable[..., Any]](
     forward_mode: bool = False,
     on_a_mesh: Callable[..., Any] | None = None,
     needs_values: Callable[..., Any] | None = None,
+    xla_can_split: bool = True,
 ) -> Callable[[Function], Function]:
     """Decorates an op's function, so that it takes sharded arrays and any promotion setting.
 
@@ -199,6 +200,8 @@ def public[Function: Callable[..., Any]](
         whole arguments, and then call another `public` function.
       needs_values: Takes the arguments by name, and says whether the function must see the values
         of this call's arrays, as it must to refuse them. It is asked only outside `jit`.
+      xla_can_split: False if, under `target("xla")`, XLA would gather an operand that `rule` keeps
+        sharded. It does so where a reshape merges a sharded axis with the one before it.
     """
 
     def decorate(op: Function) -> Function:
@@ -206,7 +209,7 @@ def public[Function: Callable[..., Any]](
 
         @functools.wraps(op)
         def on_any_mesh(*args: Any, **kwargs: Any) -> Any:
-            mesh, strict = _mesh((args, kwargs)), _jax.promotion_is_strict()
+            mesh, strict = _mesh((args, kwargs), xla_can_split), _jax.promotion_is_strict()
             if mesh is None and not strict:
                 return op(*args, **kwargs)
             fixed = _by_name(signature, args, kwargs)
@@ -290,7 +293,7 @@ def _hashable(value: Any) -> bool:
     return True
 
 
-def _mesh(arguments: Any) -> jax.sharding.AbstractMesh | None:
+def _mesh(arguments: Any, xla_can_split: bool) -> jax.sharding.AbstractMesh | None:
     """Returns the mesh to split a call over, or None if `shard_map` has done so or XLA can."""
     arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
@@ -298,7 +301,7 @@ def _mesh(arguments: Any) -> jax.sharding.AbstractMesh | None:
     if mesh is None or mesh.explicit_axes:
         return mesh
     has_auto_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return mesh if has_auto_split and not hardware.on_xla() else None
+    return mesh if has_auto_split and not (xla_can_split and hardware.on_xla()) else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,7 @@ SLOW = {
     ("h100", "cross_entropy", "x64"),
     ("h100", "max", "mixed"),
     ("xla", "mlp", "explicit"),
+    ("xla", "gated_matmul", "auto"),
     ("h100", "from_gptq", "explicit"),
     ("h100", "norm_matmul", "explicit"),
     ("h100", "append_kv_cache", "shard_map"),

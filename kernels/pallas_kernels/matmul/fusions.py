@@ -62,7 +62,7 @@ def _gated_sharding(
     )
 
 
-@public(_gated_sharding, ["x", "w", "bias", "norm"])
+@public(_gated_sharding, ["x", "w", "bias", "norm"], xla_can_split=False)
 def gated_matmul(
     x: ArrayLike,
     w: Weights,
@@ -415,9 +415,11 @@ def _run_mlp(
     return sum_over_devices(mesh_axes, second_layer(out_dtype="float32"), bias, None, residual)
 
 
-_mlp = public(_mlp_sharding, ["x", "up", "down", "up_bias", "down_bias", "residual", "norm"])(
-    _run_mlp
-)
+_mlp = public(
+    _mlp_sharding,
+    ["x", "up", "down", "up_bias", "down_bias", "residual", "norm"],
+    xla_can_split=False,
+)(_run_mlp)
 
 
 @contextlib.contextmanager
