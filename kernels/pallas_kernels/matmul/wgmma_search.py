@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator
 
+import jax
+
 from pallas_kernels.dtypes import ITEMSIZE
 from pallas_kernels.hardware import SMEM_ALIGNMENT, Card
 from pallas_kernels.hopper.warp_specialized import WGMMA_M
@@ -220,7 +222,10 @@ class Wgmma(MatmulSearch[wgmma_plan.Plan]):
         crowded = plan.problem.format.in_registers and long_step and not plan.stores_by_tma
         if crowded and sums == self.MOST_ACCUMULATOR_REGISTERS:
             return False
-        if self._has_plain_epilogue(plan.problem) and plan.line_staging and not plan.pingpong:
+        # As JAX 0.11 lowers a swapped tile, 192 sums leave too few registers for a gate.
+        tight = plan.swap and plan.problem.gated and jax.__version_info__ < (0, 12)
+        plain = self._has_plain_epilogue(plan.problem) and not tight
+        if plain and plan.line_staging and not plan.pingpong:
             return sums <= self.MOST_SUMS
         most = self.MOST_SUMS // 2 if plan.promotion else self.MOST_ACCUMULATOR_REGISTERS
         return sums <= most and sums + plan.partial_registers <= self.MOST_SUMS

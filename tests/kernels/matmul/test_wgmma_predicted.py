@@ -10,7 +10,7 @@ from pallas_bench.predict.program import predict
 from pallas_kernels.hardware import H100, STATIC_SMEM_BYTES
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
-from support import compile_clean, spec
+from support import OLD_JAX, compile_clean, spec
 
 pytestmark = pytest.mark.compiles
 SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -37,6 +37,7 @@ def test_few_rows_take_little_more_than_their_bytes(kind, n, most):
     """A launch's fixed cost is a larger part of the shorter kernel."""
     problem = Problem(64, n, 6144, "bfloat16", "float32", kind)
     seconds = predicted_seconds(spec((64, 6144)), weights(kind, 6144, n), out_dtype="float32")
+    most *= 1.02 if OLD_JAX else 1  # JAX 0.11 lowers this kernel to 3.5% more instructions.
     assert seconds <= most * problem.bytes / (H100.sustained_gbps * 1e9)
 
 

@@ -12,7 +12,7 @@ from pallas_kernels.hardware import H100
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.search import MATMUL
 from random_matmuls import operands, tiered
-from support import assert_close, compile_clean, normal, spec, wide
+from support import OLD_JAX, assert_close, compile_clean, normal, spec, wide
 
 TWO_SMS = dataclasses.replace(H100, sms=2)  # So that a block takes several tiles.
 
@@ -55,13 +55,16 @@ def test_every_value_is_stored_once_and_in_its_place(seed):
 
 @pytest.mark.slow
 @pytest.mark.compiles
-@pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize(
-    ("epilogue", "registers"),
+    ("epilogue", "swap", "registers"),
     [
-        ({}, 192),
-        ({"gated": True, "activation": "gelu", "transpose_b": True}, 192),
-        ({"bias": True, "activation": "gelu"}, 128),
+        ({}, False, 192),
+        ({}, True, 192),
+        ({"gated": True, "activation": "silu", "transpose_b": True}, True, 128 if OLD_JAX else 192),
+        ({"gated": True, "activation": "gelu", "transpose_b": True}, False, 192),
+        ({"gated": True, "activation": "gelu", "transpose_b": True}, True, 128 if OLD_JAX else 192),
+        ({"bias": True, "activation": "gelu"}, False, 128),
+        ({"bias": True, "activation": "gelu"}, True, 128),
     ],
 )
 def test_the_largest_default_tiles_do_not_spill(swap, epilogue, registers):
