@@ -23,7 +23,11 @@ jobs:
   all:
     runs-on: ubuntu-latest
     timeout-minutes: 180
+    strategy:
+      fail-fast: false
+      matrix:
+        form: [--all, --oldest]
     steps:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7
-      - run: bash .ci/run --all
+      - run: bash .ci/run ${{ matrix.form }}
