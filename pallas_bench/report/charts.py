@@ -5,10 +5,12 @@ change, and TensorBoard's smoothing would show 0.28 spills.
 """
 
 import collections
+import hashlib
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pallas_bench import suites
 from pallas_bench.case import BASELINE
 from pallas_bench.report import extras, forecasts, kernels, tables
 from pallas_bench.results import Row, Run, file_name, verdicts
@@ -19,6 +21,7 @@ LATEST, SUMMARY = "0 Latest run", "0 Summary"
 INTERPRETER = "interpreter (not a GPU time)"
 PREDICTED = "A prediction, not a measurement. The suite's plots and the Text page give its range."
 UNCHARTED = ("calls_per_s", "devices")  # One repeats the time, and the other never changes.
+DEFAULT_DTYPES = ["bfloat16"]
 # A slash would split a tag, so these have a division sign.
 UNITS = {"tflops": "TFLOP∕s", "gbps": "GB∕s"}
 
@@ -58,10 +61,16 @@ def points(run: Run) -> Iterator[Point]:
 
 
 def _title(run: Run, suite: str, rows: Sequence[Row]) -> str:
-    """Names a suite's charts. A mean over fewer cases than usual gets a chart of its own."""
-    refused = sum(row.ours and row.status == "unsupported" for row in rows)
-    gaps = filter(None, [run.flags.get("benchmark_filter"), refused and f"{refused} unsupported"])
-    return " ".join([suite, *(f"({gap})" for gap in gaps)]).replace("/", "∕")
+    """Names a suite's charts. A mean over other cases than usual gets a chart of its own."""
+    notes = [run.flags.get("benchmark_filter")]
+    declared = suites.declaration(suite, run.flags)
+    shapes, dtypes = run.flags.get("shapes"), run.flags.get("dtypes", DEFAULT_DTYPES)
+    if declared and declared.case_flags and (shapes or list(dtypes) != DEFAULT_DTYPES):
+        names = " ".join(sorted({row.full_size_key.case for row in rows}))
+        notes.append(f"shapes {hashlib.sha256(names.encode()).hexdigest()[:4]}")
+    if refused := sum(row.ours and row.status == "unsupported" for row in rows):
+        notes.append(f"{refused} unsupported")
+    return " ".join([suite, *(f"({note})" for note in notes if note)]).replace("/", "∕")
 
 
 def measured_line(run: Run, row: Row) -> str:

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.util.tensor_util import make_ndarray
 
+from pallas_bench.cli import flags
 from pallas_bench.errors import UsageError
 from pallas_bench.report import __main__ as report
 from pallas_bench.report import cards, charts, events, gates, headline, plots, publish, summary
@@ -221,6 +222,20 @@ def test_a_suites_lines_average_the_same_cases():
     run.flags["benchmark_filter"] = "l"
     run.rows.append(Row(suite="s", case="huge", impl="pallas", kind="pallas", status="unsupported"))
     assert "0 Summary/s (l) (1 unsupported): TFLOP∕s" in {point.tag for point in charts.points(run)}
+
+
+def test_other_shapes_get_summary_charts_of_their_own():
+    def summaries(*given):
+        rows = [dataclasses.replace(one, suite="sweep") for one in night(1, on_card=True).rows]
+        options = flags.parse(["--suite=sweep", *given]).options
+        for one in rows:
+            one.case += "".join(given)
+        run = Run({"flags": {"suite": ["sweep"], **dict(options.suite_flags)}}, rows)
+        return {point.tag for point in charts.points(run) if point.tag.endswith("TFLOP∕s")}
+
+    assert summaries() == {"0 Summary/sweep: TFLOP∕s"}
+    others = summaries("--shapes=8x8x8") | summaries("--shapes=9x9x9") | summaries("--dtypes=f16")
+    assert len(others | summaries()) == 4
 
 
 def test_report_rebuilds_the_history_of_earlier_releases(tmp_path, capsys):
