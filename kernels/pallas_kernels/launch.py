@@ -104,8 +104,10 @@ def _run(
 ) -> Any:
     @jax.custom_batching.custom_vmap
     def run(*operands: Any) -> Any:
-        # Pallas refuses a ref whose type varies over devices.
-        varying_refs = any(_is_ref(x) and _varies_over(x) for x in jax.tree.leaves(operands))
+        # Pallas refuses a ref whose type varies over devices. JAX 0.11 also passes an array's
+        # varying type on to the kernel's ref for it.
+        leaves, old = jax.tree.leaves(operands), jax.__version_info__ < (0, 12)
+        varying_refs = any((old or _is_ref(x)) and _varies_over(x) for x in leaves)
         if interpreted or varying_refs or jax.enable_x64.value or _jax.promotion_is_strict():
             return _isolated(kernel(axes), interpreted, operands)
         return kernel(axes)(*operands)

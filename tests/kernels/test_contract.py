@@ -16,6 +16,7 @@ from support import ROOT, environment
 QUICK = {
     ("xla", "matmul_contraction", "explicit"),
     ("xla", "ragged_dot_experts", "explicit"),
+    ("cards", "ragged_dot", "explicit"),
     ("interpreter", "rms_norm", "auto"),
     ("interpreter", "softmax", "checkpoint"),
 }
