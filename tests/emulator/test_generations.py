@@ -20,7 +20,7 @@ from pallas_bench.codegen import compiler
 from pallas_bench.suites.peers.jax_kernels import shipped
 from pallas_kernels.hardware import CARDS
 from pallas_kernels.hopper.smem import tiled
-from support import assert_close, normal, spec, wide
+from support import OLD_JAX, assert_close, normal, spec, wide
 
 pytestmark = pytest.mark.compiles
 LANE = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
@@ -85,6 +85,8 @@ MENDS = {"one block": [WAIT], "pair": [WAIT, BARRIER]}
 
 @functools.cache
 def launch_of(name):
+    if name == "pair" and OLD_JAX:
+        pytest.skip("JAX 0.11's collective matmul deadlocks on a second tile, as JAX 0.12 notes")
     card, make, (m, n, k) = CALLS[name]
     operands = normal(0, (m, k)), normal(1, (k, n))
     kernel, *rest = record(CARDS[card], make(), *operands, warn=["race"])

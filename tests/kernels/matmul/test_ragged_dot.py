@@ -29,7 +29,7 @@ from random_quantized import (
     problem_of,
     tiered,
 )
-from support import assert_close, interpret, normal, spec, wide
+from support import OLD_JAX, assert_close, interpret, normal, spec, wide
 
 X, W, GRAD = normal(0, (200, 72)), normal(1, (5, 72, 136)), normal(2, (200, 136))
 MOST = 2**31 - 1
@@ -280,6 +280,7 @@ def test_a_consumer_that_sits_out_a_tile_misses_no_phase_under_any_schedule():
         )
     )
     x, w, sizes = normal(0, (90, 384)), normal(1, (3, 384, 128)), jnp.array([9, 11, 70])
-    with emulated(sms=2) as emulation:
+    # As JAX 0.11 lowers this config, ptxas serialises its wgmma.
+    with emulated(sms=2, any_config=OLD_JAX) as emulation:
         for emulation.seed in range(6):
             assert_close(fn(x, w, sizes), grouped(x, w, sizes))
