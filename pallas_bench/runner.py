@@ -168,6 +168,4 @@ def _shortfall(session: Session) -> list[gates.Finding]:
 
 
 def _status(run: Run, findings: Sequence[gates.Finding]) -> Exit:
-    failed = headline.failed_rows(run)
-    statuses = [Exit.ROW_FAILED if failed else Exit.OK, *(one.status for one in findings)]
-    return min(filter(None, statuses), default=Exit.OK)
+    return Exit.ROW_FAILED if headline.failed_rows(run) else gates.status(findings)

@@ -9,20 +9,20 @@ from pallas_bench.case import BASELINE
 from pallas_bench.report import extras, forecasts, kernels
 from pallas_bench.report.forecasts import Forecast
 from pallas_bench.report.kernels import Kernel
-from pallas_bench.results import Row, Run, numbers, outlook, verdicts
+from pallas_bench.results import Row, Run, failures, numbers, outlook, verdicts
 
 MAX_PROBLEMS, MAX_PROBLEM_TEXT = 5, 400
 
 
-def lines(run: Run, failures: bool = True) -> list[str]:
-    """Returns the answer. A report that has listed the failing rows leaves out `failures`."""
+def lines(run: Run, with_failures: bool = True) -> list[str]:
+    """Returns the answer. A report that has listed the failing rows asks for it without them."""
     ours = kernels.ours(run.rows)
+    failed = _failures(run) if with_failures else ()
     if run.context.get("mode") == "tune":
-        said = [*_tuned(run), *(_failures(run, []) if failures else ()), *_cautions(run, [])]
+        said = [*_tuned(run), *failed, *_cautions(run, [])]
     else:
-        said = [*(_kernels_right(run, ours) if ours else _rows_right(run))]
-        said += _failures(run, ours) if failures else ()
-        said += [*_speed(run, ours), *_cautions(run, ours)]
+        right = _kernels_right(run, ours) if ours else _rows_right(run)
+        said = [*right, *failed, *_speed(run, ours), *_cautions(run, ours)]
     return list(map(extras.printable, said))
 
 
@@ -30,12 +30,9 @@ def _named(row: Row) -> str:
     return f"{row.impl} on {row.stands_in_for or row.case}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _right(right: int, total: int, noun: str) -> str:
-    return f"{right:,} of {_count(total, noun)} {'is' if 1 in (right, total) else 'are'} right"
+    verb = "is" if 1 in (right, total) else "are"
+    return f"{right:,} of {numbers.counted(total, noun)} {verb} right"
 
 
 def _kernels_right(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
@@ -117,7 +114,7 @@ def _untimed(run: Run) -> Iterator[str]:
         said = _one_forecast(found[0]) if len(found) == 1 else _calls(found)
         yield _short(f"{why}. For {forecasts.card_name(run, found)}{said}.")
         if len(found) > 1 and (mean := forecasts.mean_speedup(found)):
-            rated = _count(sum(bool(one.speedup) for one in found), "row")
+            rated = numbers.counted(sum(bool(one.speedup) for one in found), "row")
             speedup = forecasts.ratio_with_range(mean)
             yield f"Predicted speedup over XLA: {speedup}, the geometric mean of {rated}."
         yield from _against_libraries(run, found)
@@ -143,7 +140,7 @@ def _one_forecast(one: Forecast) -> str:
 
 def _calls(found: Sequence[Forecast]) -> str:
     if not any(one.baseline for one in found):
-        return f", {_count(len(found), 'row')} are predicted below. XLA has no prediction"
+        return f", {numbers.counted(len(found), 'row')} are predicted below. XLA has no prediction"
     words = (one.call or one.shortfall or "with no range for XLA" for one in found)
     return f", against XLA: {_tally(words)}"
 
@@ -167,7 +164,8 @@ def _against_libraries(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
 def _caveats(run: Run, found: Sequence[Forecast]) -> Iterator[str]:
     if rough := sum(one.by_cost_model for one in found):
         model = "the cost model that chooses configs, which is less exact"
-        yield f"{_count(rough, 'row')} could not be simulated, and took the time of {model}."
+        rows = numbers.counted(rough, "row")
+        yield f"{rows} could not be simulated, and took the time of {model}."
     ranged = [one for one in found if one.time_ms and not one.by_cost_model]
     unchecked = [one for one in ranged if not one.prediction.get("checked")]
     card = forecasts.card_name(run, unchecked)
@@ -185,18 +183,21 @@ def _prediction_errors(run: Run) -> Iterator[str]:
     mean = statistics.mean(abs(miss.error) for _, miss in missed)
     inside = sum(miss.in_range for _, miss in missed)
     row, worst = max(missed, key=lambda pair: abs(pair[1].error))
+    times = numbers.counted(len(missed), "measured time")
     yield (
         f"Predictions were off by {mean:.0%} on average, and the range held {inside:,} of "
-        f"{_count(len(missed), 'measured time')}. Furthest off: {worst.error:+.0%}, {_named(row)}"
+        f"{times}. Furthest off: {worst.error:+.0%}, {_named(row)}"
         + ("." if row.clock == "cupti" else ", on the wall clock.")
     )
 
 
 def _tuned(run: Run) -> Iterator[str]:
     winners = [row for row in run.rows if row.trial == "winner"]
-    tried = _count(sum(row.trial in ("candidate", "finalist") for row in run.rows), "config")
+    tried = numbers.counted(
+        sum(row.trial in ("candidate", "finalist") for row in run.rows), "config"
+    )
     if any(row.time_ms for row in run.rows):
-        yield f"Tried {tried} for {_count(len(winners), 'problem')} on {run.device}."
+        yield f"Tried {tried} for {numbers.counted(len(winners), 'problem')} on {run.device}."
         yield from dict.fromkeys(f"Winners: {row.message}." for row in winners)
     else:
         found = forecasts.among(run.rows)
@@ -205,11 +206,9 @@ def _tuned(run: Run) -> Iterator[str]:
         yield from _caveats(run, found)
 
 
-def _failures(run: Run, ours: Sequence[Kernel]) -> Iterator[str]:
-    own = {row.key for k in ours for row in (k.row, k.stand_in) if row}
-    failed = [kernel.failure for kernel in ours]
-    failed += [row for row in run.rows if row.failed and row.key not in own and not row.same_as]
-    found = [f"{r.status.capitalize()}: {_named(r)}: {r.message}" for r in filter(None, failed)]
+def _failures(run: Run) -> Iterator[str]:
+    failed = (row for row in failures.among(run.rows) if row.ours or not row.same_as)
+    found = [f"{row.status.capitalize()}: {_named(row)}: {row.message}" for row in failed]
     found += [
         f"Not checked: {_named(k.row)}: {k.why_unchecked}" for k in kernels.unchecked(run.rows)
     ]

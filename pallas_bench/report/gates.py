@@ -83,6 +83,11 @@ def tables_markdown(findings: Sequence[Finding]) -> str:
     return "\n\n".join(table.as_markdown(one) for one in tables if one.groups)
 
 
+def status(findings: Sequence[Finding]) -> Exit:
+    """Returns the exit status that the gates ask for. A failed row outranks a failed gate."""
+    return min(filter(None, (one.status for one in findings)), default=Exit.OK)
+
+
 def judgement(findings: Sequence[Finding], interrupted: bool = False) -> Judgement:
     """Returns what the gates found, in the form that is stored."""
 
@@ -91,7 +96,7 @@ def judgement(findings: Sequence[Finding], interrupted: bool = False) -> Judgeme
         return Remark(suite=suite, case=case, impl=impl, text=note.text)
 
     found = Judgement(
-        status=int(min(filter(None, (one.status for one in findings)), default=Exit.OK)),
+        status=int(status(findings)),
         conclusions=[one.conclusion for one in findings],
         failures=[stored(note) for one in findings for note in one.failures],
         changes=[stored(note) for one in findings for note in one.changes],
@@ -168,15 +173,15 @@ def comparison_finding(comparison: Comparison, old: Run, new: Run) -> Finding:
 
 def _ratio(verdict: Verdict) -> float:
     """Returns the new time over the old one, measured or predicted, or else 1."""
-    before, after = verdict.predicted_ms or (verdict.old_ms, verdict.new_ms)
-    return after / before if before and after else 1
+    before, after = verdict.judged_ms or (1, 1)
+    return after / before
 
 
 def _note(verdict: Verdict) -> Note:
     """Says in a phrase how a row differs from the baseline's."""
-    before, after = verdict.predicted_ms or (verdict.old_ms, verdict.new_ms)
     facts = []
-    if before and after and verdict.word not in ("more", "less"):
+    if verdict.judged_ms and verdict.word not in ("more", "less"):
+        before, after = verdict.judged_ms
         times = f"{numbers.duration(before)} to {numbers.duration(after)}"
         facts.append(f"{times} ({after / before - 1:+.0%})")
     for name, old, new in verdict.changes or ():

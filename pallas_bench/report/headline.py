@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pallas_bench.errors import Exit
 from pallas_bench.report import kernels
-from pallas_bench.results import Key, Row, Run, verdicts
+from pallas_bench.results import Key, Row, Run, failures, numbers, verdicts
 from pallas_bench.results.judgement import Judgement, Remark
 from pallas_bench.results.verdicts import Standing
 
@@ -71,11 +71,8 @@ def _notes(remarks: Sequence[Remark]) -> list[Note]:
 
 def failed_rows(run: Run) -> list[Note]:
     """Returns the rows that fail a run with or without a gate. A kernel is named once."""
-    found = kernels.among(run.rows)
-    of_kernels = {row.key for k in found for row in (k.row, k.stand_in) if row}
-    failed = [kernel.failure for kernel in found if kernel.failure]
-    failed += [row for row in run.rows if row.failed and row.key not in of_kernels]
-    notes = [Note(r.full_size_key, f"{r.status}: {r.message}") for r in failed if _fails_run(r)]
+    failed = filter(_fails_run, failures.among(run.rows))
+    notes = [Note(row.full_size_key, f"{row.status}: {row.message}") for row in failed]
     for kernel in kernels.unchecked(run.rows):
         notes.append(Note(kernel.row.full_size_key, f"not checked: {kernel.why_unchecked}"))
     if run.context.get("mode") == "inspect":
@@ -102,5 +99,4 @@ def date(run: Run) -> str:
 
 def count_rows(headline: Headline) -> str:
     """Says how many rows failed."""
-    number = len({note.key for note in headline.failures})
-    return f"{number:,} row{'' if number == 1 else 's'}"
+    return numbers.counted(len({note.key for note in headline.failures}), "row")

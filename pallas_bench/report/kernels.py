@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from pallas_bench.case import BASELINE
-from pallas_bench.results import Row, by_case, verdicts
+from pallas_bench.results import Row, by_case, failures, verdicts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +32,7 @@ class Kernel:
 
     @property
     def failure(self) -> Row | None:
-        """The row that failed. If a sample failed too, the stand-in is easier to debug."""
-        small, sampled = self.stand_in, self.row.interpreted
-        if small and small.failed and (sampled or not self.row.failed):
-            return small.ended(small.status, f"on {small.shape}, {small.message}")
-        return self.row if self.row.failed else None
+        return failures.of(self.row, self.stand_in)
 
     @property
     def warnings(self) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pallas_bench.case import BASELINE
 from pallas_bench.report import extras, forecasts
-from pallas_bench.results import Row, by_case
+from pallas_bench.results import Row, by_case, failures
 from pallas_bench.results.outlook import Estimate
 
 TIME = "time"  # The unit of the cases that have no rate. Its figures are in milliseconds.
@@ -44,20 +44,19 @@ def cases(marks: Iterable[Mark]) -> list[list[Mark]]:
     return list(grouped(marks, lambda mark: mark.row.case).values())
 
 
-def failures(rows: Sequence[Row]) -> list[Row]:
+def failed_rows(rows: Sequence[Row]) -> list[Row]:
     """Returns the rows that failed. A stand-in's failure is given to its full-size row."""
     by_key = {row.key: row for row in rows}
     found = {
         row.full_size_key: by_key.get(row.full_size_key, row).ended(row.status, row.message or "")
-        for row in rows
-        if row.failed
+        for row in failures.among(rows)
     }
     return list(found.values())
 
 
 def timed(rows: Sequence[Row]) -> list[Row]:
     """Returns the rows whose times are worth showing, and each measurement only once."""
-    failed = {row.full_size_key for row in failures(rows)}
+    failed = {row.full_size_key for row in failed_rows(rows)}
     kept = (row for row in rows if row.time_ms and row.trial in (None, "winner"))
     return [row for row in kept if not row.same_as and row.full_size_key not in failed]
 
@@ -106,7 +105,7 @@ def _measured_unit(case: Sequence[Row]) -> tuple[str, Callable[[Row], float | No
 def _with_failures(marks: list[Mark], rows: Sequence[Row]) -> list[Mark]:
     """Adds a mark for each failed row, and puts all in the run's order with XLA first in a case."""
     by_name = {mark.row.full_size_key.case: mark for mark in marks}
-    for row in failures(rows):
+    for row in failed_rows(rows):
         remark = f"FAILED ({row.status})"
         if beside := by_name.get(row.full_size_key.case):
             row = dataclasses.replace(row, case=beside.row.case)

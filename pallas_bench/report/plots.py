@@ -70,7 +70,7 @@ def drawings(run: Run) -> dict[str, Drawing]:
 def _of_rows(run: Run, suite: str, rows: Sequence[Row]) -> Iterator[tuple[str, Drawing]]:
     """Yields the suffix and the drawing of each chart. The first has no suffix."""
     measured, predicted = plot_marks.measured(rows), plot_marks.predicted(rows)
-    timed, failures = plot_marks.timed(rows), len(plot_marks.failures(rows))
+    timed, failures = plot_marks.timed(rows), len(plot_marks.failed_rows(rows))
     colours, card = figure.colours(rows), run.context.get("card")
     heading = _measured_heading(run, suite, failures)
     kernels = [mark.row for mark in predicted if mark.row.kind == "pallas" and not mark.failed]

@@ -96,7 +96,7 @@ def answer_markdown(run: Run) -> str:
     for title, notes in (("Failing rows", found.failures), ("Other rows that moved", moved)):
         if notes:
             parts += [f"**{title}**", bullets(answer.first_few(notes, MAX_LISTED_ROWS))]
-    parts += ["**Results**", bullets(answer.lines(run, failures=False))]
+    parts += ["**Results**", bullets(answer.lines(run, with_failures=False))]
     return "\n\n".join(parts)
 
 
@@ -109,7 +109,7 @@ def markdown(run: Run, verdicts: str = "") -> str:
     found = headline.of(run)
     conclusions = [f"**{table.escape(line)}**" for line in _conclusions(found)]
     failures = bullets(answer.first_few(found.failures))
-    lead = bullets(answer.lines(run, failures=False))
+    lead = bullets(answer.lines(run, with_failures=False))
     parts = [*conclusions[:1], failures, *conclusions[1:]]
     # A heading keeps the two lists from running together.
     parts = [*filter(None, [*parts, "### Results" if failures else "", lead, verdicts])]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pallas_bench.case import BASELINE
 from pallas_bench.errors import Exit, UsageError
-from pallas_bench.results import compiled, significance
+from pallas_bench.results import compiled, failures, significance
 from pallas_bench.results.compiled import Compiled
 from pallas_bench.results.rows import Key, Row, by_case
 from pallas_bench.results.store import Run
@@ -76,6 +76,12 @@ class Verdict:
     @property
     def ratio(self) -> float | None:
         return self.new_ms / self.old_ms if self.new_ms and self.old_ms else None
+
+    @property
+    def judged_ms(self) -> tuple[float, float] | None:
+        """The old and the new time that were compared, whether measured or predicted."""
+        old, new = self.predicted_ms or (self.old_ms, self.new_ms)
+        return (old, new) if old and new else None
 
     @property
     def is_evidence(self) -> bool:
@@ -178,10 +184,10 @@ def compare(
     for key in [key for key, row in after.items() if row.same_as]:  # Judged where it was measured.
         del after[key]
         before.pop(key, None)
-    # A kernel whose stand-in failed has failed, however its full size compiles or is timed.
     for small in [row for row in after.values() if row.failed and row.kind == "pallas"]:
         if small.stands_in_for and (full := after.get(small.full_size_key)):
-            after[full.key] = full.ended(small.status, f"on {small.shape}, {small.message}")
+            failure = failures.of(full, small) or small  # The two rows get one verdict.
+            after[full.key] = full.ended(failure.status, failure.message or "")
             del after[small.key]
             before.pop(small.key, None)
     kernels = compiled.of_run(old), compiled.of_run(new)
