@@ -65,6 +65,7 @@ def test_an_error_in_the_file_shows_the_users_line(tmp_path, text, words):
         main.main([f"--cases={tmp_path / 'mine.py'}"])
 
 
+@pytest.mark.slow
 def test_one_call_from_a_notebook(tmp_path):
     factor = 3  # A closure, which no worker could import.
     impls = [pb.Impl("xla", lambda x: factor * x), pb.Impl("<sum>", lambda x: x + x + x)]

@@ -8,6 +8,7 @@ from tensorboard.util import tensor_util
 from support import PLANTED, bench
 
 
+@pytest.mark.slow
 def test_a_models_row_from_end_to_end(tmp_path):
     run = bench(tmp_path, f"--cases={PLANTED / 'model_cases.py'}")
     statuses = {(row["case"], row["impl"]): row["status"] for row in run.rows}

@@ -118,6 +118,7 @@ def test_a_job_passes_only_if_it_was_judged(run_job, tmp_path, pinned, status):
     assert "Passed" not in (tmp_path / "summary.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_weekly_job(run_job):
     one_test = f"-n0 {ROOT / 'tests/harness/report/test_google_benchmark.py'}"
     assert run_job(jobs("weekly.yml")["test"], PYTEST_ADDOPTS=one_test) == [0, 0, 0]

@@ -120,6 +120,7 @@ CALLS = {
 @pytest.mark.parametrize(
     ("name", "card"), [*itertools.product(CALLS, ["h100", "a100"]), ("matmul", "b200")]
 )
+@pytest.mark.slow
 def test_the_hash_covers_every_function_that_runs_while_a_kernel_is_traced(name, card, monkeypatch):
     ran, sources = set(), []
 

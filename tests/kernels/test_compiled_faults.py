@@ -123,8 +123,8 @@ def test_a_size_past_int32_is_refused(axis):
 
 
 def _random_call(family, seed):
-    """Marks the calls that run many kernels, or repeat another seed's function, as slow."""
-    slow = (family == "fusions" and seed in (1, 3, 5)) or (family == "ragged" and seed > 1)
+    """Marks the later seeds, and the calls that run many kernels, as slow."""
+    slow = seed > 2 or (family == "fusions" and seed == 1) or (family == "ragged" and seed > 0)
     if family in ("checkpoints", "attention_options"):  # Quicker tests run the same kernels.
         marks = [pytest.mark.slow] if seed == 0 else [pytest.mark.slow, pytest.mark.weekly]
         return pytest.param(family, seed, marks=marks)

@@ -29,6 +29,7 @@ from published.problems import Matmul, Published
 PAGE = (ROOT / "docs/performance.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_budget_times_every_headline_first():
     card = Device(platform="gpu", kind="H100", memory_bytes=2**36, cache_bytes=1, card=H100)
     planned = []

@@ -18,10 +18,11 @@ from pallas_kernels.conv.search import CONV
 from pallas_kernels.conv.wgmma import execute
 from pallas_kernels.hardware import H100
 from random_convs import arrays, draw, plain, value_and_gradients
+from random_matmuls import tiered
 from support import assert_close, interpret, normal, spec, wide
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", tiered(12, quick=range(4), slow=range(12)))
 def test_random_problems_and_configs(seed):
     plan = draw(seed)
     given, answers = arrays(plan.problem, seed)

@@ -29,7 +29,7 @@ def test_interpreted(seed):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", tiered(len(SEEDS), quick=SEEDS[:8], slow=SEEDS))
 def test_compiled(seed):
     problem, config = draw(seed)
     plan = MATMUL.plan(problem, hardware.H100, config)

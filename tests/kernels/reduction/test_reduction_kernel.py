@@ -56,7 +56,10 @@ def emulated(card="h100", seed=0):
     return run
 
 
-@pytest.mark.parametrize(("name", "seed"), CHECKS)
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [pytest.param(name, seed, marks=pytest.mark.slow if seed > 1 else ()) for name, seed in CHECKS],
+)
 def test_values_and_gradients_in_the_interpreter(name, seed):
     check(name, *draw(name, seed), run=interpret)
 
@@ -149,6 +152,7 @@ SCHEDULES = pytest.mark.parametrize("schedule", GRADIENT_SCHEDULES.values(), ids
 
 
 @SCHEDULES
+@pytest.mark.slow
 def test_gradient_schedules_in_the_interpreter(schedule):
     check(schedule[0], *scheduled(*schedule), run=interpret)
 

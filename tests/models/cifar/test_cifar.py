@@ -80,6 +80,7 @@ def test_the_check_fails_a_convolution_whose_gradient_is_a_tenth_off(monkeypatch
     assert problem is None if factors == (1, 1) else "_grad']" in problem
 
 
+@pytest.mark.slow
 def test_the_check_fails_a_step_whose_gradient_has_its_taps_turned():
     faulty = jax.custom_vjp(plain)
     faulty.defvjp(
