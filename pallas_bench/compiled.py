@@ -9,6 +9,7 @@ import jax
 from pallas_bench.codegen import compiler
 from pallas_bench.codegen.machine_code import MachineCode
 from pallas_bench.emulator import context, devices
+from pallas_bench.results import numbers
 from pallas_kernels import hardware
 
 
@@ -69,7 +70,7 @@ class Compiled:
 
     def __repr__(self) -> str:
         count = len(self.kernels)
-        title = f"{count} Pallas kernel{'' if count == 1 else 's'}, compiled for {self.card}"
+        title = f"{numbers.counted(count, 'Pallas kernel')}, compiled for {self.card}"
         if not count:
             return title
         header = "kernel", "grid", "cluster", "block", "shared memory", "registers", "spills"

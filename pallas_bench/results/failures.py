@@ -8,7 +8,8 @@ from pallas_bench.results.rows import Row
 def of(row: Row, stand_in: Row | None) -> Row | None:
     """Returns whichever of a kernel's two rows to report as its failure, if either failed.
 
-    If both did, it is the stand-in when the full size was emulated, since that is easier to debug.
+    If both failed, a full size that ran without a card gives way to the stand-in, which is easier
+    to debug. Otherwise the full size is reported.
     """
     if stand_in and stand_in.failed and (row.interpreted or not row.failed):
         return stand_in.ended(stand_in.status, f"on {stand_in.shape}, {stand_in.message}")
@@ -16,7 +17,7 @@ def of(row: Row, stand_in: Row | None) -> Row | None:
 
 
 def among(rows: Sequence[Row]) -> list[Row]:
-    """Returns the rows that failed, with one for each kernel. Ours come first."""
+    """Returns the rows that failed, with one for each kernel. Peers and XLA's rows come last."""
     full_sizes = {row.key for row in rows}
     stand_ins = {
         row.full_size_key: row

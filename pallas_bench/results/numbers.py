@@ -33,6 +33,7 @@ def count(value: float | None) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Writes a number with its noun, as in "1 row" or "2 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

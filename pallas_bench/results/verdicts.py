@@ -184,9 +184,10 @@ def compare(
     for key in [key for key, row in after.items() if row.same_as]:  # Judged where it was measured.
         del after[key]
         before.pop(key, None)
+    # A failed stand-in and its full-size row get one verdict, under the full size's name.
     for small in [row for row in after.values() if row.failed and row.kind == "pallas"]:
         if small.stands_in_for and (full := after.get(small.full_size_key)):
-            failure = failures.of(full, small) or small  # The two rows get one verdict.
+            failure = failures.of(full, small) or small
             after[full.key] = full.ended(failure.status, failure.message or "")
             del after[small.key]
             before.pop(small.key, None)
